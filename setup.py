@@ -1,0 +1,79 @@
+"""Packaging for distrl. The exact versions that it is tested with are in constraints.txt."""
+
+import re
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+ROOT = Path(__file__).parent
+
+
+def read_version() -> str:
+    """Reads the version as text, because an isolated build can't import the package."""
+    source = (ROOT / "distrl" / "__init__.py").read_text(encoding="utf-8")
+    return re.findall(r'^__version__ = "(.+)"$', source, flags=re.MULTILINE)[0]
+
+
+setup(
+    name="distrl",
+    version=read_version(),
+    description="Distributed reinforcement learning over a Reverb replay server",
+    long_description=(ROOT / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    # Reverb has no wheels for Python 3.12 or later.
+    python_requires=">=3.10,<3.12",
+    packages=[*find_packages(include=["distrl", "distrl.*"]), "distrl.presets"],
+    package_dir={"distrl.presets": "gin"},
+    package_data={"distrl": ["py.typed"], "distrl.presets": ["*.gin"]},
+    install_requires=[
+        "absl-py>=1.4",
+        "cramjam>=2.7",
+        "dm-reverb>=0.14,<0.15",
+        "gin-config>=0.5",
+        "grpcio>=1.59,<2",
+        # No extras: they bring pygame-ce, which overwrites the pygame that tf-agents pins.
+        "gymnasium>=1.1,<2",
+        "numpy>=1.23.5,<2",
+        "protobuf>=4.21.6,<5",
+        "psutil>=5.9.4",
+        "rich>=13",
+        # TensorBoard 2.15 imports pkg_resources, which newer releases drop.
+        "setuptools<81",
+        "tensorboard>=2.15,<2.16",
+        # Reverb 0.14 installs beside later releases, then fails on import.
+        "tensorflow>=2.15,<2.16",
+        "tf-agents>=0.19,<0.20",
+    ],
+    extras_require={
+        "dev": [
+            "build",
+            "hypothesis",
+            "import-linter",
+            "mypy",
+            "pytest",
+            "pytest-timeout",
+            "pytest-xdist",
+            "ruff",
+            "types-protobuf",
+            "types-psutil",
+        ],
+        "gpu": ["tensorflow[and-cuda]>=2.15.1,<2.16"],
+    },
+    entry_points={
+        "console_scripts": [
+            "distrl=distrl.cli.main:main",
+            "distrl-replay=distrl.cli.roles:replay",
+            "distrl-train=distrl.cli.roles:train",
+            "distrl-collect=distrl.cli.roles:collect",
+            "distrl-eval=distrl.cli.roles:evaluate",
+        ],
+    },
+    classifiers=[
+        "Development Status :: 3 - Alpha",
+        "Operating System :: POSIX :: Linux",
+        "Programming Language :: Python :: 3.10",
+        "Programming Language :: Python :: 3.11",
+        "Topic :: Scientific/Engineering :: Artificial Intelligence",
+        "Typing :: Typed",
+    ],
+)
