@@ -1,0 +1,9 @@
+#!/usr/bin/env bash
+# Sets up .venv with the dev extra if need be, then runs pytest from the checkout's root with the given arguments.
+set -euo pipefail
+
+cd "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/.."
+launch/bootstrap.sh dev
+
+export PATH=$PWD/.venv/bin:$PATH
+exec pytest "$@"
