@@ -1,0 +1,176 @@
+"""Soft actor-critic with twin critics and a learned temperature (Haarnoja et al., 2018)."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from distrl.algorithms.off_policy import OffPolicy, Transitions
+from distrl.algorithms.training import Composite, Fused, Terms, Trainable, Vector, suits_xla, with_prefix
+from distrl.core.algorithm import Clock, Update
+from distrl.core.errors import ConfigError
+from distrl.core.lazy import tf
+from distrl.core.nests import Nest
+from distrl.core.settings import Count, Fraction, Positive, scheduled
+from distrl.core.specs import Spaces, Spec
+from distrl.core.types import Array, PolicyStep, Trajectory, Weights
+from distrl.networks.actions import normal_log_prob
+from distrl.networks.encoders import Encoder
+from distrl.networks.layers import MLP, Activation
+from distrl.networks.ops import Ops, TensorFlowOps
+
+_LOG_STD_RANGE = (-20.0, 2.0)
+
+
+@dataclasses.dataclass(frozen=True)
+class SAC(OffPolicy):
+    """Off-policy, for one Box action with finite bounds.
+
+    Attributes:
+        tau: How far the target critics move towards the trained ones in each update.
+        initial_temperature: The first weight of the entropy bonus.
+        target_entropy: The entropy that the temperature steers for. None takes minus the action's size.
+        hidden_sizes: The hidden layers of the actor, and of each critic.
+        activation: What follows each hidden layer.
+    """
+
+    fused_updates: Count = 16
+    tau: Fraction = 0.005
+    initial_temperature: Positive = 1.0
+    target_entropy: float | None = None
+    hidden_sizes: tuple[Count, ...] = (256, 256)
+    activation: Activation = "relu"
+
+    def policy(self, spaces: Spaces) -> "SACPolicy":
+        if not isinstance(spaces.action, Spec) or spaces.action.categorical:
+            raise ConfigError("SAC needs one Box action, and this env's is something else. Use ppo.gin.")
+        if not spaces.action.bounded.all():
+            raise ConfigError(
+                f"SAC needs finite action bounds, but this env's run from {spaces.action.low} to {spaces.action.high}. "
+                "Give the env finite ones, or use ppo.gin."
+            )
+        return SACPolicy(self, spaces)
+
+    def learner(self, policy: "SACPolicy", seed: int) -> "SACLearner":
+        return SACLearner(self, policy, seed)
+
+    def hyperparameters(self, env_steps: int, max_env_steps: int | None) -> dict[str, float]:
+        return scheduled(self, ("gamma", "learning_rate", "tau"), self.anneal, env_steps, max_env_steps)
+
+
+class SACPolicy:
+    needs_tensorflow = False
+
+    def __init__(self, config: SAC, spaces: Spaces) -> None:
+        self.spaces = spaces
+        self._encoder = Encoder(spaces.observation)
+        self._size = size = spaces.action.size
+        inputs, hidden = self._encoder.size, config.hidden_sizes
+        self._actor = MLP("actor", inputs, hidden, 2 * size, config.activation)
+        self._critics = [MLP(f"critic/{twin}", inputs + size, hidden, 1, config.activation) for twin in "ab"]
+
+    def initial_weights(self, rng: np.random.Generator) -> Weights:
+        weights = {"warming_up": np.ones((), np.float32)}
+        for network in (self._actor, *self._critics):
+            weights |= network.initial_weights(rng)
+        return weights
+
+    def initial_state(self, batch: int) -> Nest:
+        return ()
+
+    def act(self, ops: Ops, weights: Weights, observation: Nest, state: Nest, greedy: bool) -> PolicyStep:
+        mean, log_std = self._normal(ops, weights, observation)
+        if greedy:
+            action = ops.tanh(mean)
+        else:
+            action = ops.tanh(mean + ops.normal_like(mean) * ops.exp(log_std))
+            action = ops.where(weights["warming_up"] > 0, 2 * ops.uniform_like(mean) - 1, action)
+        return PolicyStep(ops.reshape(action, (-1, *self.spaces.action.shape)), state, {})
+
+    def value(self, ops: Ops, weights: Weights, observation: Nest, state: Nest) -> Array:
+        action = self.act(ops, weights, observation, state, greedy=True).action
+        return ops.minimum(*self.q_values(ops, weights, observation, action))
+
+    def sample(self, ops: Ops, weights: Weights, observation: Nest, noise: Array) -> tuple[Array, Array]:
+        """The action that standard normal `noise` leads to, and its log-probability."""
+        mean, log_std = self._normal(ops, weights, observation)
+        raw = mean + noise * ops.exp(log_std)
+        log_slope = 2 * (math.log(2) - raw - ops.softplus(-2 * raw))  # log(1 - tanh(raw)^2), without the cancellation.
+        return ops.tanh(raw), normal_log_prob(ops, noise, log_std) - ops.sum(log_slope)
+
+    def q_values(self, ops: Ops, weights: Weights, observation: Nest, action: Array) -> list[Array]:
+        inputs = ops.concat([self._encoder(ops, observation), ops.reshape(action, (-1, self._size))])
+        return [ops.reshape(critic(ops, weights, inputs), (-1,)) for critic in self._critics]
+
+    def _normal(self, ops: Ops, weights: Weights, observation: Nest) -> tuple[Array, Array]:
+        outputs = self._actor(ops, weights, self._encoder(ops, observation))
+        low, high = _LOG_STD_RANGE
+        return outputs[:, : self._size], ops.minimum(ops.maximum(outputs[:, self._size :], low), high)
+
+
+class SACLearner(Composite):
+    def __init__(self, config: SAC, policy: SACPolicy, seed: int) -> None:
+        self._config, self._policy, self._seed, self._ops = config, policy, seed, TensorFlowOps()
+        weights = policy.initial_weights(np.random.default_rng(seed))
+        log_temperature = {"log_temperature": np.array(math.log(config.initial_temperature))}
+        self._actor = Trainable("actor", with_prefix(weights, "actor/") | log_temperature)
+        self._critics = Trainable("critic", with_prefix(weights, "critic/"))
+        self._targets = Vector("target", with_prefix(weights, "critic/"))
+        self._transitions = Transitions(config)
+        self.parts = [self._actor, self._critics, self._targets, self._transitions]
+        self._train = Fused(self._step, suits_xla(self._actor.weights.size, config.batch_size))
+
+    def weights(self, clock: Clock, hyper: dict[str, float]) -> Weights:
+        warming_up = {"warming_up": np.array(clock.train_steps == 0, np.float32)}
+        return with_prefix(self._actor.weights.arrays(), "actor/") | self._critics.weights.arrays() | warming_up
+
+    def update(self, items: Trajectory, clock: Clock, hyper: dict[str, float]) -> Update:
+        rng = np.random.default_rng((self._seed, clock.train_steps))
+        rows, draws, count = self._transitions.cut(items, hyper["gamma"], rng)
+        if not count:
+            return Update(np.zeros(0), {})
+        shape = (2, *draws["row"].shape, self._policy.spaces.action.size)
+        draws["noise"], draws["next_noise"] = rng.standard_normal(shape, np.float32)
+        terms = self._train(rows, draws, count, hyper)
+        return Update(terms["loss/critic"], {name: float(values.mean()) for name, values in terms.items()})
+
+    def _step(self, rows: Nest, draw: Nest, hyper: Terms) -> Terms:
+        ops, policy = self._ops, self._policy
+        actor, critics, targets = (
+            self._actor.weights.tensors(),
+            self._critics.weights.tensors(),
+            self._targets.tensors(),
+        )
+        temperature = tf.exp(actor["log_temperature"])
+        target_entropy = self._config.target_entropy
+        if target_entropy is None:
+            target_entropy = -policy.spaces.action.size
+
+        def critic_loss(weights: Weights, batch: Nest) -> Terms:
+            action, log_prob = policy.sample(ops, actor, batch["next_observation"], batch["next_noise"])
+            soft = (
+                tf.minimum(*policy.q_values(ops, targets, batch["next_observation"], action)) - temperature * log_prob
+            )
+            target = batch["reward"] + batch["discount"] * soft
+            a, b = policy.q_values(ops, weights, batch["observation"], batch["action"])
+            return {"loss": 0.5 * (tf.square(a - target) + tf.square(b - target)), "policy/value": a}
+
+        def actor_loss(weights: Weights, batch: Nest) -> Terms:
+            action, log_prob = policy.sample(ops, weights, batch["observation"], batch["noise"])
+            own = temperature * log_prob - tf.minimum(*policy.q_values(ops, critics, batch["observation"], action))
+            # Adam treats each weight apart, so the temperature can share the actor's step.
+            steering = -weights["log_temperature"] * tf.stop_gradient(log_prob + target_entropy)
+            return {"loss": own + steering, "loss/actor": own, "policy/entropy": -log_prob}
+
+        # Both steps start from the same weights, which lets TensorFlow compute them side by side.
+        batch = Transitions.minibatch(rows, draw)
+        critic_terms = self._critics.minimize(critic_loss, batch, hyper["learning_rate"])
+        actor_terms = self._actor.minimize(actor_loss, batch, hyper["learning_rate"])
+        self._targets.move_towards(self._critics.weights, hyper["tau"])
+        del actor_terms["loss"]
+        return {
+            "loss/critic": critic_terms.pop("loss"),
+            **critic_terms,
+            **actor_terms,
+            "policy/temperature": temperature,
+        }

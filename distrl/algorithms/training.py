@@ -1,0 +1,190 @@
+"""What learners are built from: weights with their optimizer, masked means, and many updates in one call."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from distrl.core import nests
+from distrl.core.lazy import tf
+from distrl.core.nests import Nest
+from distrl.core.types import Array, Weights
+
+# Measured on CPUs: XLA triples the speed of small networks and halves that of wide ones.
+_XLA_LIMIT = 4_000_000  # Weights times rows in a minibatch.
+
+Terms = dict[str, Array]
+
+
+def masked_mean(values: Array, mask: Array | None) -> Array:
+    """The mean of the rows that `mask` selects, and 0 if it selects none."""
+    if mask is None:
+        return tf.reduce_mean(values)
+    return tf.reduce_sum(tf.where(mask, values, 0.0)) / tf.maximum(tf.reduce_sum(tf.cast(mask, tf.float32)), 1.0)
+
+
+def gather(nest: Nest, index: Array) -> Nest:
+    return nests.map_leaves(lambda leaf: tf.gather(leaf, index), nest)
+
+
+def with_prefix(weights: Weights, prefix: str) -> Weights:
+    return {name: array for name, array in weights.items() if name.startswith(prefix)}
+
+
+class Stateful(Protocol):
+    def state(self) -> Weights: ...
+
+    def load(self, state: Weights) -> None: ...
+
+
+class Composite:
+    """Saves and loads the `parts` of a learner as one name-to-array mapping."""
+
+    parts: Sequence[Stateful]
+
+    def state(self) -> Weights:
+        return {name: array for part in self.parts for name, array in part.state().items()}
+
+    def load(self, state: Weights) -> None:
+        for part in self.parts:
+            part.load(state)
+
+
+class Vector:
+    """Named weights in one flat variable, so that an optimizer step or a copy is one operation."""
+
+    def __init__(self, kind: str, weights: Weights) -> None:
+        self._kind = kind
+        self._shapes = {name: np.shape(array) for name, array in weights.items()}
+        self._sizes = [math.prod(shape) for shape in self._shapes.values()]
+        self.size = sum(self._sizes)
+        self.variable = tf.Variable(self._join(weights.values()))
+
+    def tensors(self) -> Weights:
+        pieces = tf.split(self.variable, self._sizes)
+        return {name: tf.reshape(x, shape) for (name, shape), x in zip(self._shapes.items(), pieces, strict=True)}
+
+    def arrays(self) -> Weights:
+        pieces = np.split(self.variable.numpy(), np.cumsum(self._sizes[:-1], dtype=int))
+        return {name: x.reshape(shape) for (name, shape), x in zip(self._shapes.items(), pieces, strict=True)}
+
+    def move_towards(self, other: "Vector", rate: Array) -> None:
+        self.variable.assign_add(rate * (other.variable - self.variable))
+
+    def state(self) -> Weights:
+        return {f"{self._kind}/{name}": array for name, array in self.arrays().items()}
+
+    def load(self, state: Weights) -> None:
+        self.variable.assign(self._join(state[f"{self._kind}/{name}"] for name in self._shapes))
+
+    def _join(self, arrays: Iterable[np.ndarray]) -> np.ndarray:
+        return np.concatenate([np.ravel(array) for array in arrays]).astype(np.float32)
+
+
+class Trainable(Composite):
+    """Weights that Adam trains."""
+
+    def __init__(self, name: str, weights: Weights, epsilon: float = 1e-8) -> None:
+        zeros = {key: np.zeros_like(array) for key, array in weights.items()}
+        self.weights = Vector("weights", weights)
+        self._mean, self._variance = Vector("adam_mean", zeros), Vector("adam_variance", zeros)
+        # The running products of Adam's two decay rates, which stand in for a step count.
+        self._decayed = Vector("adam_decayed", {name: np.ones(2)})
+        self._epsilon = epsilon
+        self.parts = [self.weights, self._mean, self._variance, self._decayed]
+
+    def minimize(
+        self,
+        loss: Callable[[Weights, Nest], Terms],
+        batch: Nest,
+        learning_rate: Array,
+        mask: Array | None = None,
+        max_norm: float | None = None,
+    ) -> Terms:
+        """Takes one step down the mean of `loss(weights, batch)["loss"]`, and returns the mean of every term.
+
+        Terms have one value per row of the batch. Rows outside `mask` must be finite, and must not all be outside it.
+        """
+        weights = self.weights.tensors()
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(weights)
+            means = {name: masked_mean(term, mask) for name, term in loss(weights, batch).items()}
+        gradients = tape.gradient(means["loss"], list(weights.values()), unconnected_gradients="zero")
+        gradient = tf.concat([tf.reshape(part, [-1]) for part in gradients], 0)
+        if max_norm is not None:
+            gradient *= max_norm / tf.maximum(tf.norm(gradient), max_norm)
+        self._adam(gradient, learning_rate)
+        return means
+
+    def _adam(self, gradient: Array, learning_rate: Array) -> None:
+        betas = (0.9, 0.999)
+        decayed = self._decayed.variable * betas
+        # Left to shrink for ever they would become denormal numbers, which are slow.
+        self._decayed.variable.assign(tf.maximum(decayed, 1e-20))
+        tf.raw_ops.ResourceApplyAdam(
+            var=self.weights.variable.handle,
+            m=self._mean.variable.handle,
+            v=self._variance.variable.handle,
+            beta1_power=decayed[0],
+            beta2_power=decayed[1],
+            lr=learning_rate,
+            beta1=betas[0],
+            beta2=betas[1],
+            epsilon=self._epsilon,
+            grad=gradient,
+        )
+
+
+def suits_xla(weights: int, rows: int) -> bool:
+    return weights * rows <= _XLA_LIMIT
+
+
+class Compiled:
+    """A function of nests of NumPy arrays, traced on its first call. Later calls must bring the same shapes."""
+
+    def __init__(self, function: Callable[..., Any], xla: bool) -> None:
+        self._function, self._xla = function, xla
+        self._traced: Any = None
+
+    def __call__(self, *arguments: Nest) -> Any:
+        flat = [tf.constant(leaf) for leaf in nests.leaves(arguments)]
+        if self._traced is None:
+            structure = nests.map_leaves(lambda _: None, arguments)
+            function = tf.function(
+                lambda *leaves: self._function(*nests.unflatten(structure, list(leaves))),
+                autograph=False,
+                jit_compile=self._xla,
+            )
+            self._traced = function.get_concrete_function(*flat)
+        return nests.map_leaves(lambda tensor: tensor.numpy(), self._traced(*flat))
+
+
+class Fused:
+    """Runs `step(rows, draw, hyper)` for draw after draw in one call, since TensorFlow's cost is per call.
+
+    A draw holds what is particular to one update, such as the indices of its minibatch in `rows`.
+    """
+
+    def __init__(self, step: Callable[[Nest, Nest, Terms], Terms], xla: bool) -> None:
+        self._step = step
+        self._loop = Compiled(self._repeat, xla)
+        self._hyper_names: list[str] = []
+        self._term_names: list[str] = []
+
+    def __call__(self, rows: Nest, draws: Nest, count: int, hyper: dict[str, float]) -> dict[str, np.ndarray]:
+        """Trains on the first `count` of `draws [K, ...]`, and returns `count` values of each term."""
+        self._hyper_names = list(hyper)
+        results = self._loop(rows, draws, np.int32(count), np.array(list(hyper.values()), np.float32))
+        return dict(zip(self._term_names, results[:count].T, strict=True))
+
+    def _repeat(self, rows: Nest, draws: Nest, count: Array, values: Array) -> Array:
+        hyper = dict(zip(self._hyper_names, tf.unstack(values), strict=True))
+
+        def body(index: Array, results: Any) -> tuple[Array, Any]:
+            terms = self._step(rows, gather(draws, index), hyper)
+            self._term_names = list(terms)
+            return index + 1, results.write(index, tf.stack(list(terms.values())))
+
+        start = (0, tf.TensorArray(tf.float32, nests.leaves(draws)[0].shape[0]))
+        return tf.while_loop(lambda index, _: index < count, body, start, parallel_iterations=1)[1].stack()

@@ -1,0 +1,70 @@
+"""One role as a child process: its start, its log and its restarts."""
+
+import collections
+import contextlib
+import os
+import re
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from distrl.cli.environment import PARENT_VARIABLE
+
+_LOG_LINE = re.compile(r"\d\d:\d\d:\d\d ([IWE]) (\S+: .*)")
+
+
+class Child:
+    def __init__(self, name: str, arguments: Sequence[str], logs: Path) -> None:
+        self.name, self.role = name, name.partition("-")[0]
+        self.log = logs / f"{name}.log"
+        self.error = ""  # The last one that it logged.
+        self.failures: collections.deque[float] = collections.deque()
+        self.restart_at: float | None = None
+        self._command = [sys.executable, "-m", "distrl.cli.roles", f"distrl-{self.role}", *arguments]
+        self._read_to = self.log.stat().st_size if self.log.exists() else 0
+        self.start()
+
+    def start(self) -> None:
+        # The child must find the same modules, distrl and the user's env among them.
+        path = os.pathsep.join(dict.fromkeys(str(Path(entry).absolute()) for entry in sys.path))
+        environment = os.environ | {"PYTHONPATH": path, "PYTHONUNBUFFERED": "1", PARENT_VARIABLE: str(os.getpid())}
+        with self.log.open("ab") as log:
+            # In a session of its own it gets Ctrl-C from the supervisor alone, and so only once.
+            self.process = subprocess.Popen(
+                self._command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment, start_new_session=True
+            )
+        self.started, self.restart_at, self.error = time.monotonic(), None, ""
+        self._reaped = False
+
+    @property
+    def exit_code(self) -> int | None:
+        """As a shell reports it. None while the child runs."""
+        code = self.process.poll()
+        if code is not None and not self._reaped:
+            self._reaped = True
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.process.pid, 9)  # Whatever its envs started.
+        return code if code is None or code >= 0 else 128 - code
+
+    def send(self, *signals: int) -> None:
+        for number in signals:
+            self.process.send_signal(number)
+
+    def warnings(self) -> list[str]:
+        """What it has logged since the last call that the user should see."""
+        with self.log.open("rb") as log:
+            log.seek(self._read_to)
+            data = log.read().rpartition(b"\n")[0]
+        self._read_to += len(data) + bool(data)
+        found = []
+        for line in data.decode(errors="replace").splitlines():
+            match = _LOG_LINE.match(line)
+            if match and match[1] == "W":
+                found.append(match[2])
+            elif match and match[1] == "E":
+                self.error = match[2]
+            elif not match and self.error:
+                self.error += f"\n{line}"
+        return found

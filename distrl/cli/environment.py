@@ -1,0 +1,35 @@
+"""What a command sets up before it imports anything heavy."""
+
+import logging
+import os
+import sys
+import warnings
+from pathlib import Path
+
+PARENT_VARIABLE = "DISTRL_SUPERVISOR_PID"
+
+_DEFAULTS = {
+    "TF_CPP_MIN_LOG_LEVEL": "3",
+    "GRPC_VERBOSITY": "NONE",
+    "PYGAME_HIDE_SUPPORT_PROMPT": "1",
+    "SDL_AUDIODRIVER": "dummy",
+    # Roles share a machine's cores, and NumPy's matrices here are too small to gain from threads.
+    "OPENBLAS_NUM_THREADS": "1",
+}
+
+
+def prepare(name: str) -> None:
+    """Quiets the libraries, sends distrl's log to stderr, and lets `--env=module:Id` find a module in this folder."""
+    for variable, value in _DEFAULTS.items():
+        os.environ.setdefault(variable, value)
+    if not sys.warnoptions:
+        warnings.filterwarnings("ignore", module=r"(gym|gymnasium|pygame|pkg_resources|tensorflow|tf_agents|keras)\b")
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    for library in ("absl", "tensorflow"):
+        logging.getLogger(library).addFilter(lambda record: record.levelno >= logging.ERROR)
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter(f"%(asctime)s %(levelname).1s {name}: %(message)s", "%H:%M:%S"))
+    logger = logging.getLogger("distrl")
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(logging.INFO)

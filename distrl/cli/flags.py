@@ -1,0 +1,106 @@
+"""Command-line flags. This module is light, so that `--help` and flag mistakes answer at once."""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from absl import flags
+
+from distrl.core.errors import ConfigError, did_you_mean
+
+Define = Callable[[flags.FlagValues], Any]
+
+
+class _CountParser(flags.IntegerParser):
+    def convert(self, argument: Any) -> int:
+        """Takes 1e5 too."""
+        try:
+            return int(argument)
+        except ValueError:
+            if not float(argument).is_integer():
+                raise ValueError(f"{argument} is not a whole number") from None
+            return int(float(argument))
+
+
+def define_count(
+    values: flags.FlagValues, name: str, default: int | None, words: str, least: int = 0, most: int | None = None
+) -> None:
+    flags.DEFINE(_CountParser(least, most), name, default, words, values, flags.ArgumentSerializer())
+
+
+def config_flags(values: flags.FlagValues) -> None:
+    flags.DEFINE_multi_string(
+        "gin_file", [], "A gin file, or a preset (`distrl presets` lists them). Repeatable.", values
+    )
+    flags.DEFINE_multi_string("gin_bindings", [], "A binding, such as PPO.gamma=0.9. Repeatable.", values)
+    flags.DEFINE_alias("gin_param", "gin_bindings", values)
+    flags.DEFINE_string("env", None, "A gymnasium id or module:Id. Sets Experiment.env.", values)
+    define_count(values, "steps", None, "Env steps to train for. Sets Experiment.max_env_steps.", least=1)
+    define_count(values, "seed", None, "Sets Experiment.seed.")
+
+
+def root_flag(values: flags.FlagValues) -> None:
+    flags.DEFINE_string("root_dir", None, "The folder for results. Default: runs/<name of the last gin file>.", values)
+
+
+def server_flag(values: flags.FlagValues) -> None:
+    flags.DEFINE_string("server", None, "HOST:PORT of distrl-replay. Required.", values)
+
+
+def parse(
+    usage: str, arguments: Sequence[str], *definitions: Define, positional: bool = False
+) -> tuple[Any, list[str]]:
+    """Returns the flags and the other arguments. Prints the help and exits if that was asked for."""
+    values = flags.FlagValues()
+    values.set_gnu_getopt()
+    for define in definitions:
+        define(values)
+    if {"--help", "-h", "--helpfull"} & set(arguments):
+        print(_help(usage, values))
+        sys.exit(0)
+    try:
+        rest = values(["distrl", *arguments])[1:]
+    except flags.UnrecognizedFlagError as error:
+        hint = did_you_mean(f"--{error.flagname}", [f"--{name}" for name in values]) or " --help lists the flags."
+        raise ConfigError(f"Unknown flag --{error.flagname}.{hint}") from None
+    except flags.Error as error:
+        raise ConfigError(f"Bad {error}".replace("Bad flag --", "Bad --")) from None
+    if rest and not positional:
+        raise ConfigError(
+            f"Unexpected argument {rest[0]!r}. Write flags as --name=value, and quote a value with spaces."
+        )
+    return values, rest
+
+
+def _help(usage: str, values: flags.FlagValues) -> str:
+    lines = [usage.strip(), ""]
+    for name in values:
+        flag = values[name]
+        default = f" Default: {flag.default}." if flag.default not in (None, [], False) else ""
+        lines.append(flags.text_wrap(f"{flag.help.split(';')[0]}{default}", 100, " " * 20, f"  --{name:<16}"))
+    return "\n".join(lines)
+
+
+def bindings(values: Any) -> list[str]:
+    shortcuts = {"env": values.env, "max_env_steps": values.steps, "seed": values.seed}
+    return [
+        *values.gin_bindings,
+        *(f"Experiment.{key} = {value!r}" for key, value in shortcuts.items() if value is not None),
+    ]
+
+
+def root_dir(given: str | os.PathLike[str] | None, gin_files: Sequence[Any]) -> Path:
+    if given:
+        return Path(given).expanduser()
+    return Path("runs") / (Path(gin_files[-1]).stem if gin_files else "run")
+
+
+def server(values: Any) -> str:
+    match = re.fullmatch(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):(\d{1,5})", values.server or "")
+    if not match or not 0 < int(match[2]) < 65536:
+        given = f"is {values.server!r}" if values.server else "is missing"
+        raise ConfigError(f"--server {given}. Give the HOST:PORT of distrl-replay, such as --server=localhost:8008.")
+    return str(values.server)

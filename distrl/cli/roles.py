@@ -1,0 +1,154 @@
+"""`distrl-replay`, `distrl-train`, `distrl-collect` and `distrl-eval`."""
+
+import logging
+import os
+import secrets
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from absl import flags as absl_flags
+
+from distrl.cli import environment, flags
+from distrl.core.errors import ConfigError, Interrupted, RunError
+from distrl.core.lazy import set_tensorflow_threads
+from distrl.core.process import die_with_parent, usable_cores
+from distrl.runtime.stop import Ended, Stop
+
+if TYPE_CHECKING:
+    from distrl.runtime.config import Plan
+
+_STUCK_SECONDS = 4.0
+
+log = logging.getLogger("distrl")
+
+
+def replay() -> NoReturn:
+    def define(values: Any) -> None:
+        flags.define_count(values, "port", 8008, "The port to listen on.", least=1, most=65535)
+        absl_flags.DEFINE_enum("listen", "loopback", ["loopback", "all"], "Who may connect: this host, or any.", values)
+
+    def run(values: Any, stop: Stop) -> None:
+        plan = _plan(values, "replay")
+        from distrl.roles.replay import serve
+
+        serve(plan, values.port, values.listen == "loopback", stop)
+
+    _main("replay", "Serves a run's Reverb tables.", [define], run)
+
+
+def train() -> NoReturn:
+    def run(values: Any, stop: Stop) -> None:
+        address, plan = flags.server(values), _plan(values, "train")
+        from distrl.roles.train import train
+
+        train(plan, address, flags.root_dir(values.root_dir, values.gin_file), stop)
+
+    _main("train", "Trains on what collectors write, and publishes weights.", [flags.server_flag], run)
+
+
+def collect() -> NoReturn:
+    def define(values: Any) -> None:
+        flags.define_count(
+            values, "task", None, "This collector's number. Default: JOB_COMPLETION_INDEX, or a unique one."
+        )
+
+    def run(values: Any, stop: Stop) -> None:
+        task = _task(values.task)
+        environment.prepare(f"collect-{task}")
+        address, plan = flags.server(values), _plan(values, "collect")
+        from distrl.roles.collect import collect
+
+        _exit_if_stuck(stop)
+        collect(plan, address, task, stop)
+
+    _main("collect", "Steps envs with the newest weights, and writes what happens.", [flags.server_flag, define], run)
+
+
+def evaluate() -> NoReturn:
+    def run(values: Any, stop: Stop) -> None:
+        address, plan = flags.server(values), _plan(values, "eval")
+        from distrl.roles.evaluate import evaluate
+
+        _exit_if_stuck(stop)
+        evaluate(plan, address, flags.root_dir(values.root_dir, values.gin_file), stop)
+
+    _main("eval", "Plays the newest weights greedily, and logs their return.", [flags.server_flag], run)
+
+
+def _task(given: int | None) -> int:
+    if given is not None:
+        return given
+    if index := os.environ.get("JOB_COMPLETION_INDEX"):
+        if not index.isdecimal():
+            raise ConfigError(
+                f"JOB_COMPLETION_INDEX is {index!r}, but must be a whole number. Unset it, or pass --task."
+            )
+        return int(index)
+    return 10**8 + secrets.randbelow(9 * 10**8)
+
+
+def _plan(values: Any, role: str) -> "Plan":
+    if role != "train":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    from distrl.runtime.config import make_plan, read_config
+
+    plan = make_plan(read_config(values.gin_file, flags.bindings(values)))
+    if role == "train":
+        set_tensorflow_threads(plan.runtime.learner_threads or max(1, usable_cores() // 2), inter_op=2)
+    else:
+        set_tensorflow_threads(1, inter_op=1)
+    return plan
+
+
+def _exit_if_stuck(stop: Stop) -> None:
+    """A role that has nothing to save need not wait for an env step that may never return."""
+
+    def watch() -> None:
+        while not stop.reason:
+            time.sleep(0.2)
+        time.sleep(_STUCK_SECONDS)
+        _exit(stop.reason)
+
+    threading.Thread(target=watch, name="exit if stuck", daemon=True).start()
+
+
+def _main(name: str, purpose: str, definitions: list[flags.Define], run: Callable[[Any, Stop], None]) -> NoReturn:
+    stop = Stop()
+    stop.on_signals()
+    environment.prepare(name)
+    if parent := os.environ.pop(environment.PARENT_VARIABLE, None):
+        die_with_parent(signal.SIGTERM)
+        if os.getppid() != int(parent):
+            stop.request(Interrupted(signal.SIGTERM))
+    try:
+        usage = f"Usage: distrl-{name} [flags]\n\n{purpose} Give every role of a run the same gin flags."
+        values, _ = flags.parse(usage, sys.argv[1:], *definitions, flags.config_flags, flags.root_flag)
+        run(values, stop)
+    except RunError as error:
+        _exit(error)
+    except Exception as error:
+        traceback.print_exc()
+        _exit(RunError(f"{type(error).__name__}: {error}"))
+    _exit(Ended("finished."))
+
+
+def _exit(reason: RunError) -> NoReturn:
+    log.log(logging.INFO if isinstance(reason, Ended | Interrupted) else logging.ERROR, reason)
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        # Everything is saved by now. Threads that are still inside gRPC or an env can abort a normal shutdown.
+        os._exit(reason.exit_code)
+
+
+if __name__ == "__main__":
+    # The supervisor's way in, which needs no scripts on PATH and still shows each role's name in `ps`.
+    {"distrl-replay": replay, "distrl-train": train, "distrl-collect": collect, "distrl-eval": evaluate}[
+        sys.argv.pop(1)
+    ]()

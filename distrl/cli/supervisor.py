@@ -1,0 +1,163 @@
+"""`distrl run`: the four roles as local processes. They are the same ones that run on a cluster."""
+
+import contextlib
+import json
+import os
+import signal
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from distrl.cli import flags
+from distrl.cli.children import Child
+from distrl.cli.progress import Display, open_display
+from distrl.core.errors import ConfigError, Diverged, Interrupted, RunError
+from distrl.replay.connection import Connection, NoSuchTable, Unreachable
+from distrl.replay.server import claim_port
+from distrl.runtime import files
+from distrl.runtime.bindings import own_gin_state
+from distrl.runtime.board import Status
+from distrl.runtime.config import Plan, make_plan, read_config
+from distrl.runtime.pulse import read_status
+from distrl.runtime.stop import Stop
+
+_TICK_SECONDS = 0.1
+_STATUS_SECONDS = 0.5
+_PARTING_SECONDS = 5.0
+
+
+def run(
+    gin_files: Sequence[str | os.PathLike[str]] | str | os.PathLike[str],
+    gin_bindings: Sequence[str] | str = (),
+    root_dir: str | os.PathLike[str] | None = None,
+    *,
+    num_collectors: int = 1,
+) -> dict[str, Any]:
+    """Trains as `distrl run` does, and returns the content of `summary.json`.
+
+    Its `status` is `finished`, `interrupted` or `diverged`. The roles are processes of their own, so an env must be in
+    a module that they can import, and not in the calling script.
+
+    Args:
+        gin_files: Paths or preset names.
+        gin_bindings: Bindings such as `"PPO.gamma = 0.9"`, which override the files.
+        root_dir: The folder for results. An earlier run there is resumed. Default: `runs/<name of the last gin file>`.
+        num_collectors: Collector processes.
+
+    Raises:
+        ConfigError: The config, the env's spaces or the folder cannot be used.
+        RunError: A role kept failing.
+    """
+    names = [os.fspath(name) for name in ([gin_files] if isinstance(gin_files, str | os.PathLike) else gin_files or ())]
+    bindings = [gin_bindings] if isinstance(gin_bindings, str) else list(gin_bindings or ())
+    root = flags.root_dir(root_dir, names)
+    with contextlib.suppress(Interrupted, Diverged):
+        supervise(names, bindings, root, num_collectors)
+    return dict(json.loads((root / "summary.json").read_text()))
+
+
+def supervise(gin_files: Sequence[str], bindings: Sequence[str], root: Path, num_collectors: int) -> None:
+    """Returns if training finishes, and raises the reason if it does not."""
+    if not isinstance(num_collectors, int) or num_collectors < 1:
+        raise ConfigError(f"num_collectors is {num_collectors!r}, but must be a whole number, 1 or more.")
+    with own_gin_state():
+        plan = make_plan(read_config(gin_files, bindings))
+    with files.exclusive(root, "run"):
+        _Supervisor(plan, root).run(num_collectors)
+
+
+class _Supervisor(Stop):
+    def __init__(self, plan: Plan, root: Path) -> None:
+        super().__init__()
+        self._plan, self._root = plan, root
+        self._port = claim_port()
+        self._connection = Connection(f"127.0.0.1:{self._port}")
+        self._children: list[Child] = []
+        self._status: Status | None = None
+        self._status_at = 0.0
+
+    def run(self, num_collectors: int) -> None:
+        restore_signals = self.on_signals()
+        started = time.time()
+        try:
+            with open_display(self._plan, self._root, self._connection.address) as display:
+                try:
+                    self._start(num_collectors)
+                    self._watch(display)
+                finally:
+                    self._shut_down(display)
+        except RunError as error:
+            self._record(error, started)
+            raise
+        finally:
+            restore_signals()
+            self._connection.close()
+
+    def exit_now(self, signal_number: int) -> None:
+        for child in self._children:
+            child.send(signal.SIGKILL)
+
+    def _start(self, num_collectors: int) -> None:
+        # The roles read a copy, so that editing a gin file cannot split a run when one of them restarts.
+        logs = self._root / "logs"
+        try:
+            files.write_text(logs / "launch.gin", self._plan.config.text())
+        except OSError as error:
+            raise ConfigError(f"Cannot write to {logs}: {error.strerror}. Choose another --root_dir.") from None
+        common = [f"--gin_file={logs / 'launch.gin'}", f"--root_dir={self._root}"]
+        client = [*common, f"--server={self._connection.address}"]
+        commands = {"replay": [*common, f"--port={self._port}"], "train": client, "eval": client}
+        commands |= {f"collect-{task}": [*client, f"--task={task}"] for task in range(num_collectors)}
+        for name, arguments in commands.items():
+            self._children.append(Child(name, arguments, logs))
+
+    def _watch(self, display: Display) -> None:
+        learner = next(child for child in self._children if child.role == "train")
+        while learner.exit_code != 0:
+            self.check()
+            self._poll_status()
+            display.show(self._status)
+            for child in self._children:
+                code = child.exit_code
+                display.say(*child.warnings())
+                if code:
+                    raise {2: ConfigError, 3: Diverged}.get(code, RunError)(
+                        child.error or f"{child.name} exited with code {code}. Its log is {child.log}."
+                    )
+            time.sleep(_TICK_SECONDS)
+        self._wait_for_exits(display, _PARTING_SECONDS)
+
+    def _poll_status(self) -> None:
+        if time.monotonic() > self._status_at + _STATUS_SECONDS:
+            with contextlib.suppress(Unreachable, NoSuchTable):
+                self._status = read_status(self._connection) or self._status
+            self._status_at = time.monotonic()
+
+    def _wait_for_exits(self, display: Display, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline and [child for child in self._children if child.exit_code is None]:
+            time.sleep(_TICK_SECONDS / 4)
+        for child in self._children:
+            display.say(*child.warnings())
+
+    def _shut_down(self, display: Display) -> None:
+        for child in self._children:
+            child.send(signal.SIGTERM, signal.SIGCONT)
+        self._wait_for_exits(display, 60)
+        for child in self._children:
+            child.send(signal.SIGKILL)
+            child.process.wait()
+
+    def _record(self, error: RunError, started: float) -> None:
+        """Makes `summary.json` tell how the run ended, which the learner may not know or have lived to write."""
+        path = self._root / "summary.json"
+        written = path.exists() and path.stat().st_mtime >= started
+        if isinstance(error, ConfigError) and not written:
+            return
+        summary = json.loads(path.read_text()) if path.exists() else {"env_steps": 0, "train_steps": 0, "seconds": 0.0}
+        status = (
+            "interrupted" if isinstance(error, Interrupted) else "diverged" if isinstance(error, Diverged) else "failed"
+        )
+        with contextlib.suppress(OSError):
+            files.write_summary(self._root, {"return_mean": None} | summary | {"status": status})

@@ -1,0 +1,1 @@
+"""Types, protocols and settings that every other package shares."""

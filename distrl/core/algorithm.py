@@ -1,0 +1,97 @@
+"""What an algorithm provides: its replay needs, a policy, and a learner that does no I/O."""
+
+import abc
+import dataclasses
+from typing import Any, Literal, NamedTuple, Protocol
+
+import numpy as np
+
+from distrl.core.nests import Nest
+from distrl.core.settings import Settings
+from distrl.core.specs import Spaces
+from distrl.core.types import Array, PolicyStep, Trajectory, Weights
+
+Overflow = Literal["error", "split", "drop"]
+
+
+@dataclasses.dataclass(frozen=True)
+class ReplayPlan:
+    """How steps become items, and how items reach the learner. Sizes count items."""
+
+    observer: Literal["pack", "pad", "episode"]
+    length: int  # Env steps in an item.
+    batch: int  # Items in one call of `Learner.update`.
+    capacity: int
+    samples_per_insert: float | None = None  # None makes the table a queue, which gives out each item once.
+    min_size: int = 1
+    slack: int = 2  # How far inserts may run ahead of `samples_per_insert`.
+    stride: int | None = None
+    on_overflow: Overflow = "error"
+
+    @property
+    def is_queue(self) -> bool:
+        return self.samples_per_insert is None
+
+
+@dataclasses.dataclass
+class Clock:
+    """Where one policy's training stands."""
+
+    env_steps: int = 0
+    train_steps: int = 0  # Optimizer updates.
+    version: int = 0  # Publications of the weights.
+    generation: int = 0  # New each time that the weights start from somewhere else: a start, a clone or a reset.
+
+
+class Update(NamedTuple):
+    losses: np.ndarray  # One for each optimizer update. Empty if the batch had nothing to learn from.
+    metrics: dict[str, float]
+
+
+class Policy(Protocol):
+    """Pure functions of named weights. `ops` is a `networks.ops.Ops`, and arrays have one batch axis.
+
+    Weights whose names start with `critic` stay with the learner, so `act` must not use them.
+    """
+
+    spaces: Spaces
+    needs_tensorflow: bool
+
+    def initial_weights(self, rng: np.random.Generator) -> Weights: ...
+
+    def initial_state(self, batch: int) -> Nest: ...
+
+    def act(self, ops: Any, weights: Weights, observation: Nest, state: Nest, greedy: bool) -> PolicyStep: ...
+
+    def value(self, ops: Any, weights: Weights, observation: Nest, state: Nest) -> Array: ...
+
+
+class Learner(Protocol):
+    def update(self, items: Trajectory, clock: Clock, hyper: dict[str, float]) -> Update:
+        """Trains on `[batch, length + 1]` rows."""
+
+    def weights(self, clock: Clock, hyper: dict[str, float]) -> Weights:
+        """The policy's weights as they stand."""
+
+    def state(self) -> Weights:
+        """Everything that training depends on."""
+
+    def load(self, state: Weights) -> None: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Algorithm(Settings, abc.ABC):
+    @abc.abstractmethod
+    def replay(self, num_envs: int) -> ReplayPlan:
+        """`num_envs` is the size of one collector's batch."""
+
+    @abc.abstractmethod
+    def policy(self, spaces: Spaces) -> Policy:
+        """Raises `ConfigError` for spaces that it cannot handle."""
+
+    @abc.abstractmethod
+    def learner(self, policy: Any, seed: int) -> Learner: ...
+
+    @abc.abstractmethod
+    def hyperparameters(self, env_steps: int, max_env_steps: int | None) -> dict[str, float]:
+        """The values that may change during a run. The learner takes them as inputs, so a change costs no retrace."""

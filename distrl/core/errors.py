@@ -1,0 +1,37 @@
+"""Errors that end a role with a message and an exit code, and no traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class RunError(Exception):
+    """A run could not go on."""
+
+    exit_code = 1
+
+
+class ConfigError(RunError, ValueError):
+    """Flags, config or env spaces are wrong. Starting again would not help."""
+
+    exit_code = 2
+
+
+class Diverged(RunError):
+    """The loss or the weights blew up."""
+
+    exit_code = 3
+
+
+class Interrupted(RunError):
+    """A signal asked the process to stop."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(f"Stopped by signal {signal_number}.")
+        self.exit_code = 128 + signal_number
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence, led by a space, that names the choice closest to `word`. Empty if none is close."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    matches = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    return f" Did you mean {by_lower_case[matches[0]]!r}?" if matches else ""

@@ -1,0 +1,73 @@
+"""The settings of a run that belong to no algorithm."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Literal
+
+from distrl.core.algorithm import Algorithm
+from distrl.core.settings import Count, Positive, SettingError, Settings, Whole
+
+
+@dataclasses.dataclass(frozen=True)
+class Experiment(Settings):
+    """What to train, and for how long.
+
+    Attributes:
+        env: A gymnasium id, `module:Id`, or an @reference to a function that returns an env.
+        algorithm: `@PPO()`, `@DQN()` or `@SAC()`.
+        seed: Seeds the weights and every env; each role and env draws a stream of its own from it.
+        num_envs: Envs in each collector.
+        vectorization: `'plain'` steps the envs in turn, `'subprocess'` spreads them over worker processes, and
+            `'native'` collects from the env's own vector version.
+        max_env_steps: Stop after this many env steps, counted across restarts.
+        max_seconds: Stop after the learner has run this long, counted across restarts.
+        stop_at_return: Stop once an eval's mean return reaches this, and keep the weights that reached it.
+        eval_period: Env steps between evals.
+        eval_episodes: Episodes in each eval.
+        eval_max_episode_steps: Eval cuts an episode here, since a greedy policy can loop for ever.
+        save_period: Env steps between checkpoints.
+        max_loss: A loss above this counts as diverging. NaN and infinity always do.
+        max_loss_updates: How many updates running may exceed `max_loss` before the run stops as diverged.
+    """
+
+    env: str | Callable | None = None
+    algorithm: Algorithm | None = None
+    seed: Whole = 0
+    num_envs: Count = 8
+    vectorization: Literal["plain", "subprocess", "native"] = "plain"
+    max_env_steps: Count | None = 1_000_000
+    max_seconds: Positive | None = None
+    stop_at_return: float | None = None
+    eval_period: Count = 10_000
+    eval_episodes: Count = 10
+    eval_max_episode_steps: Count = 30_000
+    save_period: Count = 50_000
+    max_loss: Positive | None = 1e12
+    max_loss_updates: Count = 100
+
+    def check(self) -> None:
+        if self.algorithm is None:
+            raise SettingError(self, "algorithm", "is not set. Pass a preset, such as --gin_file=ppo.gin.")
+        if self.env is None:
+            raise SettingError(self, "env", "is not set. Pass an env, such as --env=CartPole-v1.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Runtime(Settings):
+    """How the processes run. None of this changes what is learned.
+
+    Attributes:
+        connect_timeout: Seconds without an answer from the server, after which a role gives up.
+        env_timeout: Seconds in one env step, after which a collector or eval counts its env as hung and exits.
+        final_eval_timeout: Seconds that a finished run waits for an eval role, if none is running.
+        keep_checkpoints: How many of the newest checkpoints to keep, besides the best.
+        learner_threads: Threads for each of the learner's matrix products. None takes half of the cores.
+        env_workers: Processes per role for `vectorization='subprocess'`. None takes one per core.
+    """
+
+    connect_timeout: Positive = 600.0
+    env_timeout: Positive = 120.0
+    final_eval_timeout: Positive = 30.0
+    keep_checkpoints: Count = 3
+    learner_threads: Count | None = None
+    env_workers: Count | None = None

@@ -1,0 +1,68 @@
+"""Nests: dicts and tuples of arrays, to any depth.
+
+The first nest given to a function sets the structure, so the others may have extra keys, or keys in another order.
+These run on every env step, where dm-tree's structure checks would cost more than a small policy does.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+Nest = Any
+
+
+def map_leaves(function: Callable[..., Any], nest: Nest, *others: Nest) -> Nest:
+    if isinstance(nest, dict):
+        return {key: map_leaves(function, nest[key], *(other[key] for other in others)) for key in sorted(nest)}
+    if isinstance(nest, tuple | list):
+        parts = [map_leaves(function, part, *(other[i] for other in others)) for i, part in enumerate(nest)]
+        return type(nest)(*parts) if hasattr(nest, "_fields") else tuple(parts)
+    return function(nest, *others)
+
+
+def leaves(nest: Nest) -> list[Any]:
+    """The leaves in the order of `tf.nest.flatten`."""
+    if isinstance(nest, dict):
+        nest = [nest[key] for key in sorted(nest)]
+    elif not isinstance(nest, tuple | list):
+        return [nest]
+    flat = []
+    for part in nest:
+        if isinstance(part, dict | tuple | list):
+            flat += leaves(part)
+        else:
+            flat.append(part)
+    return flat
+
+
+def unflatten(nest: Nest, flat: list[Any]) -> Nest:
+    remaining = iter(flat)
+    return map_leaves(lambda _: next(remaining), nest)
+
+
+def named_leaves(nest: Nest, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The leaves with their paths, such as `observation/arm/0`."""
+    if isinstance(nest, Mapping):
+        parts = [(key, nest[key]) for key in sorted(nest)]
+    elif isinstance(nest, tuple | list):
+        parts = list(zip(getattr(nest, "_fields", range(len(nest))), nest, strict=True))
+    else:
+        yield prefix, nest
+        return
+    for key, part in parts:
+        yield from named_leaves(part, f"{prefix}/{key}" if prefix else str(key))
+
+
+def take(nest: Nest, index: Any) -> Nest:
+    return map_leaves(lambda leaf: leaf[index], nest)
+
+
+def concatenate(parts: Sequence[Nest]) -> Nest:
+    """Joins nests of arrays along their first axis."""
+    return parts[0] if len(parts) == 1 else map_leaves(lambda *arrays: np.concatenate(arrays), *parts)
+
+
+def merge_axes(nest: Nest) -> Nest:
+    """`[B, T, ...]` -> `[B * T, ...]`"""
+    return map_leaves(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), nest)

@@ -1,0 +1,153 @@
+"""Frozen dataclasses that check their fields against their type hints, so that gin's silent mistakes become errors."""
+
+import dataclasses
+import functools
+import math
+import numbers
+import types
+import typing
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, Literal, NamedTuple
+
+import numpy as np
+
+from distrl.core.errors import ConfigError
+
+
+class Range(NamedTuple):
+    words: str
+    holds: Callable[[float], bool]
+
+
+Count = Annotated[int, Range("1 or more", lambda x: x >= 1)]
+Whole = Annotated[int, Range("0 or more", lambda x: x >= 0)]
+Positive = Annotated[float, Range("above 0", lambda x: x > 0)]
+NonNegative = Annotated[float, Range("0 or more", lambda x: x >= 0)]
+Fraction = Annotated[float, Range("from 0 to 1", lambda x: 0 <= x <= 1)]
+Schedule = NonNegative | tuple[tuple[Whole, NonNegative], ...]
+
+
+def scheduled(
+    settings: object, names: Sequence[str], anneal: Sequence[str], env_steps: int, max_env_steps: int | None
+) -> dict[str, float]:
+    """The named fields at `env_steps`. Each is a constant, or `(env_steps, value)` points joined by straight lines."""
+    values = {}
+    for name in names:
+        value = getattr(settings, name)
+        if isinstance(value, tuple):
+            steps, levels = zip(*value, strict=True)
+            value = float(np.interp(env_steps, steps, levels))
+        if name in anneal and max_env_steps:
+            value *= max(0.0, 1 - env_steps / max_env_steps)
+        values[name] = value
+    return values
+
+
+class SettingError(ConfigError):
+    """Says which parameter is wrong, so that the config reader can add its file and line."""
+
+    def __init__(self, owner: object, field: str, problem: str) -> None:
+        self.parameter = f"{type(owner).__name__}.{field}"
+        super().__init__(f"{self.parameter} {problem}")
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value, hint = getattr(self, field.name), _hints(type(self))[field.name]
+            try:
+                object.__setattr__(self, field.name, value := _convert(value, hint))
+            except TypeError:
+                quotes = " Leave out the quotes." if isinstance(value, str) and _reads_as_value(value) else ""
+                raise SettingError(self, field.name, f"is {value!r}, but must be {describe(hint)}.{quotes}") from None
+            if hint == Schedule and isinstance(value, tuple):
+                steps = [point[0] for point in value]
+                if not steps or steps != sorted(set(steps)):
+                    raise SettingError(self, field.name, f"is {value!r}, but needs points with rising env steps.")
+        self.check()
+
+    def check(self) -> None:
+        """Raises `SettingError` if the fields do not go together."""
+
+    def to_json(self) -> dict[str, Any]:
+        """Every field by its gin name, as text."""
+        fields = dataclasses.fields(self)
+        return {f"{type(self).__name__}.{field.name}": _as_text(getattr(self, field.name)) for field in fields}
+
+
+_hints: Callable[[type], dict[str, Any]] = functools.cache(
+    functools.partial(typing.get_type_hints, include_extras=True)
+)
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, tuple):
+        return f"({', '.join(map(_as_text, value))})"
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{key!r}: {_as_text(value[key])}' for key in sorted(value))}}}"
+    if isinstance(value, Settings):
+        return f"{type(value).__name__}{_as_text(value.to_json())}"
+    if value is None or isinstance(value, str | numbers.Number):
+        return repr(value)
+    # The repr of a function or an object holds an address, which differs between processes.
+    return f"@{getattr(value, '__name__', type(value).__name__)}"
+
+
+def _reads_as_value(text: str) -> bool:
+    return text.lower() in ("true", "false", "none") or text.replace(".", "", 1).isdigit()
+
+
+def _convert(value: Any, hint: Any) -> Any:
+    """Returns `value` as a `hint`, or raises TypeError."""
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if hint is Any:
+        return value
+    if origin is Annotated:
+        if arguments[1].holds(value := _convert(value, arguments[0])):
+            return value
+    elif origin in (typing.Union, types.UnionType):
+        for option in arguments:
+            try:
+                return _convert(value, option)
+            except TypeError:
+                continue
+    elif origin is Literal:
+        if value in arguments:
+            return value
+    elif origin is tuple:
+        if isinstance(value, tuple | list):
+            hints = arguments[:1] * len(value) if arguments[-1] is ... else arguments
+            if len(hints) == len(value):
+                return tuple(map(_convert, value, hints))
+    elif origin is dict:
+        if isinstance(value, dict):
+            return {_convert(key, arguments[0]): _convert(part, arguments[1]) for key, part in value.items()}
+    elif hint in (int, float):
+        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+        if is_number and hint(value) == value:
+            return hint(value)
+    elif isinstance(value, origin or hint):
+        return value
+    raise TypeError(hint)
+
+
+def describe(hint: Any) -> str:
+    """A type hint in words."""
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if hint == Schedule:
+        return "a number, 0 or more, or a list of (env_steps, value) points"
+    if origin is Annotated:
+        return f"{describe(arguments[0])}, {arguments[1].words}"
+    if origin in (typing.Union, types.UnionType):
+        return ", or ".join(map(describe, arguments))
+    if origin is Literal:
+        return " or ".join(map(repr, arguments))
+    if origin is tuple:
+        parts = f"each {describe(arguments[0])}" if arguments[-1] is ... else "; ".join(map(describe, arguments))
+        return f"a list ({parts})"
+    if origin is dict:
+        return f"a dict (each value {describe(arguments[1])})"
+    words = {int: "a whole number", float: "a number", bool: "True or False", str: "a quoted string", Any: "anything"}
+    words |= {type(None): "None", Callable: "an @reference"}
+    return words.get(origin or hint) or f"an @reference to {hint.__name__}, with ()"

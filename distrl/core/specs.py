@@ -1,0 +1,97 @@
+"""Observation and action spaces in a form that needs no env and turns into JSON."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from distrl.core import nests
+from distrl.core.nests import Nest
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Spec:
+    """One array. Each entry of a categorical one is a choice among the integers from `low` to `high`."""
+
+    categorical: bool
+    dtype: np.dtype
+    low: np.ndarray
+    high: np.ndarray
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.low.shape
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @functools.cached_property
+    def choices(self) -> np.ndarray:
+        """The number of choices of each entry, flattened."""
+        return (self.high.astype(np.int64) - self.low + 1).reshape(-1)
+
+    @functools.cached_property
+    def bounded(self) -> np.ndarray:
+        # Envs often write "no bound" as the largest float32.
+        return np.asarray((np.abs(self.low) < 1e30) & (np.abs(self.high) < 1e30))
+
+    @functools.cached_property
+    def stored_dtype(self) -> np.dtype:
+        """Networks compute in float32, so replay keeps no more than that."""
+        return np.dtype(np.float32) if self.dtype.kind == "f" else self.dtype
+
+    def zeros(self, *batch: int) -> np.ndarray:
+        return np.zeros((*batch, *self.shape), self.stored_dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class Spaces:
+    """What one agent sees and does: two nests of `Spec`."""
+
+    observation: Nest
+    action: Nest
+
+    def to_json(self) -> dict[str, Any]:
+        return {"observation": _to_json(self.observation), "action": _to_json(self.action)}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Spaces":
+        return cls(_from_json(data["observation"]), _from_json(data["action"]))
+
+    def zero_observation(self, *batch: int) -> Nest:
+        return nests.map_leaves(lambda spec: spec.zeros(*batch), self.observation)
+
+
+def _bound_to_json(bound: np.ndarray) -> str:
+    # As text, since JSON has no infinity.
+    values = bound.reshape(-1)
+    return " ".join(map(repr, (values[:1] if (values == values[:1]).all() else values).tolist()))
+
+
+def _to_json(nest: Nest) -> dict[str, Any]:
+    if isinstance(nest, dict):
+        return {"dict": {key: _to_json(part) for key, part in nest.items()}}
+    if isinstance(nest, tuple):
+        return {"tuple": [_to_json(part) for part in nest]}
+    return {
+        "categorical": nest.categorical,
+        "dtype": nest.dtype.name,
+        "shape": "x".join(map(str, nest.shape)),
+        "low": _bound_to_json(nest.low),
+        "high": _bound_to_json(nest.high),
+    }
+
+
+def _from_json(data: dict[str, Any]) -> Nest:
+    if "dict" in data:
+        return {key: _from_json(part) for key, part in data["dict"].items()}
+    if "tuple" in data:
+        return tuple(map(_from_json, data["tuple"]))
+    dtype, shape = np.dtype(data["dtype"]), tuple(int(size) for size in data["shape"].split("x") if size)
+    parsers: dict[str, Any] = {"f": float, "b": "True".__eq__}
+    parse = parsers.get(dtype.kind, int)
+    low, high = (np.resize(np.array([*map(parse, data[end].split())], dtype), shape) for end in ("low", "high"))
+    return Spec(data["categorical"], dtype, low, high)

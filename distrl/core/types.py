@@ -1,0 +1,64 @@
+"""The records that envs, policies and replay exchange. `docs/data-contract.md` says what their rows mean.
+
+They have the names and fields of TF-Agents' records, and `tf.nest` takes the two for the same structure. They are
+declared here because importing TF-Agents imports TensorFlow.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from distrl.core.nests import Nest
+
+FIRST, MID, LAST = 0, 1, 2
+
+Array = Any  # A NumPy array or a TensorFlow tensor.
+Weights = dict[str, Array]
+
+
+class TimeStep(NamedTuple):
+    step_type: np.ndarray
+    reward: np.ndarray
+    discount: np.ndarray
+    observation: Nest
+
+
+class PolicyStep(NamedTuple):
+    action: Nest
+    state: Nest
+    info: dict[str, Array]
+
+
+class Trajectory(NamedTuple):
+    """An observation, the action taken on it, and the reward and discount that followed."""
+
+    step_type: np.ndarray
+    observation: Nest
+    action: Nest
+    policy_info: Nest
+    next_step_type: np.ndarray
+    reward: np.ndarray
+    discount: np.ndarray
+
+    def is_first(self) -> np.ndarray:
+        return np.equal(self.step_type, FIRST)
+
+    def is_last(self) -> np.ndarray:
+        return np.equal(self.next_step_type, LAST)
+
+    def is_boundary(self) -> np.ndarray:
+        return np.equal(self.step_type, LAST)
+
+
+class Transition(NamedTuple):
+    time_step: TimeStep
+    action_step: PolicyStep
+    next_time_step: TimeStep
+
+
+def steps_of(items: Trajectory, values: np.ndarray | None = None) -> np.ndarray:
+    """For items of `[B, L+1]` rows: `values` without the last row, which is only there to bootstrap from.
+
+    With no `values`, the `[B, L]` mask of the rows that are env steps.
+    """
+    return (items.step_type != LAST if values is None else values)[:, :-1]

@@ -1,0 +1,1 @@
+"""Batches of gymnasium envs, and their spaces as specs."""

@@ -1,0 +1,115 @@
+"""Batches of envs that step together.
+
+The step after an episode's last resets that env and ignores its action. That tick is the data contract's boundary
+row, so a batch stays rectangular.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import gymnasium
+import numpy as np
+
+from distrl.core import nests
+from distrl.core.nests import Nest
+from distrl.core.specs import Spaces
+from distrl.core.types import FIRST, LAST, MID, TimeStep
+from distrl.envs.spaces import REWARD, EnvError, conform, stack, to_spaces, unstack
+
+AGENT = "agent"  # The one agent of an ordinary env.
+
+
+class Tick(NamedTuple):
+    agents: dict[str, TimeStep]
+    ended: np.ndarray  # Which envs' episodes are over, so that their next step is a reset.
+
+
+class Envs(Protocol):
+    size: int
+    spaces: dict[str, Spaces]  # By agent.
+
+    def reset(self, seeds: Sequence[int]) -> Tick: ...
+
+    def step(self, actions: dict[str, Nest]) -> Tick: ...
+
+    def close(self) -> None: ...
+
+
+def _first_tick(observation: Nest, size: int) -> Tick:
+    step = TimeStep(np.full(size, FIRST, np.int32), np.zeros(size, np.float32), np.ones(size, np.float32), observation)
+    return Tick({AGENT: step}, np.zeros(size, bool))
+
+
+def _next_tick(was_reset: np.ndarray, observation: Nest, reward: Any, terminated: Any, truncated: Any) -> Tick:
+    size = len(was_reset)
+    terminated = np.asarray(terminated, bool).reshape(size)
+    ended = terminated | np.asarray(truncated, bool).reshape(size)
+    step_type = np.full(size, MID, np.int32)
+    step_type[ended] = LAST
+    step_type[was_reset] = FIRST
+    step = TimeStep(step_type, conform(REWARD, reward, size, "reward"), (~terminated).astype(np.float32), observation)
+    return Tick({AGENT: step}, ended)
+
+
+class PlainEnvs:
+    """Steps each env in turn. Gymnasium's `SyncVectorEnv` does the same at twice the cost of a small env's step."""
+
+    def __init__(self, envs: Sequence[gymnasium.Env]) -> None:
+        self.size = len(envs)
+        self.spaces = {AGENT: to_spaces(envs[0].observation_space, envs[0].action_space)}
+        self._envs = envs
+        self._ended = np.zeros(self.size, bool)
+
+    def reset(self, seeds: Sequence[int]) -> Tick:
+        results = [env.reset(seed=seed) for env, seed in zip(self._envs, seeds, strict=True)]
+        if not all(isinstance(result, tuple) and len(result) == 2 for result in results):
+            raise EnvError("The env's reset() must return (observation, info), as gymnasium defines it.")
+        self._ended = np.zeros(self.size, bool)
+        return _first_tick(self._stack([result[0] for result in results]), self.size)
+
+    def step(self, actions: dict[str, Nest]) -> Tick:
+        results = [
+            (env.reset()[0], 0.0, False, False, {}) if ended else env.step(action)
+            for env, action, ended in zip(self._envs, unstack(actions[AGENT]), self._ended.tolist(), strict=True)
+        ]
+        try:
+            observations, rewards, terminated, truncated, _ = zip(*results, strict=True)
+        except (ValueError, TypeError):
+            raise EnvError("The env's step() must return (observation, reward, terminated, truncated, info).") from None
+        tick = _next_tick(self._ended, self._stack(observations), rewards, terminated, truncated)
+        self._ended = tick.ended
+        return tick
+
+    def close(self) -> None:
+        for env in self._envs:
+            env.close()
+
+    def _stack(self, observations: Sequence[Any]) -> Nest:
+        return stack(self.spaces[AGENT].observation, observations, "observation")
+
+
+class NativeEnvs:
+    """An env's own vector version, which must reset on the next step, as gymnasium's do by default."""
+
+    def __init__(self, env: gymnasium.vector.VectorEnv) -> None:
+        self.size = env.num_envs
+        self.spaces = {AGENT: to_spaces(env.single_observation_space, env.single_action_space)}
+        self._env = env
+        self._ended = np.zeros(self.size, bool)
+
+    def reset(self, seeds: Sequence[int]) -> Tick:
+        self._ended = np.zeros(self.size, bool)
+        return _first_tick(self._conform(self._env.reset(seed=seeds[0])[0]), self.size)
+
+    def step(self, actions: dict[str, Nest]) -> Tick:
+        observation, reward, terminated, truncated, _ = self._env.step(actions[AGENT])
+        tick = _next_tick(self._ended, self._conform(observation), reward, terminated, truncated)
+        self._ended = tick.ended
+        return tick
+
+    def close(self) -> None:
+        self._env.close()
+
+    def _conform(self, observation: Nest) -> Nest:
+        spec = self.spaces[AGENT].observation
+        return nests.map_leaves(lambda leaf, values: conform(leaf, values, self.size, "observation"), spec, observation)

@@ -1,0 +1,71 @@
+"""Builds batches of envs from an `Experiment`."""
+
+import functools
+import importlib
+from typing import Any
+
+import gymnasium
+
+from distrl.core.errors import ConfigError, did_you_mean
+from distrl.core.experiment import Experiment
+from distrl.core.process import usable_cores
+from distrl.envs.batch import Envs, NativeEnvs, PlainEnvs
+from distrl.envs.workers import SubprocessEnvs
+
+
+def make_envs(experiment: Experiment, size: int, workers: int | None = None, for_eval: bool = False) -> Envs:
+    """Eval never uses a native vector env, which takes neither a time limit nor a seed for each env."""
+    if experiment.vectorization == "native" and not for_eval:
+        return _make_native(experiment, size)
+    make_share = functools.partial(make_plain, experiment, for_eval=for_eval)
+    if experiment.vectorization == "subprocess":
+        return SubprocessEnvs(make_share, size, workers or usable_cores())
+    return make_share(size)
+
+
+def make_plain(experiment: Experiment, size: int, for_eval: bool = False) -> Envs:
+    envs = [_make_one(experiment) for _ in range(size)]
+    if for_eval:
+        envs = [gymnasium.wrappers.TimeLimit(env, experiment.eval_max_episode_steps) for env in envs]
+    return PlainEnvs(envs)
+
+
+def _make_one(experiment: Experiment) -> gymnasium.Env:
+    if callable(experiment.env):
+        env = experiment.env()
+        if not isinstance(env, gymnasium.Env):
+            raise ConfigError(f"Experiment.env returned {type(env).__name__}, but must return a gymnasium.Env.")
+        return env
+    return _from_registry(gymnasium.make, str(experiment.env), disable_env_checker=True)
+
+
+def _make_native(experiment: Experiment, size: int) -> Envs:
+    way_out = "Set Experiment.vectorization to 'plain' or 'subprocess'."
+    if not isinstance(experiment.env, str):
+        raise ConfigError(f"Only a registered env can have a vector version. {way_out}")
+    try:
+        env = _from_registry(gymnasium.make_vec, experiment.env, num_envs=size, vectorization_mode="vector_entry_point")
+    except ConfigError as error:
+        raise ConfigError(f"{error} {way_out}") from None
+    # The metadata is shared between instances, so the attribute is the better witness.
+    mode = getattr(env, "autoreset_mode", env.metadata.get("autoreset_mode", "NextStep"))
+    if getattr(mode, "value", mode) != "NextStep":
+        raise ConfigError(f"The vector version of {experiment.env} resets by {mode}, not on the next step. {way_out}")
+    return NativeEnvs(env)
+
+
+def _from_registry(make: Any, name: str, **arguments: Any) -> Any:
+    module, _, env_id = name.rpartition(":")
+    try:
+        if module:
+            importlib.import_module(module)
+        return make(env_id, **arguments)
+    except gymnasium.error.UnregisteredEnv:
+        hint = did_you_mean(env_id, gymnasium.registry) or " For an env of your own, write module:Id."
+        raise ConfigError(f"No env is registered as {env_id!r}.{hint}") from None
+    except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
+        raise ConfigError(
+            f"The env {name!r} needs a module that is not installed or not on PYTHONPATH: {error}"
+        ) from None
+    except gymnasium.error.Error as error:
+        raise ConfigError(f"The env {name!r} could not be made: {error}") from None

@@ -1,0 +1,95 @@
+"""Turns gymnasium spaces into specs, and what envs return into arrays that match them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from distrl.core.errors import ConfigError, RunError
+from distrl.core.nests import Nest
+from distrl.core.specs import Spaces, Spec
+
+REWARD = Spec(False, np.dtype(np.float32), np.array(-np.inf), np.array(np.inf))
+
+
+class EnvError(RunError):
+    """An env returned something that cannot be trained on."""
+
+
+def to_spaces(observation_space: spaces.Space, action_space: spaces.Space) -> Spaces:
+    return Spaces(_to_spec(observation_space, "observation"), _to_spec(action_space, "action"))
+
+
+def _to_spec(space: spaces.Space, path: str) -> Nest:
+    if isinstance(space, spaces.Dict):
+        return {key: _to_spec(space[key], f"{path}/{key}") for key in sorted(space.keys())}
+    if isinstance(space, spaces.Tuple):
+        return tuple(_to_spec(part, f"{path}/{index}") for index, part in enumerate(space))
+    if isinstance(space, spaces.Box):
+        low, high = space.low, space.high
+    elif isinstance(space, spaces.Discrete):
+        low, high = np.array(space.start), np.array(space.start + space.n - 1)
+    elif isinstance(space, spaces.MultiDiscrete):
+        low, high = space.start, np.add(space.start, space.nvec) - 1
+    elif isinstance(space, spaces.MultiBinary):
+        low, high = np.zeros(space.shape), np.ones(space.shape)
+    else:
+        raise ConfigError(
+            f"The env's {path} is {space}, which distrl cannot train on. Wrap the env so that it uses Box, Discrete, "
+            "MultiDiscrete or MultiBinary, alone or in Dict and Tuple."
+        )
+    dtype = np.dtype(space.dtype)
+    return Spec(not isinstance(space, spaces.Box), dtype, low.astype(dtype), high.astype(dtype))
+
+
+def stack(spec: Nest, values: Sequence[Any], path: str) -> Nest:
+    """Stacks one value from each env into a nest of `[envs, ...]` arrays."""
+    if isinstance(spec, Spec):
+        return conform(spec, values, len(values), path)
+    parts = {}
+    for key in spec if isinstance(spec, dict) else range(len(spec)):
+        try:
+            column = [value[key] for value in values]
+        except (LookupError, TypeError):
+            raise EnvError(f"The env returned no {path}/{key}, which its space declares.") from None
+        parts[key] = stack(spec[key], column, f"{path}/{key}")
+    return parts if isinstance(spec, dict) else tuple(parts.values())
+
+
+def conform(spec: Spec, values: Any, count: int, path: str) -> np.ndarray:
+    """Copies `count` values into one array of the spec's shape and dtype. Stray axes of size 1 are forgiven."""
+    shape = (count, *spec.shape)
+    try:
+        array = np.array(values, spec.stored_dtype)
+    except (ValueError, TypeError):
+        array = np.array([_conform_one(spec, value, path) for value in values])
+    if array.shape != shape:
+        array = np.array([_conform_one(spec, value, path) for value in array])
+    if spec.categorical:
+        if ((array < spec.low) | (array > spec.high)).any():
+            raise EnvError(f"The env's {path} left its space, which runs from {spec.low} to {spec.high}: {array}.")
+    elif array.dtype.kind == "f" and not np.isfinite(array).all():
+        raise EnvError(f"The env's {path} holds NaN or infinity. Nothing from this step was stored; fix the env.")
+    return array
+
+
+def _conform_one(spec: Spec, value: Any, path: str) -> np.ndarray:
+    try:
+        array = np.array(value, spec.stored_dtype)
+    except (ValueError, TypeError):
+        raise EnvError(f"The env's {path} is {value!r:.200}, but should be numbers of shape {spec.shape}.") from None
+    if array.squeeze().shape != spec.low.squeeze().shape:
+        raise EnvError(f"The env's {path} has shape {array.shape}, but should have {spec.shape}.")
+    return array.reshape(spec.shape)
+
+
+def unstack(batch: Nest) -> list[Any]:
+    """Splits a nest of `[envs, ...]` arrays into one value for each env."""
+    if isinstance(batch, dict):
+        return [dict(zip(batch, row, strict=True)) for row in unstack(tuple(batch.values()))]
+    if isinstance(batch, tuple):
+        return list(zip(*map(unstack, batch), strict=True))
+    if batch.ndim > 1:
+        return list(batch)
+    return batch.tolist() if batch.dtype.kind in "iu" else [np.asarray(value) for value in batch]

@@ -1,0 +1,63 @@
+"""Layers that hold no weights: they name the ones they need, and look them up on each call."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+
+from distrl.core.types import Array, Weights
+from distrl.networks.ops import Ops
+
+Activation = Literal["relu", "tanh"]
+
+
+def initial_kernel(rng: np.random.Generator, inputs: int, outputs: int, gain: float | None) -> np.ndarray:
+    """Orthogonal with the given gain; with none, uniform within 1/sqrt(inputs)."""
+    if gain is None:
+        return (rng.uniform(-1, 1, (inputs, outputs)) / math.sqrt(inputs)).astype(np.float32)
+    q, r = np.linalg.qr(rng.standard_normal((max(inputs, outputs), min(inputs, outputs))))
+    q *= np.sign(np.diag(r)) * gain
+    return np.ascontiguousarray(q if inputs >= outputs else q.T, np.float32)
+
+
+class Dense:
+    def __init__(self, name: str, inputs: int, outputs: int, gain: float | None = None) -> None:
+        self._kernel, self._bias = f"{name}/kernel", f"{name}/bias"
+        self._inputs, self._outputs, self._gain = inputs, outputs, gain
+
+    def initial_weights(self, rng: np.random.Generator) -> Weights:
+        kernel = initial_kernel(rng, self._inputs, self._outputs, self._gain)
+        bound = 1 / math.sqrt(self._inputs) if self._gain is None else 0.0
+        return {self._kernel: kernel, self._bias: rng.uniform(-bound, bound, self._outputs).astype(np.float32)}
+
+    def __call__(self, ops: Ops, weights: Weights, x: Array) -> Array:
+        return ops.dense(x, weights[self._kernel], weights[self._bias])
+
+
+class MLP:
+    """Hidden layers and a linear output. An `output_gain` makes every kernel orthogonal."""
+
+    def __init__(
+        self,
+        name: str,
+        inputs: int,
+        hidden: Sequence[int],
+        outputs: int,
+        activation: Activation,
+        output_gain: float | None = None,
+    ) -> None:
+        sizes, gain = (inputs, *hidden), None if output_gain is None else math.sqrt(2)
+        self._hidden = [Dense(f"{name}/{i}", *pair, gain) for i, pair in enumerate(itertools.pairwise(sizes))]
+        self._output = Dense(f"{name}/output", sizes[-1], outputs, output_gain)
+        self._activation = activation
+
+    def initial_weights(self, rng: np.random.Generator) -> Weights:
+        return {k: v for layer in (*self._hidden, self._output) for k, v in layer.initial_weights(rng).items()}
+
+    def __call__(self, ops: Ops, weights: Weights, x: Array) -> Array:
+        activation = getattr(ops, self._activation)
+        for layer in self._hidden:
+            x = activation(layer(ops, weights, x))
+        return self._output(ops, weights, x)

@@ -1,0 +1,96 @@
+"""The few array operations that networks need, on NumPy and on TensorFlow.
+
+A network is written once against `Ops`. Learners and exports run it on TensorFlow. Collectors and eval run small
+networks on NumPy, where a call costs a tenth of what a call into TensorFlow does. Reductions act on the last axis.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from distrl.core.lazy import tf
+from distrl.core.types import Array
+
+
+class NumpyOps:
+    def __init__(self, seed: Any = None) -> None:
+        self.tanh, self.exp, self.log, self.where = np.tanh, np.exp, np.log, np.where
+        self.minimum, self.maximum = np.minimum, np.maximum
+        self._rng = np.random.default_rng(seed)
+
+    def normal_like(self, x: Array) -> Array:
+        return self._rng.standard_normal(x.shape, np.float32)
+
+    def uniform_like(self, x: Array) -> Array:
+        return self._rng.random(x.shape, np.float32)
+
+    def dense(self, x: Array, kernel: Array, bias: Array) -> Array:
+        return x @ kernel + bias
+
+    def relu(self, x: Array) -> Array:
+        return np.maximum(x, 0)
+
+    def softplus(self, x: Array) -> Array:
+        return np.logaddexp(x, 0)
+
+    def log_softmax(self, x: Array) -> Array:
+        shifted = x - x.max(-1, keepdims=True)
+        return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+    def sum(self, x: Array) -> Array:
+        return x.sum(-1)
+
+    def max(self, x: Array) -> Array:
+        return x.max(-1)
+
+    def argmax(self, x: Array) -> Array:
+        return x.argmax(-1).astype(np.int32)
+
+    def one_hot(self, x: Array, depth: int) -> Array:
+        return (x[..., None] == np.arange(depth)).astype(np.float32)
+
+    def cast(self, x: Array, dtype: Any) -> Array:
+        return x.astype(dtype, copy=False)
+
+    def reshape(self, x: Array, shape: Sequence[int]) -> Array:
+        return x.reshape(shape)
+
+    def concat(self, parts: Sequence[Array]) -> Array:
+        return parts[0] if len(parts) == 1 else np.concatenate(parts, -1)
+
+
+class TensorFlowOps:
+    """Draws its random numbers from TensorFlow's global generator."""
+
+    def __init__(self) -> None:
+        self.tanh, self.exp, self.log, self.where = tf.tanh, tf.exp, tf.math.log, tf.where
+        self.minimum, self.maximum, self.relu, self.softplus = tf.minimum, tf.maximum, tf.nn.relu, tf.nn.softplus
+        self.log_softmax, self.cast, self.reshape = tf.nn.log_softmax, tf.cast, tf.reshape
+
+    def normal_like(self, x: Array) -> Array:
+        return tf.random.normal(tf.shape(x))
+
+    def uniform_like(self, x: Array) -> Array:
+        return tf.random.uniform(tf.shape(x))
+
+    def dense(self, x: Array, kernel: Array, bias: Array) -> Array:
+        return tf.nn.bias_add(tf.matmul(x, kernel), bias)
+
+    def sum(self, x: Array) -> Array:
+        return tf.reduce_sum(x, -1)
+
+    def max(self, x: Array) -> Array:
+        return tf.reduce_max(x, -1)
+
+    def argmax(self, x: Array) -> Array:
+        return tf.argmax(x, -1, tf.int32)
+
+    def one_hot(self, x: Array, depth: int) -> Array:
+        return tf.one_hot(x, depth)
+
+    def concat(self, parts: Sequence[Array]) -> Array:
+        return parts[0] if len(parts) == 1 else tf.concat(parts, -1)
+
+
+Ops = NumpyOps | TensorFlowOps

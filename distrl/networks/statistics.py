@@ -1,0 +1,36 @@
+"""Running means and variances."""
+
+import numpy as np
+
+from distrl.core.types import Weights
+
+
+class RunningMoments:
+    """The mean and variance of every row seen, merged batch by batch (Chan, Golub and LeVeque, 1979)."""
+
+    def __init__(self, name: str, shape: tuple[int, ...] = ()) -> None:
+        self._name = name
+        self._moments = {"count": np.zeros(()), "mean": np.zeros(shape), "variance": np.ones(shape)}
+
+    def update(self, rows: np.ndarray) -> None:
+        if not len(rows):
+            return
+        count, mean, variance = self._moments.values()
+        rows = rows.astype(np.float64)
+        share, shift = len(rows) / (count + len(rows)), rows.mean(0) - mean
+        self._moments = {
+            "count": count + len(rows),
+            "mean": mean + share * shift,
+            "variance": (1 - share) * variance + share * rows.var(0) + share * (1 - share) * shift**2,
+        }
+
+    def weights(self) -> Weights:
+        """What a policy needs to apply the statistics."""
+        mean, std = self._moments["mean"], np.sqrt(self._moments["variance"] + 1e-8)
+        return {f"{self._name}/mean": np.asarray(mean, np.float32), f"{self._name}/std": np.asarray(std, np.float32)}
+
+    def state(self) -> Weights:
+        return {f"moments/{self._name}/{key}": np.array(value) for key, value in self._moments.items()}
+
+    def load(self, state: Weights) -> None:
+        self._moments = {key: np.array(state[f"moments/{self._name}/{key}"]) for key in self._moments}

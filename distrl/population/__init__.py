@@ -1,0 +1,1 @@
+"""Which policy plays which agent."""

@@ -1,0 +1,102 @@
+"""What roles tell each other through the server. It is all JSON and raw arrays: nothing received is ever executed."""
+
+import dataclasses
+import json
+import math
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from distrl.core.algorithm import Clock
+from distrl.core.settings import NonNegative, Settings, Whole
+from distrl.core.types import Weights
+
+
+@dataclasses.dataclass(frozen=True)
+class Heartbeat(Settings):
+    name: str
+    role: Literal["collect", "train", "eval"]
+    instance: str  # New each time that the process starts.
+    pid: Whole
+    activity: str
+    stalled: NonNegative  # Seconds since the role last made progress.
+    seconds: dict[str, NonNegative]  # Spent on each activity.
+    env_steps: Whole
+    train_steps: Whole
+    policies: dict[str, dict[str, float]]  # Each one's version, and what else the role knows of it.
+    outcome: Literal["finished", "diverged"] | None  # Of training, from the learner.
+    left: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class CollectReport(Settings):
+    """What a collector has done for one policy since its last report."""
+
+    env_steps: Whole
+    episodes: Whole
+    episode_sums: dict[str, float]
+    totals: dict[str, NonNegative]
+
+
+@dataclasses.dataclass(frozen=True)
+class EvalReport(Settings):
+    """With no `result`, eval has begun on these weights, and the learner should keep the state that they came from."""
+
+    generation: Whole
+    version: Whole
+    result: dict[str, float] | None
+
+
+_KINDS = {kind.__name__: kind for kind in (Heartbeat, CollectReport, EvalReport)}
+
+
+def encode(message: Settings) -> bytes:
+    return json.dumps({type(message).__name__: vars(message)}).encode()
+
+
+def decode(data: Any) -> Any:
+    try:
+        ((kind, fields),) = json.loads(bytes(data)).items()
+        return _KINDS[kind](**fields)
+    except (ValueError, TypeError, KeyError, AttributeError):
+        raise ValueError("it is not a message from a distrl role") from None
+
+
+def decode_document(data: Any) -> dict[str, Any] | None:
+    """A JSON object, or None for anything else."""
+    try:
+        document = json.loads(bytes(data))
+    except (ValueError, TypeError):
+        return None
+    return document if isinstance(document, dict) else None
+
+
+class Publication(NamedTuple):
+    """One version of a policy's weights."""
+
+    clock: Clock
+    weights: Weights
+    final: bool = False  # Training has ended with these weights.
+    resumed_at: int = 0  # The env step that this generation started from.
+    servers: int = 0  # How many servers the learner has published to, which tells a collector's starts apart.
+
+    def encode(self) -> bytes:
+        arrays = {name: [array.dtype.str, array.shape] for name, array in self.weights.items()}
+        header = json.dumps(self._asdict() | {"clock": vars(self.clock), "weights": arrays}).encode()
+        # Padding keeps the arrays aligned, without which NumPy's matrix products copy them on each call.
+        header += b" " * (-len(header) % 8)
+        return b"".join([len(header).to_bytes(8, "little"), header, *(x.tobytes() for x in self.weights.values())])
+
+    @classmethod
+    def decode(cls, data: Any) -> "Publication":
+        data = bytes(data)
+        try:
+            offset = 8 + int.from_bytes(data[:8], "little")
+            header = json.loads(data[8:offset])
+            weights = {}
+            for name, (dtype, shape) in header["weights"].items():
+                weights[name] = np.frombuffer(data, dtype, math.prod(shape), offset).reshape(shape)
+                offset += weights[name].nbytes
+            return cls(**header | {"clock": Clock(**header["clock"]), "weights": weights})
+        except (ValueError, TypeError, KeyError, AttributeError):
+            raise ValueError("it does not hold weights from a distrl learner") from None

@@ -1,0 +1,102 @@
+"""The Reverb server and its tables."""
+
+import contextlib
+import socket
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import psutil
+
+from distrl.core.algorithm import ReplayPlan
+from distrl.core.errors import ConfigError, RunError
+from distrl.core.lazy import tf
+from distrl.core.process import native_output_hidden
+from distrl.replay import tables
+
+_MAILBOX_SIZE = 100_000
+
+
+def limiter_arguments(plan: ReplayPlan) -> dict[str, Any]:
+    """Reverb keeps `inserts * samples_per_insert - samples` between `min_diff` and `max_diff`."""
+    if plan.samples_per_insert is None:
+        return {"samples_per_insert": 1.0, "min_size_to_sample": 1, "min_diff": 0.0, "max_diff": float(plan.capacity)}
+    ratio = plan.samples_per_insert
+    # The warm-up earns no samples. With room for one insert and one sample, one of the two can always go ahead.
+    least, room = ratio * plan.min_size, max(ratio * plan.slack, ratio + 2)
+    return {
+        "samples_per_insert": ratio,
+        "min_size_to_sample": plan.min_size,
+        "min_diff": least,
+        "max_diff": least + room,
+    }
+
+
+def _make_tables(plans: Mapping[str, ReplayPlan], item_bytes: Mapping[str, int]) -> list[Any]:
+    import reverb
+
+    def fifo(name: str, size: int, times_sampled: int) -> Any:
+        limiter = reverb.rate_limiters.RateLimiter(1.0, 1, -sys.float_info.max, sys.float_info.max)
+        return reverb.Table(name, reverb.selectors.Fifo(), reverb.selectors.Fifo(), size, limiter, times_sampled)
+
+    newest, mailboxes, made = [tables.CONFIG, tables.STATUS, tables.ENDED], [tables.HEARTBEATS], []
+    for policy, plan in plans.items():
+        newest += [tables.variables(policy), tables.candidates(policy)]
+        mailboxes += [tables.reports(policy)]
+        table = reverb.Table(
+            tables.episodes(policy),
+            sampler=reverb.selectors.Fifo() if plan.is_queue else reverb.selectors.Uniform(),
+            remover=reverb.selectors.Fifo(),
+            max_size=plan.capacity,
+            rate_limiter=reverb.rate_limiters.RateLimiter(**limiter_arguments(plan)),
+            max_times_sampled=int(plan.is_queue),
+            signature=(tf.TensorSpec([item_bytes[policy]], tf.uint8),),
+        )
+        made.append(table)
+    return made + [fifo(name, 1, 0) for name in newest] + [fifo(name, _MAILBOX_SIZE, 1) for name in mailboxes]
+
+
+def claim_port(port: int = 0) -> int:
+    """Checks that nobody listens on `port`, or finds a free one. Two Reverb servers would share it in silence."""
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind(("", port))
+        except OSError as error:
+            raise ConfigError(
+                f"Cannot listen on port {port}: {error.strerror}. Stop its user, or change --port."
+            ) from None
+        return int(probe.getsockname()[1])
+
+
+def _shut_out_other_hosts(port: int) -> None:
+    """Reverb listens on every interface and has no option for it, so this ties its socket to the loopback device."""
+    connections = psutil.Process().net_connections("tcp")
+    for listener in (c for c in connections if c.status == psutil.CONN_LISTEN and c.laddr.port == port):
+        with socket.fromfd(listener.fd, listener.family, socket.SOCK_STREAM) as copy:
+            try:
+                copy.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+            except OSError as error:
+                raise RunError(
+                    f"Cannot keep other hosts out ({error.strerror}); that needs Linux 5.7 or later. "
+                    "On a network that you trust, pass --listen=all."
+                ) from None
+
+
+@contextlib.contextmanager
+def serve(plans: Mapping[str, ReplayPlan], item_bytes: Mapping[str, int], port: int, loopback: bool) -> Iterator[None]:
+    made = _make_tables(plans, item_bytes)
+    import reverb
+
+    with tempfile.TemporaryDirectory(prefix="distrl-") as folder:
+        claim_port(port)
+        with native_output_hidden():
+            server = reverb.Server(made, port, reverb.checkpointers.DefaultCheckpointer(folder))
+        try:
+            if loopback:
+                _shut_out_other_hosts(port)
+            yield
+        finally:
+            with native_output_hidden():
+                server.stop()

@@ -1,0 +1,65 @@
+"""The two ends of a variable container: a table that holds the newest weights."""
+
+import logging
+
+from distrl.core.types import Weights
+from distrl.replay.connection import Connection, NoSuchTable, Unreachable
+from distrl.replay.messages import Publication
+from distrl.replay.writer import Writer
+
+_PULL_SECONDS = 60.0
+
+log = logging.getLogger(__name__)
+
+
+class Publisher:
+    def __init__(self, connection: Connection, table: str) -> None:
+        self.latest: Publication | None = None
+        self._writer = Writer(connection, table)
+        self._unsent = False
+
+    def publish(self, publication: Publication) -> None:
+        """Never blocks. While the server takes nothing, newer weights replace the ones that wait."""
+        self.latest, self._unsent = publication, True
+        self.flush(0)
+
+    def flush(self, timeout: float) -> bool:
+        """Whether the server has the latest weights, after waiting up to `timeout` s at a time."""
+        if self._unsent and self.latest and self._writer.flush(timeout):
+            self._writer.write_bytes(self.latest.encode())
+            self._unsent = False
+        return not self._unsent and self._writer.flush(timeout)
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class Subscriber:
+    """Downloads weights only when there are new ones, and accepts only those shaped like `expected`."""
+
+    def __init__(self, connection: Connection, table: str, expected: Weights) -> None:
+        self.table = table
+        self._connection = connection
+        self._shapes = {name: array.shape for name, array in expected.items()}
+        self._seen: tuple[int, int] | None = None
+
+    def poll(self) -> Publication | None:
+        try:
+            info = self._connection.info()
+            table = info.tables.get(self.table)
+            if table is None or table.size == 0 or (info.id, table.inserts) == self._seen:
+                return None
+            data = self._connection.newest(self.table, _PULL_SECONDS)
+        except (Unreachable, NoSuchTable):  # The role's heartbeat explains both.
+            return None
+        if data is None:
+            return None
+        self._seen = (info.id, table.inserts)
+        try:
+            publication = Publication.decode(data)
+            if {name: array.shape for name, array in publication.weights.items()} != self._shapes:
+                raise ValueError("its weights do not fit this policy")
+        except ValueError as error:
+            log.warning(f"skipped a malformed item in {self.table}: {error}.")
+            return None
+        return publication

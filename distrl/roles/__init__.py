@@ -1,0 +1,1 @@
+"""The main loops of the four processes."""

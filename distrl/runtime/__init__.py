@@ -1,0 +1,1 @@
+"""What the roles are built from: config, driver, heartbeats, checkpoints and metrics."""

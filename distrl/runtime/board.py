@@ -1,0 +1,117 @@
+"""The replay role's view of a run: who is there, and at what rates. It is published for the roles and the tools."""
+
+import collections
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from distrl.core.algorithm import ReplayPlan
+from distrl.replay import tables
+from distrl.replay.connection import ServerInfo
+from distrl.replay.messages import Heartbeat
+
+FORMAT = 1
+SILENT_SECONDS = 5.0  # After this long without a heartbeat, a role counts as silent.
+_RATE_SECONDS = 10.0
+_FORGET_SECONDS = 3600.0
+
+Status = dict[str, Any]
+
+
+class _Rates:
+    """How fast counters have grown lately."""
+
+    def __init__(self) -> None:
+        self._history: collections.deque[tuple[float, Mapping[str, float]]] = collections.deque()
+
+    def add(self, now: float, counters: Mapping[str, float]) -> None:
+        self._history.append((now, counters))
+        while len(self._history) > 2 and now - self._history[1][0] > _RATE_SECONDS:
+            self._history.popleft()
+
+    def of(self, name: str) -> float:
+        (then, old), (now, new) = self._history[0], self._history[-1]
+        return max(0.0, new.get(name, 0) - old.get(name, 0)) / (now - then) if now > then else 0.0
+
+
+@dataclasses.dataclass
+class _Member:
+    heartbeat: Heartbeat
+    heard: float
+    starts: int
+    rates: _Rates
+
+
+class Board:
+    def __init__(self, plans: Mapping[str, ReplayPlan], max_env_steps: int | None) -> None:
+        self._plans, self._max_env_steps = plans, max_env_steps
+        self._members: dict[str, _Member] = {}
+        self._starts: dict[str, list[str]] = collections.defaultdict(list)
+        self._table_rates = {policy: _Rates() for policy in plans}
+        self._outcomes: dict[str, str | None] = dict.fromkeys(plans)
+
+    def hear(self, heartbeat: Heartbeat, now: float) -> bool:
+        """Returns whether this is news that should not wait: a role has come or gone, or training has ended."""
+        instances = self._starts[heartbeat.name]
+        if heartbeat.instance not in instances:
+            instances.append(heartbeat.instance)
+        member = self._members.get(heartbeat.instance)
+        news = member is None or heartbeat.left or heartbeat.outcome != member.heartbeat.outcome
+        # The steps that a learner resumes from are not steps that it has just taken.
+        rates = member.rates if member and member.heartbeat.activity != "starting" else _Rates()
+        rates.add(now, {"env_steps": heartbeat.env_steps, "train_steps": heartbeat.train_steps, **heartbeat.seconds})
+        self._members[heartbeat.instance] = _Member(heartbeat, now, instances.index(heartbeat.instance), rates)
+        if heartbeat.role == "train":
+            self._outcomes |= dict.fromkeys(heartbeat.policies.keys() & self._outcomes.keys(), heartbeat.outcome)
+        return news
+
+    @property
+    def outcome(self) -> str | None:
+        """How training ended, once it has for every policy."""
+        outcomes = set(self._outcomes.values())
+        return "diverged" if "diverged" in outcomes else None if None in outcomes else "finished"
+
+    def status(self, info: ServerInfo, now: float) -> Status:
+        newest = {
+            member.heartbeat.name: member.heard for member in sorted(self._members.values(), key=lambda m: m.heard)
+        }
+        for instance, member in list(self._members.items()):
+            replaced = member.heard < newest[member.heartbeat.name] - 1.5
+            if replaced or now - member.heard > (_RATE_SECONDS if member.heartbeat.left else _FORGET_SECONDS):
+                del self._members[instance]
+        roles = sorted((self._describe(member, now) for member in self._members.values()), key=lambda r: r["name"])
+        return {
+            "format": FORMAT,
+            "outcome": self.outcome,
+            "max_env_steps": self._max_env_steps,
+            "tables": {tables.episodes(policy): self._describe_table(policy, info, now) for policy in self._plans},
+            "roles": roles,
+        }
+
+    def _describe(self, member: _Member, now: float) -> dict[str, Any]:
+        heartbeat, age = member.heartbeat, now - member.heard
+        state = "left" if heartbeat.left else "silent" if age > SILENT_SECONDS else "alive"
+        rates = member.rates.of if state == "alive" else lambda name: 0.0
+        described = {key: value for key, value in vars(heartbeat).items() if key not in ("seconds", "left", "outcome")}
+        return described | {
+            "state": state,
+            "starts": member.starts,
+            "heartbeat_age": age,
+            "env_steps_per_second": rates("env_steps"),
+            "updates_per_second": rates("train_steps"),
+            "time_shares": {activity: rates(activity) for activity in heartbeat.seconds},
+        }
+
+    def _describe_table(self, policy: str, info: ServerInfo, now: float) -> dict[str, Any]:
+        plan, table, rates = self._plans[policy], info.tables[tables.episodes(policy)], self._table_rates[policy]
+        rates.add(now, {"inserts": table.inserts, "samples": table.samples})
+        paid_for = table.inserts - (0 if plan.is_queue else table.min_size)
+        return vars(table) | {
+            "policy": policy,
+            "queue": plan.is_queue,
+            "steps_per_item": plan.length,
+            "batch": plan.batch,
+            "inserts_per_second": rates.of("inserts"),
+            "samples_per_second": rates.of("samples"),
+            "actual_samples_per_insert": table.samples / paid_for if paid_for > 0 else None,
+        }

@@ -1,0 +1,100 @@
+"""A learner's checkpoints. Each is one `.npz` file of plain arrays and a JSON manifest, with a CRC-32 on every part."""
+
+import dataclasses
+import json
+import logging
+import zipfile
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from distrl.core.algorithm import Clock
+from distrl.core.errors import ConfigError, RunError
+from distrl.core.types import Weights
+from distrl.runtime.files import replacing
+
+FORMAT = 1
+
+log = logging.getLogger(__name__)
+
+
+class Damaged(RunError):
+    exit_code = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    clock: Clock
+    seconds: float  # That the learner has run.
+    state: Weights  # The learner's.
+    weights: Weights  # The policy's.
+    spaces: dict[str, Any]
+    algorithm: str
+    eval_return: float | None = None
+
+
+def write(path: Path, checkpoint: Checkpoint) -> None:
+    # The policy's weights are mostly the learner's own arrays again, and those are stored once.
+    arrays = checkpoint.state | {f"weights/{name}": array for name, array in checkpoint.weights.items()}
+    manifest = vars(checkpoint) | {"clock": vars(checkpoint.clock), "state": [*checkpoint.state]}
+    manifest |= {"weights": [*checkpoint.weights], "format": FORMAT}
+    with replacing(path) as file:
+        np.savez(file, manifest=np.frombuffer(json.dumps(manifest).encode(), np.uint8), **arrays)
+
+
+def read(path: Path) -> Checkpoint:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if broken := archive.testzip():
+                raise ValueError(f"wrong checksum on {broken}")
+        with np.load(path, allow_pickle=False) as arrays:
+            manifest = json.loads(arrays["manifest"].tobytes())
+            if (found := manifest.pop("format")) <= FORMAT:
+                manifest["state"] = {name: arrays[name] for name in manifest["state"]}
+                manifest["weights"] = {name: arrays[f"weights/{name}"] for name in manifest["weights"]}
+                return Checkpoint(**manifest | {"clock": Clock(**manifest["clock"])})
+    except (zipfile.BadZipFile, zlib.error, ValueError, KeyError, TypeError, EOFError, NotImplementedError) as error:
+        raise Damaged(f"The checkpoint {path} is damaged ({error}).") from None
+    raise ConfigError(f"{path} has format {found}, from a newer distrl. Upgrade distrl to read it.")
+
+
+class Checkpoints:
+    """One policy's folder: `<env_steps>.npz` for the newest few, and `best.npz`."""
+
+    def __init__(self, root: Path, policy: str) -> None:
+        self.folder = root / "train" / "checkpoints" / policy
+        self.best = self.folder / "best.npz"
+
+    def paths(self) -> list[Path]:
+        """Newest first."""
+        numbered = [path for path in self.folder.glob("*.npz") if path.stem.isdecimal()]
+        return sorted(numbered, key=lambda path: int(path.stem), reverse=True)
+
+    def save(self, checkpoint: Checkpoint, keep: int) -> None:
+        write(self.folder / f"{checkpoint.clock.env_steps:012d}.npz", checkpoint)
+        for path in self.paths()[keep:]:
+            path.unlink()
+
+    def latest(self, on_damaged: Callable[[Path], Any] = lambda path: None) -> Checkpoint | None:
+        """The newest checkpoint that is whole, or None if there are none at all."""
+        damaged = []
+        for path in [*self.paths(), *self.folder.glob(self.best.name)]:
+            try:
+                checkpoint = read(path)
+            except FileNotFoundError:  # A running learner has just replaced it.
+                continue
+            except Damaged as error:
+                log.warning(f"{error} Trying the one before it.")
+                damaged.append(path)
+                continue
+            for skipped in damaged:
+                on_damaged(skipped)
+            return checkpoint
+        if damaged:
+            raise Damaged(
+                f"Every checkpoint in {self.folder} is damaged. Restore one, or move them away to start anew."
+            )
+        return None

@@ -1,0 +1,130 @@
+"""Runs policies in a batch of envs, for collectors and for eval alike."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from distrl.core import nests
+from distrl.core.errors import ConfigError
+from distrl.core.types import FIRST, PolicyStep, TimeStep, Trajectory, Transition
+from distrl.envs.batch import AGENT, Envs, Tick
+from distrl.networks.actor import Actor
+
+
+@dataclasses.dataclass(frozen=True)
+class Seat:
+    """One policy, the agents that it plays, and who watches it. A row has one entry for each agent in each env."""
+
+    actor: Actor
+    agents: Sequence[str] = (AGENT,)
+    observers: Sequence[Callable[[Trajectory], Any]] = ()
+    transition_observers: Sequence[Callable[[Transition], Any]] = ()
+
+
+class Episode(NamedTuple):
+    length: int
+    returns: dict[str, float]  # By agent.
+
+
+def draw_seeds(count: int, *path: int) -> list[int]:
+    """Seeds that depend on `path` alone, and are unrelated to those of any other path."""
+    # Some envs take only 31 bits. The length keeps trailing zeros in the path from being ignored.
+    return [int(seed) >> 1 for seed in np.random.SeedSequence([len(path), *path]).generate_state(count)]
+
+
+class Driver:
+    """Episodes and policy state carry on from one call of `run` to the next."""
+
+    def __init__(self, envs: Envs, seats: Sequence[Seat], seeds: Sequence[int]) -> None:
+        self.env_steps = 0
+        self._envs, self._seats = envs, seats
+        self.reset(seeds)
+
+    def reset(self, seeds: Sequence[int]) -> None:
+        size = self._envs.size
+        self._tick = self._envs.reset(seeds)
+        self.time_steps = [self._time_step(seat, self._tick) for seat in self._seats]
+        self._initial_states = [seat.actor.policy.initial_state(size * len(seat.agents)) for seat in self._seats]
+        self._states = list(self._initial_states)
+        self._returns = {agent: np.zeros(size) for agent in self._tick.agents}
+        self._lengths = np.zeros(size, np.int64)
+
+    def run(
+        self, max_steps: int | None = None, max_episodes: int | None = None, until: Callable[[], Any] | None = None
+    ) -> list[Episode]:
+        """Steps until a budget is spent or `until()` holds, and returns the episodes that ended.
+
+        An episode budget gives each env a fixed share, and leaves out what it does beyond that. Taking the first
+        episodes to end would favour short ones.
+        """
+        if not any(budget is not None and budget > 0 for budget in (max_steps, max_episodes)):
+            raise ConfigError("A driver needs a budget: pass max_steps or max_episodes, 1 or more.")
+        size = self._envs.size
+        episodes: list[Episode] = []
+        shares = [len(range(env, max_episodes, size)) if max_episodes else np.inf for env in range(size)]
+        last_step = self.env_steps + (max_steps or np.inf)
+        while self.env_steps < last_step and len(episodes) != (max_episodes or -1) and not (until and until()):
+            for env, episode in self._step():
+                shares[env] -= 1
+                if shares[env] >= 0:
+                    episodes.append(episode)
+        return episodes
+
+    def _step(self) -> list[tuple[int, Episode]]:
+        size, actions, steps = self._envs.size, {}, []
+        for seat, time_step, state, initial in zip(
+            self._seats, self.time_steps, self._states, self._initial_states, strict=True
+        ):
+            state = _restarted(state, initial, time_step)
+            step = seat.actor.act(time_step.observation, state, len(time_step.step_type))
+            steps.append((step, state))
+            action = seat.actor.to_env(step.action)
+            for index, agent in enumerate(seat.agents):
+                actions[agent] = nests.take(action, slice(index * size, (index + 1) * size))
+
+        # The envs that had ended are reset in this tick. It is their boundary row, and no env step.
+        ended, self._tick = self._tick.ended, self._envs.step(actions)
+        for index, (seat, (step, state)) in enumerate(zip(self._seats, steps, strict=True)):
+            before, after = self.time_steps[index], self._time_step(seat, self._tick)
+            self.time_steps[index], self._states[index] = after, step.state
+            row = Trajectory(
+                before.step_type,
+                before.observation,
+                step.action,
+                step.info,
+                after.step_type,
+                after.reward,
+                after.discount,
+            )
+            for observer in seat.observers:
+                observer(row)
+            for transition_observer in seat.transition_observers:
+                transition_observer(Transition(before, PolicyStep(step.action, state, step.info), after))
+        return self._count(ended.nonzero()[0].tolist())
+
+    def _count(self, reset: list[int]) -> list[tuple[int, Episode]]:
+        self.env_steps += self._envs.size - len(reset)
+        episodes = []
+        for env in reset:
+            returns = {agent: float(total[env]) for agent, total in self._returns.items()}
+            episodes.append((env, Episode(int(self._lengths[env]), returns)))
+            self._lengths[env] = -1
+            for total in self._returns.values():
+                total[env] = 0
+        self._lengths += 1
+        for agent, total in self._returns.items():
+            total += self._tick.agents[agent].reward
+        return episodes
+
+    @staticmethod
+    def _time_step(seat: Seat, tick: Tick) -> TimeStep:
+        return nests.concatenate([tick.agents[agent] for agent in seat.agents])
+
+
+def _restarted(state: nests.Nest, initial: nests.Nest, time_step: TimeStep) -> nests.Nest:
+    def choose(carried: np.ndarray, fresh: np.ndarray) -> np.ndarray:
+        return np.where((time_step.step_type == FIRST).reshape(-1, *[1] * (fresh.ndim - 1)), fresh, carried)
+
+    return nests.map_leaves(choose, state, initial)

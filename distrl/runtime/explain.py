@@ -1,0 +1,93 @@
+"""Puts a run's status into words: why a role waits, and what holds the run back. Pure functions."""
+
+import math
+from typing import Any
+
+from distrl.runtime.board import SILENT_SECONDS, Status
+
+Role = dict[str, Any]
+
+# What a role can be doing. Waits start with "waiting".
+FOR_SERVER = "waiting for the server"
+FOR_WEIGHTS = "waiting for weights"
+FOR_ROOM = "waiting for room"
+FOR_DATA = "waiting for data"
+FOR_EVAL = "waiting for the final eval"
+COLLECTING, TRAINING, EVALUATING = "collecting", "training", "evaluating"
+
+
+def present(status: Status, kind: str) -> list[Role]:
+    return [role for role in status["roles"] if role["role"] == kind and role["state"] != "left"]
+
+
+def alive(status: Status, kind: str) -> list[Role]:
+    return [role for role in present(status, kind) if role["state"] == "alive"]
+
+
+def trouble(role: Role) -> str | None:
+    """What is wrong with a role, if anything."""
+    if role["state"] == "silent":
+        return f"{role['name']} has sent no heartbeat for {role['heartbeat_age']:.0f} s: it is dead, frozen or cut off"
+    if role["state"] == "alive" and role["activity"] in (COLLECTING, EVALUATING) and role["stalled"] > SILENT_SECONDS:
+        return f"{role['name']} has been in one env step for {role['stalled']:.0f} s: its env is very slow, or hung"
+    return None
+
+
+def troubles(status: Status, *kinds: str) -> list[str]:
+    return [words for kind in kinds for role in present(status, kind) if (words := trouble(role))]
+
+
+def about_learner(status: Status, policy: str) -> str:
+    learners = [role for role in present(status, "train") if policy in role["policies"]]
+    if not learners:
+        return "no learner is connected. Start distrl-train with the same --server and gin flags"
+    learner = min(learners, key=lambda role: role["heartbeat_age"])
+    if words := trouble(learner):
+        return f"{words}. Resume or restart it"
+    return f"{learner['name']} is {learner['activity']}, at {learner['updates_per_second']:,.0f} updates/s"
+
+
+def about_data(status: Status, table_name: str) -> str:
+    """How much the learner has and needs, and how fast that changes."""
+    table = status["tables"][table_name]
+    length, policy = table["steps_per_item"], table["policy"]
+    held = sum(role["policies"].get(policy, {}).get("held", 0) for role in alive(status, "train"))
+    if table["size"] < table["min_size"] and not table["queue"]:
+        have, need = table["size"] * length, table["min_size"] * length
+    else:
+        # Each step written earns the learner this many steps of samples.
+        earned = table["samples_per_insert"]
+        have, need = int(held * length / earned), math.ceil(table["batch"] * length / earned)
+    amount = f"{have:,} of {need:,} steps"
+    collectors = alive(status, "collect")
+    rate = sum(role["env_steps_per_second"] for role in collectors)
+    problems = troubles(status, "collect")[:3]
+    if rate > 0:
+        who = "1 collector writes" if len(collectors) == 1 else f"{len(collectors)} collectors write"
+        filling = f"filling: {who} {rate:,.{0 if rate >= 10 else 1}f} steps/s"
+        in_hand = sum(role["policies"].get(policy, {}).get("unsent", 0) for role in collectors)
+        return "; ".join([amount, filling, *problems, f"about {max(1, (need - have - in_hand) / rate):,.0f} s left"])
+    if not collectors and not problems:
+        return f"{amount}; nobody is writing. Start distrl-collect with the same --server and gin flags"
+    doing = problems or [f"{role['name']} is {role['activity']}" for role in collectors[:3]]
+    return f"{amount}; nobody is writing: {'; '.join(doing)}. If that lasts, restart or add collectors"
+
+
+def explain_wait(status: Status, activity: str, table: str) -> str:
+    policy = table.partition("/")[2]
+    if activity == FOR_DATA:
+        return f"waiting for {table}, {about_data(status, table)}."
+    if activity == FOR_WEIGHTS:
+        return f"waiting for weights in {table}, which has none yet; {about_learner(status, policy)}."
+    if activity == FOR_ROOM:
+        info = status["tables"][table]
+        length = info["steps_per_item"]
+        fill = f"{info['size'] * length:,} steps and takes no more until the learner samples"
+        return f"waiting to write to {table}, which holds {fill}; {about_learner(status, policy)}."
+    if activity == FOR_EVAL:
+        doing = troubles(status, "eval") or [f"eval is {role['activity']}" for role in alive(status, "eval")]
+        absent = (
+            "no eval role is connected. Start distrl-eval, or the run ends without it after Runtime.final_eval_timeout"
+        )
+        return f"waiting for the final eval of {table}; {'; '.join(doing) or absent}."
+    return f"{activity} to acknowledge this role."

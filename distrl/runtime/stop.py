@@ -1,0 +1,51 @@
+"""The one way that a role is told to stop: by a signal, by its heartbeat, or by the end of the run."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable
+from types import FrameType
+
+from distrl.core.errors import Interrupted, RunError
+
+
+class Ended(RunError):
+    """Training is over, so this role has nothing left to do."""
+
+    exit_code = 0
+
+
+class Stop:
+    def __init__(self) -> None:
+        self.reason: RunError | None = None
+        self._signals = 0
+
+    def request(self, reason: RunError) -> None:
+        """Safe in any thread and in a signal handler. The first reason stands."""
+        self.reason = self.reason or reason
+
+    def check(self) -> None:
+        if self.reason:
+            raise self.reason
+
+    def on_signals(self) -> Callable[[], None]:
+        """Makes SIGINT and SIGTERM request a stop, and a second Ctrl-C exit at once. Returns a way to undo that."""
+        if threading.current_thread() is not threading.main_thread():
+            return lambda: None
+        previous = {number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)}
+
+        def restore() -> None:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+        return restore
+
+    def exit_now(self, signal_number: int) -> None:
+        os._exit(128 + signal_number)
+
+    def _handle(self, number: int, _frame: FrameType | None) -> None:
+        self._signals += 1
+        # Supervisors repeat SIGTERM, which must not cut a save short.
+        if self._signals > 1 and number == signal.SIGINT:
+            self.exit_now(number)
+        self.request(Interrupted(number))

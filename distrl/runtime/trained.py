@@ -1,0 +1,77 @@
+"""Opens the policy in a run's folder."""
+
+import contextlib
+import importlib
+import os
+from pathlib import Path
+from typing import Any
+
+from distrl.core import nests
+from distrl.core.algorithm import Policy
+from distrl.core.errors import ConfigError, did_you_mean
+from distrl.core.specs import Spaces
+from distrl.core.types import Weights
+from distrl.envs.spaces import EnvError, stack, unstack
+from distrl.networks.actor import Actor
+from distrl.runtime import config
+from distrl.runtime.bindings import own_gin_state, resolve, used_by
+from distrl.runtime.checkpoints import Checkpoints
+from distrl.runtime.gin_files import Import, Statement, read_statements
+
+
+class TrainedPolicy:
+    """A greedy policy for one env, in the env's own observations and actions."""
+
+    def __init__(self, policy: Policy, weights: Weights) -> None:
+        self._actor = Actor(policy, greedy=True)
+        self._actor.load(weights)
+        self.reset()
+
+    def reset(self) -> None:
+        """Forgets the episode so far. Call it whenever the env is reset."""
+        self._state = self._actor.policy.initial_state(1)
+
+    def act(self, observation: Any) -> Any:
+        """The action to pass to `env.step`."""
+        step = self._actor.act(self._as_batch(observation), self._state, 1)
+        self._state = step.state
+        return unstack(self._actor.to_env(step.action))[0]
+
+    def value(self, observation: Any) -> float:
+        """The discounted return that the policy expects from here. It leaves the policy's memory as it is."""
+        return float(self._actor.value(self._as_batch(observation), self._state)[0])
+
+    def _as_batch(self, observation: Any) -> nests.Nest:
+        try:
+            return stack(self._actor.policy.spaces.observation, [observation], "observation")
+        except EnvError as error:
+            raise ValueError(str(error)) from None
+
+
+def load_policy(root_dir: str | os.PathLike[str], policy: str | None = None) -> TrainedPolicy:
+    """Loads a policy from its newest checkpoint. It needs neither a server nor the env.
+
+    Args:
+        root_dir: The folder of a run, or of its learner.
+        policy: Which policy, if the run has several.
+    """
+    root = Path(root_dir).expanduser()
+    names = sorted(path.name for path in (root / "train" / "checkpoints").glob("*") if path.is_dir())
+    if policy is not None and names and policy not in names:
+        raise ConfigError(f"{root} has no policy {policy!r}; it has {', '.join(names)}.{did_you_mean(policy, names)}")
+    checkpoint = Checkpoints(root, policy or names[0]).latest() if names else None
+    if checkpoint is None or not (root / "config.gin").is_file():
+        raise ConfigError(f"{root} holds no trained policy. Pass the --root_dir of `distrl run` or of distrl-train.")
+    with own_gin_state():
+        statements = used_by("Experiment.algorithm", read_statements([root / "config.gin"], []))
+        algorithm = config.bind_algorithm(resolve([statement for statement in statements if _is_available(statement)]))
+        return TrainedPolicy(algorithm.policy(Spaces.from_json(checkpoint.spaces)), checkpoint.weights)
+
+
+def _is_available(statement: Statement) -> bool:
+    """A module that is missing is most likely the env's, which the policy can do without."""
+    if not isinstance(statement, Import):
+        return True
+    with contextlib.suppress(ImportError):
+        return bool(importlib.import_module(statement.module))
+    return False
