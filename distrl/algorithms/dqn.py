@@ -37,7 +37,6 @@ class DQN(OffPolicy):
     learning_rate: Schedule = 5e-4
     batch_size: Count = 64
     updates_per_step: Positive = 0.25
-    n_step: Count = 3
     epsilon: Schedule = ((0, 1.0), (20_000, 0.05))
     double: bool = True
     dueling: bool = True

@@ -1,5 +1,6 @@
 """What learners are built from: weights with their optimizer, masked means, and many updates in one call."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
@@ -9,6 +10,7 @@ import numpy as np
 from distrl.core import nests
 from distrl.core.lazy import tf
 from distrl.core.nests import Nest
+from distrl.core.process import native_output_hidden
 from distrl.core.types import Array, Weights
 
 # Measured on CPUs: XLA triples the speed of small networks and halves that of wide ones.
@@ -140,6 +142,13 @@ def suits_xla(weights: int, rows: int) -> bool:
     return weights * rows <= _XLA_LIMIT
 
 
+@functools.cache
+def _start_xla_quietly() -> None:
+    """XLA announces its first compilation, whatever the log level."""
+    with native_output_hidden():
+        tf.function(tf.negative, autograph=False, jit_compile=True)(tf.zeros(()))
+
+
 class Compiled:
     """A function of nests of NumPy arrays, traced on its first call. Later calls must bring the same shapes."""
 
@@ -150,6 +159,8 @@ class Compiled:
     def __call__(self, *arguments: Nest) -> Any:
         flat = [tf.constant(leaf) for leaf in nests.leaves(arguments)]
         if self._traced is None:
+            if self._xla:
+                _start_xla_quietly()
             structure = nests.map_leaves(lambda _: None, arguments)
             function = tf.function(
                 lambda *leaves: self._function(*nests.unflatten(structure, list(leaves))),

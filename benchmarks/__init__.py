@@ -1,0 +1,1 @@
+"""Measurements that are too slow or too noisy to be tests. Run one with `python -m benchmarks.NAME`."""

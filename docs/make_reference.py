@@ -1,0 +1,44 @@
+"""Writes `docs/reference.md` from the docstrings and defaults of the gin-configurable classes."""
+
+import dataclasses
+import inspect
+import re
+import typing
+from pathlib import Path
+
+from distrl.core.settings import describe
+from distrl.runtime.config import CONFIGURABLES
+
+PATH = Path(__file__).with_name("reference.md")
+INTRODUCTION = """# Gin reference
+
+Every name that a [config](configuration.md) can bind. Lengths and periods count env steps unless they say seconds.
+`python docs/make_reference.py` writes this page from the code, and a test keeps the two in step.
+"""
+
+
+def meanings(kind: type) -> dict[str, str]:
+    found = {}
+    for owner in reversed(kind.__mro__):
+        attributes = inspect.cleandoc(owner.__doc__ or "").partition("Attributes:")[2]
+        for name, words in re.findall(r"^    (\w+): (.*(?:\n        .*)*)", attributes, re.MULTILINE):
+            found[name] = " ".join(words.split())
+    return found
+
+
+def section(kind: type) -> str:
+    words, hints = meanings(kind), typing.get_type_hints(kind, include_extras=True)
+    lines = [f"## {kind.__name__}", "", " ".join(inspect.getdoc(kind).split("\n\n")[0].split()), ""]
+    lines += ["| Name | Default | Meaning | Takes |", "|---|---|---|---|"]
+    for field in dataclasses.fields(kind):
+        default = "required" if field.default is dataclasses.MISSING else f"`{field.default!r}`"
+        lines.append(f"| `{field.name}` | {default} | {words[field.name]} | {describe(hints[field.name])} |")
+    return "\n".join(lines) + "\n"
+
+
+def reference() -> str:
+    return "\n".join([INTRODUCTION, *map(section, CONFIGURABLES)])
+
+
+if __name__ == "__main__":
+    PATH.write_text(reference())
