@@ -28,7 +28,8 @@ def prepare(name: str) -> None:
         sys.path.append(str(Path.cwd()))
     for library in ("absl", "tensorflow"):
         logging.getLogger(library).addFilter(lambda record: record.levelno >= logging.ERROR)
-    handler = logging.StreamHandler()
+    # On a descriptor of its own, the log gets through while a library's output is hidden.
+    handler = logging.StreamHandler(os.fdopen(os.dup(2), "w", errors="backslashreplace"))
     handler.setFormatter(logging.Formatter(f"%(asctime)s %(levelname).1s {name}: %(message)s", "%H:%M:%S"))
     logger = logging.getLogger("distrl")
     logger.handlers, logger.propagate = [handler], False

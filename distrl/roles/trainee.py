@@ -1,6 +1,7 @@
 """One policy in the learner: its training state, and the tables and files that belong to it."""
 
 import collections
+import contextlib
 import dataclasses
 import logging
 import threading
@@ -11,6 +12,7 @@ import numpy as np
 
 from distrl.core.algorithm import Clock
 from distrl.core.errors import ConfigError, Diverged, RunError
+from distrl.core.process import native_output_hidden
 from distrl.core.specs import Spaces
 from distrl.core.types import Trajectory, Weights, steps_of
 from distrl.networks.actor import acting_weights
@@ -87,7 +89,10 @@ class Trainee:
             self.put_up_for_eval()
 
     def train(self, items: Trajectory) -> None:
-        update = self._learner.update(items, self.clock, self._hyperparameters())
+        # XLA announces its first compilation, whatever TensorFlow's log level.
+        is_first = self.clock.train_steps == self.resumed.train_steps
+        with native_output_hidden() if is_first else contextlib.nullcontext():
+            update = self._learner.update(items, self.clock, self._hyperparameters())
         self.clock.train_steps += len(update.losses)
         if self.own.replay.is_queue:
             self.clock.env_steps += int(steps_of(items).sum())
