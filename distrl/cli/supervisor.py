@@ -116,21 +116,27 @@ class _Supervisor(Stop):
         learner = next(child for child in self._children if child.role == "train")
         while learner.exit_code != 0:
             self.check()
-            self._poll_status()
-            display.show(self._status)
             for child in self._children:
                 code = child.exit_code
-                display.say(*child.warnings())
+                self._pass_on_warnings(child, display)
                 if code:
                     raise {2: ConfigError, 3: Diverged}.get(code, RunError)(
                         child.error or f"{child.name} exited with code {code}. Its log is {child.log}."
                     )
+            self._poll_status()
+            display.show(self._status)
             time.sleep(_TICK_SECONDS)
         self._wait_for_exits(display, _PARTING_SECONDS)
+
+    def _pass_on_warnings(self, child: Child, display: Display) -> None:
+        # A role that starts faster than the server advises checking flags that the user never gave.
+        joined = self._status and any(role["pid"] == child.process.pid for role in self._status["roles"])
+        display.say(*(line for line in child.warnings() if joined or "the replay server at" not in line))
 
     def _poll_status(self) -> None:
         if time.monotonic() > self._status_at + _STATUS_SECONDS:
             with contextlib.suppress(Unreachable, NoSuchTable):
+                self._connection.info()  # Dials again if need be, and so finds a new server at once.
                 self._status = read_status(self._connection) or self._status
             self._status_at = time.monotonic()
 
@@ -139,7 +145,7 @@ class _Supervisor(Stop):
         while time.monotonic() < deadline and [child for child in self._children if child.exit_code is None]:
             time.sleep(_TICK_SECONDS / 4)
         for child in self._children:
-            display.say(*child.warnings())
+            self._pass_on_warnings(child, display)
 
     def _shut_down(self, display: Display) -> None:
         for child in self._children:
