@@ -1,5 +1,6 @@
 """Command-line flags. This module is light, so that `--help` and flag mistakes answer at once."""
 
+import contextlib
 import os
 import re
 import sys
@@ -17,12 +18,12 @@ Define = Callable[[flags.FlagValues], Any]
 class _CountParser(flags.IntegerParser):
     def convert(self, argument: Any) -> int:
         """Takes 1e5 too."""
-        try:
+        with contextlib.suppress(ValueError):
             return int(argument)
-        except ValueError:
-            if not float(argument).is_integer():
-                raise ValueError(f"{argument} is not a whole number") from None
-            return int(float(argument))
+        with contextlib.suppress(ValueError):
+            if float(argument).is_integer():
+                return int(float(argument))
+        raise ValueError("write a whole number, such as 100000, 100_000 or 1e5.")
 
 
 def define_count(
