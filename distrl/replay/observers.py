@@ -10,7 +10,7 @@ from distrl.core import nests
 from distrl.core.algorithm import Overflow
 from distrl.core.errors import ConfigError
 from distrl.core.types import Trajectory
-from distrl.replay.connection import Connection, Unreachable
+from distrl.replay.connection import Connection, NoSuchTable, Unreachable
 from distrl.replay.windows import Cutter, EpisodeCutter, PackedCutter, PaddedCutter
 from distrl.replay.writer import Writer
 
@@ -44,12 +44,19 @@ class _Observer:
         """Writes the episodes in progress as truncated ones, flushes, and disconnects.
 
         Pass the `TimeStep` that the driver returned. Without it, an unfinished episode's latest step has no successor
-        to learn from, and is left out.
+        to learn from, and is left out. After a `TimeoutError` the observer stays open, and `close` can be called again.
         """
         if self._closed:
             return
         self._write(self._cutter.finish(None if time_step is None else self._as_batch(time_step.observation)))
-        self.flush(timeout)
+        try:
+            self.flush(timeout)
+        except NoSuchTable:
+            self._disconnect()
+            raise
+        self._disconnect()
+
+    def _disconnect(self) -> None:
         self._closed = True
         self._writer.close()
         self._connection.close()

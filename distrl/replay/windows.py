@@ -4,6 +4,7 @@ This is the one module that knows that an item of L steps has L+1 rows.
 """
 
 import abc
+import numbers
 
 import numpy as np
 
@@ -25,12 +26,12 @@ class Cutter(abc.ABC):
     overflows = 0
 
     def __init__(self, length: int) -> None:
-        if length < 1:
-            raise ConfigError(f"An item must hold 1 step or more, not {length}.")
-        self._length = length
+        if not isinstance(length, numbers.Integral) or length < 1:
+            raise ConfigError(f"An item must hold 1 step or more, not {length!r}.")
+        self._length: int = length
         self._rows: Trajectory  # [envs, L+1, ...]
         self._columns: list[np.ndarray] = []
-        self._open = np.zeros(0, bool)  # Whose latest row is still waiting for its successor.
+        self._open: np.ndarray = np.zeros(0, bool)  # Whose latest row is still waiting for its successor.
         self._latest: Trajectory | None = None
         self._cut: list[Trajectory] = []
 
@@ -41,6 +42,7 @@ class Cutter(abc.ABC):
             self._seal(abandoned)
         self._latest, self._open = row, row.step_type != LAST
         self._append(row)
+        self._cut_completed()
         return self._collect()
 
     def finish(self, observation: Nest = None) -> Trajectory | None:
@@ -71,7 +73,12 @@ class Cutter(abc.ABC):
         self._rows.reward[envs, at], self._rows.discount[envs, at] = 0, 1
 
     @abc.abstractmethod
-    def _append(self, row: Trajectory) -> None: ...
+    def _append(self, row: Trajectory) -> None:
+        """Stores a row and cuts nothing, so that the row can still be sealed."""
+
+    @abc.abstractmethod
+    def _cut_completed(self) -> None:
+        """Cuts the windows that the latest row completes."""
 
     @abc.abstractmethod
     def _seal(self, envs: np.ndarray) -> None:
@@ -93,6 +100,8 @@ class PackedCutter(Cutter):
         for column, leaf in zip(self._columns, nests.leaves(row), strict=True):
             column[:, self._filled] = leaf
         self._filled += 1
+
+    def _cut_completed(self) -> None:
         if self._filled > self._length:
             self._cut.append(nests.map_leaves(np.copy, self._rows))
             for column in self._columns:
@@ -102,9 +111,8 @@ class PackedCutter(Cutter):
     def _seal(self, envs: np.ndarray) -> None:
         self._make_boundary(envs, self._filled - 1)
         if self._filled > 1:
-            self._rows.next_step_type[envs & (self._rows.step_type[:, self._filled - 2] != LAST), self._filled - 2] = (
-                LAST
-            )
+            before = self._filled - 2
+            self._rows.next_step_type[envs & (self._rows.step_type[:, before] != LAST), before] = LAST
 
     def _drain(self) -> None:
         with_steps = np.flatnonzero((self._rows.step_type[:, : self._filled] != LAST).any(1))
@@ -133,7 +141,9 @@ class PaddedCutter(Cutter):
         for column, leaf in zip(self._columns, nests.leaves(row), strict=True):
             column[at] = leaf
         self._seen += 1
-        self._cut_windows(row.step_type == LAST)
+
+    def _cut_completed(self) -> None:
+        self._cut_windows(~self._open)
 
     def _seal(self, envs: np.ndarray) -> None:
         envs = envs & (self._seen > 0)
