@@ -14,7 +14,7 @@ from distrl.core import nests
 from distrl.core.nests import Nest
 from distrl.core.specs import Spaces
 from distrl.core.types import FIRST, LAST, MID, TimeStep
-from distrl.envs.spaces import REWARD, EnvError, conform, stack, to_spaces, unstack
+from distrl.envs.spaces import FLAG, REWARD, EnvError, conform, stack, to_spaces, unstack
 
 AGENT = "agent"  # The one agent of an ordinary env.
 
@@ -42,8 +42,8 @@ def _first_tick(observation: Nest, size: int) -> Tick:
 
 def _next_tick(was_reset: np.ndarray, observation: Nest, reward: Any, terminated: Any, truncated: Any) -> Tick:
     size = len(was_reset)
-    terminated = np.asarray(terminated, bool).reshape(size)
-    ended = terminated | np.asarray(truncated, bool).reshape(size)
+    terminated = conform(FLAG, terminated, size, "terminated")
+    ended = terminated | conform(FLAG, truncated, size, "truncated")
     step_type = np.full(size, MID, np.int32)
     step_type[ended] = LAST
     step_type[was_reset] = FIRST

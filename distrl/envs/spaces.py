@@ -11,6 +11,7 @@ from distrl.core.nests import Nest
 from distrl.core.specs import Spaces, Spec
 
 REWARD = Spec(False, np.dtype(np.float32), np.array(-np.inf), np.array(np.inf))
+FLAG = Spec(False, np.dtype(bool), np.array(False), np.array(True))
 
 
 class EnvError(RunError):
@@ -29,7 +30,7 @@ def _to_spec(space: spaces.Space, path: str) -> Nest:
     if isinstance(space, spaces.Box):
         low, high = space.low, space.high
     elif isinstance(space, spaces.Discrete):
-        low, high = np.array(space.start), np.array(space.start + space.n - 1)
+        low, high = np.array(space.start), np.array(np.add(space.start, space.n) - 1)
     elif isinstance(space, spaces.MultiDiscrete):
         low, high = space.start, np.add(space.start, space.nvec) - 1
     elif isinstance(space, spaces.MultiBinary):

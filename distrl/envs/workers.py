@@ -1,5 +1,6 @@
 """A batch of envs spread over worker processes."""
 
+import atexit
 import contextlib
 import multiprocessing
 import signal
@@ -38,7 +39,13 @@ class SubprocessEnvs:
             theirs.close()
             self._pipes.append(ours)
             self._processes.append(process)
-        self.spaces = self._replies()[0]
+        # At exit, multiprocessing sends its children SIGTERM, which these ignore, and then waits for them for ever.
+        atexit.register(self.close)
+        try:
+            self.spaces = self._replies()[0]
+        except BaseException:
+            self.close()
+            raise
 
     def reset(self, seeds: Sequence[int]) -> Tick:
         return self._call("reset", [seeds[share] for share in self._slices])
@@ -47,12 +54,14 @@ class SubprocessEnvs:
         return self._call("step", [nests.take(actions, share) for share in self._slices])
 
     def close(self) -> None:
+        atexit.unregister(self.close)
         for pipe in self._pipes:
             with contextlib.suppress(OSError):
                 pipe.send(None)
         for process in self._processes:
             process.join(1.0)
             process.kill()
+            process.join()
 
     def _call(self, method: str, arguments: list[Any]) -> Tick:
         for pipe, argument in zip(self._pipes, arguments, strict=True):
@@ -76,6 +85,8 @@ def _work(make_share: Callable[[int], Envs], size: int, pipe: Connection) -> Non
     # A signal to the whole process group is the parent's to handle.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
+    # Some envs draw from NumPy's global stream, and a fork gives every worker the same copy of it.
+    np.random.seed()  # noqa: NPY002
     try:
         with contextlib.closing(make_share(size)) as envs:
             pipe.send(envs.spaces)
