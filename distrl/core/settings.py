@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 import numbers
+import re
 import types
 import typing
 from collections.abc import Callable, Sequence
@@ -82,7 +83,7 @@ _hints: Callable[[type], dict[str, Any]] = functools.cache(
 
 
 def _as_text(value: Any) -> str:
-    if isinstance(value, tuple):
+    if isinstance(value, tuple | list):
         return f"({', '.join(map(_as_text, value))})"
     if isinstance(value, dict):
         return f"{{{', '.join(f'{key!r}: {_as_text(value[key])}' for key in sorted(value))}}}"
@@ -95,7 +96,7 @@ def _as_text(value: Any) -> str:
 
 
 def _reads_as_value(text: str) -> bool:
-    return text.lower() in ("true", "false", "none") or text.replace(".", "", 1).isdigit()
+    return bool(re.fullmatch(r"true|false|none|-?\.?\d[\d_.]*(e[-+]?\d+)?", text.lower()))
 
 
 def _convert(value: Any, hint: Any) -> Any:

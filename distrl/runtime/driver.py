@@ -59,7 +59,7 @@ class Driver:
         An episode budget gives each env a fixed share, and leaves out what it does beyond that. Taking the first
         episodes to end would favour short ones.
         """
-        if not any(budget is not None and budget > 0 for budget in (max_steps, max_episodes)):
+        if min((budget for budget in (max_steps, max_episodes) if budget is not None), default=0) < 1:
             raise ConfigError("A driver needs a budget: pass max_steps or max_episodes, 1 or more.")
         size = self._envs.size
         episodes: list[Episode] = []
