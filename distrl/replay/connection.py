@@ -19,6 +19,8 @@ _NO_CONNECTION = "no connection"
 _CHANNEL_OPTIONS = [
     # A proxy from the environment would apply even to 127.0.0.1, and look like a dead server.
     ("grpc.enable_http_proxy", 0),
+    # With retries, grpcio 1.74 sometimes loses a stream that was refused, and the call outlives its timeout.
+    ("grpc.enable_retries", 0),
     ("grpc.max_receive_message_length", -1),
     ("grpc.max_send_message_length", -1),
     ("grpc.initial_reconnect_backoff_ms", 100),

@@ -1,7 +1,6 @@
 """One policy in the learner: its training state, and the tables and files that belong to it."""
 
 import collections
-import contextlib
 import dataclasses
 import logging
 import threading
@@ -12,7 +11,6 @@ import numpy as np
 
 from distrl.core.algorithm import Clock
 from distrl.core.errors import ConfigError, Diverged, RunError
-from distrl.core.process import native_output_hidden
 from distrl.core.specs import Spaces
 from distrl.core.types import Trajectory, Weights, steps_of
 from distrl.networks.actor import acting_weights
@@ -89,10 +87,7 @@ class Trainee:
             self.put_up_for_eval()
 
     def train(self, items: Trajectory) -> None:
-        # XLA announces its first compilation, whatever TensorFlow's log level.
-        is_first = self.clock.train_steps == self.resumed.train_steps
-        with native_output_hidden() if is_first else contextlib.nullcontext():
-            update = self._learner.update(items, self.clock, self._hyperparameters())
+        update = self._learner.update(items, self.clock, self._hyperparameters())
         self.clock.train_steps += len(update.losses)
         if self.own.replay.is_queue:
             self.clock.env_steps += int(steps_of(items).sum())

@@ -32,7 +32,8 @@ ALGORITHMS = (PPO, DQN, SAC)
 CONFIGURABLES = (Experiment, Runtime, *ALGORITHMS)
 PROTOCOL = 1  # Of the tables and messages. Roles of different protocols refuse each other.
 
-_WITH_BINDINGS = {kind: gin.external_configurable(kind, module="distrl") for kind in CONFIGURABLES}
+with gin.unlock_config():  # The calling program may have locked its own.
+    _WITH_BINDINGS = {kind: gin.external_configurable(kind, module="distrl") for kind in CONFIGURABLES}
 
 
 @dataclasses.dataclass(frozen=True)

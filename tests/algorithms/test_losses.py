@@ -41,7 +41,7 @@ def test_sac_log_probabilities_integrate_to_one():
     weights = policy.initial_weights(np.random.default_rng(0))
     noise = np.linspace(-5, 5, 4001)[:, None]
     action, log_prob = policy.sample(OPS, weights, np.ones_like(noise), noise)
-    assert np.trapz(np.exp(log_prob), action[:, 0]) == pytest.approx(1, abs=1e-3)
+    assert np.exp(log_prob) @ np.gradient(action[:, 0]) == pytest.approx(1, abs=1e-3)
 
 
 def test_sac_steers_its_temperature_towards_the_target_entropy():

@@ -128,7 +128,6 @@ def test_loading_neither_reads_nor_changes_the_callers_gin_config(run):
         assert (gin.config_str(), callers_setting(), gin.config_is_locked()) == (before, 3, True)
 
 
-@pytest.mark.xfail(strict=True, reason="distrl.runtime.config registers its classes without unlocking gin.")
 def test_a_program_that_has_locked_its_gin_config_can_load_a_policy(run):
     program = "import sys, gin, distrl; gin.finalize(); assert distrl.load_policy(sys.argv[1]).act([1.0]) > 16"
     command = [sys.executable, "-c", program, run.results.root]
