@@ -12,8 +12,10 @@ from distrl.core.types import Trajectory
 from distrl.replay.connection import Connection, NoSuchTable, Sample, Unreachable
 from distrl.replay.layout import Layout
 
-# A request outlives a reader that is killed, and swallows what it is given, so none may wait for long.
+# A request outlives a reader that is killed, and swallows what it is given, so none may wait for long. But when one
+# expires, Reverb drops the replies that it has not yet sent, so large items need time to cross a slow link.
 _WAIT_SECONDS = 0.5
+_BATCH_WAIT_SECONDS = 10.0
 _RETRY_SECONDS = 0.1
 _REMEMBERED_KEYS = 20_000
 
@@ -39,6 +41,8 @@ class _SeenKeys:
 
 
 class _Sampler:
+    _wait = _WAIT_SECONDS
+
     def __init__(self, connection: Connection, table: str) -> None:
         self.table = table
         self.malformed = 0
@@ -53,7 +57,7 @@ class _Sampler:
         while not self._closed.is_set():
             try:
                 if count := self._wanted():
-                    for samples in connection.sample(self.table, count, _WAIT_SECONDS):
+                    for samples in connection.sample(self.table, count, self._wait):
                         self._receive(samples)
             except (Unreachable, NoSuchTable):  # The role's heartbeat explains both.
                 self._closed.wait(_RETRY_SECONDS)
@@ -104,6 +108,8 @@ class BatchReader(_Sampler):
     A replay table is sampled one batch ahead. A queue is not, since taking a batch early lets collectors start the next
     one with weights that are about to be replaced.
     """
+
+    _wait = _BATCH_WAIT_SECONDS
 
     def __init__(
         self, connection: Connection, table: str, plan: ReplayPlan, layout: Layout, arrived: threading.Event
