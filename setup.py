@@ -29,7 +29,7 @@ setup(
         "absl-py>=1.4",
         "cramjam>=2.7",
         "dm-reverb>=0.14,<0.15",
-        "gin-config>=0.5",
+        "gin-config>=0.5,<0.6",
         "grpcio>=1.59,<2",
         # No extras: they bring pygame-ce, which overwrites the pygame that tf-agents pins.
         "gymnasium>=1.1,<2",
@@ -45,6 +45,11 @@ setup(
         "tf-agents>=0.19,<0.20",
     ],
     extras_require={
+        # OpenCV 4.12 and later need NumPy 2.
+        "atari": ["ale-py>=0.11", "opencv-python-headless>=4.8,<4.12"],
+        "box2d": ["box2d>=2.3.10"],
+        "minigrid": ["minigrid>=3.0"],
+        "mujoco": ["mujoco>=3.1", "imageio>=2.14"],
         "dev": [
             "build",
             "hypothesis",

@@ -15,8 +15,8 @@ import psutil
 
 from distrl.replay.connection import Connection, NoSuchTable, Unreachable
 from distrl.replay.server import claim_port
+from distrl.runtime.board import read_status
 from distrl.runtime.metrics import read_rows
-from distrl.runtime.pulse import read_status
 from tests import toy_envs
 
 CHECKOUT = Path(__file__).resolve().parents[1]

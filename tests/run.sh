@@ -6,4 +6,5 @@ cd "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/.."
 launch/bootstrap.sh dev
 
 export PATH=$PWD/.venv/bin:$PATH
-exec pytest "$@"
+# Many tests spend their time waiting on processes, and those of one file share runs.
+exec pytest --numprocesses=2 --dist=loadfile "$@"

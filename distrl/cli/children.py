@@ -1,14 +1,16 @@
 """One role as a child process: its start, its log and its restarts."""
 
-import collections
 import contextlib
 import os
 import re
+import signal
 import subprocess
 import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
+
+import psutil
 
 from distrl.cli.environment import PARENT_VARIABLE
 
@@ -20,7 +22,7 @@ class Child:
         self.name, self.role = name, name.partition("-")[0]
         self.log = logs / f"{name}.log"
         self.error = ""  # The last one that it logged.
-        self.failures: collections.deque[float] = collections.deque()
+        self.failures = 0
         self.restart_at: float | None = None
         self._command = [sys.executable, "-m", "distrl.cli.roles", f"distrl-{self.role}", *arguments]
         self._read_to = self.log.stat().st_size if self.log.exists() else 0
@@ -36,7 +38,7 @@ class Child:
                 self._command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment, start_new_session=True
             )
         self.started, self.restart_at, self.error = time.monotonic(), None, ""
-        self._reaped = False
+        self.joined, self.silence, self._reaped = False, 0.0, False
 
     @property
     def exit_code(self) -> int | None:
@@ -45,12 +47,15 @@ class Child:
         if code is not None and not self._reaped:
             self._reaped = True
             with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.process.pid, 9)  # Whatever its envs started.
+                os.killpg(self.process.pid, signal.SIGKILL)  # Whatever its envs started.
         return code if code is None or code >= 0 else 128 - code
 
-    def send(self, *signals: int) -> None:
-        for number in signals:
-            self.process.send_signal(number)
+    @property
+    def is_stopped(self) -> bool:
+        return self.process.poll() is None and psutil.Process(self.process.pid).status() == psutil.STATUS_STOPPED
+
+    def send(self, signal_number: int) -> None:
+        self.process.send_signal(signal_number)
 
     def warnings(self) -> list[str]:
         """What it has logged since the last call that the user should see."""

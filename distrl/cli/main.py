@@ -1,9 +1,12 @@
 """`distrl COMMAND`."""
 
+import inspect
 import json
 import sys
 from collections.abc import Callable
 from typing import Any
+
+from absl import flags as absl_flags
 
 import distrl
 from distrl.cli import environment, flags
@@ -42,7 +45,29 @@ def _presets(usage: str, arguments: list[str]) -> int:
     return 0
 
 
-_COMMANDS: dict[str, Callable[[str, list[str]], int]] = {"run": _run, "presets": _presets}
+def _status(usage: str, arguments: list[str]) -> int:
+    """Show a run's tables, roles and bottleneck.
+
+    Exits 0 if the run is healthy, 1 if no server answers, and 4 if a role is missing, silent or hung.
+    """
+
+    def define(values: Any) -> None:
+        absl_flags.DEFINE_bool("json", False, "Print JSON.", values)
+        absl_flags.DEFINE_bool("watch", False, "Keep going until Ctrl-C.", values)
+        words = "What the exit code is about: `run`, `server`, or one role by name, such as `train` or `collect-0`."
+        absl_flags.DEFINE_string("probe", "run", words, values)
+
+    values, _ = flags.parse(usage, arguments, flags.server_flag, define)
+    from distrl.cli.status import show
+
+    return show(flags.server(values), values.json, values.watch, values.probe)
+
+
+_COMMANDS: dict[str, Callable[[str, list[str]], int]] = {"run": _run, "presets": _presets, "status": _status}
+
+
+def _help(command: Callable) -> str:
+    return inspect.getdoc(command) or ""
 
 
 def _dispatch(arguments: list[str]) -> int:
@@ -51,14 +76,14 @@ def _dispatch(arguments: list[str]) -> int:
         print(f"distrl {distrl.__version__}")
         return 0
     if name in ("--help", "-h", "help"):
-        commands = "\n".join(f"  {name:<10}{command.__doc__}" for name, command in _COMMANDS.items())
+        commands = "\n".join(f"  {name:<10}{_help(command).splitlines()[0]}" for name, command in _COMMANDS.items())
         roles = "distrl-replay, distrl-train, distrl-collect and distrl-eval each run one role."
         print(f"Usage: distrl COMMAND [flags]\n\n{commands}\n\nEach command takes --help.\n{roles}")
         return 0
     if name not in _COMMANDS:
         hint = did_you_mean(name, _COMMANDS) or f" The commands are {', '.join(_COMMANDS)}."
         raise ConfigError(f"Unknown command {name!r}.{hint}")
-    return _COMMANDS[name](f"Usage: distrl {name} [flags]\n\n{_COMMANDS[name].__doc__}", arguments[1:])
+    return _COMMANDS[name](f"Usage: distrl {name} [flags]\n\n{_help(_COMMANDS[name])}", arguments[1:])
 
 
 def main() -> None:

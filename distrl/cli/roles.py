@@ -36,7 +36,7 @@ def replay() -> NoReturn:
         plan = _plan(values, "replay")
         from distrl.roles.replay import serve
 
-        serve(plan, values.port, values.listen == "loopback", stop)
+        serve(plan, values.port, values.listen == "loopback", flags.root_dir(values.root_dir, values.gin_file), stop)
 
     _main("replay", "Serves a run's Reverb tables.", [define], run)
 

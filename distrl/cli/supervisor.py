@@ -17,14 +17,19 @@ from distrl.replay.connection import Connection, NoSuchTable, Unreachable
 from distrl.replay.server import claim_port
 from distrl.runtime import files
 from distrl.runtime.bindings import own_gin_state
-from distrl.runtime.board import Status
+from distrl.runtime.board import Status, read_status
 from distrl.runtime.config import Plan, make_plan, read_config
-from distrl.runtime.pulse import read_status
 from distrl.runtime.stop import Stop
 
 _TICK_SECONDS = 0.1
 _STATUS_SECONDS = 0.5
 _PARTING_SECONDS = 5.0
+_SAVING_SECONDS = 600.0
+_LONGEST_TICK = 3.0
+_STEADY_SECONDS = 60.0  # A role that has run this long has its earlier failures forgiven.
+_FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS = 0.25, 30.0
+_FINAL_ERRORS = {error.exit_code: error for error in (ConfigError, Diverged)}
+_SIGNALS = set(signal.Signals)
 
 
 def run(
@@ -73,9 +78,9 @@ class _Supervisor(Stop):
         self._plan, self._root = plan, root
         self._port = claim_port()
         self._connection = Connection(f"127.0.0.1:{self._port}")
-        self._children: list[Child] = []
+        self._children: list[Child] = []  # The server is the first.
         self._status: Status | None = None
-        self._status_at = 0.0
+        self._status_at, self._answering = 0.0, False
 
     def run(self, num_collectors: int) -> None:
         restore_signals = self.on_signals()
@@ -114,43 +119,95 @@ class _Supervisor(Stop):
 
     def _watch(self, display: Display) -> None:
         learner = next(child for child in self._children if child.role == "train")
+        before = time.monotonic()
         while learner.exit_code != 0:
             self.check()
+            self._poll_status()
+            # If the supervisor itself was suspended, that time counts against nobody.
+            elapsed, before = min(time.monotonic() - before, _LONGEST_TICK), time.monotonic()
             for child in self._children:
                 code = child.exit_code
                 self._pass_on_warnings(child, display)
-                if code:
-                    raise {2: ConfigError, 3: Diverged}.get(code, RunError)(
-                        child.error or f"{child.name} exited with code {code}. Its log is {child.log}."
-                    )
-            self._poll_status()
+                if code is None:
+                    self._check_pulse(child, elapsed, display)
+                elif code and child.restart_at is None:
+                    self._plan_restart(child, code, display)
+                elif child.restart_at is not None and time.monotonic() >= child.restart_at:
+                    self._restart(child)
             display.show(self._status)
             time.sleep(_TICK_SECONDS)
-        self._wait_for_exits(display, _PARTING_SECONDS)
+        self._wait_for_exits(self._children, display, _PARTING_SECONDS)
+
+    def _check_pulse(self, child: Child, elapsed: float, display: Display) -> None:
+        """Kills a child that has been silent for too long. One that is still starting may take its time."""
+        if child.role == "replay":
+            heard = self._answering
+        else:
+            roles = self._status["roles"] if self._status and self._answering else []
+            heard = any(role["pid"] == child.process.pid and role["heartbeat_age"] < _LONGEST_TICK for role in roles)
+        child.joined |= heard
+        can_tell = child.joined and (self._answering or child.role == "replay")
+        child.silence = child.silence + elapsed if not heard and (can_tell or child.is_stopped) else 0.0
+        if child.silence > (limit := self._plan.runtime.heartbeat_timeout):
+            display.say(f"{child.name} has been silent for {limit:g} s (Runtime.heartbeat_timeout); killing it.")
+            child.send(signal.SIGKILL)
+            child.silence = 0.0
+
+    def _plan_restart(self, child: Child, code: int, display: Display) -> None:
+        if code in _FINAL_ERRORS:
+            raise _FINAL_ERRORS[code](child.error or f"{child.name} exited with code {code}. Its log is {child.log}.")
+        child.failures = child.failures + 1 if time.monotonic() < child.started + _STEADY_SECONDS else 1
+        cause = f"was ended by {signal.Signals(code - 128).name}" if code - 128 in _SIGNALS else f"exited with {code}"
+        cause += f" ({child.error.partition(': ')[2].rstrip('.')})" if child.error else ""
+        if child.failures > (limit := self._plan.runtime.max_restarts):
+            raise RunError(
+                f"{child.name} {cause}, after {limit} restarts (Runtime.max_restarts). Its log is {child.log}."
+            )
+        delay = min(_FIRST_BACKOFF_SECONDS * 2 ** min(child.failures - 1, 10), _LONGEST_BACKOFF_SECONDS)
+        child.restart_at = time.monotonic() + delay
+        display.say(f"{child.name} {cause}; restart {child.failures} of {limit} in {delay:g} s.")
+
+    def _restart(self, child: Child) -> None:
+        child.start()
+        # A run that was ending must end again, and needs back the roles that had already left.
+        if child.role in ("replay", "train"):
+            for other in self._children:
+                if other.role in ("replay", "eval") and other.exit_code == 0:
+                    other.start()
 
     def _pass_on_warnings(self, child: Child, display: Display) -> None:
         # A role that starts faster than the server advises checking flags that the user never gave.
-        joined = self._status and any(role["pid"] == child.process.pid for role in self._status["roles"])
-        display.say(*(line for line in child.warnings() if joined or "the replay server at" not in line))
+        starting = not self._children[0].joined and not self._children[0].is_stopped
+        display.say(*(line for line in child.warnings() if not starting or "the replay server at" not in line))
 
     def _poll_status(self) -> None:
         if time.monotonic() > self._status_at + _STATUS_SECONDS:
+            status = None
             with contextlib.suppress(Unreachable, NoSuchTable):
-                self._connection.info()  # Dials again if need be, and so finds a new server at once.
-                self._status = read_status(self._connection) or self._status
+                status = read_status(self._connection)
+            self._status, self._answering = status or self._status, status is not None
             self._status_at = time.monotonic()
 
-    def _wait_for_exits(self, display: Display, seconds: float) -> None:
+    def _wait_for_exits(self, children: list[Child], display: Display, seconds: float) -> list[Child]:
+        """Returns the ones that still run."""
         deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline and [child for child in self._children if child.exit_code is None]:
+        while (running := [child for child in children if child.exit_code is None]) and time.monotonic() < deadline:
             time.sleep(_TICK_SECONDS / 4)
-        for child in self._children:
+        for child in children:
             self._pass_on_warnings(child, display)
+        return running
 
     def _shut_down(self, display: Display) -> None:
+        """The server goes last, so that its snapshot has the collectors' last steps."""
         for child in self._children:
-            child.send(signal.SIGTERM, signal.SIGCONT)
-        self._wait_for_exits(display, 60)
+            child.send(signal.SIGCONT)
+        for group, seconds in ((self._children[1:], 3.0), (self._children, 5.0)):
+            for child in group:
+                child.send(signal.SIGTERM)
+            running = self._wait_for_exits(group, display, seconds)
+        if saving := [child for child in running if child.role in ("train", "replay")]:
+            display.say(f"Waiting for {' and '.join(child.name for child in saving)} to save. Ctrl-C again skips that.")
+            self._wait_for_exits(saving, display, _SAVING_SECONDS)
         for child in self._children:
             child.send(signal.SIGKILL)
             child.process.wait()

@@ -3,6 +3,9 @@
 import difflib
 from collections.abc import Iterable
 
+# Which of distrl's extras brings each module.
+_EXTRAS = {"ale_py": "atari", "cv2": "atari", "Box2D": "box2d", "mujoco": "mujoco", "minigrid": "minigrid"}
+
 
 class RunError(Exception):
     """A run could not go on."""
@@ -28,6 +31,14 @@ class Interrupted(RunError):
     def __init__(self, signal_number: int) -> None:
         super().__init__(f"Stopped by signal {signal_number}.")
         self.exit_code = 128 + signal_number
+
+
+def missing_module(user: str, error: BaseException) -> ConfigError:
+    """Names distrl's extra for the module. Gymnasium's own advice would overwrite the pygame that TF-Agents pins."""
+    module = getattr(error, "name", None) or getattr(error.__cause__, "name", None)
+    if extra := _EXTRAS.get(str(module).partition(".")[0]):
+        return ConfigError(f"{user} needs {module}, which is not installed. Run: pip install 'distrl[{extra}]'")
+    return ConfigError(f"{user} needs a module that is not installed or not on PYTHONPATH: {error}")
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -59,15 +59,21 @@ class Runtime(Settings):
     Attributes:
         connect_timeout: Seconds without an answer from the server, after which a role gives up.
         env_timeout: Seconds in one env step, after which a collector or eval counts its env as hung and exits.
+        heartbeat_timeout: Seconds without a heartbeat, after which `distrl run` kills a role and starts it again.
+        max_restarts: How often `distrl run` restarts a role that keeps failing within a minute of its start.
         final_eval_timeout: Seconds that a finished run waits for an eval role, if none is running.
         keep_checkpoints: How many of the newest checkpoints to keep, besides the best.
+        snapshot_replay: Save the experience of DQN and SAC each `save_period` and on shutdown, and resume with it.
         learner_threads: Threads for each of the learner's matrix products. None takes half of the cores.
         env_workers: Processes per role for `vectorization='subprocess'`. None takes one per core.
     """
 
     connect_timeout: Positive = 600.0
     env_timeout: Positive = 120.0
+    heartbeat_timeout: Positive = 60.0
+    max_restarts: Whole = 5
     final_eval_timeout: Positive = 30.0
     keep_checkpoints: Count = 3
+    snapshot_replay: bool = True
     learner_threads: Count | None = None
     env_workers: Count | None = None

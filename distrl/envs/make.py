@@ -6,11 +6,14 @@ from typing import Any
 
 import gymnasium
 
-from distrl.core.errors import ConfigError, did_you_mean
+from distrl.core.errors import ConfigError, did_you_mean, missing_module
 from distrl.core.experiment import Experiment
 from distrl.core.process import usable_cores
 from distrl.envs.batch import Envs, NativeEnvs, PlainEnvs
 from distrl.envs.workers import SubprocessEnvs
+
+# The modules that register well-known ids.
+_HOMES = {"ALE/": "ale_py", "MiniGrid-": "minigrid"}
 
 
 def make_envs(experiment: Experiment, size: int, workers: int | None = None, for_eval: bool = False) -> Envs:
@@ -32,7 +35,12 @@ def make_plain(experiment: Experiment, size: int, for_eval: bool = False) -> Env
 
 def _make_one(experiment: Experiment) -> gymnasium.Env:
     if callable(experiment.env):
-        env = experiment.env()
+        try:
+            env = experiment.env()
+        except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
+            raise missing_module("The env", error) from None
+        except (gymnasium.error.Error, TypeError) as error:
+            raise ConfigError(f"The env could not be made: {str(error).splitlines()[0]}") from None
         if not isinstance(env, gymnasium.Env):
             raise ConfigError(f"Experiment.env returned {type(env).__name__}, but must return a gymnasium.Env.")
         return env
@@ -56,6 +64,7 @@ def _make_native(experiment: Experiment, size: int) -> Envs:
 
 def _from_registry(make: Any, name: str, **arguments: Any) -> Any:
     module, _, env_id = name.rpartition(":")
+    module = module or next((home for prefix, home in _HOMES.items() if env_id.startswith(prefix)), "")
     try:
         if module:
             importlib.import_module(module)
@@ -64,8 +73,6 @@ def _from_registry(make: Any, name: str, **arguments: Any) -> Any:
         hint = did_you_mean(env_id, gymnasium.registry) or " For an env of your own, write module:Id."
         raise ConfigError(f"No env is registered as {env_id!r}.{hint}") from None
     except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
-        raise ConfigError(
-            f"The env {name!r} needs a module that is not installed or not on PYTHONPATH: {error}"
-        ) from None
-    except gymnasium.error.Error as error:
+        raise missing_module(f"The env {name!r}", error) from None
+    except (gymnasium.error.Error, TypeError) as error:
         raise ConfigError(f"The env {name!r} could not be made: {error}") from None

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import grpc
 
 from distrl.core.errors import RunError
+from distrl.core.process import native_output_hidden
 from distrl.replay.protocol import MESSAGES, SERVICE, decode_bytes
 
 _NO_CONNECTION = "no connection"
@@ -114,7 +115,8 @@ class Connection:
 
     def checkpoint(self) -> str:
         """Makes the server write its tables to its own disk, and returns the folder."""
-        return str(self._call("Checkpoint", MESSAGES["Empty"](), "CheckpointResponse", timeout=None).path)
+        with native_output_hidden():  # The server may be in this process, and announces each one.
+            return str(self._call("Checkpoint", MESSAGES["Empty"](), "CheckpointResponse", timeout=None).path)
 
     def reconnect(self) -> None:
         """Ends every call in progress and dials again. A cut network breaks no socket, so nothing else ends them."""

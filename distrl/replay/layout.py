@@ -1,5 +1,6 @@
 """Stores an item as one column of bytes, since Reverb's cost is per column."""
 
+import hashlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,8 @@ class Layout:
         self._record = np.dtype(fields, align=True)
         self._names = [name for name, _, _ in fields]
         self.item_bytes = self._record.itemsize
+        described = [f"{path} {leaf.dtype.str} {leaf.shape}" for path, leaf in nests.named_leaves(blank_item)]
+        self.digest = hashlib.sha256("; ".join(described).encode()).hexdigest()[:16]
 
     def pack(self, items: Trajectory) -> np.ndarray:
         """`[items, L+1, ...]` -> `[items, item_bytes]`"""

@@ -1,10 +1,12 @@
 """The Reverb server and its tables."""
 
 import contextlib
+import logging
+import shutil
 import socket
 import sys
-import tempfile
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -14,8 +16,11 @@ from distrl.core.errors import ConfigError, RunError
 from distrl.core.lazy import tf
 from distrl.core.process import native_output_hidden
 from distrl.replay import tables
+from distrl.replay.restore import fit_checkpoint
 
 _MAILBOX_SIZE = 100_000
+
+log = logging.getLogger(__name__)
 
 
 def limiter_arguments(plan: ReplayPlan) -> dict[str, Any]:
@@ -85,14 +90,43 @@ def _shut_out_other_hosts(port: int) -> None:
 
 
 @contextlib.contextmanager
-def serve(plans: Mapping[str, ReplayPlan], item_bytes: Mapping[str, int], port: int, loopback: bool) -> Iterator[None]:
-    made = _make_tables(plans, item_bytes)
-    import reverb
-
-    with tempfile.TemporaryDirectory(prefix="distrl-") as folder:
+def _port_reserved(port: int) -> Iterator[None]:
+    """Of two servers that start together, both would find the port free. Only one can hold this name."""
+    with socket.socket(socket.AF_UNIX) as token:
+        try:
+            token.bind(f"\0distrl-replay-{port}")
+        except OSError:
+            raise ConfigError(f"Another distrl-replay has port {port}. Stop it, or change --port.") from None
         claim_port(port)
+        yield
+
+
+@contextlib.contextmanager
+def serve(
+    plans: Mapping[str, ReplayPlan],
+    item_bytes: Mapping[str, int],
+    port: int,
+    loopback: bool,
+    scratch: Path,
+    snapshot: Path | None = None,
+) -> Iterator[None]:
+    """Runs the server, with the experience in `snapshot`. It owns the folder `scratch`, and checkpoints into it."""
+    with _port_reserved(port), contextlib.ExitStack() as stack:
+        made = _make_tables(plans, item_bytes)
+        import reverb
+
+        shutil.rmtree(scratch, ignore_errors=True)
+        stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+        if snapshot:
+            lasting = {tables.episodes(policy) for policy, plan in plans.items() if not plan.is_queue}
+            counts = fit_checkpoint(snapshot, scratch / "start", {t.name: t for t in made if t.name in lasting})
+            log.info(f"restoring {sum(counts.values()):,} items from {snapshot}.")
+        start = str(scratch / "start") if snapshot else None
         with native_output_hidden():
-            server = reverb.Server(made, port, reverb.checkpointers.DefaultCheckpointer(folder))
+            checkpointer = reverb.checkpointers.DefaultCheckpointer(
+                str(scratch / "new"), fallback_checkpoint_path=start
+            )
+            server = reverb.Server(made, port, checkpointer)
         try:
             if loopback:
                 _shut_out_other_hosts(port)

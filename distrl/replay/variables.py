@@ -7,8 +7,6 @@ from distrl.replay.connection import Connection, NoSuchTable, Unreachable
 from distrl.replay.messages import Publication
 from distrl.replay.writer import Writer
 
-_PULL_SECONDS = 60.0
-
 log = logging.getLogger(__name__)
 
 
@@ -43,13 +41,13 @@ class Subscriber:
         self._shapes = {name: array.shape for name, array in expected.items()}
         self._seen: tuple[int, int] | None = None
 
-    def poll(self) -> Publication | None:
+    def poll(self, timeout: float = 60.0) -> Publication | None:
         try:
             info = self._connection.info()
             table = info.tables.get(self.table)
             if table is None or table.size == 0 or (info.id, table.inserts) == self._seen:
                 return None
-            data = self._connection.newest(self.table, _PULL_SECONDS)
+            data = self._connection.newest(self.table, timeout)
         except (Unreachable, NoSuchTable):  # The role's heartbeat explains both.
             return None
         if data is None:

@@ -34,6 +34,7 @@ class _Feed:
     def __init__(self, own: PolicyPlan, connection: Connection) -> None:
         self.own = own
         self.publication: Publication | None = None
+        self.lag = 0  # How many versions came out during the latest round.
         self.items: list[Trajectory] = []
         self.count = 0  # Of the items that are cut and not yet sent.
         self.cutter = make_cutter(own.replay)
@@ -43,7 +44,9 @@ class _Feed:
         self._overflows = 0
 
     def pull(self) -> Publication | None:
-        self.publication = self.subscriber.poll() or self.publication
+        old, self.publication = self.publication, self.subscriber.poll() or self.publication
+        if old and self.publication and old.clock.generation == self.publication.clock.generation:
+            self.lag = self.publication.clock.version - old.clock.version
         return self.publication
 
     def observe(self, row: Trajectory) -> None:
@@ -161,7 +164,11 @@ def _collect_until_stopped(crews: list[_Crew], pulse: Pulse, stop: Stop) -> None
 def _counters(crews: list[_Crew]) -> dict[str, Any]:
     steps = {crew: crew.driver.env_steps if crew.driver else 0 for crew in crews}
     policies = {
-        feed.own.name: {"version": feed.publication.clock.version, "unsent": steps[crew] - crew.reported_steps}
+        feed.own.name: {
+            "version": feed.publication.clock.version,
+            "lag": feed.lag,
+            "unsent": steps[crew] - crew.reported_steps,
+        }
         for crew in crews
         for feed in crew.feeds
         if feed.publication

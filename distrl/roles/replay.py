@@ -1,25 +1,35 @@
-"""The replay role: serves the tables, keeps the board of roles, and ends when the others have."""
+"""The replay role: serves the tables, keeps the board of roles, snapshots experience, and leaves last."""
 
+import contextlib
 import json
 import logging
+import shutil
+import threading
 import time
+from collections.abc import Iterator
+from pathlib import Path
 
 from distrl.replay import messages, server, tables
 from distrl.replay.connection import Connection, Unreachable
 from distrl.replay.messages import Heartbeat
 from distrl.replay.readers import Mailbox
 from distrl.replay.writer import Writer
-from distrl.runtime.board import Board
-from distrl.runtime.config import Plan
+from distrl.runtime import explain, files
+from distrl.runtime.board import Board, Status
+from distrl.runtime.config import Plan, flat_spaces
+from distrl.runtime.snapshots import Snapshots
 from distrl.runtime.stop import Stop
 
 _STATUS_SECONDS = 0.5
 _GONE_SECONDS = 15.0  # Once training is over, nobody waits longer for a silent role.
+_EXPLAIN_SECONDS = 10.0
+_LONGEST_TICK = 3.0
+_SNAPSHOT_REST = 20  # Times as long as the last snapshot took, so that snapshots cost 5% of a core at most.
 
 log = logging.getLogger(__name__)
 
 
-def serve(plan: Plan, port: int, loopback: bool, stop: Stop) -> None:
+def serve(plan: Plan, port: int, loopback: bool, root: Path, stop: Stop) -> None:
     server.claim_port(port)
     if not loopback:
         log.warning(
@@ -28,35 +38,101 @@ def serve(plan: Plan, port: int, loopback: bool, stop: Stop) -> None:
         )
     plans = {name: own.replay for name, own in plan.policies.items()}
     item_bytes = {name: own.layout.item_bytes for name, own in plan.policies.items()}
-    with server.serve(plans, item_bytes, port, loopback):
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(files.exclusive(root / "replay", "distrl-replay"))
+        scratch, snapshots = root / "replay" / ".scratch", _snapshots(plan, root)
+        start = snapshots.latest() if snapshots else None
+        stack.enter_context(server.serve(plans, item_bytes, port, loopback, scratch, start))
         log.info(f"serving on port {port}.")
-        connection = Connection(f"127.0.0.1:{port}")
+        connection = stack.enter_context(contextlib.closing(Connection(f"127.0.0.1:{port}")))
+        if snapshots:
+            stack.enter_context(_Snapshotter(plan, snapshots, connection, scratch).running())
         Writer(connection, tables.CONFIG).write_bytes(json.dumps(plan.fingerprint()).encode())
-        try:
-            _keep_board(Board(plans, plan.experiment.max_env_steps), connection, stop)
-        finally:
-            connection.close()
+        _keep_board(Board(plans, plan.experiment.max_env_steps), connection, stop)
 
 
 def _keep_board(board: Board, connection: Connection, stop: Stop) -> None:
     heartbeats = Mailbox(connection, tables.HEARTBEATS, messages.decode)
     status_writer, ended_writer = Writer(connection, tables.STATUS), Writer(connection, tables.ENDED)
-    due, announced = 0.0, None
+    now, status_due, word_due, announced = 0.0, 0.0, _EXPLAIN_SECONDS / 2, None
+    before = time.monotonic()
     while True:
         stop.check()
         received = [beat for beat in heartbeats.take(_STATUS_SECONDS / 2) if isinstance(beat, Heartbeat)]
-        now = time.monotonic()
-        if not any([board.hear(beat, now) for beat in received]) and now < due:  # noqa: C419 - all must be heard.
+        # This clock stands still while the process is frozen, or every role would look silent afterwards.
+        now, before = now + min(time.monotonic() - before, _LONGEST_TICK), time.monotonic()
+        if not any([board.hear(beat, now) for beat in received]) and now < status_due:  # noqa: C419 - hear them all.
             continue
         try:
             status = board.status(connection.info(), now)
-        except Unreachable:  # A machine that was suspended or is swamped.
+        except Unreachable:
             continue
         status_writer.write_bytes(json.dumps(status).encode())
-        due = now + _STATUS_SECONDS
+        status_due = now + _STATUS_SECONDS
         if board.outcome and board.outcome != announced:
             announced = board.outcome
             ended_writer.write_bytes(json.dumps({"outcome": announced}).encode())
-        if board.outcome and all(r["state"] == "left" or r["heartbeat_age"] > _GONE_SECONDS for r in status["roles"]):
+        if board.outcome and not _still_here(status):
             log.info(f"training has {board.outcome}, and every role has left.")
             return
+        if not (problems := explain.problems(status)):
+            word_due = max(word_due, now + 1.5)  # A restart that is quick needs no word.
+        elif now >= word_due:
+            log.warning(f"{'; '.join(problems[:5])}.")
+            word_due = now + _EXPLAIN_SECONDS
+
+
+def _still_here(status: Status) -> bool:
+    return any(role["state"] != "left" and role["heartbeat_age"] < _GONE_SECONDS for role in status["roles"])
+
+
+def _snapshots(plan: Plan, root: Path) -> Snapshots | None:
+    """A queue is not worth keeping: after a restart, its items are too old to train on."""
+    contents = {}
+    for name, own in plan.policies.items():
+        if not own.replay.is_queue:
+            contents[f"{name}: env"] = plan.fingerprint()["Experiment.env"]
+            contents[f"{name}: algorithm"] = type(own.algorithm).__name__
+            contents[f"{name}: sequence_length"] = own.replay.length
+            contents[f"{name}: item layout"] = own.layout.digest
+            contents |= flat_spaces(own.policy.spaces, f"{name}: ")
+    return Snapshots(root / "replay" / "snapshots", contents) if contents and plan.runtime.snapshot_replay else None
+
+
+class _Snapshotter:
+    def __init__(self, plan: Plan, snapshots: Snapshots, connection: Connection, scratch: Path) -> None:
+        self._plan, self._snapshots, self._connection, self._scratch = plan, snapshots, connection, scratch
+        self._closing = threading.Event()
+        self._saved = self._steps_written()
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        thread = threading.Thread(target=self._run, name="snapshots", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            self._closing.set()
+            thread.join()
+
+    def _run(self) -> None:
+        rest = 0.0
+        while not self._closing.wait(max(rest, _STATUS_SECONDS)):
+            started, cpu = time.monotonic(), time.process_time()  # CPU time leaves out being frozen.
+            self._save_after(self._plan.experiment.save_period)
+            rest = _SNAPSHOT_REST * min(time.monotonic() - started, time.process_time() - cpu)
+        self._save_after(1)
+
+    def _save_after(self, new_steps: int) -> None:
+        try:
+            if (steps := self._steps_written()) - self._saved >= new_steps:
+                self._saved = steps
+                self._snapshots.keep(Path(self._connection.checkpoint()))
+                log.info("saved a snapshot of the experience.")
+        except (Unreachable, OSError) as error:
+            shutil.rmtree(self._scratch, ignore_errors=True)  # Half a snapshot would keep a full disk full.
+            log.warning(f"could not save a snapshot ({error}). The earlier ones are intact.")
+
+    def _steps_written(self) -> int:
+        info = self._connection.info(timeout=30.0).tables
+        return max(info[tables.episodes(name)].inserts * own.replay.length for name, own in self._plan.policies.items())

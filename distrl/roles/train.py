@@ -73,7 +73,9 @@ class _Session:
             raise RunError(f"Cannot write to {self._root}: {error.strerror}.") from None
         (self._root / "summary.json").unlink(missing_ok=True)
         for trainee in self._trainees:
-            earlier = Subscriber(self._connection, tables.variables(trainee.name), trainee.own.blank_weights).poll()
+            earlier = Subscriber(self._connection, tables.variables(trainee.name), trainee.own.blank_weights).poll(
+                timeout=4.0
+            )
             trainee.connect(self._connection, self._arrived, earlier.clock.generation if earlier else 0)
             clock = trainee.clock
             self._metrics.rewind(trainee.name, clock.env_steps, clock.generation)
@@ -161,6 +163,8 @@ class _Session:
         policies: dict[str, dict[str, float]] = {}
         for trainee in self._trainees:
             policies[trainee.name] = {"version": trainee.clock.version, "held": trainee.reader.held}
+            if trainee.lag is not None:
+                policies[trainee.name]["lag"] = trainee.lag
             if trainee.last_eval and trainee.last_eval.result:
                 policies[trainee.name]["return_mean"] = trainee.last_eval.result["return_mean"]
         return self._progress() | {"policies": policies}

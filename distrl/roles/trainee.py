@@ -36,6 +36,7 @@ class Trainee:
         self.clock = Clock()
         self.averages = Averages()
         self.totals: dict[str, float] = collections.defaultdict(float, {"train/empty_batches": 0.0})
+        self.lag: float | None = None  # Of the latest batch, if the algorithm measures it.
         self.last_eval: EvalReport | None = None
         self.best_return: float | None = None
         self.reached_return: float | None = None  # Set once the weights in hand have met `stop_at_return`.
@@ -92,6 +93,7 @@ class Trainee:
         if self.own.replay.is_queue:
             self.clock.env_steps += int(steps_of(items).sum())
         self.averages.add(update.metrics)
+        self.lag = update.metrics.get("policy/lag")
         if not len(update.losses):
             self.totals["train/empty_batches"] += 1
             return

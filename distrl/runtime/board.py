@@ -6,16 +6,23 @@ from collections.abc import Mapping
 from typing import Any
 
 from distrl.core.algorithm import ReplayPlan
-from distrl.replay import tables
-from distrl.replay.connection import ServerInfo
+from distrl.replay import messages, tables
+from distrl.replay.connection import Connection, ServerInfo
 from distrl.replay.messages import Heartbeat
 
 FORMAT = 1
 SILENT_SECONDS = 5.0  # After this long without a heartbeat, a role counts as silent.
 _RATE_SECONDS = 10.0
-_FORGET_SECONDS = 3600.0
+_FORGET_SECONDS = 120.0
 
 Status = dict[str, Any]
+
+
+def read_status(connection: Connection) -> Status | None:
+    """None until the server has published one. Raises `Unreachable` or `NoSuchTable`."""
+    connection.info()  # Dials again if need be, and so finds a new server at once.
+    status = messages.decode_document(connection.newest(tables.STATUS))
+    return status if status and {"roles", "tables", "outcome"} <= status.keys() else None
 
 
 class _Rates:

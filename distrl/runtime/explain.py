@@ -7,6 +7,8 @@ from distrl.runtime.board import SILENT_SECONDS, Status
 
 Role = dict[str, Any]
 
+_LONG_UPDATE_SECONDS = 120.0
+
 # What a role can be doing. Waits start with "waiting".
 FOR_SERVER = "waiting for the server"
 FOR_WEIGHTS = "waiting for weights"
@@ -30,6 +32,8 @@ def trouble(role: Role) -> str | None:
         return f"{role['name']} has sent no heartbeat for {role['heartbeat_age']:.0f} s: it is dead, frozen or cut off"
     if role["state"] == "alive" and role["activity"] in (COLLECTING, EVALUATING) and role["stalled"] > SILENT_SECONDS:
         return f"{role['name']} has been in one env step for {role['stalled']:.0f} s: its env is very slow, or hung"
+    if role["state"] == "alive" and role["activity"] == TRAINING and role["stalled"] > _LONG_UPDATE_SECONDS:
+        return f"{role['name']} has been in one update for {role['stalled']:.0f} s: it is very slow, or hung"
     return None
 
 
@@ -91,3 +95,53 @@ def explain_wait(status: Status, activity: str, table: str) -> str:
         )
         return f"waiting for the final eval of {table}; {'; '.join(doing) or absent}."
     return f"{activity} to acknowledge this role."
+
+
+def problems(status: Status) -> list[str]:
+    """Whatever keeps the run from being healthy. A run may do without eval."""
+    if status["outcome"]:
+        return ["training has diverged"] if status["outcome"] == "diverged" else []
+    found = troubles(status, "train", "collect", "eval")
+    trained = {policy for role in present(status, "train") for policy in role["policies"]}
+    if untrained := [table["policy"] for table in status["tables"].values() if table["policy"] not in trained]:
+        found.insert(0, "no learner is connected" + (f" for {', '.join(untrained)}" if trained else ""))
+    if not present(status, "collect"):
+        found.append("no collector is connected")
+    return found
+
+
+def policy_lags(status: Status) -> dict[str, float | None]:
+    """How many versions old the weights behind the latest batch were, or else those that collectors last replaced."""
+
+    def known(kind: str, policy: str, name: str) -> list[float]:
+        return [own[name] for role in alive(status, kind) if name in (own := role["policies"].get(policy, {}))]
+
+    return {
+        (policy := table["policy"]): max(known("train", policy, "lag") or known("collect", policy, "lag"), default=None)
+        for table in status["tables"].values()
+    }
+
+
+def _busy(roles: list[Role], activity: str) -> float:
+    return sum(role["time_shares"].get(activity, 0.0) for role in roles) / max(len(roles), 1)
+
+
+def bottleneck(status: Status) -> str:
+    """One sentence on what holds the run back, and what to do about it."""
+    if status["outcome"]:
+        return f"Training has {status['outcome']}."
+    if found := problems(status):
+        return f"Not healthy: {'; '.join(found[:3])}; start, resume or restart {'them' if found[1:] else 'it'}."
+    learners, collectors = alive(status, "train"), alive(status, "collect")
+    if any(role["activity"] == "starting" for role in learners):
+        return "The learner is starting, so wait a moment."
+    for name, table in status["tables"].items():
+        if not table["queue"] and table["size"] < table["min_size"]:
+            return f"Warming up {name}: {about_data(status, name)}."
+    training, collecting = _busy(learners, TRAINING), _busy(collectors, COLLECTING)
+    shares = f"(the learner is busy {training:.0%} of the time, collectors {collecting:.0%})"
+    if max(training, collecting) < 0.5:
+        return f"Transfer is the bottleneck {shares}: raise sequence_length or num_envs, or free some cores."
+    if training > collecting:
+        return f"The learner is the bottleneck {shares}: give it more threads or a GPU, or do fewer updates per step."
+    return f"Collecting is the bottleneck {shares}: add collectors, or raise Experiment.num_envs."

@@ -16,7 +16,7 @@ from distrl.replay.connection import Connection, NoSuchTable, Unreachable
 from distrl.replay.messages import Heartbeat
 from distrl.replay.writer import Writer
 from distrl.runtime import explain
-from distrl.runtime.board import Status
+from distrl.runtime.board import Status, read_status
 from distrl.runtime.config import Plan, differences
 from distrl.runtime.stop import Ended, Stop
 
@@ -28,12 +28,6 @@ _REDIAL_SECONDS = 10.0
 _LONGEST_TICK = 5.0
 
 log = logging.getLogger(__name__)
-
-
-def read_status(connection: Connection) -> Status | None:
-    """Raises `Unreachable` or `NoSuchTable`."""
-    status = messages.decode_document(connection.newest(tables.STATUS))
-    return status if status and {"roles", "tables", "outcome"} <= status.keys() else None
 
 
 class Pulse:

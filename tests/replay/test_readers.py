@@ -89,9 +89,11 @@ def test_a_mailbox_delivers_messages_in_order_and_skips_the_rest(connection, wri
 
 
 @pytest.fixture(scope="module")
-def replay_address():
+def replay_address(tmp_path_factory):
     port = claim_port()
-    with serve(REPLAY_PLANS, dict.fromkeys(REPLAY_PLANS, LAYOUT.item_bytes), port, loopback=True):
+    with serve(
+        REPLAY_PLANS, dict.fromkeys(REPLAY_PLANS, LAYOUT.item_bytes), port, True, tmp_path_factory.mktemp("scratch")
+    ):
         yield f"127.0.0.1:{port}"
 
 

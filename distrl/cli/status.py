@@ -1,0 +1,103 @@
+"""`distrl status`: what a run is doing, as its replay server sees it."""
+
+import json
+import sys
+import time
+from typing import Any
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from distrl.core.errors import RunError
+from distrl.replay.connection import Connection, NoSuchTable, Unreachable
+from distrl.runtime import explain
+from distrl.runtime.board import Status, read_status
+
+HEALTHY, NO_SERVER, UNHEALTHY = 0, 1, 4
+_WATCH_SECONDS = 1.0
+
+
+def report(connection: Connection) -> Status:
+    """The server's status, with the conclusions that follow from it."""
+    try:
+        status = read_status(connection)
+    except Unreachable as error:
+        connection.reconnect()
+        advice = "Check the address, and that distrl-replay is running and not frozen."
+        raise RunError(f"Cannot reach the replay server at {connection.address}: {error}. {advice}") from None
+    except NoSuchTable:
+        raise RunError(f"The Reverb server at {connection.address} is not distrl's.") from None
+    if status is None:
+        raise RunError(f"The replay server at {connection.address} is still starting.")
+    problems = explain.problems(status)
+    verdict = {"healthy": not problems, "problems": problems, "bottleneck": explain.bottleneck(status)}
+    return {"server": connection.address, **verdict, "policy_lag": explain.policy_lags(status), **status}
+
+
+def _grid(*headings: str) -> Table:
+    return Table(*headings, box=None, pad_edge=False, header_style="bold")
+
+
+def render(status: Status) -> RenderableType:
+    tables = _grid("table", "steps", "capacity", "in/s", "out/s", "out/in (target)", "lag")
+    for name, table in status["tables"].items():
+        steps = (
+            table[key] * table["steps_per_item"]
+            for key in ("size", "max_size", "inserts_per_second", "samples_per_second")
+        )
+        ratio, lag = table["actual_samples_per_insert"], status["policy_lag"][table["policy"]]
+        ratios = f"{'-' if ratio is None else f'{ratio:.3g}'} ({table['samples_per_insert']:g})"
+        tables.add_row(name, *(f"{count:,.0f}" for count in steps), ratios, "-" if lag is None else f"{lag:.1f}")
+    roles = _grid("role", "doing", "heartbeat", "steps", "steps/s", "updates/s")
+    for role in status["roles"]:
+        doing = role["activity"] if role["state"] == "alive" else role["state"]
+        updates = f"{role['updates_per_second']:,.0f}" if role["role"] == "train" else ""
+        numbers = (
+            f"{role['heartbeat_age']:.1f} s ago",
+            f"{role['env_steps']:,}",
+            f"{role['env_steps_per_second']:,.0f}",
+        )
+        roles.add_row(
+            Text(role["name"]), Text(doing), *numbers, updates, style="red" if explain.trouble(role) else None
+        )
+    return Group(tables, "", roles, "", Text(status["bottleneck"]))
+
+
+def _exit_code(status: Status, probe: str) -> int:
+    if probe == "server":
+        return HEALTHY
+    if probe == "run":
+        return HEALTHY if status["healthy"] else UNHEALTHY
+    own = [role for role in status["roles"] if role["name"] == probe and role["state"] == "alive"]
+    return HEALTHY if own else UNHEALTHY
+
+
+def show(address: str, as_json: bool, watch: bool, probe: str) -> int:
+    connection, console = Connection(address), Console()
+
+    def look() -> tuple[Any, int]:
+        try:
+            status = report(connection)
+        except RunError as error:
+            failure = {"server": address, "healthy": False, "problems": [str(error)]}
+            return json.dumps(failure) if as_json else Text(str(error)), NO_SERVER
+        return json.dumps(status) if as_json else render(status), _exit_code(status, probe)
+
+    if watch and console.is_terminal and not as_json:
+        with Live(console=console, auto_refresh=False) as live:
+            while True:
+                live.update(look()[0], refresh=True)
+                time.sleep(_WATCH_SECONDS)
+    while True:
+        output, code = look()
+        if as_json:
+            print(output, flush=True)
+        elif code == NO_SERVER:
+            print(output.plain, file=sys.stderr)
+        else:
+            console.print(output)
+        if not watch:
+            return code
+        time.sleep(_WATCH_SECONDS)
