@@ -2,9 +2,9 @@
 
 import dataclasses
 import functools
-import math
 import numbers
 import re
+import sys
 import types
 import typing
 from collections.abc import Callable, Sequence
@@ -13,6 +13,8 @@ from typing import Annotated, Any, Literal, NamedTuple
 import numpy as np
 
 from distrl.core.errors import ConfigError
+
+_LARGEST = sys.float_info.max  # Beyond it lie infinity, and whole numbers that no float can hold.
 
 
 class Range(NamedTuple):
@@ -125,8 +127,8 @@ def _convert(value: Any, hint: Any) -> Any:
         if isinstance(value, dict):
             return {_convert(key, arguments[0]): _convert(part, arguments[1]) for key, part in value.items()}
     elif hint in (int, float):
-        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
-        if is_number and hint(value) == value:
+        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+        if is_number and abs(value if isinstance(value, int) else float(value)) <= _LARGEST and hint(value) == value:
             return hint(value)
     elif isinstance(value, origin or hint):
         return value

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,7 @@ from distrl.population.lineups import Lineup, make_lineups
 from distrl.replay.layout import Layout
 from distrl.replay.windows import blank_item
 from distrl.runtime.bindings import Resolved, resolve, values_in
-from distrl.runtime.gin_files import HEADER, Binding, Import, Reference, read_statements
+from distrl.runtime.gin_files import HEADER, Import, Reference, read_statements
 
 ALGORITHMS = (PPO, DQN, SAC)
 CONFIGURABLES = (Experiment, Runtime, *ALGORITHMS)
@@ -92,7 +93,7 @@ def differences(ours: dict[str, Any], theirs: dict[str, Any], where: str) -> lis
 
 def read_config(files: Sequence[str | Path], bindings: Sequence[str]) -> Resolved:
     statements = read_statements(files, bindings)
-    config = resolve(statements)
+    config = _with_short_forms_spelt_out(resolve(statements))
     # A binding such as PPO.gamma would be ignored in a DQN run. Only the last word on the matter can be the mistake:
     # earlier ones belong to a preset whose algorithm was replaced.
     used = {reference.owner for reference in values_in([b.value for b in config.bindings.values()], Reference)}
@@ -101,9 +102,10 @@ def read_config(files: Sequence[str | Path], bindings: Sequence[str]) -> Resolve
             continue
         if statement.parameter == "algorithm":
             break
-        if used and statement.owner in (kind.__name__ for kind in ALGORITHMS) and statement.owner not in used:
-            problem = f"{statement.key} has no effect, since this run does not use {statement.owner}."
-            raise ConfigError(f"{statement.origin}: {problem} Remove it, or choose a {statement.owner} preset.")
+        owner = statement.owner.removeprefix("distrl.")
+        if used and owner in (kind.__name__ for kind in ALGORITHMS) and owner not in used:
+            problem = f"{statement.key} has no effect, since this run does not use {owner}."
+            raise ConfigError(f"{statement.origin}: {problem} Remove it, or choose a {owner} preset.")
     return config
 
 
@@ -112,16 +114,24 @@ def _errors_located(config: Resolved) -> Iterator[None]:
     try:
         yield
     except SettingError as error:
-        origin = config.origin(error.parameter)
-        # Gin appends its call stack to the message.
-        raise ConfigError(": ".join(filter(None, (origin, str(error).split("\n  In call to")[0])))) from None
+        message = str(error).split("\n  In call to")[0]  # Gin appends its call stack.
+        # Of two parameters that do not go together, the first may be at its default.
+        origins = map(config.origin, (error.parameter, *re.findall(r"\w+\.\w+", message)))
+        origin = next(filter(None, origins), None)
+        raise ConfigError(f"{origin}: {message}" if origin else message) from None
+
+
+@contextlib.contextmanager
+def _errors_at(origin: str | None) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(f"{origin}: {error}") from None
 
 
 def bind(config: Resolved) -> tuple[Experiment, Runtime]:
     """Makes `config` gin's own, for the rest of the process."""
     gin.parse_config(config.text())
-    if algorithm := config.bindings.get("Experiment.algorithm"):
-        _accept_short_forms(algorithm)
     with _errors_located(config):
         return _WITH_BINDINGS[Experiment](), _WITH_BINDINGS[Runtime]()
 
@@ -134,30 +144,31 @@ def bind_algorithm(config: Resolved) -> Algorithm:
     return algorithm
 
 
-def _accept_short_forms(binding: Binding) -> None:
+def _with_short_forms_spelt_out(config: Resolved) -> Resolved:
     """`@PPO` and `'ppo'` can only mean `@PPO()`."""
+    if not (binding := config.bindings.get("Experiment.algorithm")):
+        return config
     if isinstance(binding.value, Reference):
-        gin.parse_config(f"{binding.key} = @{binding.value.name}()")
-    elif str(binding.value).upper() in (kind.__name__ for kind in ALGORITHMS):
-        gin.parse_config(f"{binding.key} = @{binding.value.upper()}()")
+        name = binding.value.name
+    elif (name := str(binding.value).upper()) not in (kind.__name__ for kind in ALGORITHMS):
+        return config
+    spelt_out = dataclasses.replace(binding, value=Reference(name, called=True))
+    return dataclasses.replace(config, bindings=config.bindings | {binding.key: spelt_out})
 
 
 def make_plan(config: Resolved) -> Plan:
     """Binds the config, and makes one env to learn its spaces."""
     experiment, runtime = bind(config)
     assert experiment.algorithm is not None
-    try:
-        with contextlib.closing(make_plain(experiment, 1)) as envs:
-            spaces = envs.spaces
-    except ConfigError as error:
-        raise ConfigError(f"{config.origin('Experiment.env')}: {error}") from None
+    with _errors_at(config.origin("Experiment.env")), contextlib.closing(make_plain(experiment, 1)) as envs:
+        spaces = envs.spaces
     lineups = make_lineups(list(spaces))
     policies = {}
     for agent, name in (seat for lineup in lineups for seat in lineup.items()):
         algorithm = experiment.algorithm
-        policies[name] = PolicyPlan(
-            name, algorithm, algorithm.policy(spaces[agent]), algorithm.replay(experiment.num_envs)
-        )
+        with _errors_at(config.origin("Experiment.env")):
+            policy = algorithm.policy(spaces[agent])
+        policies[name] = PolicyPlan(name, algorithm, policy, algorithm.replay(experiment.num_envs))
     return Plan(experiment, runtime, policies, lineups, config)
 
 

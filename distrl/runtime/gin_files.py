@@ -3,6 +3,7 @@
 import ast
 import codecs
 import dataclasses
+import os
 import re
 import tokenize
 import unicodedata
@@ -142,7 +143,7 @@ class _Reader:
 
 
 def _find(name: str, beside: Path, chain: tuple[Path, ...], origin: str) -> Path:
-    wanted = Path(name).expanduser()
+    wanted = Path(os.path.expanduser(name))  # noqa: PTH111 - Path's own raises for an unknown user.
     for path in (beside / wanted, wanted, PRESETS / wanted, PRESETS / f"{name}.gin"):
         # A user's own ppo.gin that includes 'ppo.gin' means the preset.
         shadows_preset = (
@@ -164,12 +165,17 @@ def _decode(data: bytes, path: Path) -> str:
         encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
     else:
         encoding = "utf-8-sig"
-    try:
-        # Joined files carry marks in the middle, and DOS editors end a file with Ctrl-Z.
-        return data.decode(encoding).replace("\ufeff", "").rstrip("\x1a")
-    except UnicodeDecodeError as error:
-        line = data[: error.start].count(b"\n") + 1
-        raise ConfigError(f"{path}, line {line}: this is neither UTF-8 nor UTF-16. Save the file as UTF-8.") from None
+    text = data.decode(encoding, errors="replace")
+    # An older Windows encoding does no harm as long as it only shows in comments.
+    for number, line in enumerate(text.splitlines(), 1):
+        if "\ufffd" in _without_comment(line):
+            raise ConfigError(f"{path}, line {number}: this is neither UTF-8 nor UTF-16. Save the file as UTF-8.")
+    # Joined files carry marks in the middle, and DOS editors end a file with Ctrl-Z.
+    return text.replace("\ufeff", "").rstrip("\x1a")
+
+
+def _without_comment(line: str) -> str:
+    return re.sub(r"""('[^']*'|"[^"]*")|#.*""", r"\1", line)
 
 
 def _first_unparsed_line(text: str) -> int:
@@ -186,11 +192,11 @@ def _first_unparsed_line(text: str) -> int:
 
 def _explain(text: str, number: int, message: str) -> str:
     """Shows the right spelling of a line that gin could not parse, where there is an obvious one."""
-    line = [*text.split("\n"), ""][number - 1].strip()
+    line = _without_comment([*text.split("\n"), ""][number - 1]).strip()
     plain = unicodedata.normalize("NFKC", line).translate(str.maketrans("‘’‚“”„−–", "'''\"\"\"--", "\u200b"))  # noqa: RUF001
     if plain != line:
         return f"curly quotes and other special characters are not gin. Write: {plain}"
-    key, equals, value = (part.strip() for part in line.split("#")[0].partition("="))
+    key, equals, value = (part.strip() for part in line.partition("="))
     if not equals and (match := re.fullmatch(r"include\s+([^'\"]+)", key)):
         return f"a file name needs quotes. Write: include {match[1]!r}"
     if not equals and (match := re.fullmatch(r"([\w./]+)\s*[: ]\s*(\S.*)", key)):
