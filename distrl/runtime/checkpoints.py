@@ -1,10 +1,10 @@
 """A learner's checkpoints. Each is one `.npz` file of plain arrays and a JSON manifest, with a CRC-32 on every part."""
 
 import dataclasses
+import io
 import json
 import logging
 import zipfile
-import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -41,22 +41,29 @@ def write(path: Path, checkpoint: Checkpoint) -> None:
     arrays = checkpoint.state | {f"weights/{name}": array for name, array in checkpoint.weights.items()}
     manifest = vars(checkpoint) | {"clock": vars(checkpoint.clock), "state": [*checkpoint.state]}
     manifest |= {"weights": [*checkpoint.weights], "format": FORMAT}
+    # If a write fails, NumPy leaves its archive open, and that prints a traceback when it is collected.
+    archive = io.BytesIO()
+    np.savez(archive, manifest=np.frombuffer(json.dumps(manifest).encode(), np.uint8), **arrays)
     with replacing(path) as file:
-        np.savez(file, manifest=np.frombuffer(json.dumps(manifest).encode(), np.uint8), **arrays)
+        file.write(archive.getbuffer())
 
 
 def read(path: Path) -> Checkpoint:
+    file = io.BytesIO(path.read_bytes())  # Read once, since a running learner may replace it.
     try:
-        with zipfile.ZipFile(path) as archive:
+        with zipfile.ZipFile(file) as archive:
             if broken := archive.testzip():
                 raise ValueError(f"wrong checksum on {broken}")
-        with np.load(path, allow_pickle=False) as arrays:
+        file.seek(0)
+        with np.load(file, allow_pickle=False) as arrays:
             manifest = json.loads(arrays["manifest"].tobytes())
             if (found := manifest.pop("format")) <= FORMAT:
                 manifest["state"] = {name: arrays[name] for name in manifest["state"]}
                 manifest["weights"] = {name: arrays[f"weights/{name}"] for name in manifest["weights"]}
                 return Checkpoint(**manifest | {"clock": Clock(**manifest["clock"])})
-    except (zipfile.BadZipFile, zlib.error, ValueError, KeyError, TypeError, EOFError, NotImplementedError) as error:
+    except MemoryError:
+        raise
+    except Exception as error:  # One flipped bit in a zip header can raise nearly anything.
         raise Damaged(f"The checkpoint {path} is damaged ({error}).") from None
     raise ConfigError(f"{path} has format {found}, from a newer distrl. Upgrade distrl to read it.")
 

@@ -29,6 +29,11 @@ def _digest(path: Path) -> str:
     return digest.hexdigest()
 
 
+def _sums(folder: Path, contents: dict[str, Any]) -> dict[str, str]:
+    described = hashlib.sha256(json.dumps(contents).encode()).hexdigest()
+    return {part: _digest(folder / part) for part in _PARTS} | {"contents": described}
+
+
 class Snapshots:
     """`contents` says what the items mean. A snapshot of anything else is refused."""
 
@@ -39,11 +44,7 @@ class Snapshots:
         """Takes over a folder that Reverb has written."""
         for part in _PARTS:
             sync(checkpoint / part)
-        manifest = {
-            "format": FORMAT,
-            "contents": self._contents,
-            "sha256": {p: _digest(checkpoint / p) for p in _PARTS},
-        }
+        manifest = {"format": FORMAT, "contents": self._contents, "sha256": _sums(checkpoint, self._contents)}
         write_text(checkpoint / "manifest.json", json.dumps(manifest, indent=2))
         self._folder.mkdir(exist_ok=True)
         earlier = self._paths()
@@ -54,28 +55,31 @@ class Snapshots:
 
     def latest(self) -> Path | None:
         """The newest snapshot that is whole."""
-        for path in self._paths():
-            try:
-                manifest = json.loads((path / "manifest.json").read_text())
-                if manifest["format"] > FORMAT:
-                    raise ConfigError(f"{path} has format {manifest['format']}, from a newer distrl. Upgrade distrl.")
-                if any(_digest(path / part) != manifest["sha256"][part] for part in _PARTS):
-                    raise ValueError("wrong checksum")
-            except ConfigError:
-                raise
-            except (OSError, ValueError, KeyError, TypeError) as error:
-                log.warning(f"the snapshot {path} is damaged ({error}). Trying the one before it, if there is one.")
-                # Out of the way, so that it never counts among the ones to keep.
-                shutil.rmtree(path.with_suffix(".damaged"), ignore_errors=True)
-                path.rename(path.with_suffix(".damaged"))
-                continue
-            if found := differences(self._contents, manifest["contents"], "in the snapshot"):
-                raise ConfigError(
-                    f"The experience in {self._folder} is from another setup: {'; '.join(found[:6])}. Nothing was "
-                    "changed. Go back to the earlier settings, or move that folder away to start with an empty replay."
-                )
-            return path
-        return None
+        paths = self._paths()
+        whole = next(filter(self._is_usable, paths), None)
+        # Out of the way, so that they never count among the ones to keep.
+        for path in paths[: paths.index(whole)] if whole else paths:
+            shutil.rmtree(path.with_suffix(".damaged"), ignore_errors=True)
+            path.rename(path.with_suffix(".damaged"))
+        return whole
+
+    def _is_usable(self, path: Path) -> bool:
+        """False if it is damaged. Raises `ConfigError` if it is whole, and not for this run."""
+        try:
+            manifest = json.loads((path / "manifest.json").read_text())
+            if manifest["format"] <= FORMAT and manifest["sha256"] != _sums(path, manifest["contents"]):
+                raise ValueError("wrong checksum")
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            log.warning(f"the snapshot {path} is damaged ({error}). Trying the one before it, if there is one.")
+            return False
+        if manifest["format"] > FORMAT:
+            raise ConfigError(f"{path} has format {manifest['format']}, from a newer distrl. Upgrade distrl.")
+        if found := differences(self._contents, manifest["contents"], "in the snapshot"):
+            raise ConfigError(
+                f"The experience in {self._folder} is from another setup: {'; '.join(found[:6])}. Nothing was "
+                "changed. Go back to the earlier settings, or move that folder away to start with an empty replay."
+            )
+        return True
 
     def _paths(self) -> list[Path]:
         """Newest first."""
