@@ -8,8 +8,11 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from distrl.core.algorithm import Clock
-from distrl.core.settings import NonNegative, Settings, Whole
+from distrl.core.settings import NonNegative, SettingError, Settings, Whole
 from distrl.core.types import Weights
+
+# What reading JSON of the wrong form can raise.
+_MALFORMED = (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +49,10 @@ class EvalReport(Settings):
     version: Whole
     result: dict[str, float] | None
 
+    def check(self) -> None:
+        if self.result is not None and "return_mean" not in self.result:
+            raise SettingError(self, "result", "has no return_mean.")
+
 
 _KINDS = {kind.__name__: kind for kind in (Heartbeat, CollectReport, EvalReport)}
 
@@ -58,7 +65,7 @@ def decode(data: Any) -> Any:
     try:
         ((kind, fields),) = json.loads(bytes(data)).items()
         return _KINDS[kind](**fields)
-    except (ValueError, TypeError, KeyError, AttributeError):
+    except _MALFORMED:
         raise ValueError("it is not a message from a distrl role") from None
 
 
@@ -66,7 +73,7 @@ def decode_document(data: Any) -> dict[str, Any] | None:
     """A JSON object, or None for anything else."""
     try:
         document = json.loads(bytes(data))
-    except (ValueError, TypeError):
+    except _MALFORMED:
         return None
     return document if isinstance(document, dict) else None
 
@@ -97,6 +104,15 @@ class Publication(NamedTuple):
             for name, (dtype, shape) in header["weights"].items():
                 weights[name] = np.frombuffer(data, dtype, math.prod(shape), offset).reshape(shape)
                 offset += weights[name].nbytes
-            return cls(**header | {"clock": Clock(**header["clock"]), "weights": weights})
-        except (ValueError, TypeError, KeyError, AttributeError):
+            publication = cls(**header | {"clock": Clock(**header["clock"]), "weights": weights})
+            publication._check()
+            return publication
+        except _MALFORMED:
             raise ValueError("it does not hold weights from a distrl learner") from None
+
+    def _check(self) -> None:
+        counts = (*vars(self.clock).values(), self.resumed_at, self.servers)
+        if not (isinstance(self.final, bool) and all(isinstance(n, int) and 0 <= n < 2**63 for n in counts)):
+            raise ValueError("impossible counters")
+        if not all(array.dtype.kind in "biuf" and np.isfinite(array).all() for array in self.weights.values()):
+            raise ValueError("impossible weights")

@@ -78,7 +78,13 @@ def claim_port(port: int = 0) -> int:
 def _shut_out_other_hosts(port: int) -> None:
     """Reverb listens on every interface and has no option for it, so this ties its socket to the loopback device."""
     connections = psutil.Process().net_connections("tcp")
-    for listener in (c for c in connections if c.status == psutil.CONN_LISTEN and c.laddr.port == port):
+    listeners = [c for c in connections if c.status == psutil.CONN_LISTEN and c.laddr.port == port]
+    if not listeners:
+        raise RunError(
+            "Cannot keep other hosts out, since /proc does not show the server's socket. "
+            "On a network that you trust, pass --listen=all."
+        )
+    for listener in listeners:
         with socket.fromfd(listener.fd, listener.family, socket.SOCK_STREAM) as copy:
             try:
                 copy.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
