@@ -27,7 +27,7 @@ class Display:
 
     def show(self, status: Status | None) -> None:
         learners = explain.alive(status, "train") if status else []
-        if not learners:
+        if not learners or learners[0]["activity"] == "starting":  # It has not yet told where it resumes from.
             return
         learner = learners[0]
         words = f"{learner['env_steps']:,} steps, {learner['env_steps_per_second']:,.0f}/s"

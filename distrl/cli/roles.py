@@ -117,14 +117,23 @@ def _exit_if_stuck(stop: Stop) -> None:
     threading.Thread(target=watch, name="exit if stuck", daemon=True).start()
 
 
+def _stop_with_parent(parent: int, stop: Stop) -> None:
+    def check(*_: Any) -> None:
+        if os.getppid() != parent:
+            stop.request(Interrupted(signal.SIGTERM))
+
+    # Of the signals that allow a save, only SIGCONT reaches a role that is frozen.
+    signal.signal(signal.SIGCONT, check)
+    die_with_parent(signal.SIGCONT)
+    check()
+
+
 def _main(name: str, purpose: str, definitions: list[flags.Define], run: Callable[[Any, Stop], None]) -> NoReturn:
     stop = Stop()
     stop.on_signals()
     environment.prepare(name)
     if parent := os.environ.pop(environment.PARENT_VARIABLE, None):
-        die_with_parent(signal.SIGTERM)
-        if os.getppid() != int(parent):
-            stop.request(Interrupted(signal.SIGTERM))
+        _stop_with_parent(int(parent), stop)
     try:
         usage = f"Usage: distrl-{name} [flags]\n\n{purpose} Give every role of a run the same gin flags."
         values, _ = flags.parse(usage, sys.argv[1:], *definitions, flags.config_flags, flags.root_flag)

@@ -81,6 +81,8 @@ class _Supervisor(Stop):
         self._children: list[Child] = []  # The server is the first.
         self._status: Status | None = None
         self._status_at, self._answering = 0.0, False
+        self._cut_off: set[str] = set()  # The roles that the user has seen waiting for the server.
+        self._progress: dict[str, float] = {"env_steps": 0, "train_steps": 0}  # As the learner last told it.
 
     def run(self, num_collectors: int) -> None:
         restore_signals = self.on_signals()
@@ -178,7 +180,16 @@ class _Supervisor(Stop):
     def _pass_on_warnings(self, child: Child, display: Display) -> None:
         # A role that starts faster than the server advises checking flags that the user never gave.
         starting = not self._children[0].joined and not self._children[0].is_stopped
-        display.say(*(line for line in child.warnings() if not starting or "the replay server at" not in line))
+        for line in child.warnings():
+            if "waiting for the replay server at" in line:
+                if starting:
+                    continue
+                self._cut_off.add(child.name)
+            elif "reached the replay server at" in line:
+                if child.name not in self._cut_off:
+                    continue
+                self._cut_off.remove(child.name)
+            display.say(line)
 
     def _poll_status(self) -> None:
         if time.monotonic() > self._status_at + _STATUS_SECONDS:
@@ -187,6 +198,9 @@ class _Supervisor(Stop):
                 status = read_status(self._connection)
             self._status, self._answering = status or self._status, status is not None
             self._status_at = time.monotonic()
+            for role in status["roles"] if status else ():
+                if role["role"] == "train" and role["state"] == "alive" and role["env_steps"]:
+                    self._progress = {name: role[name] for name in self._progress}
 
     def _wait_for_exits(self, children: list[Child], display: Display, seconds: float) -> list[Child]:
         """Returns the ones that still run."""
@@ -218,7 +232,7 @@ class _Supervisor(Stop):
         written = path.exists() and path.stat().st_mtime >= started
         if isinstance(error, ConfigError) and not written:
             return
-        summary = json.loads(path.read_text()) if path.exists() else {"env_steps": 0, "train_steps": 0, "seconds": 0.0}
+        summary = json.loads(path.read_text()) if path.exists() else self._progress | {"seconds": time.time() - started}
         status = (
             "interrupted" if isinstance(error, Interrupted) else "diverged" if isinstance(error, Diverged) else "failed"
         )

@@ -60,7 +60,9 @@ class Trainee:
     @property
     def done(self) -> bool:
         limits = ((self.clock.env_steps, self._experiment.max_env_steps), (self.seconds, self._experiment.max_seconds))
-        return self.reached_return is not None or any(limit is not None and now >= limit for now, limit in limits)
+        spent = any(limit is not None and now >= limit for now, limit in limits)
+        # Weights with too high a loss must not become the result, so training goes on until it falls or diverges.
+        return self.reached_return is not None or (spent and not self._high_losses)
 
     @property
     def final_eval(self) -> dict[str, float] | None:

@@ -64,7 +64,7 @@ def about_data(status: Status, table_name: str) -> str:
         have, need = int(held * length / earned), math.ceil(table["batch"] * length / earned)
     amount = f"{have:,} of {need:,} steps"
     collectors = alive(status, "collect")
-    rate = sum(role["env_steps_per_second"] for role in collectors)
+    rate = sum(role["env_steps_per_second"] for role in collectors if role["stalled"] < SILENT_SECONDS)
     problems = troubles(status, "collect")[:3]
     if rate > 0:
         who = "1 collector writes" if len(collectors) == 1 else f"{len(collectors)} collectors write"

@@ -115,7 +115,9 @@ class Pulse:
             self._wake.clear()
 
     def _beat(self, elapsed: float) -> None:
-        progress = (self._doing, self.counters().get("env_steps"))
+        # A learner counts steps while its table warms up, and is waiting all the same.
+        waiting = self._doing[0].startswith("waiting")
+        progress = (self._doing, None if waiting else self.counters().get("env_steps"))
         self._stalled = self._stalled + elapsed if progress == self._progress else 0.0
         self._progress = progress
         self._check_env()
