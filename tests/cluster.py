@@ -147,6 +147,16 @@ class Process(Results):
         assert self.exit_code is None, f"{self.log.stem} has already exited:\n{self.output}"
         os.killpg(self.pid, number)
 
+    def role(self, name):
+        """The `psutil.Process` of one of the roles that `distrl run` has started, or None while there is none."""
+        kind, _, task = name.partition("-")
+        words = {f"distrl-{kind}", *([f"--task={task}"] if task else [])}
+        for child in self._handle.children():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if words <= set(child.cmdline()):
+                    return child
+        return None
+
     def note_descendants(self):
         if self._popen.poll() is None:
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -213,6 +223,11 @@ class Cluster:
         processes = processes or self.processes
         names = ", ".join(process.log.stem for process in processes)
         self.wait_until(lambda: all(p.exit_code is not None for p in processes), f"the exit of {names}", timeout)
+
+    def wait_for_words(self, process, pattern):
+        """Returns the first line of the output that matches, from now on."""
+        start = len(process.output)
+        return self.wait_until(lambda: re.search(f".*{pattern}.*", process.output[start:]), repr(pattern))[0]
 
     def status(self):
         """The board of the replay role that `start` started, or None if it does not answer."""
