@@ -19,6 +19,8 @@ PRESETS = {"dqn_cartpole": 0.002, "ppo_cartpole": 0.001}
 
 
 class Slow(gymnasium.Wrapper):
+    metadata = {}  # noqa: RUF012 - gymnasium reads it from the class.
+
     def __init__(self, seconds: float) -> None:
         super().__init__(gymnasium.make("CartPole-v1"))
         self._seconds = seconds

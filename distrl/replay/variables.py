@@ -1,11 +1,14 @@
 """The two ends of a variable container: a table that holds the newest weights."""
 
 import logging
+import time
 
 from distrl.core.types import Weights
 from distrl.replay.connection import Connection, NoSuchTable, Unreachable
 from distrl.replay.messages import Publication
 from distrl.replay.writer import Writer
+
+_REFRESH_SECONDS = 30.0
 
 log = logging.getLogger(__name__)
 
@@ -14,7 +17,7 @@ class Publisher:
     def __init__(self, connection: Connection, table: str) -> None:
         self.latest: Publication | None = None
         self._writer = Writer(connection, table)
-        self._unsent = False
+        self._unsent, self._sent_at = False, 0.0
 
     def publish(self, publication: Publication) -> None:
         """Never blocks. While the server takes nothing, newer weights replace the ones that wait."""
@@ -23,9 +26,11 @@ class Publisher:
 
     def flush(self, timeout: float) -> bool:
         """Whether the server has the latest weights, after waiting up to `timeout` s at a time."""
+        # Sent again now and then, in case something else has written over them.
+        self._unsent |= self.latest is not None and time.monotonic() > self._sent_at + _REFRESH_SECONDS
         if self._unsent and self.latest and self._writer.flush(timeout):
             self._writer.write_bytes(self.latest.encode())
-            self._unsent = False
+            self._unsent, self._sent_at = False, time.monotonic()
         return not self._unsent and self._writer.flush(timeout)
 
     def close(self) -> None:

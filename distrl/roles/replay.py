@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from distrl.replay import messages, server, tables
 from distrl.replay.connection import Connection, Unreachable
@@ -47,14 +48,13 @@ def serve(plan: Plan, port: int, loopback: bool, root: Path, stop: Stop) -> None
         connection = stack.enter_context(contextlib.closing(Connection(f"127.0.0.1:{port}")))
         if snapshots:
             stack.enter_context(_Snapshotter(plan, snapshots, connection, scratch).running())
-        Writer(connection, tables.CONFIG).write_bytes(json.dumps(plan.fingerprint()).encode())
-        _keep_board(Board(plans, plan.experiment.max_env_steps), connection, stop)
+        _keep_board(Board(plans, plan.experiment.max_env_steps), plan.fingerprint(), connection, stop)
 
 
-def _keep_board(board: Board, connection: Connection, stop: Stop) -> None:
+def _keep_board(board: Board, config: dict[str, Any], connection: Connection, stop: Stop) -> None:
     heartbeats = Mailbox(connection, tables.HEARTBEATS, messages.decode)
-    status_writer, ended_writer = Writer(connection, tables.STATUS), Writer(connection, tables.ENDED)
-    now, status_due, word_due, announced = 0.0, 0.0, _EXPLAIN_SECONDS / 2, None
+    writers = {table: Writer(connection, table) for table in (tables.CONFIG, tables.STATUS, tables.ENDED)}
+    now, status_due, word_due = 0.0, 0.0, _EXPLAIN_SECONDS / 2
     before = time.monotonic()
     while True:
         stop.check()
@@ -67,11 +67,11 @@ def _keep_board(board: Board, connection: Connection, stop: Stop) -> None:
             status = board.status(connection.info(), now)
         except Unreachable:
             continue
-        status_writer.write_bytes(json.dumps(status).encode())
+        # All are written each time, in case something else has written over one.
+        ended = {tables.ENDED: {"outcome": board.outcome}} if board.outcome else {}
+        for table, document in {tables.CONFIG: config, tables.STATUS: status, **ended}.items():
+            writers[table].write_bytes(json.dumps(document).encode())
         status_due = now + _STATUS_SECONDS
-        if board.outcome and board.outcome != announced:
-            announced = board.outcome
-            ended_writer.write_bytes(json.dumps({"outcome": announced}).encode())
         if board.outcome and not _still_here(status):
             log.info(f"training has {board.outcome}, and every role has left.")
             return

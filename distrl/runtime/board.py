@@ -1,8 +1,10 @@
 """The replay role's view of a run: who is there, and at what rates. It is published for the roles and the tools."""
 
 import collections
+import contextlib
 import dataclasses
-from collections.abc import Mapping
+import logging
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from distrl.core.algorithm import ReplayPlan
@@ -16,13 +18,30 @@ _RATE_SECONDS = 10.0
 _FORGET_SECONDS = 120.0
 
 Status = dict[str, Any]
+log = logging.getLogger(__name__)
 
 
 def read_status(connection: Connection) -> Status | None:
     """None until the server has published one. Raises `Unreachable` or `NoSuchTable`."""
     connection.info()  # Dials again if need be, and so finds a new server at once.
-    status = messages.decode_document(connection.newest(tables.STATUS))
-    return status if status and {"roles", "tables", "outcome"} <= status.keys() else None
+    return read_document(connection, tables.STATUS, _is_status)
+
+
+def read_document(connection: Connection, table: str, is_sound: Callable[[Any], bool]) -> dict[str, Any] | None:
+    """The server rewrites its documents every few seconds, so a malformed one does not last."""
+    if (data := connection.newest(table)) is None:
+        return None
+    document = messages.decode_document(data)
+    with contextlib.suppress(TypeError, KeyError, AttributeError):
+        if is_sound(document):
+            return document
+    log.warning(f"skipped a malformed item in {table}.")
+    return None
+
+
+def _is_status(status: Any) -> bool:
+    roles = all(role["state"] and role["heartbeat_age"] >= 0 for role in status["roles"])
+    return roles and all(table["policy"] for table in status["tables"].values()) and status["format"] == FORMAT
 
 
 class _Rates:

@@ -16,7 +16,7 @@ from distrl.replay.connection import Connection, NoSuchTable, Unreachable
 from distrl.replay.messages import Heartbeat
 from distrl.replay.writer import Writer
 from distrl.runtime import explain
-from distrl.runtime.board import Status, read_status
+from distrl.runtime.board import Status, read_document, read_status
 from distrl.runtime.config import Plan, differences
 from distrl.runtime.stop import Ended, Stop
 
@@ -152,15 +152,15 @@ class Pulse:
             self.server_id = info.id
             self._writer = self._writer or Writer(self._connection, tables.HEARTBEATS)
         if self.stops_on and info.tables[tables.ENDED].size:
-            outcome = (messages.decode_document(self._connection.newest(tables.ENDED)) or {}).get("outcome")
-            if outcome in self.stops_on:
-                self._stop.request(Ended(f"training has {outcome}."))
+            ended = read_document(self._connection, tables.ENDED, lambda ended: isinstance(ended["outcome"], str))
+            if ended and ended["outcome"] in self.stops_on:
+                self._stop.request(Ended(f"training has {ended['outcome']}."))
 
     def _check_config(self, has_table: bool) -> None:
         address = self._connection.address
         if not has_table:
             raise ConfigError(f"The Reverb server at {address} is not distrl's. Point --server at a distrl-replay.")
-        theirs = messages.decode_document(self._connection.newest(tables.CONFIG))
+        theirs = read_document(self._connection, tables.CONFIG, lambda config: "protocol" in config)
         if theirs is None:
             raise Unreachable("it has not published its config")
         if found := differences(self._plan.fingerprint(), theirs, "there"):

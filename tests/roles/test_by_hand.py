@@ -71,8 +71,12 @@ def test_roles_print_nothing_but_their_own_log(run):
     assert [line for process in run.cluster.processes for line in foreign_lines(process.output)] == []
 
 
-def test_only_the_learner_and_eval_write_files(run):
-    assert [process for process in run.cluster.processes if process.root.exists()] == [run.evaluator, run.learner]
+def test_collectors_write_no_files(run):
+    assert {process.root.name for process in run.cluster.processes if process.root.exists()} == {
+        "replay",
+        run.evaluator.root.name,
+        run.learner.root.name,
+    }
     assert [path.name for path in run.evaluator.root.iterdir()] == ["eval"]
     assert {path.name for path in run.learner.root.iterdir()} == {"config.gin", "policies", "summary.json", "train"}
 

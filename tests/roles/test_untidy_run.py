@@ -27,6 +27,7 @@ DOCUMENTS = [
     b"[" * 100_000,
     b'{"Heartbeat": {"name": 5}}',
     b'{"outcome": "lost", "roles": null}',
+    b'{"outcome": [], "roles": 1, "tables": 1}',
     b'{"EvalReport": {"generation": 1, "version": 1, "result": {"score": 1}}}',
     json.dumps({"CollectReport": {"env_steps": 10**400, "episodes": 0, "episode_sums": {}, "totals": {}}}).encode(),
 ]
