@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from distrl.core.algorithm import Algorithm
-from distrl.core.settings import Count, Positive, SettingError, Settings, Whole
+from distrl.core.settings import Count, NonNegative, Positive, SettingError, Settings, Whole
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +62,7 @@ class Runtime(Settings):
         heartbeat_timeout: Seconds without a heartbeat, after which `distrl run` kills a role and starts it again.
         max_restarts: How often `distrl run` restarts a role that keeps failing within a minute of its start.
         final_eval_timeout: Seconds that a finished run waits for an eval role, if none is running.
+        linger: Seconds that the server stays after training ends, to tell roles that start late.
         keep_checkpoints: How many of the newest checkpoints to keep, besides the best.
         snapshot_replay: Save the experience of DQN and SAC each `save_period` and on shutdown, and resume with it.
         learner_threads: Threads for each of the learner's matrix products. None takes half of the cores.
@@ -73,6 +74,7 @@ class Runtime(Settings):
     heartbeat_timeout: Positive = 60.0
     max_restarts: Whole = 5
     final_eval_timeout: Positive = 30.0
+    linger: NonNegative = 0.0
     keep_checkpoints: Count = 3
     snapshot_replay: bool = True
     learner_threads: Count | None = None

@@ -8,7 +8,6 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from distrl.replay import messages, server, tables
 from distrl.replay.connection import Connection, Unreachable
@@ -48,10 +47,12 @@ def serve(plan: Plan, port: int, loopback: bool, root: Path, stop: Stop) -> None
         connection = stack.enter_context(contextlib.closing(Connection(f"127.0.0.1:{port}")))
         if snapshots:
             stack.enter_context(_Snapshotter(plan, snapshots, connection, scratch).running())
-        _keep_board(Board(plans, plan.experiment.max_env_steps), plan.fingerprint(), connection, stop)
+        _keep_board(plan, connection, stop)
 
 
-def _keep_board(board: Board, config: dict[str, Any], connection: Connection, stop: Stop) -> None:
+def _keep_board(plan: Plan, connection: Connection, stop: Stop) -> None:
+    board = Board({name: own.replay for name, own in plan.policies.items()}, plan.experiment.max_env_steps)
+    config, running_at = plan.fingerprint(), 0.0
     heartbeats = Mailbox(connection, tables.HEARTBEATS, messages.decode)
     writers = {table: Writer(connection, table) for table in (tables.CONFIG, tables.STATUS, tables.ENDED)}
     now, status_due, word_due = 0.0, 0.0, _EXPLAIN_SECONDS / 2
@@ -72,7 +73,8 @@ def _keep_board(board: Board, config: dict[str, Any], connection: Connection, st
         for table, document in {tables.CONFIG: config, tables.STATUS: status, **ended}.items():
             writers[table].write_bytes(json.dumps(document).encode())
         status_due = now + _STATUS_SECONDS
-        if board.outcome and not _still_here(status):
+        running_at = running_at if board.outcome else now
+        if board.outcome and not _still_here(status) and now >= running_at + plan.runtime.linger:
             log.info(f"training has {board.outcome}, and every role has left.")
             return
         if not (problems := explain.problems(status)):
