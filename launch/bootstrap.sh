@@ -10,7 +10,7 @@ die() { say "$@"; exit 1; }
 
 if [[ $(uname -sm) != "Linux x86_64" ]]; then
   die "Reverb runs only on Linux x86-64, and this is $(uname -sm). Use Docker, from the checkout:
-  docker run --rm -it --platform linux/amd64 -v \"\$PWD\":/distrl -w /distrl python:3.11 launch/local.sh"
+  docker compose up"
 fi
 
 cd "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/.."

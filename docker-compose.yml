@@ -1,0 +1,84 @@
+# `docker compose up` trains PPO on CartPole into runs/, with TensorBoard on http://localhost:6006.
+# docs/docker.md explains the DISTRL_* variables.
+
+x-service: &service
+  image: ${DISTRL_IMAGE:-distrl:latest}
+  pull_policy: never
+  # Reverb has no build for ARM.
+  platform: linux/amd64
+  environment:
+    DISTRL_GIN: ${DISTRL_GIN:-ppo_cartpole.gin}
+    DISTRL_BINDINGS: ${DISTRL_BINDINGS:-}
+    DISTRL_NAME: ${DISTRL_NAME:-}
+    DISTRL_SHARDS: ${DISTRL_SHARDS:-1}
+    DISTRL_USER: ${DISTRL_USER:-}
+  volumes:
+    - ${DISTRL_RUNS:-./runs}:/runs
+    - ${DISTRL_CODE:-.}:/work:ro
+  # distrl-service restarts a role after any crash, but not after exit 2 or 3. Docker's policies can't tell them apart.
+  restart: "no"
+  # distrl-service is root only until it has handed the results folder to the host's user. Roles run as that user.
+  user: "0:0"
+  cap_drop: [ALL]
+  cap_add: [CHOWN, DAC_OVERRIDE, SETGID, SETUID]
+  security_opt: ["no-new-privileges:true"]
+  read_only: true
+  tmpfs: ["/tmp:exec,mode=1777"]
+  stop_grace_period: 2m
+
+x-health: &health
+  interval: 15s
+  timeout: 15s
+  retries: 3
+  start_period: 2m
+
+services:
+  replay:
+    <<: *service
+    command: [distrl-service, replay]
+    healthcheck:
+      <<: *health
+      test: [CMD, distrl-service, --probe, replay]
+    build:
+      context: .
+      dockerfile: docker/Dockerfile
+      network: ${DISTRL_BUILD_NETWORK:-default}
+      args:
+        BASE_IMAGE: ${DISTRL_BASE_IMAGE:-python:3.11-slim}
+        EXTRAS: ${DISTRL_EXTRAS:-}
+
+  # Roles may start in any order. depends_on makes the server stop last, so that it takes their last steps.
+  train:
+    <<: *service
+    command: [distrl-service, train]
+    healthcheck:
+      <<: *health
+      test: [CMD, distrl-service, --probe, train]
+    depends_on: [replay]
+
+  collect:
+    <<: *service
+    command: [distrl-service, collect]
+    healthcheck:
+      <<: *health
+      test: [CMD, distrl-service, --probe, collect]
+    depends_on: [replay]
+    deploy:
+      replicas: ${DISTRL_COLLECTORS:-2}
+
+  eval:
+    <<: *service
+    command: [distrl-service, eval]
+    healthcheck:
+      <<: *health
+      test: [CMD, distrl-service, --probe, eval]
+    depends_on: [replay]
+
+  tensorboard:
+    <<: *service
+    command: [distrl-service, tensorboard]
+    healthcheck:
+      <<: *health
+      test: [CMD, distrl-service, --probe, tensorboard]
+    depends_on: [replay]
+    ports: ["127.0.0.1:${DISTRL_TENSORBOARD_PORT:-6006}:6006"]

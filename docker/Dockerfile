@@ -1,0 +1,34 @@
+# Build from the repository root: docker build -f docker/Dockerfile -t distrl .
+
+# Any Linux x86-64 image with Python 3.10 or 3.11, its venv module and its shared library, which Reverb links to.
+ARG BASE_IMAGE=python:3.11-slim
+
+FROM ${BASE_IMAGE} AS base
+# HOME is /tmp because the user may have any uid, and the root filesystem may be read-only.
+ENV PATH=/opt/distrl/bin:$PATH HOME=/tmp PYTHONUNBUFFERED=1 PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
+RUN python3 -m venv /opt/distrl && install -d -m 1777 /work
+WORKDIR /work
+
+FROM base AS package
+COPY constraints.txt /source/
+RUN pip install --constraint /source/constraints.txt --upgrade packaging setuptools wheel
+COPY . /source/
+# Names from extras_require in setup.py, separated by commas.
+ARG EXTRAS=
+RUN pip install --no-build-isolation --no-deps --no-warn-script-location --root /staged /source \
+ && install -m 755 /source/docker/service.py /staged/opt/distrl/bin/distrl-service \
+ && chmod -R a+rX /staged \
+ && python /source/docker/requirements.py /staged/opt/distrl/lib/*/site-packages/*.dist-info "$EXTRAS" >/source/requirements.txt
+
+# The cache goes by the content of these two files, so no other change to the source installs TensorFlow again.
+FROM base AS dependencies
+COPY --from=package /source/constraints.txt /source/requirements.txt /opt/distrl/
+# Without bytecode, roles take twice as long to start. Some packages ship files that don't compile and are never imported.
+RUN pip install --no-compile --constraint /opt/distrl/constraints.txt --requirement /opt/distrl/requirements.txt \
+ && rm -rf /opt/distrl/lib/*/site-packages/tensorflow/include \
+ && (python -W ignore -m compileall -qq -j 0 /opt/distrl/lib || true)
+
+FROM dependencies
+COPY --from=package /staged/opt/distrl /opt/distrl
+USER 1000:1000
+CMD ["distrl", "--help"]

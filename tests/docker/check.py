@@ -1,0 +1,284 @@
+"""Runs docker-compose.yml as a user would, on a copy of the checkout. Start it through .ci/check_docker.sh."""
+
+import argparse
+import contextlib
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).parents[2]
+IMAGE = os.environ["DISTRL_IMAGE"]
+PROJECT = f"distrl-check-{os.getpid()}"
+ROLES = ("replay", "train", "collect", "eval")
+USER = os.getuid() or 4321  # Neither root nor the image's own user.
+
+OWN_ENV = """
+import time
+
+import gymnasium
+from gymnasium.envs.classic_control import CartPoleEnv
+
+
+class Pole(CartPoleEnv):
+    def reset(self, *, seed=None, options=None):
+        if seed is not None:
+            print(f"seeded with {seed}", flush=True)
+        return super().reset(seed=seed, options=options)
+
+    def step(self, action):
+        time.sleep(0.002)
+        return super().step(action)
+
+
+gymnasium.register("Pole-v0", Pole, max_episode_steps=100)
+"""
+OWN_GIN = """
+include 'dqn_cartpole.gin'
+Experiment.env = 'pole:Pole-v0'
+Experiment.num_envs = 2
+Experiment.eval_episodes = 2
+Experiment.save_period = 1_000
+DQN.updates_per_step = 0.05
+"""
+# Kills the container's processes that have the given argument, as a crash would.
+CRASH = "import psutil, sys; [p.kill() for p in psutil.process_iter() if sys.argv[1] in p.cmdline()[:-1]]"
+
+
+def docker(*arguments: str) -> str:
+    return subprocess.run(["docker", *arguments], check=True, text=True, stdout=subprocess.PIPE).stdout.strip()
+
+
+def inspect(container: str) -> dict[str, Any]:
+    return json.loads(docker("inspect", container))[0]
+
+
+def logs(container: str) -> str:
+    return subprocess.check_output(["docker", "logs", container], stderr=subprocess.STDOUT, text=True)
+
+
+def wait(what: str, ready: Callable[[], Any], seconds: float = 240) -> None:
+    started = time.monotonic()
+    while not ready():
+        assert time.monotonic() < started + seconds, f"Waited {seconds} s in vain until {what}."
+        time.sleep(0.5)
+    print(f"  {what} ({time.monotonic() - started:.0f} s)", flush=True)
+
+
+def exit_codes(containers: list[str]) -> set[int]:
+    wait("they have exited", lambda: not any(inspect(one)["State"]["Running"] for one in containers), 600)
+    return {inspect(one)["State"]["ExitCode"] for one in containers}
+
+
+class Cluster:
+    def __init__(self, tool: list[str], checkout: Path) -> None:
+        self.tool, self.checkout, self.runs = tool, checkout, checkout / "runs"
+        self.settings: dict[str, str] = {}
+
+    def compose(self, *arguments: str) -> str:
+        settings = {f"DISTRL_{name}": value for name, value in (self.settings | {"TENSORBOARD_PORT": "0"}).items()}
+        command = [*self.tool, "--project-name", PROJECT, *arguments]
+        done = subprocess.run(
+            command, cwd=self.checkout, env=os.environ | settings, text=True, capture_output=True, check=False
+        )
+        assert done.returncode == 0, f"{command} failed:\n{done.stdout}{done.stderr}"
+        return done.stdout
+
+    def containers(self, *services: str) -> list[str]:
+        labels = f"--filter=label=com.docker.compose.project={PROJECT}", "--filter=label=com.docker.compose.service="
+        return [one for name in services for one in docker("ps", "-aq", labels[0], labels[1] + name).split()]
+
+    def status(self) -> dict[str, Any]:
+        command = ["docker", "exec", *self.containers("replay"), "distrl", "status", "--json", "--server=replay:8008"]
+        return json.loads(subprocess.run(command, capture_output=True, check=False).stdout or "{}")
+
+    def alive(self, role: str) -> dict[str, dict[str, Any]]:
+        roles = self.status().get("roles", [])
+        return {one["name"]: one for one in roles if one["role"] == role and one["state"] == "alive"}
+
+    def trains(self, when: str) -> None:
+        """Waits for one learner to be seen making updates."""
+        first: dict[str, int] = {}
+
+        def advanced() -> bool:
+            one = self.alive("train").get("train")
+            if not one or not one["train_steps"]:
+                return False
+            return one["train_steps"] > first.setdefault(one["instance"], one["train_steps"])
+
+        wait(f"it trains {when}", advanced)
+
+    def crash(self, service: str, argument: str) -> None:
+        container = self.containers(service)[0]
+        docker("exec", f"--user={USER}", container, "python", "-Ic", CRASH, argument)
+        wait(f"{service} is restarted after a crash", lambda: "starting it again" in logs(container))
+
+    def summary(self, name: str) -> dict[str, Any]:
+        return json.loads((self.runs / name / "summary.json").read_text())
+
+
+def default_preset_reaches_its_target(cluster: Cluster) -> None:
+    cluster.compose("up", "-d")
+    cluster.trains("from a first `up`")
+    roles, (board,) = cluster.containers(*ROLES), cluster.containers("tensorboard")
+    for container in [*roles, board]:
+        assert set(docker("top", container, "-o", "uid,pid").split()[2::2]) == {str(USER)}
+    assert not any(inspect(one)["HostConfig"]["PortBindings"] for one in roles)
+    cluster.crash("train", "/opt/distrl/bin/distrl-train")
+    assert exit_codes(roles) == {0}
+    summary = cluster.summary("ppo_cartpole")
+    print(f"  {summary}")
+    assert summary["status"] == "finished"
+    assert summary["return_mean"] >= 475
+
+    (port,) = inspect(board)["NetworkSettings"]["Ports"]["6006/tcp"]
+    assert port["HostIp"] == "127.0.0.1"
+    direct, url = urllib.request.build_opener(urllib.request.ProxyHandler({})), f"http://127.0.0.1:{port['HostPort']}"
+    wait("TensorBoard shows the run", lambda: b"ppo_cartpole" in direct.open(f"{url}/data/runs", timeout=30).read())
+    cluster.compose("down")
+    assert {path.stat().st_uid for path in [cluster.runs, *cluster.runs.rglob("*")]} == {USER}
+    subprocess.run(["rm", "-r", "runs"], cwd=cluster.checkout, user=USER, check=True)
+
+
+def ends_once_with(cluster: Cluster, services: tuple[str, ...], code: int, message: str) -> None:
+    cluster.compose("up", "-d", *ROLES)
+    containers = cluster.containers(*services)
+    assert exit_codes(containers) == {code}
+    for container in containers:
+        assert message in logs(container)
+        assert "starting it again" not in logs(container)
+        assert inspect(container)["RestartCount"] == 0
+
+
+def bad_config_does_not_loop(cluster: Cluster) -> None:
+    cluster.settings = {"BINDINGS": "PPO.gamma=0.9; PPO.gama='a;b'", "COLLECTORS": "1"}
+    ends_once_with(cluster, ROLES, 2, "gama")
+
+
+def divergence_does_not_loop(cluster: Cluster) -> None:
+    cluster.settings = {"BINDINGS": "Experiment.max_loss=1e-9; Experiment.max_loss_updates=1", "COLLECTORS": "1"}
+    ends_once_with(cluster, ("train",), 3, "diverged")
+    assert exit_codes(cluster.containers("replay", "collect", "eval")) == {0}
+
+
+def roles_may_share_a_pid(_: Cluster) -> None:
+    """Reverb's own client takes a server with its PID on loopback for its own process, and crashes."""
+    common = ["run", "-d", "--read-only", "--tmpfs=/tmp", "--user=23456", f"--label={PROJECT}"]
+    flags = ["--gin_file=ppo_cartpole.gin", "--steps=2000", "--root_dir=/tmp/run"]
+    flags.append("--gin_bindings=Runtime.final_eval_timeout=1")
+    server = docker(*common, "--network=none", "--entrypoint=distrl-replay", IMAGE, *flags)
+    common.append(f"--network=container:{server}")
+    clients = [
+        docker(*common, f"--entrypoint=distrl-{role}", IMAGE, *flags, "--server=127.0.0.1:8008")
+        for role in ("train", "collect")
+    ]
+    assert exit_codes([server, *clients]) == {0}, "\n".join(map(logs, [server, *clients]))
+
+
+def own_env_on_two_shards_survives_faults(cluster: Cluster) -> None:
+    code = cluster.checkout / "my code"
+    code.mkdir()
+    (code / "pole.py").write_text(OWN_ENV)
+    (code / "mine.gin").write_text(OWN_GIN)
+    os.chown(code, USER, -1)
+    cluster.settings = {"CODE": str(code), "GIN": "mine.gin", "SHARDS": "2", "BINDINGS": "Experiment.max_env_steps=1e8"}
+    cluster.compose("up", "-d", "--scale", "collect=4", *ROLES)
+    collectors, (learner, server) = cluster.containers("collect"), cluster.containers("train", "replay")
+
+    def seeds() -> set[str]:
+        return {seed for one in collectors for seed in re.findall(r"seeded with (\d+)", logs(one))[-2:]}
+
+    wait("4 collectors have 4 ids and 8 seeds", lambda: len(cluster.alive("collect")) == 4 and len(seeds()) == 8)
+    names = set(cluster.alive("collect"))
+    cluster.trains("on the user's env")
+    roles = cluster.containers(*ROLES)
+    wait("all are healthy", lambda: {inspect(one)["State"]["Health"]["Status"] for one in roles} == {"healthy"})
+
+    network = f"{PROJECT}_default"
+    docker("kill", collectors[0])
+    docker("network", "disconnect", network, collectors[1])
+    wait("a killed and a cut-off collector are missed", lambda: len(cluster.alive("collect")) == 2)
+    cluster.trains("without them")
+    docker("start", collectors[0])
+    docker("network", "connect", network, collectors[1])
+    wait("both are back with their ids", lambda: set(cluster.alive("collect")) == names)
+
+    cluster.crash("replay", "--port=8009")
+    cluster.trains("after losing a shard")
+    for name, container in {"learner": learner, "server": server}.items():
+        docker("kill", container)
+        docker("start", container)
+        cluster.trains(f"after `docker kill` of the {name}")
+
+    cluster.compose("down")
+    stopped = cluster.summary("mine")
+    assert stopped["status"] == "interrupted"
+    assert any((cluster.runs / "mine/shards/1/replay/snapshots").iterdir())
+    target = stopped["env_steps"] + 2000
+    cluster.settings |= {"BINDINGS": f"Experiment.max_env_steps={target}", "COLLECTORS": "1"}
+    cluster.compose("up", "-d", *ROLES)
+    assert exit_codes(cluster.containers(*ROLES)) == {0}
+    steps = re.findall(r"main: ([\d,]+) steps, ", logs(*cluster.containers("train")))
+    assert int(steps[0].replace(",", "")) >= stopped["env_steps"], "It started afresh."
+    assert cluster.summary("mine")["env_steps"] >= target
+    print(f"  resumed from {stopped['env_steps']:,} steps: {cluster.summary('mine')}")
+
+
+SHORT = [default_preset_reaches_its_target, bad_config_does_not_loop, roles_may_share_a_pid]
+FULL = [*SHORT, own_env_on_two_shards_survives_faults, divergence_does_not_loop]
+
+
+def compose_tools() -> list[list[str]]:
+    plugin = subprocess.run(["docker", "compose", "version"], capture_output=True, check=False).returncode == 0
+    return [["docker-compose"]] * bool(shutil.which("docker-compose")) + [["docker", "compose"]] * plugin
+
+
+@contextlib.contextmanager
+def copy_of_checkout() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder).chmod(0o755)
+        checkout = Path(folder) / "distrl"
+        shutil.copytree(ROOT, checkout, ignore=shutil.ignore_patterns(".git", ".*env", ".uv", "runs", "*cache*"))
+        os.chown(checkout, USER, -1)
+        yield checkout
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--full", action="store_true", help="Add the long scenarios.")
+    parser.add_argument("scenarios", nargs="*", help=f"Only these, of: {', '.join(one.__name__ for one in FULL)}.")
+    options = parser.parse_args()
+    by_name = {scenario.__name__: scenario for scenario in FULL}
+    scenarios = [by_name[name] for name in options.scenarios] or (FULL if options.full else SHORT)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+    tools = compose_tools()
+    with copy_of_checkout() as checkout:
+        if default_preset_reaches_its_target not in scenarios:  # That one leaves it to `up`.
+            Cluster(tools[0], checkout).compose("build")
+        for scenario in scenarios:
+            # Where both generations of Compose are installed, they take turns.
+            cluster = Cluster(tools[FULL.index(scenario) % len(tools)], checkout)
+            print(f"{time.strftime('%H:%M:%S')} {scenario.__name__}, with {' '.join(cluster.tool)}", flush=True)
+            try:
+                scenario(cluster)
+            except Exception:
+                print(cluster.compose("logs", "--no-color", "--tail=25"))
+                raise
+            finally:
+                cluster.compose("down", "--timeout=0")
+                if others := docker("ps", "-aq", f"--filter=label={PROJECT}").split():
+                    docker("rm", "--force", *others)
+    print(f"docker: {len(scenarios)} passed, 0 failed")
+
+
+if __name__ == "__main__":
+    main()
