@@ -11,7 +11,7 @@ from distrl.core.algorithm import Clock, Update
 from distrl.core.errors import ConfigError
 from distrl.core.lazy import tf
 from distrl.core.nests import Nest
-from distrl.core.settings import Count, Positive, Schedule, scheduled
+from distrl.core.settings import Count, Positive, Schedule
 from distrl.core.specs import Spaces, Spec
 from distrl.core.types import Array, PolicyStep, Trajectory, Weights
 from distrl.networks.actions import pick
@@ -34,6 +34,8 @@ class DQN(OffPolicy):
         activation: What follows each hidden layer.
     """
 
+    _own_hyperparameters = ("epsilon",)
+
     learning_rate: Schedule = 5e-4
     batch_size: Count = 64
     updates_per_step: Positive = 0.25
@@ -52,9 +54,6 @@ class DQN(OffPolicy):
 
     def learner(self, policy: "DQNPolicy", seed: int) -> "DQNLearner":
         return DQNLearner(self, policy, seed)
-
-    def hyperparameters(self, env_steps: int, max_env_steps: int | None) -> dict[str, float]:
-        return scheduled(self, ("gamma", "learning_rate", "epsilon"), self.anneal, env_steps, max_env_steps)
 
 
 class DQNPolicy:
@@ -103,15 +102,17 @@ class DQNLearner(Composite):
         epsilon = hyper["epsilon"] if clock.train_steps else 1.0
         return self._online.weights.arrays() | {"epsilon": np.array(epsilon, np.float32)}
 
-    def update(self, items: Trajectory, clock: Clock, hyper: dict[str, float]) -> Update:
+    def update(
+        self, items: Trajectory, clock: Clock, hyper: dict[str, float], chances: np.ndarray | None = None
+    ) -> Update:
         rng = np.random.default_rng((self._seed, clock.train_steps))
-        rows, draws, count = self._transitions.cut(items, hyper["gamma"], rng)
+        rows, draws, count = self._transitions.cut(items, hyper, chances, rng)
         if not count:
             return Update(np.zeros(0), {})
         period = max(1, round(self._config.target_update_period * self._config.updates_per_step))
         copies = (clock.train_steps + 1 + np.arange(self._transitions.most_updates)) % period == 0
         terms = self._train(rows, (draws, copies.astype(np.float32)), count, hyper)
-        return Update(terms["loss/q"], {name: float(values.mean()) for name, values in terms.items()})
+        return self._transitions.outcome(items, draws, terms, "loss/q")
 
     def _step(self, rows: Nest, draw: Nest, hyper: Terms) -> Terms:
         ops, q_values = self._ops, self._policy.q_values
@@ -123,7 +124,8 @@ class DQNLearner(Composite):
             value = pick(ops, q_values(ops, weights, batch["observation"]), tf.reshape(batch["action"], [-1]))
             error = tf.abs(value - target)
             near = tf.minimum(error, 1.0)
-            return {"loss": 0.5 * near * near + error - near, "policy/value": value}  # The Huber loss.
+            huber = 0.5 * near * near + error - near
+            return {"loss": batch["weight"] * huber, "policy/value": value, **self._transitions.errors(error)}
 
         transitions, copy = draw
         target_weights = self._target.tensors()

@@ -2,17 +2,19 @@
 
 import dataclasses
 import math
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 
 from distrl.algorithms import returns
-from distrl.algorithms.training import gather
+from distrl.algorithms.training import averages, gather
 from distrl.core import nests
-from distrl.core.algorithm import Algorithm, ReplayPlan
+from distrl.core.algorithm import Algorithm, ReplayPlan, Update
 from distrl.core.nests import Nest
-from distrl.core.settings import Count, Fraction, Positive, Schedule, SettingError, Whole
+from distrl.core.settings import Count, Fraction, Positive, Schedule, SettingError, Whole, scheduled
 from distrl.core.types import Array, Trajectory, Weights, steps_of
+
+_LEAST_PRIORITY = 1e-4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +33,15 @@ class OffPolicy(Algorithm):
         sequence_length: Env steps in a stored window. 1 gives classic replay, at many times the cost.
         fused_updates: Updates in one call of TensorFlow. Their minibatches are shuffled from the same windows.
         slack_steps: Env steps that collectors may run ahead of the ratio. None allows one window per env.
+        prioritized: The share of each batch that is sampled by its TD error. True is all of it. A window has one
+            priority, so shorter windows make it sharper.
+        priority_exponent: How strongly priorities count: 0 is uniform, 1 is in proportion.
+        importance_exponent: How far importance weights undo that bias: 0 is not at all, 1 is fully.
+        recent: The share of each batch that is sampled from the newest steps. The rest is uniform.
+        recent_steps: How many env steps count as the newest.
     """
+
+    _own_hyperparameters: ClassVar[tuple[str, ...]] = ()
 
     gamma: Fraction = 0.99
     learning_rate: Schedule = 3e-4
@@ -44,6 +54,11 @@ class OffPolicy(Algorithm):
     sequence_length: Count = 32
     fused_updates: Count = 32
     slack_steps: Whole | None = None
+    prioritized: Fraction | bool = 0.0
+    priority_exponent: Fraction = 0.6
+    importance_exponent: Schedule = 0.5
+    recent: Fraction = 0.0
+    recent_steps: Count = 10_000
 
     def check(self) -> None:
         name = type(self).__name__
@@ -52,6 +67,10 @@ class OffPolicy(Algorithm):
                 f"is {self.capacity}, below {name}.warmup_steps, {self.warmup_steps}, so training would never start."
             )
             raise SettingError(self, "capacity", f"{problem} Raise the first or lower the second.")
+        if self.prioritized + self.recent > 1:
+            raise SettingError(self, "recent", f"and {name}.prioritized are shares of a batch, and exceed 1 together.")
+        if self.replay(1).pools[0].capacity < self.replay(1).min_size:
+            raise SettingError(self, "recent_steps", f"is below {name}.warmup_steps, so training would never start.")
         if self.n_step > self.sequence_length:
             problem = f"is {self.n_step}, but cannot exceed {name}.sequence_length, {self.sequence_length}."
             raise SettingError(self, "n_step", problem)
@@ -60,16 +79,32 @@ class OffPolicy(Algorithm):
         def items(steps: int) -> int:
             return max(1, math.ceil(steps / self.sequence_length))
 
+        batch = items(self.fused_updates * self.batch_size)
+        prioritized = round(self.prioritized * batch)
         # Windows go in and come out with the same share of boundary rows, so a ratio of windows is a ratio of steps.
         return ReplayPlan(
             observer="pack",
             length=self.sequence_length,
-            batch=items(self.fused_updates * self.batch_size),
+            batch=batch,
             capacity=items(self.capacity),
             samples_per_insert=self.updates_per_step * self.batch_size,
             min_size=items(self.warmup_steps),
             slack=num_envs if self.slack_steps is None else items(self.slack_steps),
+            prioritized=prioritized,
+            priority_exponent=self.priority_exponent,
+            recent=round((self.prioritized + self.recent) * batch) - prioritized,
+            recent_capacity=items(self.recent_steps),
         )
+
+    def hyperparameters(self, env_steps: int, max_env_steps: int | None) -> dict[str, float]:
+        names = ("gamma", "learning_rate", "importance_exponent", *self._own_hyperparameters)
+        return scheduled(self, names, self.anneal, env_steps, max_env_steps)
+
+
+def _importance(chances: np.ndarray | None, hyper: dict[str, float], size: int) -> np.ndarray:
+    """Importance weights (Schaul et al., 2016), scaled to a mean of 1 so that they leave the step size alone."""
+    weights = np.ones(size) if chances is None else chances ** -hyper["importance_exponent"]
+    return (weights / weights.mean()).astype(np.float32)
 
 
 class Transitions:
@@ -85,7 +120,9 @@ class Transitions:
         self.most_updates = math.ceil(plan.batch * plan.length / config.batch_size)
         self._owed = 0
 
-    def cut(self, items: Trajectory, gamma: float, rng: np.random.Generator) -> tuple[Nest, dict[str, Nest], int]:
+    def cut(
+        self, items: Trajectory, hyper: dict[str, float], chances: np.ndarray | None, rng: np.random.Generator
+    ) -> tuple[Nest, dict[str, Nest], int]:
         """Returns the rows, the draws and the number of updates, as `Fused` takes them."""
         valid, size = steps_of(items), self._config.batch_size
         steps = np.flatnonzero(valid)
@@ -94,7 +131,7 @@ class Transitions:
         if not count:
             return (), {}, 0
         rewards, discounts = steps_of(items, items.reward), steps_of(items, items.discount)
-        target = returns.n_step(rewards, discounts, valid, gamma, self._config.n_step)
+        target = returns.n_step(rewards, discounts, valid, hyper["gamma"], self._config.n_step)
         chosen = np.resize(rng.permutation(steps), (self.most_updates, size))
         item = chosen // valid.shape[1]
         draws = {
@@ -102,8 +139,24 @@ class Transitions:
             "next_row": (target.row.take(chosen) + item * items.step_type.shape[1]).astype(np.int32),
             "reward": target.reward.take(chosen),
             "discount": target.discount.take(chosen),
+            "weight": _importance(chances, hyper, len(valid))[item],
         }
         return nests.merge_axes((items.observation, items.action)), draws, count
+
+    def outcome(self, items: Trajectory, draws: dict[str, Nest], terms: dict[str, np.ndarray], loss: str) -> Update:
+        """An item's priority mixes its largest TD error with its mean one, as in R2D2 (Kapturowski et al., 2019)."""
+        if "each/error" not in terms:
+            return Update(terms[loss], averages(terms))
+        errors, (size, rows) = terms["each/error"].ravel(), items.step_type.shape
+        item = draws["row"].ravel()[: len(errors)] // rows
+        largest, counts = np.zeros(size), np.bincount(item, minlength=size)
+        np.maximum.at(largest, item, errors)
+        mean = np.bincount(item, errors, size) / np.where(counts, counts, np.nan)
+        return Update(terms[loss], averages(terms), 0.9 * largest + 0.1 * mean + _LEAST_PRIORITY)
+
+    def errors(self, error: Array) -> dict[str, Array]:
+        """The term that carries TD errors out of the fused loop, if priorities need them."""
+        return {"each/error": error} if self._config.prioritized else {}
 
     @staticmethod
     def minibatch(rows: Nest, draw: dict[str, Array]) -> dict[str, Nest]:

@@ -12,7 +12,17 @@ from typing import Literal
 import numpy as np
 
 from distrl.algorithms import returns
-from distrl.algorithms.training import Compiled, Composite, Fused, Terms, Trainable, gather, suits_xla, with_prefix
+from distrl.algorithms.training import (
+    Compiled,
+    Composite,
+    Fused,
+    Terms,
+    Trainable,
+    averages,
+    gather,
+    suits_xla,
+    with_prefix,
+)
 from distrl.core import nests
 from distrl.core.algorithm import Algorithm, Clock, Overflow, ReplayPlan, Update
 from distrl.core.lazy import tf
@@ -151,7 +161,9 @@ class PPOLearner(Composite):
     def weights(self, clock: Clock, hyper: dict[str, float]) -> Weights:
         return self._actor.weights.arrays() | self._critic.weights.arrays() | self._returns.weights()
 
-    def update(self, items: Trajectory, clock: Clock, hyper: dict[str, float]) -> Update:
+    def update(
+        self, items: Trajectory, clock: Clock, hyper: dict[str, float], chances: np.ndarray | None = None
+    ) -> Update:
         usable, metrics = self._usable_steps(items, clock)
         if not usable.any():
             return Update(np.zeros(0), metrics)
@@ -159,7 +171,7 @@ class PPOLearner(Composite):
         order, mask = self._deal(np.flatnonzero(usable), np.random.default_rng((self._seed, clock.train_steps)))
         terms = self._train(rows, (order, mask), int(mask.any(1).sum()), hyper)
         losses = terms["loss/policy"] + terms["loss/value"]
-        return Update(losses, metrics | {name: float(values.mean()) for name, values in terms.items()})
+        return Update(losses, metrics | averages(terms))
 
     def _usable_steps(self, items: Trajectory, clock: Clock) -> tuple[np.ndarray, dict[str, float]]:
         valid = steps_of(items)

@@ -11,7 +11,7 @@ from distrl.core.algorithm import Clock, Update
 from distrl.core.errors import ConfigError
 from distrl.core.lazy import tf
 from distrl.core.nests import Nest
-from distrl.core.settings import Count, Fraction, Positive, scheduled
+from distrl.core.settings import Count, Fraction, Positive
 from distrl.core.specs import Spaces, Spec
 from distrl.core.types import Array, PolicyStep, Trajectory, Weights
 from distrl.networks.actions import normal_log_prob
@@ -34,6 +34,8 @@ class SAC(OffPolicy):
         activation: What follows each hidden layer.
     """
 
+    _own_hyperparameters = ("tau",)
+
     fused_updates: Count = 16
     tau: Fraction = 0.005
     initial_temperature: Positive = 1.0
@@ -53,9 +55,6 @@ class SAC(OffPolicy):
 
     def learner(self, policy: "SACPolicy", seed: int) -> "SACLearner":
         return SACLearner(self, policy, seed)
-
-    def hyperparameters(self, env_steps: int, max_env_steps: int | None) -> dict[str, float]:
-        return scheduled(self, ("gamma", "learning_rate", "tau"), self.anneal, env_steps, max_env_steps)
 
 
 class SACPolicy:
@@ -124,15 +123,17 @@ class SACLearner(Composite):
         warming_up = {"warming_up": np.array(clock.train_steps == 0, np.float32)}
         return with_prefix(self._actor.weights.arrays(), "actor/") | self._critics.weights.arrays() | warming_up
 
-    def update(self, items: Trajectory, clock: Clock, hyper: dict[str, float]) -> Update:
+    def update(
+        self, items: Trajectory, clock: Clock, hyper: dict[str, float], chances: np.ndarray | None = None
+    ) -> Update:
         rng = np.random.default_rng((self._seed, clock.train_steps))
-        rows, draws, count = self._transitions.cut(items, hyper["gamma"], rng)
+        rows, draws, count = self._transitions.cut(items, hyper, chances, rng)
         if not count:
             return Update(np.zeros(0), {})
         shape = (2, *draws["row"].shape, self._policy.spaces.action.size)
         draws["noise"], draws["next_noise"] = rng.standard_normal(shape, np.float32)
         terms = self._train(rows, draws, count, hyper)
-        return Update(terms["loss/critic"], {name: float(values.mean()) for name, values in terms.items()})
+        return self._transitions.outcome(items, draws, terms, "loss/critic")
 
     def _step(self, rows: Nest, draw: Nest, hyper: Terms) -> Terms:
         ops, policy = self._ops, self._policy
@@ -153,7 +154,8 @@ class SACLearner(Composite):
             )
             target = batch["reward"] + batch["discount"] * soft
             a, b = policy.q_values(ops, weights, batch["observation"], batch["action"])
-            return {"loss": 0.5 * (tf.square(a - target) + tf.square(b - target)), "policy/value": a}
+            squared = 0.5 * (tf.square(a - target) + tf.square(b - target))
+            return {"loss": batch["weight"] * squared, "policy/value": a, **self._transitions.errors(tf.sqrt(squared))}
 
         def actor_loss(weights: Weights, batch: Nest) -> Terms:
             action, log_prob = policy.sample(ops, weights, batch["observation"], batch["noise"])

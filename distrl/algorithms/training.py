@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from distrl.algorithms.devices import visible_devices
 from distrl.core import nests
 from distrl.core.lazy import tf
 from distrl.core.nests import Nest
@@ -19,11 +20,9 @@ _XLA_LIMIT = 4_000_000  # Weights times rows in a minibatch.
 Terms = dict[str, Array]
 
 
-def masked_mean(values: Array, mask: Array | None) -> Array:
-    """The mean of the rows that `mask` selects, and 0 if it selects none."""
-    if mask is None:
-        return tf.reduce_mean(values)
-    return tf.reduce_sum(tf.where(mask, values, 0.0)) / tf.maximum(tf.reduce_sum(tf.cast(mask, tf.float32)), 1.0)
+def masked_sum(values: Array, mask: Array) -> Array:
+    """Selects, and does not multiply, so that a masked row may hold anything."""
+    return tf.reduce_sum(tf.where(tf.reshape(mask, [-1]), values, 0.0))
 
 
 def gather(nest: Nest, index: Array) -> Nest:
@@ -32,6 +31,11 @@ def gather(nest: Nest, index: Array) -> Nest:
 
 def with_prefix(weights: Weights, prefix: str) -> Weights:
     return {name: array for name, array in weights.items() if name.startswith(prefix)}
+
+
+def averages(terms: dict[str, np.ndarray]) -> dict[str, float]:
+    """The metrics of a call of `Fused`."""
+    return {name: float(values.mean()) for name, values in terms.items() if not name.startswith("each/")}
 
 
 class Stateful(Protocol):
@@ -61,6 +65,7 @@ class Vector:
         self._shapes = {name: np.shape(array) for name, array in weights.items()}
         self._sizes = [math.prod(shape) for shape in self._shapes.values()]
         self.size = sum(self._sizes)
+        visible_devices()  # GPUs can only be set up before the first variable is made.
         self.variable = tf.Variable(self._join(weights.values()))
 
     def tensors(self) -> Weights:
@@ -106,18 +111,28 @@ class Trainable(Composite):
     ) -> Terms:
         """Takes one step down the mean of `loss(weights, batch)["loss"]`, and returns the mean of every term.
 
-        Terms have one value per row of the batch. Rows outside `mask` must be finite, and must not all be outside it.
+        Terms have one value per entry of `mask`, which defaults to one per row of the batch. Those whose names start
+        with `each/` are returned whole. Masked entries must be finite, and at least one must not be masked.
         """
         weights = self.weights.tensors()
-        with tf.GradientTape(watch_accessed_variables=False) as tape:
-            tape.watch(weights)
-            means = {name: masked_mean(term, mask) for name, term in loss(weights, batch).items()}
-        gradients = tape.gradient(means["loss"], list(weights.values()), unconnected_gradients="zero")
-        gradient = tf.concat([tf.reshape(part, [-1]) for part in gradients], 0)
+        mask = tf.ones(nests.leaves(batch)[0].shape[0], tf.bool) if mask is None else mask
+        # Over the whole batch, so that a device's share counts by its unmasked rows.
+        count = tf.maximum(tf.reduce_sum(tf.cast(mask, tf.float32)), 1.0)
+
+        def differentiate(share: Nest) -> tuple[Nest, Terms]:
+            with tf.GradientTape(watch_accessed_variables=False) as tape:
+                tape.watch(weights)
+                terms = loss(weights, share[0])
+                each = with_prefix(terms, "each/")
+                means = {name: masked_sum(term, share[1]) / count for name, term in terms.items() if name not in each}
+            gradients = tape.gradient(means["loss"], list(weights.values()), unconnected_gradients="zero")
+            return (means, tf.concat([tf.reshape(part, [-1]) for part in gradients], 0)), each
+
+        (means, gradient), each = visible_devices().split(differentiate, (batch, mask))
         if max_norm is not None:
             gradient *= max_norm / tf.maximum(tf.norm(gradient), max_norm)
         self._adam(gradient, learning_rate)
-        return means
+        return means | each
 
     def _adam(self, gradient: Array, learning_rate: Array) -> None:
         betas = (0.9, 0.999)
@@ -139,7 +154,8 @@ class Trainable(Composite):
 
 
 def suits_xla(weights: int, rows: int) -> bool:
-    return weights * rows <= _XLA_LIMIT
+    devices = visible_devices()
+    return devices.count == 1 and (devices.has_gpu or weights * rows <= _XLA_LIMIT)
 
 
 @functools.cache
@@ -181,21 +197,23 @@ class Fused:
         self._step = step
         self._loop = Compiled(self._repeat, xla)
         self._hyper_names: list[str] = []
-        self._term_names: list[str] = []
+        self._term_shapes: dict[str, tuple[int, ...]] = {}
 
     def __call__(self, rows: Nest, draws: Nest, count: int, hyper: dict[str, float]) -> dict[str, np.ndarray]:
         """Trains on the first `count` of `draws [K, ...]`, and returns `count` values of each term."""
         self._hyper_names = list(hyper)
         results = self._loop(rows, draws, np.int32(count), np.array(list(hyper.values()), np.float32))
-        return dict(zip(self._term_names, results[:count].T, strict=True))
+        ends = np.cumsum([math.prod(shape) for shape in self._term_shapes.values()])
+        columns = zip(self._term_shapes.items(), np.split(results[:count], ends[:-1], axis=1), strict=True)
+        return {name: column.reshape(count, *shape) for (name, shape), column in columns}
 
     def _repeat(self, rows: Nest, draws: Nest, count: Array, values: Array) -> Array:
         hyper = dict(zip(self._hyper_names, tf.unstack(values), strict=True))
 
         def body(index: Array, results: Any) -> tuple[Array, Any]:
             terms = self._step(rows, gather(draws, index), hyper)
-            self._term_names = list(terms)
-            return index + 1, results.write(index, tf.stack(list(terms.values())))
+            self._term_shapes = {name: tuple(term.shape) for name, term in terms.items()}
+            return index + 1, results.write(index, tf.concat([tf.reshape(term, [-1]) for term in terms.values()], 0))
 
         start = (0, tf.TensorArray(tf.float32, nests.leaves(draws)[0].shape[0]))
         return tf.while_loop(lambda index, _: index < count, body, start, parallel_iterations=1)[1].stack()

@@ -48,7 +48,12 @@ def root_flag(values: flags.FlagValues) -> None:
 
 
 def server_flag(values: flags.FlagValues) -> None:
-    flags.DEFINE_string("server", None, "HOST:PORT of distrl-replay. Required.", values)
+    flags.DEFINE_string(
+        "server",
+        None,
+        "HOST:PORT of distrl-replay, or a comma-separated list of shards, the same for every role. Required.",
+        values,
+    )
 
 
 def parse(
@@ -99,9 +104,15 @@ def root_dir(given: str | os.PathLike[str] | None, gin_files: Sequence[Any]) -> 
     return Path("runs") / (Path(gin_files[-1]).stem if gin_files else "run")
 
 
-def server(values: Any) -> str:
-    match = re.fullmatch(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):(\d{1,5})", values.server or "")
-    if not match or not 0 < int(match[2]) < 65536:
-        given = f"is {values.server!r}" if values.server else "is missing"
-        raise ConfigError(f"--server {given}. Give the HOST:PORT of distrl-replay, such as --server=localhost:8008.")
-    return str(values.server)
+def servers(values: Any) -> list[str]:
+    addresses = [address.strip() for address in (values.server or "").split(",")]
+    for address in addresses:
+        match = re.fullmatch(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):(\d{1,5})", address)
+        if not match or not 0 < int(match[2]) < 65536:
+            given = f"is {values.server!r}" if values.server else "is missing"
+            raise ConfigError(
+                f"--server {given}. Give the HOST:PORT of distrl-replay, such as --server=localhost:8008."
+            )
+        if addresses.count(address) > 1:
+            raise ConfigError(f"--server names {address} twice. Name each shard once.")
+    return addresses

@@ -43,10 +43,10 @@ def replay() -> NoReturn:
 
 def train() -> NoReturn:
     def run(values: Any, stop: Stop) -> None:
-        address, plan = flags.server(values), _plan(values, "train")
+        addresses, plan = flags.servers(values), _plan(values, "train")
         from distrl.roles.train import train
 
-        train(plan, address, flags.root_dir(values.root_dir, values.gin_file), stop)
+        train(plan, addresses, flags.root_dir(values.root_dir, values.gin_file), stop)
 
     _main("train", "Trains on what collectors write, and publishes weights.", [flags.server_flag], run)
 
@@ -60,22 +60,22 @@ def collect() -> NoReturn:
     def run(values: Any, stop: Stop) -> None:
         task = _task(values.task)
         environment.prepare(f"collect-{task}")
-        address, plan = flags.server(values), _plan(values, "collect")
+        addresses, plan = flags.servers(values), _plan(values, "collect")
         from distrl.roles.collect import collect
 
         _exit_if_stuck(stop)
-        collect(plan, address, task, stop)
+        collect(plan, addresses, task, stop)
 
     _main("collect", "Steps envs with the newest weights, and writes what happens.", [flags.server_flag, define], run)
 
 
 def evaluate() -> NoReturn:
     def run(values: Any, stop: Stop) -> None:
-        address, plan = flags.server(values), _plan(values, "eval")
+        addresses, plan = flags.servers(values), _plan(values, "eval")
         from distrl.roles.evaluate import evaluate
 
         _exit_if_stuck(stop)
-        evaluate(plan, address, flags.root_dir(values.root_dir, values.gin_file), stop)
+        evaluate(plan, addresses[0], flags.root_dir(values.root_dir, values.gin_file), stop)
 
     _main("eval", "Plays the newest weights greedily, and logs their return.", [flags.server_flag], run)
 

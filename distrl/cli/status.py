@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from rich.console import Console, Group, RenderableType
@@ -19,8 +20,7 @@ HEALTHY, NO_SERVER, UNHEALTHY = 0, 1, 4
 _WATCH_SECONDS = 1.0
 
 
-def report(connection: Connection) -> Status:
-    """The server's status, with the conclusions that follow from it."""
+def _read(connection: Connection) -> Status:
     try:
         status = read_status(connection)
     except Unreachable as error:
@@ -31,9 +31,22 @@ def report(connection: Connection) -> Status:
         raise RunError(f"The Reverb server at {connection.address} is not distrl's.") from None
     if status is None:
         raise RunError(f"The replay server at {connection.address} is still starting.")
-    problems = explain.problems(status)
-    verdict = {"healthy": not problems, "problems": problems, "bottleneck": explain.bottleneck(status)}
-    return {"server": connection.address, **verdict, "policy_lag": explain.policy_lags(status), **status}
+    return status
+
+
+def report(shards: Sequence[Connection]) -> Status:
+    """The first server's status, the other shards' tables, and the conclusions that follow."""
+    status = _read(shards[0])
+    problems, bottleneck = explain.problems(status), explain.bottleneck(status)
+    for shard in shards[1:]:
+        try:
+            status["tables"] |= {f"{name} at {shard.address}": table for name, table in _read(shard)["tables"].items()}
+        except RunError:
+            if not status["outcome"]:
+                problems.append(f"the shard at {shard.address} does not answer")
+                bottleneck = f"Not healthy: {'; '.join(problems[:3])}; start, resume or restart what is missing."
+    verdict = {"healthy": not problems, "problems": problems, "bottleneck": bottleneck}
+    return {"server": shards[0].address, **verdict, "policy_lag": explain.policy_lags(status), **status}
 
 
 def _grid(*headings: str) -> Table:
@@ -74,14 +87,15 @@ def _exit_code(status: Status, probe: str) -> int:
     return HEALTHY if own else UNHEALTHY
 
 
-def show(address: str, as_json: bool, watch: bool, probe: str) -> int:
-    connection, console = Connection(address), Console()
+def show(addresses: Sequence[str], as_json: bool, watch: bool, probe: str) -> int:
+    # A probe of one process has no need to wait for the other shards.
+    shards, console = [Connection(address) for address in addresses[: None if probe == "run" else 1]], Console()
 
     def look() -> tuple[Any, int]:
         try:
-            status = report(connection)
+            status = report(shards)
         except RunError as error:
-            failure = {"server": address, "healthy": False, "problems": [str(error)]}
+            failure = {"server": addresses[0], "healthy": False, "problems": [str(error)]}
             return json.dumps(failure) if as_json else Text(str(error)), NO_SERVER
         return json.dumps(status) if as_json else render(status), _exit_code(status, probe)
 

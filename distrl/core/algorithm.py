@@ -14,6 +14,14 @@ from distrl.core.types import Array, PolicyStep, Trajectory, Weights
 Overflow = Literal["error", "split", "drop"]
 
 
+class Pool(NamedTuple):
+    """One table that batches draw from."""
+
+    kind: Literal["queue", "uniform", "prioritized", "recent"]
+    batch: int
+    capacity: int
+
+
 @dataclasses.dataclass(frozen=True)
 class ReplayPlan:
     """How steps become items, and how items reach the learner. Sizes count items."""
@@ -27,6 +35,20 @@ class ReplayPlan:
     slack: int = 2  # How far inserts may run ahead of `samples_per_insert`.
     stride: int | None = None
     on_overflow: Overflow = "error"
+    prioritized: int = 0  # Of a batch. What is neither prioritized nor recent is uniform.
+    priority_exponent: float = 1.0
+    recent: int = 0
+    recent_capacity: int = 1
+
+    @property
+    def pools(self) -> list[Pool]:
+        """Every item goes into each. The first one has the rate limiter."""
+        pools = [
+            Pool("queue" if self.is_queue else "uniform", self.batch - self.prioritized - self.recent, self.capacity),
+            Pool("prioritized", self.prioritized, self.capacity),
+            Pool("recent", self.recent, self.recent_capacity),
+        ]
+        return [pool for pool in pools if pool.batch]
 
     @property
     def is_queue(self) -> bool:
@@ -46,6 +68,7 @@ class Clock:
 class Update(NamedTuple):
     losses: np.ndarray  # One for each optimizer update. Empty if the batch had nothing to learn from.
     metrics: dict[str, float]
+    priorities: np.ndarray | None = None  # One for each item, or NaN where it was not trained on.
 
 
 class Policy(Protocol):
@@ -67,8 +90,13 @@ class Policy(Protocol):
 
 
 class Learner(Protocol):
-    def update(self, items: Trajectory, clock: Clock, hyper: dict[str, float]) -> Update:
-        """Trains on `[batch, length + 1]` rows."""
+    def update(
+        self, items: Trajectory, clock: Clock, hyper: dict[str, float], chances: np.ndarray | None = None
+    ) -> Update:
+        """Trains on `[batch, length + 1]` rows.
+
+        With prioritized replay, `chances` says how much likelier each item was than under uniform sampling.
+        """
 
     def weights(self, clock: Clock, hyper: dict[str, float]) -> Weights:
         """The policy's weights as they stand."""

@@ -60,6 +60,7 @@ class ServerInfo(NamedTuple):
 class Sample(NamedTuple):
     key: int
     data: Any  # A buffer.
+    chance: float  # Relative to uniform sampling.
 
 
 class Connection:
@@ -67,6 +68,7 @@ class Connection:
 
     def __init__(self, address: str) -> None:
         self.address = address
+        self.answers = True  # As far as whoever watches this server knows.
         self._channel = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
 
     def info(self, timeout: float = 2.0) -> ServerInfo:
@@ -98,7 +100,11 @@ class Connection:
             method = self._channel.unary_stream(SERVICE + "SampleStream", None, MESSAGES["SampleResponse"].FromString)
             try:
                 for reply in method(request.SerializeToString(), timeout=timeout):
-                    yield [Sample(entry.info.item.key, decode_bytes(entry)) for entry in reply.entries if entry.last]
+                    yield [
+                        Sample((info := entry.info).item.key, decode_bytes(entry), info.probability * info.table_size)
+                        for entry in reply.entries
+                        if entry.last
+                    ]
             except grpc.RpcError as error:
                 if "Rate Limiter" not in (error.details() or ""):
                     raise
@@ -112,6 +118,10 @@ class Connection:
         """Opens a call that sends `requests` and yields the server's confirmations."""
         method = self._channel.stream_stream(SERVICE + "InsertStream", None, MESSAGES["InsertResponse"].FromString)
         return method(requests)
+
+    def prioritize(self, table: str, priorities: dict[int, float]) -> None:
+        updates = [{"key": key, "priority": priority} for key, priority in priorities.items()]
+        self._call("MutatePriorities", MESSAGES["PriorityRequest"](table=table, updates=updates), "Empty", timeout=10.0)
 
     def checkpoint(self) -> str:
         """Makes the server write its tables to its own disk, and returns the folder."""

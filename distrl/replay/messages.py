@@ -86,6 +86,7 @@ class Publication(NamedTuple):
     final: bool = False  # Training has ended with these weights.
     resumed_at: int = 0  # The env step that this generation started from.
     servers: int = 0  # How many servers the learner has published to, which tells a collector's starts apart.
+    priority: float = 1.0  # For new items: the highest that the learner has given lately.
 
     def encode(self) -> bytes:
         arrays = {name: [array.dtype.str, array.shape] for name, array in self.weights.items()}
@@ -114,5 +115,7 @@ class Publication(NamedTuple):
         counts = (*vars(self.clock).values(), self.resumed_at, self.servers)
         if not (isinstance(self.final, bool) and all(isinstance(n, int) and 0 <= n < 2**63 for n in counts)):
             raise ValueError("impossible counters")
+        if not 0 < self.priority < math.inf:
+            raise ValueError("impossible priority")
         if not all(array.dtype.kind in "biuf" and np.isfinite(array).all() for array in self.weights.values()):
             raise ValueError("impossible weights")

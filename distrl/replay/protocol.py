@@ -34,6 +34,8 @@ _MESSAGES = {
     "SampleInfo": ["SampledItem item 1", "double probability 2", "int64 table_size 3"],
     "Entry": ["SampleInfo info 1", "Chunk[] chunks 2", "bool last 3"],
     "SampleResponse": ["Entry[] entries 1"],
+    "Priority": ["uint64 key 1", "double priority 2"],
+    "PriorityRequest": ["string table 1", "Priority[] updates 2"],
     "Calls": ["int64 completed 2"],
     "Limiter": ["double samples_per_insert 1", "int64 min_size 4", "Calls inserts 5", "Calls samples 6"],
     "TableInfo": ["int64 max_size 3", "Limiter limiter 5", "int64 size 7", "string name 8"],
@@ -70,15 +72,25 @@ def _build_classes() -> dict[str, Any]:
 MESSAGES = _build_classes()
 
 
-def encode_items(table: str, first_key: int, columns: Sequence[np.ndarray]) -> list[bytes]:
+KEY_BITS = 62  # The bits above these number the tables that share an item.
+
+
+def key_in_table(key: int, table_index: int) -> int:
+    """The key that an item has in another of its tables."""
+    return key % (1 << KEY_BITS) + (table_index << KEY_BITS)
+
+
+def encode_items(
+    table: str, first_key: int, columns: Sequence[np.ndarray], priority: float = 1.0, other_tables: Sequence[str] = ()
+) -> list[bytes]:
     """Turns `columns`, each `[items, ...]`, into one serialised `InsertRequest` per item, with consecutive keys.
 
     Serialised requests merge when they are joined. An item is one step of one chunk, which is the cheapest layout for
-    the server, and Reverb's own clients read it as they read any other.
+    the server, and Reverb's own clients read it as they read any other. `other_tables` share the chunk.
     """
     request = MESSAGES["InsertRequest"]()
     chunk = request.chunks.add(num_tensors=len(columns))
-    item = request.items.add(table=table, priority=1.0)
+    item = request.items.add(table=table, priority=priority)
     tensors, slices = [], []
     for index, column in enumerate(columns):
         if column.dtype.name not in _DTYPES:
@@ -93,6 +105,9 @@ def encode_items(table: str, first_key: int, columns: Sequence[np.ndarray]) -> l
         for column, tensor, chunk_slice in zip(columns, tensors, slices, strict=True):
             tensor.content = bytes(cramjam.snappy.compress_raw(column[row].tobytes()))
             chunk_slice.chunk = key
+        del request.items[1:]
+        for index, other in enumerate(other_tables, 1):
+            request.items.add(key=key_in_table(key, index), table=other, priority=priority, trajectory=item.trajectory)
         encoded.append(request.SerializeToString())
     return encoded
 

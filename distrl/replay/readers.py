@@ -1,11 +1,16 @@
 """Threads that sample tables, so that a role's main loop never blocks on the network."""
 
 import collections
+import functools
+import itertools
 import logging
+import math
 import queue
 import threading
-from collections.abc import Callable, Iterable
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
 
 from distrl.core.algorithm import ReplayPlan
 from distrl.core.types import Trajectory
@@ -40,27 +45,34 @@ class _SeenKeys:
         return new
 
 
-class _Sampler:
-    _wait = _WAIT_SECONDS
-
-    def __init__(self, connection: Connection, table: str) -> None:
+class _Reader:
+    def __init__(self, table: str) -> None:
         self.table = table
         self.malformed = 0
         self._seen = _SeenKeys()
         self._closed = threading.Event()
-        threading.Thread(target=self._run, args=(connection,), name=f"read {table}", daemon=True).start()
 
     def close(self) -> None:
         self._closed.set()
 
-    def _run(self, connection: Connection) -> None:
-        while not self._closed.is_set():
-            try:
-                if count := self._wanted():
-                    for samples in connection.sample(self.table, count, self._wait):
-                        self._receive(samples)
-            except (Unreachable, NoSuchTable):  # The role's heartbeat explains both.
-                self._closed.wait(_RETRY_SECONDS)
+    def _start(
+        self,
+        connection: Connection,
+        table: str,
+        wait: float,
+        wanted: Callable[[], int],
+        receive: Callable[[list[Sample]], None],
+    ) -> None:
+        def run() -> None:
+            while not self._closed.is_set():
+                try:
+                    if count := wanted():
+                        for samples in connection.sample(table, count, wait):
+                            receive(samples)
+                except (Unreachable, NoSuchTable):  # The role's heartbeat explains both.
+                    self._closed.wait(_RETRY_SECONDS)
+
+        threading.Thread(target=run, name=f"read {table}", daemon=True).start()
 
     def _skipped(self, count: int, reason: str) -> None:
         before, self.malformed = self.malformed, self.malformed + count
@@ -68,20 +80,15 @@ class _Sampler:
         if self.malformed.bit_length() > before.bit_length():
             log.warning(f"skipped a malformed item in {self.table} ({self.malformed} so far): {reason}.")
 
-    def _wanted(self) -> int:
-        raise NotImplementedError
 
-    def _receive(self, samples: list[Sample]) -> None:
-        raise NotImplementedError
-
-
-class Mailbox(_Sampler, Generic[Message]):
+class Mailbox(_Reader, Generic[Message]):
     """Receives every message in a table, once. `decode` raises ValueError for a malformed one."""
 
     def __init__(self, connection: Connection, table: str, decode: Callable[[Any], Message]) -> None:
+        super().__init__(table)
         self._decode = decode
         self._messages: queue.SimpleQueue[Message] = queue.SimpleQueue()
-        super().__init__(connection, table)
+        self._start(connection, table, _WAIT_SECONDS, lambda: 1_000_000, self._receive)
 
     def take(self, timeout: float = 0.0) -> list[Message]:
         """All that has arrived, after waiting up to `timeout` s for the first."""
@@ -91,9 +98,6 @@ class Mailbox(_Sampler, Generic[Message]):
             return []
         return [first, *(self._messages.get() for _ in range(self._messages.qsize()))]
 
-    def _wanted(self) -> int:
-        return 1_000_000
-
     def _receive(self, samples: list[Sample]) -> None:
         for sample in self._seen.only_new(samples):
             try:
@@ -102,53 +106,82 @@ class Mailbox(_Sampler, Generic[Message]):
                 self._skipped(1, str(error))
 
 
-class BatchReader(_Sampler):
-    """Samples exactly the batches that the learner asks for, and sets `arrived` when one is complete.
+class Batch(NamedTuple):
+    """Items in the order of the plan's pools, and for each where it came from."""
+
+    items: Trajectory
+    shards: np.ndarray
+    keys: Sequence[int]
+    chances: np.ndarray
+
+
+class BatchReader(_Reader):
+    """Samples the batches that the learner asks for from every shard, and sets `arrived` when one is complete.
 
     A replay table is sampled one batch ahead. A queue is not, since taking a batch early lets collectors start the next
-    one with weights that are about to be replaced.
+    one with weights that are about to be replaced. `names` has a table for each of the plan's pools.
     """
 
-    _wait = _BATCH_WAIT_SECONDS
-
     def __init__(
-        self, connection: Connection, table: str, plan: ReplayPlan, layout: Layout, arrived: threading.Event
+        self,
+        shards: Sequence[Connection],
+        names: Sequence[str],
+        plan: ReplayPlan,
+        layout: Layout,
+        arrived: threading.Event,
     ) -> None:
-        self._plan, self._layout, self._arrived = plan, layout, arrived
-        self._buffers: list[Any] = []
-        self._batch: Trajectory | None = None
+        super().__init__(names[0])
+        self._plan, self._layout, self._arrived, self._shards = plan, layout, arrived, shards
+        self._quotas = [pool.batch for pool in plan.pools]
+        self._held: list[list[tuple[int, Sample]]] = [[] for _ in names]
+        self._batch: Batch | None = None
         self._asked = False
         self._changed = threading.Condition()
-        super().__init__(connection, table)
+        for (shard, connection), (pool, table) in itertools.product(enumerate(shards), enumerate(names)):
+            wanted, receive = functools.partial(self._wanted, pool), functools.partial(self._receive, shard, pool)
+            self._start(connection, table, _BATCH_WAIT_SECONDS, wanted, receive)
 
     @property
     def held(self) -> int:
-        """Items sampled so far towards the next batch."""
-        return len(self._buffers)
+        """Items of the first pool sampled so far towards the next batch."""
+        return len(self._held[0])
 
-    def poll(self) -> Trajectory | None:
+    def poll(self) -> Batch | None:
         with self._changed:
             batch, self._batch = self._batch, None
             self._asked = batch is None or not self._plan.is_queue
+            self._assemble()
             self._changed.notify_all()
         return batch
 
-    def _wanted(self) -> int:
-        with self._changed:
-            if not self._changed.wait_for(lambda: self._asked, _WAIT_SECONDS):
-                return 0
-            return self._plan.batch - len(self._buffers)
+    def _wanted(self, pool: int) -> int:
+        """Each shard is asked for its share of what is missing, so one that has nothing holds up nothing."""
 
-    def _receive(self, samples: list[Sample]) -> None:
-        if self._plan.is_queue:
-            samples = self._seen.only_new(samples)
+        def missing() -> int:
+            return max(0, self._quotas[pool] - len(self._held[pool])) if self._asked else 0
+
+        with self._changed:
+            shares = max(1, sum(shard.answers for shard in self._shards))
+            return math.ceil(self._changed.wait_for(missing, _WAIT_SECONDS) / shares)
+
+    def _receive(self, shard: int, pool: int, samples: list[Sample]) -> None:
         size = self._layout.item_bytes
-        buffers = [sample.data for sample in samples if len(sample.data) == size]
-        self._skipped(len(samples) - len(buffers), f"it is not one column of {size} bytes")
-        self._buffers += buffers
-        if len(self._buffers) == self._plan.batch:
-            batch, bad = self._layout.unpack(self._buffers)
-            self._skipped(bad, "it holds NaN, infinity or an unknown step type")
-            with self._changed:
-                self._buffers, self._batch, self._asked = [], batch, False
-            self._arrived.set()
+        with self._changed:
+            if self._plan.is_queue:
+                samples = self._seen.only_new(samples)
+            sound = [(shard, sample) for sample in samples if len(sample.data) == size]
+            self._skipped(len(samples) - len(sound), f"it is not one column of {size} bytes")
+            self._held[pool] += sound
+            self._assemble()
+
+    def _assemble(self) -> None:
+        pools = list(zip(self._held, self._quotas, strict=True))
+        if not self._asked or any(len(held) < quota for held, quota in pools):
+            return
+        shards, samples = zip(*(entry for held, quota in pools for entry in held[:quota]), strict=True)
+        keys, buffers, chances = zip(*samples, strict=True)
+        items, bad = self._layout.unpack(buffers)
+        self._skipped(bad, "it holds NaN, infinity or an unknown step type")
+        self._held = [held[quota:] for held, quota in pools]
+        self._batch, self._asked = Batch(items, np.array(shards), keys, np.array(chances)), False
+        self._arrived.set()

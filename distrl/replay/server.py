@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from distrl.core.algorithm import ReplayPlan
+from distrl.core.algorithm import Pool, ReplayPlan
 from distrl.core.errors import ConfigError, RunError
 from distrl.core.lazy import tf
 from distrl.core.process import native_output_hidden
@@ -27,7 +27,7 @@ def limiter_arguments(plan: ReplayPlan) -> dict[str, Any]:
     """Reverb keeps `inserts * samples_per_insert - samples` between `min_diff` and `max_diff`."""
     if plan.samples_per_insert is None:
         return {"samples_per_insert": 1.0, "min_size_to_sample": 1, "min_diff": 0.0, "max_diff": float(plan.capacity)}
-    ratio = plan.samples_per_insert
+    ratio = plan.samples_per_insert * plan.pools[0].batch / plan.batch
     # The warm-up earns no samples. With room for one insert and one sample, one of the two can always go ahead.
     least, room = ratio * plan.min_size, max(ratio * plan.slack, ratio + 2)
     return {
@@ -45,20 +45,29 @@ def _make_tables(plans: Mapping[str, ReplayPlan], item_bytes: Mapping[str, int])
         limiter = reverb.rate_limiters.RateLimiter(1.0, 1, -sys.float_info.max, sys.float_info.max)
         return reverb.Table(name, reverb.selectors.Fifo(), reverb.selectors.Fifo(), size, limiter, times_sampled)
 
+    def sampler(pool: Pool, plan: ReplayPlan) -> Any:
+        if pool.kind == "prioritized":
+            return reverb.selectors.Prioritized(plan.priority_exponent)
+        return reverb.selectors.Fifo() if plan.is_queue else reverb.selectors.Uniform()
+
     newest, mailboxes, made = [tables.CONFIG, tables.STATUS, tables.ENDED], [tables.HEARTBEATS], []
     for policy, plan in plans.items():
         newest += [tables.variables(policy), tables.candidates(policy)]
         mailboxes += [tables.reports(policy)]
-        table = reverb.Table(
-            tables.episodes(policy),
-            sampler=reverb.selectors.Fifo() if plan.is_queue else reverb.selectors.Uniform(),
-            remover=reverb.selectors.Fifo(),
-            max_size=plan.capacity,
-            rate_limiter=reverb.rate_limiters.RateLimiter(**limiter_arguments(plan)),
-            max_times_sampled=int(plan.is_queue),
-            signature=(tf.TensorSpec([item_bytes[policy]], tf.uint8),),
-        )
-        made.append(table)
+        for name, pool in zip(tables.pools(policy, plan), plan.pools, strict=True):
+            limiter = reverb.rate_limiters.MinSize(min(plan.min_size, pool.capacity))
+            if pool == plan.pools[0]:
+                limiter = reverb.rate_limiters.RateLimiter(**limiter_arguments(plan))
+            table = reverb.Table(
+                name,
+                sampler=sampler(pool, plan),
+                remover=reverb.selectors.Fifo(),
+                max_size=pool.capacity,
+                rate_limiter=limiter,
+                max_times_sampled=int(plan.is_queue),
+                signature=(tf.TensorSpec([item_bytes[policy]], tf.uint8),),
+            )
+            made.append(table)
     return made + [fifo(name, 1, 0) for name in newest] + [fifo(name, _MAILBOX_SIZE, 1) for name in mailboxes]
 
 
@@ -124,9 +133,11 @@ def serve(
         shutil.rmtree(scratch, ignore_errors=True)
         stack.callback(shutil.rmtree, scratch, ignore_errors=True)
         if snapshot:
-            lasting = {tables.episodes(policy) for policy, plan in plans.items() if not plan.is_queue}
-            counts = fit_checkpoint(snapshot, scratch / "start", {t.name: t for t in made if t.name in lasting})
-            log.info(f"restoring {sum(counts.values()):,} items from {snapshot}.")
+            by_name = {table.name: table for table in made}
+            lasting = [
+                [by_name[n] for n in tables.pools(name, plan)] for name, plan in plans.items() if not plan.is_queue
+            ]
+            log.info(f"restoring {fit_checkpoint(snapshot, scratch / 'start', lasting):,} items from {snapshot}.")
         start = str(scratch / "start") if snapshot else None
         with native_output_hidden():
             checkpointer = reverb.checkpointers.DefaultCheckpointer(

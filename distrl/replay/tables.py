@@ -1,5 +1,7 @@
 """The names of a run's tables. `docs/architecture.md` says who writes and reads each."""
 
+from distrl.core.algorithm import ReplayPlan
+
 CONFIG = "config"
 HEARTBEATS = "heartbeats"
 STATUS = "status"
@@ -8,6 +10,10 @@ ENDED = "ended"
 
 def episodes(policy: str) -> str:
     return f"episodes/{policy}"
+
+
+def pools(policy: str, plan: ReplayPlan) -> list[str]:
+    return [episodes(policy), *(f"{episodes(policy)}/{pool.kind}" for pool in plan.pools[1:])]
 
 
 def variables(policy: str) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from distrl.replay.connection import Connection, NoSuchTable, Unreachable
-from distrl.replay.protocol import encode_items
+from distrl.replay.protocol import KEY_BITS, encode_items
 
 _RETRY_SECONDS = 0.1
 _REQUEST_BYTES = 4 << 20
@@ -21,10 +21,11 @@ class Writer:
     sent again, which lets the server and the readers drop the copy.
     """
 
-    def __init__(self, connection: Connection, table: str) -> None:
-        self.table = table
+    def __init__(self, connection: Connection, table: str, other_tables: Sequence[str] = ()) -> None:
+        """Items go into `other_tables` too, which must never block."""
+        self.table, self._other_tables = table, other_tables
         self._connection = connection
-        self._next_key = secrets.randbits(62) + 1
+        self._next_key = secrets.randbits(KEY_BITS - 1) + 1
         self._unconfirmed: dict[int, bytes] = {}
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._changed = threading.Condition()
@@ -37,10 +38,10 @@ class Writer:
         """How many items the server has not yet confirmed."""
         return len(self._unconfirmed)
 
-    def write(self, columns: Sequence[np.ndarray]) -> None:
+    def write(self, columns: Sequence[np.ndarray], priority: float = 1.0) -> None:
         """Sends one item for each leading index of `columns`."""
         with self._changed:
-            items = encode_items(self.table, self._next_key, columns)
+            items = encode_items(self.table, self._next_key, columns, priority, self._other_tables)
             self._unconfirmed.update(enumerate(items, self._next_key))
             self._next_key += len(items)
             self._send(items)

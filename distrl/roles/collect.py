@@ -3,8 +3,10 @@
 import contextlib
 import logging
 import time
+from collections.abc import Sequence
 from typing import Any
 
+from distrl.core import nests
 from distrl.core.types import Trajectory
 from distrl.envs.batch import Envs
 from distrl.envs.make import make_envs
@@ -13,6 +15,7 @@ from distrl.population.lineups import Lineup, agents_by_policy
 from distrl.replay import messages, tables
 from distrl.replay.connection import Connection
 from distrl.replay.messages import CollectReport, Publication
+from distrl.replay.shards import ExperienceWriter
 from distrl.replay.variables import Subscriber
 from distrl.replay.windows import make_cutter
 from distrl.replay.writer import Writer
@@ -31,7 +34,8 @@ log = logging.getLogger(__name__)
 class _Feed:
     """One policy in one collector: weights come in, items and reports go out."""
 
-    def __init__(self, own: PolicyPlan, connection: Connection) -> None:
+    def __init__(self, own: PolicyPlan, shards: list[Connection], task: int) -> None:
+        connection = shards[0]
         self.own = own
         self.publication: Publication | None = None
         self.lag = 0  # How many versions came out during the latest round.
@@ -39,7 +43,7 @@ class _Feed:
         self.count = 0  # Of the items that are cut and not yet sent.
         self.cutter = make_cutter(own.replay)
         self.subscriber = Subscriber(connection, tables.variables(own.name), own.blank_weights)
-        self.writer = Writer(connection, tables.episodes(own.name))
+        self.writer = ExperienceWriter(shards, own.name, own.replay, first=task)
         self.reporter = Writer(connection, tables.reports(own.name))
         self._overflows = 0
 
@@ -66,17 +70,17 @@ class _Feed:
         overflows, self._overflows = self.cutter.overflows - self._overflows, self.cutter.overflows
         totals = seconds | {"collect/overflows": overflows}
         self.reporter.write_bytes(messages.encode(CollectReport(env_steps, len(episodes), sums, totals)))
-        for items in self.items:
-            self.writer.write([self.own.layout.pack(items)])
+        if self.items and self.publication:
+            self.writer.write(self.own.layout.pack(nests.concatenate(self.items)), self.publication.priority)
         self.items, self.count = [], 0
 
 
 class _Crew:
     """One batch of envs and the policies that play in it. It works in rounds, each about one item per env."""
 
-    def __init__(self, plan: Plan, lineup: Lineup, envs: Envs, connection: Connection) -> None:
+    def __init__(self, plan: Plan, lineup: Lineup, envs: Envs, shards: list[Connection], task: int) -> None:
         self._agents = agents_by_policy(lineup)
-        self.feeds = [_Feed(plan.policies[name], connection) for name in self._agents]
+        self.feeds = [_Feed(plan.policies[name], shards, task) for name in self._agents]
         self.driver: Driver | None = None
         self.reported_steps = 0
         self._envs = envs
@@ -124,15 +128,15 @@ class _Crew:
         self.reported_steps, self._episodes, self._sent_at = self.driver.env_steps, [], now
 
 
-def collect(plan: Plan, address: str, task: int, stop: Stop) -> None:
+def collect(plan: Plan, addresses: Sequence[str], task: int, stop: Stop) -> None:
     experiment = plan.experiment
     with contextlib.ExitStack() as stack:
         batches = [make_envs(experiment, experiment.num_envs, plan.runtime.env_workers) for _ in plan.lineups]
         for envs in batches:
             stack.callback(envs.close)
-        connection = Connection(address)
-        crews = [_Crew(plan, lineup, envs, connection) for lineup, envs in zip(plan.lineups, batches, strict=True)]
-        pulse = stack.enter_context(Pulse(connection, "collect", f"collect-{task}", plan, stop).beating())
+        shards = [Connection(address) for address in addresses]
+        crews = [_Crew(plan, lineup, envs, shards, task) for lineup, envs in zip(plan.lineups, batches, strict=True)]
+        pulse = stack.enter_context(Pulse(shards, "collect", f"collect-{task}", plan, stop).beating())
         pulse.counters = lambda: _counters(crews)
         pulse.stops_on = {"finished", "diverged"}
         starts = pulse.join()

@@ -124,7 +124,7 @@ def evaluate(plan: Plan, address: str, root: Path, stop: Stop) -> None:
         stack.enter_context(files.exclusive(root / "eval", "distrl-eval"))
         connection = Connection(address)
         judge = _Judge(plan, envs, connection, Metrics(root / "eval", tag_prefix="eval/"), stop)
-        pulse = stack.enter_context(Pulse(connection, "eval", "eval", plan, stop).beating())
+        pulse = stack.enter_context(Pulse([connection], "eval", "eval", plan, stop).beating())
         pulse.counters = lambda: {"env_steps": judge.env_steps + (judge.driver.env_steps if judge.driver else 0)}
         pulse.stops_on = {"diverged"}
         pulse.join()

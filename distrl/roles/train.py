@@ -4,6 +4,7 @@ import contextlib
 import logging
 import threading
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,19 +26,19 @@ _POLL_SECONDS = 0.1
 log = logging.getLogger(__name__)
 
 
-def train(plan: Plan, address: str, root: Path, stop: Stop) -> None:
+def train(plan: Plan, addresses: Sequence[str], root: Path, stop: Stop) -> None:
     with files.exclusive(root / "train", "learner"):
-        connection = Connection(address)
-        with Pulse(connection, "train", "train", plan, stop).beating() as pulse:
+        shards = [Connection(address) for address in addresses]
+        with Pulse(shards, "train", "train", plan, stop).beating() as pulse:
             pulse.counters = lambda: {"policies": {name: {} for name in plan.policies}}
-            _Session(plan, root, connection, pulse, stop).run()
+            _Session(plan, root, shards, pulse, stop).run()
 
 
 class _Session:
     """The learner, from one start to its exit."""
 
-    def __init__(self, plan: Plan, root: Path, connection: Connection, pulse: Pulse, stop: Stop) -> None:
-        self._plan, self._root, self._connection, self._pulse, self._stop = plan, root, connection, pulse, stop
+    def __init__(self, plan: Plan, root: Path, shards: list[Connection], pulse: Pulse, stop: Stop) -> None:
+        self._plan, self._root, self._shards, self._pulse, self._stop = plan, root, shards, pulse, stop
         self._trainees = [Trainee(plan, own, root) for own in plan.policies.values()]
         self._metrics = Metrics(root / "train")
         self._arrived = threading.Event()
@@ -73,10 +74,10 @@ class _Session:
             raise RunError(f"Cannot write to {self._root}: {error.strerror}.") from None
         (self._root / "summary.json").unlink(missing_ok=True)
         for trainee in self._trainees:
-            earlier = Subscriber(self._connection, tables.variables(trainee.name), trainee.own.blank_weights).poll(
+            earlier = Subscriber(self._shards[0], tables.variables(trainee.name), trainee.own.blank_weights).poll(
                 timeout=4.0
             )
-            trainee.connect(self._connection, self._arrived, earlier.clock.generation if earlier else 0)
+            trainee.connect(self._shards, self._arrived, earlier.clock.generation if earlier else 0)
             clock = trainee.clock
             self._metrics.rewind(trainee.name, clock.env_steps, clock.generation)
             self._metrics.write_text(trainee.name, "config", config, clock.env_steps)
@@ -96,11 +97,11 @@ class _Session:
         # Taking a batch from a queue releases the collectors, which should then find the newest weights.
         if trainee.own.replay.is_queue and not trainee.variables.flush(_POLL_SECONDS):
             return False
-        if (items := trainee.reader.poll()) is None:
+        if (batch := trainee.reader.poll()) is None:
             return False
         self._pulse.doing(explain.TRAINING)
         first = trainee.clock.train_steps == self._last_rows[trainee.name][2] == trainee.resumed.train_steps
-        trainee.train(items)
+        trainee.train(batch)
         if first or time.monotonic() > self._last_rows[trainee.name][0] + _ROW_SECONDS:
             self._write_row(trainee)
         return True

@@ -5,6 +5,7 @@ import dataclasses
 import logging
 import threading
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,12 +13,13 @@ import numpy as np
 from distrl.core.algorithm import Clock
 from distrl.core.errors import ConfigError, Diverged, RunError
 from distrl.core.specs import Spaces
-from distrl.core.types import Trajectory, Weights, steps_of
+from distrl.core.types import Weights, steps_of
 from distrl.networks.actor import acting_weights
 from distrl.replay import messages, tables
 from distrl.replay.connection import Connection
 from distrl.replay.messages import CollectReport, EvalReport, Publication
-from distrl.replay.readers import BatchReader, Mailbox
+from distrl.replay.readers import Batch, BatchReader, Mailbox
+from distrl.replay.shards import PriorityWriter
 from distrl.replay.variables import Publisher
 from distrl.runtime import checkpoints
 from distrl.runtime.checkpoints import Checkpoint, Checkpoints
@@ -26,6 +28,7 @@ from distrl.runtime.driver import draw_seeds
 from distrl.runtime.metrics import Averages
 
 _SEED_BRANCH = 0
+_PRIORITY_DECAY = 0.99  # Per batch, so that one early error does not favour new items for ever.
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +50,7 @@ class Trainee:
         self._earlier_seconds, self._started = 0.0, time.monotonic()
         self._servers = self._saved_at = self._put_up_at = self._published_at = 0
         self._high_losses = 0
+        self._top_priority = 1.0
         # The states behind the weights that eval is judging or may pick next, by version.
         self._awaiting_eval: dict[int, Checkpoint] = {}
         self._claimed: int | None = None
@@ -70,11 +74,13 @@ class Trainee:
         is_final = candidate and candidate.final and report and report.version == candidate.clock.version
         return report.result if report and is_final else None
 
-    def connect(self, connection: Connection, arrived: threading.Event, last_generation: int) -> None:
+    def connect(self, shards: Sequence[Connection], arrived: threading.Event, last_generation: int) -> None:
         """Opens a new generation, and starts reading."""
         self.clock.generation = max(self.clock.generation, last_generation) + 1
         self._started = time.monotonic()
-        self.reader = BatchReader(connection, tables.episodes(self.name), self.own.replay, self.own.layout, arrived)
+        connection, replay = shards[0], self.own.replay
+        self.reader = BatchReader(shards, tables.pools(self.name, replay), replay, self.own.layout, arrived)
+        self._prioritizer = PriorityWriter(shards, self.name, replay) if replay.prioritized else None
         self._mailbox = Mailbox(connection, tables.reports(self.name), messages.decode)
         self.variables = Publisher(connection, tables.variables(self.name))
         self._candidates = Publisher(connection, tables.candidates(self.name))
@@ -89,17 +95,21 @@ class Trainee:
         elif not self.done:
             self.put_up_for_eval()
 
-    def train(self, items: Trajectory) -> None:
-        update = self._learner.update(items, self.clock, self._hyperparameters())
+    def train(self, batch: Batch) -> None:
+        chances = batch.chances if self._prioritizer else None
+        update = self._learner.update(batch.items, self.clock, self._hyperparameters(), chances)
         self.clock.train_steps += len(update.losses)
         if self.own.replay.is_queue:
-            self.clock.env_steps += int(steps_of(items).sum())
+            self.clock.env_steps += int(steps_of(batch.items).sum())
         self.averages.add(update.metrics)
         self.lag = update.metrics.get("policy/lag")
         if not len(update.losses):
             self.totals["train/empty_batches"] += 1
             return
         self._check_losses(update.losses)
+        if self._prioritizer and update.priorities is not None:
+            self._prioritizer.write(batch, update.priorities)
+            self._top_priority = max(_PRIORITY_DECAY * self._top_priority, float(np.nanmax(update.priorities)))
         # Off-policy collectors pull once a round, so publishing more often than they report would be wasted.
         if not self._high_losses and (
             self.clock.env_steps != self._published_at or self.clock.train_steps == len(update.losses)
@@ -169,7 +179,12 @@ class Trainee:
 
     def _publication(self, weights: Weights, final: bool) -> Publication:
         return Publication(
-            dataclasses.replace(self.clock), acting_weights(weights), final, self.resumed.env_steps, self._servers
+            dataclasses.replace(self.clock),
+            acting_weights(weights),
+            final,
+            self.resumed.env_steps,
+            self._servers,
+            self._top_priority,
         )
 
     def _checkpoint(self) -> Checkpoint:

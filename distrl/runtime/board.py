@@ -136,7 +136,7 @@ class Board:
             "policy": policy,
             "queue": plan.is_queue,
             "steps_per_item": plan.length,
-            "batch": plan.batch,
+            "batch": plan.pools[0].batch,
             "inserts_per_second": rates.of("inserts"),
             "samples_per_second": rates.of("samples"),
             "actual_samples_per_insert": table.samples / paid_for if paid_for > 0 else None,

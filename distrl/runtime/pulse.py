@@ -1,4 +1,4 @@
-"""A role's heartbeat thread. It watches the server, tells it what the role is doing, and explains every wait."""
+"""A role's heartbeat thread. It watches the servers, tells them what the role is doing, and explains every wait."""
 
 import collections
 import contextlib
@@ -7,24 +7,24 @@ import os
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
-from distrl.core.errors import ConfigError, RunError
+from distrl.core.errors import RunError
 from distrl.replay import messages, tables
-from distrl.replay.connection import Connection, NoSuchTable, Unreachable
+from distrl.replay.connection import Connection, NoSuchTable, ServerInfo, Unreachable
 from distrl.replay.messages import Heartbeat
-from distrl.replay.writer import Writer
 from distrl.runtime import explain
 from distrl.runtime.board import Status, read_document, read_status
-from distrl.runtime.config import Plan, differences
+from distrl.runtime.config import Plan
+from distrl.runtime.link import Link
 from distrl.runtime.stop import Ended, Stop
 
 _BEAT_SECONDS = 0.5
 _POLL_SECONDS = 0.05
 _FIRST_WORD_SECONDS = 5.0
 _NEXT_WORD_SECONDS = 10.0
-_REDIAL_SECONDS = 10.0
+_NEXT_SHARD_WORD_SECONDS = 60.0
 _LONGEST_TICK = 5.0
 
 log = logging.getLogger(__name__)
@@ -34,20 +34,26 @@ class Pulse:
     """The main thread says what it is `doing`. `counters` is called from the other thread, for each heartbeat."""
 
     def __init__(
-        self, connection: Connection, role: Literal["collect", "train", "eval"], name: str, plan: Plan, stop: Stop
+        self, shards: Sequence[Connection], role: Literal["collect", "train", "eval"], name: str, plan: Plan, stop: Stop
     ) -> None:
         self.counters: Callable[[], dict[str, Any]] = dict
         self.outcome: Literal["finished", "diverged"] | None = None  # The learner sets it.
         self.stops_on: set[str] = set()  # The outcomes of training that leave this role nothing to do.
-        self.server_id: int | None = None  # Of the server that was last found to run the same config.
-        self._connection, self._role, self._name, self._plan, self._stop = connection, role, name, plan, stop
+        self._role, self._name, self._plan, self._stop = role, name, plan, stop
+        self._links = [Link(shard, plan.fingerprint()) for shard in shards]
+        self._connection = shards[0]
         self._instance = secrets.token_hex(8)
-        self._writer: Writer | None = None
         self._seconds: dict[str, float] = collections.defaultdict(float)
         self._doing = ("starting", "", time.monotonic())
         self._progress: Any = None
-        self._stalled = self._unreachable = self._redialled = self._explained = 0.0
+        self._stalled = 0.0
+        self._explained: dict[Link, float] = {}
         self._wake, self._closed = threading.Event(), False
+
+    @property
+    def server_id(self) -> int | None:
+        """Changes when the first server restarts."""
+        return self._links[0].server_id
 
     def doing(self, activity: str, table: str = "") -> None:
         before, before_table, since = self._doing
@@ -91,101 +97,93 @@ class Pulse:
 
     @contextlib.contextmanager
     def beating(self) -> Iterator["Pulse"]:
-        threading.Thread(target=self._run, name="heartbeat", daemon=True).start()
+        # A thread for each shard, so that a frozen one delays no other's heartbeats.
+        for link in self._links:
+            beat = self._beat if link is self._links[0] else self._beat_shard
+            threading.Thread(target=self._run, args=(link, beat), name="heartbeat", daemon=True).start()
         try:
             yield self
         finally:
             self._closed = True
-            if self._writer:
-                self._writer.write_bytes(self._heartbeat(left=True))
-                with contextlib.suppress(NoSuchTable):
-                    self._writer.flush(1.0)
-                self._writer.close()
+            for link in self._links:
+                link.part(self._heartbeat(left=True))
 
-    def _run(self) -> None:
+    def _run(self, link: Link, beat: Callable[[Link, float], None]) -> None:
         before = time.monotonic()
         while not self._closed:
             # If this process was frozen, that time is no sign of a dead server or a hung env.
             elapsed, before = min(time.monotonic() - before, _LONGEST_TICK), time.monotonic()
             try:
-                self._beat(elapsed)
+                beat(link, elapsed)
             except RunError as error:
                 self._stop.request(error)
-            self._wake.wait(_BEAT_SECONDS if self._writer else 2 * _POLL_SECONDS)
+            self._wake.wait(2 * _POLL_SECONDS if link.server_id is None else _BEAT_SECONDS)
             self._wake.clear()
 
-    def _beat(self, elapsed: float) -> None:
+    def _beat(self, link: Link, elapsed: float) -> None:
         # A learner counts steps while its table warms up, and is waiting all the same.
         waiting = self._doing[0].startswith("waiting")
         progress = (self._doing, None if waiting else self.counters().get("env_steps"))
         self._stalled = self._stalled + elapsed if progress == self._progress else 0.0
         self._progress = progress
-        self._check_env()
+        self._check_env(link)
         try:
-            self._watch_server()
+            if self._greet(link, elapsed).tables[tables.ENDED].size and self.stops_on:
+                self._check_ending()
         except Unreachable as error:
-            self._lose_server(elapsed, error)
+            self._lose_server(link, error)
             return
-        if self._unreachable >= _FIRST_WORD_SECONDS:
-            log.warning(f"reached the replay server at {self._connection.address} again.")
-        self._unreachable = self._redialled = 0.0
-        if self._writer and not self._writer.pending and not self._closed:
-            self._writer.write_bytes(self._heartbeat(left=False))
         activity, table, _ = self._doing
-        if activity.startswith("waiting") and self._is_time_to_speak(self._stalled) and (status := self.status()):
+        if activity.startswith("waiting") and self._may_speak(link, self._stalled) and (status := self.status()):
             log.warning(explain.explain_wait(status, activity, table))
 
-    def _check_env(self) -> None:
+    def _beat_shard(self, link: Link, elapsed: float) -> None:
+        try:
+            self._greet(link, elapsed)
+        except Unreachable as error:
+            if self._may_speak(link, link.unreachable, every=_NEXT_SHARD_WORD_SECONDS):
+                address = link.connection.address
+                log.warning(
+                    f"going on without the replay shard at {address}: {error}. It is used again once it answers."
+                )
+
+    def _greet(self, link: Link, elapsed: float) -> ServerInfo:
+        was_missed = link.unreachable >= _FIRST_WORD_SECONDS
+        info = link.watch(elapsed)
+        if was_missed:
+            log.warning(f"reached the replay server at {link.connection.address} again.")
+        if not self._closed:
+            link.beat(lambda: self._heartbeat(left=False))
+        return info
+
+    def _check_env(self, link: Link) -> None:
         limit = self._plan.runtime.env_timeout
         if self._doing[0] in (explain.COLLECTING, explain.EVALUATING) and self._stalled > _FIRST_WORD_SECONDS / 5:
             if self._stalled > limit:
                 raise RunError(
                     f"The env has been in one step for {limit:g} s. If it is only slow, raise Runtime.env_timeout."
                 )
-            if self._is_time_to_speak(self._stalled):
+            if self._may_speak(link, self._stalled):
                 log.warning(f"waiting for the env, in one step for {self._stalled:.0f} s; giving up at {limit:g} s.")
 
-    def _watch_server(self) -> None:
-        info = self._connection.info()
-        if info.id != self.server_id:
-            self._check_config(tables.CONFIG in info.tables)
-            self.server_id = info.id
-            self._writer = self._writer or Writer(self._connection, tables.HEARTBEATS)
-        if self.stops_on and info.tables[tables.ENDED].size:
-            ended = read_document(self._connection, tables.ENDED, lambda ended: isinstance(ended["outcome"], str))
-            if ended and ended["outcome"] in self.stops_on:
-                self._stop.request(Ended(f"training has {ended['outcome']}."))
+    def _check_ending(self) -> None:
+        ended = read_document(self._connection, tables.ENDED, lambda ended: isinstance(ended["outcome"], str))
+        if ended and ended["outcome"] in self.stops_on:
+            self._stop.request(Ended(f"training has {ended['outcome']}."))
 
-    def _check_config(self, has_table: bool) -> None:
-        address = self._connection.address
-        if not has_table:
-            raise ConfigError(f"The Reverb server at {address} is not distrl's. Point --server at a distrl-replay.")
-        theirs = read_document(self._connection, tables.CONFIG, lambda config: "protocol" in config)
-        if theirs is None:
-            raise Unreachable("it has not published its config")
-        if found := differences(self._plan.fingerprint(), theirs, "there"):
-            raise ConfigError(
-                f"The server at {address} runs another config: {'; '.join(found[:8])}. "
-                "Give every role the same gin flags."
-            )
-
-    def _lose_server(self, elapsed: float, error: Unreachable) -> None:
-        self._unreachable += elapsed
+    def _lose_server(self, link: Link, error: Unreachable) -> None:
         address, limit = self._connection.address, self._plan.runtime.connect_timeout
         advice = "Check --server, that distrl-replay is running, and that it has --listen=all if it is on another host."
-        if self._unreachable > limit:
+        if link.unreachable > limit:
             raise RunError(f"Gave up on the replay server at {address} after {limit:g} s ({error}). {advice}")
-        if self._unreachable > self._redialled + _REDIAL_SECONDS:
-            self._redialled = self._unreachable
-            self._connection.reconnect()
-        if self._is_time_to_speak(self._unreachable):
-            left = f"giving up in {limit - self._unreachable:.0f} s (Runtime.connect_timeout)"
+        if self._may_speak(link, link.unreachable):
+            left = f"giving up in {limit - link.unreachable:.0f} s (Runtime.connect_timeout)"
             log.warning(f"waiting for the replay server at {address}: {error}; {left}. {advice}")
 
-    def _is_time_to_speak(self, waited: float) -> bool:
-        if waited < _FIRST_WORD_SECONDS or time.monotonic() < self._explained + min(waited, _NEXT_WORD_SECONDS):
+    def _may_speak(self, link: Link, waited: float, every: float = _NEXT_WORD_SECONDS) -> bool:
+        if waited < _FIRST_WORD_SECONDS or time.monotonic() < self._explained.get(link, 0.0) + min(waited, every):
             return False
-        self._explained = time.monotonic()
+        self._explained[link] = time.monotonic()
         return not self._stop.reason
 
     def _heartbeat(self, left: bool) -> bytes:

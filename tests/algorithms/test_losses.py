@@ -65,3 +65,17 @@ def test_sac_steers_its_temperature_towards_the_target_entropy():
 def test_an_algorithm_refuses_actions_that_it_cannot_take(algorithm, actions, words):
     with pytest.raises(ConfigError, match=words):
         algorithm.policy(to_spaces(CONTINUOUS, actions))
+
+
+def test_priorities_follow_the_td_errors_and_importance_weights_undo_them():
+    algorithm = DQN(prioritized=True, importance_exponent=1, sequence_length=1, batch_size=4, fused_updates=1)
+    bench = Bench(algorithm, lambda: gymnasium.make("CartPole-v1"))
+    items, start = bench.collect(), bench.learner.state()
+    items.reward[:, 0], items.discount[:] = [100, 200, 300, 400], 0
+    chances = np.array([4.0, 1.0, 1.0, 0.5])
+    update = bench.learner.update(items, bench.clock, bench.hyper, chances)
+    bench.learner.load(start)
+    values = bench.policy.q_values(OPS, bench.weights(), items.observation[:, 0])
+    errors = items.reward[:, 0] - values[np.arange(4), items.action[:, 0]]
+    np.testing.assert_allclose(update.priorities, errors, rtol=1e-4)
+    assert update.losses[0] == pytest.approx(np.average(errors - 0.5, weights=1 / chances), 1e-4)

@@ -35,7 +35,9 @@ def writer(connection, closing):
 
 
 def read_queue(connection, batch, arrived=None):
-    return BatchReader(connection, "items", ReplayPlan("pack", 1, batch, 1000), LAYOUT, arrived or threading.Event())
+    return BatchReader(
+        [connection], ["items"], ReplayPlan("pack", 1, batch, 1000), LAYOUT, arrived or threading.Event()
+    )
 
 
 def test_a_queue_gives_each_item_once_and_only_when_asked(connection, writer, closing):
@@ -49,7 +51,7 @@ def test_a_queue_gives_each_item_once_and_only_when_asked(connection, writer, cl
         arrived.clear()
         assert reader.poll() is None
         assert arrived.wait(PATIENCE)
-        assert reader.poll().action[:, 0].tolist() == list(range(taken, taken + 32))
+        assert reader.poll().items.action[:, 0].tolist() == list(range(taken, taken + 32))
     writer.write([LAYOUT.pack(numbered(5))])
     eventually(lambda: reader.poll() or reader.held == 5)
     assert reader.poll() is None
@@ -62,7 +64,7 @@ def test_malformed_items_are_skipped_with_a_message(connection, writer, closing,
     writer.write([LAYOUT.pack(items)[:1]] * 2)
     writer.write([LAYOUT.pack(items)])
     reader = closing(read_queue(connection, 3))
-    batch = eventually(reader.poll)
+    batch = eventually(reader.poll).items
     assert batch.action[:, :-1][steps_of(batch)].tolist() == [0, 2]
     assert reader.malformed == 3
     assert "skipped a malformed item in items" in caplog.text
@@ -74,7 +76,7 @@ def test_an_item_that_is_sent_again_is_read_once(connection, closing):
     reader = closing(read_queue(connection, 1))
     for requests, expected in [([first], 0), ([first, second], 1)]:
         list(connection.insert_stream(iter(requests)))
-        assert eventually(reader.poll).action[0, 0] == expected
+        assert eventually(reader.poll).items.action[0, 0] == expected
 
 
 def test_a_mailbox_delivers_messages_in_order_and_skips_the_rest(connection, writer, closing, caplog):
@@ -102,10 +104,10 @@ def test_a_replay_table_holds_its_ratio_and_never_deadlocks(name, replay_address
     plan, table = REPLAY_PLANS[name], tables.episodes(name)
     ratio, connection = plan.samples_per_insert, closing(Connection(replay_address))
     writer = closing(Writer(connection, table))
-    reader = closing(BatchReader(connection, table, plan, LAYOUT, threading.Event()))
+    reader = closing(BatchReader([connection], [table], plan, LAYOUT, threading.Event()))
     writer.write([LAYOUT.pack(numbered(plan.min_size + int(3 * plan.batch / ratio) + 200))])
     for _ in range(2):
-        assert len(eventually(reader.poll).action) == plan.batch
+        assert len(eventually(reader.poll).items.action) == plan.batch
     # The reader fetches one batch ahead, and no more.
     eventually(lambda: connection.info().tables[table].samples == 3 * plan.batch)
     assert not writer.flush(0.01)

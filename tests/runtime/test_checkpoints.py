@@ -145,7 +145,7 @@ def test_the_best_checkpoint_is_the_one_that_eval_scored_highest_across_restarts
         monkeypatch.setattr(f"distrl.roles.trainee.{name}", mock.MagicMock())
     for steps, score in [(10, 1.0), (20, 3.0), (30, 2.0)]:
         trainee = trainee_in(tmp_path)
-        trainee.connect(None, None, 0)
+        trainee.connect([None], None, 0)
         trainee.clock.env_steps = steps
         trainee.put_up_for_eval()
         report = EvalReport(trainee.clock.generation, trainee.clock.version, {"return_mean": score})
