@@ -60,7 +60,7 @@ def _status(usage: str, arguments: list[str]) -> int:
     values, _ = flags.parse(usage, arguments, flags.server_flag, define)
     from distrl.cli.status import show
 
-    return show(flags.server(values), values.json, values.watch, values.probe)
+    return show(flags.servers(values), values.json, values.watch, values.probe)
 
 
 _COMMANDS: dict[str, Callable[[str, list[str]], int]] = {"run": _run, "presets": _presets, "status": _status}
