@@ -36,6 +36,7 @@ setup(
         "numpy>=1.23.5,<2",
         "protobuf>=4.21.6,<5",
         "psutil>=5.9.4",
+        "pyyaml>=6",
         "rich>=13",
         # TensorBoard 2.15 imports pkg_resources, which newer releases drop.
         "setuptools<81",
@@ -61,6 +62,7 @@ setup(
             "ruff",
             "types-protobuf",
             "types-psutil",
+            "types-pyyaml",
         ],
         "gpu": ["tensorflow[and-cuda]>=2.15.1,<2.16"],
     },

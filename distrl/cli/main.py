@@ -63,7 +63,21 @@ def _status(usage: str, arguments: list[str]) -> int:
     return show(flags.servers(values), values.json, values.watch, values.probe)
 
 
-_COMMANDS: dict[str, Callable[[str, list[str]], int]] = {"run": _run, "presets": _presets, "status": _status}
+def _k8s(usage: str, arguments: list[str]) -> int:
+    """Print the Kubernetes manifests of a run, for `kubectl apply -f -`."""
+    from distrl.cli import k8s
+
+    values, _ = flags.parse(usage, arguments, flags.config_flags, k8s.define_flags)
+    print(k8s.render(values), end="")
+    return 0
+
+
+_COMMANDS: dict[str, Callable[[str, list[str]], int]] = {
+    "run": _run,
+    "presets": _presets,
+    "status": _status,
+    "k8s": _k8s,
+}
 
 
 def _help(command: Callable) -> str:

@@ -1,0 +1,125 @@
+"""`distrl k8s` without a cluster. `.ci/check_k8s.sh` has one."""
+
+import os
+import subprocess
+
+import pytest
+import yaml
+
+from distrl.cli import k8s, manifests
+from tests.cluster import CHECKOUT, SCRIPTS, TIMEOUT, as_flags
+
+CARTPOLE = ("--gin_file=ppo_cartpole.gin", "--image=distrl:1")
+
+
+@pytest.fixture
+def call(tmp_path):
+    def call(*arguments, **variables):
+        options = {"cwd": tmp_path, "env": os.environ | variables, "timeout": TIMEOUT, "text": True}
+        return subprocess.run([SCRIPTS / "distrl", "k8s", *arguments], capture_output=True, check=False, **options)
+
+    return call
+
+
+def of_kind(result, kind):
+    assert result.returncode == 0, result.stderr
+    return {item["metadata"]["name"]: item for item in yaml.safe_load_all(result.stdout) if item["kind"] == kind}
+
+
+def config_of(result):
+    (config,) = of_kind(result, "ConfigMap").values()
+    return config["data"]["config.gin"].splitlines()
+
+
+def container_of(job):
+    return job["spec"]["template"]["spec"]["containers"][0]
+
+
+def test_the_example_is_in_step_and_needs_no_tensorflow(call):
+    comment, _, example = (CHECKOUT / "launch" / "kubernetes.yaml").read_text().partition("\n")
+    result = call(*comment.removeprefix("# distrl k8s").split(), PYTHONPROFILEIMPORTTIME="1")
+    assert result.stdout == example, "Keep the file's first line, and replace the rest with that command's output."
+    imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in result.stderr.splitlines()}
+    assert "gymnasium" in imported
+    assert not imported & {"tensorflow", "reverb", "tf_agents"}
+
+
+def test_shards_gpus_and_bindings_shape_the_jobs(call):
+    bindings = as_flags("Runtime.linger=7", "Runtime.learner_threads=8", "Experiment.vectorization='subprocess'")
+    result = call(*CARTPOLE, "--name=a", "--num_shards=2", "--num_gpus=2", "--num_collectors=5", *bindings)
+    jobs = of_kind(result, "Job")
+    assert not result.stderr
+    assert list(of_kind(result, "Service")) == ["a-replay-0", "a-replay-1"]
+    assert list(of_kind(result, "PersistentVolumeClaim")) == ["a-replay-0", "a-replay-1", "a-train", "a-eval"]
+    for role in ("train", "collect", "eval"):
+        assert "--server=a-replay-0:8008,a-replay-1:8008" in container_of(jobs[f"a-{role}"])["command"]
+    assert jobs["a-collect"]["spec"]["completions"] == jobs["a-collect"]["spec"]["parallelism"] == 5
+    learner = {"requests": {"cpu": "8", "memory": "2Gi"}, "limits": {"nvidia.com/gpu": 2}}
+    assert container_of(jobs["a-train"])["resources"] == learner
+    assert container_of(jobs["a-collect"])["resources"] == {"requests": {"cpu": "4", "memory": "1Gi"}}
+    assert {"Runtime.linger = 7", "Runtime.connect_timeout = 1800"} <= set(config_of(result))
+
+
+@pytest.mark.parametrize(("status", "alive"), [(0, True), (1, True), (4, False)])
+def test_a_collector_is_killed_only_when_the_server_misses_it(tmp_path, status, alive):
+    objects = yaml.safe_load_all((CHECKOUT / "launch" / "kubernetes.yaml").read_text())
+    (job,) = (item for item in objects if item["metadata"]["name"].endswith("-collect"))
+    (tmp_path / "distrl").write_text(f'#!/bin/sh\necho "$3" >&2\nexit {status}\n')
+    (tmp_path / "distrl").chmod(0o755)
+    variables = {"PATH": f"{tmp_path}:{os.defpath}", "JOB_COMPLETION_INDEX": "3"}
+    command = container_of(job)["livenessProbe"]["exec"]["command"]
+    result = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
+    assert (result.returncode == 0, result.stderr) == (alive, "--probe=collect-3\n")
+
+
+def test_awkward_text_reaches_only_the_config(call, tmp_path):
+    env, file = "absent_module:$(HOME) \"a\" 'b'\n---\n# é\u2028", tmp_path / '9 "My" $(X)\n.gin'
+    file.write_text("include 'ppo.gin'")
+    result = call(f"--gin_file={file}", "--image=distrl:1", f"--env={env}")
+    assert f"Experiment.env = {env!r}" in config_of(result)
+    assert "run-9-my-x-train" in of_kind(result, "Job")
+    assert "$(" not in str(of_kind(result, "Job"))
+    assert "the env is not checked" in result.stderr
+    assert result.stdout.isascii()
+
+
+def test_names_from_a_module_that_only_the_image_has_are_kept(call):
+    own = ["Experiment.env = @make", "make.size = %theirs.SIZE"]
+    result = call(*CARTPOLE, *as_flags("import theirs.envs", *own))
+    assert {"import theirs.envs", *own} <= set(config_of(result))
+    assert "cannot import theirs.envs here" in result.stderr
+    assert "the env, make, theirs.SIZE." in result.stderr
+
+
+def test_what_a_module_prints_stays_out_of_the_manifests(call, tmp_path):
+    (tmp_path / "loud.py").write_text("import ctypes\nprint('hello')\nctypes.CDLL(None).puts(b'hello')")
+    result = call(*CARTPOLE, *as_flags("import loud"))
+    assert (result.stdout.count("hello"), result.stderr.count("hello")) == (0, 2)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--image="], "--image is missing"),
+        (["--name=$(X)"], "--name is '$(X)'"),
+        (["--volume_size=10GB"], "500Mi or 10Gi"),
+        (["--env=CartPol-v1"], "Did you mean 'CartPole-v1'"),
+        (["--env=absent_module:Id", *as_flags("PPO.gamma=2")], "PPO.gamma"),
+        (as_flags("import theirs", "Experiment.env=@make", "PPO.gamma=2"), "PPO.gamma"),
+        (as_flags("import theirs", "PPO.gama=0.5"), "Did you mean 'gamma'"),
+    ],
+)
+def test_mistakes_exit_2_and_print_no_manifests(call, arguments, words):
+    result = call(*CARTPOLE, *arguments)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert words in result.stderr
+
+
+@pytest.mark.parametrize("text", ["y", "n", "on", "1e3", "0o7"])
+def test_text_that_kubernetes_would_read_as_a_value_is_quoted(text):
+    assert manifests.to_yaml([{"key": text}]) in (f'key: "{text}"\n', f"key: '{text}'\n")
+
+
+def test_the_manual_gives_the_cluster_defaults():
+    page = (CHECKOUT / "docs" / "kubernetes.md").read_text()
+    assert [name for name, value in k8s.CLUSTER_DEFAULTS.items() if f"`Runtime.{name}` | {value} " not in page] == []

@@ -1,0 +1,130 @@
+"""Checks the manifests against a real control plane. `.ci/check_k8s.sh` runs it; pytest does not collect it."""
+
+import io
+import json
+import signal
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+import yaml
+
+from tests.kubernetes.control_plane import call, control_plane, until
+from tests.kubernetes.node import Node
+
+CHECKOUT = Path(__file__).resolve().parents[2]
+AWKWARD = "absent_module:$(HOME) \"a\" 'b'\n---\n# é"
+
+
+def say(words):
+    print(f"check_k8s: {words}", flush=True)
+
+
+def manifests(name, *flags, image="distrl:1"):
+    return call("distrl", "k8s", f"--name={name}", f"--image={image}", *flags)
+
+
+def pods_of(cluster, run, count):
+    pods = until(f"{count} pods of {run}", lambda: len(found := cluster.pending(run)) == count and found)
+    return {role_of(pod): pod for pod in pods}
+
+
+def role_of(pod):
+    index = pod["metadata"].get("annotations", {}).get("batch.kubernetes.io/job-completion-index")
+    return "-".join(filter(None, (pod["metadata"]["labels"]["app.kubernetes.io/component"], index)))
+
+
+def check_validation(cluster):
+    example = (CHECKOUT / "launch" / "kubernetes.yaml").read_text()
+    cluster.apply(example, "--dry-run=server")
+    longest = manifests("x" * 40, "--gin_file=dqn_cartpole.gin", "--num_collectors=100000", "--num_shards=11")
+    cluster.apply(longest, "--dry-run=server")
+    for right, wrong in (("runAsNonRoot: true", "runAsNonRoot: false"), ("backoffLimit:", "backofLimit:")):
+        try:
+            cluster.apply(example.replace(right, wrong), "--dry-run=server")
+        except AssertionError:
+            continue
+        raise AssertionError(f"The cluster took {wrong}, so it checks too little.")
+    say("the example is valid, and spoilt copies of it are refused")
+
+
+def check_failure_policy(cluster):
+    # Unquoted, this name would be a boolean.
+    flags = ["--gin_file=dqn.gin", f"--env={AWKWARD}", "--num_collectors=2", "--num_shards=2", "--num_gpus=1"]
+    cluster.apply(text := manifests("y", *flags))
+    cluster.apply(text)
+    (config,) = cluster.get("configmaps", "-l=app.kubernetes.io/instance=y")
+    assert config["data"] == next(yaml.safe_load_all(text))["data"]
+    assert repr(AWKWARD) in config["data"]["config.gin"]
+    pods = pods_of(cluster, "y", 6)
+    assert set(pods) == {"replay-0", "replay-1", "train", "eval", "collect-0", "collect-1"}
+
+    preempted = [{"type": "DisruptionTarget", "status": "True", "reason": "PreemptionByScheduler"}]
+    cluster.end(pods["train"], 3)
+    cluster.end(pods["eval"], 2)
+    cluster.end(pods["replay-0"], 143, preempted)
+    cluster.end(pods["replay-1"], 1)
+    cluster.end(pods["collect-0"], 137, preempted)
+    cluster.end(pods["collect-1"], 1)
+    for job in ("y-train", "y-eval"):
+        assert until(f"{job} to fail", lambda job=job: cluster.verdicts(job).get("Failed")) == "PodFailurePolicy"
+    pods = pods_of(cluster, "y", 4)
+    assert set(pods) == {"replay-0", "replay-1", "collect-0", "collect-1"}
+    failures = [cluster.get("job", f"y-{job}")["status"].get("failed", 0) for job in ("replay-0", "replay-1")]
+    assert failures == [0, 1], failures
+    counted = "batch.kubernetes.io/job-index-failure-count"
+    assert [pods[f"collect-{index}"]["metadata"]["annotations"][counted] for index in (0, 1)] == ["0", "1"]
+    say("Jobs make their pods; exits 2 and 3 fail a Job, a crash is retried, and a preemption is retried for free")
+
+
+def check_training(cluster, node, image):
+    flags = ["--gin_file=dqn_cartpole.gin", "--steps=6000", "--num_collectors=2", "--num_shards=2"]
+    cluster.apply(manifests("real", *flags, "--gin_bindings=Runtime.linger=5", image=image))
+    pods = pods_of(cluster, "real", 6)
+    node.start(pods["collect-1"])
+    assert node.probe(pods["collect-1"], "livenessProbe"), "A role would be killed while the server is away."
+    assert not node.probe(pods["collect-1"], "startupProbe")
+    for role in ("replay-0", "replay-1", "eval", "train"):
+        node.start(pods[role])
+    for role in ("replay-0", "replay-1", "eval", "collect-1"):
+        until(f"{role} to start", lambda role=role: node.probe(pods[role], "startupProbe"))
+        assert node.probe(pods[role], "livenessProbe"), role
+    node.start(pods["collect-0"])
+    for role, pod in sorted(pods.items(), reverse=True):
+        until(
+            f"{role} to exit", lambda pod=pod: node.exit_code(pod) is not None, seconds=300 if role == "train" else 60
+        )
+        assert node.exit_code(pod) == 0, f"{role} exited {node.exit_code(pod)}."
+        cluster.end(pod, 0)
+    cluster.kubectl("wait", "--for=condition=complete", "jobs", "-l=app.kubernetes.io/instance=real")
+
+    cluster.kubectl("scale", "deployments", "-l=app.kubernetes.io/instance=real", "--replicas=1")
+    files = {}
+    for pod in until("the pods for files", lambda: len(found := cluster.pending("real")) == 2 and found):
+        node.start(pod)
+        archive = node.execute(pod, "tar", "c", "-C", "/data/run", ".")
+        assert archive.returncode == 0, archive.stderr
+        with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
+            files |= {member.name: tar.extractfile(member).read() for member in tar if member.isfile()}
+    summary = json.loads(files["./summary.json"])
+    assert summary["status"] == "finished", summary
+    assert summary["return_mean"] is not None, summary
+    assert {"./eval/metrics.jsonl", "./policies/main/greedy/saved_model.pb"} <= files.keys()
+    say(f"the containers trained, every Job completed, and the results were fetched: {summary}")
+
+
+def main(image=None):
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+    with tempfile.TemporaryDirectory() as folder, control_plane(Path(folder)) as cluster:
+        say(f"Kubernetes {json.loads(cluster.kubectl('get', '--raw=/version'))['gitVersion']}")
+        check_validation(cluster)
+        check_failure_policy(cluster)
+        if image:
+            with Node(cluster, Path(folder)) as node:
+                check_training(cluster, node, image)
+    say("passed")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
