@@ -77,6 +77,7 @@ def commands(service: str) -> list[list[str]]:
     """The service lasts as long as the first of these."""
     root = root_dir()
     if service == "tensorboard":
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # Otherwise it opens with errors about CUDA.
         return [["tensorboard", f"--logdir={RUNS}", "--host=0.0.0.0", f"--port={_TENSORBOARD_PORT}"]]
     if service == "replay":
         roots = [root / "shards" / str(index) if index else root for index in range(len(ports()))]

@@ -128,12 +128,12 @@ class Cluster:
 
 def default_preset_reaches_its_target(cluster: Cluster) -> None:
     cluster.compose("up", "-d")
-    cluster.trains("from a first `up`")
-    roles, (board,) = cluster.containers(*ROLES), cluster.containers("tensorboard")
+    roles, (learner, board) = cluster.containers(*ROLES), cluster.containers("train", "tensorboard")
+    wait("it trains from a first `up`", lambda: " updates, " in logs(learner))
+    cluster.crash("train", "/opt/distrl/bin/distrl-train")
     for container in [*roles, board]:
         assert set(docker("top", container, "-o", "uid,pid").split()[2::2]) == {str(USER)}
     assert not any(inspect(one)["HostConfig"]["PortBindings"] for one in roles)
-    cluster.crash("train", "/opt/distrl/bin/distrl-train")
     assert exit_codes(roles) == {0}
     summary = cluster.summary("ppo_cartpole")
     print(f"  {summary}")
