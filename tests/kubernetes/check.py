@@ -82,15 +82,24 @@ def check_training(cluster, node, image):
     flags = ["--gin_file=dqn_cartpole.gin", "--steps=6000", "--num_collectors=2", "--num_shards=2"]
     cluster.apply(manifests("real", *flags, "--gin_bindings=Runtime.linger=5", image=image))
     pods = pods_of(cluster, "real", 6)
-    node.start(pods["collect-1"])
-    assert node.probe(pods["collect-1"], "livenessProbe"), "A role would be killed while the server is away."
-    assert not node.probe(pods["collect-1"], "startupProbe")
-    for role in ("replay-0", "replay-1", "eval", "train"):
-        node.start(pods[role])
-    for role in ("replay-0", "replay-1", "eval", "collect-1"):
-        until(f"{role} to start", lambda role=role: node.probe(pods[role], "startupProbe"))
-        assert node.probe(pods[role], "livenessProbe"), role
-    node.start(pods["collect-0"])
+
+    def start(*roles):
+        for role in roles:
+            node.start(pods[role])
+
+    def check_probes(*roles):
+        for role in roles:
+            until(f"{role} to start", lambda role=role: node.probe(pods[role], "startupProbe"))
+            assert node.probe(pods[role], "livenessProbe"), role
+
+    start("eval")
+    assert node.probe(pods["eval"], "livenessProbe"), "A role would be killed while the server is away."
+    assert not node.probe(pods["eval"], "startupProbe")
+    start("replay-0", "replay-1", "train")
+    check_probes("replay-0", "replay-1", "eval", "train")
+    with node.paused(pods["train"]):  # Or training could end before the collectors are probed.
+        start("collect-0", "collect-1")
+        check_probes("collect-0", "collect-1")
     for role, pod in sorted(pods.items(), reverse=True):
         until(
             f"{role} to exit", lambda pod=pod: node.exit_code(pod) is not None, seconds=300 if role == "train" else 60

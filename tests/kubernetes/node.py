@@ -1,5 +1,6 @@
 """Runs pods' containers under Docker, from what the API server holds and nothing else."""
 
+import contextlib
 import re
 import secrets
 import subprocess
@@ -41,6 +42,14 @@ class Node:
         assert not any("$" in word for word in command), "A kubelet would expand this command."
         self._containers.append(self._name(pod))
         call("docker", "run", "--detach", *options, f"--entrypoint={program}", container["image"], *arguments)
+
+    @contextlib.contextmanager
+    def paused(self, pod):
+        call("docker", "pause", self._name(pod))
+        try:
+            yield
+        finally:
+            call("docker", "unpause", self._name(pod))
 
     def probe(self, pod, kind):
         command = pod["spec"]["containers"][0][kind]["exec"]["command"]
