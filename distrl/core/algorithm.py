@@ -123,3 +123,7 @@ class Algorithm(Settings, abc.ABC):
     @abc.abstractmethod
     def hyperparameters(self, env_steps: int, max_env_steps: int | None) -> dict[str, float]:
         """The values that may change during a run. The learner takes them as inputs, so a change costs no retrace."""
+
+    def for_collector(self, weights: Weights, task: int) -> Weights:
+        """The published weights as one collector should use them."""
+        return weights

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 from distrl.core.algorithm import Algorithm
 from distrl.core.settings import Count, NonNegative, Positive, SettingError, Settings, Whole
@@ -14,7 +14,10 @@ class Experiment(Settings):
 
     Attributes:
         env: A gymnasium id, `module:Id`, or an @reference to a function that returns an env.
-        algorithm: `@PPO()`, `@DQN()` or `@SAC()`.
+        env_arguments: Keyword arguments for the env.
+        wrappers: Gymnasium wrappers, innermost first, such as `[@TimeLimit, @FrameStackObservation]`.
+        check_spaces: Check every observation and action against its space, and name the field that leaves it. Slow.
+        algorithm: `@PPO()`, `@DQN()`, `@SAC()`, `@Random()` or `@StockAgent()`.
         seed: Seeds the weights and every env; each role and env draws a stream of its own from it.
         num_envs: Envs in each collector.
         vectorization: `'plain'` steps the envs in turn, `'subprocess'` spreads them over worker processes, and
@@ -31,6 +34,9 @@ class Experiment(Settings):
     """
 
     env: str | Callable | None = None
+    env_arguments: dict[str, Any] | None = None
+    wrappers: tuple[Callable, ...] = ()
+    check_spaces: bool = False
     algorithm: Algorithm | None = None
     seed: Whole = 0
     num_envs: Count = 8

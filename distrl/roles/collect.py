@@ -83,7 +83,7 @@ class _Crew:
         self.feeds = [_Feed(plan.policies[name], shards, task) for name in self._agents]
         self.driver: Driver | None = None
         self.reported_steps = 0
-        self._envs = envs
+        self._envs, self._task = envs, task
         self._seats: list[Seat] = []
         self._episodes: list[Episode] = []
         self._sent_at = time.monotonic()
@@ -102,7 +102,11 @@ class _Crew:
         assert self.driver
         for feed, seat in zip(self.feeds, self._seats, strict=True):
             if publication := feed.pull():
-                seat.actor.load(publication.weights, publication.clock.version, publication.clock.generation)
+                seat.actor.load(
+                    feed.own.algorithm.for_collector(publication.weights, self._task),
+                    publication.clock.version,
+                    publication.clock.generation,
+                )
         lead, size = self.feeds[0], self._envs.size
         started = time.monotonic()
         # The step budget only matters when episodes are dropped, and no items come.

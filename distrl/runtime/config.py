@@ -70,7 +70,8 @@ class Plan:
 
     def fingerprint(self) -> dict[str, Any]:
         """What all roles of a run must agree on, as flat JSON."""
-        fields = {"protocol": PROTOCOL, "Experiment.env": self.experiment.to_json()["Experiment.env"]}
+        shared = ("Experiment.env", "Experiment.env_arguments", "Experiment.wrappers")
+        fields: dict[str, Any] = {"protocol": PROTOCOL} | {name: self.experiment.to_json()[name] for name in shared}
         fields["policies"] = " ".join(self.policies)
         for name, own in self.policies.items():
             prefix = f"{name}/" if len(self.policies) > 1 else ""
