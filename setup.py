@@ -32,7 +32,7 @@ setup(
         "gin-config>=0.5,<0.6",
         "grpcio>=1.59,<2",
         # No extras: they bring pygame-ce, which overwrites the pygame that tf-agents pins.
-        "gymnasium>=1.1,<2",
+        "gymnasium>=1.3,<2",
         "numpy>=1.23.5,<2",
         "protobuf>=4.21.6,<5",
         "psutil>=5.9.4",

@@ -48,3 +48,4 @@ if [[ -z ${DISTRL_BASE_IMAGE:-} ]] && ! docker image inspect python:3.11-slim &>
 fi
 
 python3 tests/docker/check.py "$@"
+.ci/check_k8s.sh "$DISTRL_IMAGE"

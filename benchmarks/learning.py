@@ -12,6 +12,12 @@ TARGETS = {
     "ppo_cartpole": (475, "ppo_cartpole"),
     "dqn_cartpole": (475, "dqn_cartpole"),
     "sac_pendulum": (-175, "sac_pendulum"),
+    "ppo_lstm_cartpole": (450, "ppo_lstm_cartpole"),
+    "ppo_lstm_cartpole_without_lstm": (0, "ppo_lstm_cartpole", "PPO.lstm_size=None"),
+    "r2d2_cartpole": (400, "r2d2_cartpole"),
+    "ppo_minigrid": (0.9, "ppo_minigrid"),
+    "ppo_lunarlander": (200, "ppo_lunarlander"),
+    "ppo_hopper": (2000, "ppo_hopper"),
     # The untuned presets, on envs that they were not chosen for.
     "ppo_acrobot": (-100, "ppo", "--env=Acrobot-v1", "--steps=200000"),
     "ppo_pendulum": (-250, "ppo", "--env=Pendulum-v1", "--steps=500000"),

@@ -2,22 +2,23 @@
 2016) and n-step returns."""
 
 import dataclasses
+import math
 
 import numpy as np
 
-from distrl.algorithms.off_policy import OffPolicy, Transitions
-from distrl.algorithms.training import Composite, Fused, Terms, Trainable, Vector, suits_xla, with_prefix
-from distrl.core.algorithm import Clock, Update
+from distrl.algorithms.neural import NeuralLearner, NeuralPolicy
+from distrl.algorithms.off_policy import OffPolicy, Sequences, Transitions
+from distrl.algorithms.training import Fused, Terms, Trainable, Vector, flatten_time, suits_xla, with_prefix
+from distrl.core.algorithm import Clock, ReplayPlan, Update
 from distrl.core.errors import ConfigError
 from distrl.core.lazy import tf
 from distrl.core.nests import Nest
-from distrl.core.settings import Count, Positive, Schedule
+from distrl.core.settings import Count, Fraction, Positive, Schedule, SettingError, Whole
 from distrl.core.specs import Spaces, Spec
-from distrl.core.types import Array, PolicyStep, Trajectory, Weights
-from distrl.networks.actions import pick
-from distrl.networks.encoders import Encoder
-from distrl.networks.layers import MLP, Activation
-from distrl.networks.ops import Ops, TensorFlowOps
+from distrl.core.types import Array, PolicyStep, Trajectory, Weights, steps_of
+from distrl.networks.actions import Legality, pick
+from distrl.networks.layers import MLP
+from distrl.networks.ops import Ops
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,8 +31,10 @@ class DQN(OffPolicy):
         dueling: Predict a state's value and each action's advantage separately.
         target_update_period: Env steps between copies to the target network.
         max_grad_norm: The limit on the gradient.
-        hidden_sizes: The hidden layers.
-        activation: What follows each hidden layer.
+        collector_epsilons: If set, collector `task` uses entry `task` modulo their number, in place of `epsilon`, as in
+            Ape-X (Horgan et al., 2018).
+        lstm_size: If set, an LSTM of this size follows the encoders, and minibatches are whole windows, as in R2D2.
+        burn_in: With an LSTM, the steps at a window's start that only bring its stored state up to date.
     """
 
     _own_hyperparameters = ("epsilon",)
@@ -45,7 +48,33 @@ class DQN(OffPolicy):
     target_update_period: Count = 500
     max_grad_norm: Positive | None = 10.0
     hidden_sizes: tuple[Count, ...] = (128, 128)
-    activation: Activation = "relu"
+    collector_epsilons: tuple[Fraction, ...] = ()
+    lstm_size: Count | None = None
+    burn_in: Whole = 8
+
+    def check(self) -> None:
+        if self.lstm_size and self.burn_in >= self.sequence_length:
+            problem = f"is {self.burn_in}, but must be below DQN.sequence_length, {self.sequence_length}."
+            raise SettingError(self, "burn_in", problem)
+        super().check()
+
+    @property
+    def stride(self) -> int:
+        return self.sequence_length - (self.burn_in if self.lstm_size else 0)
+
+    def replay(self, num_envs: int) -> ReplayPlan:
+        plan = super().replay(num_envs)
+        return dataclasses.replace(plan, observer="pad", stride=self.stride) if self.lstm_size else plan
+
+    def _batch_items(self) -> int:
+        return (
+            self.fused_updates * math.ceil(self.batch_size / self.stride) if self.lstm_size else super()._batch_items()
+        )
+
+    def for_collector(self, weights: Weights, task: int) -> Weights:
+        if not self.collector_epsilons or weights["warming_up"]:
+            return weights
+        return weights | {"epsilon": np.array(self.collector_epsilons[task % len(self.collector_epsilons)], np.float32)}
 
     def policy(self, spaces: Spaces) -> "DQNPolicy":
         if not (isinstance(spaces.action, Spec) and spaces.action.categorical and spaces.action.size == 1):
@@ -56,80 +85,109 @@ class DQN(OffPolicy):
         return DQNLearner(self, policy, seed)
 
 
-class DQNPolicy:
-    needs_tensorflow = False
-
+class DQNPolicy(NeuralPolicy):
     def __init__(self, config: DQN, spaces: Spaces) -> None:
-        self.spaces = spaces
-        self._encoder = Encoder(spaces.observation)
-        actions = int(spaces.action.choices[0])
-        self._network = MLP("q", self._encoder.size, config.hidden_sizes, actions + config.dueling, config.activation)
+        super().__init__(config, spaces, "q/trunk", config.lstm_size)
+        actions, self._legality = int(spaces.action.choices[0]), Legality(spaces)
+        self._network = MLP("q", self.trunk.size, config.hidden_sizes, actions + config.dueling, config.activation)
         # Q = value + advantage - mean(advantage), as one matrix product.
         dueling = np.vstack([np.eye(actions) - 1 / actions, np.ones(actions)]).astype(np.float32)
         self._dueling = dueling if config.dueling else None
 
     def initial_weights(self, rng: np.random.Generator) -> Weights:
-        return self._network.initial_weights(rng) | {"epsilon": np.ones((), np.float32)}
-
-    def initial_state(self, batch: int) -> Nest:
-        return ()
+        weights = (
+            self._network.initial_weights(rng) | self.trunk.initial_weights(rng) | self.normalizer.initial_weights()
+        )
+        return weights | {"epsilon": np.ones((), np.float32), "warming_up": np.ones((), np.float32)}
 
     def act(self, ops: Ops, weights: Weights, observation: Nest, state: Nest, greedy: bool) -> PolicyStep:
-        scores = self.q_values(ops, weights, observation)
+        features, next_state = self._look(ops, weights, observation, state)
+        scores = self.q_values(ops, weights, features)
         if not greedy:
             explore = ops.uniform_like(scores[:, :1]) < weights["epsilon"]
             scores = ops.where(explore, ops.uniform_like(scores), scores)
-        return PolicyStep(ops.reshape(ops.argmax(scores), (-1, *self.spaces.action.shape)), state, {})
+        action = ops.reshape(self.best(ops, scores, observation), (-1, *self.spaces.action.shape))
+        return self._step(action, state, next_state)
 
     def value(self, ops: Ops, weights: Weights, observation: Nest, state: Nest) -> Array:
-        return ops.max(self.q_values(ops, weights, observation))
+        values = self.q_values(ops, weights, self._look(ops, weights, observation, state)[0])
+        return pick(ops, values, self.best(ops, values, observation))
 
-    def q_values(self, ops: Ops, weights: Weights, observation: Nest) -> Array:
-        outputs = self._network(ops, weights, self._encoder(ops, observation))
+    def q_values(self, ops: Ops, weights: Weights, features: Array) -> Array:
+        outputs = self._network(ops, weights, features)
         return outputs if self._dueling is None else outputs @ self._dueling
 
+    def best(self, ops: Ops, scores: Array, observation: Nest) -> Array:
+        return ops.argmax(self._legality.restrict(ops, scores, observation))
 
-class DQNLearner(Composite):
+
+class DQNLearner(NeuralLearner):
     def __init__(self, config: DQN, policy: DQNPolicy, seed: int) -> None:
-        self._config, self._policy, self._seed, self._ops = config, policy, seed, TensorFlowOps()
+        super().__init__(config, policy, seed)
+        self._config, self._policy = config, policy
         weights = with_prefix(policy.initial_weights(np.random.default_rng(seed)), "q/")
         self._online, self._target = Trainable("q", weights), Vector("target", weights)
-        self._transitions = Transitions(config)
-        self.parts = [self._online, self._target, self._transitions]
-        self._train = Fused(self._step, suits_xla(self._target.size, config.batch_size))
+        self._data = Sequences(config, config.burn_in) if policy.is_recurrent else Transitions(config)
+        self.parts = [self._online, self._target, self._data, self._statistics]
+        side_by_side = self._data.size if isinstance(self._data, Sequences) else config.batch_size
+        self._train = Fused(self._step, suits_xla(policy, self._target.size, side_by_side))
 
     def weights(self, clock: Clock, hyper: dict[str, float]) -> Weights:
-        epsilon = hyper["epsilon"] if clock.train_steps else 1.0
-        return self._online.weights.arrays() | {"epsilon": np.array(epsilon, np.float32)}
+        exploration = {"epsilon": hyper["epsilon"] if clock.train_steps else 1.0, "warming_up": not clock.train_steps}
+        arrays = {name: np.array(value, np.float32) for name, value in exploration.items()}
+        return self._online.weights.arrays() | self._statistics.weights() | arrays
 
     def update(
         self, items: Trajectory, clock: Clock, hyper: dict[str, float], chances: np.ndarray | None = None
     ) -> Update:
-        rng = np.random.default_rng((self._seed, clock.train_steps))
-        rows, draws, count = self._transitions.cut(items, hyper, chances, rng)
+        rng, normalized = (
+            np.random.default_rng((self._seed, clock.train_steps)),
+            self._normalized(items, steps_of(items)),
+        )
+        rows, draws, count = self._data.cut(normalized, hyper, chances, rng) if normalized else ((), {}, 0)
         if not count:
             return Update(np.zeros(0), {})
         period = max(1, round(self._config.target_update_period * self._config.updates_per_step))
-        copies = (clock.train_steps + 1 + np.arange(self._transitions.most_updates)) % period == 0
+        copies = (clock.train_steps + 1 + np.arange(self._data.most_updates)) % period == 0
         terms = self._train(rows, (draws, copies.astype(np.float32)), count, hyper)
-        return self._transitions.outcome(items, draws, terms, "loss/q")
+        return self._data.outcome(items, draws, terms, "loss/q")
+
+    def _q(self, weights: Weights, batch: Nest) -> Array:
+        return self._policy.q_values(self._ops, weights, self._policy.features(self._ops, weights, batch))
+
+    def _worth(self, online: Array | None, target: Array, observation: Nest) -> Array:
+        """The target network's value of the best action."""
+        return pick(self._ops, target, self._policy.best(self._ops, target if online is None else online, observation))
+
+    def _transition_values(self, weights: Weights, targets: Weights, batch: Nest) -> tuple[Array, Array]:
+        """The value of each action taken, and of the row to bootstrap from."""
+        following = {"observation": batch["next_observation"]}
+        online = self._q(weights, following) if self._config.double else None
+        worth = self._worth(online, self._q(targets, following), batch["next_observation"])
+        return pick(self._ops, self._q(weights, batch), tf.reshape(batch["action"], [-1])), worth
+
+    def _sequence_values(self, weights: Weights, targets: Weights, batch: Nest) -> tuple[Array, Array]:
+        shape, online = batch["first"].shape, self._q(weights, batch)
+        observation = flatten_time(batch["observation"])
+        worth = self._worth(online if self._config.double else None, self._q(targets, batch), observation)
+        taken = tf.reshape(pick(self._ops, online, tf.reshape(batch["action"], [-1])), shape)
+        return taken[:, :-1], tf.gather(tf.reshape(worth, shape), batch["next_row"], batch_dims=1)
 
     def _step(self, rows: Nest, draw: Nest, hyper: Terms) -> Terms:
-        ops, q_values = self._ops, self._policy.q_values
-
         def loss(weights: Weights, batch: Nest) -> Terms:
-            next_values = q_values(ops, target_weights, batch["next_observation"])
-            judge = q_values(ops, weights, batch["next_observation"]) if self._config.double else next_values
-            target = tf.stop_gradient(batch["reward"] + batch["discount"] * pick(ops, next_values, ops.argmax(judge)))
-            value = pick(ops, q_values(ops, weights, batch["observation"]), tf.reshape(batch["action"], [-1]))
-            error = tf.abs(value - target)
+            values = self._sequence_values if self._policy.is_recurrent else self._transition_values
+            value, worth = values(weights, targets, batch)
+            error = tf.abs(value - tf.stop_gradient(batch["reward"] + batch["discount"] * worth))
             near = tf.minimum(error, 1.0)
-            huber = 0.5 * near * near + error - near
-            return {"loss": batch["weight"] * huber, "policy/value": value, **self._transitions.errors(error)}
+            weight = batch["weight"][:, None] if self._policy.is_recurrent else batch["weight"]
+            huber = weight * (0.5 * near * near + error - near)
+            terms = {"loss": huber, "policy/value": value, **self._data.errors(error)}
+            return {name: tf.reshape(term, [-1]) for name, term in terms.items()}
 
-        transitions, copy = draw
-        target_weights = self._target.tensors()
-        batch = Transitions.minibatch(rows, transitions)
-        terms = self._online.minimize(loss, batch, hyper["learning_rate"], max_norm=self._config.max_grad_norm)
+        chosen, copy = draw
+        targets, batch = self._target.tensors(), self._data.minibatch(rows, chosen)
+        terms = self._online.minimize(
+            loss, batch, hyper["learning_rate"], chosen.get("mask"), self._config.max_grad_norm
+        )
         self._target.move_towards(self._online.weights, copy)
         return {"loss/q": terms.pop("loss"), **terms}

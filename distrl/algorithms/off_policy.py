@@ -7,9 +7,10 @@ from typing import ClassVar, Literal
 import numpy as np
 
 from distrl.algorithms import returns
+from distrl.algorithms.neural import Neural, as_sequences
 from distrl.algorithms.training import averages, gather
 from distrl.core import nests
-from distrl.core.algorithm import Algorithm, ReplayPlan, Update
+from distrl.core.algorithm import ReplayPlan, Update
 from distrl.core.nests import Nest
 from distrl.core.settings import Count, Fraction, Positive, Schedule, SettingError, Whole, scheduled
 from distrl.core.types import Array, Trajectory, Weights, steps_of
@@ -18,7 +19,7 @@ _LEAST_PRIORITY = 1e-4
 
 
 @dataclasses.dataclass(frozen=True)
-class OffPolicy(Algorithm):
+class OffPolicy(Neural):
     """The settings that every algorithm with a replay buffer has.
 
     Attributes:
@@ -75,11 +76,19 @@ class OffPolicy(Algorithm):
             problem = f"is {self.n_step}, but cannot exceed {name}.sequence_length, {self.sequence_length}."
             raise SettingError(self, "n_step", problem)
 
+    @property
+    def stride(self) -> int:
+        """The new steps in each window."""
+        return self.sequence_length
+
+    def _batch_items(self) -> int:
+        return math.ceil(self.fused_updates * self.batch_size / self.stride)
+
     def replay(self, num_envs: int) -> ReplayPlan:
         def items(steps: int) -> int:
-            return max(1, math.ceil(steps / self.sequence_length))
+            return max(1, math.ceil(steps / self.stride))
 
-        batch = items(self.fused_updates * self.batch_size)
+        batch = self._batch_items()
         prioritized = round(self.prioritized * batch)
         # Windows go in and come out with the same share of boundary rows, so a ratio of windows is a ratio of steps.
         return ReplayPlan(
@@ -126,9 +135,7 @@ class Transitions:
         """Returns the rows, the draws and the number of updates, as `Fused` takes them."""
         valid, size = steps_of(items), self._config.batch_size
         steps = np.flatnonzero(valid)
-        count = max(0, math.ceil((len(steps) - self._owed) / size))
-        self._owed += count * size - len(steps)
-        if not count:
+        if not (count := self._updates_for(len(steps))):
             return (), {}, 0
         rewards, discounts = steps_of(items, items.reward), steps_of(items, items.discount)
         target = returns.n_step(rewards, discounts, valid, hyper["gamma"], self._config.n_step)
@@ -143,12 +150,21 @@ class Transitions:
         }
         return nests.merge_axes((items.observation, items.action)), draws, count
 
+    def _updates_for(self, steps: int) -> int:
+        count = min(self.most_updates, max(0, math.ceil((steps - self._owed) / self._config.batch_size)))
+        self._owed = max(0, self._owed + count * self._config.batch_size - steps)
+        return count
+
+    def _item_of_each_error(self, items: Trajectory, draws: dict[str, Nest]) -> np.ndarray:
+        return np.asarray(draws["row"].ravel() // items.step_type.shape[1])
+
     def outcome(self, items: Trajectory, draws: dict[str, Nest], terms: dict[str, np.ndarray], loss: str) -> Update:
         """An item's priority mixes its largest TD error with its mean one, as in R2D2 (Kapturowski et al., 2019)."""
         if "each/error" not in terms:
             return Update(terms[loss], averages(terms))
-        errors, (size, rows) = terms["each/error"].ravel(), items.step_type.shape
-        item = draws["row"].ravel()[: len(errors)] // rows
+        errors, size = terms["each/error"].ravel(), len(items.step_type)
+        item = self._item_of_each_error(items, draws)[: len(errors)]
+        item, errors = item[item >= 0], errors[item >= 0]
         largest, counts = np.zeros(size), np.bincount(item, minlength=size)
         np.maximum.at(largest, item, errors)
         mean = np.bincount(item, errors, size) / np.where(counts, counts, np.nan)
@@ -158,8 +174,7 @@ class Transitions:
         """The term that carries TD errors out of the fused loop, if priorities need them."""
         return {"each/error": error} if self._config.prioritized else {}
 
-    @staticmethod
-    def minibatch(rows: Nest, draw: dict[str, Array]) -> dict[str, Nest]:
+    def minibatch(self, rows: Nest, draw: dict[str, Array]) -> dict[str, Nest]:
         """Inside the fused loop: one update's transitions."""
         observation, action = gather(rows, draw["row"])
         next_observation = gather(rows[0], draw["next_row"])
@@ -170,3 +185,42 @@ class Transitions:
 
     def load(self, state: Weights) -> None:
         self._owed = int(state["transitions/owed"])
+
+
+class Sequences(Transitions):
+    """Deals whole windows into minibatches, for a recurrent network (Kapturowski et al., 2019).
+
+    A window starts from its stored state, and its first `burn_in` rows only bring that state up to date. Windows
+    overlap by as much, and one that opens an episode needs no burn-in, so each step is trained on in one window only.
+    """
+
+    def __init__(self, config: OffPolicy, burn_in: int) -> None:
+        super().__init__(config)
+        self._burn_in = burn_in
+        self.most_updates = config.fused_updates
+        self.size = config.replay(1).batch // config.fused_updates
+
+    def cut(
+        self, items: Trajectory, hyper: dict[str, float], chances: np.ndarray | None, rng: np.random.Generator
+    ) -> tuple[Nest, dict[str, Nest], int]:
+        valid, rows = steps_of(items), as_sequences(items)
+        row, mid_episode = np.arange(items.step_type.shape[1]), ~rows["first"][:, :1]
+        trained = valid & ~(mid_episode & (row[:-1] < self._burn_in))
+        if not (count := self._updates_for(int(trained.sum()))):
+            return (), {}, 0
+        rewards, discounts = steps_of(items, items.reward), steps_of(items, items.discount)
+        target = returns.n_step(rewards, discounts, valid, hyper["gamma"], self._config.n_step)
+        rows |= {"detach": mid_episode & (row == self._burn_in), "next_row": target.row.astype(np.int32)}
+        rows |= {
+            "reward": target.reward,
+            "discount": target.discount,
+            "weight": _importance(chances, hyper, len(valid)),
+        }
+        chosen = np.resize(rng.permutation(np.flatnonzero(trained.any(1))), (self.most_updates, self.size))
+        return rows, {"item": chosen.astype(np.int32), "mask": trained[chosen]}, count
+
+    def minibatch(self, rows: Nest, draw: dict[str, Array]) -> dict[str, Nest]:
+        return dict(gather(rows, draw["item"]))
+
+    def _item_of_each_error(self, items: Trajectory, draws: dict[str, Nest]) -> np.ndarray:
+        return np.where(draws["mask"], draws["item"][..., None], -1).ravel()

@@ -12,35 +12,26 @@ from typing import Literal
 import numpy as np
 
 from distrl.algorithms import returns
-from distrl.algorithms.training import (
-    Compiled,
-    Composite,
-    Fused,
-    Terms,
-    Trainable,
-    averages,
-    gather,
-    suits_xla,
-    with_prefix,
-)
+from distrl.algorithms.neural import Neural, NeuralLearner, NeuralPolicy, as_sequences
+from distrl.algorithms.training import Fused, Terms, Trainable, averages, flatten_time, gather, suits_xla, with_prefix
 from distrl.core import nests
-from distrl.core.algorithm import Algorithm, Clock, Overflow, ReplayPlan, Update
+from distrl.core.algorithm import Clock, Overflow, ReplayPlan, Update
 from distrl.core.lazy import tf
 from distrl.core.nests import Nest
 from distrl.core.settings import Count, Fraction, Positive, Schedule, SettingError, Whole, scheduled
 from distrl.core.specs import Spaces
 from distrl.core.types import Array, PolicyStep, Trajectory, Weights, steps_of
 from distrl.networks.actions import ActionHead, Distribution
-from distrl.networks.encoders import Encoder
+from distrl.networks.compiled import Compiled
 from distrl.networks.layers import MLP, Activation
-from distrl.networks.ops import Ops, TensorFlowOps
+from distrl.networks.ops import Ops
 from distrl.networks.statistics import RunningMoments
 
 _MAX_IMPORTANCE = 2.0
 
 
 @dataclasses.dataclass(frozen=True)
-class PPO(Algorithm):
+class PPO(Neural):
     """On-policy, for every kind of action.
 
     Attributes:
@@ -57,11 +48,11 @@ class PPO(Algorithm):
         on_overflow: What happens to a longer episode.
         epochs: Passes over each batch.
         minibatches: Updates in each pass.
-        max_grad_norm: The limit on the actor's gradient, and on the critic's.
+        max_grad_norm: The limit on the gradient.
         max_policy_lag: Steps taken with weights more than this many versions old are masked.
         normalize_returns: Have the critic predict in units of the returns' running mean and deviation.
-        hidden_sizes: The hidden layers of the actor, and of the critic.
-        activation: What follows each hidden layer.
+        value_weight: The weight of the critic's loss, which matters where it shares encoders or an LSTM.
+        lstm_size: If set, an LSTM of this size follows the encoders, and minibatches are whole items.
         initial_std: The first standard deviation of continuous actions, whose bounds lie at -1 and 1.
     """
 
@@ -81,7 +72,8 @@ class PPO(Algorithm):
     max_grad_norm: Positive | None = 0.5
     max_policy_lag: Whole = 8
     normalize_returns: bool = True
-    hidden_sizes: tuple[Count, ...] = (64, 64)
+    value_weight: Positive = 0.5
+    lstm_size: Count | None = None
     activation: Activation = "tanh"
     initial_std: Positive = 0.6
 
@@ -110,68 +102,70 @@ class PPO(Algorithm):
         return scheduled(self, names, self.anneal, env_steps, max_env_steps)
 
 
-class PPOPolicy:
-    needs_tensorflow = False
+class PPOPolicy(NeuralPolicy):
+    """The actor and the critic share the trunk, which for plain numbers has no weights."""
 
     def __init__(self, config: PPO, spaces: Spaces) -> None:
-        self.spaces = spaces
-        self._encoder = Encoder(spaces.observation)
-        self._head = ActionHead("actor", spaces.action, config.initial_std)
-        inputs, hidden = self._encoder.size, config.hidden_sizes
+        super().__init__(config, spaces, "trunk", config.lstm_size)
+        self._head = ActionHead("actor", spaces, config.initial_std)
+        inputs, hidden = self.trunk.size, config.hidden_sizes
         self._actor = MLP("actor", inputs, hidden, self._head.size, config.activation, output_gain=0.01)
         self._critic = MLP("critic", inputs, hidden, 1, config.activation, output_gain=1.0)
 
     def initial_weights(self, rng: np.random.Generator) -> Weights:
         weights = self._actor.initial_weights(rng) | self._head.initial_weights() | self._critic.initial_weights(rng)
+        weights |= self.trunk.initial_weights(rng) | self.normalizer.initial_weights()
         return weights | RunningMoments("critic_returns").weights()
 
-    def initial_state(self, batch: int) -> Nest:
-        return ()
-
     def act(self, ops: Ops, weights: Weights, observation: Nest, state: Nest, greedy: bool) -> PolicyStep:
-        distribution = self.distribution(ops, weights, observation)
+        features, next_state = self._look(ops, weights, observation, state)
+        distribution = self.distribution(ops, weights, features, observation)
         action = distribution.sample(greedy)
-        return PolicyStep(action, state, {"log_prob": distribution.log_prob(action)})
+        return self._step(action, state, next_state, log_prob=distribution.log_prob(action))
 
     def value(self, ops: Ops, weights: Weights, observation: Nest, state: Nest) -> Array:
-        unit_value = self.unit_value(ops, weights, observation)
+        unit_value = self.unit_value(ops, weights, self._look(ops, weights, observation, state)[0])
         return unit_value * weights["critic_returns/std"] + weights["critic_returns/mean"]
 
-    def distribution(self, ops: Ops, weights: Weights, observation: Nest) -> Distribution:
-        return self._head(ops, weights, self._actor(ops, weights, self._encoder(ops, observation)))
+    def distribution(self, ops: Ops, weights: Weights, features: Array, observation: Nest) -> Distribution:
+        return self._head(ops, weights, self._actor(ops, weights, features), observation)
 
-    def unit_value(self, ops: Ops, weights: Weights, observation: Nest) -> Array:
+    def unit_value(self, ops: Ops, weights: Weights, features: Array) -> Array:
         """The value in units of the returns' running statistics."""
-        return ops.reshape(self._critic(ops, weights, self._encoder(ops, observation)), (-1,))
+        return ops.reshape(self._critic(ops, weights, features), (-1,))
 
 
-class PPOLearner(Composite):
+class PPOLearner(NeuralLearner):
+    """Minibatches are dealt from rows, or for a recurrent policy from whole items."""
+
     def __init__(self, config: PPO, policy: PPOPolicy, seed: int) -> None:
-        self._config, self._policy, self._seed, self._ops = config, policy, seed, TensorFlowOps()
-        weights = policy.initial_weights(np.random.default_rng(seed))
-        self._actor = Trainable("actor", with_prefix(weights, "actor/"), epsilon=1e-5)
-        self._critic = Trainable("critic", with_prefix(weights, "critic/"), epsilon=1e-5)
-        self._returns = RunningMoments("critic_returns")
-        self.parts = [self._actor, self._critic, self._returns]
+        super().__init__(config, policy, seed)
+        self._config, self._policy = config, policy
+        weights = with_prefix(policy.initial_weights(np.random.default_rng(seed)), ("actor/", "critic/", "trunk/"))
+        self._network, self._returns = Trainable("ppo", weights, epsilon=1e-5), RunningMoments("critic_returns")
+        self.parts = [self._network, self._returns, self._statistics]
         plan = config.replay(1)
-        self._minibatch_size = math.ceil(plan.batch * plan.length / config.minibatches)
-        xla = suits_xla(self._actor.weights.size, self._minibatch_size)
+        self._minibatch_size = math.ceil(plan.batch * (1 if policy.is_recurrent else plan.length) / config.minibatches)
+        xla = suits_xla(policy, self._network.weights.size // 2, self._minibatch_size)
         self._assess, self._train = Compiled(self._assess_rows, xla), Fused(self._step, xla)
 
     def weights(self, clock: Clock, hyper: dict[str, float]) -> Weights:
-        return self._actor.weights.arrays() | self._critic.weights.arrays() | self._returns.weights()
+        return self._network.weights.arrays() | self._returns.weights() | self._statistics.weights()
 
     def update(
         self, items: Trajectory, clock: Clock, hyper: dict[str, float], chances: np.ndarray | None = None
     ) -> Update:
         usable, metrics = self._usable_steps(items, clock)
-        if not usable.any():
+        if not (normalized := self._normalized(items, usable)):
             return Update(np.zeros(0), metrics)
-        rows = self._rows_to_train_on(items, usable, hyper)
-        order, mask = self._deal(np.flatnonzero(usable), np.random.default_rng((self._seed, clock.train_steps)))
-        terms = self._train(rows, (order, mask), int(mask.any(1).sum()), hyper)
-        losses = terms["loss/policy"] + terms["loss/value"]
-        return Update(losses, metrics | averages(terms))
+        rows, drift = self._rows_to_train_on(normalized, usable, hyper)
+        dealable = np.flatnonzero(usable.any(1) if self._policy.is_recurrent else usable)
+        order, mask = self._deal(dealable, np.random.default_rng((self._seed, clock.train_steps)))
+        count = int(mask.any(1).sum())
+        if self._policy.is_recurrent:
+            mask = mask[..., None] & usable[order]
+        terms = self._train(rows, (order, mask), count, hyper)
+        return Update(terms["loss/total"], metrics | {"policy/log_prob_drift": drift} | averages(terms))
 
     def _usable_steps(self, items: Trajectory, clock: Clock) -> tuple[np.ndarray, dict[str, float]]:
         valid = steps_of(items)
@@ -183,10 +177,11 @@ class PPOLearner(Composite):
             metrics["policy/lag"] = float(lag[current].mean())
         return usable, metrics
 
-    def _rows_to_train_on(self, items: Trajectory, usable: np.ndarray, hyper: dict[str, float]) -> dict[str, Nest]:
-        """Flattens `[B, L+1]` items into `[B * L]` rows, each with its advantage and its value target."""
-        shape = items.step_type.shape
-        unit_values, log_probs = self._assess(nests.merge_axes((items.observation, items.action)))
+    def _rows_to_train_on(self, items: Trajectory, usable: np.ndarray, hyper: dict[str, float]) -> tuple[Nest, float]:
+        """Gives each step its advantage and its value target. Also returns the mean drift of the log-probs."""
+        shape, recurrent = items.step_type.shape, self._policy.is_recurrent
+        inputs = as_sequences(items) if recurrent else {"observation": items.observation, "action": items.action}
+        unit_values, log_probs = self._assess(inputs if recurrent else nests.merge_axes(inputs))
         mean, std = self._returns.weights().values()
         values, log_probs = unit_values.reshape(shape) * std + mean, steps_of(items, log_probs.reshape(shape))
         rewards, discounts = steps_of(items, items.reward), steps_of(items, items.discount)
@@ -199,13 +194,12 @@ class PPOLearner(Composite):
             advantages = (advantages - advantages[usable].mean()) / (advantages[usable].std() + np.float32(1e-8))
         drift = np.where(usable, log_probs - steps_of(items, items.policy_info["log_prob"]), 0)
         rows = {
-            "observation": nests.map_leaves(lambda leaf: steps_of(items, leaf), items.observation),
-            "action": nests.map_leaves(lambda leaf: steps_of(items, leaf), items.action),
+            **{k: v if k == "state" else nests.map_leaves(lambda x: steps_of(items, x), v) for k, v in inputs.items()},
             "log_prob": log_probs,
             "advantage": advantages * np.exp(np.minimum(drift, np.float32(math.log(_MAX_IMPORTANCE)))),
             "target": (targets - mean) / std,
         }
-        return nests.merge_axes(rows)
+        return rows if recurrent else nests.merge_axes(rows), float(np.abs(drift[usable]).mean())
 
     def _deal(self, rows: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Deals the usable rows out like cards, once per epoch. Returns indices and a mask, both `[updates, size]`.
@@ -219,34 +213,39 @@ class PPOLearner(Composite):
         filled_first = np.argsort(~mask.any(1), kind="stable")
         return order[filled_first].astype(np.int32), mask[filled_first]
 
-    def _assess_rows(self, rows: tuple[Nest, Nest]) -> tuple[Array, Array]:
-        observation, action = rows
-        distribution = self._policy.distribution(self._ops, self._actor.weights.tensors(), observation)
-        values = self._policy.unit_value(self._ops, self._critic.weights.tensors(), observation)
-        return values, distribution.log_prob(action)
+    def _outputs(self, weights: Weights, batch: Nest) -> tuple[Distribution, Array, Nest]:
+        """The distribution and the unit value of each row, and the batch as rows."""
+        features = self._policy.features(self._ops, weights, batch)
+        if self._policy.is_recurrent:
+            batch = flatten_time({name: value for name, value in batch.items() if name != "state"})
+        distribution = self._policy.distribution(self._ops, weights, features, batch["observation"])
+        return distribution, self._policy.unit_value(self._ops, weights, features), batch
+
+    def _assess_rows(self, batch: Nest) -> tuple[Array, Array]:
+        distribution, values, rows = self._outputs(self._network.weights.tensors(), batch)
+        return values, distribution.log_prob(rows["action"])
 
     def _step(self, rows: Nest, dealt: tuple[Array, Array], hyper: Terms) -> Terms:
-        def policy_loss(weights: Weights, batch: Nest) -> Terms:
-            distribution = self._policy.distribution(self._ops, weights, batch["observation"])
+        def loss(weights: Weights, batch: Nest) -> Terms:
+            distribution, values, batch = self._outputs(weights, batch)
             log_ratio = distribution.log_prob(batch["action"]) - batch["log_prob"]
             # Far from the start of the update, the ratio would overflow.
             ratio = tf.exp(tf.minimum(log_ratio, 10.0))
             clipped = tf.clip_by_value(ratio, 1 - hyper["clip_range"], 1 + hyper["clip_range"])
             gain = tf.minimum(ratio * batch["advantage"], clipped * batch["advantage"])
             entropy = distribution.entropy() + tf.zeros_like(gain)
+            value_loss = 0.5 * tf.square(values - batch["target"])
             return {
-                "loss": -gain - hyper["entropy_weight"] * entropy,
+                "loss": self._config.value_weight * value_loss - gain - hyper["entropy_weight"] * entropy,
+                "loss/policy": -gain,
+                "loss/value": value_loss,
                 "policy/entropy": entropy,
                 "policy/kl": ratio - 1 - log_ratio,
                 "policy/clipped_share": tf.cast(ratio != clipped, tf.float32),
             }
 
-        def value_loss(weights: Weights, batch: Nest) -> Terms:
-            values = self._policy.unit_value(self._ops, weights, batch["observation"])
-            return {"loss": 0.5 * tf.square(values - batch["target"])}
-
         order, mask = dealt
-        batch = gather(rows, order)
-        terms = self._actor.minimize(policy_loss, batch, hyper["learning_rate"], mask, self._config.max_grad_norm)
-        critic = self._critic.minimize(value_loss, batch, hyper["learning_rate"], mask, self._config.max_grad_norm)
-        return {"loss/policy": terms.pop("loss"), "loss/value": critic["loss"], **terms}
+        terms = self._network.minimize(
+            loss, gather(rows, order), hyper["learning_rate"], mask, self._config.max_grad_norm
+        )
+        return {"loss/total": terms.pop("loss"), **terms}

@@ -5,19 +5,20 @@ import math
 
 import numpy as np
 
+from distrl.algorithms.neural import NeuralLearner, NeuralPolicy
 from distrl.algorithms.off_policy import OffPolicy, Transitions
-from distrl.algorithms.training import Composite, Fused, Terms, Trainable, Vector, suits_xla, with_prefix
+from distrl.algorithms.training import Fused, Terms, Trainable, Vector, suits_xla, with_prefix
 from distrl.core.algorithm import Clock, Update
 from distrl.core.errors import ConfigError
 from distrl.core.lazy import tf
 from distrl.core.nests import Nest
 from distrl.core.settings import Count, Fraction, Positive
 from distrl.core.specs import Spaces, Spec
-from distrl.core.types import Array, PolicyStep, Trajectory, Weights
+from distrl.core.types import Array, PolicyStep, Trajectory, Weights, steps_of
 from distrl.networks.actions import normal_log_prob
-from distrl.networks.encoders import Encoder
-from distrl.networks.layers import MLP, Activation
-from distrl.networks.ops import Ops, TensorFlowOps
+from distrl.networks.layers import MLP
+from distrl.networks.ops import Ops
+from distrl.networks.trunk import Trunk
 
 _LOG_STD_RANGE = (-20.0, 2.0)
 
@@ -30,8 +31,6 @@ class SAC(OffPolicy):
         tau: How far the target critics move towards the trained ones in each update.
         initial_temperature: The first weight of the entropy bonus.
         target_entropy: The entropy that the temperature steers for. None takes minus the action's size.
-        hidden_sizes: The hidden layers of the actor, and of each critic.
-        activation: What follows each hidden layer.
     """
 
     _own_hyperparameters = ("tau",)
@@ -41,7 +40,6 @@ class SAC(OffPolicy):
     initial_temperature: Positive = 1.0
     target_entropy: float | None = None
     hidden_sizes: tuple[Count, ...] = (256, 256)
-    activation: Activation = "relu"
 
     def policy(self, spaces: Spaces) -> "SACPolicy":
         if not isinstance(spaces.action, Spec) or spaces.action.categorical:
@@ -57,14 +55,14 @@ class SAC(OffPolicy):
         return SACLearner(self, policy, seed)
 
 
-class SACPolicy:
-    needs_tensorflow = False
+class SACPolicy(NeuralPolicy):
+    """The actor has a trunk of its own, and the critics share another."""
 
     def __init__(self, config: SAC, spaces: Spaces) -> None:
-        self.spaces = spaces
-        self._encoder = Encoder(spaces.observation)
+        super().__init__(config, spaces, "actor/trunk")
+        self._critic_trunk = Trunk("critic/trunk", spaces.observation, config.encoders, None)
         self._size = size = spaces.action.size
-        inputs, hidden = self._encoder.size, config.hidden_sizes
+        inputs, hidden = self.trunk.size, config.hidden_sizes
         self._actor = MLP("actor", inputs, hidden, 2 * size, config.activation)
         self._critics = [MLP(f"critic/{twin}", inputs + size, hidden, 1, config.activation) for twin in "ab"]
 
@@ -72,13 +70,11 @@ class SACPolicy:
         weights = {"warming_up": np.ones((), np.float32)}
         for network in (self._actor, *self._critics):
             weights |= network.initial_weights(rng)
-        return weights
-
-    def initial_state(self, batch: int) -> Nest:
-        return ()
+        weights |= self.trunk.initial_weights(rng) | self._critic_trunk.initial_weights(rng)
+        return weights | self.normalizer.initial_weights()
 
     def act(self, ops: Ops, weights: Weights, observation: Nest, state: Nest, greedy: bool) -> PolicyStep:
-        mean, log_std = self._normal(ops, weights, observation)
+        mean, log_std = self._normal(ops, weights, self.normalizer(ops, weights, observation))
         if greedy:
             action = ops.tanh(mean)
         else:
@@ -88,7 +84,7 @@ class SACPolicy:
 
     def value(self, ops: Ops, weights: Weights, observation: Nest, state: Nest) -> Array:
         action = self.act(ops, weights, observation, state, greedy=True).action
-        return ops.minimum(*self.q_values(ops, weights, observation, action))
+        return ops.minimum(*self.q_values(ops, weights, self.normalizer(ops, weights, observation), action))
 
     def sample(self, ops: Ops, weights: Weights, observation: Nest, noise: Array) -> tuple[Array, Array]:
         """The action that standard normal `noise` leads to, and its log-probability."""
@@ -98,36 +94,41 @@ class SACPolicy:
         return ops.tanh(raw), normal_log_prob(ops, noise, log_std) - ops.sum(log_slope)
 
     def q_values(self, ops: Ops, weights: Weights, observation: Nest, action: Array) -> list[Array]:
-        inputs = ops.concat([self._encoder(ops, observation), ops.reshape(action, (-1, self._size))])
+        inputs = ops.concat([self._critic_trunk(ops, weights, observation)[0], ops.reshape(action, (-1, self._size))])
         return [ops.reshape(critic(ops, weights, inputs), (-1,)) for critic in self._critics]
 
     def _normal(self, ops: Ops, weights: Weights, observation: Nest) -> tuple[Array, Array]:
-        outputs = self._actor(ops, weights, self._encoder(ops, observation))
+        outputs = self._actor(ops, weights, self.trunk(ops, weights, observation)[0])
         low, high = _LOG_STD_RANGE
         return outputs[:, : self._size], ops.minimum(ops.maximum(outputs[:, self._size :], low), high)
 
 
-class SACLearner(Composite):
+class SACLearner(NeuralLearner):
     def __init__(self, config: SAC, policy: SACPolicy, seed: int) -> None:
-        self._config, self._policy, self._seed, self._ops = config, policy, seed, TensorFlowOps()
+        super().__init__(config, policy, seed)
+        self._config, self._policy = config, policy
         weights = policy.initial_weights(np.random.default_rng(seed))
         log_temperature = {"log_temperature": np.array(math.log(config.initial_temperature))}
         self._actor = Trainable("actor", with_prefix(weights, "actor/") | log_temperature)
         self._critics = Trainable("critic", with_prefix(weights, "critic/"))
         self._targets = Vector("target", with_prefix(weights, "critic/"))
         self._transitions = Transitions(config)
-        self.parts = [self._actor, self._critics, self._targets, self._transitions]
-        self._train = Fused(self._step, suits_xla(self._actor.weights.size, config.batch_size))
+        self.parts = [self._actor, self._critics, self._targets, self._transitions, self._statistics]
+        self._train = Fused(self._step, suits_xla(policy, self._actor.weights.size, config.batch_size))
 
     def weights(self, clock: Clock, hyper: dict[str, float]) -> Weights:
         warming_up = {"warming_up": np.array(clock.train_steps == 0, np.float32)}
-        return with_prefix(self._actor.weights.arrays(), "actor/") | self._critics.weights.arrays() | warming_up
+        actor = with_prefix(self._actor.weights.arrays(), "actor/")
+        return actor | self._critics.weights.arrays() | self._statistics.weights() | warming_up
 
     def update(
         self, items: Trajectory, clock: Clock, hyper: dict[str, float], chances: np.ndarray | None = None
     ) -> Update:
-        rng = np.random.default_rng((self._seed, clock.train_steps))
-        rows, draws, count = self._transitions.cut(items, hyper, chances, rng)
+        rng, normalized = (
+            np.random.default_rng((self._seed, clock.train_steps)),
+            self._normalized(items, steps_of(items)),
+        )
+        rows, draws, count = self._transitions.cut(normalized, hyper, chances, rng) if normalized else ((), {}, 0)
         if not count:
             return Update(np.zeros(0), {})
         shape = (2, *draws["row"].shape, self._policy.spaces.action.size)
@@ -165,7 +166,7 @@ class SACLearner(Composite):
             return {"loss": own + steering, "loss/actor": own, "policy/entropy": -log_prob}
 
         # Both steps start from the same weights, which lets TensorFlow compute them side by side.
-        batch = Transitions.minibatch(rows, draw)
+        batch = self._transitions.minibatch(rows, draw)
         critic_terms = self._critics.minimize(critic_loss, batch, hyper["learning_rate"])
         actor_terms = self._actor.minimize(actor_loss, batch, hyper["learning_rate"])
         self._targets.move_towards(self._critics.weights, hyper["tau"])

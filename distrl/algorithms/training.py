@@ -1,6 +1,5 @@
 """What learners are built from: weights with their optimizer, masked means, and many updates in one call."""
 
-import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
@@ -9,10 +8,11 @@ import numpy as np
 
 from distrl.algorithms.devices import visible_devices
 from distrl.core import nests
+from distrl.core.algorithm import Policy
 from distrl.core.lazy import tf
 from distrl.core.nests import Nest
-from distrl.core.process import native_output_hidden
 from distrl.core.types import Array, Weights
+from distrl.networks.compiled import Compiled
 
 # Measured on CPUs: XLA triples the speed of small networks and halves that of wide ones.
 _XLA_LIMIT = 4_000_000  # Weights times rows in a minibatch.
@@ -29,7 +29,12 @@ def gather(nest: Nest, index: Array) -> Nest:
     return nests.map_leaves(lambda leaf: tf.gather(leaf, index), nest)
 
 
-def with_prefix(weights: Weights, prefix: str) -> Weights:
+def flatten_time(nest: Nest) -> Nest:
+    """`[B, T, ...]` -> `[B * T, ...]`, for tensors."""
+    return nests.map_leaves(lambda leaf: tf.reshape(leaf, (-1, *leaf.shape[2:])), nest)
+
+
+def with_prefix(weights: Weights, prefix: str | tuple[str, ...]) -> Weights:
     return {name: array for name, array in weights.items() if name.startswith(prefix)}
 
 
@@ -153,38 +158,11 @@ class Trainable(Composite):
         )
 
 
-def suits_xla(weights: int, rows: int) -> bool:
+def suits_xla(policy: Policy, weights: int, rows: int) -> bool:
+    """`rows` counts those that pass through the network side by side."""
     devices = visible_devices()
-    return devices.count == 1 and (devices.has_gpu or weights * rows <= _XLA_LIMIT)
-
-
-@functools.cache
-def _start_xla_quietly() -> None:
-    """XLA announces its first compilation, whatever the log level."""
-    with native_output_hidden():
-        tf.function(tf.negative, autograph=False, jit_compile=True)(tf.zeros(()))
-
-
-class Compiled:
-    """A function of nests of NumPy arrays, traced on its first call. Later calls must bring the same shapes."""
-
-    def __init__(self, function: Callable[..., Any], xla: bool) -> None:
-        self._function, self._xla = function, xla
-        self._traced: Any = None
-
-    def __call__(self, *arguments: Nest) -> Any:
-        flat = [tf.constant(leaf) for leaf in nests.leaves(arguments)]
-        if self._traced is None:
-            if self._xla:
-                _start_xla_quietly()
-            structure = nests.map_leaves(lambda _: None, arguments)
-            function = tf.function(
-                lambda *leaves: self._function(*nests.unflatten(structure, list(leaves))),
-                autograph=False,
-                jit_compile=self._xla,
-            )
-            self._traced = function.get_concrete_function(*flat)
-        return nests.map_leaves(lambda tensor: tensor.numpy(), self._traced(*flat))
+    is_small = weights * rows <= _XLA_LIMIT and not policy.needs_tensorflow
+    return devices.count == 1 and (devices.has_gpu or is_small)
 
 
 class Fused:

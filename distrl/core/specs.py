@@ -43,6 +43,12 @@ class Spec:
         """Networks compute in float32, so replay keeps no more than that."""
         return np.dtype(np.float32) if self.dtype.kind == "f" else self.dtype
 
+    @functools.cached_property
+    def unit_scale(self) -> tuple[np.ndarray, np.ndarray]:
+        """The factor and the offset that take -1 and 1 to the bounds, where there are any."""
+        low, high = np.where(self.bounded, self.low, -1.0), np.where(self.bounded, self.high, 1.0)
+        return np.asarray(high / 2 - low / 2, np.float32), np.asarray(high / 2 + low / 2, np.float32)
+
     def zeros(self, *batch: int) -> np.ndarray:
         return np.zeros((*batch, *self.shape), self.stored_dtype)
 
@@ -53,6 +59,7 @@ class Spaces:
 
     observation: Nest
     action: Nest
+    stacked: bool = False  # Each leaf of the observation is a stack of frames, which replay need not store again.
 
     def to_json(self) -> dict[str, Any]:
         return {"observation": _to_json(self.observation), "action": _to_json(self.action)}

@@ -11,6 +11,8 @@ import numpy as np
 from distrl.core.nests import Nest
 
 FIRST, MID, LAST = 0, 1, 2
+STATE = "state"  # In `policy_info`: a recurrent policy's state before the row.
+MASK_KEY = "action_mask"  # In a Dict observation: which choices are legal.
 
 Array = Any  # A NumPy array or a TensorFlow tensor.
 Weights = dict[str, Array]

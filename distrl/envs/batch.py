@@ -15,6 +15,7 @@ from distrl.core.nests import Nest
 from distrl.core.specs import Spaces
 from distrl.core.types import FIRST, LAST, MID, TimeStep
 from distrl.envs.spaces import FLAG, REWARD, EnvError, conform, stack, to_spaces, unstack
+from distrl.envs.wrappers import stacks_frames
 
 AGENT = "agent"  # The one agent of an ordinary env.
 
@@ -56,7 +57,7 @@ class PlainEnvs:
 
     def __init__(self, envs: Sequence[gymnasium.Env]) -> None:
         self.size = len(envs)
-        self.spaces = {AGENT: to_spaces(envs[0].observation_space, envs[0].action_space)}
+        self.spaces = {AGENT: to_spaces(envs[0].observation_space, envs[0].action_space, stacks_frames(envs[0]))}
         self._envs = envs
         self._ended = np.zeros(self.size, bool)
 

@@ -11,6 +11,7 @@ from distrl.core.experiment import Experiment
 from distrl.core.process import usable_cores
 from distrl.envs.batch import Envs, NativeEnvs, PlainEnvs
 from distrl.envs.workers import SubprocessEnvs
+from distrl.envs.wrappers import SpaceCheck
 
 # The modules that register well-known ids.
 _HOMES = {"ALE/": "ale_py", "MiniGrid-": "minigrid"}
@@ -27,16 +28,29 @@ def make_envs(experiment: Experiment, size: int, workers: int | None = None, for
 
 
 def make_plain(experiment: Experiment, size: int, for_eval: bool = False) -> Envs:
-    envs = [_make_one(experiment) for _ in range(size)]
+    envs = [_wrapped(experiment, _make_one(experiment)) for _ in range(size)]
     if for_eval:
         envs = [gymnasium.wrappers.TimeLimit(env, experiment.eval_max_episode_steps) for env in envs]
     return PlainEnvs(envs)
 
 
+def _wrapped(experiment: Experiment, env: gymnasium.Env) -> gymnasium.Env:
+    for wrapper in experiment.wrappers:
+        try:
+            env = wrapper(env)
+        except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
+            raise missing_module(f"The wrapper {wrapper.__name__}", error) from None
+        except (gymnasium.error.Error, TypeError, ValueError, AssertionError, IndexError) as error:
+            cause = str(error).split("\n")[0] or "it does not fit this env's spaces"
+            raise ConfigError(f"The wrapper {wrapper.__name__} could not be applied: {cause}") from None
+    return SpaceCheck(env) if experiment.check_spaces else env
+
+
 def _make_one(experiment: Experiment) -> gymnasium.Env:
+    arguments = experiment.env_arguments or {}
     if callable(experiment.env):
         try:
-            env = experiment.env()
+            env = experiment.env(**arguments)
         except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
             raise missing_module("The env", error) from None
         except (gymnasium.error.Error, TypeError) as error:
@@ -44,15 +58,18 @@ def _make_one(experiment: Experiment) -> gymnasium.Env:
         if not isinstance(env, gymnasium.Env):
             raise ConfigError(f"Experiment.env returned {type(env).__name__}, but must return a gymnasium.Env.")
         return env
-    return _from_registry(gymnasium.make, str(experiment.env), disable_env_checker=True)
+    return _from_registry(gymnasium.make, str(experiment.env), **{"disable_env_checker": True, **arguments})
 
 
 def _make_native(experiment: Experiment, size: int) -> Envs:
     way_out = "Set Experiment.vectorization to 'plain' or 'subprocess'."
     if not isinstance(experiment.env, str):
         raise ConfigError(f"Only a registered env can have a vector version. {way_out}")
+    if experiment.wrappers or experiment.check_spaces:
+        raise ConfigError(f"An env's vector version takes neither wrappers nor check_spaces. {way_out}")
+    arguments = {"num_envs": size, "vectorization_mode": "vector_entry_point", **(experiment.env_arguments or {})}
     try:
-        env = _from_registry(gymnasium.make_vec, experiment.env, num_envs=size, vectorization_mode="vector_entry_point")
+        env = _from_registry(gymnasium.make_vec, experiment.env, **arguments)
     except ConfigError as error:
         raise ConfigError(f"{error} {way_out}") from None
     # The metadata is shared between instances, so the attribute is the better witness.
@@ -62,7 +79,7 @@ def _make_native(experiment: Experiment, size: int) -> Envs:
     return NativeEnvs(env)
 
 
-def _from_registry(make: Any, name: str, **arguments: Any) -> Any:
+def _from_registry(make: Any, name: str, /, **arguments: Any) -> Any:
     module, _, env_id = name.rpartition(":")
     module = module or next((home for prefix, home in _HOMES.items() if env_id.startswith(prefix)), "")
     try:

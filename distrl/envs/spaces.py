@@ -1,11 +1,14 @@
 """Turns gymnasium spaces into specs, and what envs return into arrays that match them."""
 
+import functools
+import logging
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
+from distrl.core import nests
 from distrl.core.errors import ConfigError, RunError
 from distrl.core.nests import Nest
 from distrl.core.specs import Spaces, Spec
@@ -13,18 +16,38 @@ from distrl.core.specs import Spaces, Spec
 REWARD = Spec(False, np.dtype(np.float32), np.array(-np.inf), np.array(np.inf))
 FLAG = Spec(False, np.dtype(bool), np.array(False), np.array(True))
 
+log = logging.getLogger(__name__)
+
 
 class EnvError(RunError):
     """An env returned something that cannot be trained on."""
 
 
-def to_spaces(observation_space: spaces.Space, action_space: spaces.Space) -> Spaces:
-    return Spaces(_to_spec(observation_space, "observation"), _to_spec(action_space, "action"))
+def to_spaces(observation_space: spaces.Space, action_space: spaces.Space, stacked: bool = False) -> Spaces:
+    specs = Spaces(_to_spec(observation_space, "observation"), _to_spec(action_space, "action"), stacked)
+    if not nests.leaves(specs.observation) or not nests.leaves(specs.action):
+        raise ConfigError("The env's observation or action has no numbers in it, so there is nothing to train on.")
+    return specs
+
+
+def is_text(space: spaces.Space) -> bool:
+    return isinstance(space, spaces.Text) or (space.dtype is not None and np.dtype(space.dtype).kind in "US")
+
+
+@functools.cache
+def _mention_text(path: str) -> None:
+    log.info(f"leaving out {path}, which is text.")
 
 
 def _to_spec(space: spaces.Space, path: str) -> Nest:
+    if is_text(space) and path.startswith("observation"):
+        _mention_text(path)
+        return ()
     if isinstance(space, spaces.Dict):
-        return {key: _to_spec(space[key], f"{path}/{key}") for key in sorted(space.keys())}
+        if not all(isinstance(key, str) for key in space):
+            raise ConfigError(f"The env's {path} has keys that are not strings: {list(space)}. Rename them.")
+        parts = {key: _to_spec(space[key], f"{path}/{key}") for key in sorted(space)}
+        return {key: part for key, part in parts.items() if nests.leaves(part)}
     if isinstance(space, spaces.Tuple):
         return tuple(_to_spec(part, f"{path}/{index}") for index, part in enumerate(space))
     if isinstance(space, spaces.Box):

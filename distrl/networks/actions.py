@@ -9,9 +9,10 @@ from typing import Protocol
 import numpy as np
 
 from distrl.core import nests
+from distrl.core.errors import ConfigError
 from distrl.core.nests import Nest
-from distrl.core.specs import Spec
-from distrl.core.types import Array, Weights
+from distrl.core.specs import Spaces, Spec
+from distrl.core.types import MASK_KEY, Array, Weights
 from distrl.networks.ops import Ops
 
 IMPOSSIBLE = np.float32(-1e9)  # A logit. Minus infinity would turn the entropy and the gradients into NaN.
@@ -22,8 +23,8 @@ def to_env(ops: Ops, action_spec: Nest, action: Nest) -> Nest:
     def convert(spec: Spec, leaf: Array) -> Array:
         if spec.categorical:
             return ops.cast(leaf, spec.dtype) + spec.low
-        low, high = np.where(spec.bounded, spec.low, -1.0), np.where(spec.bounded, spec.high, 1.0)
-        scaled = leaf * np.float32(high / 2 - low / 2) + np.float32(high / 2 + low / 2)
+        factor, offset = spec.unit_scale
+        scaled = leaf * factor + offset
         if spec.dtype.kind != "f":
             scaled = ops.where(scaled < 0, scaled - 0.5, scaled + 0.5)  # The cast then rounds to nearest.
             scaled = ops.minimum(ops.maximum(scaled, np.float32(spec.low)), np.float32(spec.high))
@@ -43,6 +44,40 @@ def normal_log_prob(ops: Ops, noise: Array, log_std: Array) -> Array:
     return ops.sum(-0.5 * noise * noise - log_std - _LOG_SQRT_2PI)
 
 
+class Legality:
+    """Which choices are legal: those that exist, and that the observation's `action_mask`, if it has one, allows.
+
+    A mask has an entry for each choice of each categorical action, in order, in one array or several.
+    """
+
+    def __init__(self, spaces: Spaces) -> None:
+        mask = spaces.observation.get(MASK_KEY, ()) if isinstance(spaces.observation, dict) else ()
+        self._mask_specs: list[Spec] = nests.leaves(mask)
+        self._columns: dict[str, tuple[int, np.ndarray]] = {}
+        total = 0
+        for path, spec in nests.named_leaves(spaces.action):
+            if spec.categorical:
+                self._columns[path] = (total, np.arange(spec.choices.max()) < spec.choices[:, None])
+                total += int(spec.choices.sum())
+        if self._mask_specs and (size := sum(spec.size for spec in self._mask_specs)) != total:
+            raise ConfigError(
+                f"The env's observation/{MASK_KEY} has {size} entries, but its actions have {total} choices."
+            )
+
+    def restrict(self, ops: Ops, scores: Array, observation: Nest, path: str = "") -> Array:
+        """Makes the illegal ones of `scores [B, entries * depth]`, for the action at `path`, impossible."""
+        start, exists = self._columns[path]
+        if not self._mask_specs:
+            return scores if exists.all() else ops.where(exists.ravel(), scores, IMPOSSIBLE)
+        leaves = zip(self._mask_specs, nests.leaves(observation[MASK_KEY]), strict=True)
+        mask = ops.concat([ops.reshape(ops.cast(leaf, np.float32), (-1, spec.size)) for spec, leaf in leaves])
+        mask = mask[:, start : start + int(exists.sum())]
+        if not exists.all():
+            mask = mask @ np.eye(exists.size, dtype=np.float32)[exists.ravel()]
+        # With nothing allowed, as in a final observation, the choices that exist still beat those that do not.
+        return ops.where(mask > 0, scores, np.where(exists.ravel(), IMPOSSIBLE, 2 * IMPOSSIBLE).astype(np.float32))
+
+
 class _Part(Protocol):
     def sample(self, greedy: bool) -> Array: ...
 
@@ -57,8 +92,6 @@ class _Categorical:
     def __init__(self, ops: Ops, spec: Spec, outputs: Array) -> None:
         depth = outputs.shape[-1] // spec.size
         logits = ops.reshape(outputs, (-1, spec.size, depth))
-        if spec.size > 1:
-            logits = ops.where(np.arange(depth) < spec.choices[:, None], logits, IMPOSSIBLE)
         self._ops, self._spec, self._log_probs = ops, spec, ops.log_softmax(logits)
 
     def sample(self, greedy: bool) -> Array:
@@ -112,25 +145,28 @@ class Distribution:
 class ActionHead:
     """Reads `size` network outputs as a distribution over any action space. Standard deviations are plain weights."""
 
-    def __init__(self, name: str, action_spec: Nest, initial_std: float) -> None:
-        self._spec, self._initial_std = action_spec, initial_std
+    def __init__(self, name: str, spaces: Spaces, initial_std: float) -> None:
+        self._name, self._spec, self._initial_std, self._legality = name, spaces.action, initial_std, Legality(spaces)
         self._parts: list[tuple[str, Spec, slice]] = []
         self.size = 0
-        for path, spec in nests.named_leaves(action_spec, f"{name}/log_std"):
+        for path, spec in nests.named_leaves(spaces.action):
             width = spec.size * (int(spec.choices.max()) if spec.categorical else 1)
             self._parts.append((path, spec, slice(self.size, self.size + width)))
             self.size += width
 
     def initial_weights(self) -> Weights:
-        log_std = math.log(self._initial_std)
-        return {path: np.full(spec.size, log_std, np.float32) for path, spec, _ in self._parts if not spec.categorical}
+        sizes = {self._log_std(path): spec.size for path, spec, _ in self._parts if not spec.categorical}
+        return {name: np.full(size, math.log(self._initial_std), np.float32) for name, size in sizes.items()}
 
-    def __call__(self, ops: Ops, weights: Weights, outputs: Array) -> Distribution:
+    def __call__(self, ops: Ops, weights: Weights, outputs: Array, observation: Nest) -> Distribution:
         parts: list[_Part] = []
         for path, spec, columns in self._parts:
             own = outputs if len(self._parts) == 1 else outputs[:, columns]
             if spec.categorical:
-                parts.append(_Categorical(ops, spec, own))
+                parts.append(_Categorical(ops, spec, self._legality.restrict(ops, own, observation, path)))
             else:
-                parts.append(_Normal(ops, spec, own, weights[path]))
+                parts.append(_Normal(ops, spec, own, weights[self._log_std(path)]))
         return Distribution(self._spec, parts)
+
+    def _log_std(self, path: str) -> str:
+        return f"{self._name}/log_std/{path}".rstrip("/")

@@ -1,14 +1,17 @@
 """A policy together with its current weights, ready to be called on every env step."""
 
-from typing import Any
+import functools
+from collections.abc import Callable
 
 import numpy as np
 
 from distrl.core.algorithm import Policy
+from distrl.core.lazy import tf
 from distrl.core.nests import Nest
-from distrl.core.types import PolicyStep, Weights
+from distrl.core.types import Array, PolicyStep, Weights
 from distrl.networks.actions import to_env
-from distrl.networks.ops import NumpyOps
+from distrl.networks.compiled import Compiled
+from distrl.networks.ops import NumpyOps, Ops, TensorFlowOps
 
 
 def acting_weights(weights: Weights) -> Weights:
@@ -16,26 +19,51 @@ def acting_weights(weights: Weights) -> Weights:
 
 
 class Actor:
-    """Stamps each step with the version and generation of the weights that chose it."""
+    """Stamps each step with the version and generation of the weights that chose it. The batch size must not change."""
 
-    def __init__(self, policy: Policy, greedy: bool, seed: Any = None) -> None:
+    def __init__(self, policy: Policy, greedy: bool, seed: int | None = None) -> None:
         self.policy = policy
         self._greedy = greedy
         self._ops = NumpyOps(seed)
         self._weights: Weights = {}
         self._stamp = {"generation": 0, "version": 0}
+        self._act: Callable[[Nest, Nest], PolicyStep] = functools.partial(self._act_on, self._ops)
+        self._value: Callable[[Nest, Nest], Array] = functools.partial(self._value_on, self._ops)
+        if policy.needs_tensorflow:
+            if seed is not None:
+                tf.random.set_seed(seed)
+            self._act = Compiled(functools.partial(self._act_on, TensorFlowOps()))
+            self._value = Compiled(functools.partial(self._value_on, TensorFlowOps()))
 
     def load(self, weights: Weights, version: int = 0, generation: int = 0) -> None:
-        self._weights = weights
         self._stamp = {"generation": generation, "version": version}
+        if not self.policy.needs_tensorflow:
+            self._weights = weights
+            return
+        for name, array in weights.items():
+            if name in self._weights:
+                self._weights[name].assign(array)
+            else:
+                self._weights[name] = tf.Variable(array, trainable=False)
 
     def act(self, observation: Nest, state: Nest, batch: int) -> PolicyStep:
-        step = self.policy.act(self._ops, self._weights, observation, state, self._greedy)
+        step = self._act(observation, state)
         step.info.update({name: np.full(batch, value, np.int32) for name, value in self._stamp.items()})
         return step
 
     def value(self, observation: Nest, state: Nest) -> np.ndarray:
-        return np.asarray(self.policy.value(self._ops, self._weights, observation, state))
+        return np.asarray(self._value(observation, state))
 
     def to_env(self, action: Nest) -> Nest:
         return to_env(self._ops, self.policy.spaces.action, action)
+
+    def _act_on(self, ops: Ops, observation: Nest, state: Nest) -> PolicyStep:
+        return self.policy.act(ops, self._values(), observation, state, self._greedy)
+
+    def _value_on(self, ops: Ops, observation: Nest, state: Nest) -> Array:
+        return self.policy.value(ops, self._values(), observation, state)
+
+    def _values(self) -> Weights:
+        if self.policy.needs_tensorflow:
+            return {name: variable.value() for name, variable in self._weights.items()}
+        return self._weights

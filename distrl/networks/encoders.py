@@ -1,30 +1,223 @@
-"""Turns a nested observation into one vector of features."""
+"""Encoders turn one leaf of an observation into a vector. The dataclasses are what gin binds."""
+
+import abc
+import dataclasses
+import math
+from collections.abc import Callable
 
 import numpy as np
 
-from distrl.core import nests
-from distrl.core.nests import Nest
+from distrl.core.errors import ConfigError
+from distrl.core.lazy import tf
+from distrl.core.settings import Count, Settings
 from distrl.core.specs import Spec
-from distrl.core.types import Array
+from distrl.core.types import Array, Weights
+from distrl.networks.keras_layers import bound
+from distrl.networks.layers import Dense, initial_kernel
 from distrl.networks.ops import Ops
 
-
-class Encoder:
-    """Flattens numbers, one-hot encodes categories, and joins them."""
-
-    def __init__(self, observation_spec: Nest) -> None:
-        self._specs: list[Spec] = nests.leaves(observation_spec)
-        self.size = sum(spec.size * (int(spec.choices.max()) if spec.categorical else 1) for spec in self._specs)
-
-    def __call__(self, ops: Ops, observation: Nest) -> Array:
-        leaves = zip(self._specs, nests.leaves(observation), strict=True)
-        return ops.concat([_encode(ops, spec, leaf) for spec, leaf in leaves])
+_NATURE_LAYERS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
+_NATURE_LEAST_SIDE = 36
+_LEAST_SIDE = 5
 
 
-def _encode(ops: Ops, spec: Spec, leaf: Array) -> Array:
-    if not spec.categorical:
-        return ops.reshape(ops.cast(leaf, np.float32), (-1, spec.size))
-    depth = int(spec.choices.max())
-    return ops.reshape(
-        ops.one_hot(ops.cast(leaf, np.int32) - spec.low.astype(np.int32), depth), (-1, spec.size * depth)
-    )
+class Module(abc.ABC):
+    """An encoder that is fitted to its leaf. It takes `[B, *shape]` and returns `[B, size]`."""
+
+    size: int
+    needs_tensorflow = False
+
+    def initial_weights(self, rng: np.random.Generator) -> Weights:
+        return {}
+
+    @abc.abstractmethod
+    def __call__(self, ops: Ops, weights: Weights, leaf: Array) -> Array: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Encoder(Settings, abc.ABC):
+    @abc.abstractmethod
+    def build(self, name: str, spec: Spec) -> Module: ...
+
+
+def default_encoder(spec: Spec) -> Encoder:
+    if spec.categorical:
+        return OneHot() if spec.choices.max() > 2 or not spec.shape else Flatten()
+    sides = _image_axes(spec.shape)
+    least = _LEAST_SIDE if spec.dtype == np.uint8 and len(spec.shape) > 2 else _NATURE_LEAST_SIDE
+    return CNN() if sides and min(spec.shape[axis] for axis in sides) >= least else Flatten()
+
+
+def _as_numbers(ops: Ops, spec: Spec, leaf: Array) -> Array:
+    """Floats as they are. Whole numbers, such as pixels, from 0 to 1 if their space has real bounds."""
+    leaf = ops.cast(leaf, np.float32)
+    if spec.dtype.kind == "f":
+        return leaf
+    low, high = float(spec.low.min()), float(spec.high.max())
+    if not 0 < high - low < 2**16:
+        return leaf
+    return (leaf - low if low else leaf) * np.float32(1 / (high - low))
+
+
+@dataclasses.dataclass(frozen=True)
+class Flatten(Encoder):
+    """An encoder that passes numbers on as they are. Bounded whole numbers are scaled to run from 0 to 1."""
+
+    def build(self, name: str, spec: Spec) -> Module:
+        return _Flatten(spec)
+
+
+class _Flatten(Module):
+    def __init__(self, spec: Spec) -> None:
+        self._spec, self.size = spec, spec.size
+
+    def __call__(self, ops: Ops, weights: Weights, leaf: Array) -> Array:
+        return ops.reshape(_as_numbers(ops, self._spec, leaf), (-1, self.size))
+
+
+@dataclasses.dataclass(frozen=True)
+class OneHot(Encoder):
+    """An encoder that takes each entry for a category.
+
+    Attributes:
+        depth: The number of categories. None takes it from the space.
+    """
+
+    depth: Count | None = None
+
+    def build(self, name: str, spec: Spec) -> Module:
+        if spec.dtype.kind == "f":
+            raise ConfigError(f"OneHot needs whole numbers, but {name} has {spec.dtype}. Use Flatten.")
+        return _OneHot(spec, self.depth or int(spec.choices.max()))
+
+
+class _OneHot(Module):
+    def __init__(self, spec: Spec, depth: int) -> None:
+        self._low, self._depth, self.size = spec.low.astype(np.int32), depth, spec.size * depth
+
+    def __call__(self, ops: Ops, weights: Weights, leaf: Array) -> Array:
+        return ops.reshape(ops.one_hot(ops.cast(leaf, np.int32) - self._low, self._depth), (-1, self.size))
+
+
+@dataclasses.dataclass(frozen=True)
+class CNN(Encoder):
+    """An encoder for images, with channels first or last, stacked or not.
+
+    Attributes:
+        layers: `(filters, kernel size, stride)` for each convolution. None takes those of Mnih et al. (2015) for images
+            of 36 pixels a side or more, and two small ones otherwise.
+        features: The size of the dense layer that follows. None takes 512 for large images, and 128 for small ones.
+    """
+
+    layers: tuple[tuple[Count, Count, Count], ...] | None = None
+    features: Count | None = None
+
+    def build(self, name: str, spec: Spec) -> Module:
+        return _CNN(Convolutions(name, spec, self.layers), self.features)
+
+
+def _image_axes(shape: tuple[int, ...]) -> tuple[int, int] | None:
+    """Height and width are the two neighbouring axes that are equal, or else the largest two. The rest is channels."""
+    if not 2 <= len(shape) <= 4:
+        return None
+    pairs = [shape[axis : axis + 2] for axis in range(len(shape) - 1)]
+    first = max(range(len(pairs)), key=lambda i: (pairs[i][0] == pairs[i][1] >= _LEAST_SIDE, min(pairs[i])))
+    return first, first + 1
+
+
+class Convolutions:
+    """`[B, *shape]` -> `[B, height, width, filters]`"""
+
+    def __init__(self, name: str, spec: Spec, layers: tuple[tuple[int, int, int], ...] | None) -> None:
+        if not (sides := _image_axes(spec.shape)):
+            raise ConfigError(f"Convolutions need an image, but {name} has shape {spec.shape}. Use Flatten.")
+        self.name, self._spec = name, spec
+        self._order = [0, *(axis + 1 for axis in (*sides, *(a for a in range(len(spec.shape)) if a not in sides)))]
+        height, width = (spec.shape[axis] for axis in sides)
+        self._image = (height, width, spec.size // (height * width))
+        self.is_large = min(height, width) >= _NATURE_LEAST_SIDE
+        small = ((16, 3, 1 if min(height, width) < 16 else 2), (32, 3, 1 if min(height, width) < 12 else 2))
+        self._layers = layers or (_NATURE_LAYERS if self.is_large else small)
+        for _, kernel, stride in self._layers:
+            height, width = ((side - kernel) // stride + 1 for side in (height, width))
+            if min(height, width) < 1:
+                raise ConfigError(
+                    f"{name}, of shape {spec.shape}, is too small for {self._layers}. Set smaller layers."
+                )
+        self.shape = (height, width, self._layers[-1][0])
+
+    def initial_weights(self, rng: np.random.Generator) -> Weights:
+        weights, channels = {}, self._image[-1]
+        for index, (filters, size, _) in enumerate(self._layers):
+            kernel = initial_kernel(rng, size * size * channels, filters, math.sqrt(2))
+            weights[f"{self.name}/{index}/kernel"] = kernel.reshape(size, size, channels, filters)
+            weights[f"{self.name}/{index}/bias"] = np.zeros(filters, np.float32)
+            channels = filters
+        return weights
+
+    def __call__(self, ops: Ops, weights: Weights, leaf: Array) -> Array:
+        # Bytes are cheaper to move about than floats.
+        x = _as_numbers(ops, self._spec, tf.reshape(tf.transpose(leaf, self._order), (-1, *self._image)))
+        for index, (_, _, stride) in enumerate(self._layers):
+            x = tf.nn.conv2d(x, weights[f"{self.name}/{index}/kernel"], stride, "VALID")
+            x = tf.nn.relu(tf.nn.bias_add(x, weights[f"{self.name}/{index}/bias"]))
+        return x
+
+
+class _CNN(Module):
+    needs_tensorflow = True
+
+    def __init__(self, convolutions: Convolutions, features: int | None) -> None:
+        self._convolutions, self._flat = convolutions, math.prod(convolutions.shape)
+        self.size = features or (512 if convolutions.is_large else 128)
+        self._dense = Dense(f"{convolutions.name}/dense", self._flat, self.size, math.sqrt(2))
+
+    def initial_weights(self, rng: np.random.Generator) -> Weights:
+        return self._convolutions.initial_weights(rng) | self._dense.initial_weights(rng)
+
+    def __call__(self, ops: Ops, weights: Weights, leaf: Array) -> Array:
+        x = ops.reshape(self._convolutions(ops, weights, leaf), (-1, self._flat))
+        return ops.relu(self._dense(ops, weights, x))
+
+
+@dataclasses.dataclass(frozen=True)
+class KerasEncoder(Encoder):
+    """An encoder of your own. It gets float32, with bounded whole numbers scaled as by `Flatten`.
+
+    Attributes:
+        layer: An @reference to a function that returns a Keras layer or model. All of its weights must be trainable.
+    """
+
+    layer: Callable
+
+    def build(self, name: str, spec: Spec) -> Module:
+        return _Keras(name, spec, self.layer)
+
+
+class _Keras(Module):
+    needs_tensorflow = True
+
+    def __init__(self, name: str, spec: Spec, make: Callable) -> None:
+        self._spec, self._make = spec, make
+        # In a graph of its own, so that reading a config does not start TensorFlow's threads.
+        with tf.Graph().as_default():
+            layer, outputs = self._build()
+            if layer.non_trainable_weights:
+                raise ConfigError(f"The Keras layer for {name} has state, as BatchNormalization does. Use one without.")
+            self.size = math.prod(outputs.shape[1:])
+            self._names = [f"{name}/{index}" for index in range(len(layer.weights))]
+        self._layer = None
+
+    def _build(self) -> tuple:
+        layer = self._make()
+        return layer, layer(tf.zeros((1, *self._spec.shape)))
+
+    def initial_weights(self, rng: np.random.Generator) -> Weights:
+        tf.keras.utils.set_random_seed(int(rng.integers(2**31)))
+        return dict(zip(self._names, self._build()[0].get_weights(), strict=True))
+
+    def __call__(self, ops: Ops, weights: Weights, leaf: Array) -> Array:
+        with tf.init_scope():
+            layer = self._layer = self._layer or self._build()[0]
+        with bound(layer, {v.ref(): weights[name] for v, name in zip(layer.weights, self._names, strict=True)}):
+            return ops.reshape(layer(_as_numbers(ops, self._spec, leaf)), (-1, self.size))

@@ -61,3 +61,27 @@ class MLP:
         for layer in self._hidden:
             x = activation(layer(ops, weights, x))
         return self._output(ops, weights, x)
+
+
+class LSTM:
+    """The state is the output and the cell, side by side."""
+
+    def __init__(self, name: str, inputs: int, size: int) -> None:
+        self.size = size
+        self._input, self._recurrent = Dense(f"{name}/input", inputs, 4 * size, gain=2.0), f"{name}/recurrent"
+
+    def initial_weights(self, rng: np.random.Generator) -> Weights:
+        return self._input.initial_weights(rng) | {self._recurrent: initial_kernel(rng, self.size, 4 * self.size, 1.0)}
+
+    def project(self, ops: Ops, weights: Weights, x: Array) -> Array:
+        """The part of a step that needs no state, and so can be done for all steps at once."""
+        return self._input(ops, weights, x)
+
+    def output(self, state: Array) -> Array:
+        return state[:, : self.size]
+
+    def __call__(self, ops: Ops, weights: Weights, projected: Array, state: Array) -> Array:
+        output, cell = ops.split(state, 2)
+        write, keep, read, candidate = ops.split(projected + output @ weights[self._recurrent], 4)
+        cell = ops.sigmoid(keep) * cell + ops.sigmoid(write) * ops.tanh(candidate)
+        return ops.concat([ops.sigmoid(read) * ops.tanh(cell), cell])

@@ -34,6 +34,13 @@ class NumpyOps:
     def softplus(self, x: Array) -> Array:
         return np.logaddexp(x, 0)
 
+    def sigmoid(self, x: Array) -> Array:
+        return 0.5 * np.tanh(0.5 * x) + 0.5
+
+    def split(self, x: Array, parts: int) -> list[Array]:
+        size = x.shape[-1] // parts
+        return [x[..., start : start + size] for start in range(0, size * parts, size)]
+
     def log_softmax(self, x: Array) -> Array:
         shifted = x - x.max(-1, keepdims=True)
         return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
@@ -67,6 +74,10 @@ class TensorFlowOps:
         self.tanh, self.exp, self.log, self.where = tf.tanh, tf.exp, tf.math.log, tf.where
         self.minimum, self.maximum, self.relu, self.softplus = tf.minimum, tf.maximum, tf.nn.relu, tf.nn.softplus
         self.log_softmax, self.cast, self.reshape = tf.nn.log_softmax, tf.cast, tf.reshape
+        self.sigmoid = tf.sigmoid
+
+    def split(self, x: Array, parts: int) -> list[Array]:
+        return list(tf.split(x, parts, -1))
 
     def normal_like(self, x: Array) -> Array:
         return tf.random.normal(tf.shape(x))

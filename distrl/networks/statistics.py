@@ -12,6 +12,10 @@ class RunningMoments:
         self._name = name
         self._moments = {"count": np.zeros(()), "mean": np.zeros(shape), "variance": np.ones(shape)}
 
+    @property
+    def count(self) -> float:
+        return float(self._moments["count"])
+
     def update(self, rows: np.ndarray) -> None:
         if not len(rows):
             return

@@ -109,7 +109,9 @@ def _configurable(name: str, origin: str) -> Any:
     try:
         found = _gin._REGISTRY.get_match(name)
     except KeyError as error:
-        raise ConfigError(f"{origin}: {error.args[0]}") from None
+        # TF-Agents has wrappers of the same names, once something has imported it.
+        if not (found := _gin._REGISTRY.get_match(f"distrl.{name}")):
+            raise ConfigError(f"{origin}: {error.args[0]}") from None
     if found is None:
         known = [selector.rpartition(".")[2] for selector, _ in _gin._REGISTRY.items()]
         hint = did_you_mean(name, known) or " If it is your own, mark it @gin.configurable and import its module."
@@ -136,13 +138,21 @@ def _check_parameter(binding: Binding) -> str:
         hint = f" Did you mean {elsewhere}?" if elsewhere else did_you_mean(binding.parameter, names)
         hint = hint or f" It has: {', '.join(names)}."
         raise ConfigError(f"{binding.origin}: {binding.owner} has no parameter {binding.parameter!r}.{hint}")
+    return _name_of(configurable)
+
+
+def _name_of(configurable: Any) -> str:
+    """The shortest name that is sure to mean the same in every process."""
+    if configurable.module == "distrl" and not dataclasses.is_dataclass(configurable.wrapped):
+        return str(configurable.selector)
     return str(_gin._REGISTRY.minimal_selector(configurable.selector))
 
 
 def _expand(value: Any, macros: dict[str, Binding], origin: str, chain: tuple[str, ...]) -> Any:
     def expand(part: Any) -> Any:
         if isinstance(part, Reference):
-            _configurable(part.name.rpartition("/")[2], origin)
+            scope, slash, name = part.name.rpartition("/")
+            return Reference(scope + slash + _name_of(_configurable(name, origin)), part.called)
         if isinstance(part, float) and not math.isfinite(part):
             raise ConfigError(f"{origin}: a number is too large. For no limit, write None.")
         if not isinstance(part, Macro) or (part.name not in macros and _gin._CONSTANTS.matching_selectors(part.name)):

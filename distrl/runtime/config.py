@@ -11,6 +11,7 @@ from typing import Any
 import gin
 import numpy as np
 
+from distrl.algorithms.baseline import Random
 from distrl.algorithms.dqn import DQN
 from distrl.algorithms.ppo import PPO
 from distrl.algorithms.sac import SAC
@@ -22,19 +23,21 @@ from distrl.core.settings import SettingError
 from distrl.core.specs import Spaces
 from distrl.core.types import Trajectory, Weights
 from distrl.envs.make import make_plain
+from distrl.envs.wrappers import WRAPPERS
 from distrl.networks.actor import Actor, acting_weights
+from distrl.networks.encoders import CNN, Flatten, KerasEncoder, OneHot
 from distrl.population.lineups import Lineup, make_lineups
 from distrl.replay.layout import Layout
 from distrl.replay.windows import blank_item
 from distrl.runtime.bindings import Resolved, resolve, values_in
 from distrl.runtime.gin_files import HEADER, Import, Reference, read_statements
 
-ALGORITHMS = (PPO, DQN, SAC)
-CONFIGURABLES = (Experiment, Runtime, *ALGORITHMS)
+ALGORITHMS = (PPO, DQN, SAC, Random)
+CONFIGURABLES = (Experiment, Runtime, *ALGORITHMS, Flatten, OneHot, CNN, KerasEncoder)
 PROTOCOL = 1  # Of the tables and messages. Roles of different protocols refuse each other.
 
 with gin.unlock_config():  # The calling program may have locked its own.
-    _WITH_BINDINGS = {kind: gin.external_configurable(kind, module="distrl") for kind in CONFIGURABLES}
+    _WITH_BINDINGS = {kind: gin.external_configurable(kind, module="distrl") for kind in (*CONFIGURABLES, *WRAPPERS)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +60,7 @@ class PolicyPlan:
         step = actor.act(observation, self.policy.initial_state(1), 1)
         kind, number = np.zeros(1, np.int32), np.zeros(1, np.float32)
         row = Trajectory(kind, observation, step.action, step.info, kind, number, number)
-        return Layout(blank_item(row, self.replay.length))
+        return Layout(blank_item(row, self.replay.length), self.policy.spaces.stacked)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -151,7 +154,9 @@ def _with_short_forms_spelt_out(config: Resolved) -> Resolved:
         return config
     if isinstance(binding.value, Reference):
         name = binding.value.name
-    elif (name := str(binding.value).upper()) not in (kind.__name__ for kind in ALGORITHMS):
+    elif not (
+        name := {kind.__name__.upper(): kind.__name__ for kind in ALGORITHMS}.get(str(binding.value).upper(), "")
+    ):
         return config
     spelt_out = dataclasses.replace(binding, value=Reference(name, called=True))
     return dataclasses.replace(config, bindings=config.bindings | {binding.key: spelt_out})

@@ -26,8 +26,12 @@ def _tf_policy(policy: Policy, weights: Weights, greedy: bool) -> Any:
     class Exported(import_tf_agents("policies").TFPolicy):  # type: ignore[misc]
         def __init__(self) -> None:
             observation_spec = nests.map_leaves(lambda spec: tf.TensorSpec(spec.shape, spec.dtype), spaces.observation)
-            super().__init__(trajectories.time_step_spec(observation_spec), nests.map_leaves(bounded, spaces.action))
-            self._weights = {name: tf.Variable(array, name=name) for name, array in acting_weights(weights).items()}
+            state_spec = nests.map_leaves(lambda x: tf.TensorSpec(x.shape[1:], x.dtype), policy.initial_state(1))
+            # TFPolicy resets the state to zeros at each episode's first step.
+            super().__init__(
+                trajectories.time_step_spec(observation_spec), nests.map_leaves(bounded, spaces.action), state_spec
+            )
+            self._weights = {name: tf.Variable(array) for name, array in acting_weights(weights).items()}
 
         def _action(self, time_step: Any, policy_state: Any, seed: Any = None) -> Any:
             ops, tensors = TensorFlowOps(), {name: variable.value() for name, variable in self._weights.items()}

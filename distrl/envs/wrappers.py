@@ -1,0 +1,103 @@
+"""The wrappers that gin can name: gymnasium's own, and the few that it lacks."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces, wrappers
+
+from distrl.core.types import MASK_KEY
+from distrl.envs.spaces import EnvError, is_text
+
+
+class SelectObservation(gymnasium.ObservationWrapper):
+    """Keeps the given entries of a Box observation."""
+
+    def __init__(self, env: gymnasium.Env, indices: Sequence[int]) -> None:
+        super().__init__(env)
+        space: Any = env.observation_space
+        self._indices = list(indices)
+        self.observation_space = spaces.Box(space.low[self._indices], space.high[self._indices], dtype=space.dtype)
+
+    def observation(self, observation: Any) -> Any:
+        return np.asarray(observation)[self._indices]
+
+
+class MaskFromInfo(gymnasium.Wrapper):
+    """Moves `info["action_mask"]`, as Taxi gives it, to where policies look: a Dict observation's `action_mask`."""
+
+    def __init__(self, env: gymnasium.Env) -> None:
+        super().__init__(env)
+        mask = spaces.MultiBinary(spaces.flatdim(env.action_space))
+        self.observation_space = spaces.Dict({"observation": env.observation_space, MASK_KEY: mask})
+
+    def reset(self, **arguments: Any) -> Any:
+        observation, info = self.env.reset(**arguments)
+        return self._with_mask(observation, info), info
+
+    def step(self, action: Any) -> Any:
+        observation, *outcome, info = self.env.step(action)
+        return self._with_mask(observation, info), *outcome, info
+
+    def _with_mask(self, observation: Any, info: dict[str, Any]) -> dict[str, Any]:
+        if MASK_KEY not in info:
+            raise EnvError(f"MaskFromInfo needs info[{MASK_KEY!r}] from every reset and step, and the env gave none.")
+        return {"observation": observation, MASK_KEY: np.hstack(info[MASK_KEY]).astype(np.int8)}
+
+
+class SpaceCheck(gymnasium.Wrapper):
+    def reset(self, **arguments: Any) -> Any:
+        result = self.env.reset(**arguments)
+        _check(self.observation_space, result[0], "observation")
+        return result
+
+    def step(self, action: Any) -> Any:
+        _check(self.action_space, action, "action")
+        result = self.env.step(action)
+        _check(self.observation_space, result[0], "observation")
+        return result
+
+
+def _check(space: Any, value: Any, path: str) -> None:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for key, own in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            try:
+                part = value[key]
+            except (LookupError, TypeError):
+                raise EnvError(f"The env's {path} has no {key!r}, which its space declares.") from None
+            _check(own, part, f"{path}/{key}")
+    elif not is_text(space) and not space.contains(value):
+        kind = f"{np.asarray(value).dtype} of shape {np.shape(value)}"
+        raise EnvError(f"The env's {path} is {value!r:.200} ({kind}), which is not in its space, {space}.")
+
+
+# These leave observations alone, so a frame stack inside them is still one.
+_BLIND = (wrappers.TimeLimit, wrappers.OrderEnforcing, gymnasium.ActionWrapper, gymnasium.RewardWrapper, SpaceCheck)
+
+
+def stacks_frames(env: gymnasium.Env) -> bool:
+    """Whether each observation is the one before it, shifted by a frame, and starts as copies of the first frame."""
+    while isinstance(env, _BLIND):
+        env = env.env
+    return type(env) is wrappers.FrameStackObservation and env.padding_type == "reset"
+
+
+WRAPPERS = (
+    MaskFromInfo,
+    SelectObservation,
+    wrappers.AtariPreprocessing,
+    wrappers.ClipAction,
+    wrappers.ClipReward,
+    wrappers.DiscretizeAction,
+    wrappers.FilterObservation,
+    wrappers.FlattenObservation,
+    wrappers.FrameStackObservation,
+    wrappers.GrayscaleObservation,
+    wrappers.RepeatAction,
+    wrappers.RescaleAction,
+    wrappers.RescaleObservation,
+    wrappers.ResizeObservation,
+    wrappers.TimeAwareObservation,
+    wrappers.TimeLimit,
+)

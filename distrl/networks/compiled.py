@@ -1,0 +1,39 @@
+"""Calls TensorFlow functions with NumPy arrays."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from distrl.core import nests
+from distrl.core.lazy import tf
+from distrl.core.nests import Nest
+from distrl.core.process import native_output_hidden
+
+
+@functools.cache
+def _start_xla_quietly() -> None:
+    """XLA announces its first compilation, whatever the log level."""
+    with native_output_hidden():
+        tf.function(tf.negative, autograph=False, jit_compile=True)(tf.zeros(()))
+
+
+class Compiled:
+    """A function of nests of NumPy arrays, traced on its first call. Later calls must bring the same shapes."""
+
+    def __init__(self, function: Callable[..., Any], xla: bool = False) -> None:
+        self._function, self._xla = function, xla
+        self._traced: Any = None
+
+    def __call__(self, *arguments: Nest) -> Any:
+        flat = [tf.constant(leaf) for leaf in nests.leaves(arguments)]
+        if self._traced is None:
+            if self._xla:
+                _start_xla_quietly()
+            structure = nests.map_leaves(lambda _: None, arguments)
+            function = tf.function(
+                lambda *leaves: self._function(*nests.unflatten(structure, list(leaves))),
+                autograph=False,
+                jit_compile=self._xla,
+            )
+            self._traced = function.get_concrete_function(*flat)
+        return nests.map_leaves(lambda tensor: tensor.numpy(), self._traced(*flat))
