@@ -9,18 +9,30 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from distrl.cli.supervisor import run
     from distrl.core.errors import ConfigError, RunError
-    from distrl.replay.observers import EpisodeObserver, SequenceObserver
+    from distrl.replay.observers import EpisodeObserver, RecordingObserver, SequenceObserver
+    from distrl.replay.recordings import load_recording
     from distrl.runtime.trained import load_policy
 
 __version__ = "0.1.0"
-__all__ = ["ConfigError", "EpisodeObserver", "RunError", "SequenceObserver", "load_policy", "run"]
+__all__ = [
+    "ConfigError",
+    "EpisodeObserver",
+    "RecordingObserver",
+    "RunError",
+    "SequenceObserver",
+    "load_policy",
+    "load_recording",
+    "run",
+]
 
 _HOMES = {
     "ConfigError": "distrl.core.errors",
     "EpisodeObserver": "distrl.replay.observers",
+    "RecordingObserver": "distrl.replay.observers",
     "RunError": "distrl.core.errors",
     "SequenceObserver": "distrl.replay.observers",
     "load_policy": "distrl.runtime.trained",
+    "load_recording": "distrl.replay.recordings",
     "run": "distrl.cli.supervisor",
 }
 

@@ -64,7 +64,7 @@ def collect() -> NoReturn:
         from distrl.roles.collect import collect
 
         _exit_if_stuck(stop)
-        collect(plan, addresses, task, stop)
+        collect(plan, addresses, task, flags.root_dir(values.root_dir, values.gin_file), stop)
 
     _main("collect", "Steps envs with the newest weights, and writes what happens.", [flags.server_flag, define], run)
 

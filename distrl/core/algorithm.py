@@ -39,6 +39,10 @@ class ReplayPlan:
     priority_exponent: float = 1.0
     recent: int = 0
     recent_capacity: int = 1
+    held_out: int = 0  # The capacity of the table that eval fills, if there is one.
+
+    def holding_out(self, steps: int) -> "ReplayPlan":
+        return dataclasses.replace(self, held_out=-(-steps // (self.stride or self.length)))
 
     @property
     def pools(self) -> list[Pool]:

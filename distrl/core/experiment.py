@@ -31,6 +31,10 @@ class Experiment(Settings):
         save_period: Env steps between checkpoints.
         max_loss: A loss above this counts as diverging. NaN and infinity always do.
         max_loss_updates: How many updates running may exceed `max_loss` before the run stops as diverged.
+        record: The roles that write their steps to `recordings/` as TFRecord files: `['collect']`, `['eval']` or both.
+        prefill: A recording, as a file or a folder, that replay starts with if it has no snapshot. Off-policy only.
+        held_out_steps: Keep this many of eval's newest steps, and report the loss on them after each eval. 0 is off.
+        observation_percentiles: Log percentiles of the float observations that the learner trains on.
     """
 
     env: str | Callable | None = None
@@ -50,12 +54,19 @@ class Experiment(Settings):
     save_period: Count = 50_000
     max_loss: Positive | None = 1e12
     max_loss_updates: Count = 100
+    record: tuple[Literal["collect", "eval"], ...] = ()
+    prefill: str | None = None
+    held_out_steps: Whole = 0
+    observation_percentiles: bool = False
 
     def check(self) -> None:
         if self.algorithm is None:
             raise SettingError(self, "algorithm", "is not set. Pass a preset, such as --gin_file=ppo.gin.")
         if self.env is None:
             raise SettingError(self, "env", "is not set. Pass an env, such as --env=CartPole-v1.")
+        if self.prefill and self.algorithm.replay(self.num_envs).is_queue:
+            problem = f"is set, but {type(self.algorithm).__name__} is on-policy and keeps no replay to fill."
+            raise SettingError(self, "prefill", f"{problem} Remove it, or use dqn.gin or sac.gin.")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,7 +1,9 @@
-"""Observers that write a driver's trajectories to any Reverb table, with a column for each field."""
+"""Observers that write a driver's trajectories to any Reverb table, with a column for each field, or to disk."""
 
 import logging
+import os
 import time
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -11,6 +13,7 @@ from distrl.core.algorithm import Overflow
 from distrl.core.errors import ConfigError
 from distrl.core.types import Trajectory
 from distrl.replay.connection import Connection, NoSuchTable, Unreachable
+from distrl.replay.recordings import LENGTH, RecordingFile, without_state
 from distrl.replay.windows import Cutter, EpisodeCutter, PackedCutter, PaddedCutter
 from distrl.replay.writer import Writer
 
@@ -18,6 +21,10 @@ _MAX_PENDING_ITEMS = 256
 _EXPLAIN_SECONDS = 8.0
 
 log = logging.getLogger(__name__)
+
+
+def _as_batch(nest: Any, batched: bool) -> Any:
+    return nests.map_leaves(lambda leaf: np.asarray(leaf) if batched else np.asarray(leaf)[None], nest)
 
 
 class _Observer:
@@ -33,7 +40,7 @@ class _Observer:
         if self._closed:
             raise ValueError("This observer is closed. Make a new one.")
         self._batched = np.ndim(trajectory.step_type) > 0
-        self._write(self._cutter.add(self._as_batch(Trajectory(*trajectory))))
+        self._write(self._cutter.add(_as_batch(Trajectory(*trajectory), self._batched)))
         self._wait(_MAX_PENDING_ITEMS, None)
 
     def flush(self, timeout: float | None = None) -> None:
@@ -48,7 +55,7 @@ class _Observer:
         """
         if self._closed:
             return
-        self._write(self._cutter.finish(None if time_step is None else self._as_batch(time_step.observation)))
+        self._write(self._cutter.finish(None if time_step is None else _as_batch(time_step.observation, self._batched)))
         try:
             self.flush(timeout)
         except NoSuchTable:
@@ -60,9 +67,6 @@ class _Observer:
         self._closed = True
         self._writer.close()
         self._connection.close()
-
-    def _as_batch(self, nest: Any) -> Any:
-        return nests.map_leaves(lambda leaf: np.asarray(leaf) if self._batched else np.asarray(leaf)[None], nest)
 
     def _write(self, items: Trajectory | None) -> None:
         if items is not None:
@@ -131,3 +135,36 @@ class EpisodeObserver(_Observer):
     def overflows(self) -> int:
         """How many episodes have been too long."""
         return self._cutter.overflows
+
+
+class RecordingObserver:
+    """Writes packed windows of `sequence_length` steps to a new TFRecord file, each as soon as it is complete.
+
+    Args:
+        folder: Where the file goes. Earlier recordings there are kept.
+        sequence_length: Steps in a window, which has `sequence_length + 1` rows.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str], sequence_length: int = LENGTH) -> None:
+        self._cutter = PackedCutter(sequence_length)
+        self._file = RecordingFile(Path(folder), "recording")
+        self._batched = True
+        self._closed = False
+
+    def __call__(self, trajectory: Any) -> None:
+        """Takes one row of a TF-Agents `Trajectory`, from one env or a batch."""
+        if self._closed:
+            raise ValueError("This observer is closed. Make a new one.")
+        self._batched = np.ndim(trajectory.step_type) > 0
+        self._file.write(self._cutter.add(_as_batch(without_state(Trajectory(*trajectory)), self._batched)))
+
+    def close(self, time_step: Any = None) -> None:
+        """Writes the episodes in progress as truncated ones, and closes the file.
+
+        Pass the `TimeStep` that the driver returned. Without it, an unfinished episode's latest step is left out.
+        """
+        if not self._closed:
+            self._closed = True
+            observation = None if time_step is None else _as_batch(time_step.observation, self._batched)
+            self._file.write(self._cutter.finish(observation))
+            self._file.close()

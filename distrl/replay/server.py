@@ -68,6 +68,11 @@ def _make_tables(plans: Mapping[str, ReplayPlan], item_bytes: Mapping[str, int])
                 signature=(tf.TensorSpec([item_bytes[policy]], tf.uint8),),
             )
             made.append(table)
+        if plan.held_out:
+            selectors = (reverb.selectors.Uniform(), reverb.selectors.Fifo())
+            made.append(
+                reverb.Table(tables.held_out(policy), *selectors, plan.held_out, reverb.rate_limiters.MinSize(1))
+            )
     return made + [fifo(name, 1, 0) for name in newest] + [fifo(name, _MAILBOX_SIZE, 1) for name in mailboxes]
 
 

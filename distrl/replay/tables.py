@@ -16,6 +16,10 @@ def pools(policy: str, plan: ReplayPlan) -> list[str]:
     return [episodes(policy), *(f"{episodes(policy)}/{pool.kind}" for pool in plan.pools[1:])]
 
 
+def held_out(policy: str) -> str:
+    return f"held_out/{policy}"
+
+
 def variables(policy: str) -> str:
     return f"variables/{policy}"
 

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from distrl.core import nests
@@ -19,6 +20,7 @@ from distrl.replay.shards import ExperienceWriter
 from distrl.replay.variables import Subscriber
 from distrl.replay.windows import make_cutter
 from distrl.replay.writer import Writer
+from distrl.roles.recorder import Recorder
 from distrl.runtime import explain
 from distrl.runtime.config import Plan, PolicyPlan
 from distrl.runtime.driver import Driver, Episode, Seat, draw_seeds
@@ -78,12 +80,17 @@ class _Feed:
 class _Crew:
     """One batch of envs and the policies that play in it. It works in rounds, each about one item per env."""
 
-    def __init__(self, plan: Plan, lineup: Lineup, envs: Envs, shards: list[Connection], task: int) -> None:
+    def __init__(self, plan: Plan, lineup: Lineup, envs: Envs, shards: list[Connection], task: int, root: Path) -> None:
         self._agents = agents_by_policy(lineup)
         self.feeds = [_Feed(plan.policies[name], shards, task) for name in self._agents]
         self.driver: Driver | None = None
         self.reported_steps = 0
         self._envs, self._task = envs, task
+        self._recorders = {
+            feed: Recorder(root, feed.own, f"collect-{task}")
+            for feed in self.feeds
+            if "collect" in plan.experiment.record
+        }
         self._seats: list[Seat] = []
         self._episodes: list[Episode] = []
         self._sent_at = time.monotonic()
@@ -92,7 +99,8 @@ class _Crew:
         seeds = draw_seeds(len(self.feeds) + self._envs.size, *seed_path)
         for feed in self.feeds:
             actor = Actor(feed.own.policy, greedy=False, seed=seeds.pop())
-            self._seats.append(Seat(actor, self._agents[feed.own.name], [feed.observe]))
+            recorders = [self._recorders[feed]] if feed in self._recorders else []
+            self._seats.append(Seat(actor, self._agents[feed.own.name], [feed.observe, *recorders]))
         self.driver = Driver(self._envs, self._seats, seeds)
 
     def has_room(self, timeout: float) -> bool:
@@ -115,6 +123,12 @@ class _Crew:
         self._episodes += self.driver.run(max_steps=budget, until=lambda: lead.count >= enough or interrupted())
         self._send(started)
 
+    def finish_recordings(self) -> None:
+        if self.driver:
+            for feed, time_step in zip(self.feeds, self.driver.time_steps, strict=True):
+                if feed in self._recorders:
+                    self._recorders[feed].finish(time_step.observation)
+
     def leave(self) -> None:
         """Hands in the steps of unfinished items."""
         if self.driver:
@@ -132,14 +146,16 @@ class _Crew:
         self.reported_steps, self._episodes, self._sent_at = self.driver.env_steps, [], now
 
 
-def collect(plan: Plan, addresses: Sequence[str], task: int, stop: Stop) -> None:
+def collect(plan: Plan, addresses: Sequence[str], task: int, root: Path, stop: Stop) -> None:
     experiment = plan.experiment
     with contextlib.ExitStack() as stack:
         batches = [make_envs(experiment, experiment.num_envs, plan.runtime.env_workers) for _ in plan.lineups]
         for envs in batches:
             stack.callback(envs.close)
         shards = [Connection(address) for address in addresses]
-        crews = [_Crew(plan, lineup, envs, shards, task) for lineup, envs in zip(plan.lineups, batches, strict=True)]
+        crews = [
+            _Crew(plan, lineup, envs, shards, task, root) for lineup, envs in zip(plan.lineups, batches, strict=True)
+        ]
         pulse = stack.enter_context(Pulse(shards, "collect", f"collect-{task}", plan, stop).beating())
         pulse.counters = lambda: _counters(crews)
         pulse.stops_on = {"finished", "diverged"}
@@ -152,6 +168,8 @@ def collect(plan: Plan, addresses: Sequence[str], task: int, stop: Stop) -> None
             crew.start(experiment.seed, _SEED_BRANCH, task, index, *restarts)
         log.info(f"collecting from {experiment.num_envs * len(crews)} envs.")
         _collect_until_stopped(crews, pulse, stop)
+        for crew in crews:
+            crew.finish_recordings()
         if not isinstance(stop.reason, Ended):
             pulse.doing("leaving")
             for crew in crews:

@@ -13,11 +13,13 @@ from distrl.networks.actor import Actor
 from distrl.population.lineups import Lineup, agents_by_policy
 from distrl.replay import messages, tables
 from distrl.replay.connection import Connection
+from distrl.replay.held_out import HeldOutWriter
 from distrl.replay.messages import EvalReport, Publication
 from distrl.replay.variables import Subscriber
 from distrl.replay.writer import Writer
+from distrl.roles.recorder import Recorder
 from distrl.runtime import explain, files
-from distrl.runtime.config import Plan
+from distrl.runtime.config import Plan, PolicyPlan
 from distrl.runtime.driver import Driver, Episode, Seat, draw_seeds
 from distrl.runtime.metrics import Metrics
 from distrl.runtime.pulse import Pulse
@@ -41,16 +43,27 @@ def summarize(episodes: list[Episode], agents: list[str]) -> dict[str, float]:
     }
 
 
+def _observers(plan: Plan, own: PolicyPlan, connection: Connection, root: Path) -> list[Recorder | HeldOutWriter]:
+    observers: list[Recorder | HeldOutWriter] = []
+    if "eval" in plan.experiment.record:
+        observers.append(Recorder(root, own, "eval"))
+    if steps := plan.experiment.held_out_steps:
+        observers.append(HeldOutWriter(connection, own.name, own.replay.holding_out(steps), own.layout))
+    return observers
+
+
 class _Judge:
-    def __init__(self, plan: Plan, envs: Envs, connection: Connection, metrics: Metrics, stop: Stop) -> None:
+    def __init__(self, plan: Plan, envs: Envs, connection: Connection, root: Path, stop: Stop) -> None:
         self.newest: dict[str, Publication] = {}
         self.unjudged: set[str] = set()
         self.driver: Driver | None = None
         self.env_steps = 0
-        self._plan, self._envs, self._metrics, self._stop = plan, envs, metrics, stop
+        self._plan, self._envs, self._stop = plan, envs, stop
+        self._metrics = Metrics(root / "eval", tag_prefix="eval/")
         policies = plan.policies.items()
         self._subscribers = {n: Subscriber(connection, tables.candidates(n), own.blank_weights) for n, own in policies}
         self._reporters = {name: Writer(connection, tables.reports(name)) for name in plan.policies}
+        self._observers = {name: _observers(plan, own, connection, root) for name, own in policies}
         self._results: dict[str, EvalReport] = {}
 
     @property
@@ -99,12 +112,16 @@ class _Judge:
         experiment, seats = self._plan.experiment, []
         for name, own_agents in agents.items():
             actor = Actor(self._plan.policies[name].policy, greedy=True, seed=experiment.seed)
-            actor.load(self.newest[name].weights)
-            seats.append(Seat(actor, own_agents))
+            clock = self.newest[name].clock
+            actor.load(self.newest[name].weights, clock.version, clock.generation)
+            seats.append(Seat(actor, own_agents, self._observers[name]))
         self.env_steps += self.driver.env_steps if self.driver else 0
         # Every eval has the same seeds, so that two results differ by their weights alone.
         self.driver = Driver(self._envs, seats, draw_seeds(self._envs.size, experiment.seed, _SEED_BRANCH))
         episodes = self.driver.run(max_episodes=experiment.eval_episodes, until=lambda: self._stop.reason)
+        for name, time_step in zip(agents, self.driver.time_steps, strict=True):
+            for observer in self._observers[name]:
+                observer.finish(time_step.observation)
         self._stop.check()
         return episodes
 
@@ -123,7 +140,7 @@ def evaluate(plan: Plan, address: str, root: Path, stop: Stop) -> None:
         )
         stack.enter_context(files.exclusive(root / "eval", "distrl-eval"))
         connection = Connection(address)
-        judge = _Judge(plan, envs, connection, Metrics(root / "eval", tag_prefix="eval/"), stop)
+        judge = _Judge(plan, envs, connection, root, stop)
         pulse = stack.enter_context(Pulse([connection], "eval", "eval", plan, stop).beating())
         pulse.counters = lambda: {"env_steps": judge.env_steps + (judge.driver.env_steps if judge.driver else 0)}
         pulse.stops_on = {"diverged"}

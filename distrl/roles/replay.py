@@ -14,6 +14,7 @@ from distrl.replay.connection import Connection, Unreachable
 from distrl.replay.messages import Heartbeat
 from distrl.replay.readers import Mailbox
 from distrl.replay.writer import Writer
+from distrl.roles.prefill import Prefill
 from distrl.runtime import explain, files
 from distrl.runtime.board import Board, Status
 from distrl.runtime.config import Plan, flat_spaces
@@ -36,15 +37,19 @@ def serve(plan: Plan, port: int, loopback: bool, root: Path, stop: Stop) -> None
             "listening on every interface. Reverb has no authentication: whoever reaches this port can read and "
             "change the run's data and weights. Keep it on a private network."
         )
-    plans = {name: own.replay for name, own in plan.policies.items()}
+    plans = {name: own.replay.holding_out(plan.experiment.held_out_steps) for name, own in plan.policies.items()}
     item_bytes = {name: own.layout.item_bytes for name, own in plan.policies.items()}
     with contextlib.ExitStack() as stack:
         stack.enter_context(files.exclusive(root / "replay", "distrl-replay"))
         scratch, snapshots = root / "replay" / ".scratch", _snapshots(plan, root)
         start = snapshots.latest() if snapshots else None
+        prefills = {} if start else _prefills(plan, stop)
+        plans |= {name: prefill.with_room(plans[name]) for name, prefill in prefills.items()}
         stack.enter_context(server.serve(plans, item_bytes, port, loopback, scratch, start))
         log.info(f"serving on port {port}.")
         connection = stack.enter_context(contextlib.closing(Connection(f"127.0.0.1:{port}")))
+        for prefill in prefills.values():
+            prefill.write(connection)
         if snapshots:
             stack.enter_context(_Snapshotter(plan, snapshots, connection, scratch).running())
         _keep_board(plan, connection, stop)
@@ -86,6 +91,12 @@ def _keep_board(plan: Plan, connection: Connection, stop: Stop) -> None:
 
 def _still_here(status: Status) -> bool:
     return any(role["state"] != "left" and role["heartbeat_age"] < _GONE_SECONDS for role in status["roles"])
+
+
+def _prefills(plan: Plan, stop: Stop) -> dict[str, Prefill]:
+    if not (path := plan.experiment.prefill):
+        return {}
+    return {name: Prefill(Path(path).expanduser(), own, stop) for name, own in plan.policies.items()}
 
 
 def _snapshots(plan: Plan, root: Path) -> Snapshots | None:

@@ -13,14 +13,16 @@ import numpy as np
 from distrl.core.algorithm import Clock
 from distrl.core.errors import ConfigError, Diverged, RunError
 from distrl.core.specs import Spaces
-from distrl.core.types import Weights, steps_of
+from distrl.core.types import Trajectory, Weights, steps_of
 from distrl.networks.actor import acting_weights
 from distrl.replay import messages, tables
 from distrl.replay.connection import Connection
+from distrl.replay.held_out import HeldOutReader
 from distrl.replay.messages import CollectReport, EvalReport, Publication
 from distrl.replay.readers import Batch, BatchReader, Mailbox
 from distrl.replay.shards import PriorityWriter
 from distrl.replay.variables import Publisher
+from distrl.roles.diagnostics import held_out_losses, observation_percentiles
 from distrl.runtime import checkpoints
 from distrl.runtime.checkpoints import Checkpoint, Checkpoints
 from distrl.runtime.config import Plan, PolicyPlan, differences, flat_spaces
@@ -51,9 +53,11 @@ class Trainee:
         self._servers = self._saved_at = self._put_up_at = self._published_at = 0
         self._high_losses = 0
         self._top_priority = 1.0
+        self._to_describe: Trajectory | None = None  # The latest batch, if the next row is to have its percentiles.
         # The states behind the weights that eval is judging or may pick next, by version.
         self._awaiting_eval: dict[int, Checkpoint] = {}
         self._claimed: int | None = None
+        self._held_out: HeldOutReader | None = None
         self._resume()
         self.resumed = dataclasses.replace(self.clock)
 
@@ -81,6 +85,8 @@ class Trainee:
         connection, replay = shards[0], self.own.replay
         self.reader = BatchReader(shards, tables.pools(self.name, replay), replay, self.own.layout, arrived)
         self._prioritizer = PriorityWriter(shards, self.name, replay) if replay.prioritized else None
+        if self._experiment.held_out_steps:
+            self._held_out = HeldOutReader(connection, self.name, replay, self.own.layout)
         self._mailbox = Mailbox(connection, tables.reports(self.name), messages.decode)
         self.variables = Publisher(connection, tables.variables(self.name))
         self._candidates = Publisher(connection, tables.candidates(self.name))
@@ -102,6 +108,8 @@ class Trainee:
         if self.own.replay.is_queue:
             self.clock.env_steps += int(steps_of(batch.items).sum())
         self.averages.add(update.metrics)
+        if self._experiment.observation_percentiles:
+            self._to_describe = batch.items
         self.lag = update.metrics.get("policy/lag")
         if not len(update.losses):
             self.totals["train/empty_batches"] += 1
@@ -125,6 +133,8 @@ class Trainee:
                 self._hear_eval(report)
         self.variables.flush(0)
         self._candidates.flush(0)
+        if self._held_out and not self.done and (items := self._held_out.poll()):
+            self.averages.add(held_out_losses(self._learner, items, self.clock, self._hyperparameters()))
         if self.done or self._high_losses:
             return
         steps, experiment = self.clock.env_steps, self._experiment
@@ -163,7 +173,9 @@ class Trainee:
 
     def log_values(self) -> dict[str, float]:
         hyper = {f"hyperparameters/{name}": value for name, value in self._hyperparameters().items()}
-        return self.averages.take() | self.totals | hyper | {"generation": self.clock.generation}
+        items, self._to_describe = self._to_describe, None
+        percentiles = observation_percentiles(items) if items else {}
+        return self.averages.take() | percentiles | self.totals | hyper | {"generation": self.clock.generation}
 
     def _hyperparameters(self) -> dict[str, float]:
         return self.own.algorithm.hyperparameters(self.clock.env_steps, self._experiment.max_env_steps)
@@ -227,6 +239,8 @@ class Trainee:
         self._claimed = report.version
         if report.result is None:
             return
+        if self._held_out:
+            self._held_out.ask()
         self.last_eval, mean = report, report.result.get("return_mean")
         if mean is None or not (checkpoint := self._awaiting_eval.pop(report.version, None)):
             return

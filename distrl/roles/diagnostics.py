@@ -1,0 +1,51 @@
+"""What the learner can report about items without training on them."""
+
+import copy
+
+import numpy as np
+
+from distrl.core import nests
+from distrl.core.algorithm import Clock, Learner
+from distrl.core.types import Trajectory, steps_of
+
+_PERCENTILES = (1, 25, 50, 75, 99)
+_MOST_SERIES = 32
+_MOST_NUMBERS = 100_000  # For one leaf, so that large ones cost no more than a few milliseconds.
+
+
+def held_out_losses(learner: Learner, items: Trajectory, clock: Clock, hyper: dict[str, float]) -> dict[str, float]:
+    """The losses of an update that changes nothing."""
+    # An on-policy learner would mask what older weights did.
+    stamps = {name: np.full_like(items.policy_info[name], getattr(clock, name)) for name in ("version", "generation")}
+    items, state = items._replace(policy_info=items.policy_info | stamps), copy.deepcopy(learner.state())
+    try:
+        metrics = learner.update(items, clock, hyper | {"learning_rate": 0.0}).metrics
+    finally:
+        # Optimizer slots, target networks and statistics move at any learning rate.
+        learner.load(state)
+    return {f"held_out/{name}": value for name, value in metrics.items() if name.startswith("loss/")}
+
+
+def observation_percentiles(items: Trajectory) -> dict[str, float]:
+    """Of the env steps' float leaves: entry by entry while there is room for that, and otherwise leaf by leaf."""
+    named = nests.named_leaves(items.observation, "observation")
+    floats = [(path, leaf) for path, leaf in named if leaf.dtype.kind == "f" and leaf.size][:_MOST_SERIES]
+    item, row = np.nonzero(steps_of(items))
+    if not len(item):
+        return {}
+    series: dict[str, np.ndarray] = {}
+    spare = _MOST_SERIES - len(floats)
+    for path, leaf in floats:
+        size = leaf[0, 0].size
+        chosen = np.random.default_rng(0).permutation(len(item))[: max(1, _MOST_NUMBERS // size)]
+        values = leaf[item[chosen], row[chosen]].reshape(-1, size)
+        if 0 < size - 1 <= spare:
+            spare -= size - 1
+            series |= {f"{path}/{index}": values[:, index] for index in range(size)}
+        else:
+            series[path] = values
+    return {
+        f"{name}/p{percent:02d}": float(value)
+        for name, values in series.items()
+        for percent, value in zip(_PERCENTILES, np.percentile(values, _PERCENTILES), strict=True)
+    }

@@ -1,0 +1,151 @@
+"""Recording, prefilling, the held-out loss and percentiles, alone and together in a run."""
+
+import contextlib
+import copy
+import time
+
+import gin
+import numpy as np
+import pytest
+
+from distrl.core.algorithm import Clock
+from distrl.core.errors import ConfigError
+from distrl.core.types import LAST, Trajectory, steps_of
+from distrl.replay import server
+from distrl.replay.connection import Connection
+from distrl.replay.held_out import HeldOutWriter
+from distrl.roles.diagnostics import held_out_losses, observation_percentiles
+from distrl.roles.prefill import Prefill
+from distrl.runtime.config import make_plan, read_config
+from distrl.runtime.stop import Stop
+from tests.cluster import SMALL_DQN, as_flags
+from tests.replay.test_recordings import load, record
+
+
+def policy_plan(*bindings, preset="dqn.gin", env="CartPole-v1"):
+    try:
+        return make_plan(read_config([preset], [f"Experiment.env = '{env}'", *bindings])).policies["main"]
+    finally:
+        gin.clear_config()
+
+
+@contextlib.contextmanager
+def prefilled(path, own, scratch):
+    prefill, port = Prefill(path, own, Stop()), server.claim_port()
+    with (
+        server.serve({"main": prefill.with_room(own.replay)}, {"main": own.layout.item_bytes}, port, True, scratch),
+        contextlib.closing(Connection(f"127.0.0.1:{port}")) as connection,
+    ):
+        prefill.write(connection)
+        yield connection
+
+
+def items_of(path, own):
+    (items,) = Prefill(path, own, Stop())._items()
+    return own.layout.unpack(own.layout.pack(items))[0]
+
+
+@pytest.fixture(scope="module")
+def cartpole(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("recording")
+    return folder, record(folder, steps=300, length=16)
+
+
+@pytest.mark.parametrize("bindings", [["DQN.sequence_length = 5"], [], ["DQN.lstm_size = 4", "DQN.burn_in = 0"]])
+def test_prefill_recuts_every_step_once_with_its_true_successor(cartpole, bindings):
+    items = items_of(cartpole[0], policy_plan(*bindings))
+    before, after = items.observation[:, :-1][steps_of(items)], items.observation[:, 1:][steps_of(items)]
+    assert sorted(before.tolist()) == sorted(cartpole[1].tolist())
+    np.testing.assert_allclose(after[:, 0], before[:, 0] + 0.02 * before[:, 1], atol=1e-6)
+
+
+@pytest.mark.parametrize(("capacity", "size"), [(10_000, range(19, 22)), (160, [10])])
+def test_prefill_passes_the_rate_limiter_and_earns_no_samples(cartpole, tmp_path, capacity, size):
+    own = policy_plan("DQN.sequence_length = 16", "DQN.warmup_steps = 16", f"DQN.capacity = {capacity}")
+    with prefilled(cartpole[0], own, tmp_path / "scratch") as connection:
+        table = connection.info().tables["episodes/main"]
+        assert table.size == table.inserts
+        assert table.size in size
+        assert connection.newest("episodes/main") is None
+
+
+def test_prefill_takes_a_lone_observers_actions_as_the_envs_own(tmp_path):
+    record(tmp_path, env="Pendulum-v1", action=np.ones(1, np.float32))
+    assert (items_of(tmp_path, policy_plan(preset="sac.gin", env="Pendulum-v1")).action == 0.5).all()
+
+
+def test_prefill_refuses_other_spaces_and_on_policy_algorithms(cartpole):
+    with pytest.raises(ConfigError, match=r"shape of observation is \(6,\) here and \(4,\) in the recording"):
+        Prefill(cartpole[0], policy_plan(env="Acrobot-v1"), Stop())
+    with pytest.raises(ConfigError, match="PPO is on-policy"):
+        policy_plan("Experiment.prefill = 'anywhere'", preset="ppo.gin")
+
+
+def test_the_held_out_loss_counts_old_steps_and_leaves_the_learner_as_it_was(cartpole):
+    bindings = ("PPO.sequence_length = 16", "PPO.batch_size = 512", "PPO.normalize_observations = True")
+    own = policy_plan(*bindings, preset="ppo.gin")
+    items = items_of(cartpole[0], policy_plan("DQN.sequence_length = 16"))
+    items = items._replace(policy_info=items.policy_info | {"log_prob": items.reward * 0})
+    learner = own.algorithm.learner(own.policy, 0)
+    before = copy.deepcopy(learner.state())
+    losses = held_out_losses(learner, items, Clock(version=99, generation=3), own.algorithm.hyperparameters(0, None))
+    assert losses["held_out/loss/value"] > 0
+    np.testing.assert_equal(learner.state(), before)
+
+
+def test_eval_drops_held_out_items_while_the_server_is_away():
+    own = policy_plan("DQN.sequence_length = 4")
+    row = own.layout.unpack([bytes(own.layout.item_bytes)])[0]
+    row = Trajectory(*({k: v[:, 0] for k, v in x.items()} if isinstance(x, dict) else x[:, 0] for x in row))
+    with contextlib.closing(Connection(f"127.0.0.1:{server.claim_port()}")) as connection:
+        writer, started = HeldOutWriter(connection, "main", own.replay.holding_out(12), own.layout), time.monotonic()
+        for _ in range(100):
+            writer(row._replace(step_type=row.step_type + 1))
+        writer.close()
+    assert time.monotonic() - started < 5
+    assert writer._writer.pending == 3
+
+
+def test_percentiles_cover_float_leaves_and_valid_rows_in_a_bounded_number_of_tags():
+    step_type = np.array([[0, 1, LAST, 0, 1]])
+    values = np.array([[1, 2, 1e9, 3, 1e9]], np.float32)
+    observation = {"a": np.stack([values, -values], -1), "b": values[..., None] * np.ones(500), "c": step_type}
+    found = observation_percentiles(Trajectory(step_type, observation, *[()] * 5))
+    medians = {name: value for name, value in found.items() if name.endswith("p50")}
+    assert medians == {"observation/a/0/p50": 2, "observation/a/1/p50": -2, "observation/b/p50": 2}
+    assert max(found.values()) <= 3
+    assert len(observation_percentiles(Trajectory(step_type, (values,) * 100, *[()] * 5))) == 160
+
+
+@pytest.fixture(scope="module")
+def run(make_cluster, tmp_path_factory):
+    earlier = tmp_path_factory.mktemp("earlier")
+    record(earlier, steps=600, length=16, env="tests.toy_envs:Sign-v0")
+    flags = as_flags(
+        *SMALL_DQN,
+        "Experiment.record = ['collect', 'eval']",
+        f"Experiment.prefill = '{earlier}'",
+        "Experiment.held_out_steps = 100",
+        "Experiment.observation_percentiles = True",
+    )
+    with make_cluster(*flags) as cluster:
+        process = cluster.run("--num_collectors=1")
+        cluster.wait(process)
+        assert process.exit_code == 0, cluster.logs()
+        return process
+
+
+def test_a_run_starts_from_its_prefill_and_reports_held_out_losses_and_percentiles(run):
+    assert "prefilled episodes/main" in (run.root / "logs" / "replay.log").read_text()
+    assert any("held_out/loss/q" in row for row in run.train_rows)
+    assert {row["observation/p99"] for row in run.train_rows if "observation/p99" in row} == {1}
+
+
+def test_a_run_records_every_step_and_another_run_can_start_from_them(run):
+    folder = run.root / "recordings"
+    collected, evaluated = (load(next(folder.rglob(f"{role}-*.tfrecord"))) for role in ("collect", "eval"))
+    assert steps_of(collected).sum() >= run.summary["env_steps"]
+    assert steps_of(evaluated).sum() == 10 * len(run.eval_rows)
+    assert Prefill(folder, policy_plan(env="tests.toy_envs:Sign-v0"), Stop())._count > 300
+    with pytest.raises(ConfigError, match="observation/shape is 4 here and 1 in the recording"):
+        Prefill(folder, policy_plan(), Stop())
