@@ -18,6 +18,8 @@ TARGETS = {
     "ppo_minigrid": (0.9, "ppo_minigrid"),
     "ppo_lunarlander": (200, "ppo_lunarlander"),
     "ppo_hopper": (2000, "ppo_hopper"),
+    "td3_pendulum": (-200, "td3_pendulum"),
+    "reinforce_cartpole": (400, "reinforce_cartpole"),
     # The untuned presets, on envs that they were not chosen for.
     "ppo_acrobot": (-100, "ppo", "--env=Acrobot-v1", "--steps=200000"),
     "ppo_pendulum": (-250, "ppo", "--env=Pendulum-v1", "--steps=500000"),

@@ -12,6 +12,7 @@ from typing import Any
 import gin
 
 from distrl.core.errors import ConfigError, did_you_mean
+from distrl.core.lazy import import_tf_agents
 from distrl.runtime.gin_files import HEADER, Binding, Import, Macro, Reference, Statement
 
 # Gin keeps all of its state in module globals, and has no public way to list or to swap them.
@@ -95,6 +96,8 @@ def _map_values(function: Callable[[Any], Any], value: Any) -> Any:
 
 def _import(statement: Import) -> None:
     try:
+        if statement.module.partition(".")[0] == "tf_agents":
+            import_tf_agents("agents")  # Quietly.
         importlib.import_module(statement.module)
     except ImportError as error:
         problem = f"cannot import {statement.module}: {error}. Install it, or put it on PYTHONPATH."

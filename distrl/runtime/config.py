@@ -15,6 +15,7 @@ from distrl.algorithms.baseline import Random
 from distrl.algorithms.dqn import DQN
 from distrl.algorithms.ppo import PPO
 from distrl.algorithms.sac import SAC
+from distrl.algorithms.stock import StockAgent, action_spec, observation_spec
 from distrl.core import nests
 from distrl.core.algorithm import Algorithm, Policy, ReplayPlan
 from distrl.core.errors import ConfigError
@@ -32,12 +33,14 @@ from distrl.replay.windows import blank_item
 from distrl.runtime.bindings import Resolved, resolve, values_in
 from distrl.runtime.gin_files import HEADER, Import, Reference, read_statements
 
-ALGORITHMS = (PPO, DQN, SAC, Random)
+ALGORITHMS = (PPO, DQN, SAC, Random, StockAgent)
 CONFIGURABLES = (Experiment, Runtime, *ALGORITHMS, Flatten, OneHot, CNN, KerasEncoder)
 PROTOCOL = 1  # Of the tables and messages. Roles of different protocols refuse each other.
 
 with gin.unlock_config():  # The calling program may have locked its own.
     _WITH_BINDINGS = {kind: gin.external_configurable(kind, module="distrl") for kind in (*CONFIGURABLES, *WRAPPERS)}
+    for _spec in (observation_spec, action_spec):
+        gin.external_configurable(_spec, module="distrl")
 
 
 @dataclasses.dataclass(frozen=True)
