@@ -2,7 +2,7 @@
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: ppo-cartpole-config-85a6715e40
+  name: ppo-cartpole-config-c421497f4b
   labels:
     app.kubernetes.io/name: distrl
     app.kubernetes.io/instance: ppo-cartpole
@@ -21,6 +21,7 @@ data:
     Experiment.eval_period = 10000
     Experiment.save_period = 25000
     PPO.anneal = ['learning_rate']
+    PPO.normalize_observations = 'running'
     Experiment.env = 'CartPole-v1'
     PPO.batch_size = 512
     PPO.sequence_length = 32
@@ -210,7 +211,7 @@ spec:
       volumes:
       - name: config
         configMap:
-          name: ppo-cartpole-config-85a6715e40
+          name: ppo-cartpole-config-c421497f4b
       - name: tmp
         emptyDir: {}
       - name: data
@@ -308,7 +309,7 @@ spec:
       volumes:
       - name: config
         configMap:
-          name: ppo-cartpole-config-85a6715e40
+          name: ppo-cartpole-config-c421497f4b
       - name: tmp
         emptyDir: {}
       - name: data
@@ -407,7 +408,7 @@ spec:
       volumes:
       - name: config
         configMap:
-          name: ppo-cartpole-config-85a6715e40
+          name: ppo-cartpole-config-c421497f4b
       - name: tmp
         emptyDir: {}
       restartPolicy: Never
@@ -502,7 +503,7 @@ spec:
       volumes:
       - name: config
         configMap:
-          name: ppo-cartpole-config-85a6715e40
+          name: ppo-cartpole-config-c421497f4b
       - name: tmp
         emptyDir: {}
       - name: data

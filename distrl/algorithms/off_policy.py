@@ -13,7 +13,7 @@ from distrl.core import nests
 from distrl.core.algorithm import ReplayPlan, Update
 from distrl.core.nests import Nest
 from distrl.core.settings import Count, Fraction, Positive, Schedule, SettingError, Whole, scheduled
-from distrl.core.types import Array, Trajectory, Weights, steps_of
+from distrl.core.types import FIRST, Array, Trajectory, Weights, steps_of
 
 _LEAST_PRIORITY = 1e-4
 
@@ -150,6 +150,10 @@ class Transitions:
         }
         return nests.merge_axes((items.observation, items.action)), draws, count
 
+    def _trained(self, items: Trajectory) -> np.ndarray:
+        """Which steps `[B, L]` count in the loss."""
+        return steps_of(items)
+
     def _updates_for(self, steps: int) -> int:
         count = min(self.most_updates, max(0, math.ceil((steps - self._owed) / self._config.batch_size)))
         self._owed = max(0, self._owed + count * self._config.batch_size - steps)
@@ -168,7 +172,9 @@ class Transitions:
         largest, counts = np.zeros(size), np.bincount(item, minlength=size)
         np.maximum.at(largest, item, errors)
         mean = np.bincount(item, errors, size) / np.where(counts, counts, np.nan)
-        return Update(terms[loss], averages(terms), 0.9 * largest + 0.1 * mean + _LEAST_PRIORITY)
+        # An item with nothing to train on never gets an error, and would keep a new item's high priority for good.
+        priorities = np.where(self._trained(items).any(1), 0.9 * largest + 0.1 * mean, 0) + _LEAST_PRIORITY
+        return Update(terms[loss], averages(terms), priorities)
 
     def errors(self, error: Array) -> dict[str, Array]:
         """The term that carries TD errors out of the fused loop, if priorities need them."""
@@ -205,7 +211,7 @@ class Sequences(Transitions):
     ) -> tuple[Nest, dict[str, Nest], int]:
         valid, rows = steps_of(items), as_sequences(items)
         row, mid_episode = np.arange(items.step_type.shape[1]), ~rows["first"][:, :1]
-        trained = valid & ~(mid_episode & (row[:-1] < self._burn_in))
+        trained = self._trained(items)
         if not (count := self._updates_for(int(trained.sum()))):
             return (), {}, 0
         rewards, discounts = steps_of(items, items.reward), steps_of(items, items.discount)
@@ -221,6 +227,10 @@ class Sequences(Transitions):
 
     def minibatch(self, rows: Nest, draw: dict[str, Array]) -> dict[str, Nest]:
         return dict(gather(rows, draw["item"]))
+
+    def _trained(self, items: Trajectory) -> np.ndarray:
+        valid = steps_of(items)
+        return np.asarray(valid & ((items.step_type[:, :1] == FIRST) | (np.arange(valid.shape[1]) >= self._burn_in)))
 
     def _item_of_each_error(self, items: Trajectory, draws: dict[str, Nest]) -> np.ndarray:
         return np.where(draws["mask"], draws["item"][..., None], -1).ravel()

@@ -85,8 +85,8 @@ def conform(spec: Spec, values: Any, count: int, path: str) -> np.ndarray:
     """Copies `count` values into one array of the spec's shape and dtype. Stray axes of size 1 are forgiven."""
     shape = (count, *spec.shape)
     try:
-        array = np.array(values, spec.stored_dtype)
-    except (ValueError, TypeError):
+        array = _converted(spec, values, path)
+    except (ValueError, TypeError, OverflowError):
         array = np.array([_conform_one(spec, value, path) for value in values])
     if array.shape != shape:
         array = np.array([_conform_one(spec, value, path) for value in array])
@@ -98,10 +98,26 @@ def conform(spec: Spec, values: Any, count: int, path: str) -> np.ndarray:
     return array
 
 
+def _converted(spec: Spec, values: Any, path: str) -> np.ndarray:
+    if spec.dtype.kind not in "iu":
+        return np.array(values, spec.stored_dtype)
+    given = np.array(values)
+    if given.dtype == spec.dtype:
+        return given
+    # A plain cast would turn pixels from 0 to 1 into zeros, and 256 into 0, without a word.
+    with np.errstate(invalid="ignore"):
+        array = given.astype(spec.dtype)
+    if given.dtype.kind in "fiu" and len(lost := given[array != given]):
+        raise EnvError(
+            f"The env's {path} holds {lost[0]}, which {spec.dtype} cannot. Fix the values or the space's dtype."
+        )
+    return array
+
+
 def _conform_one(spec: Spec, value: Any, path: str) -> np.ndarray:
     try:
-        array = np.array(value, spec.stored_dtype)
-    except (ValueError, TypeError):
+        array = _converted(spec, value, path)
+    except (ValueError, TypeError, OverflowError):
         raise EnvError(f"The env's {path} is {value!r:.200}, but should be numbers of shape {spec.shape}.") from None
     if array.squeeze().shape != spec.low.squeeze().shape:
         raise EnvError(f"The env's {path} has shape {array.shape}, but should have {spec.shape}.")

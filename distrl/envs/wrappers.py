@@ -72,13 +72,19 @@ def _check(space: Any, value: Any, path: str) -> None:
         raise EnvError(f"The env's {path} is {value!r:.200} ({kind}), which is not in its space, {space}.")
 
 
-# These leave observations alone, so a frame stack inside them is still one.
-_BLIND = (wrappers.TimeLimit, wrappers.OrderEnforcing, gymnasium.ActionWrapper, gymnasium.RewardWrapper, SpaceCheck)
+# These leave observations alone, so a frame stack inside them is still one. A subclass with its own `step` may not.
+_BLIND: tuple[Any, ...] = (
+    wrappers.TimeLimit,
+    wrappers.OrderEnforcing,
+    gymnasium.ActionWrapper,
+    gymnasium.RewardWrapper,
+    SpaceCheck,
+)
 
 
 def stacks_frames(env: gymnasium.Env) -> bool:
     """Whether each observation is the one before it, shifted by a frame, and starts as copies of the first frame."""
-    while isinstance(env, _BLIND):
+    while isinstance(env, _BLIND) and any(type(env).step is kind.step for kind in _BLIND):
         env = env.env
     return type(env) is wrappers.FrameStackObservation and env.padding_type == "reset"
 

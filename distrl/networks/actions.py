@@ -28,7 +28,7 @@ def to_env(ops: Ops, action_spec: Nest, action: Nest) -> Nest:
         if spec.dtype.kind != "f":
             scaled = ops.where(scaled < 0, scaled - 0.5, scaled + 0.5)  # The cast then rounds to nearest.
             scaled = ops.minimum(ops.maximum(scaled, np.float32(spec.low)), np.float32(spec.high))
-            return ops.cast(scaled, spec.dtype)
+            return ops.cast(scaled >= 1 if spec.dtype == bool else scaled, spec.dtype)
         return ops.minimum(ops.maximum(ops.cast(scaled, spec.dtype), spec.low), spec.high)
 
     return nests.map_leaves(convert, action_spec, action)

@@ -12,7 +12,7 @@ from distrl.core.lazy import tf
 from distrl.core.settings import Count, Settings
 from distrl.core.specs import Spec
 from distrl.core.types import Array, Weights
-from distrl.networks.keras_layers import bound
+from distrl.networks.keras_layers import bound, restore_classes, seeded
 from distrl.networks.layers import Dense, initial_kernel
 from distrl.networks.ops import Ops
 
@@ -88,6 +88,8 @@ class OneHot(Encoder):
     def build(self, name: str, spec: Spec) -> Module:
         if spec.dtype.kind == "f":
             raise ConfigError(f"OneHot needs whole numbers, but {name} has {spec.dtype}. Use Flatten.")
+        if not self.depth and float(spec.high.max()) - float(spec.low.min()) >= np.iinfo(np.int32).max:
+            raise ConfigError(f"OneHot needs bounds, and {name} has none. Set OneHot.depth, or use Flatten.")
         return _OneHot(spec, self.depth or int(spec.choices.max()))
 
 
@@ -202,10 +204,12 @@ class _Keras(Module):
         # In a graph of its own, so that reading a config does not start TensorFlow's threads.
         with tf.Graph().as_default():
             layer, outputs = self._build()
-            if layer.non_trainable_weights:
-                raise ConfigError(f"The Keras layer for {name} has state, as BatchNormalization does. Use one without.")
+            has_state = bool(layer.non_trainable_weights)
             self.size = math.prod(outputs.shape[1:])
             self._names = [f"{name}/{index}" for index in range(len(layer.weights))]
+        restore_classes(layer)
+        if has_state:
+            raise ConfigError(f"The Keras layer for {name} has state, as BatchNormalization does. Use one without.")
         self._layer = None
 
     def _build(self) -> tuple:
@@ -213,8 +217,8 @@ class _Keras(Module):
         return layer, layer(tf.zeros((1, *self._spec.shape)))
 
     def initial_weights(self, rng: np.random.Generator) -> Weights:
-        tf.keras.utils.set_random_seed(int(rng.integers(2**31)))
-        return dict(zip(self._names, self._build()[0].get_weights(), strict=True))
+        with seeded(int(rng.integers(2**31))):
+            return dict(zip(self._names, self._build()[0].get_weights(), strict=True))
 
     def __call__(self, ops: Ops, weights: Weights, leaf: Array) -> Array:
         with tf.init_scope():

@@ -20,7 +20,7 @@ class Normalizer:
 
     def __init__(self, spec: Nest, measure: bool, given: Mapping[str, tuple[Any, Any]] | None) -> None:
         specs = dict(nests.named_leaves(spec, "observation"))
-        floats = {p: s for p, s in specs.items() if s.dtype.kind == "f" and not p.startswith(f"observation/{MASK_KEY}")}
+        floats = {p: s for p, s in specs.items() if s.dtype.kind == "f" and p.split("/")[1:2] != [MASK_KEY]}
         self._spec, self._paths = spec, list(specs)
         self._given: Weights = {}
         for path, (mean, std) in (given or {}).items():

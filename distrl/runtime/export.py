@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import re
 import shutil
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,18 @@ from distrl.core.types import Weights
 from distrl.networks.actions import to_env
 from distrl.networks.actor import acting_weights
 from distrl.networks.ops import TensorFlowOps
+
+
+def _named(specs: Any, prefix: str) -> Any:
+    """Names specs by path. PolicySaver's own names fail on a key with a space, or anything else that no op may have."""
+
+    def rename(path: str, spec: Any) -> Any:
+        name = re.sub(r"[^A-Za-z0-9_./-]", lambda match: f"_{ord(match[0]):x}_", path)
+        if hasattr(spec, "minimum"):
+            return type(spec)(spec.shape, spec.dtype, spec.minimum, spec.maximum, name)
+        return tf.TensorSpec(spec.shape, spec.dtype, name)
+
+    return nests.unflatten(specs, [rename(path, spec) for path, spec in nests.named_leaves(specs, prefix)])
 
 
 def _tf_policy(policy: Policy, weights: Weights, greedy: bool) -> Any:
@@ -29,7 +42,9 @@ def _tf_policy(policy: Policy, weights: Weights, greedy: bool) -> Any:
             state_spec = nests.map_leaves(lambda x: tf.TensorSpec(x.shape[1:], x.dtype), policy.initial_state(1))
             # TFPolicy resets the state to zeros at each episode's first step.
             super().__init__(
-                trajectories.time_step_spec(observation_spec), nests.map_leaves(bounded, spaces.action), state_spec
+                _named(trajectories.time_step_spec(observation_spec), "0"),
+                _named(nests.map_leaves(bounded, spaces.action), "action"),
+                _named(state_spec, "state"),
             )
             self._weights = {name: tf.Variable(array) for name, array in acting_weights(weights).items()}
 
@@ -49,7 +64,10 @@ def save_model(policy: Policy, weights: Weights, clock: Clock, folder: Path, gre
     # TF-Agents warns about the distributions that a policy like this does not have.
     with contextlib.redirect_stderr(io.StringIO()):
         saver = import_tf_agents("policies").PolicySaver(
-            _tf_policy(policy, weights, greedy), train_step=train_step, metadata={"env_step": env_step}
+            _tf_policy(policy, weights, greedy),
+            use_nest_path_signatures=False,
+            train_step=train_step,
+            metadata={"env_step": env_step},
         )
         saver.save(str(partial))
     if folder.exists():

@@ -26,8 +26,29 @@ def test_discrete_spaces_keep_their_ranges(space, low, high, choices):
 
 
 def test_an_unusable_space_is_named_by_its_path():
-    with pytest.raises(ConfigError, match="observation/goal/1 is Text"):
-        spec_of(spaces.Dict(goal=spaces.Tuple([spaces.Discrete(2), spaces.Text(5)])))
+    with pytest.raises(ConfigError, match="observation/goal/1 is Sequence"):
+        spec_of(spaces.Dict(goal=spaces.Tuple([spaces.Discrete(2), spaces.Sequence(spaces.Discrete(2))])))
+    with pytest.raises(ConfigError, match="action/say is Text"):
+        to_spaces(spaces.Discrete(2), spaces.Dict(say=spaces.Text(5)))
+
+
+def test_text_is_left_out_unless_there_is_nothing_else():
+    spec = spec_of(spaces.Dict(mission=spaces.Text(5), pair=spaces.Tuple([spaces.Text(5), spaces.Discrete(2)])))
+    np.testing.assert_equal(stack(spec, [{"mission": "go", "pair": ("a", 1)}], "observation"), {"pair": ((), [1])})
+    with pytest.raises(ConfigError, match="no numbers"):
+        spec_of(spaces.Text(5))
+
+
+@pytest.mark.parametrize("value", [[3, 255], np.float64([3, 255]), [[3], [255]], np.int64([[3, 255]])])
+def test_sloppy_dtypes_and_stray_axes_are_forgiven(value):
+    batch = stack(spec_of(spaces.Box(0, 255, (2,), np.uint8)), [value, np.uint8([3, 255])], "observation")
+    assert (batch.tolist(), batch.dtype) == ([[3, 255]] * 2, np.uint8)
+
+
+@pytest.mark.parametrize("value", [[0.5, 1], [256, 0], [-1, 0], [np.nan, 0], [1, 2, 3], None, "ab", [10**30, 0]])
+def test_values_that_a_cast_would_spoil_are_refused_by_field(value):
+    with pytest.raises(EnvError, match="observation/camera"):
+        stack(spec_of(spaces.Dict(camera=spaces.Box(0, 255, (2,), np.uint8))), [{"camera": value}], "observation")
 
 
 def test_values_stay_under_their_keys_in_any_order():

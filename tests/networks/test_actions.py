@@ -32,7 +32,8 @@ def test_actions_are_legal_and_both_backends_agree_on_them(action_space):
     assert all(action_space.contains(action) for action in unstack(ours))
     theirs = to_env(TensorFlowOps(), specs.action, step.action)
     nests.map_leaves(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-6), ours, theirs)
-    log_prob = policy.distribution(TensorFlowOps(), weights, observation).log_prob(step.action)
+    features = policy.features(TensorFlowOps(), weights, {"observation": observation})
+    log_prob = policy.distribution(TensorFlowOps(), weights, features, observation).log_prob(step.action)
     np.testing.assert_allclose(log_prob, step.info["log_prob"], atol=1e-4)
 
 
