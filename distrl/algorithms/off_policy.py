@@ -116,18 +116,36 @@ def _importance(chances: np.ndarray | None, hyper: dict[str, float], size: int) 
     return (weights / weights.mean()).astype(np.float32)
 
 
-class Transitions:
-    """Cuts sampled windows into shuffled minibatches of n-step transitions.
+class Quota:
+    """How many updates a batch pays for.
 
-    Boundary rows make the number of transitions vary. Minibatches are always full, and what one call uses too much is
-    owed by the next, so that the ratio of updates to steps is exact over time.
+    Boundary rows make the number of steps in a batch vary. Minibatches are always full, and what one call uses too much
+    is owed by the next, so that the ratio of updates to steps is exact over time.
     """
 
-    def __init__(self, config: OffPolicy) -> None:
-        self._config = config
-        plan = config.replay(1)
-        self.most_updates = math.ceil(plan.batch * plan.length / config.batch_size)
+    def __init__(self, batch_size: int, most_updates: int) -> None:
+        self._batch_size, self.most_updates = batch_size, most_updates
         self._owed = 0
+
+    def take(self, steps: int) -> int:
+        count = min(self.most_updates, max(0, math.ceil((steps - self._owed) / self._batch_size)))
+        self._owed = max(0, self._owed + count * self._batch_size - steps)
+        return count
+
+    def state(self) -> Weights:
+        return {"transitions/owed": np.array(self._owed)}
+
+    def load(self, state: Weights) -> None:
+        self._owed = int(state["transitions/owed"])
+
+
+class Transitions(Quota):
+    """Cuts sampled windows into shuffled minibatches of n-step transitions."""
+
+    def __init__(self, config: OffPolicy) -> None:
+        plan = config.replay(1)
+        super().__init__(config.batch_size, math.ceil(plan.batch * plan.length / config.batch_size))
+        self._config = config
 
     def cut(
         self, items: Trajectory, hyper: dict[str, float], chances: np.ndarray | None, rng: np.random.Generator
@@ -135,7 +153,7 @@ class Transitions:
         """Returns the rows, the draws and the number of updates, as `Fused` takes them."""
         valid, size = steps_of(items), self._config.batch_size
         steps = np.flatnonzero(valid)
-        if not (count := self._updates_for(len(steps))):
+        if not (count := self.take(len(steps))):
             return (), {}, 0
         rewards, discounts = steps_of(items, items.reward), steps_of(items, items.discount)
         target = returns.n_step(rewards, discounts, valid, hyper["gamma"], self._config.n_step)
@@ -153,11 +171,6 @@ class Transitions:
     def _trained(self, items: Trajectory) -> np.ndarray:
         """Which steps `[B, L]` count in the loss."""
         return steps_of(items)
-
-    def _updates_for(self, steps: int) -> int:
-        count = min(self.most_updates, max(0, math.ceil((steps - self._owed) / self._config.batch_size)))
-        self._owed = max(0, self._owed + count * self._config.batch_size - steps)
-        return count
 
     def _item_of_each_error(self, items: Trajectory, draws: dict[str, Nest]) -> np.ndarray:
         return np.asarray(draws["row"].ravel() // items.step_type.shape[1])
@@ -186,12 +199,6 @@ class Transitions:
         next_observation = gather(rows[0], draw["next_row"])
         return draw | {"observation": observation, "action": action, "next_observation": next_observation}
 
-    def state(self) -> Weights:
-        return {"transitions/owed": np.array(self._owed)}
-
-    def load(self, state: Weights) -> None:
-        self._owed = int(state["transitions/owed"])
-
 
 class Sequences(Transitions):
     """Deals whole windows into minibatches, for a recurrent network (Kapturowski et al., 2019).
@@ -212,7 +219,7 @@ class Sequences(Transitions):
         valid, rows = steps_of(items), as_sequences(items)
         row, mid_episode = np.arange(items.step_type.shape[1]), ~rows["first"][:, :1]
         trained = self._trained(items)
-        if not (count := self._updates_for(int(trained.sum()))):
+        if not (count := self.take(int(trained.sum()))):
             return (), {}, 0
         rewards, discounts = steps_of(items, items.reward), steps_of(items, items.discount)
         target = returns.n_step(rewards, discounts, valid, hyper["gamma"], self._config.n_step)

@@ -12,6 +12,7 @@ from typing import Literal
 import numpy as np
 
 from distrl.algorithms import returns
+from distrl.algorithms.lag import usable_steps
 from distrl.algorithms.neural import Neural, NeuralLearner, NeuralPolicy, as_sequences
 from distrl.algorithms.training import Fused, Terms, Trainable, averages, flatten_time, gather, suits_xla, with_prefix
 from distrl.core import nests
@@ -155,7 +156,7 @@ class PPOLearner(NeuralLearner):
     def update(
         self, items: Trajectory, clock: Clock, hyper: dict[str, float], chances: np.ndarray | None = None
     ) -> Update:
-        usable, metrics = self._usable_steps(items, clock)
+        usable, metrics = usable_steps(items, clock, self._config.max_policy_lag)
         if not (normalized := self._normalized(items, usable)):
             return Update(np.zeros(0), metrics)
         rows, drift = self._rows_to_train_on(normalized, usable, hyper)
@@ -166,16 +167,6 @@ class PPOLearner(NeuralLearner):
             mask = mask[..., None] & usable[order]
         terms = self._train(rows, (order, mask), count, hyper)
         return Update(terms["loss/total"], metrics | {"policy/log_prob_drift": drift} | averages(terms))
-
-    def _usable_steps(self, items: Trajectory, clock: Clock) -> tuple[np.ndarray, dict[str, float]]:
-        valid = steps_of(items)
-        current = valid & (steps_of(items, items.policy_info["generation"]) == clock.generation)
-        lag = clock.version - steps_of(items, items.policy_info["version"])
-        usable = current & (lag <= self._config.max_policy_lag)
-        metrics = {"policy/masked_share": float((valid & ~usable).sum() / max(valid.sum(), 1))}
-        if current.any():
-            metrics["policy/lag"] = float(lag[current].mean())
-        return usable, metrics
 
     def _rows_to_train_on(self, items: Trajectory, usable: np.ndarray, hyper: dict[str, float]) -> tuple[Nest, float]:
         """Gives each step its advantage and its value target. Also returns the mean drift of the log-probs."""

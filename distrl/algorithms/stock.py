@@ -1,16 +1,17 @@
 """Runs an agent of TF-Agents as it is, and gives it only data that it handles correctly."""
 
-import contextlib
-import contextvars
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
 
 from distrl.algorithms.devices import visible_devices
+from distrl.algorithms.lag import usable_steps
+from distrl.algorithms.off_policy import Quota
+from distrl.algorithms.stock_internals import BuiltAgent
 from distrl.algorithms.training import Fused, Terms, averages, gather
 from distrl.core import nests
 from distrl.core.algorithm import Algorithm, Clock, ReplayPlan, Update
@@ -18,15 +19,9 @@ from distrl.core.errors import ConfigError
 from distrl.core.lazy import import_tf_agents, tf
 from distrl.core.nests import Nest
 from distrl.core.settings import Count, Positive, SettingError, Whole
-from distrl.core.specs import Spaces, Spec
-from distrl.core.types import MASK_KEY, MID, Array, PolicyStep, Trajectory, Weights, steps_of
-from distrl.networks.keras_layers import bound
+from distrl.core.specs import Spaces
+from distrl.core.types import MASK_KEY, Array, PolicyStep, Trajectory, Weights, steps_of
 from distrl.networks.ops import Ops
-
-# Where the stock agents keep the network that judges a state or an action. They have no public name for it.
-_CRITICS = ("_value_network", "_q_network", "_critic_network_1", "_critic_network")
-
-_building_for: contextvars.ContextVar[Spaces] = contextvars.ContextVar("building_for")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,6 +85,10 @@ class StockAgent(Algorithm):
             slack=num_envs,
         )
 
+    def build(self, spaces: Spaces) -> BuiltAgent:
+        assert self.agent
+        return BuiltAgent(self.agent, self.data, spaces)
+
     def policy(self, spaces: Spaces) -> "StockPolicy":
         return StockPolicy(self, spaces)
 
@@ -98,186 +97,6 @@ class StockAgent(Algorithm):
 
     def hyperparameters(self, env_steps: int, max_env_steps: int | None) -> dict[str, float]:
         return {}
-
-
-def observation_spec() -> Nest:
-    """For the networks of a `StockAgent`: the env's observations, with floats as float32."""
-
-    def convert(spec: Spec) -> Any:
-        if spec.dtype.kind in "iu":
-            return import_tf_agents("specs").BoundedTensorSpec(spec.shape, spec.dtype, spec.low, spec.high)
-        return tf.TensorSpec(spec.shape, spec.stored_dtype)
-
-    return nests.map_leaves(convert, _spaces().observation)
-
-
-def action_spec() -> Nest:
-    """For the networks of a `StockAgent`: the env's actions, with choices from 0 and numbers from -1 to 1."""
-
-    def convert(spec: Spec) -> Any:
-        bounds = (np.int32, 0, spec.choices.reshape(spec.shape) - 1) if spec.categorical else (np.float32, -1, 1)
-        return import_tf_agents("specs").BoundedTensorSpec(spec.shape, *bounds)
-
-    return nests.map_leaves(convert, _spaces().action)
-
-
-def _spaces() -> Spaces:
-    if (spaces := _building_for.get(None)) is None:
-        raise ConfigError(
-            "The env's specs were asked for before StockAgent built its agent. Leave the () off StockAgent.agent."
-        )
-    return spaces
-
-
-class _Agent:
-    """A built agent, with a name for each variable that is the same in every process."""
-
-    def __init__(self, config: StockAgent, spaces: Spaces) -> None:
-        assert config.agent
-        self.name = getattr(config.agent, "__name__", "StockAgent.agent")
-        self._dtypes = nests.map_leaves(lambda spec: spec.stored_dtype, spaces.observation)
-        token = _building_for.set(spaces)
-        try:
-            with tf.init_scope(), self.blamed("could not be built"):
-                self.stock = config.agent(
-                    time_step_spec=import_tf_agents("trajectories").time_step_spec(observation_spec()),
-                    action_spec=action_spec(),
-                    # The default is one counter for the whole process.
-                    train_step_counter=tf.Variable(0, dtype=tf.int64, trainable=False),
-                )
-                self._check(config)
-                self._prepare(spaces)
-        finally:
-            _building_for.reset(token)
-
-    @contextlib.contextmanager
-    def blamed(self, what: str) -> Iterator[None]:
-        try:
-            yield
-        except ConfigError:
-            raise
-        except (TypeError, ValueError, NotImplementedError, tf.errors.InvalidArgumentError) as error:
-            raise ConfigError(f"StockAgent.agent, {self.name}, {what}: {type(error).__name__}: {error}") from error
-
-    def time_step(self, observation: Nest) -> Any:
-        observation = nests.map_leaves(lambda dtype, leaf: tf.cast(leaf, dtype), self._dtypes, observation)
-        ones = tf.ones(tf.shape(nests.leaves(observation)[0])[:1])
-        return import_tf_agents("trajectories").TimeStep(MID * tf.cast(ones, tf.int32), 0 * ones, ones, observation)
-
-    @contextlib.contextmanager
-    def using(self, weights: Weights) -> Iterator[None]:
-        tensors = {variable.ref(): weights[name] for name, variable in self.published.items() if name in weights}
-        with contextlib.ExitStack() as stack:
-            for network in self._networks:
-                stack.enter_context(bound(network, tensors))
-            yield
-
-    def value(self, observation: Nest) -> Array:
-        stock, step = self.stock, self.time_step(observation)
-        if self._critic_name is None:
-            raise ConfigError(f"{self.name} has no critic or value network here, so it cannot value an observation.")
-        inputs = step.observation
-        if self._critic_name.startswith("_critic"):
-            inputs = (inputs, self.greedy_policy.action(step).action)
-        values, _ = getattr(stock, self._critic_name)(inputs, step_type=step.step_type, training=False)
-        if isinstance(stock, import_tf_agents("agents").CategoricalDqnAgent):
-            values = tf.reduce_sum(tf.nn.softmax(values) * stock._support, -1)
-        best = tf.reduce_max(tf.reshape(values, (tf.size(step.reward), -1)), 1)
-        return best / getattr(stock, "_reward_scale_factor", 1.0)
-
-    def variables(self) -> dict[str, Any]:
-        """Optimizers have their slots only once training has been traced."""
-        named: dict[Any, str] = {}
-        policy = import_tf_agents("policies").TFPolicy
-        # Under `_self_`, TensorFlow lists the same objects again.
-        parts = [(name.lstrip("_"), x) for name, x in sorted(vars(self.stock).items()) if not name.startswith("_self_")]
-        parts = [(f"{name}_{i}" if i else name, x) for name, part in parts for i, x in enumerate(_members(part))]
-        # A policy may hold a network that the agent does not.
-        for name, part in (*parts, *(("policy", network) for network in self._networks)):
-            if isinstance(part, tf.Variable):
-                named.setdefault(part.ref(), name)
-            elif isinstance(part, tf.Module) and not isinstance(part, policy):
-                for index, variable in enumerate(part.variables):
-                    named.setdefault(variable.ref(), f"{name}/{len(named) if name == 'policy' else index}")
-        for name, part in parts:
-            if hasattr(part, "apply_gradients"):
-                for slot, owner, variable in list(_slots(part, [ref.deref() for ref in named])):
-                    named.setdefault(variable.ref(), f"{name}/{slot}/{named[owner.ref()]}")
-                for index, variable in enumerate([x for x in part.variables() if x.ref() not in named]):
-                    named[variable.ref()] = f"{name}/{index}"
-        return {name: ref.deref() for ref, name in named.items()}
-
-    def _check(self, config: StockAgent) -> None:
-        stock, agents = self.stock, import_tf_agents("agents")
-        if not isinstance(stock, agents.TFAgent):
-            problem = f"returned {type(stock).__name__}, which is not a TFAgent."
-        elif tf.nest.flatten((stock.collect_policy.policy_state_spec, self._critic_state())):
-            problem = "is recurrent, and would train from a blank state. Use PPO.lstm_size or DQN.lstm_size."
-        elif isinstance(stock, agents.PPOAgent):
-            problem = "bootstraps from the wrong step, and treats truncation as termination. Use distrl's PPO."
-        elif tf.nest.flatten(stock.collect_policy.info_spec):
-            problem = "has a collect policy that emits policy_info, which is not stored. Switch that off."
-        elif stock.train_sequence_length not in (None, 2):
-            problem = "trains on several steps at a time, which would cross episode ends. Use n_step_update = 1."
-        elif config.data != (needed := "transitions" if stock.train_sequence_length else "episodes"):
-            problem = f"trains on {needed}, but StockAgent.data is {config.data!r}. Set it to {needed!r}."
-        else:
-            return
-        raise ConfigError(f"StockAgent.agent, {self.name}, {problem}")
-
-    @property
-    def _critic_name(self) -> str | None:
-        return next((name for name in _CRITICS if getattr(self.stock, name, None) is not None), None)
-
-    def _critic_state(self) -> Nest:
-        return getattr(self.stock, self._critic_name).state_spec if self._critic_name else ()
-
-    def _prepare(self, spaces: Spaces) -> None:
-        stock, greedy = self.stock, import_tf_agents("policies.greedy_policy").GreedyPolicy
-        stock.initialize()
-        self.greedy_policy = stock.policy if isinstance(stock.policy, greedy) else greedy(stock.policy)
-        if isinstance(stock, import_tf_agents("agents").ReinforceAgent):
-            # It would train on the density of the clipped action, which is not the one that it sampled.
-            stock.collect_policy._clip = False
-        policies, network = (stock.collect_policy, stock.policy), import_tf_agents("networks").Network
-        self._networks = [part for policy in policies for part in policy.submodules if isinstance(part, network)]
-        acting = {variable.ref() for part in self._networks for variable in part.variables}
-        if stray := [x.name for policy in policies for x in policy.variables() if x.ref() not in acting]:
-            raise ConfigError(
-                f"StockAgent.agent, {self.name}, acts on {stray[0]}, which collectors lack. Put it in a Network."
-            )
-        if self._critic_name:
-            self._networks.append(getattr(stock, self._critic_name))
-        judging = {variable.ref() for part in self._networks for variable in part.variables}
-        self.published = {
-            f"{'actor' if variable.ref() in acting else 'critic'}/{name}": variable
-            for name, variable in self.variables().items()
-            if variable.ref() in judging
-        }
-        # DDPG makes the variable behind its noise on its first action.
-        stock.collect_policy.action(self.time_step(spaces.zero_observation(1)))
-
-
-def _members(part: Any) -> list[Any]:
-    if isinstance(part, dict):
-        part = list(part.values())
-    return [member for inner in part for member in _members(inner)] if isinstance(part, list | tuple) else [part]
-
-
-def _slots(optimizer: Any, variables: list[Any]) -> Iterator[tuple[str, Any, Any]]:
-    """Each slot's kind, owner and variable. Their order is no use: TD3 and SAC take it from a set of addresses."""
-    if hasattr(optimizer, "get_slot"):  # The optimizers of `tf.compat.v1` and `tf.keras.optimizers.legacy`.
-        for kind in optimizer.get_slot_names():
-            for owner in variables:
-                with contextlib.suppress(KeyError):
-                    if (slot := optimizer.get_slot(owner, kind)) is not None:
-                        yield kind, owner, slot
-        return
-    places = getattr(optimizer, "_index_dict", {})
-    owners = [(owner, places[key]) for owner in variables if (key := optimizer._var_key(owner)) in places]
-    for kind, slots in vars(optimizer).items():
-        if isinstance(slots, list) and len(slots) == len(places) and kind != "_variables":
-            yield from ((kind.lstrip("_"), x, slots[at]) for x, at in owners if isinstance(slots[at], tf.Variable))
 
 
 class StockPolicy:
@@ -292,15 +111,14 @@ class StockPolicy:
             raise ConfigError(f"StockAgent would not obey the env's observation/{MASK_KEY}. Use PPO or DQN.")
 
     @functools.cached_property
-    def _agent(self) -> _Agent:
+    def _agent(self) -> BuiltAgent:
         """Built late, since a role can only set TensorFlow's thread counts until its first operation."""
-        return _Agent(self._config, self.spaces)
+        return self._config.build(self.spaces)
 
     def initial_weights(self, rng: np.random.Generator) -> Weights:
         return _arrays(self._agent.published) | {"warming_up": np.array(0, np.float32)}
 
     def initial_state(self, batch: int) -> Nest:
-        self._agent  # noqa: B018 - `load_policy` asks while the run's gin bindings are still in force.
         return ()
 
     def act(self, ops: Ops, weights: Weights, observation: Nest, state: Nest, greedy: bool) -> PolicyStep:
@@ -319,6 +137,10 @@ class StockPolicy:
             return self._agent.value(observation)
 
 
+def _over_all_rows(mask: np.ndarray) -> np.ndarray:
+    return np.pad(mask, ((0, 0), (0, 1)))
+
+
 def _arrays(variables: dict[str, Any]) -> Weights:
     return {name: np.asarray(variable.numpy()) for name, variable in variables.items()}
 
@@ -329,10 +151,9 @@ class StockLearner:
     def __init__(self, config: StockAgent, policy: StockPolicy, seed: int) -> None:
         visible_devices()  # GPUs can only be set up before the first variable is made.
         tf.keras.utils.set_random_seed(seed % 2**32)
-        self._config, self._seed, self._agent = config, seed, _Agent(config, policy.spaces)
+        self._config, self._seed, self._agent = config, seed, config.build(policy.spaces)
         plan, on_episodes = config.replay(1), config.data == "episodes"
-        self._most_updates = math.ceil(plan.batch * plan.length / config.batch_size)
-        self._owed = 0  # Transitions used beyond those sampled, because minibatches are always full.
+        self._quota = Quota(config.batch_size, math.ceil(plan.batch * plan.length / config.batch_size))
         self._train = Fused(self._on_episodes if on_episodes else self._on_transitions, config.xla)
         # A call with no update makes the optimizers' slots, so that the state is complete from the start.
         shape = (plan.batch * (plan.length + 1),)
@@ -342,7 +163,11 @@ class StockLearner:
         )
         kind, number = np.zeros(shape, np.int32), np.zeros(shape, np.float32)
         rows = Trajectory(kind, policy.spaces.zero_observation(*shape), action, (), kind, number, number)
-        draws = np.zeros((1, *shape), bool) if on_episodes else np.zeros((self._most_updates, config.batch_size), "i4")
+        draws = (
+            np.zeros((1, *shape), bool)
+            if on_episodes
+            else np.zeros((self._quota.most_updates, config.batch_size), "i4")
+        )
         with self._agent.blamed(f"cannot train on {config.data}"):
             self._train(rows, draws, 0, {})
         self._variables = self._agent.variables()
@@ -352,23 +177,26 @@ class StockLearner:
 
     def state(self) -> Weights:
         variables = {f"agent/{name}": array for name, array in _arrays(self._variables).items()}
-        return variables | {"transitions/owed": np.array(self._owed)}
+        return variables | self._quota.state()
 
     def load(self, state: Weights) -> None:
         for name, variable in self._variables.items():
             variable.assign(state[f"agent/{name}"])
-        self._owed = int(state["transitions/owed"])
+        self._quota.load(state)
 
     def update(
         self, items: Trajectory, clock: Clock, hyper: dict[str, float], chances: np.ndarray | None = None
     ) -> Update:
-        valid = np.pad(steps_of(items), ((0, 0), (0, 1)))
         metrics: dict[str, float] = {}
         if self._config.data == "episodes":
-            usable, metrics = self._fresh(items, valid, clock)
-            draws, count = usable.reshape(1, -1), int(usable.any())
+            # Part of an episode is no use, since it lacks its return.
+            usable, metrics = usable_steps(items, clock, self._config.max_policy_lag, whole_items=True)
+            draws, count = _over_all_rows(usable).reshape(1, -1), int(usable.any())
         else:
-            draws, count = self._shuffled(np.flatnonzero(valid), clock)
+            steps = np.flatnonzero(_over_all_rows(steps_of(items)))
+            order = np.random.default_rng((self._seed, clock.train_steps)).permutation(steps).astype(np.int32)
+            count = self._quota.take(len(steps))
+            draws = np.resize(order, (self._quota.most_updates, self._config.batch_size))
         if not count:
             return Update(np.zeros(0), metrics)
         if hyper.get("learning_rate") == 0:
@@ -380,24 +208,6 @@ class StockLearner:
                 raise
             return Update(np.full(count, np.nan), metrics)
         return Update(terms["loss/total"], metrics | averages(terms))
-
-    def _fresh(self, items: Trajectory, valid: np.ndarray, clock: Clock) -> tuple[np.ndarray, dict[str, float]]:
-        """The steps of episodes that are recent enough. Part of an episode is no use, so each counts whole."""
-        lag = clock.version - items.policy_info["version"]
-        current = valid & (items.policy_info["generation"] == clock.generation)
-        stale = valid & ~(current & (lag <= self._config.max_policy_lag))
-        usable = valid & ~stale.any(1, keepdims=True)
-        metrics = {"policy/masked_share": float((valid & ~usable).sum() / max(valid.sum(), 1))}
-        if current.any():
-            metrics["policy/lag"] = float(lag[current].mean())
-        return usable, metrics
-
-    def _shuffled(self, steps: np.ndarray, clock: Clock) -> tuple[np.ndarray, int]:
-        size = self._config.batch_size
-        count = max(0, math.ceil((len(steps) - self._owed) / size))
-        self._owed += count * size - len(steps)
-        order = np.random.default_rng((self._seed, clock.train_steps)).permutation(steps)
-        return np.resize(order, (self._most_updates, size)).astype(np.int32), count
 
     def _on_transitions(self, rows: Trajectory, row: Array, hyper: Terms) -> Terms:
         """`[B, 2]`: a step and its successor, which may be a boundary row and so only lends its observation."""

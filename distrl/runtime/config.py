@@ -15,7 +15,8 @@ from distrl.algorithms.baseline import Random
 from distrl.algorithms.dqn import DQN
 from distrl.algorithms.ppo import PPO
 from distrl.algorithms.sac import SAC
-from distrl.algorithms.stock import StockAgent, action_spec, observation_spec
+from distrl.algorithms.stock import StockAgent
+from distrl.algorithms.stock_internals import action_spec, observation_spec
 from distrl.core import nests
 from distrl.core.algorithm import Algorithm, Policy, ReplayPlan
 from distrl.core.errors import ConfigError

@@ -26,6 +26,9 @@ class TrainedPolicy:
         self._actor = Actor(policy, greedy=True)
         self._actor.load(weights)
         self.reset()
+        if policy.needs_tensorflow:
+            # Keras layers and stock agents are built on first use, from gin bindings that hold only now.
+            self._actor.act(policy.spaces.zero_observation(1), self._state, 1)
 
     def reset(self) -> None:
         """Forgets the episode so far. Call it whenever the env is reset."""

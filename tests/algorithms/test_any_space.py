@@ -82,8 +82,8 @@ gymnasium.register("Console-v0", Console)
 
 
 @gin.configurable
-def small_layers():
-    return tf.keras.Sequential([tf.keras.layers.Dense(5, "tanh"), tf.keras.layers.Dense(3)])
+def small_layers(units):
+    return tf.keras.Sequential([tf.keras.layers.Dense(units, "tanh"), tf.keras.layers.Dense(3)])
 
 
 def bench_for(plan, num_envs=4):
@@ -146,6 +146,7 @@ def test_recurrent_ppo_learns_every_kind_of_action_and_all_of_its_forms_agree(tm
                 *SMALL_PPO,
                 "PPO.encoders = {'*/joint angles': @KerasEncoder(), 'observation/camera': @Flatten()}",
                 "KerasEncoder.layer = @small_layers",
+                "small_layers.units = 5",
             ],
         ),
         ("DQN", [*SMALL_DQN, "DQN.lstm_size = 4", "DQN.normalize_observations = 'running'"]),

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import distrl
-from distrl.algorithms.stock import StockAgent, action_spec, observation_spec
+from distrl.algorithms.stock import StockAgent
+from distrl.algorithms.stock_internals import action_spec, observation_spec
 from distrl.core.algorithm import Clock
 from distrl.core.errors import ConfigError
 from distrl.core.lazy import import_tf_agents, tf
