@@ -6,7 +6,6 @@ import re
 import signal
 import subprocess
 import sys
-import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -22,7 +21,8 @@ class Child:
         self.name, self.role = name, name.partition("-")[0]
         self.log = logs / f"{name}.log"
         self.error = ""  # The last one that it logged.
-        self.failures = 0
+        self.failures = 0  # In a row.
+        self.failed_at = 0.0  # The run's env steps at the last of them.
         self.restart_at: float | None = None
         self._command = [sys.executable, "-m", "distrl.cli.roles", f"distrl-{self.role}", *arguments]
         self._read_to = self.log.stat().st_size if self.log.exists() else 0
@@ -37,7 +37,8 @@ class Child:
             self.process = subprocess.Popen(
                 self._command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment, start_new_session=True
             )
-        self.started, self.restart_at, self.error = time.monotonic(), None, ""
+        self.restart_at, self.error = None, ""
+        self.worked = 0.0  # Seconds since this start in which it was neither silent nor hung.
         self.joined, self.silence, self._reaped = False, 0.0, False
 
     @property

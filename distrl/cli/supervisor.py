@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import time
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from distrl.cli.progress import Display, open_display
 from distrl.core.errors import ConfigError, Diverged, Interrupted, RunError
 from distrl.replay.connection import Connection, NoSuchTable, Unreachable
 from distrl.replay.server import claim_port
-from distrl.runtime import files
+from distrl.runtime import explain, files
 from distrl.runtime.bindings import own_gin_state
 from distrl.runtime.board import Status, read_status
 from distrl.runtime.config import Plan, make_plan, read_config
@@ -26,7 +27,8 @@ _STATUS_SECONDS = 0.5
 _PARTING_SECONDS = 5.0
 _SAVING_SECONDS = 600.0
 _LONGEST_TICK = 3.0
-_STEADY_SECONDS = 60.0  # A role that has run this long has its earlier failures forgiven.
+_DISK_SECONDS, _LEAST_FREE_BYTES = 10.0, 1 << 20
+_STEADY_SECONDS = 60.0  # A role that has worked this long has its earlier failures forgiven.
 _FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS = 0.25, 30.0
 _FINAL_ERRORS = {error.exit_code: error for error in (ConfigError, Diverged)}
 _SIGNALS = set(signal.Signals)
@@ -81,6 +83,7 @@ class _Supervisor(Stop):
         self._children: list[Child] = []  # The server is the first.
         self._status: Status | None = None
         self._status_at, self._answering = 0.0, False
+        self._disk_checked_at = 0.0
         self._cut_off: set[str] = set()  # The roles that the user has seen waiting for the server.
         self._progress: dict[str, float] = {"env_steps": 0, "train_steps": 0}  # As the learner last told it.
 
@@ -92,6 +95,10 @@ class _Supervisor(Stop):
                 try:
                     self._start(num_collectors)
                     self._watch(display)
+                except Interrupted:
+                    self._shut_down(display)
+                    self._check_saved()
+                    raise
                 finally:
                     self._shut_down(display)
         except RunError as error:
@@ -136,6 +143,7 @@ class _Supervisor(Stop):
                     self._plan_restart(child, code, display)
                 elif child.restart_at is not None and time.monotonic() >= child.restart_at:
                     self._restart(child)
+            self._check_disk(display)
             display.show(self._status)
             time.sleep(_TICK_SECONDS)
         self._wait_for_exits(self._children, display, _PARTING_SECONDS)
@@ -143,10 +151,12 @@ class _Supervisor(Stop):
     def _check_pulse(self, child: Child, elapsed: float, display: Display) -> None:
         """Kills a child that has been silent for too long. One that is still starting may take its time."""
         if child.role == "replay":
-            heard = self._answering
+            heard = working = self._answering
         else:
             roles = self._status["roles"] if self._status and self._answering else []
-            heard = any(role["pid"] == child.process.pid and role["heartbeat_age"] < _LONGEST_TICK for role in roles)
+            own = [role for role in roles if role["pid"] == child.process.pid and role["heartbeat_age"] < _LONGEST_TICK]
+            heard, working = bool(own), any(not explain.trouble(role) for role in own)
+        child.worked += elapsed * working
         child.joined |= heard
         can_tell = child.joined and (self._answering or child.role == "replay")
         child.silence = child.silence + elapsed if not heard and (can_tell or child.is_stopped) else 0.0
@@ -158,7 +168,10 @@ class _Supervisor(Stop):
     def _plan_restart(self, child: Child, code: int, display: Display) -> None:
         if code in _FINAL_ERRORS:
             raise _FINAL_ERRORS[code](child.error or f"{child.name} exited with code {code}. Its log is {child.log}.")
-        child.failures = child.failures + 1 if time.monotonic() < child.started + _STEADY_SECONDS else 1
+        # A learner that resumes, works for a while and fails at the same step again is getting nowhere.
+        steps, failed_at, child.failed_at = self._progress["env_steps"], child.failed_at, self._progress["env_steps"]
+        got_further = child.role != "train" or steps > failed_at + self._plan.experiment.save_period
+        child.failures = 1 if child.worked >= _STEADY_SECONDS and got_further else child.failures + 1
         cause = f"was ended by {signal.Signals(code - 128).name}" if code - 128 in _SIGNALS else f"exited with {code}"
         cause += f" ({child.error.partition(': ')[2].rstrip('.')})" if child.error else ""
         if child.failures > (limit := self._plan.runtime.max_restarts):
@@ -225,6 +238,21 @@ class _Supervisor(Stop):
         for child in self._children:
             child.send(signal.SIGKILL)
             child.process.wait()
+
+    def _check_saved(self) -> None:
+        for child in self._children:
+            if child.role == "train" and child.restart_at is None and child.exit_code in (1, Diverged.exit_code):
+                raise _FINAL_ERRORS.get(child.exit_code, RunError)(
+                    child.error or f"train failed. Its log is {child.log}."
+                )
+
+    def _check_disk(self, display: Display) -> None:
+        """On a full disk the roles' own warnings cannot reach their logs."""
+        if time.monotonic() > self._disk_checked_at + _DISK_SECONDS:
+            self._disk_checked_at = time.monotonic()
+            with contextlib.suppress(OSError):
+                if shutil.disk_usage(self._root).free < _LEAST_FREE_BYTES:
+                    display.say(f"The disk of {self._root} is full, so nothing is being saved. Free some space.")
 
     def _record(self, error: RunError, started: float) -> None:
         """Makes `summary.json` tell how the run ended, which the learner may not know or have lived to write."""

@@ -77,7 +77,7 @@ class Runtime(Settings):
         connect_timeout: Seconds without an answer from the server, after which a role gives up.
         env_timeout: Seconds in one env step, after which a collector or eval counts its env as hung and exits.
         heartbeat_timeout: Seconds without a heartbeat, after which `distrl run` kills a role and starts it again.
-        max_restarts: How often `distrl run` restarts a role that keeps failing within a minute of its start.
+        max_restarts: How often `distrl run` restarts a role that keeps failing before it has worked for a minute.
         final_eval_timeout: Seconds that a finished run waits for an eval role, if none is running.
         linger: Seconds that the server stays after training ends, to tell roles that start late.
         keep_checkpoints: How many of the newest checkpoints to keep, besides the best.

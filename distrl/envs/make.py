@@ -15,6 +15,7 @@ from distrl.envs.wrappers import SpaceCheck
 
 # The modules that register well-known ids.
 _HOMES = {"ALE/": "ale_py", "MiniGrid-": "minigrid"}
+_BAD_ARGUMENTS = (gymnasium.error.Error, TypeError, ValueError, LookupError, AssertionError)
 
 
 def make_envs(experiment: Experiment, size: int, workers: int | None = None, for_eval: bool = False) -> Envs:
@@ -34,14 +35,19 @@ def make_plain(experiment: Experiment, size: int, for_eval: bool = False) -> Env
     return PlainEnvs(envs)
 
 
+def _first_line(error: Exception) -> str:
+    line = str(error).split("\n")[0]
+    return line if line and not isinstance(error, LookupError) else f"{type(error).__name__} {line}".strip()
+
+
 def _wrapped(experiment: Experiment, env: gymnasium.Env) -> gymnasium.Env:
     for wrapper in experiment.wrappers:
         try:
             env = wrapper(env)
         except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
             raise missing_module(f"The wrapper {wrapper.__name__}", error) from None
-        except (gymnasium.error.Error, TypeError, ValueError, AssertionError, IndexError) as error:
-            cause = str(error).split("\n")[0] or "it does not fit this env's spaces"
+        except _BAD_ARGUMENTS as error:
+            cause = _first_line(error) if str(error) else "it does not fit this env's spaces"
             raise ConfigError(f"The wrapper {wrapper.__name__} could not be applied: {cause}") from None
     return SpaceCheck(env) if experiment.check_spaces else env
 
@@ -53,8 +59,8 @@ def _make_one(experiment: Experiment) -> gymnasium.Env:
             env = experiment.env(**arguments)
         except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
             raise missing_module("The env", error) from None
-        except (gymnasium.error.Error, TypeError) as error:
-            raise ConfigError(f"The env could not be made: {str(error).splitlines()[0]}") from None
+        except _BAD_ARGUMENTS as error:
+            raise ConfigError(f"The env could not be made: {_first_line(error)}") from None
         if not isinstance(env, gymnasium.Env):
             raise ConfigError(f"Experiment.env returned {type(env).__name__}, but must return a gymnasium.Env.")
         return env
@@ -91,5 +97,5 @@ def _from_registry(make: Any, name: str, /, **arguments: Any) -> Any:
         raise ConfigError(f"No env is registered as {env_id!r}.{hint}") from None
     except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
         raise missing_module(f"The env {name!r}", error) from None
-    except (gymnasium.error.Error, TypeError) as error:
-        raise ConfigError(f"The env {name!r} could not be made: {error}") from None
+    except _BAD_ARGUMENTS as error:
+        raise ConfigError(f"The env {name!r} could not be made: {_first_line(error)}") from None

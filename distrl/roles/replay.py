@@ -57,7 +57,7 @@ def serve(plan: Plan, port: int, loopback: bool, root: Path, stop: Stop) -> None
 
 def _keep_board(plan: Plan, connection: Connection, stop: Stop) -> None:
     board = Board({name: own.replay for name, own in plan.policies.items()}, plan.experiment.max_env_steps)
-    config, running_at = plan.fingerprint(), 0.0
+    config, running_at, has_ended = plan.fingerprint(), 0.0, False
     heartbeats = Mailbox(connection, tables.HEARTBEATS, messages.decode)
     writers = {table: Writer(connection, table) for table in (tables.CONFIG, tables.STATUS, tables.ENDED)}
     now, status_due, word_due = 0.0, 0.0, _EXPLAIN_SECONDS / 2
@@ -74,7 +74,9 @@ def _keep_board(plan: Plan, connection: Connection, stop: Stop) -> None:
         except Unreachable:
             continue
         # All are written each time, in case something else has written over one.
-        ended = {tables.ENDED: {"outcome": board.outcome}} if board.outcome else {}
+        # A learner that starts again takes back the end.
+        has_ended |= board.outcome is not None
+        ended = {tables.ENDED: {"outcome": board.outcome or "running"}} if has_ended else {}
         for table, document in {tables.CONFIG: config, tables.STATUS: status, **ended}.items():
             writers[table].write_bytes(json.dumps(document).encode())
         status_due = now + _STATUS_SECONDS

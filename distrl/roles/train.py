@@ -12,6 +12,7 @@ from distrl.core.errors import Diverged, Interrupted, RunError
 from distrl.replay import tables
 from distrl.replay.connection import Connection
 from distrl.replay.variables import Subscriber
+from distrl.roles.train_log import TrainLog
 from distrl.roles.trainee import Trainee
 from distrl.runtime import explain, files
 from distrl.runtime.config import Plan, operative_config
@@ -20,7 +21,6 @@ from distrl.runtime.metrics import Metrics
 from distrl.runtime.pulse import Pulse
 from distrl.runtime.stop import Stop
 
-_ROW_SECONDS = 2.0
 _POLL_SECONDS = 0.1
 
 log = logging.getLogger(__name__)
@@ -43,9 +43,11 @@ class _Session:
         self._metrics = Metrics(root / "train")
         self._arrived = threading.Event()
         self._server_id: int | None = None
-        self._last_rows: dict[str, tuple[float, int, int]] = {}
+        self._logs: dict[str, TrainLog] = {}
 
     def run(self) -> None:
+        # From here on, so that the steps resumed from are never taken for a burst of speed.
+        self._pulse.counters = lambda: self._progress() | {"policies": {name: {} for name in self._plan.policies}}
         self._pulse.join()
         self._open()
         status = "failed"
@@ -59,7 +61,7 @@ class _Session:
         except RunError as error:
             for trainee in self._trainees:
                 trainee.save(must=True)
-                self._write_row(trainee)
+                self._logs[trainee.name].write()
             status = "interrupted" if isinstance(error, Interrupted) else "failed"
             raise
         finally:
@@ -74,15 +76,17 @@ class _Session:
             raise RunError(f"Cannot write to {self._root}: {error.strerror}.") from None
         (self._root / "summary.json").unlink(missing_ok=True)
         for trainee in self._trainees:
-            earlier = Subscriber(self._shards[0], tables.variables(trainee.name), trainee.own.blank_weights).poll(
-                timeout=4.0
-            )
-            trainee.connect(self._shards, self._arrived, earlier.clock.generation if earlier else 0)
+            trainee.connect(self._shards, self._arrived, self._last_generation(trainee))
             clock = trainee.clock
             self._metrics.rewind(trainee.name, clock.env_steps, clock.generation)
             self._metrics.write_text(trainee.name, "config", config, clock.env_steps)
-            self._last_rows[trainee.name] = (time.monotonic(), clock.env_steps, clock.train_steps)
+            self._logs[trainee.name] = TrainLog(trainee, self._metrics, self._pulse)
         self._pulse.counters = self._counters
+
+    def _last_generation(self, trainee: Trainee) -> int:
+        """The newest one known outside the checkpoint, which may be old or missing."""
+        published = Subscriber(self._shards[0], tables.variables(trainee.name), trainee.own.blank_weights).poll(4.0)
+        return max(published.clock.generation if published else 0, self._metrics.last_generation(trainee.name))
 
     def _train(self) -> None:
         self._keep_house()
@@ -100,10 +104,8 @@ class _Session:
         if (batch := trainee.reader.poll()) is None:
             return False
         self._pulse.doing(explain.TRAINING)
-        first = trainee.clock.train_steps == self._last_rows[trainee.name][2] == trainee.resumed.train_steps
-        trainee.train(batch)
-        if first or time.monotonic() > self._last_rows[trainee.name][0] + _ROW_SECONDS:
-            self._write_row(trainee)
+        with self._logs[trainee.name].around_update():
+            trainee.train(batch)
         return True
 
     def _keep_house(self) -> None:
@@ -114,15 +116,15 @@ class _Session:
                 trainee.greet_server()
         for trainee in self._trainees:
             trainee.keep_house()
-            if not trainee.done and time.monotonic() > self._last_rows[trainee.name][0] + 2 * _ROW_SECONDS:
-                self._write_row(trainee)
+            if not trainee.done:
+                self._logs[trainee.name].write_if_late()
 
     def _finish(self) -> None:
         self._pulse.doing("saving")
         for trainee in self._trainees:
             trainee.put_up_for_eval(final=True)
             trainee.save(must=True)
-            self._write_row(trainee)
+            self._logs[trainee.name].write()
         self._pulse.outcome = "finished"
         self._pulse.beat_now()
         for trainee in self._trainees:
@@ -144,21 +146,6 @@ class _Session:
         self._pulse.wait(explain.FOR_EVAL, tables.candidates(self._trainees[0].name), evaluated)
         if not all(trainee.final_eval for trainee in self._trainees):
             log.warning(f"no eval role came within {patience:g} s, so the run ends without a final eval.")
-
-    def _write_row(self, trainee: Trainee) -> None:
-        now, clock = time.monotonic(), trainee.clock
-        then, env_steps, train_steps = self._last_rows[trainee.name]
-        self._last_rows[trainee.name] = (now, clock.env_steps, clock.train_steps)
-        seconds = self._pulse.seconds()
-        values = trainee.log_values() | {
-            "speed/env_steps_per_second": (clock.env_steps - env_steps) / (now - then),
-            "speed/updates_per_second": (clock.train_steps - train_steps) / (now - then),
-            "time/training": seconds.get(explain.TRAINING, 0.0),
-            "time/waiting": seconds.get(explain.FOR_DATA, 0.0),
-        }
-        self._metrics.write(trainee.name, clock, values)
-        speed = f"{values['speed/env_steps_per_second']:,.0f} steps/s"
-        log.info(f"{trainee.name}: {clock.env_steps:,} steps, {clock.train_steps:,} updates, {speed}.")
 
     def _counters(self) -> dict[str, Any]:
         policies: dict[str, dict[str, float]] = {}

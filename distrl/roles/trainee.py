@@ -30,6 +30,7 @@ from distrl.runtime.driver import draw_seeds
 from distrl.runtime.metrics import Averages
 
 _SEED_BRANCH = 0
+_MASKED_BATCHES, _MOST_MASKED = 30, 0.3
 _PRIORITY_DECAY = 0.99  # Per batch, so that one early error does not favour new items for ever.
 
 log = logging.getLogger(__name__)
@@ -46,6 +47,7 @@ class Trainee:
         self.best_return: float | None = None
         self.reached_return: float | None = None  # Set once the weights in hand have met `stop_at_return`.
         self._experiment, self._runtime = plan.experiment, plan.runtime
+        self._env = plan.fingerprint()["Experiment.env"]
         self._store = Checkpoints(root, own.name)
         seed = draw_seeds(1, plan.experiment.seed, _SEED_BRANCH, list(plan.policies).index(own.name))[0]
         self._learner = own.algorithm.learner(own.policy, seed)
@@ -53,6 +55,7 @@ class Trainee:
         self._servers = self._saved_at = self._put_up_at = self._published_at = 0
         self._high_losses = 0
         self._top_priority = 1.0
+        self._masked, self._warned_of_masking = 0.0, False
         self._to_describe: Trajectory | None = None  # The latest batch, if the next row is to have its percentiles.
         # The states behind the weights that eval is judging or may pick next, by version.
         self._awaiting_eval: dict[int, Checkpoint] = {}
@@ -111,6 +114,7 @@ class Trainee:
         if self._experiment.observation_percentiles:
             self._to_describe = batch.items
         self.lag = update.metrics.get("policy/lag")
+        self._watch_masking(update.metrics.get("policy/masked_share", 0.0))
         if not len(update.losses):
             self.totals["train/empty_batches"] += 1
             return
@@ -208,6 +212,7 @@ class Trainee:
             spaces=self.own.policy.spaces.to_json(),
             algorithm=type(self.own.algorithm).__name__,
             eval_return=self.reached_return,
+            env=self._env,
         )
 
     def _check_losses(self, losses: np.ndarray) -> None:
@@ -220,6 +225,16 @@ class Trainee:
                 raise self._diverged(
                     f"the loss was above Experiment.max_loss, {limit:g}, for {patience} updates running"
                 )
+
+    def _watch_masking(self, share: float) -> None:
+        """Warns once. A few stale batches are normal after a restart."""
+        self._masked += (share - self._masked) / _MASKED_BATCHES
+        if self._masked > _MOST_MASKED and not self._warned_of_masking:
+            self._warned_of_masking = True
+            log.warning(
+                f"{self._masked:.0%} of the steps of {self.name} are older than max_policy_lag, and not trained on. "
+                "Raise the batch size, or use fewer envs or collectors."
+            )
 
     def _diverged(self, cause: str) -> Diverged:
         return Diverged(
@@ -262,6 +277,8 @@ class Trainee:
             return
         ours = self._describe(type(self.own.algorithm).__name__, self.own.policy.spaces, self._learner.state())
         theirs = self._describe(checkpoint.algorithm, Spaces.from_json(checkpoint.spaces), checkpoint.state)
+        # Two envs can have the same spaces, and a run on one must not pass for a run on the other.
+        ours["Experiment.env"], theirs["Experiment.env"] = self._env, checkpoint.env or self._env
         if found := differences(ours, theirs, "in the checkpoint"):
             raise ConfigError(
                 f"The checkpoints in {self._store.folder} are from another setup: {'; '.join(found[:6])}. "

@@ -34,6 +34,7 @@ class Checkpoint:
     spaces: dict[str, Any]
     algorithm: str
     eval_return: float | None = None
+    env: str | None = None
 
 
 def write(path: Path, checkpoint: Checkpoint) -> None:

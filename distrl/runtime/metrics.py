@@ -83,6 +83,9 @@ class Metrics:
         }
         self._event(policy, env_steps, summary={"value": [value]})
 
+    def last_generation(self, policy: str) -> int:
+        return max((row.get("generation", 0) for row in read_rows(self._path) if row["policy"] == policy), default=0)
+
     def rewind(self, policy: str, env_steps: int, generation: int) -> None:
         """Sets aside what earlier generations logged beyond `env_steps`: that work was lost, and will be done again."""
         kept: list[str] = []

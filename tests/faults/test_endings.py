@@ -71,6 +71,18 @@ def test_frozen_roles_save_and_leave_when_their_supervisor_is_killed(orphaned):
     assert newest_checkpoint(orphaned).clock.env_steps == orphaned.summary["env_steps"] > 0
 
 
+def test_ctrl_c_is_a_failure_if_the_learner_cannot_save(make_cluster):
+    with make_cluster(*faulty_dqn("Experiment.eval_period = 50")) as cluster, cluster.braked():
+        run = start_training(cluster)
+        run.role("train").suspend()  # Or it could make the folder again in between.
+        (folder := run.root / "train" / "checkpoints").rename(run.root / "moved")
+        folder.write_text("in the way")
+        run.send(signal.SIGINT)
+        cluster.wait(run)
+    assert (run.exit_code, run.summary["status"]) == (1, "failed"), run.output
+    assert "Could not save" in run.output.splitlines()[-1]
+
+
 @pytest.mark.parametrize(
     ("reward", "bindings", "cause"),
     [

@@ -118,6 +118,7 @@ def test_a_learner_sets_a_damaged_checkpoint_aside_and_takes_new_settings(traine
     [
         ("Experiment.env = 'CartPole-v1'", r"observation.*4.* here and .*1.* in the checkpoint"),
         ("DQN.hidden_sizes = [8]", "the shape of"),
+        ("Experiment.env = 'tests.faults.envs:Faulty-v0'", "Faulty-v0' here and .*Sign-v0' in the checkpoint"),
         ("Experiment.algorithm = @PPO()", "PPO here and DQN in the checkpoint"),
     ],
 )

@@ -1,0 +1,41 @@
+import time
+import types
+
+import pytest
+
+from distrl.core.algorithm import Clock
+from distrl.core.errors import ConfigError
+from distrl.roles import train_log
+from distrl.runtime.bindings import own_gin_state
+from distrl.runtime.config import make_plan, read_config
+from distrl.runtime.metrics import Metrics, read_rows
+from tests.replay.helpers import eventually
+from tests.runtime.test_checkpoints import trainee_in
+
+
+def test_rows_keep_coming_during_one_long_update(tmp_path, monkeypatch):
+    monkeypatch.setattr(train_log, "_LATEST_ROW_SECONDS", 0.1)
+    trainee = trainee_in(tmp_path)
+    trainee.clock = Clock(env_steps=7)
+    rows = train_log.TrainLog(trainee, Metrics(tmp_path), types.SimpleNamespace(seconds=dict))
+    with rows.around_update():
+        eventually(lambda: len(read_rows(tmp_path / "metrics.jsonl")) >= 2)
+    row = read_rows(tmp_path / "metrics.jsonl")[0]
+    assert (row["policy"], row["env_steps"], row["train_steps"]) == ("main", 7, 0)
+    assert row["time"] <= time.time()
+
+
+def test_lasting_masking_is_reported_once_and_a_few_stale_batches_are_not(tmp_path, caplog):
+    trainee = trainee_in(tmp_path)
+    for share in [1.0] * 5 + [0.0] * 50:
+        trainee._watch_masking(share)
+    assert not caplog.text
+    for _ in range(200):
+        trainee._watch_masking(0.5)
+    assert caplog.text.count("older than max_policy_lag") == 1
+
+
+def test_an_env_that_rejects_its_arguments_is_a_config_mistake():
+    bindings = ["Experiment.env = 'FrozenLake-v1'", "Experiment.env_arguments = {'map_name': '5x5'}"]
+    with own_gin_state(), pytest.raises(ConfigError, match="could not be made: KeyError '5x5'"):
+        make_plan(read_config(["dqn.gin"], bindings))
