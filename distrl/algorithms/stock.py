@@ -21,6 +21,7 @@ from distrl.core.nests import Nest
 from distrl.core.settings import Count, Positive, SettingError, Whole
 from distrl.core.specs import Spaces
 from distrl.core.types import MASK_KEY, Array, PolicyStep, Trajectory, Weights, steps_of
+from distrl.networks.keras_layers import seeded
 from distrl.networks.ops import Ops
 
 
@@ -150,8 +151,9 @@ class StockLearner:
 
     def __init__(self, config: StockAgent, policy: StockPolicy, seed: int) -> None:
         visible_devices()  # GPUs can only be set up before the first variable is made.
-        tf.keras.utils.set_random_seed(seed % 2**32)
-        self._config, self._seed, self._agent = config, seed, config.build(policy.spaces)
+        tf.random.set_seed(seed)
+        with seeded(seed):
+            self._config, self._seed, self._agent = config, seed, config.build(policy.spaces)
         plan, on_episodes = config.replay(1), config.data == "episodes"
         self._quota = Quota(config.batch_size, math.ceil(plan.batch * plan.length / config.batch_size))
         self._train = Fused(self._on_episodes if on_episodes else self._on_transitions, config.xla)

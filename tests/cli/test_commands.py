@@ -13,7 +13,15 @@ from distrl.runtime.config import make_plan, read_config
 from tests.cluster import CHECKOUT, SCRIPTS, TIMEOUT
 
 PRESETS = sorted(path.name for path in (CHECKOUT / "gin").glob("*.gin"))
-GENERAL_PRESETS = {"ppo.gin": "CartPole-v1", "dqn.gin": "CartPole-v1", "sac.gin": "Pendulum-v1"}
+# The presets whose names don't say their algorithm, and those that need an extra.
+ALGORITHM_OF = {"r2d2_cartpole.gin": "dqn", "reinforce_cartpole.gin": "stockagent", "td3_pendulum.gin": "stockagent"}
+MODULE_OF = {"atari": "ale_py", "hopper": "mujoco", "lunarlander": "Box2D", "minigrid": "minigrid"}
+GENERAL_PRESETS = {
+    "random.gin": "CartPole-v1",
+    "ppo.gin": "CartPole-v1",
+    "dqn.gin": "CartPole-v1",
+    "sac.gin": "Pendulum-v1",
+}
 COMMON_FLAGS = ("--gin_file", "--gin_bindings", "--gin_param", "--root_dir", "--env", "--steps", "--seed")
 
 
@@ -60,10 +68,12 @@ def test_presets_are_listed_with_a_description(call):
 
 @pytest.mark.parametrize("name", PRESETS)
 def test_every_preset_makes_a_plan(name):
+    if module := MODULE_OF.get(name.removesuffix(".gin").rpartition("_")[2]):
+        pytest.importorskip(module)
     env = [f"Experiment.env = {GENERAL_PRESETS[name]!r}"] if name in GENERAL_PRESETS else []
     with own_gin_state():
         plan = make_plan(read_config([name], env))
-    assert type(plan.experiment.algorithm).__name__.lower() in name
+    assert type(plan.experiment.algorithm).__name__.lower() in ALGORITHM_OF.get(name, name)
     assert all(own.layout.item_bytes > 0 for own in plan.policies.values())
 
 

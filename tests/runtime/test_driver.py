@@ -16,6 +16,7 @@ class CountingPolicy:
     """Its state is how often it has acted, which it also reports."""
 
     spaces = to_spaces(Counter.observation_space, Counter.action_space)
+    needs_tensorflow = False
 
     def initial_state(self, batch):
         return {"calls": np.zeros((batch, 2))}
