@@ -73,8 +73,8 @@ def test_every_preset_makes_a_plan(name):
     env = [f"Experiment.env = {GENERAL_PRESETS[name]!r}"] if name in GENERAL_PRESETS else []
     with own_gin_state():
         plan = make_plan(read_config([name], env))
+        assert all(own.layout.item_bytes > 0 for own in plan.policies.values())
     assert type(plan.experiment.algorithm).__name__.lower() in ALGORITHM_OF.get(name, name)
-    assert all(own.layout.item_bytes > 0 for own in plan.policies.values())
 
 
 def test_gin_param_and_gin_bindings_make_one_list_in_order():
