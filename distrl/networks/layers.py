@@ -64,18 +64,24 @@ class MLP:
 
 
 class LSTM:
-    """The state is the output and the cell, side by side."""
+    """The state is the output and the cell, side by side. `late_inputs` counts the inputs that depend on the state."""
 
-    def __init__(self, name: str, inputs: int, size: int) -> None:
-        self.size = size
-        self._input, self._recurrent = Dense(f"{name}/input", inputs, 4 * size, gain=2.0), f"{name}/recurrent"
+    def __init__(self, name: str, inputs: int, size: int, late_inputs: int = 0) -> None:
+        self.size, self._recurrent = size, f"{name}/recurrent"
+        widths = {"input": inputs, "late_input": late_inputs}
+        self._inputs = {part: Dense(f"{name}/{part}", n, 4 * size, gain=2.0) for part, n in widths.items() if n}
 
     def initial_weights(self, rng: np.random.Generator) -> Weights:
-        return self._input.initial_weights(rng) | {self._recurrent: initial_kernel(rng, self.size, 4 * self.size, 1.0)}
+        weights = {k: v for layer in self._inputs.values() for k, v in layer.initial_weights(rng).items()}
+        return weights | {self._recurrent: initial_kernel(rng, self.size, 4 * self.size, 1.0)}
 
     def project(self, ops: Ops, weights: Weights, x: Array) -> Array:
         """The part of a step that needs no state, and so can be done for all steps at once."""
-        return self._input(ops, weights, x)
+        return self._inputs["input"](ops, weights, x)
+
+    def project_late(self, ops: Ops, weights: Weights, x: Array) -> Array:
+        """What the late inputs add to the result of `project`."""
+        return self._inputs["late_input"](ops, weights, x)
 
     def output(self, state: Array) -> Array:
         return state[:, : self.size]
