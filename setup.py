@@ -51,6 +51,7 @@ setup(
         "box2d": ["box2d>=2.3.10"],
         "minigrid": ["minigrid>=3.0"],
         "mujoco": ["mujoco>=3.1", "imageio>=2.14"],
+        "multiagent": ["lbforaging>=2.0", "mpe2>=1.0", "pettingzoo>=1.24.3"],
         "dev": [
             "build",
             "hypothesis",

@@ -4,7 +4,16 @@ import difflib
 from collections.abc import Iterable
 
 # Which of distrl's extras brings each module.
-_EXTRAS = {"ale_py": "atari", "cv2": "atari", "Box2D": "box2d", "mujoco": "mujoco", "minigrid": "minigrid"}
+_EXTRAS = {
+    "ale_py": "atari",
+    "cv2": "atari",
+    "Box2D": "box2d",
+    "mujoco": "mujoco",
+    "minigrid": "minigrid",
+    "lbforaging": "multiagent",
+    "mpe2": "multiagent",
+    "pettingzoo": "multiagent",
+}
 
 
 class RunError(Exception):

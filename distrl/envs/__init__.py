@@ -1,1 +1,1 @@
-"""Batches of gymnasium envs, and their spaces as specs."""
+"""Batches of gymnasium and PettingZoo envs, and their spaces as specs."""

@@ -4,7 +4,7 @@ The step after an episode's last resets that env and ignores its action. That ti
 row, so a batch stays rectangular.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import gymnasium
@@ -14,6 +14,7 @@ from distrl.core import nests
 from distrl.core.nests import Nest
 from distrl.core.specs import Spaces
 from distrl.core.types import FIRST, LAST, MID, TimeStep
+from distrl.envs.infos import no_infos, plain_infos, vector_infos
 from distrl.envs.spaces import FLAG, REWARD, EnvError, conform, stack, to_spaces, unstack
 from distrl.envs.wrappers import stacks_frames
 
@@ -23,6 +24,8 @@ AGENT = "agent"  # The one agent of an ordinary env.
 class Tick(NamedTuple):
     agents: dict[str, TimeStep]
     ended: np.ndarray  # Which envs' episodes are over, so that their next step is a reset.
+    # `[envs]` floats by name: NaN where the env gave none, and on a reset.
+    info: dict[str, np.ndarray] = {}  # noqa: RUF012
 
 
 class Envs(Protocol):
@@ -36,9 +39,9 @@ class Envs(Protocol):
     def close(self) -> None: ...
 
 
-def _first_tick(observation: Nest, size: int) -> Tick:
+def _first_tick(observation: Nest, size: int, info_names: Sequence[str]) -> Tick:
     step = TimeStep(np.full(size, FIRST, np.int32), np.zeros(size, np.float32), np.ones(size, np.float32), observation)
-    return Tick({AGENT: step}, np.zeros(size, bool))
+    return Tick({AGENT: step}, np.zeros(size, bool), no_infos(info_names, size))
 
 
 def _next_tick(was_reset: np.ndarray, observation: Nest, reward: Any, terminated: Any, truncated: Any) -> Tick:
@@ -55,10 +58,11 @@ def _next_tick(was_reset: np.ndarray, observation: Nest, reward: Any, terminated
 class PlainEnvs:
     """Steps each env in turn. Gymnasium's `SyncVectorEnv` does the same at twice the cost of a small env's step."""
 
-    def __init__(self, envs: Sequence[gymnasium.Env]) -> None:
+    def __init__(self, envs: Sequence[gymnasium.Env], info_names: Iterable[str] = ()) -> None:
         self.size = len(envs)
         self.spaces = {AGENT: to_spaces(envs[0].observation_space, envs[0].action_space, stacks_frames(envs[0]))}
         self._envs = envs
+        self._info_names = tuple(info_names)
         self._ended = np.zeros(self.size, bool)
 
     def reset(self, seeds: Sequence[int]) -> Tick:
@@ -66,7 +70,7 @@ class PlainEnvs:
         if not all(isinstance(result, tuple) and len(result) == 2 for result in results):
             raise EnvError("The env's reset() must return (observation, info), as gymnasium defines it.")
         self._ended = np.zeros(self.size, bool)
-        return _first_tick(self._stack([result[0] for result in results]), self.size)
+        return _first_tick(self._stack([result[0] for result in results]), self.size, self._info_names)
 
     def step(self, actions: dict[str, Nest]) -> Tick:
         results = [
@@ -74,10 +78,12 @@ class PlainEnvs:
             for env, action, ended in zip(self._envs, unstack(actions[AGENT]), self._ended.tolist(), strict=True)
         ]
         try:
-            observations, rewards, terminated, truncated, _ = zip(*results, strict=True)
+            observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
         except (ValueError, TypeError):
             raise EnvError("The env's step() must return (observation, reward, terminated, truncated, info).") from None
         tick = _next_tick(self._ended, self._stack(observations), rewards, terminated, truncated)
+        if self._info_names:
+            tick = tick._replace(info=plain_infos(self._info_names, infos))
         self._ended = tick.ended
         return tick
 
@@ -92,19 +98,22 @@ class PlainEnvs:
 class NativeEnvs:
     """An env's own vector version, which must reset on the next step, as gymnasium's do by default."""
 
-    def __init__(self, env: gymnasium.vector.VectorEnv) -> None:
+    def __init__(self, env: gymnasium.vector.VectorEnv, info_names: Iterable[str] = ()) -> None:
         self.size = env.num_envs
         self.spaces = {AGENT: to_spaces(env.single_observation_space, env.single_action_space)}
         self._env = env
+        self._info_names = tuple(info_names)
         self._ended = np.zeros(self.size, bool)
 
     def reset(self, seeds: Sequence[int]) -> Tick:
         self._ended = np.zeros(self.size, bool)
-        return _first_tick(self._conform(self._env.reset(seed=seeds[0])[0]), self.size)
+        return _first_tick(self._conform(self._env.reset(seed=seeds[0])[0]), self.size, self._info_names)
 
     def step(self, actions: dict[str, Nest]) -> Tick:
-        observation, reward, terminated, truncated, _ = self._env.step(actions[AGENT])
+        observation, reward, terminated, truncated, info = self._env.step(actions[AGENT])
         tick = _next_tick(self._ended, self._conform(observation), reward, terminated, truncated)
+        if self._info_names:
+            tick = tick._replace(info=vector_infos(self._info_names, info, ~self._ended))
         self._ended = tick.ended
         return tick
 

@@ -1,7 +1,8 @@
 """Builds batches of envs from an `Experiment`."""
 
+import contextlib
 import functools
-import importlib
+from collections.abc import Iterator
 from typing import Any
 
 import gymnasium
@@ -10,11 +11,13 @@ from distrl.core.errors import ConfigError, did_you_mean, missing_module
 from distrl.core.experiment import Experiment
 from distrl.core.process import usable_cores
 from distrl.envs.batch import Envs, NativeEnvs, PlainEnvs
+from distrl.envs.multi_agent import ParallelEnvs
+from distrl.envs.names import resolve
+from distrl.envs.roster import is_parallel, is_turn_based
+from distrl.envs.tuples import TupleAgents, has_paired_tuples, pays_each_agent
 from distrl.envs.workers import SubprocessEnvs
 from distrl.envs.wrappers import SpaceCheck
 
-# The modules that register well-known ids.
-_HOMES = {"ALE/": "ale_py", "MiniGrid-": "minigrid"}
 _BAD_ARGUMENTS = (gymnasium.error.Error, TypeError, ValueError, LookupError, AssertionError)
 
 
@@ -29,10 +32,24 @@ def make_envs(experiment: Experiment, size: int, workers: int | None = None, for
 
 
 def make_plain(experiment: Experiment, size: int, for_eval: bool = False) -> Envs:
-    envs = [_wrapped(experiment, _make_one(experiment)) for _ in range(size)]
-    if for_eval:
-        envs = [gymnasium.wrappers.TimeLimit(env, experiment.eval_max_episode_steps) for env in envs]
-    return PlainEnvs(envs)
+    envs = [_make_wrapped(experiment) for _ in range(size)]
+    max_steps = experiment.eval_max_episode_steps if for_eval else None
+    if _has_tuple_agents(experiment, envs[0].observation_space, envs[0].action_space):
+        envs = [TupleAgents(env) for env in envs]
+    if is_parallel(envs[0]):
+        return ParallelEnvs(envs, experiment.info_metrics, max_steps, experiment.check_spaces)
+    if experiment.check_spaces:
+        envs = [SpaceCheck(env) for env in envs]
+    if max_steps:
+        envs = [gymnasium.wrappers.TimeLimit(env, max_steps) for env in envs]
+    return PlainEnvs(envs, experiment.info_metrics)
+
+
+def _has_tuple_agents(experiment: Experiment, observation_space: Any, action_space: Any) -> bool:
+    if not has_paired_tuples(observation_space, action_space):
+        return False
+    with contextlib.closing(_make_wrapped(experiment)) as spare:
+        return pays_each_agent(spare)
 
 
 def _first_line(error: Exception) -> str:
@@ -40,62 +57,91 @@ def _first_line(error: Exception) -> str:
     return line if line and not isinstance(error, LookupError) else f"{type(error).__name__} {line}".strip()
 
 
-def _wrapped(experiment: Experiment, env: gymnasium.Env) -> gymnasium.Env:
+def _make_wrapped(experiment: Experiment) -> Any:
+    env = _make_one(experiment)
     for wrapper in experiment.wrappers:
-        try:
-            env = wrapper(env)
-        except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
-            raise missing_module(f"The wrapper {wrapper.__name__}", error) from None
-        except _BAD_ARGUMENTS as error:
-            cause = _first_line(error) if str(error) else "it does not fit this env's spaces"
-            raise ConfigError(f"The wrapper {wrapper.__name__} could not be applied: {cause}") from None
-    return SpaceCheck(env) if experiment.check_spaces else env
+        env = _wrapped(wrapper, env)
+    if is_turn_based(env):
+        raise ConfigError(
+            "The env is turn-based (PettingZoo's AEC API), but distrl needs agents that act at the same time. Use its "
+            "parallel_env, as in 'module:parallel_env'. If it has none, and every agent acts once in each cycle, "
+            "wrap it in pettingzoo.utils.aec_to_parallel."
+        )
+    return env
 
 
-def _make_one(experiment: Experiment) -> gymnasium.Env:
+def _wrapped(wrapper: Any, env: Any) -> Any:
+    kind = getattr(wrapper, "func", wrapper)
+    name = getattr(kind, "__name__", repr(kind))
+    if isinstance(kind, type) and issubclass(kind, gymnasium.Wrapper) and not isinstance(env, gymnasium.Env):
+        raise ConfigError(
+            f"The wrapper {name} is for gymnasium envs, and this is a PettingZoo env. Take it out of "
+            "Experiment.wrappers, or use a wrapper that takes a parallel env and returns one."
+        )
+    try:
+        return wrapper(env)
+    except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
+        raise missing_module(f"The wrapper {name}", error) from None
+    except _BAD_ARGUMENTS as error:
+        cause = _first_line(error) if str(error) else "it does not fit this env's spaces"
+        raise ConfigError(f"The wrapper {name} could not be applied: {cause}") from None
+
+
+def _make_one(experiment: Experiment) -> Any:
     arguments = experiment.env_arguments or {}
-    if callable(experiment.env):
-        try:
-            env = experiment.env(**arguments)
-        except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
-            raise missing_module("The env", error) from None
-        except _BAD_ARGUMENTS as error:
-            raise ConfigError(f"The env could not be made: {_first_line(error)}") from None
-        if not isinstance(env, gymnasium.Env):
-            raise ConfigError(f"Experiment.env returned {type(env).__name__}, but must return a gymnasium.Env.")
-        return env
-    return _from_registry(gymnasium.make, str(experiment.env), **{"disable_env_checker": True, **arguments})
+    with _making(experiment):
+        source = experiment.env if callable(experiment.env) else resolve(str(experiment.env))
+        if isinstance(source, str):
+            return _from_registry(gymnasium.make, source, **{"disable_env_checker": True, **arguments})
+        env = source(**arguments)
+    if not (isinstance(env, gymnasium.Env) or is_parallel(env) or is_turn_based(env)):
+        raise ConfigError(
+            f"Experiment.env returned {type(env).__name__}, but must return a gymnasium.Env or a PettingZoo "
+            "parallel env."
+        )
+    return env
 
 
 def _make_native(experiment: Experiment, size: int) -> Envs:
     way_out = "Set Experiment.vectorization to 'plain' or 'subprocess'."
-    if not isinstance(experiment.env, str):
-        raise ConfigError(f"Only a registered env can have a vector version. {way_out}")
+    with _making(experiment):
+        env_id = resolve(experiment.env) if isinstance(experiment.env, str) else None
+    if not isinstance(env_id, str):
+        raise ConfigError(f"Only a registered env with one agent can have a vector version. {way_out}")
     if experiment.wrappers or experiment.check_spaces:
         raise ConfigError(f"An env's vector version takes neither wrappers nor check_spaces. {way_out}")
     arguments = {"num_envs": size, "vectorization_mode": "vector_entry_point", **(experiment.env_arguments or {})}
     try:
-        env = _from_registry(gymnasium.make_vec, experiment.env, **arguments)
+        with _making(experiment):
+            env = _from_registry(gymnasium.make_vec, env_id, **arguments)
     except ConfigError as error:
         raise ConfigError(f"{error} {way_out}") from None
     # The metadata is shared between instances, so the attribute is the better witness.
     mode = getattr(env, "autoreset_mode", env.metadata.get("autoreset_mode", "NextStep"))
     if getattr(mode, "value", mode) != "NextStep":
         raise ConfigError(f"The vector version of {experiment.env} resets by {mode}, not on the next step. {way_out}")
-    return NativeEnvs(env)
+    has_plain_version = gymnasium.spec(env.spec.id).entry_point is not None
+    if has_plain_version and _has_tuple_agents(experiment, env.single_observation_space, env.single_action_space):
+        raise ConfigError(f"{experiment.env} has several agents, and a vector version can have only one. {way_out}")
+    return NativeEnvs(env, experiment.info_metrics)
 
 
-def _from_registry(make: Any, name: str, /, **arguments: Any) -> Any:
-    module, _, env_id = name.rpartition(":")
-    module = module or next((home for prefix, home in _HOMES.items() if env_id.startswith(prefix)), "")
+def _from_registry(make: Any, env_id: str, /, **arguments: Any) -> Any:
     try:
-        if module:
-            importlib.import_module(module)
         return make(env_id, **arguments)
     except gymnasium.error.UnregisteredEnv:
         hint = did_you_mean(env_id, gymnasium.registry) or " For an env of your own, write module:Id."
         raise ConfigError(f"No env is registered as {env_id!r}.{hint}") from None
+
+
+@contextlib.contextmanager
+def _making(experiment: Experiment) -> Iterator[None]:
+    user = f"The env {experiment.env!r}" if isinstance(experiment.env, str) else "The env"
+    try:
+        yield
+    except ConfigError:
+        raise
     except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
-        raise missing_module(f"The env {name!r}", error) from None
+        raise missing_module(user, error) from None
     except _BAD_ARGUMENTS as error:
-        raise ConfigError(f"The env {name!r} could not be made: {_first_line(error)}") from None
+        raise ConfigError(f"{user} could not be made: {_first_line(error)}") from None

@@ -49,24 +49,24 @@ class MaskFromInfo(gymnasium.Wrapper):
 class SpaceCheck(gymnasium.Wrapper):
     def reset(self, **arguments: Any) -> Any:
         result = self.env.reset(**arguments)
-        _check(self.observation_space, result[0], "observation")
+        check_value(self.observation_space, result[0], "observation")
         return result
 
     def step(self, action: Any) -> Any:
-        _check(self.action_space, action, "action")
+        check_value(self.action_space, action, "action")
         result = self.env.step(action)
-        _check(self.observation_space, result[0], "observation")
+        check_value(self.observation_space, result[0], "observation")
         return result
 
 
-def _check(space: Any, value: Any, path: str) -> None:
+def check_value(space: Any, value: Any, path: str) -> None:
     if isinstance(space, spaces.Dict | spaces.Tuple):
         for key, own in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
             try:
                 part = value[key]
             except (LookupError, TypeError):
                 raise EnvError(f"The env's {path} has no {key!r}, which its space declares.") from None
-            _check(own, part, f"{path}/{key}")
+            check_value(own, part, f"{path}/{key}")
     elif not is_text(space) and not space.contains(value):
         kind = f"{np.asarray(value).dtype} of shape {np.shape(value)}"
         raise EnvError(f"The env's {path} is {value!r:.200} ({kind}), which is not in its space, {space}.")

@@ -1,0 +1,83 @@
+"""Reads named numbers out of what envs return as `info`. NaN stands for a name that is absent."""
+
+import math
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from distrl.envs.spaces import EnvError
+
+_ABSENT = object()
+
+
+def no_infos(names: Sequence[str], size: int) -> dict[str, np.ndarray]:
+    return {name: np.full(size, np.nan) for name in names}
+
+
+def plain_infos(names: Sequence[str], infos: Sequence[Any]) -> dict[str, np.ndarray]:
+    return {name: np.array([_number(_find(info, name), name) for info in infos]) for name in names}
+
+
+def team_infos(names: Sequence[str], infos: Sequence[Any], agents: Sequence[Any]) -> dict[str, np.ndarray]:
+    """The mean over the agents whose own info has the name. Failing those, the top-level number or its list's mean."""
+    return {name: np.array([_team_mean(info, name, agents) for info in infos]) for name in names}
+
+
+def vector_infos(names: Sequence[str], info: Any, stepped: np.ndarray) -> dict[str, np.ndarray]:
+    """A vector env gives one array for each key, and under `_key` which of the envs gave a value."""
+    columns = no_infos(names, len(stepped))
+    for name, column in columns.items():
+        if (values := _find(info, name)) is _ABSENT:
+            continue
+        parent, slash, key = name.rpartition("/")
+        masks = (_find(info, f"_{name}"), _find(info, f"{parent}{slash}_{key}"))
+        given = stepped & next((np.asarray(mask, bool) for mask in masks if mask is not _ABSENT), True)
+        has_one_each = _is_list(values) and len(values) == len(stepped)
+        for env in given.nonzero()[0]:
+            column[env] = _number(values[env] if has_one_each else values, name)
+    return columns
+
+
+def _find(info: Any, name: str) -> Any:
+    if not isinstance(info, Mapping):
+        return _ABSENT
+    # A key may hold a slash of its own.
+    if name in info:
+        return info[name]
+    key, slash, rest = name.partition("/")
+    return _find(info.get(key), rest) if slash else _ABSENT
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple) or np.ndim(value) > 0
+
+
+def _number(value: Any, name: str) -> float:
+    if value is _ABSENT:
+        return math.nan
+    number = value
+    while _is_list(number) and len(number) == 1:
+        number = number[0]
+    if isinstance(number, numbers.Real) or (not _is_list(number) and np.asarray(number).dtype.kind in "biuf"):
+        return float(number)
+    raise EnvError(
+        f"The env's info[{name!r}] is {value!r:.200}, but should be one number. Take it out of "
+        "Experiment.info_metrics, or name a number inside it, as in 'outer/inner'."
+    )
+
+
+def _team_mean(info: Any, name: str, agents: Sequence[Any]) -> float:
+    if not isinstance(info, Mapping):
+        return math.nan
+    own = [value for agent in agents if (value := _find(info.get(agent), name)) is not _ABSENT]
+    if own:
+        return _mean(own, name)
+    shared = _find(info, name)
+    return _mean(shared if _is_list(shared) else [shared], name)
+
+
+def _mean(values: Iterable[Any], name: str) -> float:
+    known = [number for value in values if not math.isnan(number := _number(value, name))]
+    return sum(known) / len(known) if known else math.nan
