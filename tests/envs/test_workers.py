@@ -20,7 +20,7 @@ def in_fresh_interpreter(body):
     """Forking is unsafe in a process that has used gRPC or TensorFlow, as other tests make this one do."""
 
     def test():
-        code = f"from {__name__} import {body.__name__} as test; test.body()"
+        code = f"from {body.__module__} import {body.__name__} as test; test.body()"
         root = Path(__file__).parents[2]
         done = subprocess.run([sys.executable, "-c", code], cwd=root, capture_output=True, timeout=30, check=False)
         assert done.returncode == 0, done.stderr.decode()
