@@ -8,7 +8,7 @@ import numpy as np
 
 from distrl.algorithms import returns
 from distrl.algorithms.neural import Neural, as_sequences
-from distrl.algorithms.training import averages, gather
+from distrl.algorithms.training import agent_losses, agents_of, averages, gather
 from distrl.core import nests
 from distrl.core.algorithm import ReplayPlan, Update
 from distrl.core.nests import Nest
@@ -165,6 +165,7 @@ class Transitions(Quota):
             "reward": target.reward.take(chosen),
             "discount": target.discount.take(chosen),
             "weight": _importance(chances, hyper, len(valid))[item],
+            **{name: agents[item] for name, agents in agents_of(items).items()},
         }
         return nests.merge_axes((items.observation, items.action)), draws, count
 
@@ -178,7 +179,7 @@ class Transitions(Quota):
     def outcome(self, items: Trajectory, draws: dict[str, Nest], terms: dict[str, np.ndarray], loss: str) -> Update:
         """An item's priority mixes its largest TD error with its mean one, as in R2D2 (Kapturowski et al., 2019)."""
         if "each/error" not in terms:
-            return Update(terms[loss], averages(terms))
+            return Update(terms[loss], averages(terms), None, agent_losses(terms))
         errors, size = terms["each/error"].ravel(), len(items.step_type)
         item = self._item_of_each_error(items, draws)[: len(errors)]
         item, errors = item[item >= 0], errors[item >= 0]
@@ -187,7 +188,7 @@ class Transitions(Quota):
         mean = np.bincount(item, errors, size) / np.where(counts, counts, np.nan)
         # An item with nothing to train on never gets an error, and would keep a new item's high priority for good.
         priorities = np.where(self._trained(items).any(1), 0.9 * largest + 0.1 * mean, 0) + _LEAST_PRIORITY
-        return Update(terms[loss], averages(terms), priorities)
+        return Update(terms[loss], averages(terms), priorities, agent_losses(terms))
 
     def errors(self, error: Array) -> dict[str, Array]:
         """The term that carries TD errors out of the fused loop, if priorities need them."""
@@ -228,6 +229,7 @@ class Sequences(Transitions):
             "reward": target.reward,
             "discount": target.discount,
             "weight": _importance(chances, hyper, len(valid)),
+            **agents_of(items),
         }
         chosen = np.resize(rng.permutation(np.flatnonzero(trained.any(1))), (self.most_updates, self.size))
         return rows, {"item": chosen.astype(np.int32), "mask": trained[chosen]}, count

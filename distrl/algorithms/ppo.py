@@ -14,14 +14,25 @@ import numpy as np
 from distrl.algorithms import returns
 from distrl.algorithms.lag import usable_steps
 from distrl.algorithms.neural import Neural, NeuralLearner, NeuralPolicy, as_sequences
-from distrl.algorithms.training import Fused, Terms, Trainable, averages, flatten_time, gather, suits_xla, with_prefix
+from distrl.algorithms.training import (
+    Fused,
+    Terms,
+    Trainable,
+    agent_losses,
+    agents_of,
+    averages,
+    flatten_time,
+    gather,
+    suits_xla,
+    with_prefix,
+)
 from distrl.core import nests
 from distrl.core.algorithm import Clock, Overflow, ReplayPlan, Update
 from distrl.core.lazy import tf
 from distrl.core.nests import Nest
 from distrl.core.settings import Count, Fraction, Positive, Schedule, SettingError, Whole, scheduled
 from distrl.core.specs import Spaces
-from distrl.core.types import Array, PolicyStep, Trajectory, Weights, steps_of
+from distrl.core.types import PLAYER, Array, PolicyStep, Trajectory, Weights, steps_of
 from distrl.networks.actions import ActionHead, Distribution
 from distrl.networks.compiled import Compiled
 from distrl.networks.layers import MLP, Activation
@@ -166,7 +177,9 @@ class PPOLearner(NeuralLearner):
         if self._policy.is_recurrent:
             mask = mask[..., None] & usable[order]
         terms = self._train(rows, (order, mask), count, hyper)
-        return Update(terms["loss/total"], metrics | {"policy/log_prob_drift": drift} | averages(terms))
+        return Update(
+            terms["loss/total"], metrics | {"policy/log_prob_drift": drift} | averages(terms), None, agent_losses(terms)
+        )
 
     def _rows_to_train_on(self, items: Trajectory, usable: np.ndarray, hyper: dict[str, float]) -> tuple[Nest, float]:
         """Gives each step its advantage and its value target. Also returns the mean drift of the log-probs."""
@@ -190,6 +203,8 @@ class PPOLearner(NeuralLearner):
             "advantage": advantages * np.exp(np.minimum(drift, np.float32(math.log(_MAX_IMPORTANCE)))),
             "target": (targets - mean) / std,
         }
+        if agents := agents_of(items):
+            rows[PLAYER] = agents[PLAYER] if recurrent else np.broadcast_to(agents[PLAYER], usable.shape)
         return rows if recurrent else nests.merge_axes(rows), float(np.abs(drift[usable]).mean())
 
     def _deal(self, rows: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:

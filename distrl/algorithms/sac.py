@@ -173,7 +173,7 @@ class SACLearner(NeuralLearner):
         del actor_terms["loss"]
         return {
             "loss/critic": critic_terms.pop("loss"),
-            **critic_terms,
             **actor_terms,
+            **critic_terms,
             "policy/temperature": temperature,
         }

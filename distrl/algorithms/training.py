@@ -11,7 +11,7 @@ from distrl.core import nests
 from distrl.core.algorithm import Policy
 from distrl.core.lazy import tf
 from distrl.core.nests import Nest
-from distrl.core.types import Array, Weights
+from distrl.core.types import PLAYER, Array, Trajectory, Weights
 from distrl.networks.compiled import Compiled
 
 # Measured on CPUs: XLA triples the speed of small networks and halves that of wide ones.
@@ -41,6 +41,18 @@ def with_prefix(weights: Weights, prefix: str | tuple[str, ...]) -> Weights:
 def averages(terms: dict[str, np.ndarray]) -> dict[str, float]:
     """The metrics of a call of `Fused`."""
     return {name: float(values.mean()) for name, values in terms.items() if not name.startswith("each/")}
+
+
+def agents_of(items: Trajectory) -> dict[str, np.ndarray]:
+    """`[B, 1]`: whose each item is, if the env has several agents. With that in a batch, losses come back by agent."""
+    return {PLAYER: items.policy_info[PLAYER][:, :1]} if PLAYER in items.policy_info else {}
+
+
+def agent_losses(terms: dict[str, np.ndarray]) -> dict[int, float] | None:
+    if "each/agent" not in terms:
+        return None
+    agents, losses = terms["each/agent"], terms["each/loss"]
+    return {int(agent): float(losses[agents == agent].mean()) for agent in np.unique(agents) if agent >= 0}
 
 
 class Stateful(Protocol):
@@ -129,6 +141,10 @@ class Trainable(Composite):
                 tape.watch(weights)
                 terms = loss(weights, share[0])
                 each = with_prefix(terms, "each/")
+                if PLAYER in share[0]:
+                    by_row = tf.reshape(share[1], (share[1].shape[0], -1))
+                    agents = tf.where(by_row, tf.cast(tf.reshape(share[0][PLAYER], (-1, 1)), tf.float32), -1.0)
+                    each |= {"each/agent": tf.reshape(agents, [-1]), "each/loss": terms["loss"]}
                 means = {name: masked_sum(term, share[1]) / count for name, term in terms.items() if name not in each}
             gradients = tape.gradient(means["loss"], list(weights.values()), unconnected_gradients="zero")
             return (means, tf.concat([tf.reshape(part, [-1]) for part in gradients], 0)), each

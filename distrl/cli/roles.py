@@ -20,7 +20,7 @@ from distrl.core.process import die_with_parent, usable_cores
 from distrl.runtime.stop import Ended, Stop
 
 if TYPE_CHECKING:
-    from distrl.runtime.config import Plan
+    from distrl.runtime.plan import Plan
 
 _STUCK_SECONDS = 4.0
 
@@ -42,13 +42,18 @@ def replay() -> NoReturn:
 
 
 def train() -> NoReturn:
+    def define(values: Any) -> None:
+        words = "The policies to train, by name (a,b) or as the I-th of N shares (I/N). Default: all."
+        absl_flags.DEFINE_string("policies", None, words, values)
+
     def run(values: Any, stop: Stop) -> None:
         addresses, plan = flags.servers(values), _plan(values, "train")
+        environment.prepare(plan.share(values.policies)[0])
         from distrl.roles.train import train
 
-        train(plan, addresses, flags.root_dir(values.root_dir, values.gin_file), stop)
+        train(plan, addresses, flags.root_dir(values.root_dir, values.gin_file), stop, values.policies)
 
-    _main("train", "Trains on what collectors write, and publishes weights.", [flags.server_flag], run)
+    _main("train", "Trains on what collectors write, and publishes weights.", [flags.server_flag, define], run)
 
 
 def collect() -> NoReturn:

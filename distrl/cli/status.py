@@ -1,6 +1,7 @@
 """`distrl status`: what a run is doing, as its replay server sees it."""
 
 import json
+import signal
 import sys
 import time
 from collections.abc import Sequence
@@ -99,6 +100,8 @@ def show(addresses: Sequence[str], as_json: bool, watch: bool, probe: str) -> in
             return json.dumps(failure) if as_json else Text(str(error)), NO_SERVER
         return json.dumps(status) if as_json else render(status), _exit_code(status, probe)
 
+    # A shell starts a background job with SIGINT ignored, and then nothing would end a watch.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if watch and console.is_terminal and not as_json:
         with Live(console=console, auto_refresh=False) as live:
             while True:

@@ -73,6 +73,7 @@ class Update(NamedTuple):
     losses: np.ndarray  # One for each optimizer update. Empty if the batch had nothing to learn from.
     metrics: dict[str, float]
     priorities: np.ndarray | None = None  # One for each item, or NaN where it was not trained on.
+    agent_losses: dict[int, float] | None = None  # By `policy_info["agent"]`, if the items have that.
 
 
 class Policy(Protocol):
@@ -127,6 +128,9 @@ class Algorithm(Settings, abc.ABC):
     @abc.abstractmethod
     def hyperparameters(self, env_steps: int, max_env_steps: int | None) -> dict[str, float]:
         """The values that may change during a run. The learner takes them as inputs, so a change costs no retrace."""
+
+    def with_values(self, values: dict[str, Any]) -> "Algorithm":
+        return dataclasses.replace(self, **values)
 
     def for_collector(self, weights: Weights, task: int) -> Weights:
         """The published weights as one collector should use them."""

@@ -13,7 +13,8 @@ class Experiment(Settings):
     """What to train, and for how long.
 
     Attributes:
-        env: A gymnasium id, `module:Id`, or an @reference to a function that returns an env.
+        env: A gymnasium id, `module:Id`, `module:function`, or an @reference to a function. The function returns a
+            gymnasium env or a PettingZoo parallel env.
         env_arguments: Keyword arguments for the env.
         wrappers: Gymnasium wrappers, innermost first, such as `[@TimeLimit, @FrameStackObservation]`.
         check_spaces: Check every observation and action against its space, and name the field that leaves it. Slow.
@@ -35,6 +36,10 @@ class Experiment(Settings):
         prefill: A recording, as a file or a folder, that replay starts with if it has no snapshot. Off-policy only.
         held_out_steps: Keep this many of eval's newest steps, and report the loss on them after each eval. 0 is off.
         observation_percentiles: Log percentiles of the float observations that the learner trains on.
+        info_metrics: Keys of the env's `info` to log for each episode: a list, for their last values, or a dict that
+            says `'last'`, `'sum'`, `'mean'` or `'max'` for each.
+        eval_callback: An @reference to `function(policy, row)`, called after each eval with what `load_policy` would
+            return and the row of metrics. The numbers in a dict that it returns join the row.
     """
 
     env: str | Callable | None = None
@@ -58,6 +63,13 @@ class Experiment(Settings):
     prefill: str | None = None
     held_out_steps: Whole = 0
     observation_percentiles: bool = False
+    info_metrics: tuple[str, ...] | dict[str, Literal["last", "sum", "mean", "max"]] = ()
+    eval_callback: Callable | None = None
+
+    @property
+    def info_reductions(self) -> dict[str, str]:
+        metrics = self.info_metrics
+        return dict(metrics) if isinstance(metrics, dict) else dict.fromkeys(metrics, "last")
 
     def check(self) -> None:
         if self.algorithm is None:

@@ -12,6 +12,7 @@ from distrl.core.nests import Nest
 
 FIRST, MID, LAST = 0, 1, 2
 STATE = "state"  # In `policy_info`: a recurrent policy's state before the row.
+PLAYER = "agent"  # In `policy_info`, if the env has several agents: which of them the row is about, counting from 0.
 MASK_KEY = "action_mask"  # In a Dict observation: which choices are legal.
 
 Array = Any  # A NumPy array or a TensorFlow tensor.

@@ -39,6 +39,10 @@ class CollectReport(Settings):
     episodes: Whole
     episode_sums: dict[str, float]
     totals: dict[str, NonNegative]
+    counts: dict[str, Whole] | None = None  # Behind those sums that do not have one value for each episode.
+    generation: Whole = 0
+    own_episodes: Whole = 0  # Those played by that generation from start to end, and the sum of their returns.
+    own_returns: float = 0.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +58,17 @@ class EvalReport(Settings):
             raise SettingError(self, "result", "has no return_mean.")
 
 
-_KINDS = {kind.__name__: kind for kind in (Heartbeat, CollectReport, EvalReport)}
+@dataclasses.dataclass(frozen=True)
+class Standing(Settings):
+    """Where a member of a population stood at the end of its latest period."""
+
+    period: Whole
+    score: float | None
+    done: bool
+    solved: bool  # It has reached `stop_at_return`.
+
+
+_KINDS = {kind.__name__: kind for kind in (Heartbeat, CollectReport, EvalReport, Standing)}
 
 
 def encode(message: Settings) -> bytes:

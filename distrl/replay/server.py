@@ -5,7 +5,7 @@ import logging
 import shutil
 import socket
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +38,9 @@ def limiter_arguments(plan: ReplayPlan) -> dict[str, Any]:
     }
 
 
-def _make_tables(plans: Mapping[str, ReplayPlan], item_bytes: Mapping[str, int]) -> list[Any]:
+def _make_tables(
+    plans: Mapping[str, ReplayPlan], item_bytes: Mapping[str, int], frozen: Sequence[str], members: Sequence[str]
+) -> list[Any]:
     import reverb
 
     def fifo(name: str, size: int, times_sampled: int) -> Any:
@@ -51,9 +53,11 @@ def _make_tables(plans: Mapping[str, ReplayPlan], item_bytes: Mapping[str, int])
         return reverb.selectors.Fifo() if plan.is_queue else reverb.selectors.Uniform()
 
     newest, mailboxes, made = [tables.CONFIG, tables.STATUS, tables.ENDED], [tables.HEARTBEATS], []
-    for policy, plan in plans.items():
+    for policy in (*plans, *frozen):
         newest += [tables.variables(policy), tables.candidates(policy)]
+        newest += [tables.standings(policy), tables.states(policy)] if policy in members else []
         mailboxes += [tables.reports(policy)]
+    for policy, plan in plans.items():
         for name, pool in zip(tables.pools(policy, plan), plan.pools, strict=True):
             limiter = reverb.rate_limiters.MinSize(min(plan.min_size, pool.capacity))
             if pool == plan.pools[0]:
@@ -129,10 +133,15 @@ def serve(
     loopback: bool,
     scratch: Path,
     snapshot: Path | None = None,
+    frozen: Sequence[str] = (),
+    members: Sequence[str] = (),
 ) -> Iterator[None]:
-    """Runs the server, with the experience in `snapshot`. It owns the folder `scratch`, and checkpoints into it."""
+    """Runs the server, with the experience in `snapshot`. It owns the folder `scratch`, and checkpoints into it.
+
+    `plans` has the policies that train, and `members` names those of them that clone each other.
+    """
     with _port_reserved(port), contextlib.ExitStack() as stack:
-        made = _make_tables(plans, item_bytes)
+        made = _make_tables(plans, item_bytes, frozen, members)
         import reverb
 
         shutil.rmtree(scratch, ignore_errors=True)

@@ -28,5 +28,13 @@ def candidates(policy: str) -> str:
     return f"candidates/{policy}"
 
 
+def standings(policy: str) -> str:
+    return f"standings/{policy}"
+
+
+def states(policy: str) -> str:
+    return f"states/{policy}"
+
+
 def reports(policy: str) -> str:
     return f"reports/{policy}"

@@ -7,85 +7,38 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from distrl.core import nests
-from distrl.core.types import Trajectory
 from distrl.envs.batch import Envs
 from distrl.envs.make import make_envs
 from distrl.networks.actor import Actor
 from distrl.population.lineups import Lineup, agents_by_policy
-from distrl.replay import messages, tables
 from distrl.replay.connection import Connection
-from distrl.replay.messages import CollectReport, Publication
-from distrl.replay.shards import ExperienceWriter
-from distrl.replay.variables import Subscriber
-from distrl.replay.windows import make_cutter
-from distrl.replay.writer import Writer
+from distrl.roles.feed import Feed
 from distrl.roles.recorder import Recorder
 from distrl.runtime import explain
-from distrl.runtime.config import Plan, PolicyPlan
-from distrl.runtime.driver import Driver, Episode, Seat, draw_seeds
+from distrl.runtime.driver import Driver, Seat, draw_seeds
+from distrl.runtime.episodes import Episode
+from distrl.runtime.plan import Plan
 from distrl.runtime.pulse import Pulse
 from distrl.runtime.stop import Ended, Stop
 
 _SEED_BRANCH = 1
 _PARTING_SECONDS = 1.0
+_WEIGHTS_SECONDS = 0.05
+_PULL_SECONDS = 0.5
+_STUCK_SECONDS = 3.0
 
 log = logging.getLogger(__name__)
-
-
-class _Feed:
-    """One policy in one collector: weights come in, items and reports go out."""
-
-    def __init__(self, own: PolicyPlan, shards: list[Connection], task: int) -> None:
-        connection = shards[0]
-        self.own = own
-        self.publication: Publication | None = None
-        self.lag = 0  # How many versions came out during the latest round.
-        self.items: list[Trajectory] = []
-        self.count = 0  # Of the items that are cut and not yet sent.
-        self.cutter = make_cutter(own.replay)
-        self.subscriber = Subscriber(connection, tables.variables(own.name), own.blank_weights)
-        self.writer = ExperienceWriter(shards, own.name, own.replay, first=task)
-        self.reporter = Writer(connection, tables.reports(own.name))
-        self._overflows = 0
-
-    def pull(self) -> Publication | None:
-        old, self.publication = self.publication, self.subscriber.poll() or self.publication
-        if old and self.publication and old.clock.generation == self.publication.clock.generation:
-            self.lag = self.publication.clock.version - old.clock.version
-        return self.publication
-
-    def observe(self, row: Trajectory) -> None:
-        self.keep(self.cutter.add(row))
-
-    def keep(self, items: Trajectory | None) -> None:
-        if items is not None:
-            self.items.append(items)
-            self.count += len(items.step_type)
-
-    def send(self, env_steps: int, episodes: list[Episode], agents: list[str], seconds: dict[str, float]) -> None:
-        sums = {
-            "collect/return_mean": sum(episode.returns[agent] for episode in episodes for agent in agents)
-            / len(agents),
-            "collect/length_mean": sum(episode.length for episode in episodes),
-        }
-        overflows, self._overflows = self.cutter.overflows - self._overflows, self.cutter.overflows
-        totals = seconds | {"collect/overflows": overflows}
-        self.reporter.write_bytes(messages.encode(CollectReport(env_steps, len(episodes), sums, totals)))
-        if self.items and self.publication:
-            self.writer.write(self.own.layout.pack(nests.concatenate(self.items)), self.publication.priority)
-        self.items, self.count = [], 0
 
 
 class _Crew:
     """One batch of envs and the policies that play in it. It works in rounds, each about one item per env."""
 
     def __init__(self, plan: Plan, lineup: Lineup, envs: Envs, shards: list[Connection], task: int, root: Path) -> None:
-        self._agents = agents_by_policy(lineup)
-        self.feeds = [_Feed(plan.policies[name], shards, task) for name in self._agents]
+        seats = agents_by_policy(lineup).items()
+        self.feeds = [Feed(plan.policies[name], agents, shards, task) for name, agents in seats]
         self.driver: Driver | None = None
         self.reported_steps = 0
-        self._envs, self._task = envs, task
+        self._plan, self._envs, self._task = plan, envs, task
         self._recorders = {
             feed: Recorder(root, feed.own, f"collect-{task}")
             for feed in self.feeds
@@ -93,34 +46,51 @@ class _Crew:
         }
         self._seats: list[Seat] = []
         self._episodes: list[Episode] = []
-        self._sent_at = time.monotonic()
+        self._sent_at = self._pulled_at = self._asked_at = time.monotonic()
 
     def start(self, *seed_path: int) -> None:
-        seeds = draw_seeds(len(self.feeds) + self._envs.size, *seed_path)
+        # A first start always draws the same seeds. Whichever processes restart, one of these counts changes.
+        firsts = [feed.publication for feed in self.feeds if feed.publication]
+        restarts = (sum(first.clock.generation for first in firsts), sum(first.servers for first in firsts))
+        seeds = draw_seeds(len(self.feeds) + self._envs.size, *seed_path, *restarts)
         for feed in self.feeds:
             actor = Actor(feed.own.policy, greedy=False, seed=seeds.pop())
             recorders = [self._recorders[feed]] if feed in self._recorders else []
-            self._seats.append(Seat(actor, self._agents[feed.own.name], [feed.observe, *recorders]))
-        self.driver = Driver(self._envs, self._seats, seeds)
+            self._seats.append(Seat(actor, feed.agents, [feed.observe, *recorders]))
+        self.driver = Driver(self._envs, self._seats, seeds, self._plan.experiment.info_reductions)
+        self._sent_at = time.monotonic()
 
-    def has_room(self, timeout: float) -> bool:
-        return all(feed.writer.flush(timeout) for feed in self.feeds)
+    def obstacle(self, timeout: float, pulse: Pulse) -> tuple[str, str] | None:
+        """What the next round waits for, if anything, after waiting up to `timeout` s."""
+        wanted = [feed for feed in self.feeds if feed.is_wanted]
+        full = [feed for feed in wanted if not feed.has_room(timeout)]
+        if wanted and not full:
+            return None
+        if time.monotonic() > self._pulled_at + _PULL_SECONDS:  # A policy may have finished, or started again.
+            self._pull()
+        if not wanted:
+            time.sleep(timeout)
+            return "idle until training ends", ""
+        self._drop_if_others_starve(full, [feed for feed in wanted if feed not in full], pulse)
+        if len(full) < len(wanted) and all(feed.dropping for feed in full):
+            return None
+        return explain.FOR_ROOM, full[0].writer.table
 
     def collect_round(self, interrupted: Any) -> None:
         assert self.driver
+        self._pull()
         for feed, seat in zip(self.feeds, self._seats, strict=True):
-            if publication := feed.pull():
-                seat.actor.load(
-                    feed.own.algorithm.for_collector(publication.weights, self._task),
-                    publication.clock.version,
-                    publication.clock.generation,
-                )
-        lead, size = self.feeds[0], self._envs.size
-        started = time.monotonic()
-        # The step budget only matters when episodes are dropped, and no items come.
-        budget = 2 * size * (lead.own.replay.length + 1)
-        enough = min(size, lead.own.replay.batch)
-        self._episodes += self.driver.run(max_steps=budget, until=lambda: lead.count >= enough or interrupted())
+            feed.load(seat.actor, self.driver.ticks)
+        started, size = time.monotonic(), self._envs.size
+        fed = [feed for feed in self.feeds if feed.is_wanted and not feed.dropping] or self.feeds
+        quotas = [(feed, min(size * len(feed.agents), feed.own.replay.batch)) for feed in fed]
+        # The step budget only matters when episodes are dropped or agents are absent, and no items come.
+        budget = 2 * size * (max(feed.own.replay.length for feed in fed) + 1)
+
+        def is_over() -> bool:
+            return any(feed.count >= quota for feed, quota in quotas) or bool(interrupted())
+
+        self._episodes += self.driver.run(max_steps=budget, until=is_over)
         self._send(started)
 
     def finish_recordings(self) -> None:
@@ -129,20 +99,39 @@ class _Crew:
                 if feed in self._recorders:
                     self._recorders[feed].finish(time_step.observation)
 
-    def leave(self) -> None:
-        """Hands in the steps of unfinished items."""
+    def hand_in(self) -> None:
+        """Sends the steps of unfinished items."""
         if self.driver:
             for feed, time_step in zip(self.feeds, self.driver.time_steps, strict=True):
-                feed.keep(feed.cutter.finish(time_step.observation))
+                feed.finish(time_step.observation)
             self._send(time.monotonic())
-            self.has_room(_PARTING_SECONDS)
+
+    def _pull(self) -> None:
+        self._pulled_at = time.monotonic()
+        for feed in self.feeds:
+            feed.pull()
+
+    def _drop_if_others_starve(self, full: list[Feed], others: list[Feed], pulse: Pulse) -> None:
+        """Policies in one env get their steps together, so one whose learner is away would stop them all."""
+        now = time.monotonic()
+        if not others or now < max(self._sent_at + _STUCK_SECONDS, self._asked_at + _PULL_SECONDS):
+            return
+        self._asked_at, status = now, pulse.status()
+        if status and (starved := [feed.own.name for feed in others if explain.is_starved(status, feed.own.name)]):
+            for feed in full:
+                if not feed.dropping:
+                    log.warning(
+                        f"dropping the steps of {feed.own.name} until {feed.writer.table} has room, so that "
+                        f"{starved[0]} can train; {explain.about_learner(status, feed.own.name)}."
+                    )
+                feed.dropping = True
 
     def _send(self, started: float) -> None:
         assert self.driver
         now, steps = time.monotonic(), self.driver.env_steps - self.reported_steps
         seconds = {"time/collecting": now - started, "time/collectors_waiting": started - self._sent_at}
         for feed in self.feeds:
-            feed.send(steps, self._episodes, self._agents[feed.own.name], seconds)
+            feed.send(steps, self._episodes, seconds)
         self.reported_steps, self._episodes, self._sent_at = self.driver.env_steps, [], now
 
 
@@ -160,31 +149,41 @@ def collect(plan: Plan, addresses: Sequence[str], task: int, root: Path, stop: S
         pulse.counters = lambda: _counters(crews)
         pulse.stops_on = {"finished", "diverged"}
         starts = pulse.join()
-        for index, crew in enumerate(crews):
-            firsts = [pulse.wait(explain.FOR_WEIGHTS, feed.subscriber.table, feed.pull) for feed in crew.feeds]
-            # A first start always draws the same seeds. Whichever processes restart, one of these counts changes.
-            restarts = (starts, firsts[0].clock.generation, firsts[0].servers)
-            pulse.doing(explain.COLLECTING)
-            crew.start(experiment.seed, _SEED_BRANCH, task, index, *restarts)
         log.info(f"collecting from {experiment.num_envs * len(crews)} envs.")
-        _collect_until_stopped(crews, pulse, stop)
+        _collect_until_stopped(crews, (experiment.seed, _SEED_BRANCH, task, starts), pulse, stop)
         for crew in crews:
             crew.finish_recordings()
         if not isinstance(stop.reason, Ended):
             pulse.doing("leaving")
             for crew in crews:
-                crew.leave()
+                crew.hand_in()
+            deadline = time.monotonic() + _PARTING_SECONDS
+            for feed in (feed for crew in crews for feed in crew.feeds if feed.is_wanted):
+                feed.has_room(max(0.0, deadline - time.monotonic()))
         stop.check()
 
 
-def _collect_until_stopped(crews: list[_Crew], pulse: Pulse, stop: Stop) -> None:
-    patience = 0.1 if len(crews) == 1 else 0.002
+def _collect_until_stopped(crews: list[_Crew], seed_path: tuple[int, ...], pulse: Pulse, stop: Stop) -> None:
+    patience = 0.0
     while not stop.reason:
-        for crew in crews:
-            if crew.has_room(patience):
+        waits = []
+        for index, crew in enumerate(crews):
+            if not crew.driver:
+                if missing := [feed for feed in crew.feeds if not feed.pull()]:
+                    waits.append((explain.FOR_WEIGHTS, missing[0].subscriber.table))
+                    time.sleep(min(patience, _WEIGHTS_SECONDS))
+                    continue
+                pulse.doing(explain.COLLECTING)
+                crew.start(*seed_path, index)
+            if obstacle := crew.obstacle(patience, pulse):
+                waits.append(obstacle)
+            else:
                 pulse.doing(explain.COLLECTING)
                 crew.collect_round(lambda: stop.reason)
-                pulse.doing(explain.FOR_ROOM, crew.feeds[0].writer.table)
+        # A crew that has to wait must not hold up one that need not.
+        patience = 0.0 if len(waits) < len(crews) else 0.1 if len(crews) == 1 else 0.002
+        if len(waits) == len(crews):
+            pulse.doing(*max(waits, key=lambda wait: bool(wait[1])))
 
 
 def _counters(crews: list[_Crew]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import copy
 import numpy as np
 
 from distrl.core import nests
-from distrl.core.algorithm import Clock, Learner
+from distrl.core.algorithm import Clock, Learner, Update
 from distrl.core.types import Trajectory, steps_of
 
 _PERCENTILES = (1, 25, 50, 75, 99)
@@ -13,17 +13,16 @@ _MOST_SERIES = 32
 _MOST_NUMBERS = 100_000  # For one leaf, so that large ones cost no more than a few milliseconds.
 
 
-def held_out_losses(learner: Learner, items: Trajectory, clock: Clock, hyper: dict[str, float]) -> dict[str, float]:
-    """The losses of an update that changes nothing."""
+def dry_update(learner: Learner, items: Trajectory, clock: Clock, hyper: dict[str, float]) -> Update:
+    """An update that changes nothing, for its losses."""
     # An on-policy learner would mask what older weights did.
     stamps = {name: np.full_like(items.policy_info[name], getattr(clock, name)) for name in ("version", "generation")}
     items, state = items._replace(policy_info=items.policy_info | stamps), copy.deepcopy(learner.state())
     try:
-        metrics = learner.update(items, clock, hyper | {"learning_rate": 0.0}).metrics
+        return learner.update(items, clock, hyper | {"learning_rate": 0.0})
     finally:
         # Optimizer slots, target networks and statistics move at any learning rate.
         learner.load(state)
-    return {f"held_out/{name}": value for name, value in metrics.items() if name.startswith("loss/")}
 
 
 def observation_percentiles(items: Trajectory) -> dict[str, float]:

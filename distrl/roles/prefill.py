@@ -19,7 +19,7 @@ from distrl.replay.connection import Connection
 from distrl.replay.recordings import Recording, find_recordings
 from distrl.replay.windows import make_cutter
 from distrl.replay.writer import Writer
-from distrl.runtime.config import PolicyPlan, differences, flat_spaces
+from distrl.runtime.plan import PolicyPlan, differences, flat_spaces
 from distrl.runtime.stop import Stop
 
 _WINDOWS_AT_ONCE = 64

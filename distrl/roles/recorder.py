@@ -7,7 +7,7 @@ from distrl.core.nests import Nest
 from distrl.core.types import Trajectory
 from distrl.replay.recordings import LENGTH, RecordingFile, without_state
 from distrl.replay.windows import PackedCutter
-from distrl.runtime.config import PolicyPlan
+from distrl.runtime.plan import PolicyPlan
 
 log = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from distrl.replay.writer import Writer
 from distrl.roles.prefill import Prefill
 from distrl.runtime import explain, files
 from distrl.runtime.board import Board, Status
-from distrl.runtime.config import Plan, flat_spaces
+from distrl.runtime.plan import Plan, flat_spaces
 from distrl.runtime.snapshots import Snapshots
 from distrl.runtime.stop import Stop
 
@@ -37,15 +37,16 @@ def serve(plan: Plan, port: int, loopback: bool, root: Path, stop: Stop) -> None
             "listening on every interface. Reverb has no authentication: whoever reaches this port can read and "
             "change the run's data and weights. Keep it on a private network."
         )
-    plans = {name: own.replay.holding_out(plan.experiment.held_out_steps) for name, own in plan.policies.items()}
-    item_bytes = {name: own.layout.item_bytes for name, own in plan.policies.items()}
+    plans = {name: own.replay.holding_out(plan.experiment.held_out_steps) for name, own in plan.trained.items()}
+    item_bytes = {name: own.layout.item_bytes for name, own in plan.trained.items()}
     with contextlib.ExitStack() as stack:
         stack.enter_context(files.exclusive(root / "replay", "distrl-replay"))
         scratch, snapshots = root / "replay" / ".scratch", _snapshots(plan, root)
         start = snapshots.latest() if snapshots else None
         prefills = {} if start else _prefills(plan, stop)
         plans |= {name: prefill.with_room(plans[name]) for name, prefill in prefills.items()}
-        stack.enter_context(server.serve(plans, item_bytes, port, loopback, scratch, start))
+        frozen = [name for name in plan.policies if name not in plans]
+        stack.enter_context(server.serve(plans, item_bytes, port, loopback, scratch, start, frozen, plan.members))
         log.info(f"serving on port {port}.")
         connection = stack.enter_context(contextlib.closing(Connection(f"127.0.0.1:{port}")))
         for prefill in prefills.values():
@@ -56,7 +57,7 @@ def serve(plan: Plan, port: int, loopback: bool, root: Path, stop: Stop) -> None
 
 
 def _keep_board(plan: Plan, connection: Connection, stop: Stop) -> None:
-    board = Board({name: own.replay for name, own in plan.policies.items()}, plan.experiment.max_env_steps)
+    board = Board({name: own.replay for name, own in plan.trained.items()}, plan.experiment.max_env_steps)
     config, running_at, has_ended = plan.fingerprint(), 0.0, False
     heartbeats = Mailbox(connection, tables.HEARTBEATS, messages.decode)
     writers = {table: Writer(connection, table) for table in (tables.CONFIG, tables.STATUS, tables.ENDED)}
@@ -98,13 +99,17 @@ def _still_here(status: Status) -> bool:
 def _prefills(plan: Plan, stop: Stop) -> dict[str, Prefill]:
     if not (path := plan.experiment.prefill):
         return {}
-    return {name: Prefill(Path(path).expanduser(), own, stop) for name, own in plan.policies.items()}
+    return {
+        name: Prefill(Path(path).expanduser(), own, stop)
+        for name, own in plan.trained.items()
+        if not own.replay.is_queue
+    }
 
 
 def _snapshots(plan: Plan, root: Path) -> Snapshots | None:
     """A queue is not worth keeping: after a restart, its items are too old to train on."""
     contents = {}
-    for name, own in plan.policies.items():
+    for name, own in plan.trained.items():
         if not own.replay.is_queue:
             contents[f"{name}: env"] = plan.fingerprint()["Experiment.env"]
             contents[f"{name}: algorithm"] = type(own.algorithm).__name__
@@ -150,4 +155,4 @@ class _Snapshotter:
 
     def _steps_written(self) -> int:
         info = self._connection.info(timeout=30.0).tables
-        return max(info[tables.episodes(name)].inserts * own.replay.length for name, own in self._plan.policies.items())
+        return max(info[tables.episodes(name)].inserts * own.replay.length for name, own in self._plan.trained.items())

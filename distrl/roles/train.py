@@ -8,38 +8,73 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from distrl.core.errors import Diverged, Interrupted, RunError
+from distrl.core.errors import ConfigError, Diverged, Interrupted, RunError
 from distrl.replay import tables
 from distrl.replay.connection import Connection
 from distrl.replay.variables import Subscriber
+from distrl.roles.frozen import Frozen, Past
+from distrl.roles.hosted import Hosted
+from distrl.roles.member import Member
 from distrl.roles.train_log import TrainLog
 from distrl.roles.trainee import Trainee
-from distrl.runtime import explain, files
-from distrl.runtime.config import Plan, operative_config
+from distrl.runtime import explain, files, summary
+from distrl.runtime.checkpoints import saved_policies
+from distrl.runtime.config import operative_config
 from distrl.runtime.export import save_model
 from distrl.runtime.metrics import Metrics
+from distrl.runtime.plan import Plan
 from distrl.runtime.pulse import Pulse
-from distrl.runtime.stop import Stop
+from distrl.runtime.stop import Ended, Stop
 
 _POLL_SECONDS = 0.1
 
 log = logging.getLogger(__name__)
 
 
-def train(plan: Plan, addresses: Sequence[str], root: Path, stop: Stop) -> None:
-    with files.exclusive(root / "train", "learner"):
+def train(plan: Plan, addresses: Sequence[str], root: Path, stop: Stop, policies: str | None = None) -> None:
+    name, trained = plan.share(policies)
+    hosted = trained + [
+        other for other in plan.policies if other not in plan.trained and plan.host_of(other) in trained
+    ]
+    with contextlib.ExitStack() as stack:
+        for policy in trained:
+            stack.enter_context(files.exclusive(root / "train", "learner", f".lock-{policy}"))
+        _refuse_strangers(plan, root)
         shards = [Connection(address) for address in addresses]
-        with Pulse(shards, "train", "train", plan, stop).beating() as pulse:
-            pulse.counters = lambda: {"policies": {name: {} for name in plan.policies}}
-            _Session(plan, root, shards, pulse, stop).run()
+        pulse = stack.enter_context(Pulse(shards, "train", name, plan, stop).beating())
+        pulse.counters = lambda: {"policies": {policy: {} for policy in hosted}}
+        _Session(plan, _host(plan, hosted, root), root, shards, pulse, stop).run()
+
+
+def _refuse_strangers(plan: Plan, root: Path) -> None:
+    if strangers := [name for name in saved_policies(root) if name not in plan.policies]:
+        raise ConfigError(
+            f"{root} holds checkpoints of {', '.join(strangers)}, but this run has {', '.join(plan.policies)}. "
+            "Nothing was changed. Choose another --root_dir; Policies.start_from can begin from these."
+        )
+
+
+def _host(plan: Plan, names: Sequence[str], root: Path) -> list[Hosted]:
+    """`names` has the trained policies first."""
+    hosted: dict[str, Any] = {}
+    for name in names:
+        own = plan.policies[name]
+        if own.entry.trains:
+            hosted[name] = (Member if own.entry.kind == "member" else Trainee)(plan, own, root)
+        else:
+            hosted[name] = (Past if own.entry.kind == "past" else Frozen)(plan, own, root, hosted[plan.host_of(name)])
+    return list(hosted.values())
 
 
 class _Session:
     """The learner, from one start to its exit."""
 
-    def __init__(self, plan: Plan, root: Path, shards: list[Connection], pulse: Pulse, stop: Stop) -> None:
+    def __init__(
+        self, plan: Plan, hosted: list[Hosted], root: Path, shards: list[Connection], pulse: Pulse, stop: Stop
+    ) -> None:
         self._plan, self._root, self._shards, self._pulse, self._stop = plan, root, shards, pulse, stop
-        self._trainees = [Trainee(plan, own, root) for own in plan.policies.values()]
+        self._hosted, self._trainees = hosted, [own for own in hosted if isinstance(own, Trainee)]
+        self._has_peers = len(self._trainees) < len(plan.trained)
         self._metrics = Metrics(root / "train")
         self._arrived = threading.Event()
         self._server_id: int | None = None
@@ -47,7 +82,7 @@ class _Session:
 
     def run(self) -> None:
         # From here on, so that the steps resumed from are never taken for a burst of speed.
-        self._pulse.counters = lambda: self._progress() | {"policies": {name: {} for name in self._plan.policies}}
+        self._pulse.counters = lambda: self._progress() | {"policies": {own.name: {} for own in self._hosted}}
         self._pulse.join()
         self._open()
         status = "failed"
@@ -62,35 +97,41 @@ class _Session:
             for trainee in self._trainees:
                 trainee.save(must=True)
                 self._logs[trainee.name].write()
-            status = "interrupted" if isinstance(error, Interrupted) else "failed"
+            status = {Interrupted: "interrupted", Ended: "diverged"}.get(type(error), "failed")
             raise
         finally:
             with contextlib.suppress(OSError):
-                files.write_summary(self._root, self._summary(status))
+                results = {trainee.name: _result(trainee, status) for trainee in self._trainees}
+                summary.hand_in(self._root, results, self._plan.trained)
 
     def _open(self) -> None:
         config = operative_config()
         try:
-            files.write_text(self._root / "config.gin", config)
+            with files.in_turn(self._root / "train"):
+                files.write_text(self._root / "config.gin", config)
+                summary.withdraw(self._root, (trainee.name for trainee in self._trainees))
         except OSError as error:
             raise RunError(f"Cannot write to {self._root}: {error.strerror}.") from None
-        (self._root / "summary.json").unlink(missing_ok=True)
-        for trainee in self._trainees:
-            trainee.connect(self._shards, self._arrived, self._last_generation(trainee))
-            clock = trainee.clock
-            self._metrics.rewind(trainee.name, clock.env_steps, clock.generation)
-            self._metrics.write_text(trainee.name, "config", config, clock.env_steps)
-            self._logs[trainee.name] = TrainLog(trainee, self._metrics, self._pulse)
-        self._pulse.counters = self._counters
+        for own in self._hosted:
+            if isinstance(own, Trainee):
+                own.connect(self._shards, self._arrived, self._last_generation(own))
+            else:
+                own.open(self._shards[0], self._last_generation(own))
+            self._metrics.rewind(own.name, own.clock.env_steps, own.clock.generation)
+            self._metrics.write_text(own.name, "config", config, own.clock.env_steps)
+            self._logs[own.name] = TrainLog(own, self._metrics, self._pulse)
+        self._pulse.counters = lambda: (
+            self._progress() | {"policies": {own.name: own.counters() for own in self._hosted}}
+        )
 
-    def _last_generation(self, trainee: Trainee) -> int:
+    def _last_generation(self, own: Hosted) -> int:
         """The newest one known outside the checkpoint, which may be old or missing."""
-        published = Subscriber(self._shards[0], tables.variables(trainee.name), trainee.own.blank_weights).poll(4.0)
-        return max(published.clock.generation if published else 0, self._metrics.last_generation(trainee.name))
+        published = Subscriber(self._shards[0], tables.variables(own.name), own.own.blank_weights).poll(4.0)
+        return max(published.clock.generation if published else 0, self._metrics.last_generation(own.name))
 
     def _train(self) -> None:
         self._keep_house()
-        while active := [trainee for trainee in self._trainees if not trainee.done]:
+        while active := [trainee for trainee in self._trainees if not trainee.concluded]:
             self._arrived.clear()
             if not any([self._train_once(trainee) for trainee in active]):  # noqa: C419 - each gets its turn.
                 self._pulse.doing(explain.FOR_DATA, active[0].reader.table)
@@ -112,25 +153,42 @@ class _Session:
         self._stop.check()
         if self._server_id != self._pulse.server_id:
             self._server_id = self._pulse.server_id
-            for trainee in self._trainees:
-                trainee.greet_server()
-        for trainee in self._trainees:
-            trainee.keep_house()
-            if not trainee.done:
-                self._logs[trainee.name].write_if_late()
+            for own in self._hosted:
+                own.greet_server()
+        for own in self._hosted:
+            own.keep_house()
+            if isinstance(own, Trainee) and own.done and not own.concluded:
+                self._pulse.doing("saving")
+                own.conclude()
+                self._logs[own.name].write()
+        for own in self._hosted:
+            if not all(trainee.concluded for trainee in ([own] if isinstance(own, Trainee) else self._trainees)):
+                self._logs[own.name].write_if_late()
+        # Not at first: a run that is started again has ended until the learner that diverged is back.
+        if self._has_peers and any(t.concluded or t.clock.train_steps > t.resumed.train_steps for t in self._trainees):
+            self._pulse.stops_on = {"diverged"}
 
     def _finish(self) -> None:
-        self._pulse.doing("saving")
-        for trainee in self._trainees:
-            trainee.put_up_for_eval(final=True)
-            trainee.save(must=True)
-            self._logs[trainee.name].write()
         self._pulse.outcome = "finished"
         self._pulse.beat_now()
+        for own in self._hosted:
+            if not isinstance(own, Trainee):
+                self._logs[own.name].write()
+            if own.own.entry.kind != "past":
+                save_model(own.own.policy, own.weights(), own.clock, self._root / "policies" / own.name / "greedy")
+        if self._has_peers:
+            # A server that restarts has nobody else to learn these weights from.
+            self._pulse.wait(explain.FOR_LEARNERS, "", self._all_have_finished)
+        self._await_final_eval()
         for trainee in self._trainees:
-            save_model(
-                trainee.own.policy, trainee.weights(), trainee.clock, self._root / "policies" / trainee.name / "greedy"
-            )
+            if trainee.own.entry.kind == "member":
+                trainee.save()  # With the score that decides which member is best.
+
+    def _all_have_finished(self) -> bool:
+        self._keep_house()
+        return bool((status := self._pulse.status()) and status["outcome"] == "finished")
+
+    def _await_final_eval(self) -> None:
         patience = self._plan.runtime.final_eval_timeout
         deadline = time.monotonic() + patience
 
@@ -147,24 +205,14 @@ class _Session:
         if not all(trainee.final_eval for trainee in self._trainees):
             log.warning(f"no eval role came within {patience:g} s, so the run ends without a final eval.")
 
-    def _counters(self) -> dict[str, Any]:
-        policies: dict[str, dict[str, float]] = {}
-        for trainee in self._trainees:
-            policies[trainee.name] = {"version": trainee.clock.version, "held": trainee.reader.held}
-            if trainee.lag is not None:
-                policies[trainee.name]["lag"] = trainee.lag
-            if trainee.last_eval and trainee.last_eval.result:
-                policies[trainee.name]["return_mean"] = trainee.last_eval.result["return_mean"]
-        return self._progress() | {"policies": policies}
-
     def _progress(self) -> dict[str, Any]:
         return {
             "env_steps": min(trainee.clock.env_steps for trainee in self._trainees),
             "train_steps": min(trainee.clock.train_steps for trainee in self._trainees),
         }
 
-    def _summary(self, status: str) -> dict[str, Any]:
-        results = {trainee.name: trainee.final_eval for trainee in self._trainees}
-        returns = [result["return_mean"] for result in results.values() if result]
-        seconds = max(trainee.seconds for trainee in self._trainees)
-        return {"status": status, **self._progress(), "seconds": seconds, "return_mean": max(returns, default=None)}
+
+def _result(trainee: Trainee, status: str) -> dict[str, Any]:
+    clock, mean = trainee.clock, (trainee.final_eval or {}).get("return_mean")
+    counters = {"env_steps": clock.env_steps, "train_steps": clock.train_steps, "seconds": trainee.seconds}
+    return {"status": status, **counters, "return_mean": mean}

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-from distrl.roles.trainee import Trainee
+from distrl.roles.hosted import Hosted
 from distrl.runtime import explain
 from distrl.runtime.metrics import Metrics
 from distrl.runtime.pulse import Pulse
@@ -19,10 +19,10 @@ log = logging.getLogger(__name__)
 
 
 class TrainLog:
-    def __init__(self, trainee: Trainee, metrics: Metrics, pulse: Pulse) -> None:
-        self._trainee, self._metrics, self._pulse = trainee, metrics, pulse
+    def __init__(self, hosted: Hosted, metrics: Metrics, pulse: Pulse) -> None:
+        self._hosted, self._metrics, self._pulse = hosted, metrics, pulse
         self._written_at = self._measured_at = time.monotonic()
-        self._measured = dataclasses.replace(trainee.clock)
+        self._measured = dataclasses.replace(hosted.clock)
         self._updating = False
         self._lock = threading.Lock()
         threading.Thread(target=self._fill_gaps, name="rows", daemon=True).start()
@@ -35,7 +35,7 @@ class TrainLog:
         finally:
             with self._lock:
                 self._updating = False
-        is_first = self._measured.train_steps == self._trainee.resumed.train_steps < self._trainee.clock.train_steps
+        is_first = self._measured.train_steps == self._hosted.resumed.train_steps < self._hosted.clock.train_steps
         if is_first or time.monotonic() > self._measured_at + _ROW_SECONDS:
             self.write()
 
@@ -44,18 +44,18 @@ class TrainLog:
             self.write()
 
     def write(self) -> None:
-        now, clock, seconds = time.monotonic(), dataclasses.replace(self._trainee.clock), self._pulse.seconds()
+        now, clock, seconds = time.monotonic(), dataclasses.replace(self._hosted.clock), self._pulse.seconds()
         speed = (clock.env_steps - self._measured.env_steps) / (now - self._measured_at)
-        values = self._trainee.log_values() | {
+        values = self._hosted.log_values() | {
             "speed/env_steps_per_second": speed,
             "speed/updates_per_second": (clock.train_steps - self._measured.train_steps) / (now - self._measured_at),
             "time/training": seconds.get(explain.TRAINING, 0.0),
             "time/waiting": seconds.get(explain.FOR_DATA, 0.0),
         }
         self._measured, self._measured_at, self._written_at = clock, now, now
-        self._metrics.write(self._trainee.name, clock, values)
+        self._metrics.write(self._hosted.name, clock, values)
         log.info(
-            f"{self._trainee.name}: {clock.env_steps:,} steps, {clock.train_steps:,} updates, {speed:,.0f} steps/s."
+            f"{self._hosted.name}: {clock.env_steps:,} steps, {clock.train_steps:,} updates, {speed:,.0f} steps/s."
         )
 
     def _fill_gaps(self) -> None:
@@ -64,5 +64,5 @@ class TrainLog:
             time.sleep(0.25)
             with self._lock:
                 if self._updating and time.monotonic() > self._written_at + _LATEST_ROW_SECONDS:
-                    self._written_at, clock = time.monotonic(), self._trainee.clock
-                    self._metrics.write(self._trainee.name, clock, {"generation": clock.generation})
+                    self._written_at, clock = time.monotonic(), self._hosted.clock
+                    self._metrics.write(self._hosted.name, clock, {"generation": clock.generation})

@@ -69,11 +69,11 @@ def resolve(statements: Sequence[Statement]) -> Resolved:
     return Resolved(list(imports), final)
 
 
-def used_by(key: str, statements: Sequence[Statement]) -> list[Statement]:
-    """The imports, the binding of `key`, and the bindings of everything that it refers to."""
+def used_by(keys: Sequence[str], statements: Sequence[Statement]) -> list[Statement]:
+    """The imports, the bindings of `keys`, and the bindings of everything that they refer to."""
     owners: set[str] = set()
     while True:
-        kept = [s for s in statements if isinstance(s, Import) or s.key == key or s.owner.rpartition(".")[2] in owners]
+        kept = [s for s in statements if isinstance(s, Import) or s.key in keys or s.owner.rpartition(".")[2] in owners]
         references = values_in([s.value for s in kept if isinstance(s, Binding)], Reference)
         if (found := {reference.owner for reference in references}) <= owners:
             return kept

@@ -134,6 +134,7 @@ class Board:
         paid_for = table.inserts - (0 if plan.is_queue else table.min_size)
         return vars(table) | {
             "policy": policy,
+            "outcome": self._outcomes[policy],
             "queue": plan.is_queue,
             "steps_per_item": plan.length,
             "batch": plan.pools[0].batch,

@@ -4,8 +4,9 @@ import dataclasses
 import io
 import json
 import logging
+import math
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,11 @@ class Checkpoint:
     algorithm: str
     eval_return: float | None = None
     env: str | None = None
+    base: str | None = None  # The policy's name in the assignment.
+    frozen: bool = False
+    origin: str | None = None  # The value of `Policies.start_from` that was applied last.
+    score: float | None = None  # The latest eval return of this generation, by which a population's best is chosen.
+    lineage: Sequence[dict[str, Any]] = ()
 
 
 def write(path: Path, checkpoint: Checkpoint) -> None:
@@ -69,12 +75,40 @@ def read(path: Path) -> Checkpoint:
     raise ConfigError(f"{path} has format {found}, from a newer distrl. Upgrade distrl to read it.")
 
 
+def saved_policies(root: Path) -> list[str]:
+    return sorted({path.parent.name for path in (root / "train" / "checkpoints").glob("*/*.npz")})
+
+
+def default_policy(root: Path) -> str:
+    """The one policy that was trained in `root`, or the best member of its population."""
+    if len(names := saved_policies(root)) == 1:
+        return names[0]
+    latest = {name: checkpoint for name in names if (checkpoint := Checkpoints(root, name).latest())}
+    trained = {name: checkpoint for name, checkpoint in latest.items() if not checkpoint.frozen}
+    if len({checkpoint.base for checkpoint in trained.values()}) != 1:
+        raise ConfigError(f"{root} has several policies, so name one: {', '.join(names)}.")
+    return max(trained, key=lambda name: -math.inf if (score := trained[name].score) is None else score)
+
+
 class Checkpoints:
-    """One policy's folder: `<env_steps>.npz` for the newest few, and `best.npz`."""
+    """One policy's folder: `<env_steps>.npz` for the newest few, `best.npz`, and `result.json` once it has ended."""
 
     def __init__(self, root: Path, policy: str) -> None:
         self.folder = root / "train" / "checkpoints" / policy
-        self.best = self.folder / "best.npz"
+
+    @classmethod
+    def at(cls, folder: Path) -> "Checkpoints":
+        store = cls(Path(), "")
+        store.folder = folder
+        return store
+
+    @property
+    def best(self) -> Path:
+        return self.folder / "best.npz"
+
+    @property
+    def result(self) -> Path:
+        return self.folder / "result.json"
 
     def paths(self) -> list[Path]:
         """Newest first."""

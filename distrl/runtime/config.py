@@ -2,14 +2,11 @@
 
 import contextlib
 import dataclasses
-import functools
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import gin
-import numpy as np
 
 from distrl.algorithms.baseline import Random
 from distrl.algorithms.dqn import DQN
@@ -17,86 +14,40 @@ from distrl.algorithms.ppo import PPO
 from distrl.algorithms.sac import SAC
 from distrl.algorithms.stock import StockAgent
 from distrl.algorithms.stock_internals import action_spec, observation_spec
-from distrl.core import nests
-from distrl.core.algorithm import Algorithm, Policy, ReplayPlan
-from distrl.core.errors import ConfigError
+from distrl.core.algorithm import Algorithm
+from distrl.core.errors import ConfigError, did_you_mean
 from distrl.core.experiment import Experiment, Runtime
 from distrl.core.settings import SettingError
-from distrl.core.specs import Spaces
-from distrl.core.types import Trajectory, Weights
 from distrl.envs.make import make_plain
 from distrl.envs.wrappers import WRAPPERS
-from distrl.networks.actor import Actor, acting_weights
+from distrl.networks.attention import Attention
 from distrl.networks.encoders import CNN, Flatten, KerasEncoder, OneHot
-from distrl.population.lineups import Lineup, make_lineups
-from distrl.replay.layout import Layout
-from distrl.replay.windows import blank_item
+from distrl.population.lineups import agents_by_policy, make_lineups
+from distrl.population.pbt import PBT
+from distrl.population.policies import Policies, SelfPlay, best_match
 from distrl.runtime.bindings import Resolved, resolve, values_in
 from distrl.runtime.gin_files import HEADER, Import, Reference, read_statements
+from distrl.runtime.plan import Plan, PolicyPlan
 
 ALGORITHMS = (PPO, DQN, SAC, Random, StockAgent)
-CONFIGURABLES = (Experiment, Runtime, *ALGORITHMS, Flatten, OneHot, CNN, KerasEncoder)
-PROTOCOL = 1  # Of the tables and messages. Roles of different protocols refuse each other.
+CONFIGURABLES = (
+    Experiment,
+    Runtime,
+    *ALGORITHMS,
+    Policies,
+    SelfPlay,
+    PBT,
+    Flatten,
+    OneHot,
+    CNN,
+    Attention,
+    KerasEncoder,
+)
 
 with gin.unlock_config():  # The calling program may have locked its own.
     _WITH_BINDINGS = {kind: gin.external_configurable(kind, module="distrl") for kind in (*CONFIGURABLES, *WRAPPERS)}
     for _spec in (observation_spec, action_spec):
         gin.external_configurable(_spec, module="distrl")
-
-
-@dataclasses.dataclass(frozen=True)
-class PolicyPlan:
-    name: str
-    algorithm: Algorithm
-    policy: Policy
-    replay: ReplayPlan
-
-    @functools.cached_property
-    def blank_weights(self) -> Weights:
-        """Weights shaped like those that the learner publishes."""
-        return acting_weights(self.policy.initial_weights(np.random.default_rng(0)))
-
-    @functools.cached_property
-    def layout(self) -> Layout:
-        actor = Actor(self.policy, greedy=False)
-        actor.load(self.blank_weights)
-        observation = self.policy.spaces.zero_observation(1)
-        step = actor.act(observation, self.policy.initial_state(1), 1)
-        kind, number = np.zeros(1, np.int32), np.zeros(1, np.float32)
-        row = Trajectory(kind, observation, step.action, step.info, kind, number, number)
-        return Layout(blank_item(row, self.replay.length), self.policy.spaces.stacked)
-
-
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    experiment: Experiment
-    runtime: Runtime
-    policies: dict[str, PolicyPlan]
-    lineups: list[Lineup]
-    config: Resolved
-
-    def fingerprint(self) -> dict[str, Any]:
-        """What all roles of a run must agree on, as flat JSON."""
-        shared = ("Experiment.env", "Experiment.env_arguments", "Experiment.wrappers")
-        fields: dict[str, Any] = {"protocol": PROTOCOL} | {name: self.experiment.to_json()[name] for name in shared}
-        fields["policies"] = " ".join(self.policies)
-        for name, own in self.policies.items():
-            prefix = f"{name}/" if len(self.policies) > 1 else ""
-            fields[f"{prefix}Experiment.algorithm"] = type(own.algorithm).__name__
-            fields |= {prefix + key: value for key, value in own.algorithm.to_json().items()}
-            fields |= flat_spaces(own.policy.spaces, prefix)
-        return fields
-
-
-def flat_spaces(spaces: Spaces, prefix: str = "") -> dict[str, Any]:
-    return {prefix + path: value for path, value in nests.named_leaves(spaces.to_json())}
-
-
-def differences(ours: dict[str, Any], theirs: dict[str, Any], where: str) -> list[str]:
-    """A phrase for each field that differs. Fields that only one side has are listed if nothing else explains them."""
-    changed = [key for key in ours if key in theirs and ours[key] != theirs[key]]
-    keys = changed or sorted(ours.keys() ^ theirs.keys())
-    return [f"{key} is {ours.get(key, 'absent')} here and {theirs.get(key, 'absent')} {where}" for key in keys]
 
 
 def read_config(files: Sequence[str | Path], bindings: Sequence[str]) -> Resolved:
@@ -105,15 +56,17 @@ def read_config(files: Sequence[str | Path], bindings: Sequence[str]) -> Resolve
     # A binding such as PPO.gamma would be ignored in a DQN run. Only the last word on the matter can be the mistake:
     # earlier ones belong to a preset whose algorithm was replaced.
     used = {reference.owner for reference in values_in([b.value for b in config.bindings.values()], Reference)}
-    for statement in reversed(statements):
-        if isinstance(statement, Import):
-            continue
-        if statement.parameter == "algorithm":
-            break
-        owner = statement.owner.removeprefix("distrl.")
-        if used and owner in (kind.__name__ for kind in ALGORITHMS) and owner not in used:
-            problem = f"{statement.key} has no effect, since this run does not use {owner}."
-            raise ConfigError(f"{statement.origin}: {problem} Remove it, or choose a {owner} preset.")
+    for parameter, kinds in (("algorithm", ALGORITHMS), ("population", (PBT, SelfPlay))):
+        for statement in reversed(statements):
+            if isinstance(statement, Import):
+                continue
+            if statement.parameter == parameter:
+                break
+            owner = statement.owner.removeprefix("distrl.")
+            if used and owner in (kind.__name__ for kind in kinds) and owner not in used:
+                problem = f"{statement.key} has no effect, since this run does not use {owner}."
+                fix = f"choose a {owner} preset" if kinds is ALGORITHMS else f"set Policies.population = @{owner}()"
+                raise ConfigError(f"{statement.origin}: {problem} Remove it, or {fix}.")
     return config
 
 
@@ -130,26 +83,26 @@ def _errors_located(config: Resolved) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _errors_at(origin: str | None) -> Iterator[None]:
+def _errors_at(*places: str | None) -> Iterator[None]:
     try:
         yield
     except ConfigError as error:
-        raise ConfigError(f"{origin}: {error}") from None
+        raise ConfigError(": ".join([*filter(None, places), str(error)])) from None
 
 
-def bind(config: Resolved) -> tuple[Experiment, Runtime]:
+def bind(config: Resolved) -> tuple[Experiment, Runtime, Policies]:
     """Makes `config` gin's own, for the rest of the process."""
     gin.parse_config(config.text())
     with _errors_located(config):
-        return _WITH_BINDINGS[Experiment](), _WITH_BINDINGS[Runtime]()
+        return _WITH_BINDINGS[Experiment](), _WITH_BINDINGS[Runtime](), _WITH_BINDINGS[Policies]()
 
 
-def bind_algorithm(config: Resolved) -> Algorithm:
-    """As `bind`, for a config that holds only the algorithm."""
+def bind_algorithm(config: Resolved, base: str) -> Algorithm:
+    """As `bind`, for a config that holds only the algorithms. `base` is a policy's name in the assignment."""
     gin.parse_config(config.text())
     with _errors_located(config):
         algorithm: Algorithm = gin.get_bindings("distrl.Experiment")["algorithm"]
-    return algorithm
+        return best_match(gin.get_bindings("distrl.Policies").get("algorithms"), base) or algorithm
 
 
 def _with_short_forms_spelt_out(config: Resolved) -> Resolved:
@@ -168,18 +121,39 @@ def _with_short_forms_spelt_out(config: Resolved) -> Resolved:
 
 def make_plan(config: Resolved) -> Plan:
     """Binds the config, and makes one env to learn its spaces."""
-    experiment, runtime = bind(config)
+    experiment, runtime, settings = bind(config)
     assert experiment.algorithm is not None
     with _errors_at(config.origin("Experiment.env")), contextlib.closing(make_plain(experiment, 1)) as envs:
         spaces = envs.spaces
-    lineups = make_lineups(list(spaces))
+    with _errors_located(config):
+        entries, lineups = make_lineups(settings, spaces)
     policies = {}
-    for agent, name in (seat for lineup in lineups for seat in lineup.items()):
-        algorithm = experiment.algorithm
-        with _errors_at(config.origin("Experiment.env")):
-            policy = algorithm.policy(spaces[agent])
-        policies[name] = PolicyPlan(name, algorithm, policy, algorithm.replay(experiment.num_envs))
-    return Plan(experiment, runtime, policies, lineups, config)
+    for name, entry in entries.items():
+        seats = [agents_by_policy(lineup).get(name, []) for lineup in lineups]
+        widest = max(seats, key=len)
+        algorithm = best_match(settings.algorithms, entry.base) or experiment.algorithm
+        with _errors_at(config.origin("Experiment.env"), f"policy {name!r}" if len(spaces) > 1 else None):
+            policy = algorithm.policy(spaces[widest[0]])
+        replay = algorithm.replay(experiment.num_envs * len(widest))
+        policies[name] = PolicyPlan(name, algorithm, policy, replay, entry, tuple(spaces))
+        if isinstance(settings.population, PBT) and entry.kind == "member":
+            with _errors_located(config):
+                _check_ranges(settings.population, algorithm)
+    return Plan(experiment, runtime, settings, policies, lineups, config)
+
+
+def _check_ranges(pbt: PBT, algorithm: Algorithm) -> None:
+    """Only the inputs of an update can evolve. Anything else would need a new graph, or new tables."""
+    changeable, kind = algorithm.hyperparameters(0, None), type(algorithm).__name__
+    for name, ends in (pbt.ranges or {}).items():
+        if name not in changeable:
+            choices = f"It can change {', '.join(changeable) or 'nothing'}.{did_you_mean(name, changeable)}"
+            raise SettingError(pbt, "ranges", f"names {name!r}, which {kind} cannot change during a run. {choices}")
+        for value in (*ends, *(pbt.initial or {}).get(name, ())):
+            try:
+                algorithm.with_values({name: value})
+            except SettingError as error:
+                raise SettingError(pbt, "ranges", f"or PBT.initial goes too far: {error}") from None
 
 
 def operative_config() -> str:

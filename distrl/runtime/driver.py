@@ -1,16 +1,17 @@
 """Runs policies in a batch of envs, for collectors and for eval alike."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from distrl.core import nests
 from distrl.core.errors import ConfigError
-from distrl.core.types import FIRST, PolicyStep, TimeStep, Trajectory, Transition
+from distrl.core.types import FIRST, PLAYER, PolicyStep, TimeStep, Trajectory, Transition
 from distrl.envs.batch import AGENT, Envs, Tick
 from distrl.networks.actor import Actor
+from distrl.runtime.episodes import Episode, Tally
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,11 +24,6 @@ class Seat:
     transition_observers: Sequence[Callable[[Transition], Any]] = ()
 
 
-class Episode(NamedTuple):
-    length: int
-    returns: dict[str, float]  # By agent.
-
-
 def draw_seeds(count: int, *path: int) -> list[int]:
     """Seeds that depend on `path` alone, and are unrelated to those of any other path."""
     # Some envs take only 31 bits. The length keeps trailing zeros in the path from being ignored.
@@ -37,9 +33,17 @@ def draw_seeds(count: int, *path: int) -> list[int]:
 class Driver:
     """Episodes and policy state carry on from one call of `run` to the next."""
 
-    def __init__(self, envs: Envs, seats: Sequence[Seat], seeds: Sequence[int]) -> None:
+    def __init__(
+        self, envs: Envs, seats: Sequence[Seat], seeds: Sequence[int], info: Mapping[str, str] | None = None
+    ) -> None:
+        """`info` says how to sum up each value that the envs report over an episode."""
         self.env_steps = 0
-        self._envs, self._seats = envs, seats
+        self._envs, self._seats, self._info = envs, seats, info or {}
+        agents = list(envs.spaces)
+        self._stamps = [
+            {PLAYER: np.repeat(np.array([*map(agents.index, seat.agents)], np.int32), envs.size)} if agents[1:] else {}
+            for seat in seats
+        ]
         self.reset(seeds)
 
     def reset(self, seeds: Sequence[int]) -> None:
@@ -48,8 +52,11 @@ class Driver:
         self.time_steps = [self._time_step(seat, self._tick) for seat in self._seats]
         self._initial_states = [seat.actor.policy.initial_state(size * len(seat.agents)) for seat in self._seats]
         self._states = list(self._initial_states)
-        self._returns = {agent: np.zeros(size) for agent in self._tick.agents}
-        self._lengths = np.zeros(size, np.int64)
+        self._tally = Tally(self._tick, self._info)
+
+    @property
+    def ticks(self) -> int:
+        return self._tally.ticks
 
     def run(
         self, max_steps: int | None = None, max_episodes: int | None = None, until: Callable[[], Any] | None = None
@@ -74,18 +81,19 @@ class Driver:
 
     def _step(self) -> list[tuple[int, Episode]]:
         size, actions, steps = self._envs.size, {}, []
-        for seat, time_step, state, initial in zip(
-            self._seats, self.time_steps, self._states, self._initial_states, strict=True
+        for seat, time_step, state, initial, stamp in zip(
+            self._seats, self.time_steps, self._states, self._initial_states, self._stamps, strict=True
         ):
             state = _restarted(state, initial, time_step)
             step = seat.actor.act(time_step.observation, state, len(time_step.step_type))
+            step.info.update(stamp)
             steps.append((step, state))
             action = seat.actor.to_env(step.action)
             for index, agent in enumerate(seat.agents):
                 actions[agent] = nests.take(action, slice(index * size, (index + 1) * size))
 
         # The envs that had ended are reset in this tick. It is their boundary row, and no env step.
-        ended, self._tick = self._tick.ended, self._envs.step(actions)
+        previous, self._tick = self._tick, self._envs.step(actions)
         for index, (seat, (step, state)) in enumerate(zip(self._seats, steps, strict=True)):
             before, after = self.time_steps[index], self._time_step(seat, self._tick)
             self.time_steps[index], self._states[index] = after, step.state
@@ -102,20 +110,8 @@ class Driver:
                 observer(row)
             for transition_observer in seat.transition_observers:
                 transition_observer(Transition(before, PolicyStep(step.action, state, step.info), after))
-        return self._count(ended.nonzero()[0].tolist())
-
-    def _count(self, reset: list[int]) -> list[tuple[int, Episode]]:
-        self.env_steps += self._envs.size - len(reset)
-        episodes = []
-        for env in reset:
-            returns = {agent: float(total[env]) for agent, total in self._returns.items()}
-            episodes.append((env, Episode(int(self._lengths[env]), returns)))
-            self._lengths[env] = -1
-            for total in self._returns.values():
-                total[env] = 0
-        self._lengths += 1
-        for agent, total in self._returns.items():
-            total += self._tick.agents[agent].reward
+        episodes = self._tally.add(previous, self._tick)
+        self.env_steps += size - len(episodes)
         return episodes
 
     @staticmethod

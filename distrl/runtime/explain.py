@@ -15,6 +15,7 @@ FOR_WEIGHTS = "waiting for weights"
 FOR_ROOM = "waiting for room"
 FOR_DATA = "waiting for data"
 FOR_EVAL = "waiting for the final eval"
+FOR_LEARNERS = "waiting for the other learners"
 COLLECTING, TRAINING, EVALUATING = "collecting", "training", "evaluating"
 
 
@@ -94,7 +95,14 @@ def explain_wait(status: Status, activity: str, table: str) -> str:
             "no eval role is connected. Start distrl-eval, or the run ends without it after Runtime.final_eval_timeout"
         )
         return f"waiting for the final eval of {table}; {'; '.join(doing) or absent}."
+    if activity == FOR_LEARNERS:
+        behind = [table["policy"] for table in status["tables"].values() if not table["outcome"]]
+        return f"{activity} to finish {', '.join(behind)}; {about_learner(status, behind[0]) if behind else 'done'}."
     return f"{activity} to acknowledge this role."
+
+
+def is_starved(status: Status, policy: str) -> bool:
+    return any(role["activity"] == FOR_DATA and policy in role["policies"] for role in alive(status, "train"))
 
 
 def problems(status: Status) -> list[str]:

@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import json
 import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -11,6 +12,7 @@ from typing import IO, Any
 from distrl.core.errors import ConfigError
 
 SUMMARY_FORMAT = 1
+_TURN_SECONDS = 3.0
 
 
 def sync(path: Path) -> None:
@@ -47,16 +49,34 @@ def write_summary(root: Path, summary: dict[str, Any]) -> None:
 
 
 @contextlib.contextmanager
-def exclusive(folder: Path, user: str) -> Iterator[None]:
+def in_turn(folder: Path) -> Iterator[None]:
+    """Waits for other learners that share `folder`, for a moment's work on a file that all of them write."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / ".turn").open("a") as lock:
+        deadline = time.monotonic() + _TURN_SECONDS
+        # A learner that is frozen in its turn must not stop the others.
+        while not _lock(lock) and time.monotonic() < deadline:
+            time.sleep(0.002)
+        yield
+
+
+def _lock(file: IO[str]) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def exclusive(folder: Path, user: str, lock_name: str = ".lock") -> Iterator[None]:
     """Makes `folder` and keeps other processes out of it. The kernel frees the lock however this process ends."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock = (folder / ".lock").open("a")
+        lock = (folder / lock_name).open("a")
     except OSError as error:
         raise ConfigError(f"Cannot write to {folder}: {error.strerror}. Choose another --root_dir.") from None
     with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ConfigError(f"Another {user} is using {folder}. Stop it, or choose another --root_dir.") from None
+        if not _lock(lock):
+            raise ConfigError(f"Another {user} is using {folder}. Stop it, or choose another --root_dir.")
         yield

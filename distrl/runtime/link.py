@@ -9,7 +9,7 @@ from distrl.replay import tables
 from distrl.replay.connection import Connection, NoSuchTable, ServerInfo, Unreachable
 from distrl.replay.writer import Writer
 from distrl.runtime.board import read_document
-from distrl.runtime.config import differences
+from distrl.runtime.plan import differences
 
 _REDIAL_SECONDS = 10.0
 

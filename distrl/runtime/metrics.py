@@ -1,6 +1,7 @@
 """Writes a role's metrics as JSON lines and as TensorBoard events."""
 
 import collections
+import contextlib
 import errno
 import io
 import json
@@ -8,7 +9,7 @@ import logging
 import math
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from tensorboard.compat.proto import event_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from distrl.core.algorithm import Clock
-from distrl.runtime.files import write_text
+from distrl.runtime.files import in_turn, write_text
 
 FORMAT = 1
 
@@ -66,9 +67,10 @@ class Metrics:
         # JSON has no NaN.
         values = {name: value for name, value in values.items() if math.isfinite(value)}
         row = {"time": time.time(), "policy": policy, "env_steps": clock.env_steps, "train_steps": clock.train_steps}
-        self._append(self._path, json.dumps(row | values | {"format": FORMAT}).encode() + b"\n")
+        with self._in_turn():
+            self._append(self._path, json.dumps(row | values | {"format": FORMAT}).encode() + b"\n")
         scalars = [
-            {"tag": name if "/" in name else self._tag_prefix + name, "simple_value": value}
+            {"tag": self._tag_prefix + name, "simple_value": value}
             for name, value in values.items()
             if not isinstance(value, bool)
         ]
@@ -90,16 +92,24 @@ class Metrics:
         """Sets aside what earlier generations logged beyond `env_steps`: that work was lost, and will be done again."""
         kept: list[str] = []
         lost: list[str] = []
-        for row in read_rows(self._path):
-            undone = row["policy"] == policy and row["env_steps"] > env_steps and row.get("generation", 0) < generation
-            (lost if undone else kept).append(json.dumps(row) + "\n")
-        try:
+        with self._in_turn():
+            for row in read_rows(self._path):
+                beyond = row["policy"] == policy and row["env_steps"] > env_steps
+                (lost if beyond and row.get("generation", 0) < generation else kept).append(json.dumps(row) + "\n")
             if lost:
                 self._append(self._folder / "abandoned.jsonl", "".join(lost).encode())
                 self._event(policy, env_steps + 1, session_log={"status": "START"})  # TensorBoard drops later steps.
-            write_text(self._path, "".join(kept))
-        except OSError as error:
-            self._warn(error)
+            try:
+                write_text(self._path, "".join(kept))
+            except OSError as error:
+                self._warn(error)
+
+    @contextlib.contextmanager
+    def _in_turn(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):  # Writing will fail too, and say so.
+                stack.enter_context(in_turn(self._folder))
+            yield
 
     def _event(self, policy: str, step: int, **content: Any) -> None:
         path = self._folder / policy / self._events

@@ -16,8 +16,8 @@ from distrl.replay.connection import Connection, NoSuchTable, ServerInfo, Unreac
 from distrl.replay.messages import Heartbeat
 from distrl.runtime import explain
 from distrl.runtime.board import Status, read_document, read_status
-from distrl.runtime.config import Plan
 from distrl.runtime.link import Link
+from distrl.runtime.plan import Plan
 from distrl.runtime.stop import Ended, Stop
 
 _BEAT_SECONDS = 0.5

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from distrl.core.errors import ConfigError
-from distrl.runtime.config import differences
 from distrl.runtime.files import sync, write_text
+from distrl.runtime.plan import differences
 
 FORMAT = 1
 _PARTS = ("tables.tfrecord", "items.tfrecord", "chunks.tfrecord")

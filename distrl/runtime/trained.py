@@ -13,9 +13,10 @@ from distrl.core.specs import Spaces
 from distrl.core.types import Weights
 from distrl.envs.spaces import EnvError, stack, unstack
 from distrl.networks.actor import Actor
+from distrl.population.lineups import MAIN
 from distrl.runtime import config
 from distrl.runtime.bindings import own_gin_state, resolve, used_by
-from distrl.runtime.checkpoints import Checkpoints
+from distrl.runtime.checkpoints import Checkpoints, default_policy, saved_policies
 from distrl.runtime.gin_files import Import, Statement, read_statements
 
 
@@ -56,18 +57,21 @@ def load_policy(root_dir: str | os.PathLike[str], policy: str | None = None) -> 
 
     Args:
         root_dir: The folder of a run, or of its learner.
-        policy: Which policy, if the run has several.
+        policy: Which policy, if the run has several. The default is the one that trained, or a population's best.
     """
     root = Path(root_dir).expanduser()
-    names = sorted(path.name for path in (root / "train" / "checkpoints").glob("*") if path.is_dir())
+    names = saved_policies(root)
     if policy is not None and names and policy not in names:
         raise ConfigError(f"{root} has no policy {policy!r}; it has {', '.join(names)}.{did_you_mean(policy, names)}")
-    checkpoint = Checkpoints(root, policy or names[0]).latest() if names else None
+    checkpoint = Checkpoints(root, policy or default_policy(root)).latest() if names else None
     if checkpoint is None or not (root / "config.gin").is_file():
         raise ConfigError(f"{root} holds no trained policy. Pass the --root_dir of `distrl run` or of distrl-train.")
     with own_gin_state():
-        statements = used_by("Experiment.algorithm", read_statements([root / "config.gin"], []))
-        algorithm = config.bind_algorithm(resolve([statement for statement in statements if _is_available(statement)]))
+        statements = used_by(
+            ["Experiment.algorithm", "Policies.algorithms"], read_statements([root / "config.gin"], [])
+        )
+        resolved = resolve([statement for statement in statements if _is_available(statement)])
+        algorithm = config.bind_algorithm(resolved, checkpoint.base or MAIN)
         return TrainedPolicy(algorithm.policy(Spaces.from_json(checkpoint.spaces)), checkpoint.weights)
 
 

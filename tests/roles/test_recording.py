@@ -14,7 +14,7 @@ from distrl.core.types import LAST, Trajectory, steps_of
 from distrl.replay import server
 from distrl.replay.connection import Connection
 from distrl.replay.held_out import HeldOutWriter
-from distrl.roles.diagnostics import held_out_losses, observation_percentiles
+from distrl.roles.diagnostics import dry_update, observation_percentiles
 from distrl.roles.prefill import Prefill
 from distrl.runtime.config import make_plan, read_config
 from distrl.runtime.stop import Stop
@@ -88,8 +88,8 @@ def test_the_held_out_loss_counts_old_steps_and_leaves_the_learner_as_it_was(car
     items = items._replace(policy_info=items.policy_info | {"log_prob": items.reward * 0})
     learner = own.algorithm.learner(own.policy, 0)
     before = copy.deepcopy(learner.state())
-    losses = held_out_losses(learner, items, Clock(version=99, generation=3), own.algorithm.hyperparameters(0, None))
-    assert losses["held_out/loss/value"] > 0
+    update = dry_update(learner, items, Clock(version=99, generation=3), own.algorithm.hyperparameters(0, None))
+    assert update.metrics["loss/value"] > 0
     np.testing.assert_equal(learner.state(), before)
 
 

@@ -142,8 +142,8 @@ def test_a_full_disk_keeps_the_earlier_checkpoints_and_fails_only_the_last_save(
 
 
 def test_the_best_checkpoint_is_the_one_that_eval_scored_highest_across_restarts(tmp_path, monkeypatch):
-    for name in ("BatchReader", "Publisher", "Mailbox"):
-        monkeypatch.setattr(f"distrl.roles.trainee.{name}", mock.MagicMock())
+    for name in ("trainee.BatchReader", "hosted.Publisher", "hosted.Mailbox"):
+        monkeypatch.setattr(f"distrl.roles.{name}", mock.MagicMock())
     for steps, score in [(10, 1.0), (20, 3.0), (30, 2.0)]:
         trainee = trainee_in(tmp_path)
         trainee.connect([None], None, 0)

@@ -8,7 +8,8 @@ from distrl.envs.batch import AGENT, PlainEnvs
 from distrl.envs.spaces import to_spaces
 from distrl.networks.actor import Actor
 from distrl.replay.windows import EpisodeCutter, PackedCutter, PaddedCutter
-from distrl.runtime.driver import Driver, Episode, Seat, draw_seeds
+from distrl.runtime.driver import Driver, Seat, draw_seeds
+from distrl.runtime.episodes import Episode
 from tests.envs.toys import Counter
 
 
