@@ -10,6 +10,7 @@ x-service: &service
     DISTRL_GIN: ${DISTRL_GIN:-ppo_cartpole.gin}
     DISTRL_BINDINGS: ${DISTRL_BINDINGS:-}
     DISTRL_NAME: ${DISTRL_NAME:-}
+    DISTRL_LEARNERS: ${DISTRL_LEARNERS:-1}
     DISTRL_SHARDS: ${DISTRL_SHARDS:-1}
     DISTRL_USER: ${DISTRL_USER:-}
   volumes:

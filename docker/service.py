@@ -17,7 +17,7 @@ import sys
 import time
 import zlib
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 RUNS, CODE = Path("/runs"), Path("/work")
 SERVICES = ("replay", "train", "collect", "eval", "tensorboard")
@@ -61,11 +61,15 @@ def root_dir() -> Path:
     return RUNS / name
 
 
+def count(name: str) -> int:
+    given = setting(name, "1")
+    if not given.isdecimal() or int(given) < 1:
+        refuse(f"DISTRL_{name} is {given!r}, but must be a whole number, 1 or more.")
+    return int(given)
+
+
 def ports() -> range:
-    shards = setting("SHARDS", "1")
-    if not shards.isdecimal() or int(shards) < 1:
-        refuse(f"DISTRL_SHARDS is {shards!r}, but must be a whole number, 1 or more.")
-    return range(_FIRST_PORT, _FIRST_PORT + int(shards))
+    return range(_FIRST_PORT, _FIRST_PORT + count("SHARDS"))
 
 
 def task() -> int:
@@ -73,27 +77,41 @@ def task() -> int:
     return zlib.crc32(socket.gethostname().encode()) % 10**9
 
 
-def commands(service: str) -> list[list[str]]:
-    """The service lasts as long as the first of these."""
+def commands(service: str) -> dict[str, list[str]]:
+    """The service's processes by name. A learner's is the one in its heartbeats."""
     root = root_dir()
     if service == "tensorboard":
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # Otherwise it opens with errors about CUDA.
-        return [["tensorboard", f"--logdir={RUNS}", "--host=0.0.0.0", f"--port={_TENSORBOARD_PORT}"]]
+        return {service: ["tensorboard", f"--logdir={RUNS}", "--host=0.0.0.0", f"--port={_TENSORBOARD_PORT}"]}
     if service == "replay":
         roots = [root / "shards" / str(index) if index else root for index in range(len(ports()))]
-        return [
-            ["distrl-replay", "--listen=all", f"--port={port}", f"--root_dir={own}", *gin_flags()]
+        return {
+            f"replay:{port}": ["distrl-replay", "--listen=all", f"--port={port}", f"--root_dir={own}", *gin_flags()]
             for port, own in zip(ports(), roots, strict=True)
-        ]
+        }
     server = ",".join(f"replay:{port}" for port in ports())
     own = f"--task={task()}" if service == "collect" else f"--root_dir={root}"
-    return [[f"distrl-{service}", f"--server={server}", own, *gin_flags()]]
+    command = [f"distrl-{service}", f"--server={server}", own]
+    if service == "train" and (total := count("LEARNERS")) > 1:
+        numbers = range(1, total + 1)
+        return {f"train-{number}": [*command, f"--policies={number}/{total}", *gin_flags()] for number in numbers}
+    return {service: [*command, *gin_flags()]}
+
+
+def status() -> dict[str, Any]:
+    """Without `roles` and `outcome` if the server does not answer."""
+    command = ["distrl", "status", f"--server=replay:{_FIRST_PORT}", "--json"]
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=False).stdout or "{}")
 
 
 def probe(service: str) -> NoReturn:
     if service == "tensorboard":
         with socket.socket() as connection:
             sys.exit(bool(connection.connect_ex(("127.0.0.1", _TENSORBOARD_PORT))))
+    if service == "train":
+        alive = {role["name"] for role in status().get("roles", []) if role["state"] == "alive"}
+        missing = [name for name in commands(service) if name not in alive]
+        sys.exit(f"The server does not answer, or has no heartbeat from {', '.join(missing)}." if missing else 0)
     name = {"replay": "server", "collect": f"collect-{task()}"}.get(service, service)
     # Docker reserves exit codes above 1.
     sys.exit(bool(subprocess.call(["distrl", "status", f"--server=replay:{_FIRST_PORT}", f"--probe={name}"])))
@@ -122,11 +140,11 @@ def make_root_dir(uid: int, gid: int) -> None:
 class Child:
     """A command that is started again, ever more slowly, until it ends with one of the final codes."""
 
-    def __init__(self, command: list[str]) -> None:
-        self._command, self._delay = command, _FIRST_DELAY
-        self._start()
+    def __init__(self, name: str, command: list[str]) -> None:
+        self.name, self._command, self._delay = name, command, _FIRST_DELAY
+        self.start()
 
-    def _start(self) -> None:
+    def start(self) -> None:
         self._process, self._started = subprocess.Popen(self._command), time.monotonic()
         self._due: float | None = None
 
@@ -142,9 +160,9 @@ class Child:
         if self._due is None:
             delay = _FIRST_DELAY if now - self._started > _STEADY_SECONDS else self._delay
             self._due, self._delay = now + delay, min(2 * delay, _LONGEST_DELAY)
-            say(f"{self._command[0]} exited with code {self.code}; starting it again in {delay:g} s.")
+            say(f"{self.name} exited with code {self.code}; starting it again in {delay:g} s.")
         elif now >= self._due:
-            self._start()
+            self.start()
 
     def send(self, signal_number: int) -> None:
         self._process.send_signal(signal_number)
@@ -158,16 +176,36 @@ def ending(root: Path) -> int | None:
     return None
 
 
+def failed(children: list[Child]) -> Child | None:
+    return next((child for child in children if child.code in _FINAL_CODES[1:]), None)
+
+
+def recall(learners: list[Child]) -> None:
+    """A server that is restarted at the very end never hears from learners that have left, so the rest would wait."""
+    if status().get("outcome", "unknown") is None:
+        for learner in learners:
+            if learner.code == 0:
+                say(f"the server does not know that {learner.name} has finished; starting it again.")
+                learner.start()
+
+
 def supervise(service: str) -> int:
     signals: list[int] = []
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda received, _: signals.append(received))
+    for kind in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(kind, lambda received, _: signals.append(received))
     root = root_dir()
     earlier, running_at, straggling = ending(root), time.monotonic(), False
-    lead, *_ = children = [Child(command) for command in commands(service)]
-    while not (signals or straggling or lead.code in _FINAL_CODES):
+    children = [Child(name, command) for name, command in commands(service).items()]
+    leads = children if service == "train" else children[:1]  # Further shards last as long as the first.
+    together_at = time.monotonic()
+    while not (signals or straggling or failed(leads) or all(lead.code == 0 for lead in leads)):
         for child in children:
             child.revive()
+        if all(lead.code != 0 for lead in leads):
+            together_at = time.monotonic()
+        elif time.monotonic() > together_at + _STRAGGLER_SECONDS:
+            recall(leads)
+            together_at = time.monotonic()
         if service == "tensorboard" or ending(root) in (None, earlier):
             running_at = time.monotonic()
         # A role that was down or cut off at the end would otherwise wait for a server that never returns.
@@ -180,12 +218,13 @@ def supervise(service: str) -> int:
             for child in children:
                 child.send(number)
         time.sleep(0.05)
+    if lead := failed(leads):
+        say(f"{lead.name} exited with code {lead.code}, which a restart would not cure. The reason is above.")
+        return lead.code or 0
     if straggling:
         say("training is over.")
         return 0
-    if lead.code in _FINAL_CODES[1:]:
-        say(f"{service} exited with code {lead.code}, which a restart would not cure. The reason is above.")
-    return lead.code or 0
+    return next((lead.code for lead in leads if lead.code), 0)
 
 
 def main(arguments: list[str]) -> None:

@@ -1,4 +1,4 @@
-"""One role as a child process: its start, its log and its restarts."""
+"""The processes of a run: which learners it has, and one role's start, log and restarts as a child."""
 
 import contextlib
 import os
@@ -6,14 +6,31 @@ import re
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import psutil
 
 from distrl.cli.environment import PARENT_VARIABLE
+from distrl.core.errors import ConfigError
 
 _LOG_LINE = re.compile(r"\d\d:\d\d:\d\d ([IWE]) (\S+: .*)")
+
+
+def learner_flags(count: int) -> dict[str, list[str]]:
+    """The flags that give each learner its policies, by the name in its heartbeats."""
+    if count == 1:
+        return {"train": []}
+    return {f"train-{number}": [f"--policies={number}/{count}"] for number in range(1, count + 1)}
+
+
+def check_num_learners(count: int, trained: Collection[str]) -> None:
+    if count > len(trained):
+        policies = "1 policy" if len(trained) == 1 else f"{len(trained)} policies"
+        raise ConfigError(
+            f"num_learners is {count}, but this config trains {policies}, and learners cannot share one. "
+            f"Lower it to {len(trained)}, or train more policies."
+        )
 
 
 class Child:
@@ -22,7 +39,7 @@ class Child:
         self.log = logs / f"{name}.log"
         self.error = ""  # The last one that it logged.
         self.failures = 0  # In a row.
-        self.failed_at = 0.0  # The run's env steps at the last of them.
+        self.failed_at = 0.0  # A learner's env steps at the last of them.
         self.restart_at: float | None = None
         self._command = [sys.executable, "-m", "distrl.cli.roles", f"distrl-{self.role}", *arguments]
         self._read_to = self.log.stat().st_size if self.log.exists() else 0

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from absl import flags as absl_flags
 
 from distrl.cli import flags, manifests
+from distrl.cli.children import check_num_learners
 from distrl.core.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -33,9 +34,10 @@ def define_flags(values: Any) -> None:
     absl_flags.DEFINE_string("image", None, "An image that holds distrl and your env. Required.", values)
     absl_flags.DEFINE_string("name", None, "Starts every object's name. Default: from the last gin file.", values)
     flags.define_count(values, "num_collectors", 1, "Collector pods.", least=1, most=100_000)
+    flags.define_count(values, "num_learners", 1, "Learner pods, which divide the policies.", least=1, most=1000)
     flags.define_count(values, "num_shards", 1, "Replay servers.", least=1, most=100)
-    flags.define_count(values, "num_gpus", 0, "NVIDIA GPUs for the learner.")
-    absl_flags.DEFINE_string("volume_size", "10Gi", "Of each volume: the learner's, eval's and every shard's.", values)
+    flags.define_count(values, "num_gpus", 0, "NVIDIA GPUs for each learner.")
+    absl_flags.DEFINE_string("volume_size", "10Gi", "Of each volume: every learner's and shard's, and eval's.", values)
 
 
 def render(values: Any) -> str:
@@ -46,7 +48,7 @@ def render(values: Any) -> str:
         raise ConfigError(f"--volume_size is {values.volume_size!r}. Write it like 500Mi or 10Gi.")
     name = _name(values.name, values.gin_file)
     with _stdout_to_stderr():
-        config = _checked_config(values.gin_file, flags.bindings(values))
+        config = _checked_config(values.gin_file, flags.bindings(values), values.num_learners)
     if (size := len(json.dumps(config.text()))) > _LARGEST_CONFIG:
         raise ConfigError(f"The config has {size:,} bytes, and {_LARGEST_CONFIG:,} fit. Keep data in the image.")
 
@@ -59,6 +61,7 @@ def render(values: Any) -> str:
         image=values.image,
         config=config.text(),
         num_collectors=values.num_collectors,
+        num_learners=values.num_learners,
         num_shards=values.num_shards,
         num_gpus=values.num_gpus,
         volume_size=values.volume_size,
@@ -102,7 +105,7 @@ def _has_workers(config: "Resolved") -> bool:
     return bool(_value(config, "Experiment.vectorization") == "subprocess")
 
 
-def _checked_config(files: Sequence[str], bindings: Sequence[str]) -> "Resolved":
+def _checked_config(files: Sequence[str], bindings: Sequence[str], num_learners: int) -> "Resolved":
     from distrl.runtime.bindings import values_in
     from distrl.runtime.config import bind, read_config
     from distrl.runtime.gin_files import Binding, Macro, Reference, read_statements
@@ -115,9 +118,9 @@ def _checked_config(files: Sequence[str], bindings: Sequence[str]) -> "Resolved"
     ours = [Binding("", "Runtime", parameter, value, "distrl k8s") for parameter, value in defaults.items()]
     config = dataclasses.replace(config, bindings={binding.key: binding for binding in ours} | config.bindings)
     if not absent:
-        _check_env(config)
+        _check_env(config, num_learners)
         return config
-    unchecked = ["the env", *trusted]
+    unchecked = ["the env", *trusted, *["--num_learners"] * (num_learners > 1)]
     settings = [b.value for key, b in config.bindings.items() if key != "Experiment.env" and b.owner not in trusted]
     names = [part.name for kind in (Reference, Macro) for part in values_in(settings, kind)]
     if any(name.rpartition("/")[2] in trusted for name in names):
@@ -128,17 +131,20 @@ def _checked_config(files: Sequence[str], bindings: Sequence[str]) -> "Resolved"
     return config
 
 
-def _check_env(config: "Resolved") -> None:
+def _check_env(config: "Resolved", num_learners: int) -> None:
     from distrl.runtime.config import bind, make_plan
 
     bind(config)
     try:
-        make_plan(config)
+        plan = make_plan(config)
     except Exception as error:
         # An env that fails in its own way may only lack the image's files or devices.
         if isinstance(error, ConfigError) and not _lacks_a_module(error):
             raise
-        _warn(f"the env is not checked until the pods start, since it cannot be made here: {error}")
+        unchecked = "the env and --num_learners are" if num_learners > 1 else "the env is"
+        _warn(f"{unchecked} not checked until the pods start, since the env cannot be made here: {error}")
+    else:
+        check_num_learners(num_learners, plan.trained)
 
 
 def _lacks_a_module(error: BaseException | None) -> bool:

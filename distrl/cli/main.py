@@ -18,13 +18,14 @@ def _run(usage: str, arguments: list[str]) -> int:
 
     def define(values: Any) -> None:
         flags.define_count(values, "num_collectors", 1, "Collector processes.", least=1)
+        flags.define_count(values, "num_learners", 1, "Learner processes, which divide the policies.", least=1)
 
     values, _ = flags.parse(usage, arguments, flags.config_flags, flags.root_flag, define)
     from distrl.cli.supervisor import supervise
 
     root = flags.root_dir(values.root_dir, values.gin_file)
     try:
-        supervise(values.gin_file, flags.bindings(values), root, values.num_collectors)
+        supervise(values.gin_file, flags.bindings(values), root, values.num_collectors, values.num_learners)
     except Interrupted as error:
         print(f"Interrupted. The same command resumes from the last checkpoint in {root}.", file=sys.stderr)
         return error.exit_code

@@ -8,6 +8,8 @@ from typing import Any
 
 import yaml
 
+from distrl.cli.children import learner_flags
+
 PORT = 8008
 RUN_LABEL, ROLE_LABEL = "app.kubernetes.io/instance", "app.kubernetes.io/component"
 _USER = 1000
@@ -25,6 +27,7 @@ class Run:
     image: str
     config: str
     num_collectors: int
+    num_learners: int
     num_shards: int
     num_gpus: int
     volume_size: str
@@ -51,16 +54,17 @@ class Run:
 
 def manifests(run: Run) -> list[Manifest]:
     config = _object(run, "v1", "ConfigMap", run.config_name, "config", immutable=True, data={"config.gin": run.config})
+    learners = learner_flags(run.num_learners)
     return [
         config,
         _network_policy(run),
-        *(_claim(run, part) for part in (*run.shards, "train", "eval")),
+        *(_claim(run, part) for part in (*run.shards, *learners, "eval")),
         *(_service(run, shard) for shard in run.shards),
         *(_replay(run, shard) for shard in run.shards),
-        _train(run),
+        *(_train(run, learner, own) for learner, own in learners.items()),
         _collect(run),
         _job(run, "eval", _client(run, "eval", "eval", run.env_cores), grace=30),
-        *(_files(run, part) for part in ("train", "eval")),
+        *(_files(run, part) for part in (*learners, "eval")),
     ]
 
 
@@ -99,9 +103,10 @@ def _replay(run: Run, shard: str) -> Manifest:
     return _job(run, shard, container, grace=300)
 
 
-def _train(run: Run) -> Manifest:
-    container = _client(run, "train", "train", run.learner_cores, memory="2Gi")
-    job = _job(run, "train", container, grace=120)
+def _train(run: Run, learner: str, arguments: list[str]) -> Manifest:
+    container = _client(run, "train", learner, run.learner_cores, memory="2Gi")
+    container["command"] += arguments
+    job = _job(run, learner, container, grace=120)
     if run.num_gpus:
         container["resources"]["limits"] = {_GPU: run.num_gpus}
         job["spec"]["template"]["spec"]["tolerations"] = [{"key": _GPU, "operator": "Exists", "effect": "NoSchedule"}]

@@ -10,7 +10,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 from distrl.runtime import explain
 from distrl.runtime.board import Status
-from distrl.runtime.config import Plan
+from distrl.runtime.plan import Plan
 
 _LINE_SECONDS = 5.0
 
@@ -25,13 +25,16 @@ class Display:
         for line in lines:
             self._console.print(line, markup=False, highlight=False, soft_wrap=True)
 
-    def show(self, status: Status | None) -> None:
-        learners = explain.alive(status, "train") if status else []
-        if not learners or learners[0]["activity"] == "starting":  # It has not yet told where it resumes from.
+    def show(self, status: Status | None, num_learners: int) -> None:
+        """The slowest learner's steps, and the best policy's return."""
+        learners = [one for one in explain.alive(status, "train") if one["activity"] != "starting"] if status else []
+        # One that is away, or has not yet told where it resumes from, may be the slowest.
+        if len({one["name"] for one in learners}) < num_learners:
             return
-        learner = learners[0]
+        learner = min(learners, key=lambda one: one["env_steps"])
         words = f"{learner['env_steps']:,} steps, {learner['env_steps_per_second']:,.0f}/s"
-        if returns := [own["return_mean"] for own in learner["policies"].values() if "return_mean" in own]:
+        policies = [own for one in learners for own in one["policies"].values()]
+        if returns := [own["return_mean"] for own in policies if "return_mean" in own]:
             words += f", return {max(returns):,.1f}"
         if self._bar and self._task is not None:
             self._bar.update(self._task, completed=learner["env_steps"], description=words, refresh=False)

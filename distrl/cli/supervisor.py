@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from distrl.cli import flags
-from distrl.cli.children import Child
+from distrl.cli.children import Child, check_num_learners, learner_flags
 from distrl.cli.progress import Display, open_display
 from distrl.core.errors import ConfigError, Diverged, Interrupted, RunError
 from distrl.replay.connection import Connection, NoSuchTable, Unreachable
@@ -19,7 +19,8 @@ from distrl.replay.server import claim_port
 from distrl.runtime import explain, files
 from distrl.runtime.bindings import own_gin_state
 from distrl.runtime.board import Status, read_status
-from distrl.runtime.config import Plan, make_plan, read_config
+from distrl.runtime.config import make_plan, read_config
+from distrl.runtime.plan import Plan
 from distrl.runtime.stop import Stop
 
 _TICK_SECONDS = 0.1
@@ -32,6 +33,7 @@ _STEADY_SECONDS = 60.0  # A role that has worked this long has its earlier failu
 _FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS = 0.25, 30.0
 _FINAL_ERRORS = {error.exit_code: error for error in (ConfigError, Diverged)}
 _SIGNALS = set(signal.Signals)
+_COUNTERS = ("env_steps", "train_steps")
 
 
 def run(
@@ -40,6 +42,7 @@ def run(
     root_dir: str | os.PathLike[str] | None = None,
     *,
     num_collectors: int = 1,
+    num_learners: int = 1,
 ) -> dict[str, Any]:
     """Trains as `distrl run` does, and returns the content of `summary.json`.
 
@@ -51,6 +54,7 @@ def run(
         gin_bindings: Bindings such as `"PPO.gamma = 0.9"`, which override the files.
         root_dir: The folder for results. An earlier run there is resumed. Default: `runs/<name of the last gin file>`.
         num_collectors: Collector processes.
+        num_learners: Learner processes, which divide the trained policies among them. At most one for each.
 
     Raises:
         ConfigError: The config, the env's spaces or the folder cannot be used.
@@ -60,22 +64,26 @@ def run(
     bindings = [gin_bindings] if isinstance(gin_bindings, str) else list(gin_bindings or ())
     root = flags.root_dir(root_dir, names)
     with contextlib.suppress(Interrupted, Diverged):
-        supervise(names, bindings, root, num_collectors)
+        supervise(names, bindings, root, num_collectors, num_learners)
     return dict(json.loads((root / "summary.json").read_text()))
 
 
-def supervise(gin_files: Sequence[str], bindings: Sequence[str], root: Path, num_collectors: int) -> None:
+def supervise(
+    gin_files: Sequence[str], bindings: Sequence[str], root: Path, num_collectors: int, num_learners: int
+) -> None:
     """Returns if training finishes, and raises the reason if it does not."""
-    if not isinstance(num_collectors, int) or num_collectors < 1:
-        raise ConfigError(f"num_collectors is {num_collectors!r}, but must be a whole number, 1 or more.")
+    for name, count in {"num_collectors": num_collectors, "num_learners": num_learners}.items():
+        if not isinstance(count, int) or count < 1:
+            raise ConfigError(f"{name} is {count!r}, but must be a whole number, 1 or more.")
     with own_gin_state():
         plan = make_plan(read_config(gin_files, bindings))
+    check_num_learners(num_learners, plan.trained)
     with files.exclusive(root, "run"):
-        _Supervisor(plan, root).run(num_collectors)
+        _Supervisor(plan, root, num_learners).run(num_collectors)
 
 
 class _Supervisor(Stop):
-    def __init__(self, plan: Plan, root: Path) -> None:
+    def __init__(self, plan: Plan, root: Path, num_learners: int) -> None:
         super().__init__()
         self._plan, self._root = plan, root
         self._port = claim_port()
@@ -85,7 +93,8 @@ class _Supervisor(Stop):
         self._status_at, self._answering = 0.0, False
         self._disk_checked_at = 0.0
         self._cut_off: set[str] = set()  # The roles that the user has seen waiting for the server.
-        self._progress: dict[str, float] = {"env_steps": 0, "train_steps": 0}  # As the learner last told it.
+        self._learners = learner_flags(num_learners)
+        self._progress = {name: dict.fromkeys(_COUNTERS, 0) for name in self._learners}  # As each last told it.
 
     def run(self, num_collectors: int) -> None:
         restore_signals = self.on_signals()
@@ -121,15 +130,15 @@ class _Supervisor(Stop):
             raise ConfigError(f"Cannot write to {logs}: {error.strerror}. Choose another --root_dir.") from None
         common = [f"--gin_file={logs / 'launch.gin'}", f"--root_dir={self._root}"]
         client = [*common, f"--server={self._connection.address}"]
-        commands = {"replay": [*common, f"--port={self._port}"], "train": client, "eval": client}
+        commands = {"replay": [*common, f"--port={self._port}"]}
+        commands |= {name: [*client, *own] for name, own in self._learners.items()} | {"eval": client}
         commands |= {f"collect-{task}": [*client, f"--task={task}"] for task in range(num_collectors)}
         for name, arguments in commands.items():
             self._children.append(Child(name, arguments, logs))
 
     def _watch(self, display: Display) -> None:
-        learner = next(child for child in self._children if child.role == "train")
         before = time.monotonic()
-        while learner.exit_code != 0:
+        while any(child.exit_code != 0 for child in self._children if child.role == "train"):
             self.check()
             self._poll_status()
             # If the supervisor itself was suspended, that time counts against nobody.
@@ -144,7 +153,7 @@ class _Supervisor(Stop):
                 elif child.restart_at is not None and time.monotonic() >= child.restart_at:
                     self._restart(child)
             self._check_disk(display)
-            display.show(self._status)
+            display.show(self._status, len(self._learners))
             time.sleep(_TICK_SECONDS)
         self._wait_for_exits(self._children, display, _PARTING_SECONDS)
 
@@ -169,8 +178,10 @@ class _Supervisor(Stop):
         if code in _FINAL_ERRORS:
             raise _FINAL_ERRORS[code](child.error or f"{child.name} exited with code {code}. Its log is {child.log}.")
         # A learner that resumes, works for a while and fails at the same step again is getting nowhere.
-        steps, failed_at, child.failed_at = self._progress["env_steps"], child.failed_at, self._progress["env_steps"]
-        got_further = child.role != "train" or steps > failed_at + self._plan.experiment.save_period
+        got_further = True
+        if child.role == "train":
+            steps = self._progress[child.name]["env_steps"]
+            got_further, child.failed_at = steps > child.failed_at + self._plan.experiment.save_period, steps
         child.failures = 1 if child.worked >= _STEADY_SECONDS and got_further else child.failures + 1
         cause = f"was ended by {signal.Signals(code - 128).name}" if code - 128 in _SIGNALS else f"exited with {code}"
         cause += f" ({child.error.partition(': ')[2].rstrip('.')})" if child.error else ""
@@ -187,7 +198,7 @@ class _Supervisor(Stop):
         # A run that was ending must end again, and needs back the roles that had already left.
         if child.role in ("replay", "train"):
             for other in self._children:
-                if other.role in ("replay", "eval") and other.exit_code == 0:
+                if other.role != "collect" and other.exit_code == 0:
                     other.start()
 
     def _pass_on_warnings(self, child: Child, display: Display) -> None:
@@ -212,8 +223,8 @@ class _Supervisor(Stop):
             self._status, self._answering = status or self._status, status is not None
             self._status_at = time.monotonic()
             for role in status["roles"] if status else ():
-                if role["role"] == "train" and role["state"] == "alive" and role["env_steps"]:
-                    self._progress = {name: role[name] for name in self._progress}
+                if role["name"] in self._progress and role["state"] == "alive" and role["env_steps"]:
+                    self._progress[role["name"]] = {name: role[name] for name in _COUNTERS}
 
     def _wait_for_exits(self, children: list[Child], display: Display, seconds: float) -> list[Child]:
         """Returns the ones that still run."""
@@ -240,11 +251,10 @@ class _Supervisor(Stop):
             child.process.wait()
 
     def _check_saved(self) -> None:
-        for child in self._children:
-            if child.role == "train" and child.restart_at is None and child.exit_code in (1, Diverged.exit_code):
-                raise _FINAL_ERRORS.get(child.exit_code, RunError)(
-                    child.error or f"train failed. Its log is {child.log}."
-                )
+        for code, error in ((Diverged.exit_code, Diverged), (1, RunError)):
+            for child in self._children:
+                if child.role == "train" and child.restart_at is None and child.exit_code == code:
+                    raise error(child.error or f"{child.name} failed. Its log is {child.log}.")
 
     def _check_disk(self, display: Display) -> None:
         """On a full disk the roles' own warnings cannot reach their logs."""
@@ -255,12 +265,13 @@ class _Supervisor(Stop):
                     display.say(f"The disk of {self._root} is full, so nothing is being saved. Free some space.")
 
     def _record(self, error: RunError, started: float) -> None:
-        """Makes `summary.json` tell how the run ended, which the learner may not know or have lived to write."""
+        """Makes `summary.json` tell how the run ended, which the learners may not know or have lived to write."""
         path = self._root / "summary.json"
         written = path.exists() and path.stat().st_mtime >= started
         if isinstance(error, ConfigError) and not written:
             return
-        summary = json.loads(path.read_text()) if path.exists() else self._progress | {"seconds": time.time() - started}
+        slowest = {name: min(own[name] for own in self._progress.values()) for name in _COUNTERS}
+        summary = json.loads(path.read_text()) if path.exists() else slowest | {"seconds": time.time() - started}
         status = (
             "interrupted" if isinstance(error, Interrupted) else "diverged" if isinstance(error, Diverged) else "failed"
         )

@@ -10,6 +10,7 @@ from distrl.cli import k8s, manifests
 from tests.cluster import CHECKOUT, SCRIPTS, TIMEOUT, as_flags
 
 CARTPOLE = ("--gin_file=ppo_cartpole.gin", "--image=distrl:1")
+POPULATION = ("--gin_file=pbt_cartpole.gin", *as_flags("PBT.size=3", "PBT.initial=None"), "--image=distrl:1")
 
 
 @pytest.fixture
@@ -60,6 +61,48 @@ def test_shards_gpus_and_bindings_shape_the_jobs(call):
     assert {"Runtime.linger = 7", "Runtime.connect_timeout = 1800"} <= set(config_of(result))
 
 
+def test_each_learner_has_its_own_share_probes_volume_and_gpus(call):
+    result = call(*POPULATION, "--name=a", "--num_learners=3", "--num_gpus=2")
+    jobs, deployments = of_kind(result, "Job"), of_kind(result, "Deployment")
+    learners = ["a-train-1", "a-train-2", "a-train-3"]
+    assert not result.stderr
+    assert list(jobs) == ["a-replay-0", *learners, "a-collect", "a-eval"]
+    assert list(of_kind(result, "PersistentVolumeClaim")) == ["a-replay-0", *learners, "a-eval"]
+    assert len({str(deployment["spec"]["selector"]) for deployment in deployments.values()}) == 4
+    for number, name in enumerate(learners, start=1):
+        container = container_of(jobs[name])
+        assert f"--policies={number}/3" in container["command"]
+        assert container["resources"]["limits"] == {"nvidia.com/gpu": 2}
+        for probe in ("startupProbe", "livenessProbe"):
+            assert f"--probe=train-{number} " in container[probe]["exec"]["command"][-1]
+        for owner in (jobs[name], deployments[f"{name}-files"]):
+            assert owner["spec"]["template"]["spec"]["volumes"][-1]["persistentVolumeClaim"] == {"claimName": name}
+
+
+def test_one_learner_takes_a_whole_population(call):
+    jobs = of_kind(call(*POPULATION, "--name=a", "--num_learners=1"), "Job")
+    assert "--policies" not in str(jobs["a-train"])
+
+
+def test_more_learners_than_members_are_refused(call):
+    result = call(*POPULATION, "--num_learners=4")
+    assert (result.returncode, result.stdout) == (2, "")
+    assert "num_learners is 4, but this config trains 3 policies" in result.stderr
+
+
+@pytest.mark.parametrize("arguments", [["--env=absent_module:Id"], as_flags("import theirs", "Experiment.env=@make")])
+def test_learners_are_taken_on_trust_when_only_the_image_has_the_env(call, arguments):
+    result = call(*CARTPOLE, "--name=a", "--num_learners=2", *arguments)
+    assert "a-train-2" in of_kind(result, "Job")
+    assert "--num_learners" in result.stderr
+
+
+def test_the_longest_names_fit():
+    counts = {"num_collectors": 100_000, "num_learners": 1000, "num_shards": 100, "num_gpus": 0}
+    run = manifests.Run("x" * 40, "i", "", **counts, volume_size="1Gi", learner_cores=1, env_cores=1, connect_timeout=1)
+    assert max(len(item["metadata"]["name"]) for item in manifests.manifests(run)) <= 63
+
+
 @pytest.mark.parametrize(("status", "alive"), [(0, True), (1, True), (4, False)])
 def test_a_collector_is_killed_only_when_the_server_misses_it(tmp_path, status, alive):
     objects = yaml.safe_load_all((CHECKOUT / "launch" / "kubernetes.yaml").read_text())
@@ -102,6 +145,8 @@ def test_what_a_module_prints_stays_out_of_the_manifests(call, tmp_path):
     [
         (["--image="], "--image is missing"),
         (["--name=$(X)"], "--name is '$(X)'"),
+        (["--num_learners=0"], "--num_learners"),
+        (["--num_learners=2"], "trains 1 policy"),
         (["--volume_size=10GB"], "500Mi or 10Gi"),
         (["--env=CartPol-v1"], "Did you mean 'CartPole-v1'"),
         (["--env=absent_module:Id", *as_flags("PPO.gamma=2")], "PPO.gamma"),

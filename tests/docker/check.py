@@ -50,8 +50,17 @@ Experiment.eval_episodes = 2
 Experiment.save_period = 1_000
 DQN.updates_per_step = 0.05
 """
+TINY_POPULATION = [
+    "PBT.size=2",
+    "PBT.initial=None",
+    "PBT.period=1000",
+    "PBT.min_episodes=2",
+    "Experiment.max_env_steps=8000",
+    "Experiment.eval_episodes=2",
+]
 # Kills the container's processes that have the given argument, as a crash would.
 CRASH = "import psutil, sys; [p.kill() for p in psutil.process_iter() if sys.argv[1] in p.cmdline()[:-1]]"
+FREEZE = CRASH.replace("kill", "suspend")
 
 
 def docker(*arguments: str) -> str:
@@ -233,8 +242,49 @@ def own_env_on_two_shards_survives_faults(cluster: Cluster) -> None:
     print(f"  resumed from {stopped['env_steps']:,} steps: {cluster.summary('mine')}")
 
 
+def population_trains_on_two_learners(cluster: Cluster) -> None:
+    cluster.settings = {"GIN": "pbt_cartpole.gin", "BINDINGS": "; ".join(TINY_POPULATION), "LEARNERS": "2"}
+    cluster.settings["COLLECTORS"] = "1"
+    cluster.compose("up", "-d", "replay", "train", "eval")  # With no collector yet, training cannot end too soon.
+    (learners,) = cluster.containers("train")
+
+    def healthy() -> bool:
+        command = ["docker", "exec", learners, *inspect(learners)["Config"]["Healthcheck"]["Test"][1:]]
+        return subprocess.run(command, capture_output=True, check=False).returncode == 0
+
+    wait("both learners are there", lambda: set(cluster.alive("train")) == {"train-1", "train-2"} and healthy())
+    docker("exec", f"--user={USER}", learners, "python", "-Ic", FREEZE, "--policies=2/2")
+    wait("one frozen learner fails the health check", lambda: not healthy())
+    assert set(cluster.alive("train")) == {"train-1"}
+    cluster.crash("train", "--policies=2/2")
+    cluster.compose("up", "-d", "--no-recreate", "collect")
+    assert exit_codes(cluster.containers(*ROLES)) == {0}
+    assert "train-1 exited" not in logs(learners)
+    summary, train = cluster.summary("pbt_cartpole"), cluster.runs / "pbt_cartpole" / "train"
+    print(f"  {summary}")
+    assert summary["status"] == "finished"
+    assert summary["return_mean"] is not None
+    assert {path.name for path in (train / "checkpoints").iterdir()} == {"main_0", "main_1"}
+    assert any('"clone"' in path.read_text() for path in (train / "lineage").glob("*.jsonl")), "Nobody was cloned."
+
+
+def one_learners_divergence_is_the_services(cluster: Cluster) -> None:
+    bindings = [*TINY_POPULATION, "PBT.replaced=0", "Experiment.max_loss=1e-9", "Experiment.max_loss_updates=1"]
+    cluster.settings = {"GIN": "pbt_cartpole.gin", "BINDINGS": "; ".join(bindings), "NAME": "diverging"}
+    cluster.settings |= {"LEARNERS": "2", "COLLECTORS": "1"}
+    ends_once_with(cluster, ("train",), 3, "diverged")
+    assert exit_codes(cluster.containers("replay", "collect", "eval")) == {0}
+    assert cluster.summary("diverging")["status"] == "diverged"
+
+
 SHORT = [default_preset_reaches_its_target, bad_config_does_not_loop, roles_may_share_a_pid]
-FULL = [*SHORT, own_env_on_two_shards_survives_faults, divergence_does_not_loop]
+FULL = [
+    *SHORT,
+    own_env_on_two_shards_survives_faults,
+    divergence_does_not_loop,
+    population_trains_on_two_learners,
+    one_learners_divergence_is_the_services,
+]
 
 
 def compose_tools() -> list[list[str]]:

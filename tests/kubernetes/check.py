@@ -1,20 +1,32 @@
 """Checks the manifests against a real control plane. `.ci/check_k8s.sh` runs it; pytest does not collect it."""
 
-import io
 import json
+import shutil
 import signal
+import subprocess
 import sys
-import tarfile
 import tempfile
 from pathlib import Path
 
 import yaml
 
+import distrl
 from tests.kubernetes.control_plane import call, control_plane, until
 from tests.kubernetes.node import Node
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 AWKWARD = "absent_module:$(HOME) \"a\" 'b'\n---\n# é"
+
+TINY_POPULATION = ["--gin_file=pbt_cartpole.gin", "--steps=8000", "--num_learners=2"] + [
+    f"--gin_bindings={binding}"
+    for binding in (
+        "PBT.size=2",
+        "PBT.initial=None",
+        "PBT.period=1000",
+        "PBT.min_episodes=2",
+        "Experiment.eval_episodes=2",
+    )
+]
 
 
 def say(words):
@@ -40,6 +52,7 @@ def check_validation(cluster):
     cluster.apply(example, "--dry-run=server")
     longest = manifests("x" * 40, "--gin_file=dqn_cartpole.gin", "--num_collectors=100000", "--num_shards=11")
     cluster.apply(longest, "--dry-run=server")
+    cluster.apply(manifests("x" * 40, *TINY_POPULATION, "--num_gpus=1"), "--dry-run=server")
     for right, wrong in (("runAsNonRoot: true", "runAsNonRoot: false"), ("backoffLimit:", "backofLimit:")):
         try:
             cluster.apply(example.replace(right, wrong), "--dry-run=server")
@@ -78,7 +91,43 @@ def check_failure_policy(cluster):
     say("Jobs make their pods; exits 2 and 3 fail a Job, a crash is retried, and a preemption is retried for free")
 
 
-def check_training(cluster, node, image):
+def check_probes(node, pods, *roles):
+    for role in roles:
+        until(f"{role} to start", lambda role=role: node.probe(pods[role], "startupProbe"))
+        assert node.probe(pods[role], "livenessProbe"), role
+
+
+def complete(cluster, node, run, pods):
+    for role, pod in sorted(pods.items(), reverse=True):
+        seconds = 300 if role.startswith("train") else 60
+        until(f"{role} to exit", lambda pod=pod: node.exit_code(pod) is not None, seconds)
+        assert node.exit_code(pod) == 0, f"{role} exited {node.exit_code(pod)}."
+        cluster.end(pod, 0)
+    cluster.kubectl("wait", "--for=condition=complete", "jobs", f"-l=app.kubernetes.io/instance={run}")
+
+
+def fetch(cluster, node, run, count, folder):
+    """Copies each volume to `folder/parts/PART`, and all of them to `folder/results`, as the manual does."""
+    cluster.kubectl("scale", "deployments", f"-l=app.kubernetes.io/instance={run}", "--replicas=1")
+    for pod in until("the pods for files", lambda: len(found := cluster.pending(run)) == count and found):
+        node.start(pod)
+        archive = node.execute(pod, "tar", "c", "-C", "/data/run", ".")
+        assert archive.returncode == 0, archive.stderr
+        part = folder / "parts" / pod["metadata"]["labels"]["distrl/files-of"]
+        part.mkdir(parents=True)
+        subprocess.run(["tar", "x", "-C", part], input=archive.stdout, check=True)
+        shutil.copytree(part, folder / "results", dirs_exist_ok=True)
+    return folder / "results"
+
+
+def finished_summary(root):
+    summary = json.loads((root / "summary.json").read_text())
+    assert summary["status"] == "finished", summary
+    assert summary["return_mean"] is not None, summary
+    return summary
+
+
+def check_training(cluster, node, image, folder):
     flags = ["--gin_file=dqn_cartpole.gin", "--steps=6000", "--num_collectors=2", "--num_shards=2"]
     cluster.apply(manifests("real", *flags, "--gin_bindings=Runtime.linger=5", image=image))
     pods = pods_of(cluster, "real", 6)
@@ -87,40 +136,42 @@ def check_training(cluster, node, image):
         for role in roles:
             node.start(pods[role])
 
-    def check_probes(*roles):
-        for role in roles:
-            until(f"{role} to start", lambda role=role: node.probe(pods[role], "startupProbe"))
-            assert node.probe(pods[role], "livenessProbe"), role
-
     start("eval")
     assert node.probe(pods["eval"], "livenessProbe"), "A role would be killed while the server is away."
     assert not node.probe(pods["eval"], "startupProbe")
     start("replay-0", "replay-1", "train")
-    check_probes("replay-0", "replay-1", "eval", "train")
+    check_probes(node, pods, "replay-0", "replay-1", "eval", "train")
     with node.paused(pods["train"]):  # Or training could end before the collectors are probed.
         start("collect-0", "collect-1")
-        check_probes("collect-0", "collect-1")
-    for role, pod in sorted(pods.items(), reverse=True):
-        until(
-            f"{role} to exit", lambda pod=pod: node.exit_code(pod) is not None, seconds=300 if role == "train" else 60
-        )
-        assert node.exit_code(pod) == 0, f"{role} exited {node.exit_code(pod)}."
-        cluster.end(pod, 0)
-    cluster.kubectl("wait", "--for=condition=complete", "jobs", "-l=app.kubernetes.io/instance=real")
+        check_probes(node, pods, "collect-0", "collect-1")
+    complete(cluster, node, "real", pods)
 
-    cluster.kubectl("scale", "deployments", "-l=app.kubernetes.io/instance=real", "--replicas=1")
-    files = {}
-    for pod in until("the pods for files", lambda: len(found := cluster.pending("real")) == 2 and found):
-        node.start(pod)
-        archive = node.execute(pod, "tar", "c", "-C", "/data/run", ".")
-        assert archive.returncode == 0, archive.stderr
-        with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
-            files |= {member.name: tar.extractfile(member).read() for member in tar if member.isfile()}
-    summary = json.loads(files["./summary.json"])
-    assert summary["status"] == "finished", summary
-    assert summary["return_mean"] is not None, summary
-    assert {"./eval/metrics.jsonl", "./policies/main/greedy/saved_model.pb"} <= files.keys()
+    results = fetch(cluster, node, "real", 2, folder)
+    summary = finished_summary(results)
+    assert (results / "eval/metrics.jsonl").is_file()
+    assert (results / "policies/main/greedy/saved_model.pb").is_file()
     say(f"the containers trained, every Job completed, and the results were fetched: {summary}")
+
+
+def check_population(cluster, node, image, folder):
+    cluster.apply(manifests("pbt", *TINY_POPULATION, "--gin_bindings=Runtime.linger=5", image=image))
+    pods = pods_of(cluster, "pbt", 5)
+    for role in ("replay-0", "train-1", "train-2", "eval"):
+        node.start(pods[role])
+    check_probes(node, pods, "train-1", "train-2", "eval")
+    node.start(pods["collect-0"])
+    complete(cluster, node, "pbt", pods)
+
+    results, returns = fetch(cluster, node, "pbt", 3, folder), {}
+    for learner, member in {"train-1": "main_0", "train-2": "main_1"}.items():
+        assert [path.name for path in (folder / "parts" / learner / "train/checkpoints").iterdir()] == [member]
+        returns[member] = finished_summary(folder / "parts" / learner)["return_mean"]
+    assert any('"clone"' in path.read_text() for path in results.glob("train/lineage/*.jsonl")), "Nobody was cloned."
+    observation = [0.01, 0.02, 0.03, 0.04]
+    best = [member for member, result in returns.items() if result == max(returns.values())]
+    values = [distrl.load_policy(results, member).value(observation) for member in best]
+    assert distrl.load_policy(results).value(observation) in values, returns
+    say(f"two learners trained a population with a clone, and load_policy found its best member: {returns}")
 
 
 def main(image=None):
@@ -131,7 +182,8 @@ def main(image=None):
         check_failure_policy(cluster)
         if image:
             with Node(cluster, Path(folder)) as node:
-                check_training(cluster, node, image)
+                check_training(cluster, node, image, Path(folder) / "real")
+                check_population(cluster, node, image, Path(folder) / "population")
     say("passed")
 
 
