@@ -101,6 +101,6 @@ def mixed():
     return Mixed()
 
 
-def duel():
+def duel(continuous=False):
     """Each earns its own hit minus the other's. A perfect player beats a random one by 5, and ties with its like."""
-    return Signs(["red", "blue"], zero_sum=True)
+    return Signs(["red", "blue"], continuous, zero_sum=True)

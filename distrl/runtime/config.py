@@ -67,7 +67,9 @@ def read_config(files: Sequence[str | Path], bindings: Sequence[str]) -> Resolve
                 problem = f"{statement.key} has no effect, since this run does not use {owner}."
                 fix = f"choose a {owner} preset" if kinds is ALGORITHMS else f"set Policies.population = @{owner}()"
                 raise ConfigError(f"{statement.origin}: {problem} Remove it, or {fix}.")
-    return config
+    # The earlier ones are left out, since the config is written down in another order and read again.
+    idle = {kind.__name__ for kind in (*ALGORITHMS, PBT, SelfPlay)} - used if used else set()
+    return dataclasses.replace(config, bindings={key: b for key, b in config.bindings.items() if b.owner not in idle})
 
 
 @contextlib.contextmanager

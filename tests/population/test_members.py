@@ -1,0 +1,103 @@
+"""Two members that clone through a real server."""
+
+import json
+import types
+
+import numpy as np
+import pytest
+
+from distrl.core.errors import Diverged
+from distrl.replay.messages import CollectReport
+from distrl.roles.member import Member
+from tests.algorithms.bench import Bench, assert_same_state
+from tests.population.helpers import batch_for, plan_of, serving, trained_part
+from tests.replay.helpers import eventually
+from tests.toy_envs import Sign
+
+PERIOD = 1000
+
+
+def population(*bindings):
+    evolving = ("PBT.ranges = {'learning_rate': (0, 0)}", "PBT.initial = {'learning_rate': [0.01, 0.02]}")
+    sizes = ("PBT.size = 2", f"PBT.period = {PERIOD}", "PBT.min_episodes = 5")
+    return plan_of("toy_envs:Sign-v0", "Policies.population = @PBT()", *evolving, *sizes, *bindings)
+
+
+@pytest.fixture
+def pair(tmp_path):
+    plan = population()
+    with serving(plan, tmp_path) as connect:
+
+        def start(name):
+            # Each has a folder of its own, so nothing but the server joins them.
+            return connect(Member(plan, plan.policies[name], tmp_path / name))
+
+        items = Bench(plan.policies["main_0"].algorithm, Sign).collect()
+        yield types.SimpleNamespace(worse=start("main_0"), better=start("main_1"), start=start, items=items)
+
+
+def end_period(pair, period=1, episodes=5, age=0):
+    for member, each in ((pair.better, 9.0), (pair.worse, 1.0)):
+        member.clock.env_steps = period * PERIOD
+        member._hear_collector(
+            CollectReport(0, 0, {}, {}, None, member.clock.generation - age, episodes, episodes * each)
+        )
+
+    def decided():
+        for member in (pair.better, pair.worse):
+            member._looked = (0.0, -1)
+            member.keep_house()
+        return pair.worse._decided == pair.better._decided == period
+
+    eventually(decided)
+
+
+def test_a_clone_with_a_learning_rate_of_zero_stays_its_donor_across_a_restart(pair, tmp_path):
+    for member in (pair.worse, pair.better):
+        member.train(batch_for(member, pair.items))
+    traced, donor = pair.worse._learner._train._loop._traced, pair.better.checkpoint()
+    end_period(pair)
+    assert_same_state(pair.worse.checkpoint().state, donor.state)
+    pair.worse.train(batch_for(pair.worse, pair.items))
+    assert pair.worse._learner._train._loop._traced is traced
+    pair.worse.save()
+    again = pair.start("main_0")
+    again.train(batch_for(again, pair.items))
+    assert again.clock.train_steps == 12
+    assert_same_state(trained_part(again.weights()), trained_part(donor.weights))
+    lineage = [json.loads(line) for line in (tmp_path / "main_0/train/lineage/main_0.jsonl").read_text().splitlines()]
+    told = [(row["event"], row.get("parent"), row["hyperparameters"]["learning_rate"]) for row in lineage]
+    assert told == [("start", None, 0.01), ("clone", "main_1", 0.0)]
+    assert pair.better.clock.generation == 1
+
+
+def test_what_was_queued_before_a_clone_is_skipped_and_counted(pair, caplog):
+    stale = batch_for(pair.worse, pair.items)
+    end_period(pair)
+    before = pair.worse.checkpoint().state
+    for _ in range(20):
+        pair.worse.train(stale)
+    values = pair.worse.log_values()
+    assert_same_state(pair.worse.checkpoint().state, before)
+    assert (values["train/empty_batches"], values["policy/masked_share"], values["population/clones"]) == (20, 1, 1)
+    assert np.isfinite(list(values.values())).all()
+    assert "max_policy_lag" not in caplog.text
+
+
+def test_too_few_episodes_or_those_of_an_older_generation_rank_nobody(pair):
+    end_period(pair, 1, episodes=4)
+    end_period(pair, 2, episodes=50, age=1)
+    assert pair.worse.clock.generation == 1
+    end_period(pair, 3, episodes=1)
+    assert pair.worse.clock.generation == 2
+
+
+def test_a_member_that_diverges_is_replaced_until_that_proves_useless(pair):
+    eventually(lambda: pair.better.keep_house() or len(pair.worse._exchange.standings()) == 2)
+    poison = pair.items._replace(reward=pair.items.reward + np.inf)
+    with np.errstate(all="ignore"):
+        for _ in range(10):
+            pair.worse.train(batch_for(pair.worse, poison))
+            assert_same_state(pair.worse.checkpoint().state, pair.better.checkpoint().state)
+        with pytest.raises(Diverged):
+            pair.worse.train(batch_for(pair.worse, poison))

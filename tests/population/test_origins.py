@@ -1,0 +1,58 @@
+"""`Policies.start_from`."""
+
+import numpy as np
+import pytest
+
+from distrl.core.errors import ConfigError
+from distrl.roles.trainee import Trainee
+from distrl.runtime import checkpoints
+from tests.algorithms.bench import assert_same_state
+from tests.population.helpers import plan_of
+
+
+def start(root, *bindings, name="left"):
+    plan = plan_of("team_envs:team", "Policies.assignment = 'independent'", *bindings)
+    trainee = Trainee(plan, plan.policies[name], root)
+    trainee.save()
+    return trainee
+
+
+def work(trainee):
+    trainee._learner.load({name: array + 1 for name, array in trainee._learner.state().items()})
+    trainee.clock.env_steps += 100
+    trainee.save()
+    return trainee.checkpoint().state
+
+
+def test_fresh_weights_are_drawn_once_for_each_value_and_the_old_ones_are_kept(tmp_path):
+    trained = work(start(tmp_path))
+    reset = start(tmp_path, "Policies.start_from = {'left': 'fresh'}")
+    assert reset.clock.env_steps == 100
+    assert not reset.checkpoint().state["adam_mean/actor/0/kernel"].any()
+    assert_same_state(checkpoints.Checkpoints.at(reset.store.folder / "replaced-1").latest().state, trained)
+    first, retrained = reset.weights(), work(reset)
+    for bindings in (["Policies.start_from = {'left': 'fresh'}"], [], ["Policies.start_from = {'left': 'fresh'}"]):
+        assert_same_state(start(tmp_path, *bindings).checkpoint().state, retrained)
+    again = start(tmp_path, "Policies.start_from = {'left': 'fresh-2'}")
+    assert not again.checkpoint().state["adam_mean/actor/0/kernel"].any()
+    assert not np.array_equal(again.weights()["actor/0/kernel"], first["actor/0/kernel"])
+
+
+@pytest.mark.parametrize("inside", ["", "train/checkpoints/left", "train/checkpoints/left/000000000100.npz"])
+def test_another_runs_checkpoint_is_taken_once_and_not_needed_again(tmp_path, inside):
+    source, binding = work(start(tmp_path / "a")), f"Policies.start_from = {{'*': '{tmp_path / 'a' / inside}'}}"
+    taker = start(tmp_path / "b", binding, name="right")
+    assert taker.clock.env_steps == 0
+    assert_same_state(taker.checkpoint().state, source)
+    own = work(taker)
+    (tmp_path / "a").rename(tmp_path / "gone")
+    assert_same_state(start(tmp_path / "b", binding, name="right").checkpoint().state, own)
+
+
+def test_a_source_that_is_missing_or_does_not_fit_changes_nothing(tmp_path):
+    start(tmp_path / "wide", "PPO.hidden_sizes = [32]")
+    own = work(start(tmp_path / "b"))
+    for folder, words in {"nowhere": "finds none there", "wide": r"does not fit.*\(1, 16\) here and \(1, 32\)"}.items():
+        with pytest.raises(ConfigError, match=words):
+            start(tmp_path / "b", f"Policies.start_from = {{'left': '{tmp_path / folder}'}}")
+    assert_same_state(start(tmp_path / "b").checkpoint().state, own)

@@ -1,0 +1,83 @@
+"""Population-based training, through real processes."""
+
+import json
+import math
+import types
+
+import numpy as np
+import pytest
+
+import distrl
+from distrl.runtime.checkpoints import Checkpoints, default_policy
+from tests.cluster import as_flags
+from tests.population.helpers import SMALL_PPO
+
+MEMBERS = [f"main_{index}" for index in range(4)]
+POPULATION = (*SMALL_PPO, "Policies.population = @PBT()", "PBT.min_episodes = 1", "Experiment.eval_period = 2000")
+
+
+def lineage(run, name):
+    path = run.root / "train" / "lineage" / f"{name}.jsonl"
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+@pytest.fixture(scope="module")
+def stressed(make_cluster):
+    """Half of the members are replaced every three batches, while a learner and the server are killed."""
+    stress = ("PBT.period = 192", "PBT.replaced = 0.5", "PBT.ranges = {'learning_rate': (1e-4, 0.1), 'gamma': (0, 1)}")
+    flags = as_flags(*POPULATION, *stress, "Experiment.env = 'tests.toy_envs:Dial-v0'")
+    with make_cluster(*flags, "--steps=15000", "--num_learners=2") as cluster:
+        run = cluster.run()
+        cluster.wait_until(lambda: len(lineage(run, "main_0")) > 3, "a few clones")
+        early = lineage(run, "main_0")
+        run.role("train").kill()
+        cluster.wait_until(lambda: sum(len(lineage(run, name)) for name in MEMBERS) > 40, "more clones")
+        run.role("replay").kill()
+        cluster.wait(timeout=150)
+    return types.SimpleNamespace(run=run, early=early, logs=cluster.logs())
+
+
+def test_a_hundred_swaps_cause_no_crash_and_no_nan(stressed):
+    run = stressed.run
+    assert run.exit_code == 0, stressed.logs
+    assert run.output.count("; restart ") == 2
+    assert sum(event["event"] == "clone" for name in MEMBERS for event in lineage(run, name)) >= 100
+    for name in MEMBERS:
+        assert all(np.isfinite(array).all() for array in Checkpoints(run.root, name).latest().state.values())
+        rows = [row for row in run.train_rows if row["policy"] == name]
+        assert all(math.isfinite(value) for row in rows for value in row.values() if not isinstance(value, str))
+    assert max(row.get("train/empty_batches", 0) for row in run.train_rows) > 0
+    assert all(event["event"] != "diverged" for name in MEMBERS for event in lineage(run, name))
+
+
+def test_the_lineage_survives_restarts_and_matches_the_metrics(stressed):
+    assert lineage(stressed.run, "main_0")[: len(stressed.early)] == stressed.early
+    for name in MEMBERS:
+        events, row = lineage(stressed.run, name), [r for r in stressed.run.train_rows if r["policy"] == name][-1]
+        assert [event["generation"] for event in events] == sorted({event["generation"] for event in events})
+        assert row["hyperparameters/learning_rate"] == events[-1]["hyperparameters"]["learning_rate"]
+
+
+def test_the_summary_has_every_learners_members_and_the_best_is_the_default(stressed):
+    summary = stressed.run.summary
+    returns = {name: summary["policies"][name]["return_mean"] for name in MEMBERS}
+    assert (summary["status"], summary["return_mean"]) == ("finished", max(returns.values()))
+    best = default_policy(stressed.run.root)
+    assert returns[best] == summary["return_mean"]
+    default, named = distrl.load_policy(stressed.run.root), distrl.load_policy(stressed.run.root, best)
+    assert default.value(np.float32([1])) == named.value(np.float32([1]))
+
+
+def test_one_member_that_reaches_the_return_ends_the_run_and_other_policies_are_refused_its_folder(make_cluster):
+    rates = ("PBT.ranges = {'learning_rate': (0, 0.01)}", "PBT.initial = {'learning_rate': [0, 0.01]}")
+    target = ("PBT.size = 2", "PBT.replaced = 0", "Experiment.stop_at_return = -3")
+    with make_cluster(*as_flags(*POPULATION, *rates, *target, "Experiment.env = 'tests.toy_envs:Dial-v0'")) as cluster:
+        run = cluster.run()
+        cluster.wait()
+        other = cluster.run("--gin_bindings=Policies.population = None")
+        cluster.wait()
+    assert run.exit_code == 0, cluster.logs()
+    assert run.summary["policies"]["main_0"]["return_mean"] < -3 <= run.summary["return_mean"]
+    assert default_policy(run.root) == "main_1"
+    assert other.exit_code == 2
+    assert "holds checkpoints of main_0, main_1" in other.output
