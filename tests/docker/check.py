@@ -59,7 +59,13 @@ TINY_POPULATION = [
     "Experiment.eval_episodes=2",
 ]
 # Kills the container's processes that have the given argument, as a crash would.
-CRASH = "import psutil, sys; [p.kill() for p in psutil.process_iter() if sys.argv[1] in p.cmdline()[:-1]]"
+CRASH = """
+import psutil, sys
+
+for process in psutil.process_iter(["cmdline"]):  # Asked this way, it skips a health check that has just ended.
+    if sys.argv[1] in (process.info["cmdline"] or [])[:-1]:
+        process.kill()
+"""
 FREEZE = CRASH.replace("kill", "suspend")
 
 
