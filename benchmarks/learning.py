@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.runs import run
 
+ONLY_FINAL_EVAL = ("Experiment.eval_episodes=100", "Experiment.eval_period=1e9")
 # Name: the target, the preset, and further flags.
 TARGETS = {
     "ppo_cartpole": (475, "ppo_cartpole"),
@@ -31,8 +32,7 @@ TARGETS = {
 
 def final_return(name: str, seed: int) -> float:
     _, preset, *flags = TARGETS[name]
-    only_final_eval = ["Experiment.eval_episodes=100", "Experiment.eval_period=1e9"]
-    return run(preset, f"--seed={seed}", *only_final_eval, *flags).summary["return_mean"]
+    return run(preset, f"--seed={seed}", *ONLY_FINAL_EVAL, *flags).summary["return_mean"]
 
 
 def main() -> int:
