@@ -104,7 +104,7 @@ class _Judge:
                     for metric, column in (found := columns(episodes, own_agents)).items():
                         values[name][metric] += column
                     if past and name in names:
-                        values[name][f"against/{past}/return_mean"] += found["return_mean"]
+                        values[name][f"against/{past}/return_mean"] += found.get("return_mean", [])
         lead = self.newest[names[0]]
         for name, own in values.items():
             if name in names:

@@ -13,7 +13,7 @@ from distrl.replay.shards import ExperienceWriter
 from distrl.replay.variables import Subscriber
 from distrl.replay.windows import make_cutter
 from distrl.replay.writer import Writer
-from distrl.runtime.episodes import Episode, columns, policy_return
+from distrl.runtime.episodes import Episode, columns, policy_returns
 from distrl.runtime.plan import PolicyPlan
 
 
@@ -92,7 +92,9 @@ class Feed:
         self._overflows, self._dropped = overflows, 0
         values = {f"collect/{name}": column for name, column in columns(episodes, self.agents).items()}
         is_member = self.own.entry.kind == "member"
-        own = [policy_return(e, self.agents) for e in episodes if is_member and e.began >= self._generation_began]
+        own = (
+            policy_returns((e for e in episodes if e.began >= self._generation_began), self.agents) if is_member else []
+        )
         return CollectReport(
             env_steps,
             len(episodes),

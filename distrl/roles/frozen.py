@@ -17,7 +17,8 @@ class Frozen(Hosted):
         self._host = host
         self._weights: Weights | None = None  # Kept as they came, since a learner's follow its schedules.
         super().__init__(plan, own, root)
-        self.clock.env_steps = self.resumed.env_steps = host.clock.env_steps
+        self._follow_host()
+        self.resumed.env_steps = self.clock.env_steps
 
     def weights(self) -> Weights:
         self._weights = self._weights or super().weights()
@@ -28,8 +29,12 @@ class Frozen(Hosted):
         self._publish()
 
     def keep_house(self) -> None:
-        self.clock.env_steps = self._host.clock.env_steps
+        self._follow_host()
         super().keep_house()
+
+    def _follow_host(self) -> None:
+        # Never backwards: it may have trained in this folder before, and its newest checkpoint must stay the newest.
+        self.clock.env_steps = max(self.clock.env_steps, self._host.clock.env_steps)
 
     def _take_over(self, checkpoint: Checkpoint) -> None:
         super()._take_over(checkpoint)

@@ -36,6 +36,7 @@ class Hosted(abc.ABC):
     def __init__(self, plan: Plan, own: PolicyPlan, root: Path) -> None:
         self.own, self.name = own, own.name
         self.clock = Clock()
+        self.has_diverged = False
         self.averages = Averages()
         self.totals: dict[str, float] = collections.defaultdict(float)
         self.store = Checkpoints(root, own.name)
@@ -44,6 +45,7 @@ class Hosted(abc.ABC):
         self._algorithm = own.algorithm
         self._earlier_seconds, self._started = 0.0, time.monotonic()
         self._servers = self._saved_at = 0
+        self._lineage: list[dict[str, Any]] = []  # Only a member of a population adds to it.
         is_past = own.entry.kind == "past"
         self._origin = None if is_past else best_match(plan.settings.start_from, own.name, own.entry.base)
         path = [list(plan.policies).index(own.name), *([zlib.crc32(self._origin.encode())] if self._origin else ())]
@@ -116,6 +118,7 @@ class Hosted(abc.ABC):
             base=self.own.entry.base,
             frozen=not self.own.entry.trains,
             origin=self._origin,
+            lineage=list(self._lineage),
         )
 
     def _begin(self) -> None:
@@ -123,6 +126,7 @@ class Hosted(abc.ABC):
         own = origins.resumable(self.store, blank)
         if own:
             self.clock, self._earlier_seconds = own.clock, own.seconds
+            self._lineage = list(own.lineage)
         if own and self._origin in (None, own.origin):
             self._origin = own.origin
             self._resume(own)
@@ -149,6 +153,7 @@ class Hosted(abc.ABC):
         return Publication(clock, weights, resumed_at=self.resumed.env_steps, servers=self._servers, **fields)
 
     def _diverged(self, cause: str) -> Diverged:
+        self.has_diverged = True
         return Diverged(
             f"Policy {self.name!r} diverged at {self.clock.env_steps:,} steps: {cause}. The last good checkpoint is in "
             f"{self.store.folder}. Lower the learning rate or scale the rewards, and run again to resume from it."

@@ -1,12 +1,13 @@
 """A member of a population. Each one ranks the population for itself, so that there is no coordinator to lose."""
 
+import contextlib
 import dataclasses
 import json
 import logging
 import math
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -41,10 +42,10 @@ class Member(Trainee):
     def __init__(self, plan: Plan, own: PolicyPlan, root: Path) -> None:
         assert isinstance(plan.settings.population, PBT)
         self._pbt, self._members = plan.settings.population, plan.members
-        self._lineage: list[dict[str, Any]] = []
         self._lineage_path = root / "train" / "lineage" / f"{own.name}.jsonl"
         self._scorecard = Scorecard(self._pbt.min_episodes)
         self._score: float | None = None
+        self._is_new = True
         super().__init__(plan, own, root)
         values = self._pbt.first_values(own.entry.number, self._seed(_FIRST_VALUES))
         inherited = self._lineage[-1]["hyperparameters"] if self._lineage else {}
@@ -55,7 +56,7 @@ class Member(Trainee):
 
     def connect(self, shards: Sequence[Connection], arrived: threading.Event, last_generation: int) -> None:
         self._exchange = Exchange(shards[0], self.name, self._members)
-        if not self._lineage or self._lineage[-1]["hyperparameters"] != self._values:
+        if not self._lineage or self._lineage[-1]["hyperparameters"] != self._values or self._is_new:
             self._note("start", generation=max(self.clock.generation, last_generation) + 1)
         super().connect(shards, arrived, last_generation)
         self._write_lineage()
@@ -65,11 +66,9 @@ class Member(Trainee):
         self._post()
 
     def train(self, batch: Batch) -> None:
-        try:
+        with self._rescued():
             super().train(batch)
-        except Diverged:
-            if not self._rescue():
-                raise
+            self.weights()  # Raises if they are not finite, so that nothing later can come across that.
 
     def keep_house(self) -> None:
         super().keep_house()
@@ -91,7 +90,8 @@ class Member(Trainee):
         self._post()
 
     def checkpoint(self) -> Checkpoint:
-        return dataclasses.replace(super().checkpoint(), lineage=list(self._lineage))
+        checkpoint = super().checkpoint()
+        return dataclasses.replace(checkpoint, score=self._score) if checkpoint.score is None else checkpoint
 
     def log_values(self) -> dict[str, float]:
         clones = sum(event["event"] != "start" for event in self._lineage)
@@ -100,7 +100,7 @@ class Member(Trainee):
 
     def _resume(self, checkpoint: Checkpoint) -> None:
         super()._resume(checkpoint)
-        self._lineage = list(checkpoint.lineage)
+        self._is_new = False
 
     def _hear_collector(self, report: CollectReport) -> None:
         super()._hear_collector(report)
@@ -125,19 +125,25 @@ class Member(Trainee):
         if any(standing.solved for standing in standings.values()):
             self.retired = self.is_sound
             return
-        posted = sum(standing.period >= self._period or standing.done for standing in standings.values())
+        # A member that is down or behind must not take up the place of the worst, period after period.
+        scores = {name: own.score for name, own in standings.items() if own.period >= self._period or own.done}
         overdue = self.clock.env_steps % self._pbt.period >= self._pbt.period / 2
-        if self._decided < self._period and (posted == len(self._members) or overdue):
+        if self._decided < self._period and (len(scores) == len(self._members) or overdue):
             self._decided = self._period
-            scores = {name: standing.score for name, standing in standings.items()}
             if donor := self._pbt.choose_donors(scores, self._seed(_DONORS, self._period)).get(self.name):
                 self._clone(donor, "clone", scores[donor])
 
-    def _rescue(self) -> bool:
+    @contextlib.contextmanager
+    def _rescued(self) -> Iterator[None]:
         """A member that diverges is only the worst of its population."""
-        self._rescues += 1
-        if not self._pbt.replaced or self._rescues > _MOST_RESCUES:
-            return False
+        try:
+            yield
+        except Diverged:
+            self._rescues += 1
+            if not self._pbt.replaced or self._rescues > _MOST_RESCUES or not self._clone_best():
+                raise
+
+    def _clone_best(self) -> bool:
         scores = {name: standing.score for name, standing in self._exchange.standings().items() if name != self.name}
         ranked = sorted(scores, key=lambda name: -math.inf if (score := scores[name]) is None else score, reverse=True)
         if rescued := any(self._clone(donor, "diverged", scores[donor]) for donor in ranked):

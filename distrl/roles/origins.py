@@ -1,5 +1,6 @@
 """The checkpoints that a policy may begin from: its own newest one, or the one that `Policies.start_from` names."""
 
+import itertools
 import logging
 import re
 from pathlib import Path
@@ -58,8 +59,7 @@ def borrowed(origin: str, name: str, blank: Checkpoint) -> Checkpoint | None:
 
 def set_aside(store: Checkpoints) -> None:
     """Keeps the checkpoints that a new start replaces, which would otherwise be pruned or taken for the best."""
-    number = len(list(store.folder.glob("replaced-*"))) + 1
-    folder = store.folder / f"replaced-{number}"
+    folder = next(path for n in itertools.count(1) if not (path := store.folder / f"replaced-{n}").exists())
     folder.mkdir()
     for path in store.paths():
         (folder / path.name).write_bytes(path.read_bytes())  # The policy must never be without a checkpoint.

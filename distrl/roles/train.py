@@ -27,6 +27,7 @@ from distrl.runtime.pulse import Pulse
 from distrl.runtime.stop import Ended, Stop
 
 _POLL_SECONDS = 0.1
+_GRACE_SECONDS = 10.0
 
 log = logging.getLogger(__name__)
 
@@ -92,6 +93,10 @@ class _Session:
             status = "finished"
         except Diverged:
             status = self._pulse.outcome = "diverged"
+            for trainee in self._trainees:
+                if not trainee.has_diverged:
+                    with contextlib.suppress(Diverged):
+                        trainee.save()
             raise
         except RunError as error:
             for trainee in self._trainees:
@@ -105,6 +110,9 @@ class _Session:
                 summary.hand_in(self._root, results, self._plan.trained)
 
     def _open(self) -> None:
+        self._opened_at = time.monotonic()
+        for other in self._plan.policies.values():
+            other.blank_weights  # noqa: B018 - builds its networks, so that their bindings are in the config too.
         config = operative_config()
         try:
             with files.in_turn(self._root / "train"):
@@ -165,24 +173,30 @@ class _Session:
             if not all(trainee.concluded for trainee in ([own] if isinstance(own, Trainee) else self._trainees)):
                 self._logs[own.name].write_if_late()
         # Not at first: a run that is started again has ended until the learner that diverged is back.
-        if self._has_peers and any(t.concluded or t.clock.train_steps > t.resumed.train_steps for t in self._trainees):
+        if self._has_peers and time.monotonic() > self._opened_at + _GRACE_SECONDS:
             self._pulse.stops_on = {"diverged"}
 
     def _finish(self) -> None:
-        self._pulse.outcome = "finished"
-        self._pulse.beat_now()
+        # Collectors may leave during the export. Other learners may not, in case the server restarts meanwhile.
+        if not self._has_peers:
+            self._announce_end()
         for own in self._hosted:
             if not isinstance(own, Trainee):
                 self._logs[own.name].write()
             if own.own.entry.kind != "past":
                 save_model(own.own.policy, own.weights(), own.clock, self._root / "policies" / own.name / "greedy")
         if self._has_peers:
+            self._announce_end()
             # A server that restarts has nobody else to learn these weights from.
             self._pulse.wait(explain.FOR_LEARNERS, "", self._all_have_finished)
         self._await_final_eval()
         for trainee in self._trainees:
             if trainee.own.entry.kind == "member":
                 trainee.save()  # With the score that decides which member is best.
+
+    def _announce_end(self) -> None:
+        self._pulse.outcome = "finished"
+        self._pulse.beat_now()
 
     def _all_have_finished(self) -> bool:
         self._keep_house()

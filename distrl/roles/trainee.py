@@ -135,7 +135,7 @@ class Trainee(Hosted):
         """Goes on from another learner's state. What was collected until now is stale."""
         self._learner.load(state)
         self.clock.generation += 1
-        self.resumed.env_steps = self.clock.env_steps
+        self.resumed.env_steps, self.has_diverged = self.clock.env_steps, False
         self._high_losses, self._eval_score, self._expects_stale = 0, None, True
         self._publish()
 

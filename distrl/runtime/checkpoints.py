@@ -39,7 +39,7 @@ class Checkpoint:
     base: str | None = None  # The policy's name in the assignment.
     frozen: bool = False
     origin: str | None = None  # The value of `Policies.start_from` that was applied last.
-    score: float | None = None  # The latest eval return of this generation, by which a population's best is chosen.
+    score: float | None = None  # This generation's latest return in eval, or else in training.
     lineage: Sequence[dict[str, Any]] = ()
 
 

@@ -1,7 +1,7 @@
 """What an episode came to, and the metrics that collectors and eval make of that."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -62,17 +62,20 @@ class Tally:
         return episode
 
 
-def policy_return(episode: Episode, agents: Sequence[str]) -> float:
-    """The mean over those of a policy's agents that took part."""
-    if episode.lengths is None:
-        return episode.returns[agents[0]]
-    returns = [episode.returns[agent] for agent in agents if episode.lengths[agent]]
-    return sum(returns) / max(len(returns), 1)
+def policy_returns(episodes: Iterable[Episode], agents: Sequence[str]) -> list[float]:
+    """For each episode in which any of a policy's agents took part, the mean over those."""
+    means = []
+    for episode in episodes:
+        if episode.lengths is None:
+            means.append(episode.returns[agents[0]])
+        elif returns := [episode.returns[agent] for agent in agents if episode.lengths[agent]]:
+            means.append(sum(returns) / len(returns))
+    return means
 
 
 def columns(episodes: Sequence[Episode], agents: Sequence[str]) -> dict[str, list[float]]:
     """By metric, the values to take the mean of, for the policy that played `agents`."""
-    found = {"return_mean": [policy_return(episode, agents) for episode in episodes]}
+    found = {"return_mean": policy_returns(episodes, agents)}
     found["length_mean"] = [episode.length for episode in episodes if episode.lengths is None]
     for episode in episodes:
         for name, value in (episode.info or {}).items():
@@ -87,7 +90,13 @@ def columns(episodes: Sequence[Episode], agents: Sequence[str]) -> dict[str, lis
 
 
 def summarize(values: Mapping[str, Sequence[float]]) -> dict[str, float]:
-    returns = np.array(values["return_mean"])
-    spread = {"return_std": returns.std(), "return_min": returns.min(), "return_max": returns.max()}
-    means = {name: np.mean(column) for name, column in values.items()}
-    return {name: float(value) for name, value in (means | spread).items()} | {"episodes": len(returns)}
+    played = values.get("return_mean", ())
+    returns = np.array(played or [0.0])
+    spread = {
+        "return_mean": returns.mean(),
+        "return_std": returns.std(),
+        "return_min": returns.min(),
+        "return_max": returns.max(),
+    }
+    means = {name: np.mean(column) for name, column in values.items() if column}
+    return {name: float(value) for name, value in (means | spread).items()} | {"episodes": len(played)}

@@ -63,4 +63,5 @@ def test_an_agent_that_never_took_part_counts_in_no_mean():
     ]
     found = columns(episodes, ["a", "b"])
     assert (found["return_mean"], found["agents/b/return_mean"], found["team_return_mean"]) == ([4, 4], [6], [5, 9])
+    assert columns(episodes, ["b"])["return_mean"] == [6]
     assert "agents/c/return_mean" not in found

@@ -101,3 +101,12 @@ def test_a_member_that_diverges_is_replaced_until_that_proves_useless(pair):
             assert_same_state(pair.worse.checkpoint().state, pair.better.checkpoint().state)
         with pytest.raises(Diverged):
             pair.worse.train(batch_for(pair.worse, poison))
+
+
+def test_a_member_that_has_not_posted_this_period_is_not_ranked(pair):
+    end_period(pair)
+    pair.worse.clock.env_steps = int(2.5 * PERIOD)
+    pair.worse._hear_collector(CollectReport(0, 0, {}, {}, None, 2, 5, 0.0))
+    pair.worse.keep_house()
+    assert (pair.worse._decided, pair.worse.clock.generation) == (2, 2)
+    assert (pair.worse.checkpoint().score, pair.better.checkpoint().score) == (0, 9)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from distrl.core.errors import ConfigError
+from distrl.roles.frozen import Frozen
 from distrl.roles.trainee import Trainee
 from distrl.runtime import checkpoints
 from tests.algorithms.bench import assert_same_state
@@ -56,3 +57,12 @@ def test_a_source_that_is_missing_or_does_not_fit_changes_nothing(tmp_path):
         with pytest.raises(ConfigError, match=words):
             start(tmp_path / "b", f"Policies.start_from = {{'left': '{tmp_path / folder}'}}")
     assert_same_state(start(tmp_path / "b").checkpoint().state, own)
+
+
+def test_a_policy_that_is_frozen_where_it_trained_keeps_its_place(tmp_path):
+    trained = work(start(tmp_path))
+    plan = plan_of("team_envs:team", "Policies.assignment = 'independent'", "Policies.frozen = ['left']")
+    Frozen(plan, plan.policies["left"], tmp_path, start(tmp_path, name="right")).save()
+    newest = checkpoints.Checkpoints(tmp_path, "left").latest()
+    assert (newest.frozen, newest.clock.env_steps, checkpoints.default_policy(tmp_path)) == (True, 100, "right")
+    assert_same_state(newest.state, trained)
