@@ -30,7 +30,7 @@ LINEAGE_FORMAT = 1
 _SEED_BRANCH = 3
 _FIRST_VALUES, _DONORS, _MUTATIONS = range(3)
 _LOOK_SECONDS = 0.5
-_MOST_RESCUES = 10  # Within one period. Beyond that, the hyperparameters are not the cause.
+_MOST_RESCUES = 10  # With no sound update between them. Beyond that, the hyperparameters are not the cause.
 _PREFIX = "hyperparameters/"
 
 log = logging.getLogger(__name__)
@@ -66,9 +66,12 @@ class Member(Trainee):
         self._post()
 
     def train(self, batch: Batch) -> None:
+        before = self.clock.train_steps
         with self._rescued():
             super().train(batch)
             self.weights()  # Raises if they are not finite, so that nothing later can come across that.
+            if self.is_sound and self.clock.train_steps > before:
+                self._rescues = 0
 
     def keep_house(self) -> None:
         super().keep_house()
@@ -77,7 +80,6 @@ class Member(Trainee):
             return
         if self.clock.env_steps // self._pbt.period > self._period and self.is_sound:
             self._period, self._score = self.clock.env_steps // self._pbt.period, self._scorecard.close_period()
-            self._rescues = 0
             self._post()
         deciding = self._decided < self._period and self.clock.env_steps != self._looked[1]
         watching = self._experiment.stop_at_return is not None and time.monotonic() > self._looked[0] + _LOOK_SECONDS
