@@ -27,6 +27,7 @@ class Actor:
         self._ops = NumpyOps(seed)
         self._weights: Weights = {}
         self._stamp = {"generation": 0, "version": 0}
+        self._stamps: dict[str, np.ndarray] = {}
         self._act: Callable[[Nest, Nest], PolicyStep] = functools.partial(self._act_on, self._ops)
         self._value: Callable[[Nest, Nest], Array] = functools.partial(self._value_on, self._ops)
         if policy.needs_tensorflow:
@@ -36,7 +37,7 @@ class Actor:
             self._value = Compiled(functools.partial(self._value_on, TensorFlowOps()))
 
     def load(self, weights: Weights, version: int = 0, generation: int = 0) -> None:
-        self._stamp = {"generation": generation, "version": version}
+        self._stamp, self._stamps = {"generation": generation, "version": version}, {}
         if not self.policy.needs_tensorflow:
             self._weights = weights
             return
@@ -48,7 +49,9 @@ class Actor:
 
     def act(self, observation: Nest, state: Nest, batch: int) -> PolicyStep:
         step = self._act(observation, state)
-        step.info.update({name: np.full(batch, value, np.int32) for name, value in self._stamp.items()})
+        if not self._stamps or len(self._stamps["version"]) != batch:
+            self._stamps = {name: np.full(batch, value, np.int32) for name, value in self._stamp.items()}
+        step.info.update(self._stamps)
         return step
 
     def value(self, observation: Nest, state: Nest) -> np.ndarray:

@@ -88,7 +88,10 @@ class _Crew:
         budget = 2 * size * (max(feed.own.replay.length for feed in fed) + 1)
 
         def is_over() -> bool:
-            return any(feed.count >= quota for feed, quota in quotas) or bool(interrupted())
+            for feed, quota in quotas:
+                if feed.count >= quota:
+                    return True
+            return bool(interrupted())
 
         self._episodes += self.driver.run(max_steps=budget, until=is_over)
         self._send(started)

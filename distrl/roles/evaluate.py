@@ -138,7 +138,8 @@ class _Judge:
             extra = {str(key): value for key, value in (extra or {}).items() if key not in (*known, "time")}
             return {key: float(value) for key, value in extra.items() if isinstance(value, numbers.Real)}
         except Exception as error:
-            log.warning(f"Experiment.eval_callback failed, and eval goes on: {error!r}\n{traceback.format_exc(-1)}")
+            cause = f"{type(error).__name__}: {error}".splitlines()[0]
+            log.warning(f"Experiment.eval_callback failed, and eval goes on: {cause}\n{traceback.format_exc(-1)}")
             return {}
 
     def _play(self, agents: dict[str, list[str]]) -> list[Episode]:

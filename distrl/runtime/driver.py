@@ -84,13 +84,15 @@ class Driver:
         for seat, time_step, state, initial, stamp in zip(
             self._seats, self.time_steps, self._states, self._initial_states, self._stamps, strict=True
         ):
-            state = _restarted(state, initial, time_step)
+            if len(initial):
+                state = _restarted(state, initial, time_step)
             step = seat.actor.act(time_step.observation, state, len(time_step.step_type))
             step.info.update(stamp)
             steps.append((step, state))
             action = seat.actor.to_env(step.action)
             for index, agent in enumerate(seat.agents):
-                actions[agent] = nests.take(action, slice(index * size, (index + 1) * size))
+                alone = len(seat.agents) == 1
+                actions[agent] = action if alone else nests.take(action, slice(index * size, (index + 1) * size))
 
         # The envs that had ended are reset in this tick. It is their boundary row, and no env step.
         previous, self._tick = self._tick, self._envs.step(actions)

@@ -14,8 +14,20 @@ from tests.cluster import CHECKOUT, SCRIPTS, TIMEOUT
 
 PRESETS = sorted(path.name for path in (CHECKOUT / "gin").glob("*.gin"))
 # The presets whose names don't say their algorithm, and those that need an extra.
-ALGORITHM_OF = {"r2d2_cartpole.gin": "dqn", "reinforce_cartpole.gin": "stockagent", "td3_pendulum.gin": "stockagent"}
-MODULE_OF = {"atari": "ale_py", "hopper": "mujoco", "lunarlander": "Box2D", "minigrid": "minigrid"}
+ALGORITHM_OF = {
+    "pbt_cartpole.gin": "ppo",
+    "r2d2_cartpole.gin": "dqn",
+    "reinforce_cartpole.gin": "stockagent",
+    "td3_pendulum.gin": "stockagent",
+}
+MODULE_OF = {
+    "spread": "mpe2",
+    "foraging": "lbforaging",
+    "atari": "ale_py",
+    "hopper": "mujoco",
+    "lunarlander": "Box2D",
+    "minigrid": "minigrid",
+}
 GENERAL_PRESETS = {
     "random.gin": "CartPole-v1",
     "ppo.gin": "CartPole-v1",

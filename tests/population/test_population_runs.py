@@ -2,6 +2,7 @@
 
 import json
 import math
+import signal
 import types
 
 import numpy as np
@@ -26,20 +27,23 @@ def stressed(make_cluster):
     """Half of the members are replaced every three batches, while a learner and the server are killed."""
     stress = ("PBT.period = 192", "PBT.replaced = 0.5", "PBT.ranges = {'learning_rate': (1e-4, 0.1), 'gamma': (0, 1)}")
     flags = as_flags(*POPULATION, *stress, "Experiment.env = 'tests.toy_envs:Dial-v0'")
-    with make_cluster(*flags, "--steps=15000", "--num_learners=2") as cluster:
+    with make_cluster(*flags, "--num_learners=2") as cluster:
         run = cluster.run()
         cluster.wait_until(lambda: len(lineage(run, "main_0")) > 3, "a few clones")
         early = lineage(run, "main_0")
-        run.role("train").kill()
-        cluster.wait_until(lambda: sum(len(lineage(run, name)) for name in MEMBERS) > 40, "more clones")
-        run.role("replay").kill()
-        cluster.wait(timeout=150)
-    return types.SimpleNamespace(run=run, early=early, logs=cluster.logs())
+        for role in ("train", "replay"):
+            run.role(role).kill()
+        cluster.wait_until(lambda: sum(len(lineage(run, name)) - 1 for name in MEMBERS) >= 100, "100 clones", 150)
+        run.send(signal.SIGINT)
+        cluster.wait()
+        ending = cluster.run("--steps=1")
+        cluster.wait()
+    return types.SimpleNamespace(run=run, ending=ending, early=early, logs=cluster.logs())
 
 
 def test_a_hundred_swaps_cause_no_crash_and_no_nan(stressed):
     run = stressed.run
-    assert run.exit_code == 0, stressed.logs
+    assert (run.exit_code, stressed.ending.exit_code) == (130, 0), stressed.logs
     assert run.output.count("; restart ") == 2
     assert sum(event["event"] == "clone" for name in MEMBERS for event in lineage(run, name)) >= 100
     for name in MEMBERS:
