@@ -73,10 +73,34 @@ def _k8s(usage: str, arguments: list[str]) -> int:
     return 0
 
 
+def _play(usage: str, arguments: list[str]) -> int:
+    """Play a trained policy, with no server, and optionally film it."""
+    from distrl.cli import play
+
+    return play.command(usage, arguments)
+
+
+def _plot(usage: str, arguments: list[str]) -> int:
+    """Draw the learning curves of the runs in the given folders."""
+    from distrl.cli import plot
+
+    return plot.command(usage.replace("[flags]", "RUN... [flags]"), arguments)
+
+
+def _export(usage: str, arguments: list[str]) -> int:
+    """Write a trained policy as a SavedModel or an ONNX file."""
+    from distrl.cli import export
+
+    return export.command(usage, arguments)
+
+
 _COMMANDS: dict[str, Callable[[str, list[str]], int]] = {
     "run": _run,
     "presets": _presets,
     "status": _status,
+    "play": _play,
+    "plot": _plot,
+    "export": _export,
     "k8s": _k8s,
 }
 

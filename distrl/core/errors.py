@@ -13,6 +13,13 @@ _EXTRAS = {
     "lbforaging": "multiagent",
     "mpe2": "multiagent",
     "pettingzoo": "multiagent",
+    "onnx": "onnx",
+    "onnxruntime": "onnx",
+    "tf2onnx": "onnx",
+    "matplotlib": "plot",
+    "prometheus_client": "prometheus",
+    "imageio": "video",
+    "imageio_ffmpeg": "video",
 }
 
 

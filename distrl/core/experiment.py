@@ -2,10 +2,10 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from distrl.core.algorithm import Algorithm
-from distrl.core.settings import Count, NonNegative, Positive, SettingError, Settings, Whole
+from distrl.core.settings import Count, NonNegative, Positive, Range, SettingError, Settings, Whole
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,6 +96,13 @@ class Runtime(Settings):
         snapshot_replay: Save the experience of DQN and SAC each `save_period` and on shutdown, and resume with it.
         learner_threads: Threads for each of the learner's matrix products. None takes half of the cores.
         env_workers: Processes per role for `vectorization='subprocess'`. None takes one per core.
+        export_seconds: Seconds between exports of the greedy and collect SavedModels. None exports only at the end.
+        resource_seconds: Seconds between measures of each role's CPU, memory and GPU use. None is off.
+        histogram_period: Env steps between histograms of the weights and gradients in TensorBoard. None is off.
+        video_period: Env steps between videos of an eval episode in TensorBoard. None is off.
+        prometheus_port: Each role serves Prometheus metrics on the first free port from this one on. None is off.
+        prometheus_listen: Who may read those metrics: this host, or any.
+        metrics_sinks: @references to functions that the learner and eval call as `function(role, row)` with each row.
     """
 
     connect_timeout: Positive = 600.0
@@ -108,3 +115,10 @@ class Runtime(Settings):
     snapshot_replay: bool = True
     learner_threads: Count | None = None
     env_workers: Count | None = None
+    export_seconds: Positive | None = 300.0
+    resource_seconds: Positive | None = 10.0
+    histogram_period: Count | None = None
+    video_period: Count | None = None
+    prometheus_port: Annotated[int, Range("from 1 to 65535", lambda x: 0 < x < 65536)] | None = None
+    prometheus_listen: Literal["loopback", "all"] = "loopback"
+    metrics_sinks: tuple[Callable, ...] = ()

@@ -85,6 +85,10 @@ class Metrics:
         }
         self._event(policy, env_steps, summary={"value": [value]})
 
+    def write_gif(self, policy: str, tag: str, gif: bytes, width: int, height: int, env_steps: int) -> None:
+        image = {"width": width, "height": height, "colorspace": 3, "encoded_image_string": gif}
+        self._event(policy, env_steps, summary={"value": [{"tag": self._tag_prefix + tag, "image": image}]})
+
     def last_generation(self, policy: str) -> int:
         return max((row.get("generation", 0) for row in read_rows(self._path) if row["policy"] == policy), default=0)
 

@@ -3,6 +3,8 @@
 import contextlib
 import importlib
 import os
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +16,9 @@ from distrl.core.types import Weights
 from distrl.envs.spaces import EnvError, stack, unstack
 from distrl.networks.actor import Actor
 from distrl.population.lineups import MAIN
-from distrl.runtime import config
+from distrl.runtime import checkpoints, config
 from distrl.runtime.bindings import own_gin_state, resolve, used_by
-from distrl.runtime.checkpoints import Checkpoints, default_policy, saved_policies
+from distrl.runtime.checkpoints import Checkpoint, Checkpoints, default_policy, saved_policies
 from distrl.runtime.gin_files import Import, Statement, read_statements
 
 
@@ -60,19 +62,38 @@ def load_policy(root_dir: str | os.PathLike[str], policy: str | None = None) -> 
         policy: Which policy, if the run has several. The default is the one that trained, or a population's best.
     """
     root = Path(root_dir).expanduser()
+    checkpoint = find_checkpoint(root, policy)[1]
+    with rebuilt(root, checkpoint) as networks:
+        return TrainedPolicy(networks, checkpoint.weights)
+
+
+def find_checkpoint(root: Path, policy: str | None = None, which: str = "latest") -> tuple[str, Checkpoint]:
+    """A policy's name and its checkpoint. `which` is `latest`, `best` or a number of env steps."""
     names = saved_policies(root)
-    if policy is not None and names and policy not in names:
-        raise ConfigError(f"{root} has no policy {policy!r}; it has {', '.join(names)}.{did_you_mean(policy, names)}")
-    checkpoint = Checkpoints(root, policy or default_policy(root)).latest() if names else None
-    if checkpoint is None or not (root / "config.gin").is_file():
+    if not names or not (root / "config.gin").is_file():
+        if (root / "logs").is_dir() or (root / "train").is_dir():
+            raise ConfigError(f"{root} holds no trained policy yet. Wait for the learner to start, or resume the run.")
         raise ConfigError(f"{root} holds no trained policy. Pass the --root_dir of `distrl run` or of distrl-train.")
+    if policy is not None and policy not in names:
+        raise ConfigError(f"{root} has no policy {policy!r}; it has {', '.join(names)}.{did_you_mean(policy, names)}")
+    store = Checkpoints(root, name := policy or default_policy(root))
+    if which == "latest" and (checkpoint := store.latest()):
+        return name, checkpoint
+    paths = {str(int(path.stem)): path for path in store.paths()} | {"best": store.best}
+    if not (path := paths.get(re.sub(r"^0+(?=\d)|[_,]", "", which))) or not path.is_file():
+        choices = ", ".join(["latest", *(key for key, other in paths.items() if other.is_file())])
+        raise ConfigError(f"{store.folder} has no checkpoint {which!r}. Choose from: {choices}.")
+    return name, checkpoints.read(path)
+
+
+@contextlib.contextmanager
+def rebuilt(root: Path, checkpoint: Checkpoint) -> Iterator[Policy]:
+    """The checkpoint's networks, without the env. Their gin bindings hold inside the block."""
     with own_gin_state():
-        statements = used_by(
-            ["Experiment.algorithm", "Policies.algorithms"], read_statements([root / "config.gin"], [])
-        )
+        keys = ["Experiment.algorithm", "Policies.algorithms"]
+        statements = used_by(keys, read_statements([root / "config.gin"], []))
         resolved = resolve([statement for statement in statements if _is_available(statement)])
-        algorithm = config.bind_algorithm(resolved, checkpoint.base or MAIN)
-        return TrainedPolicy(algorithm.policy(Spaces.from_json(checkpoint.spaces)), checkpoint.weights)
+        yield config.bind_algorithm(resolved, checkpoint.base or MAIN).policy(Spaces.from_json(checkpoint.spaces))
 
 
 def _is_available(statement: Statement) -> bool:
