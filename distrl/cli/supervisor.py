@@ -153,9 +153,17 @@ class _Supervisor(Stop):
                 elif child.restart_at is not None and time.monotonic() >= child.restart_at:
                     self._restart(child)
             self._check_disk(display)
-            display.show(self._status, len(self._learners))
+            display.show(self._status, [(child.name, self._trouble(child)) for child in self._children])
             time.sleep(_TICK_SECONDS)
         self._wait_for_exits(self._children, display, _PARTING_SECONDS)
+
+    def _trouble(self, child: Child) -> str | None:
+        """What the board cannot know about a role."""
+        if (code := child.exit_code) is not None:
+            return "restarting" if code else "done"
+        if not child.joined:
+            return "restarting" if child.failures else None
+        return "silent" if child.role == "replay" and child.silence > _LONGEST_TICK else None
 
     def _check_pulse(self, child: Child, elapsed: float, display: Display) -> None:
         """Kills a child that has been silent for too long. One that is still starting may take its time."""

@@ -101,7 +101,7 @@ class Hosted(abc.ABC):
 
     def counters(self) -> dict[str, float]:
         """For heartbeats."""
-        return {"version": self.clock.version}
+        return {"version": self.clock.version, "seconds": self.seconds}
 
     def log_values(self) -> dict[str, float]:
         return self.averages.take() | self.totals | {"generation": self.clock.generation}

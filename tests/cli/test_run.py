@@ -36,7 +36,7 @@ def interrupted(cluster):
         process = cluster.run(terminal=True)
         wait_for_every_seed(cluster)
         cluster.wait_until(lambda: any(row["train_steps"] > 100 for row in process.eval_rows), "the policy to learn")
-        cluster.wait_until(lambda: "return 10.0" in process.output, "the bar to show the best return")
+        cluster.wait_until(lambda: "best 10.0" in process.output, "the screen to show the best return")
         process.send(signal.SIGINT)
         cluster.wait()
     return types.SimpleNamespace(
@@ -71,14 +71,15 @@ def repeated(make_cluster, interrupted):
     return types.SimpleNamespace(process=process, seeds=seeds_by_task(cluster))
 
 
-def test_a_terminal_shows_a_bar_with_the_latest_return(interrupted):
+def test_a_terminal_shows_progress_returns_and_roles(interrupted):
     screen = re.sub(r"\x1b\[[\d;?]*[a-zA-Z]", "", interrupted.process.output)
-    assert re.search(r"━.* +\d+% [\d,]+ steps, [\d,]+/s, return 10\.0", screen)
+    assert re.search(r"Progress .*\d+% .*\s+Return +[▁-█]+  10\.0", screen)
+    assert "replay ok   train ok   eval ok   collect-0 ok" in screen
 
 
 def test_ctrl_c_exits_with_130_and_says_how_to_go_on(interrupted):
     assert interrupted.process.exit_code == 130
-    assert "The same command resumes" in interrupted.process.output
+    assert "Resume  distrl run " in interrupted.process.output
 
 
 def test_ctrl_c_gives_the_cursor_back(interrupted):
@@ -120,13 +121,16 @@ def test_a_resumed_run_does_not_repeat_the_warm_up(cluster, interrupted, resumed
 
 
 def test_the_output_is_free_of_library_noise(resumed):
-    ours = re.compile(r"Training DQN on |[\d,]+ steps, |Finished |(train|eval|collect-\d): waiting (?!for the replay)")
+    progress = r"Training DQN on |Logs are in |starting$|[\d,]+ steps \(|Finished |  (Play|Plot|Resume) "
+    ours = re.compile(progress + r"|(train|eval|collect-\d): waiting (?!for the replay)")
     assert [line for line in resumed.output.splitlines() if not ours.match(line)] == []
     assert [line for log in (resumed.root / "logs").glob("*.log") for line in foreign_lines(log.read_text())] == []
 
 
-def test_the_last_line_gives_the_result(resumed):
-    assert resumed.output.splitlines()[-1].endswith(f"Final return: 10.0. Results are in {resumed.root}.")
+def test_the_last_lines_give_the_result_and_what_to_type_next(resumed):
+    result, play, _, _ = resumed.output.splitlines()[-4:]
+    assert result.endswith("Final return: 10.0.")
+    assert play.endswith(f"distrl play --root_dir={resumed.root}")
 
 
 def test_every_env_of_every_role_has_a_seed_of_its_own(interrupted):
