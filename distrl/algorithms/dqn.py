@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from distrl.algorithms.neural import NeuralLearner, NeuralPolicy
+from distrl.algorithms.neural import FusedLearner, NeuralPolicy
 from distrl.algorithms.off_policy import OffPolicy, Sequences, Transitions
 from distrl.algorithms.training import Fused, Terms, Trainable, Vector, flatten_time, suits_xla, with_prefix
 from distrl.core.algorithm import Clock, ReplayPlan, Update
@@ -121,7 +121,7 @@ class DQNPolicy(NeuralPolicy):
         return ops.argmax(self._legality.restrict(ops, scores, observation))
 
 
-class DQNLearner(NeuralLearner):
+class DQNLearner(FusedLearner):
     def __init__(self, config: DQN, policy: DQNPolicy, seed: int) -> None:
         super().__init__(config, policy, seed)
         self._config, self._policy = config, policy

@@ -1,12 +1,14 @@
 """What PPO, DQN and SAC share: the settings of their networks, and normalisation."""
 
+import abc
+import copy
 import dataclasses
 from typing import Literal
 
 import numpy as np
 
-from distrl.algorithms.training import Composite
-from distrl.core.algorithm import Algorithm
+from distrl.algorithms.training import Composite, Fused, Trainable
+from distrl.core.algorithm import Algorithm, Clock, Update
 from distrl.core.nests import Nest
 from distrl.core.settings import Count
 from distrl.core.specs import Spaces
@@ -80,6 +82,33 @@ class NeuralLearner(Composite):
         if self._statistics.settling or not valid.any():
             return None
         return items._replace(observation=self._normalizer(NumpyOps(0), self._statistics.weights(), items.observation))
+
+
+class FusedLearner(NeuralLearner, abc.ABC):
+    """Trains the `Trainable`s among its parts by one call of `_train`, and so can show its gradients."""
+
+    _train: Fused
+
+    @abc.abstractmethod
+    def update(
+        self, items: Trajectory, clock: Clock, hyper: dict[str, float], chances: np.ndarray | None = None
+    ) -> Update: ...
+
+    def gradients(
+        self, items: Trajectory, clock: Clock, hyper: dict[str, float], chances: np.ndarray | None = None
+    ) -> Weights:
+        """Takes one step, reads Adam's first moment and goes back, so that the fused graph need not carry gradients."""
+        trainables = [part for part in self.parts if isinstance(part, Trainable)]
+        state, self._train.first_only = copy.deepcopy(self.state()), True
+        try:
+            for trainable in trainables:
+                trainable.forget_momentum()
+            if not len(self.update(items, clock, hyper, chances).losses):
+                return {}
+            return {name: array for trainable in trainables for name, array in trainable.only_gradient().items()}
+        finally:
+            self._train.first_only = False
+            self.load(state)
 
 
 def as_sequences(items: Trajectory) -> dict[str, Nest]:

@@ -13,7 +13,7 @@ import numpy as np
 
 from distrl.algorithms import returns
 from distrl.algorithms.lag import usable_steps
-from distrl.algorithms.neural import Neural, NeuralLearner, NeuralPolicy, as_sequences
+from distrl.algorithms.neural import FusedLearner, Neural, NeuralPolicy, as_sequences
 from distrl.algorithms.training import (
     Fused,
     Terms,
@@ -147,7 +147,7 @@ class PPOPolicy(NeuralPolicy):
         return ops.reshape(self._critic(ops, weights, features), (-1,))
 
 
-class PPOLearner(NeuralLearner):
+class PPOLearner(FusedLearner):
     """Minibatches are dealt from rows, or for a recurrent policy from whole items."""
 
     def __init__(self, config: PPO, policy: PPOPolicy, seed: int) -> None:

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from distrl.algorithms.neural import NeuralLearner, NeuralPolicy
+from distrl.algorithms.neural import FusedLearner, NeuralPolicy
 from distrl.algorithms.off_policy import OffPolicy, Transitions
 from distrl.algorithms.training import Fused, Terms, Trainable, Vector, suits_xla, with_prefix
 from distrl.core.algorithm import Clock, Update
@@ -103,7 +103,7 @@ class SACPolicy(NeuralPolicy):
         return outputs[:, : self._size], ops.minimum(ops.maximum(outputs[:, self._size :], low), high)
 
 
-class SACLearner(NeuralLearner):
+class SACLearner(FusedLearner):
     def __init__(self, config: SAC, policy: SACPolicy, seed: int) -> None:
         super().__init__(config, policy, seed)
         self._config, self._policy = config, policy

@@ -16,6 +16,7 @@ from distrl.networks.compiled import Compiled
 
 # Measured on CPUs: XLA triples the speed of small networks and halves that of wide ones.
 _XLA_LIMIT = 4_000_000  # Weights times rows in a minibatch.
+_BETAS = (0.9, 0.999)
 
 Terms = dict[str, Array]
 
@@ -155,9 +156,15 @@ class Trainable(Composite):
         self._adam(gradient, learning_rate)
         return means | each
 
+    def forget_momentum(self) -> None:
+        self._mean.variable.assign(tf.zeros_like(self._mean.variable))
+
+    def only_gradient(self) -> Weights:
+        """That of the one step taken since `forget_momentum`, after clipping."""
+        return {name: mean / (1 - _BETAS[0]) for name, mean in self._mean.arrays().items()}
+
     def _adam(self, gradient: Array, learning_rate: Array) -> None:
-        betas = (0.9, 0.999)
-        decayed = self._decayed.variable * betas
+        decayed = self._decayed.variable * _BETAS
         # Left to shrink for ever they would become denormal numbers, which are slow.
         self._decayed.variable.assign(tf.maximum(decayed, 1e-20))
         tf.raw_ops.ResourceApplyAdam(
@@ -167,8 +174,8 @@ class Trainable(Composite):
             beta1_power=decayed[0],
             beta2_power=decayed[1],
             lr=learning_rate,
-            beta1=betas[0],
-            beta2=betas[1],
+            beta1=_BETAS[0],
+            beta2=_BETAS[1],
             epsilon=self._epsilon,
             grad=gradient,
         )
@@ -188,6 +195,7 @@ class Fused:
     """
 
     def __init__(self, step: Callable[[Nest, Nest, Terms], Terms], xla: bool) -> None:
+        self.first_only = False  # Stops each call after one update.
         self._step = step
         self._loop = Compiled(self._repeat, xla)
         self._hyper_names: list[str] = []
@@ -195,6 +203,7 @@ class Fused:
 
     def __call__(self, rows: Nest, draws: Nest, count: int, hyper: dict[str, float]) -> dict[str, np.ndarray]:
         """Trains on the first `count` of `draws [K, ...]`, and returns `count` values of each term."""
+        count = min(count, 1) if self.first_only else count
         self._hyper_names = list(hyper)
         results = self._loop(rows, draws, np.int32(count), np.array(list(hyper.values()), np.float32))
         ends = np.cumsum([math.prod(shape) for shape in self._term_shapes.values()])

@@ -1,5 +1,6 @@
 """`distrl-replay`, `distrl-train`, `distrl-collect` and `distrl-eval`."""
 
+import contextlib
 import logging
 import os
 import secrets
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 _STUCK_SECONDS = 4.0
 
 log = logging.getLogger("distrl")
+_at_exit = contextlib.ExitStack()  # os._exit skips atexit.
 
 
 def replay() -> NoReturn:
@@ -107,7 +109,20 @@ def _plan(values: Any, role: str) -> "Plan":
         set_tensorflow_threads(plan.runtime.learner_threads or max(1, usable_cores() // 2), inter_op=2)
     else:
         set_tensorflow_threads(1, inter_op=1)
+    _prepare_monitoring(plan, role)
     return plan
+
+
+def _prepare_monitoring(plan: "Plan", role: str) -> None:
+    from distrl.runtime import metrics, prometheus
+    from distrl.runtime.sinks import Sinks
+
+    if plan.runtime.prometheus_port:
+        prometheus.client()  # A missing extra is told before the slow part of the start.
+    if plan.runtime.metrics_sinks:
+        sinks = Sinks(role, plan.runtime.metrics_sinks)
+        _at_exit.callback(sinks.drain)
+        _at_exit.enter_context(metrics.listening(sinks.offer))
 
 
 def _exit_if_stuck(stop: Stop) -> None:
@@ -152,6 +167,7 @@ def _main(name: str, purpose: str, definitions: list[flags.Define], run: Callabl
 
 
 def _exit(reason: RunError) -> NoReturn:
+    _at_exit.close()  # First, so that the reason stays the last line of the log.
     log.log(logging.INFO if isinstance(reason, Ended | Interrupted) else logging.ERROR, reason)
     try:
         sys.stdout.flush()

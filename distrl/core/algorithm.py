@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -110,6 +110,16 @@ class Learner(Protocol):
         """Everything that training depends on."""
 
     def load(self, state: Weights) -> None: ...
+
+
+@runtime_checkable
+class ShowsGradients(Protocol):
+    """A learner that has this gets histograms of its gradients as well as of its weights."""
+
+    def gradients(
+        self, items: Trajectory, clock: Clock, hyper: dict[str, float], chances: np.ndarray | None = None
+    ) -> Weights:
+        """Those of the first step that `update` would take, by weight. Empty if it would take none. Changes nothing."""
 
 
 @dataclasses.dataclass(frozen=True)

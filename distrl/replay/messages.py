@@ -29,6 +29,7 @@ class Heartbeat(Settings):
     policies: dict[str, dict[str, float]]  # Each one's version, and what else the role knows of it.
     outcome: Literal["finished", "diverged"] | None  # Of training, from the learner.
     left: bool
+    resources: dict[str, NonNegative] | None = None  # The latest measure of CPU, memory and GPU use.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,8 +5,8 @@ import copy
 import numpy as np
 
 from distrl.core import nests
-from distrl.core.algorithm import Clock, Learner, Update
-from distrl.core.types import Trajectory, steps_of
+from distrl.core.algorithm import Clock, Learner, ShowsGradients, Update
+from distrl.core.types import Trajectory, Weights, steps_of
 
 _PERCENTILES = (1, 25, 50, 75, 99)
 _MOST_SERIES = 32
@@ -23,6 +23,19 @@ def dry_update(learner: Learner, items: Trajectory, clock: Clock, hyper: dict[st
     finally:
         # Optimizer slots, target networks and statistics move at any learning rate.
         learner.load(state)
+
+
+def weights_and_gradients(
+    learner: Learner, items: Trajectory, clock: Clock, hyper: dict[str, float], chances: np.ndarray | None
+) -> Weights:
+    """By tag, the arrays to draw histograms of. Empty if the learner shows gradients, and these items give none."""
+    weights = {name: array for name, array in learner.weights(clock, hyper).items() if array.ndim}
+    gradients: Weights = {}
+    if isinstance(learner, ShowsGradients):
+        gradients = learner.gradients(items, clock, hyper, chances)
+        weights = {name: array for name, array in weights.items() if name in gradients}  # The rest are statistics.
+    groups = {"weights": weights, "gradients": gradients}
+    return {f"{group}/{name}": array for group, arrays in groups.items() for name, array in arrays.items()}
 
 
 def observation_percentiles(items: Trajectory) -> dict[str, float]:

@@ -15,9 +15,10 @@ from distrl.replay.messages import Heartbeat
 from distrl.replay.readers import Mailbox
 from distrl.replay.writer import Writer
 from distrl.roles.prefill import Prefill
-from distrl.runtime import explain, files
+from distrl.runtime import explain, files, prometheus
 from distrl.runtime.board import Board, Status
 from distrl.runtime.plan import Plan, flat_spaces
+from distrl.runtime.resources import Meter
 from distrl.runtime.snapshots import Snapshots
 from distrl.runtime.stop import Stop
 
@@ -53,11 +54,15 @@ def serve(plan: Plan, port: int, loopback: bool, root: Path, stop: Stop) -> None
             prefill.write(connection)
         if snapshots:
             stack.enter_context(_Snapshotter(plan, snapshots, connection, scratch).running())
-        _keep_board(plan, connection, stop)
+        board = Board({name: own.replay for name, own in plan.trained.items()}, plan.experiment.max_env_steps)
+        meter = stack.enter_context(Meter(plan.runtime.resource_seconds).running())
+        stack.enter_context(
+            prometheus.serving(plan.runtime, "replay", "replay", lambda: prometheus.of_server(board.latest))
+        )
+        _keep_board(plan, board, meter, connection, stop)
 
 
-def _keep_board(plan: Plan, connection: Connection, stop: Stop) -> None:
-    board = Board({name: own.replay for name, own in plan.trained.items()}, plan.experiment.max_env_steps)
+def _keep_board(plan: Plan, board: Board, meter: Meter, connection: Connection, stop: Stop) -> None:
     config, running_at, has_ended = plan.fingerprint(), 0.0, False
     heartbeats = Mailbox(connection, tables.HEARTBEATS, messages.decode)
     writers = {table: Writer(connection, table) for table in (tables.CONFIG, tables.STATUS, tables.ENDED)}
@@ -71,7 +76,7 @@ def _keep_board(plan: Plan, connection: Connection, stop: Stop) -> None:
         if not any([board.hear(beat, now) for beat in received]) and now < status_due:  # noqa: C419 - hear them all.
             continue
         try:
-            status = board.status(connection.info(), now)
+            status = board.status(connection.info(), now, meter.latest)
         except Unreachable:
             continue
         # All are written each time, in case something else has written over one.

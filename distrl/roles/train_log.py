@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 
 from distrl.roles.hosted import Hosted
+from distrl.roles.trainee import Trainee
 from distrl.runtime import explain
 from distrl.runtime.metrics import Metrics
 from distrl.runtime.pulse import Pulse
@@ -35,6 +36,7 @@ class TrainLog:
         finally:
             with self._lock:
                 self._updating = False
+            self._write_histograms()
         is_first = self._measured.train_steps == self._hosted.resumed.train_steps < self._hosted.clock.train_steps
         if is_first or time.monotonic() > self._measured_at + _ROW_SECONDS:
             self.write()
@@ -52,11 +54,18 @@ class TrainLog:
             "time/training": seconds.get(explain.TRAINING, 0.0),
             "time/waiting": seconds.get(explain.FOR_DATA, 0.0),
         }
+        if isinstance(self._hosted, Trainee) and self._hosted.is_first:
+            values |= self._pulse.take_resources()
         self._measured, self._measured_at, self._written_at = clock, now, now
         self._metrics.write(self._hosted.name, clock, values)
         log.info(
             f"{self._hosted.name}: {clock.env_steps:,} steps, {clock.train_steps:,} updates, {speed:,.0f} steps/s."
         )
+
+    def _write_histograms(self) -> None:
+        if isinstance(self._hosted, Trainee) and self._hosted.histograms:
+            (env_steps, arrays), self._hosted.histograms = self._hosted.histograms, None
+            self._metrics.write_histograms(self._hosted.name, arrays, env_steps)
 
     def _fill_gaps(self) -> None:
         """These rows hold only the counters, since everything else belongs to the thread that trains."""

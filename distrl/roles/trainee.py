@@ -17,7 +17,7 @@ from distrl.replay.held_out import HeldOutReader
 from distrl.replay.messages import CollectReport, EvalReport
 from distrl.replay.readers import Batch, BatchReader
 from distrl.replay.shards import PriorityWriter
-from distrl.roles.diagnostics import dry_update, observation_percentiles
+from distrl.roles.diagnostics import dry_update, observation_percentiles, weights_and_gradients
 from distrl.roles.hosted import Hosted
 from distrl.runtime import checkpoints
 from distrl.runtime.checkpoints import Checkpoint
@@ -37,6 +37,9 @@ class Trainee(Hosted):
         self.reached_return: float | None = None  # Set once the weights in hand have met `stop_at_return`.
         self.retired = False  # Another policy has ended the run.
         self.concluded = False
+        self.is_first = own.name == next(iter(plan.trained))  # Its rows carry what belongs to the run as a whole.
+        self.histograms: tuple[int, Weights] | None = None  # An env step and its arrays, until the log takes them.
+        self._histograms_due = 0
         self._eval_score: float | None = None
         self._put_up_at = self._published_at = self._high_losses = 0
         self._top_priority = 1.0
@@ -87,6 +90,8 @@ class Trainee(Hosted):
 
     def train(self, batch: Batch) -> None:
         chances = batch.chances if self._prioritizer else None
+        if (period := self._runtime.histogram_period) and self.clock.env_steps >= self._histograms_due:
+            self._prepare_histograms(batch.items, chances, period)
         update = self._learner.update(batch.items, self.clock, self._hyperparameters(), chances)
         self.clock.train_steps += len(update.losses)
         if self.own.counts_rows:
@@ -166,6 +171,11 @@ class Trainee(Hosted):
         hyper = {f"hyperparameters/{name}": value for name, value in self._hyperparameters().items()}
         items, self._to_describe = self._to_describe, None
         return super().log_values() | (observation_percentiles(items) if items else {}) | hyper
+
+    def _prepare_histograms(self, items: Trajectory, chances: np.ndarray | None, period: int) -> None:
+        if arrays := weights_and_gradients(self._learner, items, self.clock, self._hyperparameters(), chances):
+            self.histograms = (self.clock.env_steps, arrays)
+            self._histograms_due = (self.clock.env_steps // period + 1) * period
 
     def _metrics_of(self, update: Update) -> dict[str, float]:
         agents, losses = self.own.env_agents, update.agent_losses or {}

@@ -70,6 +70,7 @@ class _Member:
 
 class Board:
     def __init__(self, plans: Mapping[str, ReplayPlan], max_env_steps: int | None) -> None:
+        self.latest: Status | None = None  # What `status` last returned, which other threads may read.
         self._plans, self._max_env_steps = plans, max_env_steps
         self._members: dict[str, _Member] = {}
         self._starts: dict[str, list[str]] = collections.defaultdict(list)
@@ -97,7 +98,8 @@ class Board:
         outcomes = set(self._outcomes.values())
         return "diverged" if "diverged" in outcomes else None if None in outcomes else "finished"
 
-    def status(self, info: ServerInfo, now: float) -> Status:
+    def status(self, info: ServerInfo, now: float, resources: Mapping[str, float] | None = None) -> Status:
+        """`resources` are those that the server itself uses."""
         newest = {
             member.heartbeat.name: member.heard for member in sorted(self._members.values(), key=lambda m: m.heard)
         }
@@ -106,13 +108,15 @@ class Board:
             if replaced or now - member.heard > (_RATE_SECONDS if member.heartbeat.left else _FORGET_SECONDS):
                 del self._members[instance]
         roles = sorted((self._describe(member, now) for member in self._members.values()), key=lambda r: r["name"])
-        return {
+        self.latest = {
             "format": FORMAT,
             "outcome": self.outcome,
             "max_env_steps": self._max_env_steps,
             "tables": {tables.episodes(policy): self._describe_table(policy, info, now) for policy in self._plans},
             "roles": roles,
+            "resources": resources,
         }
+        return self.latest
 
     def _describe(self, member: _Member, now: float) -> dict[str, Any]:
         heartbeat, age = member.heartbeat, now - member.heard

@@ -9,10 +9,11 @@ import logging
 import math
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from tensorboard.compat.proto import event_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
@@ -20,8 +21,32 @@ from distrl.core.algorithm import Clock
 from distrl.runtime.files import in_turn, write_text
 
 FORMAT = 1
+_BUCKETS = 30
+# TensorBoard groups by what precedes the first slash. Bookkeeping is kept out of the groups that show learning.
+_TAGS = {
+    "generation": "progress/generation",
+    "train/empty_batches": "progress/empty_batches",
+    "collect/episodes": "progress/episodes",
+    "collect/overflows": "progress/overflows",
+    "collect/dropped_steps": "progress/dropped_steps",
+    "eval/generation": "progress/generation",
+    "eval/version": "progress/eval_version",
+    "eval/episodes": "progress/eval_episodes",
+}
 
+Row = dict[str, Any]
 log = logging.getLogger(__name__)
+_listeners: list[Callable[[Row], None]] = []
+
+
+@contextlib.contextmanager
+def listening(listener: Callable[[Row], None]) -> Iterator[None]:
+    """`listener` gets each row that this process writes, on the thread that writes it, and so must be quick."""
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.remove(listener)
 
 
 def read_rows(path: Path) -> list[dict[str, Any]]:
@@ -33,6 +58,17 @@ def read_rows(path: Path) -> list[dict[str, Any]]:
         except ValueError:
             continue
     return [row for row in rows if isinstance(row, dict) and "env_steps" in row]
+
+
+def _histogram(values: np.ndarray) -> dict[str, Any]:
+    """The tensor that TensorBoard takes: each bucket's left edge, right edge and count."""
+    if values.min() == values.max():
+        buckets = np.array([[values[0], values[0], values.size]], np.float64)
+    else:
+        counts, edges = np.histogram(values.astype(np.float64), _BUCKETS)
+        buckets = np.stack([edges[:-1], edges[1:], counts], 1)
+    shape = {"dim": [{"size": size} for size in buckets.shape]}
+    return {"dtype": "DT_DOUBLE", "tensor_shape": shape, "double_val": buckets.ravel().tolist()}
 
 
 class Averages:
@@ -67,14 +103,24 @@ class Metrics:
         # JSON has no NaN.
         values = {name: value for name, value in values.items() if math.isfinite(value)}
         row = {"time": time.time(), "policy": policy, "env_steps": clock.env_steps, "train_steps": clock.train_steps}
+        row |= values | {"format": FORMAT}
         with self._in_turn():
-            self._append(self._path, json.dumps(row | values | {"format": FORMAT}).encode() + b"\n")
-        scalars = [
-            {"tag": self._tag_prefix + name, "simple_value": value}
-            for name, value in values.items()
-            if not isinstance(value, bool)
-        ]
+            self._append(self._path, json.dumps(row).encode() + b"\n")
+        tagged = {self._tag(name): value for name, value in values.items() if not isinstance(value, bool)}
+        tagged["progress/updates"] = clock.train_steps
+        scalars = [{"tag": tag, "simple_value": value} for tag, value in tagged.items()]
         self._event(policy, clock.env_steps, summary={"value": scalars})
+        for listener in tuple(_listeners):
+            listener(row)
+
+    def write_histograms(self, policy: str, arrays: Mapping[str, np.ndarray], env_steps: int) -> None:
+        metadata = {"plugin_data": {"plugin_name": "histograms"}}
+        values = [
+            {"tag": self._tag(name), "metadata": metadata, "tensor": _histogram(finite)}
+            for name, array in arrays.items()
+            if (finite := array[np.isfinite(array)]).size
+        ]
+        self._event(policy, env_steps, summary={"value": values})
 
     def write_text(self, policy: str, tag: str, text: str, env_steps: int) -> None:
         block = "".join(f"    {line}\n" for line in text.splitlines())
@@ -107,6 +153,10 @@ class Metrics:
                 write_text(self._path, "".join(kept))
             except OSError as error:
                 self._warn(error)
+
+    def _tag(self, name: str) -> str:
+        tag = self._tag_prefix + name
+        return _TAGS.get(tag, tag if "/" in tag else f"other/{tag}")
 
     @contextlib.contextmanager
     def _in_turn(self) -> Iterator[None]:

@@ -14,7 +14,7 @@ from distrl.core.errors import RunError
 from distrl.replay import messages, tables
 from distrl.replay.connection import Connection, NoSuchTable, ServerInfo, Unreachable
 from distrl.replay.messages import Heartbeat
-from distrl.runtime import explain
+from distrl.runtime import explain, prometheus, resources
 from distrl.runtime.board import Status, read_document, read_status
 from distrl.runtime.link import Link
 from distrl.runtime.plan import Plan
@@ -45,10 +45,15 @@ class Pulse:
         self._instance = secrets.token_hex(8)
         self._seconds: dict[str, float] = collections.defaultdict(float)
         self._doing = ("starting", "", time.monotonic())
+        self._switching = threading.Lock()  # Prometheus takes any dip in a counter for a restart.
         self._progress: Any = None
         self._stalled = 0.0
         self._explained: dict[Link, float] = {}
         self._wake, self._closed = threading.Event(), False
+        self._meter = resources.Meter(plan.runtime.resource_seconds, uses_gpu=role == "train")
+        self._boards: dict[Link, Status] = {}
+        self._reads_boards = False
+        self._board_due = dict.fromkeys(self._links, 0.0)
 
     @property
     def server_id(self) -> int | None:
@@ -58,14 +63,15 @@ class Pulse:
     def doing(self, activity: str, table: str = "") -> None:
         before, before_table, since = self._doing
         if (activity, table) != (before, before_table):
-            self._doing = (activity, table, now := time.monotonic())
-            self._seconds[before] += now - since
+            with self._switching:
+                self._doing = (activity, table, now := time.monotonic())
+                self._seconds[before] += now - since
 
     def seconds(self) -> dict[str, float]:
         """Spent on each activity so far."""
-        activity, _, since = self._doing
-        seconds = dict(self._seconds)
-        return seconds | {activity: seconds.get(activity, 0.0) + max(0.0, time.monotonic() - since)}
+        with self._switching:
+            activity, _, since = self._doing
+            return dict(self._seconds) | {activity: self._seconds.get(activity, 0.0) + time.monotonic() - since}
 
     def wait(self, activity: str, table: str, ready: Callable[[], Any]) -> Any:
         """Polls `ready` until it returns something, and returns that. Raises the reason if the role must stop."""
@@ -80,6 +86,18 @@ class Pulse:
             return read_status(self._connection)
         except (Unreachable, NoSuchTable):
             return None
+
+    def take_resources(self) -> dict[str, float]:
+        """The whole run's use of its machines, once for each `resource_seconds`. The first call starts the reading."""
+        self._reads_boards = True
+        if not (first := self._boards.pop(self._links[0], None)):
+            return {}
+        try:
+            usages = [(role["role"], role["resources"]) for role in first["roles"] if role["state"] == "alive"]
+            servers = [("replay", board["resources"]) for board in (first, *self._boards.copy().values())]
+            return resources.by_role(usages + servers)
+        except (TypeError, KeyError, AttributeError, ValueError):  # Something else has written over the board.
+            return {}
 
     def join(self) -> int:
         """Waits until the server knows this role, and returns how often it has seen one of this name start before."""
@@ -97,16 +115,20 @@ class Pulse:
 
     @contextlib.contextmanager
     def beating(self) -> Iterator["Pulse"]:
-        # A thread for each shard, so that a frozen one delays no other's heartbeats.
-        for link in self._links:
-            beat = self._beat if link is self._links[0] else self._beat_shard
-            threading.Thread(target=self._run, args=(link, beat), name="heartbeat", daemon=True).start()
-        try:
-            yield self
-        finally:
-            self._closed = True
+        def samples() -> Iterator[prometheus.Sample]:
+            return prometheus.of_role(self._heartbeat(left=False))
+
+        with self._meter.running(), prometheus.serving(self._plan.runtime, self._role, self._name, samples):
+            # A thread for each shard, so that a frozen one delays no other's heartbeats.
             for link in self._links:
-                link.part(self._heartbeat(left=True))
+                beat = self._beat if link is self._links[0] else self._beat_shard
+                threading.Thread(target=self._run, args=(link, beat), name="heartbeat", daemon=True).start()
+            try:
+                yield self
+            finally:
+                self._closed = True
+                for link in self._links:
+                    link.part(messages.encode(self._heartbeat(left=True)))
 
     def _run(self, link: Link, beat: Callable[[Link, float], None]) -> None:
         before = time.monotonic()
@@ -115,6 +137,7 @@ class Pulse:
             elapsed, before = min(time.monotonic() - before, _LONGEST_TICK), time.monotonic()
             try:
                 beat(link, elapsed)
+                self._read_board(link)
             except RunError as error:
                 self._stop.request(error)
             self._wake.wait(2 * _POLL_SECONDS if link.server_id is None else _BEAT_SECONDS)
@@ -153,8 +176,17 @@ class Pulse:
         if was_missed:
             log.warning(f"reached the replay server at {link.connection.address} again.")
         if not self._closed:
-            link.beat(lambda: self._heartbeat(left=False))
+            link.beat(lambda: messages.encode(self._heartbeat(left=False)))
         return info
+
+    def _read_board(self, link: Link) -> None:
+        period = self._plan.runtime.resource_seconds
+        if period and self._reads_boards and time.monotonic() >= self._board_due[link]:
+            self._board_due[link] = time.monotonic() + period
+            self._boards.pop(link, None)
+            with contextlib.suppress(Unreachable, NoSuchTable):
+                if not link.unreachable and (status := read_status(link.connection)):
+                    self._boards[link] = status
 
     def _check_env(self, link: Link) -> None:
         limit = self._plan.runtime.env_timeout
@@ -186,9 +218,9 @@ class Pulse:
         self._explained[link] = time.monotonic()
         return not self._stop.reason
 
-    def _heartbeat(self, left: bool) -> bytes:
+    def _heartbeat(self, left: bool) -> Heartbeat:
         counters: dict[str, Any] = {"env_steps": 0, "train_steps": 0, "policies": {}} | self.counters()
-        heartbeat = Heartbeat(
+        return Heartbeat(
             name=self._name,
             role=self._role,
             instance=self._instance,
@@ -198,6 +230,6 @@ class Pulse:
             seconds=self.seconds(),
             outcome=self.outcome,
             left=left,
+            resources=self._meter.latest,
             **counters,
         )
-        return messages.encode(heartbeat)

@@ -1,0 +1,88 @@
+import socket
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+
+from distrl.core.errors import ConfigError
+from distrl.core.experiment import Runtime
+from distrl.runtime import prometheus, resources, sinks
+from tests.replay.helpers import eventually
+
+
+def test_a_role_s_use_includes_its_workers():
+    with resources.Meter(0.1).running() as meter:
+        eventually(lambda: meter.latest)
+        alone = meter.latest["memory_mib"]
+        with subprocess.Popen([sys.executable, "-c", "held = b'x' * 2**27\nwhile True: pass"]) as worker:
+            try:
+                eventually(lambda: meter.latest["memory_mib"] > alone + 100 and meter.latest["cpu_cores"] > 0.1)
+            finally:
+                worker.kill()
+
+
+def test_many_collectors_make_few_series():
+    usages = [("collect", {"cpu_cores": 0.5})] * 999 + [("collect", {"cpu_cores": 2}), ("eval", None)]
+    assert resources.by_role(usages) == {"resources/collect/cpu_cores": 501.5, "resources/collect/cpu_cores_max": 2}
+
+
+@pytest.mark.parametrize(
+    ("visible", "expected"),
+    [
+        (None, {"gpu_busy_share": 0.5, "gpu_memory_mib": 700}),
+        ("1", {"gpu_busy_share": 0.8, "gpu_memory_mib": 200}),
+        ("GPU-c", {"gpu_memory_mib": 400}),
+        ("", {}),
+        ("-1", {}),
+    ],
+)
+def test_gpu_use_is_that_of_the_visible_devices(tmp_path, monkeypatch, visible, expected):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert resources.gpu_usage() == {}
+    lines = "0, GPU-aa, 20, 100\n1, GPU-bb, 80, 200\n2, GPU-cc, [N/A], 400"
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{lines}'\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert resources.gpu_usage() == expected
+
+
+def test_a_hung_sink_holds_up_neither_the_role_nor_other_sinks(monkeypatch, caplog):
+    monkeypatch.setattr(sinks, "_SLOW_SECONDS", 0.0)
+    monkeypatch.setattr(sinks, "_PARTING_SECONDS", 0.2)
+    entered, release, got = threading.Event(), threading.Event(), []
+
+    def hung(role, row):
+        entered.set()
+        release.wait(30)
+
+    both, started = sinks.Sinks("train", [hung, lambda role, row: got.append((role, row))]), time.monotonic()
+    both.offer({"n": 0})
+    entered.wait(5)
+    both.offer({"n": 1})
+    both.drain()
+    release.set()
+    assert time.monotonic() - started < 10
+    eventually(lambda: got == [("train", {"n": 0}), ("train", {"n": 1})])
+    assert "sink hung has been in one call" in caplog.text
+    assert "Its last rows (2) are only in metrics.jsonl" in caplog.text
+
+
+def test_prometheus_without_its_extra_names_the_fix(monkeypatch):
+    monkeypatch.setitem(sys.modules, "prometheus_client", None)
+    monkeypatch.delitem(sys.modules, "prometheus_client.core", raising=False)
+    with prometheus.serving(Runtime(), "train", "train", list) as port:
+        assert port is None
+    with pytest.raises(ConfigError, match=r"^Runtime.prometheus_port needs prometheus_client.*distrl\[prometheus\]'$"):
+        prometheus.client()
+
+
+def test_prometheus_passes_over_a_port_in_use():
+    pytest.importorskip("prometheus_client")
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        first = taken.getsockname()[1]
+        with prometheus.serving(Runtime(prometheus_port=first), "train", "train", list) as port:
+            assert port > first
