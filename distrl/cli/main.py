@@ -36,14 +36,10 @@ def _run(usage: str, arguments: list[str]) -> int:
 
 
 def _presets(usage: str, arguments: list[str]) -> int:
-    """List the presets that --gin_file takes."""
-    flags.parse(usage, arguments)
-    from distrl.runtime.gin_files import PRESETS, preset_names
+    """List the presets that --gin_file takes, or print one in full, to copy and edit."""
+    from distrl.cli import presets
 
-    width = max(map(len, preset_names()))
-    for name in preset_names():
-        print(f"{name:<{width}}  {(PRESETS / name).read_text().splitlines()[0].removeprefix('# ')}")
-    return 0
+    return presets.command(usage.replace("[flags]", "[NAME] [flags]"), arguments)
 
 
 def _status(usage: str, arguments: list[str]) -> int:

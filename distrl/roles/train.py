@@ -12,6 +12,7 @@ from distrl.core.errors import ConfigError, Diverged, Interrupted, RunError
 from distrl.replay import tables
 from distrl.replay.connection import Connection
 from distrl.replay.variables import Subscriber
+from distrl.roles.exports import Exports
 from distrl.roles.frozen import Frozen, Past
 from distrl.roles.hosted import Hosted
 from distrl.roles.member import Member
@@ -20,7 +21,6 @@ from distrl.roles.trainee import Trainee
 from distrl.runtime import explain, files, summary
 from distrl.runtime.checkpoints import saved_policies
 from distrl.runtime.config import operative_config
-from distrl.runtime.export import save_model
 from distrl.runtime.metrics import Metrics
 from distrl.runtime.plan import Plan
 from distrl.runtime.pulse import Pulse
@@ -77,6 +77,7 @@ class _Session:
         self._hosted, self._trainees = hosted, [own for own in hosted if isinstance(own, Trainee)]
         self._has_peers = len(self._trainees) < len(plan.trained)
         self._metrics = Metrics(root / "train")
+        self._exports = Exports(hosted, root, plan.runtime.export_seconds)
         self._arrived = threading.Event()
         self._server_id: int | None = None
         self._logs: dict[str, TrainLog] = {}
@@ -145,6 +146,9 @@ class _Session:
                 self._pulse.doing(explain.FOR_DATA, active[0].reader.table)
                 self._arrived.wait(_POLL_SECONDS)
             self._keep_house()
+            if due := self._exports.next_due():
+                self._pulse.doing("saving")
+                self._exports.write(due)
 
     def _train_once(self, trainee: Trainee) -> bool:
         # Taking a batch from a queue releases the collectors, which should then find the newest weights.
@@ -183,8 +187,7 @@ class _Session:
         for own in self._hosted:
             if not isinstance(own, Trainee):
                 self._logs[own.name].write()
-            if own.own.entry.kind != "past":
-                save_model(own.own.policy, own.weights(), own.clock, self._root / "policies" / own.name / "greedy")
+        self._exports.write_all()
         if self._has_peers:
             self._announce_end()
             # A server that restarts has nobody else to learn these weights from.

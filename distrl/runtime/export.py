@@ -4,8 +4,11 @@ import contextlib
 import io
 import re
 import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from distrl.core import nests
 from distrl.core.algorithm import Clock, Policy
@@ -15,6 +18,11 @@ from distrl.core.types import Weights
 from distrl.networks.actions import to_env
 from distrl.networks.actor import acting_weights
 from distrl.networks.ops import TensorFlowOps
+from distrl.runtime import files
+
+_GRAPH_FILES = ("saved_model.pb", "policy_specs.pbtxt")
+_PARTS = {*_GRAPH_FILES, "fingerprint.pb", "assets", "variables"}
+_MARK = "distrl_train_step"  # A variable's name, by which a graph can be told from those of other programs.
 
 
 def _named(specs: Any, prefix: str) -> Any:
@@ -46,31 +54,101 @@ def _tf_policy(policy: Policy, weights: Weights, greedy: bool) -> Any:
                 _named(nests.map_leaves(bounded, spaces.action), "action"),
                 _named(state_spec, "state"),
             )
-            self._weights = {name: tf.Variable(array) for name, array in acting_weights(weights).items()}
+            self.weights = {name: tf.Variable(array) for name, array in weights.items()}
+            self._strays = tf.train.Checkpoint()
 
         def _action(self, time_step: Any, policy_state: Any, seed: Any = None) -> Any:
-            ops, tensors = TensorFlowOps(), {name: variable.value() for name, variable in self._weights.items()}
+            ops, tensors = TensorFlowOps(), {name: variable.value() for name, variable in self.weights.items()}
             step = policy.act(ops, tensors, time_step.observation, policy_state, greedy)
+            # A SavedModel must own every variable that it reads, such as the one behind DDPG's noise.
+            # A graph has no public list of them until its trace has ended.
+            own = {variable.ref() for variable in self.weights.values()}
+            read = getattr(tf.compat.v1.get_default_graph(), "_watched_variables", ())
+            for place, variable in enumerate(x for x in read if x.ref() not in own):
+                setattr(self._strays, f"variable_{place}", variable)
             return trajectories.PolicyStep(to_env(ops, spaces.action, step.action), step.state)
 
     return Exported()
 
 
+def _key(path: str) -> str:
+    return f"{path}/.ATTRIBUTES/VARIABLE_VALUE"
+
+
+class SavedModelWriter:
+    """Traces the policy once. Each export is then that graph and a file of weights, which takes milliseconds.
+
+    Saving through TensorFlow again would trace again, which takes most of a second and leaks memory.
+    """
+
+    def __init__(self, policy: Policy, greedy: bool) -> None:
+        self._policy, self._greedy = policy, greedy
+        self._graph: dict[str, bytes] = {}
+        self._tensors: dict[str, Any] = {}
+        self._keys: dict[str, str] = {}
+
+    def write(self, weights: Weights, clock: Clock, folder: Path) -> None:
+        """Replaces `folder`. If that fails, it raises OSError and the old one stays."""
+        partial, old = (folder.with_name(f".{folder.name}.distrl-{word}") for word in ("partial", "old"))
+        try:
+            if not self._graph:
+                self._trace(acting_weights(weights))
+            shutil.rmtree(partial, ignore_errors=True)
+            self._fill(partial, weights, clock)
+            if folder.exists():
+                shutil.rmtree(old, ignore_errors=True)
+                folder.rename(old)
+            partial.rename(folder)
+        except tf.errors.OpError as error:  # TensorFlow's files raise these.
+            raise OSError(None, error.message.splitlines()[0].rpartition("; ")[2]) from None
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+            if old.exists() and not folder.exists():
+                old.rename(folder)
+        shutil.rmtree(old, ignore_errors=True)
+
+    def _trace(self, weights: Weights) -> None:
+        # TF-Agents warns about the distributions that a policy like this does not have.
+        with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stderr(io.StringIO()):
+            exported = _tf_policy(self._policy, weights, self._greedy)
+            import_tf_agents("policies").PolicySaver(
+                exported,
+                use_nest_path_signatures=False,
+                train_step=tf.Variable(0, dtype=tf.int64, name=_MARK),
+                metadata={"env_step": tf.Variable(0, dtype=tf.int64)},
+            ).save(scratch)
+            places = {variable.ref(): place for place, variable in enumerate(exported.variables())}
+            self._keys = {name: _key(f"model_variables/{places[x.ref()]}") for name, x in exported.weights.items()}
+            saved = tf.train.load_checkpoint(f"{scratch}/variables/variables")
+            others = saved.get_variable_to_shape_map().keys() - self._keys.values()
+            self._tensors = {key: saved.get_tensor(key) for key in others}
+            self._graph = {name: Path(scratch, name).read_bytes() for name in _GRAPH_FILES}
+
+    def _fill(self, folder: Path, weights: Weights, clock: Clock) -> None:
+        (folder / "variables").mkdir(parents=True)
+        for name, content in self._graph.items():
+            (folder / name).write_bytes(content)
+        counts = {_key("train_step"): clock.train_steps, _key("metadata/env_step"): clock.env_steps}
+        values = self._tensors | {key: np.int64(count) for key, count in counts.items()}
+        values |= {key: weights[name] for name, key in self._keys.items()}
+        with tf.device("CPU"):
+            tf.raw_ops.SaveV2(
+                prefix=str(folder / "variables" / "variables"),
+                tensor_names=list(values),
+                shape_and_slices=[""] * len(values),
+                tensors=[tf.constant(value) for value in values.values()],
+            )
+        for path in folder.rglob("*"):
+            files.sync(path)
+
+
 def save_model(policy: Policy, weights: Weights, clock: Clock, folder: Path, greedy: bool = True) -> None:
-    partial, old = (folder.with_name(f".{folder.name}.{word}") for word in ("partial", "old"))
-    for leftover in (partial, old):
-        shutil.rmtree(leftover, ignore_errors=True)
-    train_step, env_step = (tf.Variable(count, dtype=tf.int64) for count in (clock.train_steps, clock.env_steps))
-    # TF-Agents warns about the distributions that a policy like this does not have.
-    with contextlib.redirect_stderr(io.StringIO()):
-        saver = import_tf_agents("policies").PolicySaver(
-            _tf_policy(policy, weights, greedy),
-            use_nest_path_signatures=False,
-            train_step=train_step,
-            metadata={"env_step": env_step},
-        )
-        saver.save(str(partial))
-    if folder.exists():
-        folder.rename(old)
-    partial.rename(folder)
-    shutil.rmtree(old, ignore_errors=True)
+    SavedModelWriter(policy, greedy).write(weights, clock, folder)
+
+
+def is_export(folder: Path) -> bool:
+    """Whether `folder` holds a SavedModel of distrl's, and nothing else."""
+    graph = folder / _GRAPH_FILES[0]
+    inside = (path for path in folder.rglob("*") if not path.match("variables/variables.*"))
+    is_bare = all(path.parent == folder and path.name in _PARTS for path in inside)
+    return is_bare and graph.is_file() and _MARK.encode() in graph.read_bytes()

@@ -1,0 +1,85 @@
+"""`distrl export`."""
+
+from pathlib import Path
+from typing import Any
+
+from absl import flags as absl_flags
+
+from distrl.cli import flags
+from distrl.core.errors import ConfigError, RunError, did_you_mean
+
+_FORMATS = ("saved_model", "onnx")
+
+
+def _define(values: Any) -> None:
+    absl_flags.DEFINE_string("root_dir", None, "The folder of a run. Required.", values)
+    absl_flags.DEFINE_string("out", None, "The folder of the SavedModel, or the .onnx file. Required.", values)
+    absl_flags.DEFINE_string("format", None, "saved_model or onnx. Default: onnx if --out ends in .onnx.", values)
+    absl_flags.DEFINE_string("policy", None, "Which policy, if the run has several.", values)
+    absl_flags.DEFINE_string("checkpoint", "latest", "best, latest, or a checkpoint's env steps.", values)
+
+
+def command(usage: str, arguments: list[str]) -> int:
+    values, _ = flags.parse(usage, arguments, _define)
+    if not values.root_dir:
+        raise ConfigError("--root_dir is missing. Give the folder of a run, such as --root_dir=runs/ppo_cartpole.")
+    if not values.out:
+        example = "policy.onnx" if values.format == "onnx" else "policy"
+        raise ConfigError(f"--out is missing. Say where the policy goes, such as --out={example}.")
+    root, out = Path(values.root_dir).expanduser(), Path(values.out).expanduser()
+    kind = values.format or ("onnx" if out.suffix == ".onnx" else "saved_model")
+    if kind not in _FORMATS:
+        raise ConfigError(f"--format is {kind!r}, but must be saved_model or onnx.{did_you_mean(kind, _FORMATS)}")
+    from distrl.runtime.trained import find_checkpoint
+
+    name, checkpoint = find_checkpoint(root, values.policy, values.checkpoint)
+    try:
+        lines = (_write_onnx if kind == "onnx" else _write_saved_model)(root, checkpoint, out)
+    except OSError as error:
+        raise RunError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from None
+    print(f"Wrote policy {name!r}, at {checkpoint.clock.env_steps:,} steps, to {out}.", *lines, sep="\n")
+    return 0
+
+
+def _write_saved_model(root: Path, checkpoint: Any, out: Path) -> list[str]:
+    from distrl.runtime.export import is_export, save_model
+    from distrl.runtime.trained import rebuilt
+
+    if out.resolve() == Path.cwd():
+        raise ConfigError(f"--out is the current folder, which an export would replace. Try --out={out / 'policy'}.")
+    if out.exists() and not (out.is_dir() and (not any(out.iterdir()) or is_export(out))):
+        raise ConfigError(f"{out} exists and is not just an earlier export, so it stays. Give --out a new folder.")
+    with rebuilt(root, checkpoint) as policy:
+        try:
+            save_model(policy, checkpoint.weights, checkpoint.clock, out.resolve())
+        except (OSError, ConfigError):
+            raise
+        except Exception as error:  # A user's own layer or agent can raise anything.
+            cause = " ".join(str(error).split())[:300].rstrip(".")
+            raise ConfigError(f"TensorFlow cannot save this policy: {cause}. Use distrl.load_policy.") from None
+    return []
+
+
+def _write_onnx(root: Path, checkpoint: Any, out: Path) -> list[str]:
+    """Returns a table of the inputs and outputs."""
+    from distrl.runtime import files
+    from distrl.runtime.export_onnx import to_onnx
+    from distrl.runtime.trained import rebuilt
+
+    if out.is_dir():
+        raise ConfigError(f"{out} is a folder, but ONNX is one file. Try --out={out / 'policy.onnx'}.")
+    if out.exists() and out.suffix != ".onnx":
+        raise ConfigError(f"{out} exists and is no .onnx file, so it stays. Give --out a new name.")
+    with rebuilt(root, checkpoint) as policy:
+        model = to_onnx(policy, checkpoint.weights)
+    with files.replacing(out.resolve()) as file:
+        file.write(model.content)
+    width = max(map(len, [*model.inputs, *model.outputs]))
+    lines = [
+        f"  {side:<6}  {name:<{width}}  {array.dtype.name:<7}  [{', '.join(['batch', *map(str, array.shape[1:])])}]"
+        for side, arrays in (("input", model.inputs), ("output", model.outputs))
+        for name, array in arrays.items()
+    ]
+    if "state" in model.inputs:
+        lines.append("Start each episode with a state of zeros, and then pass each next_state back in.")
+    return lines

@@ -1,0 +1,42 @@
+"""A config with every default written out. Unlike gin's operative config, it needs no env and builds nothing."""
+
+import inspect
+from typing import Any
+
+from distrl.runtime.bindings import Resolved, _configurable, values_in
+from distrl.runtime.gin_files import HEADER, Reference
+
+# StockAgent passes this to its agent, so a binding would have no effect.
+_PASSED = ("train_step_counter",)
+
+
+def full_text(config: Resolved) -> str:
+    """A block for each configurable in use: what the config sets, and then the defaults."""
+    bindings = list(config.bindings.values())
+    referred = [reference.name.rpartition("/")[2] for reference in values_in([b.value for b in bindings], Reference)]
+    last = ["Policies", "Runtime"]
+    owners = [owner for owner in ["Experiment", *referred, *(b.owner for b in bindings)] if owner not in last]
+    blocks = [[HEADER + "# Edit this, and pass it as --gin_file. distrl's docs/reference.md explains each setting."]]
+    blocks.append([f"import {module}" for module in config.imports])
+    for owner in dict.fromkeys([*owners, *last]):
+        lines = [f"{binding.key} = {binding.value!r}" for binding in bindings if binding.owner == owner]
+        defaults = {f"{owner}.{name}": value for name, value in _defaults(owner).items()}
+        unset = [f"{key} = {value!r}" for key, value in defaults.items() if key not in config.bindings]
+        blocks.append([*lines, f"# Defaults of {owner}:", *unset] if unset else lines)
+    return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"
+
+
+def _defaults(owner: str) -> dict[str, Any]:
+    configurable = _configurable(owner, owner)
+    parameters = inspect.signature(configurable.wrapped).parameters
+    allowed = set(configurable.allowlist or parameters) - {*(configurable.denylist or ()), *_PASSED}
+    return {name: p.default for name, p in parameters.items() if name in allowed and _is_literal(p.default)}
+
+
+def _is_literal(value: Any) -> bool:
+    """Whether gin can read its `repr`."""
+    if type(value) is dict:
+        return _is_literal(list(value.items()))
+    if type(value) in (tuple, list):
+        return all(map(_is_literal, value))
+    return value is None or type(value) in (bool, int, str) or (type(value) is float and abs(value) < float("inf"))
