@@ -32,7 +32,10 @@ def make_envs(experiment: Experiment, size: int, workers: int | None = None, for
 
 
 def make_plain(experiment: Experiment, size: int, for_eval: bool = False) -> Envs:
-    envs = [_make_wrapped(experiment) for _ in range(size)]
+    return batch_of([make_wrapped(experiment) for _ in range(size)], experiment, for_eval)
+
+
+def batch_of(envs: list[Any], experiment: Experiment, for_eval: bool) -> Envs:
     max_steps = experiment.eval_max_episode_steps if for_eval else None
     if _has_tuple_agents(experiment, envs[0].observation_space, envs[0].action_space):
         envs = [TupleAgents(env) for env in envs]
@@ -48,7 +51,7 @@ def make_plain(experiment: Experiment, size: int, for_eval: bool = False) -> Env
 def _has_tuple_agents(experiment: Experiment, observation_space: Any, action_space: Any) -> bool:
     if not has_paired_tuples(observation_space, action_space):
         return False
-    with contextlib.closing(_make_wrapped(experiment)) as spare:
+    with contextlib.closing(make_wrapped(experiment)) as spare:
         return pays_each_agent(spare)
 
 
@@ -57,7 +60,7 @@ def _first_line(error: Exception) -> str:
     return line if line and not isinstance(error, LookupError) else f"{type(error).__name__} {line}".strip()
 
 
-def _make_wrapped(experiment: Experiment) -> Any:
+def make_wrapped(experiment: Experiment) -> Any:
     env = _make_one(experiment)
     for wrapper in experiment.wrappers:
         env = _wrapped(wrapper, env)

@@ -20,17 +20,18 @@ from distrl.replay.held_out import HeldOutWriter
 from distrl.replay.messages import EvalReport, Publication
 from distrl.replay.variables import Subscriber
 from distrl.replay.writer import Writer
+from distrl.roles.eval_videos import EvalVideos
 from distrl.roles.recorder import Recorder
 from distrl.runtime import explain, files
-from distrl.runtime.driver import Driver, Seat, draw_seeds
+from distrl.runtime.driver import Driver, Seat
 from distrl.runtime.episodes import Episode, columns, summarize
 from distrl.runtime.metrics import Metrics
 from distrl.runtime.plan import Plan, PolicyPlan
+from distrl.runtime.playback import eval_seeds
 from distrl.runtime.pulse import Pulse
 from distrl.runtime.stop import Stop
 from distrl.runtime.trained import TrainedPolicy
 
-_SEED_BRANCH = 2
 _POLL_SECONDS = 0.1
 
 log = logging.getLogger(__name__)
@@ -53,6 +54,7 @@ class _Judge:
         self.env_steps = 0
         self._plan, self._envs, self._pulse, self._stop = plan, envs, pulse, stop
         self._metrics = Metrics(root / "eval", tag_prefix="eval/")
+        self.videos = EvalVideos(plan, self._metrics, root / "eval", stop)
         policies = plan.policies.items()
         self._subscribers = {n: Subscriber(connection, tables.candidates(n), own.blank_weights) for n, own in policies}
         self._reporters = {name: Writer(connection, tables.reports(name)) for name in plan.policies}
@@ -64,6 +66,10 @@ class _Judge:
     def done(self) -> bool:
         finals = all(name in self.newest and self.newest[name].final for name in self._plan.trained)
         return finals and not self.unjudged
+
+    def counters(self) -> dict[str, float]:
+        """Filmed steps count too, or a slow video would pass for a hung env."""
+        return {"env_steps": self.env_steps + (self.driver.env_steps if self.driver else 0) + self.videos.env_steps}
 
     def pull(self) -> None:
         for name, subscriber in self._subscribers.items():
@@ -105,6 +111,8 @@ class _Judge:
                         values[name][metric] += column
                     if past and name in names:
                         values[name][f"against/{past}/return_mean"] += found.get("return_mean", [])
+        # Before the results, since the last of those ends the run.
+        self.videos.film_due(names, self.newest)
         lead = self.newest[names[0]]
         for name, own in values.items():
             if name in names:
@@ -151,9 +159,7 @@ class _Judge:
             actor.load(self.newest[name].weights, clock.version, clock.generation)
             seats.append(Seat(actor, own_agents, self._observers[name]))
         self.env_steps += self.driver.env_steps if self.driver else 0
-        # Every eval has the same seeds, so that two results differ by their weights alone.
-        seeds = draw_seeds(self._envs.size, experiment.seed, _SEED_BRANCH)
-        self.driver = Driver(self._envs, seats, seeds, experiment.info_reductions)
+        self.driver = Driver(self._envs, seats, eval_seeds(experiment), experiment.info_reductions)
         episodes = self.driver.run(max_episodes=experiment.eval_episodes, until=lambda: self._stop.reason)
         for name, time_step in zip(agents, self.driver.time_steps, strict=True):
             for observer in self._observers[name]:
@@ -169,7 +175,7 @@ class _Judge:
 
 def evaluate(plan: Plan, address: str, root: Path, stop: Stop) -> None:
     experiment = plan.experiment
-    size = min(experiment.eval_episodes, max(experiment.num_envs, 10))
+    size = len(eval_seeds(experiment))
     with contextlib.ExitStack() as stack:
         envs = stack.enter_context(
             contextlib.closing(make_envs(experiment, size, plan.runtime.env_workers, for_eval=True))
@@ -178,7 +184,8 @@ def evaluate(plan: Plan, address: str, root: Path, stop: Stop) -> None:
         connection = Connection(address)
         pulse = stack.enter_context(Pulse([connection], "eval", "eval", plan, stop).beating())
         judge = _Judge(plan, envs, connection, root, pulse, stop)
-        pulse.counters = lambda: {"env_steps": judge.env_steps + (judge.driver.env_steps if judge.driver else 0)}
+        stack.callback(judge.videos.close)
+        pulse.counters = judge.counters
         pulse.stops_on = {"diverged"}
         pulse.join()
         while not judge.done:

@@ -1,0 +1,83 @@
+"""`distrl play`."""
+
+import contextlib
+import ctypes
+import json
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from absl import flags as absl_flags
+
+from distrl.cli import flags
+from distrl.core.errors import ConfigError
+
+
+def _define(values: Any) -> None:
+    absl_flags.DEFINE_string("root_dir", None, "The folder of a run. Required.", values)
+    flags.define_count(values, "episodes", None, "Episodes to play. Default: as many as the run's eval.", least=1)
+    absl_flags.DEFINE_string("checkpoint", "latest", "`latest`, `best`, or a checkpoint's env steps.", values)
+    words = "Which policy, if the run has several. Its lineup plays along. Default: a population's best member."
+    absl_flags.DEFINE_string("policy", None, words, values)
+    flags.define_count(values, "seed", None, "Seeds the envs. Default: the run's, which gives eval's episodes.")
+    absl_flags.DEFINE_string("video", None, "Film the episodes into this .mp4 or .gif file.", values)
+    absl_flags.DEFINE_bool("json", False, "Print JSON.", values)
+
+
+def command(usage: str, arguments: list[str]) -> int:
+    values, _ = flags.parse(usage, arguments, _define)
+    if not values.root_dir:
+        raise ConfigError("--root_dir is missing. Give the folder of a run, such as --root_dir=runs/ppo_cartpole.")
+    video = None if values.video is None else Path(values.video).expanduser()
+    if video and (video.suffix.lower() not in (".mp4", ".gif") or video.is_dir()):
+        raise ConfigError(f"--video is {values.video!r}. Name a file that ends in .mp4 or .gif.")
+    root = Path(values.root_dir).expanduser()
+    os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+    with _stdout_to_stderr() if values.json else contextlib.nullcontext():
+        from distrl.runtime.playback import opened
+
+        with opened(root, values.policy, values.checkpoint, values.episodes, values.seed) as playback:
+            if video:
+                playback.film(video)
+            results = playback.results()
+    if values.json:
+        about = {"policy": playback.policy, "checkpoint": values.checkpoint, "seed": playback.plan.experiment.seed}
+        rest = {"lineup": playback.lineup, "policies": results, "video": video and str(video)}
+        sys.stdout.write(json.dumps(about | results[playback.policy] | rest, indent=2) + "\n")
+        return 0
+    for name, result in results.items():
+        print(_describe(name, result))
+    if (team := results[playback.policy].get("team_return_mean")) is not None:
+        print(f"Team return: {team:,.2f}.")
+    if video:
+        print(f"Wrote {video}.")
+    return 0
+
+
+def _describe(name: str, result: dict[str, Any]) -> str:
+    who = f"{name} (frozen)" if result["frozen"] else f"{name} at {result['env_steps']:,} steps"
+    if not (count := result["episodes"]):
+        return f"{who}: took part in no episode."
+    return (
+        f"{who}: return {result['return_mean']:,.2f} ± {result['return_std']:,.2f} "
+        f"({result['return_min']:,.2f} to {result['return_max']:,.2f}), length {result['length_mean']:,.1f}, "
+        f"over {count:,} episode{'s' * (count > 1)}."
+    )
+
+
+@contextlib.contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """For Python, native code and child processes alike."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        ctypes.CDLL(None).fflush(None)  # C would write out its buffer at exit, after the JSON.
+        os.dup2(saved, 1)
+        os.close(saved)

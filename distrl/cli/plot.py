@@ -1,0 +1,38 @@
+"""`distrl plot`."""
+
+from pathlib import Path
+from typing import Any
+
+from absl import flags as absl_flags
+
+from distrl.cli import flags
+from distrl.core.errors import ConfigError, missing_module
+
+
+def _define(values: Any) -> None:
+    absl_flags.DEFINE_string("out", "curves.png", "The picture to write: a .png, .svg or .pdf file.", values)
+
+
+def command(usage: str, arguments: list[str]) -> int:
+    values, folders = flags.parse(usage, arguments, _define, positional=True)
+    if not folders:
+        raise ConfigError("Name the folder of one run or more, as in: distrl plot runs/a runs/b --out=curves.png")
+    out = Path(values.out).expanduser()
+    if out.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise ConfigError(f"--out is {values.out!r}. Name a file that ends in .png, .svg or .pdf.")
+    from distrl.runtime import curves, files
+
+    roots = {Path(folder).expanduser().resolve(): Path(folder).expanduser() for folder in folders}
+    groups = curves.grouped([curves.read_run(root) for root in roots.values()])
+    try:
+        from distrl.runtime import charts
+    except ImportError as error:
+        raise missing_module("Plotting", error) from None
+    figure = charts.draw(groups)
+    try:
+        with files.replacing(out) as file:
+            figure.savefig(file, format=out.suffix[1:].lower(), dpi=140)
+    except OSError as error:
+        raise ConfigError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from None
+    print(f"Wrote {out}.")
+    return 0

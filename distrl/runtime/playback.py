@@ -1,0 +1,153 @@
+"""Plays a run's checkpoints in its env as eval does, from the run's folder alone."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from distrl.core.errors import ConfigError
+from distrl.core.experiment import Experiment
+from distrl.core.specs import Spaces
+from distrl.core.types import Weights
+from distrl.envs.camera import Camera
+from distrl.envs.make import make_plain
+from distrl.networks.actor import Actor
+from distrl.population.lineups import Lineup, agents_by_policy
+from distrl.runtime import checkpoints, video
+from distrl.runtime.bindings import Resolved, own_gin_state, resolve, used_by
+from distrl.runtime.checkpoints import Checkpoint, Checkpoints, default_policy, saved_policies
+from distrl.runtime.config import make_plan
+from distrl.runtime.driver import Driver, Seat, draw_seeds
+from distrl.runtime.episodes import columns, summarize
+from distrl.runtime.gin_files import Binding, Import, Statement, read_statements
+from distrl.runtime.plan import Plan, differences, flat_spaces
+from distrl.runtime.trained import find_checkpoint
+
+_SEED_BRANCH = 2
+# The rest may name files and modules that only training needs.
+_NEEDED = [
+    *(f"Experiment.{name}" for name in ("env", "env_arguments", "wrappers", "algorithm", "seed", "num_envs")),
+    *(f"Experiment.{name}" for name in ("eval_episodes", "eval_max_episode_steps", "info_metrics", "check_spaces")),
+    *(f"Policies.{name}" for name in ("assignment", "algorithms", "frozen", "population")),
+]
+
+
+def eval_seeds(experiment: Experiment) -> list[int]:
+    """One for each of eval's envs. Every eval has the same, so that two results differ by their weights alone."""
+    return draw_seeds(min(experiment.eval_episodes, max(experiment.num_envs, 10)), experiment.seed, _SEED_BRANCH)
+
+
+def greedy_seats(plan: Plan, lineup: Lineup, weights: Mapping[str, Weights]) -> list[Seat]:
+    seats = []
+    for name, agents in agents_by_policy(lineup).items():
+        actor = Actor(plan.policies[name].policy, greedy=True, seed=plan.experiment.seed)
+        actor.load(weights[name])
+        seats.append(Seat(actor, agents))
+    return seats
+
+
+@dataclasses.dataclass(frozen=True)
+class Playback:
+    plan: Plan
+    policy: str  # The one that was asked for. The others in its lineup play along.
+    lineup: Lineup
+    checkpoints: dict[str, Checkpoint]
+
+    def results(self) -> dict[str, dict[str, Any]]:
+        """By policy, the values of a row of eval's, and each episode's return."""
+        experiment, seeds = self.plan.experiment, eval_seeds(self.plan.experiment)
+        with contextlib.closing(make_plain(experiment, len(seeds), for_eval=True)) as envs:
+            driver = Driver(envs, self._seats(), seeds, experiment.info_reductions)
+            episodes = driver.run(max_episodes=experiment.eval_episodes)
+        results = {}
+        for name, agents in agents_by_policy(self.lineup).items():
+            found, checkpoint = columns(episodes, agents), self.checkpoints[name]
+            about = {"env_steps": checkpoint.clock.env_steps, "frozen": name not in self.plan.trained}
+            results[name] = about | summarize(found) | {"returns": found.get("return_mean", [])}
+        return results
+
+    def film(self, path: Path) -> None:
+        """Plays the episodes of `results` one after another, so that no frame has to wait in memory."""
+        experiment, seeds, seats = self.plan.experiment, eval_seeds(self.plan.experiment), self._seats()
+        with (
+            contextlib.closing(Camera(experiment)) as camera,
+            video.streaming(path, camera.fps, camera.frame().shape) as add,
+        ):
+            for env, seed in enumerate(seeds):
+                share = len(range(env, experiment.eval_episodes, len(seeds)))
+                Driver(camera.envs, seats, [seed]).run(max_episodes=share, until=lambda: add(camera.frame()))
+
+    def _seats(self) -> list[Seat]:
+        return greedy_seats(self.plan, self.lineup, {name: own.weights for name, own in self.checkpoints.items()})
+
+
+@contextlib.contextmanager
+def opened(root: Path, policy: str | None, which: str, episodes: int | None, seed: int | None) -> Iterator[Playback]:
+    """The run's gin bindings hold inside the block. None stands for what the run's eval used."""
+    name, checkpoint = find_checkpoint(root, policy or _lead(root, which), which)
+    with own_gin_state():
+        plan = make_plan(_config(root, {"Experiment.eval_episodes": episodes, "Experiment.seed": seed}))
+        if not (lineup := next((lineup for lineup in plan.lineups if name in lineup.values()), None)):
+            choices = ", ".join(plan.policies)
+            raise ConfigError(f"{root / 'config.gin'} gives {name!r} no agent. Set --policy to one of: {choices}.")
+        chosen = {
+            other: checkpoint if other == name else _companion(root, other, which, checkpoint)
+            for other in agents_by_policy(lineup)
+        }
+        for other, own in chosen.items():
+            ours, theirs = flat_spaces(plan.policies[other].policy.spaces), flat_spaces(Spaces.from_json(own.spaces))
+            if changed := differences(ours, theirs, "in the checkpoint"):
+                raise ConfigError(f"The env has changed since {other!r} trained: {changed[0]}. Use the env as it was.")
+        yield Playback(plan, name, lineup, chosen)
+
+
+def _lead(root: Path, which: str) -> str | None:
+    """A population's best member, or else the first policy that trained."""
+    stores = {name: Checkpoints(root, name) for name in saved_policies(root)}
+    if len(stores) < 2:
+        return None
+    trained = {name: own.base for name, store in stores.items() if (own := store.latest()) and not own.frozen}
+    if len(set(trained.values())) != 1:
+        return next(iter(trained), None)
+    if which == "best" and (judged := [name for name in trained if stores[name].best.is_file()]):
+        returns = {name: checkpoints.read(stores[name].best).eval_return for name in judged}
+        return max(judged, key=lambda name: -math.inf if (value := returns[name]) is None else value)
+    return default_policy(root)
+
+
+def _companion(root: Path, name: str, which: str, lead: Checkpoint) -> Checkpoint:
+    """Policies are saved at steps of their own, and a frozen one has no best."""
+    store = Checkpoints(root, name)
+    if name not in saved_policies(root):
+        raise ConfigError(f"{store.folder} is missing or empty. Copy it from the folder of the learner of {name!r}.")
+    if which == "latest" or (which == "best" and store.best.is_file()):
+        return find_checkpoint(root, name, which)[1]
+    steps = [int(path.stem) for path in store.paths()]
+    nearest = min(steps, key=lambda step: abs(step - lead.clock.env_steps), default="latest")
+    return find_checkpoint(root, name, str(nearest))[1]
+
+
+def _config(root: Path, overrides: Mapping[str, int | None]) -> Resolved:
+    changes = [f"{key} = {value}" for key, value in overrides.items() if value is not None]
+    statements: list[Statement] = []
+    failed_imports = []
+    for statement in used_by(_NEEDED, read_statements([root / "config.gin"], changes)):
+        try:
+            if isinstance(statement, Import):
+                resolve([statement])
+            statements.append(_without_window(statement))
+        except ConfigError as error:
+            failed_imports.append(error)
+    try:
+        return resolve(statements)
+    except ConfigError as error:  # Only now is it clear that a missing module was needed.
+        raise (failed_imports[0] if failed_imports else error) from None
+
+
+def _without_window(statement: Statement) -> Statement:
+    if not (isinstance(statement, Binding) and statement.key == "Experiment.env_arguments" and statement.value):
+        return statement
+    kept = {key: value for key, value in statement.value.items() if (key, value) != ("render_mode", "human")}
+    return dataclasses.replace(statement, value=kept)

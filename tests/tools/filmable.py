@@ -1,0 +1,64 @@
+"""Run folders built in this process, and an env that draws itself."""
+
+import os
+from typing import ClassVar
+
+import gymnasium
+import numpy as np
+
+from distrl.roles.frozen import Frozen
+from distrl.roles.trainee import Trainee
+from distrl.runtime.bindings import own_gin_state
+from distrl.runtime.config import make_plan, operative_config, read_config
+from tests.population.helpers import SMALL_PPO
+
+LAMP = "tools.filmable:Lamp"
+
+
+class Lamp(gymnasium.Env):
+    """Pays for matching a random sign, and gets brighter with each step. Its picture has odd sides."""
+
+    metadata: ClassVar = {"render_modes": ["rgb_array"], "render_fps": 20}
+    observation_space = gymnasium.spaces.Box(-1, 1, (1,))
+    action_space = gymnasium.spaces.Discrete(2)
+
+    def __init__(self, render_mode=None, steps=5, width=33, breaks_at=None, chatty=False):
+        assert render_mode != "human"
+        self.render_mode = render_mode
+        self._steps, self._width, self._breaks_at, self._chatty = steps, width, breaks_at, chatty
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        if self._chatty:
+            print("from Python")
+            os.write(1, b"from native code\n")
+        self._step = 0
+        return self._observe(), {}
+
+    def step(self, action):
+        self._step += 1
+        reward = float(self._value) * (2 * int(action) - 1) + self.np_random.random()
+        return self._observe(), reward, self._step == self._steps, False, {}
+
+    def render(self):
+        if self._step == self._breaks_at:
+            raise RuntimeError("the bulb blew")
+        return np.full((21, self._width, 3), 250 * self._step // self._steps, np.uint8)
+
+    def _observe(self):
+        self._value = self.np_random.uniform(-1, 1)
+        return np.float32([self._value])
+
+
+def make_run(root, env, *bindings):
+    """Saves each policy's first weights. Returns the plan, and the policies as a learner holds them."""
+    with own_gin_state():
+        plan = make_plan(read_config([], [*SMALL_PPO, f"Experiment.env = 'tests.{env}'", *bindings]))
+        config = operative_config()
+    hosted = {name: Trainee(plan, own, root) for name, own in plan.trained.items()}
+    for name in plan.policies.keys() - hosted.keys():
+        hosted[name] = Frozen(plan, plan.policies[name], root, hosted[plan.host_of(name)])
+    for own in hosted.values():
+        own.save()
+    (root / "config.gin").write_text(config)
+    return plan, hosted

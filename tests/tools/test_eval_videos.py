@@ -1,0 +1,58 @@
+import dataclasses
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+
+from distrl.roles import eval_videos
+from distrl.runtime.video import CLIP_FRAMES, CLIP_SIDE
+from tests.tools.filmable import LAMP, make_run
+
+imageio = pytest.importorskip("imageio.v3")
+
+
+def film(root, env, moments, *bindings):
+    """Returns the arguments of each `write_gif`, and the warnings."""
+    plan, hosted = make_run(root, env, "Runtime.video_period = 100", *bindings)
+    metrics = mock.Mock()
+    with mock.patch.object(eval_videos, "log") as log:
+        videos = eval_videos.EvalVideos(plan, metrics, root, SimpleNamespace(reason=None))
+        for steps, final in moments:
+            newest = {
+                name: SimpleNamespace(
+                    clock=dataclasses.replace(own.clock, env_steps=steps), weights=own.weights(), final=final
+                )
+                for name, own in hosted.items()
+            }
+            videos.film_due(list(plan.trained), newest)
+    assert not (root / ".filming").exists()
+    return [call.args for call in metrics.write_gif.mock_calls], [call.args[0] for call in log.warning.mock_calls]
+
+
+def test_there_is_one_video_for_each_period_and_one_of_the_final_weights(tmp_path):
+    gifs, warnings = film(tmp_path, LAMP, [*((steps, False) for steps in (0, 60, 120, 180, 410)), (420, True)])
+    assert ([gif[-1] for gif in gifs], warnings) == ([0, 120, 410, 420], [])
+
+
+def test_a_long_and_wide_episode_is_shrunk_and_shown_to_its_end(tmp_path):
+    ((*_, gif, width, height, _),), _ = film(
+        tmp_path, LAMP, [(0, False)], "Experiment.env_arguments = {'steps': 1000, 'width': 960}"
+    )
+    frames = imageio.imread(gif, index=None)
+    assert (height, width) == frames.shape[1:3] == (7, CLIP_SIDE)
+    assert CLIP_FRAMES // 2 <= len(frames) <= CLIP_FRAMES
+    assert (frames[0].max(), frames[-1].max()) == (0, 250)
+
+
+@pytest.mark.parametrize("trouble", ["cannot render", "the bulb blew", "distrl[video]", "died while it was filming"])
+def test_trouble_is_warned_of_once_and_costs_only_the_videos(tmp_path, monkeypatch, trouble):
+    if "video" in trouble:
+        monkeypatch.setitem(sys.modules, "imageio.v3", None)
+    if "died" in trouble:
+        (tmp_path / ".filming").touch()
+    env = "team_envs:team" if "render" in trouble else LAMP
+    bindings = ["Experiment.env_arguments = {'breaks_at': 3}"] if "bulb" in trouble else []
+    gifs, (warning,) = film(tmp_path, env, [(0, False), (100, True)], *bindings)
+    assert not gifs
+    assert trouble in warning

@@ -1,0 +1,128 @@
+import contextlib
+import dataclasses
+import json
+import sys
+from unittest import mock
+
+import pytest
+
+from distrl.cli import play
+from distrl.core.errors import ConfigError
+from distrl.envs.make import make_envs
+from distrl.replay.messages import Publication
+from distrl.roles.evaluate import _Judge
+from distrl.runtime import checkpoints
+from distrl.runtime.metrics import read_rows
+from distrl.runtime.playback import eval_seeds
+from tests.tools.filmable import LAMP, make_run
+
+
+@pytest.fixture
+def played(capfd):
+    def run(root, *flags):
+        assert play.command("", [f"--root_dir={root}", "--json", *flags]) == 0
+        return json.loads(capfd.readouterr().out)
+
+    return run
+
+
+def test_a_moved_run_gives_the_numbers_of_its_eval(tmp_path, played, monkeypatch, capfd):
+    arguments = "Experiment.env_arguments = {'chatty': True}"
+    plan, hosted = make_run(tmp_path / "a", LAMP, arguments, "Experiment.eval_episodes = 13", "Experiment.seed = 3")
+    for name in ("Subscriber", "Writer"):
+        monkeypatch.setattr(f"distrl.roles.evaluate.{name}", mock.Mock())
+    envs = make_envs(plan.experiment, len(eval_seeds(plan.experiment)), for_eval=True)
+    judge = _Judge(plan, envs, None, tmp_path / "a", mock.Mock(), mock.Mock(reason=None))
+    judge.newest["main"] = mock.Mock(
+        Publication, clock=hosted["main"].clock, weights=hosted["main"].weights(), final=True
+    )
+    judge.unjudged.add("main")
+    with contextlib.closing(envs):
+        judge.judge(["main"])
+    root = (tmp_path / "a").rename(tmp_path / "b")
+    with (root / "config.gin").open("a") as config:
+        config.write("import long_gone\nExperiment.eval_callback = @gone\nPolicies.start_from = {'main': 'gone'}\n")
+    capfd.readouterr()
+    (row,), result = read_rows(root / "eval" / "metrics.jsonl"), played(root)
+    for key in ("return_mean", "return_std", "length_mean", "episodes"):
+        assert result[key] == row[key]
+    assert played(root, "--seed=4")["returns"] != result["returns"]
+    assert len(played(root, "--episodes=2")["returns"]) == 2
+
+
+def test_the_whole_lineup_plays_with_checkpoints_to_match(tmp_path, played):
+    _, hosted = make_run(tmp_path, "team_envs:team", "Policies.assignment = 'independent'")
+    for name, steps in (("left", 100), ("left", 200), ("right", 104), ("right", 208)):
+        hosted[name].clock.env_steps = steps
+        hosted[name].save()
+    checkpoints.write(hosted["left"].store.best, checkpoints.read(hosted["left"].store.paths()[-1]))
+    for which, steps in {"latest": [200, 208], "100": [100, 104], "best": [0, 0]}.items():
+        result = played(tmp_path, f"--checkpoint={which}")
+        assert [own["env_steps"] for own in result["policies"].values()] == steps
+        assert result["team_return_mean"] == sum(own["return_mean"] for own in result["policies"].values())
+
+
+def test_frozen_policies_play_along_and_self_play_plays_itself(tmp_path, played):
+    make_run(tmp_path / "a", "team_envs:team", "Policies.assignment = 'independent'", "Policies.frozen = ['left']")
+    result = played(tmp_path / "a")
+    assert (result["policy"], result["policies"]["left"]["frozen"]) == ("right", True)
+    make_run(tmp_path / "b", "team_envs:duel", "Policies.population = @SelfPlay()")
+    assert played(tmp_path / "b")["lineup"] == {"red": "main", "blue": "main"}
+    assert played(tmp_path / "b", "--policy=main_past_0")["lineup"] == {"red": "main", "blue": "main_past_0"}
+
+
+def test_a_population_plays_its_best_member(tmp_path, played):
+    pbt = ("Policies.population = @PBT()", "PBT.size = 3", "PBT.ranges = {'learning_rate': (1e-4, 1e-2)}")
+    for own, now, ever in zip(make_run(tmp_path, LAMP, *pbt)[1].values(), (1, 3, 2), (4, 3, 5), strict=True):
+        own.store.save(dataclasses.replace(own.checkpoint(), score=now), 3)
+        checkpoints.write(own.store.best, dataclasses.replace(own.checkpoint(), eval_return=ever))
+    flags = ("--checkpoint=latest", "--checkpoint=best", "--policy=main_0")
+    assert [played(tmp_path, flag)["policy"] for flag in flags] == ["main_1", "main_2", "main_0"]
+
+
+@pytest.mark.parametrize("suffix", ["mp4", "gif"])
+def test_a_video_holds_every_step_of_every_episode_and_changes_no_number(tmp_path, played, suffix):
+    pytest.importorskip("imageio_ffmpeg")
+    imageio = pytest.importorskip("imageio.v3")
+    make_run(tmp_path, LAMP, "Experiment.env_arguments = {'render_mode': 'rgb_array'}")
+    config, path = tmp_path / "config.gin", tmp_path / "new folder" / f"out.{suffix}"
+    config.write_text(config.read_text().replace("rgb_array", "human"))
+    assert played(tmp_path, "--episodes=2", f"--video={path}")["returns"] == played(tmp_path, "--episodes=2")["returns"]
+    assert [round(frame[5, 5, 0] / 50) for frame in imageio.imiter(path)] == [0, 1, 2, 3, 4, 5] * 2
+
+
+def test_a_video_that_fails_leaves_no_file(tmp_path, played):
+    pytest.importorskip("imageio_ffmpeg")
+    make_run(tmp_path / "run", LAMP, "Experiment.env_arguments = {'breaks_at': 3}")
+    with pytest.raises(ConfigError, match=r"cannot render.*the bulb blew"):
+        played(tmp_path / "run", f"--video={tmp_path / 'out.mp4'}")
+    assert [path.name for path in tmp_path.iterdir()] == ["run"]
+
+
+@pytest.mark.parametrize(
+    ("env", "flag", "words"),
+    [
+        (None, "--seed=0", "holds no trained policy"),
+        (LAMP, "--root_dir=", "--root_dir is missing"),
+        (LAMP, "--checkpoint=best", "Choose from: latest, 0"),
+        (LAMP, "--policy=mian", "Did you mean 'main'"),
+        (LAMP, "--video=out.avi", "ends in .mp4 or .gif"),
+        (LAMP, "--video=out.mp4", r"pip install 'distrl\[video\]'"),
+        ("team_envs:team", "--video=out.mp4", "cannot render"),
+    ],
+)
+def test_a_mistake_gets_one_line(tmp_path, played, monkeypatch, env, flag, words):
+    monkeypatch.setitem(sys.modules, "imageio_ffmpeg", None)
+    if env:
+        make_run(tmp_path, env)
+    with pytest.raises(ConfigError, match=words) as caught:
+        played(tmp_path, flag)
+    assert "\n" not in str(caught.value)
+
+
+def test_an_env_that_has_changed_is_refused(tmp_path, played):
+    make_run(tmp_path, "team_envs:team")
+    with (tmp_path / "config.gin").open("a") as config:
+        config.write("Experiment.env_arguments = {'continuous': True}\n")
+    with pytest.raises(ConfigError, match="The env has changed since 'main' trained"):
+        played(tmp_path)
