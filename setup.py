@@ -54,7 +54,7 @@ setup(
         "multiagent": ["lbforaging>=2.0", "mpe2>=1.0", "pettingzoo>=1.24.3"],
         "onnx": ["onnx>=1.15,<1.18", "onnxruntime>=1.17", "tf2onnx>=1.17"],
         "plot": ["matplotlib>=3.7"],
-        "prometheus": ["prometheus-client>=0.17"],
+        "prometheus": ["prometheus-client>=0.20"],
         "video": ["imageio>=2.28", "imageio-ffmpeg>=0.4.9"],
         "dev": [
             "build",

@@ -1,7 +1,6 @@
 """`distrl COMMAND`."""
 
 import inspect
-import json
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -21,17 +20,16 @@ def _run(usage: str, arguments: list[str]) -> int:
         flags.define_count(values, "num_learners", 1, "Learner processes, which divide the policies.", least=1)
 
     values, _ = flags.parse(usage, arguments, flags.config_flags, flags.root_flag, define)
+    from distrl.cli.progress import closing_words
     from distrl.cli.supervisor import supervise
 
     root = flags.root_dir(values.root_dir, values.gin_file)
     try:
         supervise(values.gin_file, flags.bindings(values), root, values.num_collectors, values.num_learners)
     except Interrupted as error:
-        print(f"Interrupted. The same command resumes from the last checkpoint in {root}.", file=sys.stderr)
+        print(closing_words(root, arguments), file=sys.stderr)
         return error.exit_code
-    summary = json.loads((root / "summary.json").read_text())
-    result = "" if summary["return_mean"] is None else f" Final return: {summary['return_mean']:,.1f}."
-    print(f"Finished {summary['env_steps']:,} steps in {summary['seconds']:,.0f} s.{result} Results are in {root}.")
+    print(closing_words(root, arguments))
     return 0
 
 
