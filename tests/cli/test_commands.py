@@ -15,12 +15,14 @@ from tests.cluster import CHECKOUT, SCRIPTS, TIMEOUT
 PRESETS = sorted(path.name for path in (CHECKOUT / "gin").glob("*.gin"))
 # The presets whose names don't say their algorithm, and those that need an extra.
 ALGORITHM_OF = {
+    "bench_pong.gin": "ppo",
     "pbt_cartpole.gin": "ppo",
     "r2d2_cartpole.gin": "dqn",
     "reinforce_cartpole.gin": "stockagent",
     "td3_pendulum.gin": "stockagent",
 }
 MODULE_OF = {
+    "pong": "ale_py",
     "spread": "mpe2",
     "foraging": "lbforaging",
     "atari": "ale_py",
