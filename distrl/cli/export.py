@@ -21,12 +21,11 @@ def _define(values: Any) -> None:
 
 def command(usage: str, arguments: list[str]) -> int:
     values, _ = flags.parse(usage, arguments, _define)
-    if not values.root_dir:
-        raise ConfigError("--root_dir is missing. Give the folder of a run, such as --root_dir=runs/ppo_cartpole.")
+    root = flags.required_root_dir(values)
     if not values.out:
         example = "policy.onnx" if values.format == "onnx" else "policy"
         raise ConfigError(f"--out is missing. Say where the policy goes, such as --out={example}.")
-    root, out = Path(values.root_dir).expanduser(), Path(values.out).expanduser()
+    out = Path(values.out).expanduser()
     kind = values.format or ("onnx" if out.suffix == ".onnx" else "saved_model")
     if kind not in _FORMATS:
         raise ConfigError(f"--format is {kind!r}, but must be saved_model or onnx.{did_you_mean(kind, _FORMATS)}")
@@ -63,8 +62,8 @@ def _write_saved_model(root: Path, checkpoint: Any, out: Path) -> list[str]:
 def _write_onnx(root: Path, checkpoint: Any, out: Path) -> list[str]:
     """Returns a table of the inputs and outputs."""
     from distrl.runtime import files
-    from distrl.runtime.export_onnx import to_onnx
     from distrl.runtime.trained import rebuilt
+    from distrl.tools.export_onnx import to_onnx
 
     if out.is_dir():
         raise ConfigError(f"{out} is a folder, but ONNX is one file. Try --out={out / 'policy.onnx'}.")

@@ -104,6 +104,12 @@ def root_dir(given: str | os.PathLike[str] | None, gin_files: Sequence[Any]) -> 
     return Path("runs") / (Path(gin_files[-1]).stem if gin_files else "run")
 
 
+def required_root_dir(values: Any) -> Path:
+    if not values.root_dir:
+        raise ConfigError("--root_dir is missing. Give the folder of a run, such as --root_dir=runs/ppo_cartpole.")
+    return Path(values.root_dir).expanduser()
+
+
 def servers(values: Any) -> list[str]:
     addresses = [address.strip() for address in (values.server or "").split(",")]
     for address in addresses:

@@ -1,31 +1,18 @@
-"""`distrl k8s`: its flags, and the config that it checks here for roles that will run in an image."""
+"""`distrl k8s`."""
 
-import contextlib
-import ctypes
-import dataclasses
-import importlib
 import json
-import os
 import re
-import sys
-import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from absl import flags as absl_flags
 
 from distrl.cli import flags, manifests
-from distrl.cli.children import check_num_learners
+from distrl.cli.k8s_config import CLUSTER_DEFAULTS, ENV_WORKERS, bound_value, checked_config, has_workers
 from distrl.core.errors import ConfigError
+from distrl.core.process import stdout_to_stderr
 
-if TYPE_CHECKING:
-    from distrl.runtime.bindings import Resolved
-    from distrl.runtime.gin_files import Statement
-
-# A pod can wait minutes for a node and an image, and sees all of its node's cores whatever it has asked for.
-CLUSTER_DEFAULTS = {"connect_timeout": 1800, "final_eval_timeout": 600, "linger": 300, "learner_threads": 2}
-_ENV_WORKERS = 4
 _LONGEST_NAME = 40  # Pod names add a role and an index, and must fit in 63 characters.
 _LARGEST_CONFIG = 200_000  # `kubectl apply` copies an object into an annotation, which holds 256 KiB.
 
@@ -47,13 +34,13 @@ def render(values: Any) -> str:
     if not re.fullmatch(r"[1-9][0-9]*[MGT]i?", values.volume_size):
         raise ConfigError(f"--volume_size is {values.volume_size!r}. Write it like 500Mi or 10Gi.")
     name = _name(values.name, values.gin_file)
-    with _stdout_to_stderr():
-        config = _checked_config(values.gin_file, flags.bindings(values), values.num_learners)
+    with stdout_to_stderr():
+        config = checked_config(values.gin_file, flags.bindings(values), values.num_learners)
     if (size := len(json.dumps(config.text()))) > _LARGEST_CONFIG:
         raise ConfigError(f"The config has {size:,} bytes, and {_LARGEST_CONFIG:,} fit. Keep data in the image.")
 
     def number(parameter: str, otherwise: float) -> float:
-        value = _value(config, f"Runtime.{parameter}")
+        value = bound_value(config, f"Runtime.{parameter}")
         return value if isinstance(value, int | float) else otherwise
 
     run = manifests.Run(
@@ -66,7 +53,7 @@ def render(values: Any) -> str:
         num_gpus=values.num_gpus,
         volume_size=values.volume_size,
         learner_cores=int(number("learner_threads", CLUSTER_DEFAULTS["learner_threads"])),
-        env_cores=int(number("env_workers", _ENV_WORKERS)) if _has_workers(config) else 1,
+        env_cores=int(number("env_workers", ENV_WORKERS)) if has_workers(config) else 1,
         connect_timeout=number("connect_timeout", CLUSTER_DEFAULTS["connect_timeout"]),
     )
     return manifests.to_yaml(manifests.manifests(run))
@@ -81,121 +68,3 @@ def _name(given: str | None, gin_files: Sequence[str]) -> str:
         rule = f"up to {_LONGEST_NAME} lower-case letters, digits and inner hyphens, starting with a letter"
         raise ConfigError(f"--name is {given!r}. Kubernetes needs {rule}, such as --name=ppo-2.")
     return given
-
-
-@contextlib.contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    """What an env prints, from Python or from C, must not end up among the manifests."""
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        yield
-    finally:
-        sys.stdout.flush()
-        ctypes.CDLL(None).fflush(None)
-        os.dup2(saved, 1)
-        os.close(saved)
-
-
-def _value(config: "Resolved", key: str) -> Any:
-    return config.bindings[key].value if key in config.bindings else None
-
-
-def _has_workers(config: "Resolved") -> bool:
-    return bool(_value(config, "Experiment.vectorization") == "subprocess")
-
-
-def _checked_config(files: Sequence[str], bindings: Sequence[str], num_learners: int) -> "Resolved":
-    from distrl.runtime.bindings import values_in
-    from distrl.runtime.config import bind, read_config
-    from distrl.runtime.gin_files import Binding, Macro, Reference, read_statements
-
-    statements = read_statements(files, bindings)
-    absent = _stand_in_for_modules(statements)
-    trusted = _stand_in_for_names(statements) if absent else []
-    config = read_config(files, bindings)
-    defaults = CLUSTER_DEFAULTS | ({"env_workers": _ENV_WORKERS} if _has_workers(config) else {})
-    ours = [Binding("", "Runtime", parameter, value, "distrl k8s") for parameter, value in defaults.items()]
-    config = dataclasses.replace(config, bindings={binding.key: binding for binding in ours} | config.bindings)
-    if not absent:
-        _check_env(config, num_learners)
-        return config
-    unchecked = ["the env", *trusted, *["--num_learners"] * (num_learners > 1)]
-    settings = [b.value for key, b in config.bindings.items() if key != "Experiment.env" and b.owner not in trusted]
-    names = [part.name for kind in (Reference, Macro) for part in values_in(settings, kind)]
-    if any(name.rpartition("/")[2] in trusted for name in names):
-        unchecked.append("all values")
-    else:
-        bind(config)
-    _warn(f"cannot import {', '.join(absent)} here. Not checked until the pods start: {', '.join(unchecked)}.")
-    return config
-
-
-def _check_env(config: "Resolved", num_learners: int) -> None:
-    from distrl.runtime.config import bind, make_plan
-
-    bind(config)
-    try:
-        plan = make_plan(config)
-    except Exception as error:
-        # An env that fails in its own way may only lack the image's files or devices.
-        if isinstance(error, ConfigError) and not _lacks_a_module(error):
-            raise
-        unchecked = "the env and --num_learners are" if num_learners > 1 else "the env is"
-        _warn(f"{unchecked} not checked until the pods start, since the env cannot be made here: {error}")
-    else:
-        check_num_learners(num_learners, plan.trained)
-
-
-def _lacks_a_module(error: BaseException | None) -> bool:
-    from gymnasium.error import DependencyNotInstalled
-
-    while error and not isinstance(error, ImportError | DependencyNotInstalled):
-        error = error.__context__
-    return error is not None
-
-
-def _stand_in_for_modules(statements: Sequence["Statement"]) -> list[str]:
-    """Puts an empty module in the place of each that the config imports and only the image has."""
-    from distrl.runtime.gin_files import Import
-
-    absent = []
-    for module in dict.fromkeys(statement.module for statement in statements if isinstance(statement, Import)):
-        try:
-            importlib.import_module(module)
-        except ImportError:
-            absent.append(module)
-        except Exception as error:
-            raise ConfigError(f"Importing {module} failed: {type(error).__name__}: {error}") from None
-    for module in absent:
-        while module:
-            sys.modules.setdefault(module, types.ModuleType(module))
-            module = module.rpartition(".")[0]
-    return absent
-
-
-def _stand_in_for_names(statements: Sequence["Statement"]) -> list[str]:
-    """Registers the configurables and constants that those modules may define, so that the rest can be checked."""
-    import gin
-
-    from distrl.runtime.bindings import values_in
-    from distrl.runtime.gin_files import Binding, Macro, Reference
-
-    bindings = [statement for statement in statements if isinstance(statement, Binding)]
-    values = [binding.value for binding in bindings]
-    names = {binding.owner for binding in bindings if binding.parameter}
-    names |= {reference.name.rpartition("/")[2] for reference in values_in(values, Reference)}
-    unknown = [name for name in names if not gin.config._REGISTRY.matching_selectors(name)]
-    for name in sorted(unknown, key=len, reverse=True):  # `make` may be short for `my_envs.make`.
-        if not gin.config._REGISTRY.matching_selectors(name):
-            module, _, short = name.rpartition(".")
-            gin.external_configurable(lambda **_: None, short, module or "image")
-    macros = {macro.name for macro in values_in(values, Macro)} - {binding.key for binding in bindings}
-    constants = [name for name in macros if not gin.config._CONSTANTS.matching_selectors(name)]
-    for name in sorted(constants, key=len):
-        gin.constant(name, None)
-    return sorted([*unknown, *constants])
-
-
-def _warn(message: str) -> None:
-    print(f"distrl: {message}", file=sys.stderr)

@@ -1,11 +1,9 @@
 """`distrl play`."""
 
 import contextlib
-import ctypes
 import json
 import os
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +11,7 @@ from absl import flags as absl_flags
 
 from distrl.cli import flags
 from distrl.core.errors import ConfigError
+from distrl.core.process import stdout_to_stderr
 
 
 def _define(values: Any) -> None:
@@ -28,15 +27,13 @@ def _define(values: Any) -> None:
 
 def command(usage: str, arguments: list[str]) -> int:
     values, _ = flags.parse(usage, arguments, _define)
-    if not values.root_dir:
-        raise ConfigError("--root_dir is missing. Give the folder of a run, such as --root_dir=runs/ppo_cartpole.")
+    root = flags.required_root_dir(values)
     video = None if values.video is None else Path(values.video).expanduser()
     if video and (video.suffix.lower() not in (".mp4", ".gif") or video.is_dir()):
         raise ConfigError(f"--video is {values.video!r}. Name a file that ends in .mp4 or .gif.")
-    root = Path(values.root_dir).expanduser()
     os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
-    with _stdout_to_stderr() if values.json else contextlib.nullcontext():
-        from distrl.runtime.playback import opened
+    with stdout_to_stderr() if values.json else contextlib.nullcontext():
+        from distrl.tools.playback import opened
 
         with opened(root, values.policy, values.checkpoint, values.episodes, values.seed) as playback:
             if video:
@@ -65,19 +62,3 @@ def _describe(name: str, result: dict[str, Any]) -> str:
         f"({result['return_min']:,.2f} to {result['return_max']:,.2f}), length {result['length_mean']:,.1f}, "
         f"over {count:,} episode{'s' * (count > 1)}."
     )
-
-
-@contextlib.contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    """For Python, native code and child processes alike."""
-    sys.stdout.flush()
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            yield
-    finally:
-        sys.stdout.flush()
-        ctypes.CDLL(None).fflush(None)  # C would write out its buffer at exit, after the JSON.
-        os.dup2(saved, 1)
-        os.close(saved)

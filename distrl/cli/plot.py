@@ -20,12 +20,13 @@ def command(usage: str, arguments: list[str]) -> int:
     out = Path(values.out).expanduser()
     if out.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise ConfigError(f"--out is {values.out!r}. Name a file that ends in .png, .svg or .pdf.")
-    from distrl.runtime import curves, files
+    from distrl.runtime import files
+    from distrl.tools import curves
 
     roots = {Path(folder).expanduser().resolve(): Path(folder).expanduser() for folder in folders}
     groups = curves.grouped([curves.read_run(root) for root in roots.values()])
     try:
-        from distrl.runtime import charts
+        from distrl.tools import charts
     except ImportError as error:
         raise missing_module("Plotting", error) from None
     figure = charts.draw(groups)

@@ -21,7 +21,7 @@ def command(usage: str, arguments: list[str]) -> int:
             hint = did_you_mean(stem, known) or " `distrl presets` lists them."
             raise ConfigError(f"There is no preset {name!r}.{hint} A file of your own goes in --gin_file.")
     from distrl.runtime.config import read_config
-    from distrl.runtime.full_config import full_text
+    from distrl.tools.full_config import full_text
 
     # A preset by its path, since a user's copy in this folder often has its name.
     files[: len(names)] = [PRESETS / f"{name.removesuffix('.gin')}.gin" for name in names]

@@ -1,4 +1,4 @@
-"""Facts about this process that Python has no call for."""
+"""This process's cores, parent and output streams, where Python has no call for the job."""
 
 import contextlib
 import ctypes
@@ -33,3 +33,19 @@ def native_output_hidden() -> Iterator[None]:
         for descriptor, copy in saved.items():
             os.dup2(copy, descriptor)
             os.close(copy)
+
+
+@contextlib.contextmanager
+def stdout_to_stderr() -> Iterator[None]:
+    """Keeps what an env prints, from Python, native code or a child process, out of output that a program reads."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        ctypes.CDLL(None).fflush(None)  # C would write out its buffer at exit, after that output.
+        os.dup2(saved, 1)
+        os.close(saved)

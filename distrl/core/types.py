@@ -43,12 +43,6 @@ class Trajectory(NamedTuple):
     reward: np.ndarray
     discount: np.ndarray
 
-    def is_first(self) -> np.ndarray:
-        return np.equal(self.step_type, FIRST)
-
-    def is_last(self) -> np.ndarray:
-        return np.equal(self.next_step_type, LAST)
-
     def is_boundary(self) -> np.ndarray:
         return np.equal(self.step_type, LAST)
 

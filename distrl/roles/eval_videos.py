@@ -8,12 +8,12 @@ from distrl.core.errors import ConfigError
 from distrl.envs.camera import Camera
 from distrl.population.lineups import Lineup, agents_by_policy
 from distrl.replay.messages import Publication
+from distrl.runtime.clip import Clip
 from distrl.runtime.driver import Driver
+from distrl.runtime.evaluation import eval_seeds, greedy_seats
 from distrl.runtime.metrics import Metrics
 from distrl.runtime.plan import Plan
-from distrl.runtime.playback import eval_seeds, greedy_seats
 from distrl.runtime.stop import Stop
-from distrl.runtime.video import Clip
 
 log = logging.getLogger(__name__)
 

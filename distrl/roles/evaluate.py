@@ -25,9 +25,9 @@ from distrl.roles.recorder import Recorder
 from distrl.runtime import explain, files
 from distrl.runtime.driver import Driver, Seat
 from distrl.runtime.episodes import Episode, columns, summarize
+from distrl.runtime.evaluation import eval_seeds
 from distrl.runtime.metrics import Metrics
 from distrl.runtime.plan import Plan, PolicyPlan
-from distrl.runtime.playback import eval_seeds
 from distrl.runtime.pulse import Pulse
 from distrl.runtime.stop import Stop
 from distrl.runtime.trained import TrainedPolicy

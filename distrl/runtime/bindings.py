@@ -108,7 +108,7 @@ def _import(statement: Import) -> None:
         ) from None
 
 
-def _configurable(name: str, origin: str) -> Any:
+def find_configurable(name: str, origin: str) -> Any:
     try:
         found = _gin._REGISTRY.get_match(name)
     except KeyError as error:
@@ -133,7 +133,7 @@ def _owners_of(parameter: str) -> list[str]:
 
 def _check_parameter(binding: Binding) -> str:
     """Returns the owner's shortest name, so that two spellings of one binding override each other."""
-    configurable = _configurable(binding.owner, binding.origin)
+    configurable = find_configurable(binding.owner, binding.origin)
     parameters = _parameters(configurable)
     names = [parameter.name for parameter in parameters]
     if binding.parameter not in names and not any(p.kind == p.VAR_KEYWORD for p in parameters):
@@ -155,7 +155,7 @@ def _expand(value: Any, macros: dict[str, Binding], origin: str, chain: tuple[st
     def expand(part: Any) -> Any:
         if isinstance(part, Reference):
             scope, slash, name = part.name.rpartition("/")
-            return Reference(scope + slash + _name_of(_configurable(name, origin)), part.called)
+            return Reference(scope + slash + _name_of(find_configurable(name, origin)), part.called)
         if isinstance(part, float) and not math.isfinite(part):
             raise ConfigError(f"{origin}: a number is too large. For no limit, write None.")
         if not isinstance(part, Macro) or (part.name not in macros and _gin._CONSTANTS.matching_selectors(part.name)):

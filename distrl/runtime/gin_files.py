@@ -1,12 +1,9 @@
-"""Reads gin files, as people save and type them, into a flat list of statements that know where they came from."""
+"""Reads gin files and their includes into a flat list of statements that know where they came from."""
 
-import ast
-import codecs
 import dataclasses
 import os
 import re
 import tokenize
-import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +11,7 @@ from typing import Any
 from gin import config_parser
 
 from distrl.core.errors import ConfigError, did_you_mean
+from distrl.runtime import gin_text
 
 FORMAT = 1
 HEADER = f"# distrl config, format {FORMAT}\n"
@@ -113,7 +111,8 @@ class _Reader:
             raise ConfigError(
                 f"{path}: a config may hold {MAX_BYTES >> 20} MiB at most. Keep data in files of its own."
             )
-        yield from self.text(_decode(data, path), str(path), path.parent, (*chain, path.resolve()), numbered=True)
+        text = gin_text.decode(data, path)
+        yield from self.text(text, str(path), path.parent, (*chain, path.resolve()), numbered=True)
 
     def text(self, text: str, name: str, beside: Path, chain: tuple[Path, ...], numbered: bool) -> Iterator[Statement]:
         def where(line: int) -> str:
@@ -126,7 +125,7 @@ class _Reader:
             parsed = list(config_parser.ConfigParser(text + "\n", _Values()))
         except SyntaxError as error:
             line = error.lineno or 1
-            raise ConfigError(f"{where(line)}: {_explain(text, line, error.msg)}") from None
+            raise ConfigError(f"{where(line)}: {gin_text.explain(text, line, error.msg)}") from None
         except (tokenize.TokenError, RecursionError, TypeError, ValueError) as error:
             problem = "a bracket or a quote is never closed" if isinstance(error, tokenize.TokenError) else "bad value"
             raise ConfigError(f"{where(_first_unparsed_line(text))}: {problem}.") from None
@@ -156,28 +155,6 @@ def _find(name: str, beside: Path, chain: tuple[Path, ...], origin: str) -> Path
     raise ConfigError(f"{origin}: {name!r} is neither a file nor a preset.{hint}")
 
 
-def _decode(data: bytes, path: Path) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    else:
-        encoding = "utf-8-sig"
-    text = data.decode(encoding, errors="replace")
-    # An older Windows encoding does no harm as long as it only shows in comments.
-    for number, line in enumerate(text.splitlines(), 1):
-        if "\ufffd" in _without_comment(line):
-            raise ConfigError(f"{path}, line {number}: this is neither UTF-8 nor UTF-16. Save the file as UTF-8.")
-    # Joined files carry marks in the middle, and DOS editors end a file with Ctrl-Z.
-    return text.replace("\ufeff", "").rstrip("\x1a")
-
-
-def _without_comment(line: str) -> str:
-    return re.sub(r"""('[^']*'|"[^"]*")|#.*""", r"\1", line)
-
-
 def _first_unparsed_line(text: str) -> int:
     line = 0
     try:
@@ -188,30 +165,3 @@ def _first_unparsed_line(text: str) -> int:
     except Exception:
         rest = text.split("\n")[line - 1 :]
         return line + next((i for i, row in enumerate(rest) if row.strip() and not row.lstrip().startswith("#")), 0)
-
-
-def _explain(text: str, number: int, message: str) -> str:
-    """Shows the right spelling of a line that gin could not parse, where there is an obvious one."""
-    line = _without_comment([*text.split("\n"), ""][number - 1]).strip()
-    plain = unicodedata.normalize("NFKC", line).translate(str.maketrans("‘’‚“”„−–", "'''\"\"\"--", "\u200b"))  # noqa: RUF001
-    if plain != line:
-        return f"curly quotes and other special characters are not gin. Write: {plain}"
-    key, equals, value = (part.strip() for part in line.partition("="))
-    if not equals and (match := re.fullmatch(r"include\s+([^'\"]+)", key)):
-        return f"a file name needs quotes. Write: include {match[1]!r}"
-    if not equals and (match := re.fullmatch(r"([\w./]+)\s*[: ]\s*(\S.*)", key)):
-        return f"a binding needs an equals sign. Write: {match[1]} = {match[2]}"
-    words = {"true": "True", "false": "False", "none": "None", "null": "None", "yes": "True", "no": "False"}
-    if value.lower() in words:
-        return f"gin spells it {words[value.lower()]}. Write: {key} = {words[value.lower()]}"
-    if re.fullmatch(r"[A-Za-z_][\w.:/-]*", value):
-        spelling = f"@{value.upper()}()" if key.endswith(".algorithm") else repr(value)
-        return f"{value} is not a value as it stands. Write: {key} = {spelling}"
-    if re.fullmatch(r"-?\d[\d,. ]*[kKM%]?;?", value):
-        return f"cannot read {value!r} as a number. Write it like 100000, 100_000, 1e5 or 0.5."
-    try:
-        ast.literal_eval(value)
-    except (ValueError, SyntaxError):
-        if equals:
-            return f"cannot read {value!r}. Gin takes numbers, 'strings', True, False, None, lists and @references."
-    return f"cannot read {line!r}: {message.splitlines()[0]}"

@@ -6,7 +6,8 @@ import subprocess
 import pytest
 import yaml
 
-from distrl.cli import k8s, manifests
+from distrl.cli import manifests
+from distrl.cli.k8s_config import CLUSTER_DEFAULTS
 from tests.cluster import CHECKOUT, SCRIPTS, TIMEOUT, as_flags
 
 CARTPOLE = ("--gin_file=ppo_cartpole.gin", "--image=distrl:1")
@@ -167,4 +168,4 @@ def test_text_that_kubernetes_would_read_as_a_value_is_quoted(text):
 
 def test_the_manual_gives_the_cluster_defaults():
     page = (CHECKOUT / "docs" / "kubernetes.md").read_text()
-    assert [name for name, value in k8s.CLUSTER_DEFAULTS.items() if f"`Runtime.{name}` | {value} " not in page] == []
+    assert [name for name, value in CLUSTER_DEFAULTS.items() if f"`Runtime.{name}` | {value} " not in page] == []

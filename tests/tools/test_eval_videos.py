@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from distrl.roles import eval_videos
-from distrl.runtime.video import CLIP_FRAMES, CLIP_SIDE
+from distrl.runtime.clip import CLIP_FRAMES, CLIP_SIDE
 from tests.tools.filmable import LAMP, make_run
 
 imageio = pytest.importorskip("imageio.v3")

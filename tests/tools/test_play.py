@@ -12,8 +12,8 @@ from distrl.envs.make import make_envs
 from distrl.replay.messages import Publication
 from distrl.roles.evaluate import _Judge
 from distrl.runtime import checkpoints
+from distrl.runtime.evaluation import eval_seeds
 from distrl.runtime.metrics import read_rows
-from distrl.runtime.playback import eval_seeds
 from tests.tools.filmable import LAMP, make_run
 
 

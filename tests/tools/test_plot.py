@@ -3,10 +3,10 @@ import sys
 
 import pytest
 
-from distrl import runtime
+from distrl import tools
 from distrl.cli import plot
 from distrl.core.errors import ConfigError
-from distrl.runtime import curves
+from distrl.tools import curves
 
 
 def write_rows(path, rows):
@@ -27,7 +27,7 @@ def make_run(root, *bindings, returns=(0, 1, 2), policies=("main",), **more):
 
 def drawn(*roots):
     pytest.importorskip("matplotlib")
-    from distrl.runtime import charts
+    from distrl.tools import charts
 
     figure = charts.draw(curves.grouped([curves.read_run(root) for root in roots]))
     return figure, [[text.get_text() for text in key.get_texts()] for part in figure.subfigs for key in part.legends]
@@ -97,8 +97,8 @@ def test_a_mistake_gets_one_line(tmp_path, monkeypatch, arguments, words):
     make_run(tmp_path / "early", returns=())
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    monkeypatch.delitem(sys.modules, "distrl.runtime.charts", raising=False)
-    monkeypatch.delattr(runtime, "charts", raising=False)
+    monkeypatch.delitem(sys.modules, "distrl.tools.charts", raising=False)
+    monkeypatch.delattr(tools, "charts", raising=False)
     with pytest.raises(ConfigError, match=words) as caught:
         plot.command("", arguments)
     assert "\n" not in str(caught.value)

@@ -3,7 +3,7 @@
 import inspect
 from typing import Any
 
-from distrl.runtime.bindings import Resolved, _configurable, values_in
+from distrl.runtime.bindings import Resolved, find_configurable, values_in
 from distrl.runtime.gin_files import HEADER, Reference
 
 # StockAgent passes this to its agent, so a binding would have no effect.
@@ -27,7 +27,7 @@ def full_text(config: Resolved) -> str:
 
 
 def _defaults(owner: str) -> dict[str, Any]:
-    configurable = _configurable(owner, owner)
+    configurable = find_configurable(owner, owner)
     parameters = inspect.signature(configurable.wrapped).parameters
     allowed = set(configurable.allowlist or parameters) - {*(configurable.denylist or ()), *_PASSED}
     return {name: p.default for name, p in parameters.items() if name in allowed and _is_literal(p.default)}

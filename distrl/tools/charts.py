@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 
-from distrl.runtime.curves import Curve, Group, Run, best_of
+from distrl.tools.curves import Curve, Group, Run, best_of
 
 Series = dict[str, list[Curve]]  # By label, a curve for each seed.
 

@@ -8,44 +8,28 @@ from pathlib import Path
 from typing import Any
 
 from distrl.core.errors import ConfigError
-from distrl.core.experiment import Experiment
 from distrl.core.specs import Spaces
-from distrl.core.types import Weights
 from distrl.envs.camera import Camera
 from distrl.envs.make import make_plain
-from distrl.networks.actor import Actor
 from distrl.population.lineups import Lineup, agents_by_policy
-from distrl.runtime import checkpoints, video
+from distrl.runtime import checkpoints
 from distrl.runtime.bindings import Resolved, own_gin_state, resolve, used_by
 from distrl.runtime.checkpoints import Checkpoint, Checkpoints, default_policy, saved_policies
 from distrl.runtime.config import make_plan
-from distrl.runtime.driver import Driver, Seat, draw_seeds
+from distrl.runtime.driver import Driver, Seat
 from distrl.runtime.episodes import columns, summarize
+from distrl.runtime.evaluation import eval_seeds, greedy_seats
 from distrl.runtime.gin_files import Binding, Import, Statement, read_statements
 from distrl.runtime.plan import Plan, differences, flat_spaces
 from distrl.runtime.trained import find_checkpoint
+from distrl.tools import video
 
-_SEED_BRANCH = 2
 # The rest may name files and modules that only training needs.
 _NEEDED = [
     *(f"Experiment.{name}" for name in ("env", "env_arguments", "wrappers", "algorithm", "seed", "num_envs")),
     *(f"Experiment.{name}" for name in ("eval_episodes", "eval_max_episode_steps", "info_metrics", "check_spaces")),
     *(f"Policies.{name}" for name in ("assignment", "algorithms", "frozen", "population")),
 ]
-
-
-def eval_seeds(experiment: Experiment) -> list[int]:
-    """One for each of eval's envs. Every eval has the same, so that two results differ by their weights alone."""
-    return draw_seeds(min(experiment.eval_episodes, max(experiment.num_envs, 10)), experiment.seed, _SEED_BRANCH)
-
-
-def greedy_seats(plan: Plan, lineup: Lineup, weights: Mapping[str, Weights]) -> list[Seat]:
-    seats = []
-    for name, agents in agents_by_policy(lineup).items():
-        actor = Actor(plan.policies[name].policy, greedy=True, seed=plan.experiment.seed)
-        actor.load(weights[name])
-        seats.append(Seat(actor, agents))
-    return seats
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,46 @@
+"""A small video in memory, for TensorBoard. It needs the `video` extra."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from distrl.core.errors import missing_module
+
+CLIP_FRAMES = 200
+CLIP_SIDE = 320
+
+
+class Clip:
+    """A small GIF of an episode of any length. Whenever it is full, it drops every other frame."""
+
+    def __init__(self) -> None:
+        try:
+            import imageio.v3
+        except ImportError as error:
+            raise missing_module("Runtime.video_period", error) from None
+        self._encode = imageio.v3.imwrite
+        self.frames: list[np.ndarray] = []
+        self._offered, self._stride = 0, 1
+
+    def offer(self, render: Callable[[], np.ndarray]) -> None:
+        """Call it at each step. It renders only the frames that it takes."""
+        if self._offered % self._stride == 0:
+            if len(self.frames) == CLIP_FRAMES:
+                self.frames, self._stride = self.frames[::2], self._stride * 2
+            frame = render()
+            scale = min(1.0, CLIP_SIDE / max(frame.shape))
+            shape = self.frames[0].shape if self.frames else tuple(max(1, round(n * scale)) for n in frame.shape[:2])
+            self.frames.append(resized(frame, shape))
+        self._offered += 1
+
+    def gif(self, fps: float) -> bytes:
+        milliseconds = np.clip(1000 * self._stride / fps, 20, max(100, 1000 / fps))
+        return bytes(self._encode("<bytes>", self.frames, extension=".gif", duration=int(milliseconds), loop=0))
+
+
+def resized(frame: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    if frame.shape[:2] == shape[:2]:
+        return frame
+    from PIL import Image
+
+    return np.asarray(Image.fromarray(frame).resize((shape[1], shape[0]), Image.Resampling.BOX))

@@ -1,0 +1,26 @@
+"""What eval, its videos and `distrl play` share, so that they all play the same episodes."""
+
+from collections.abc import Mapping
+
+from distrl.core.experiment import Experiment
+from distrl.core.types import Weights
+from distrl.networks.actor import Actor
+from distrl.population.lineups import Lineup, agents_by_policy
+from distrl.runtime.driver import Seat, draw_seeds
+from distrl.runtime.plan import Plan
+
+_SEED_BRANCH = 2
+
+
+def eval_seeds(experiment: Experiment) -> list[int]:
+    """One for each of eval's envs. Every eval has the same, so that two results differ by their weights alone."""
+    return draw_seeds(min(experiment.eval_episodes, max(experiment.num_envs, 10)), experiment.seed, _SEED_BRANCH)
+
+
+def greedy_seats(plan: Plan, lineup: Lineup, weights: Mapping[str, Weights]) -> list[Seat]:
+    seats = []
+    for name, agents in agents_by_policy(lineup).items():
+        actor = Actor(plan.policies[name].policy, greedy=True, seed=plan.experiment.seed)
+        actor.load(weights[name])
+        seats.append(Seat(actor, agents))
+    return seats
