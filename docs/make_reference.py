@@ -12,7 +12,8 @@ from distrl.runtime.config import CONFIGURABLES
 PATH = Path(__file__).with_name("reference.md")
 INTRODUCTION = """# Gin reference
 
-Every name that a [config](configuration.md) can bind. Lengths and periods count env steps unless they say seconds.
+The settings that a [config](configuration.md) can bind, besides those of [wrappers](networks.md#wrappers) and of
+[stock agents](tf-agents.md#configuring-an-agent). Lengths and periods count env steps unless they say seconds.
 `python docs/make_reference.py` writes this page from the code, and a test keeps the two in step.
 """
 
@@ -29,7 +30,7 @@ def meanings(kind: type) -> dict[str, str]:
 def section(kind: type) -> str:
     words, hints = meanings(kind), typing.get_type_hints(kind, include_extras=True)
     lines = [f"## {kind.__name__}", "", " ".join(inspect.getdoc(kind).split("\n\n")[0].split()), ""]
-    lines += ["| Name | Default | Meaning | Takes |", "|---|---|---|---|"]
+    lines += ["| Name | Default | Meaning | Takes |", "|---|---|---|---|"] if hints else ["It has no settings."]
     for field in dataclasses.fields(kind):
         default = "required" if field.default is dataclasses.MISSING else f"`{field.default!r}`"
         lines.append(f"| `{field.name}` | {default} | {words[field.name]} | {describe(hints[field.name])} |")
