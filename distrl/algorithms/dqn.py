@@ -140,10 +140,7 @@ class DQNLearner(FusedLearner):
     def update(
         self, items: Trajectory, clock: Clock, hyper: dict[str, float], chances: np.ndarray | None = None
     ) -> Update:
-        rng, normalized = (
-            np.random.default_rng((self._seed, clock.train_steps)),
-            self._normalized(items, steps_of(items)),
-        )
+        rng, normalized = self._rng(clock), self._normalized(items, steps_of(items))
         rows, draws, count = self._data.cut(normalized, hyper, chances, rng) if normalized else ((), {}, 0)
         if not count:
             return Update(np.zeros(0), {})

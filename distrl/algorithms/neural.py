@@ -31,7 +31,7 @@ class Neural(Algorithm):
         activation: What follows each hidden layer.
         encoders: Encoders by field, such as `{'observation/camera': @CNN()}`, in place of the defaults.
         normalize_observations: `'running'` keeps statistics of every float field. `'warmup'` measures them over the
-            first `normalization_steps` steps, before any training, and then fixes them.
+            first `normalization_steps` steps, before any training, and then fixes them. True is `'running'`.
         normalization_steps: How many steps `'warmup'` measures.
         observation_statistics: Fixed `(mean, deviation)` by field, each a number or a flat list.
     """
@@ -75,6 +75,10 @@ class NeuralLearner(Composite):
         self._seed, self._ops, self._normalizer = seed, TensorFlowOps(), policy.normalizer
         limit = config.normalization_steps if config.normalize_observations == "warmup" else None
         self._statistics = ObservationStatistics(policy.normalizer, limit)
+
+    def _rng(self, clock: Clock) -> np.random.Generator:
+        """It depends on the clock alone, so a run that resumes draws what it would have drawn."""
+        return np.random.default_rng((self._seed, clock.train_steps))
 
     def _normalized(self, items: Trajectory, valid: np.ndarray) -> Trajectory | None:
         """Takes the valid rows into the statistics. Returns None if there is nothing to train on yet."""

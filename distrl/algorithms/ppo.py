@@ -172,7 +172,7 @@ class PPOLearner(FusedLearner):
             return Update(np.zeros(0), metrics)
         rows, drift = self._rows_to_train_on(normalized, usable, hyper)
         dealable = np.flatnonzero(usable.any(1) if self._policy.is_recurrent else usable)
-        order, mask = self._deal(dealable, np.random.default_rng((self._seed, clock.train_steps)))
+        order, mask = self._deal(dealable, self._rng(clock))
         count = int(mask.any(1).sum())
         if self._policy.is_recurrent:
             mask = mask[..., None] & usable[order]

@@ -102,11 +102,17 @@ def _task(given: int | None) -> int:
 def _plan(values: Any, role: str) -> "Plan":
     if role != "train":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    from distrl.algorithms.neural import NeuralPolicy
     from distrl.runtime.config import make_plan, read_config
 
     plan = make_plan(read_config(values.gin_file, flags.bindings(values)))
     if role == "train":
-        set_tensorflow_threads(plan.runtime.learner_threads or max(1, usable_cores() // 2), inter_op=2)
+        # Small products run best side by side on a thread each. Convolutions are large enough to share out.
+        has_images = any(
+            isinstance(own.policy, NeuralPolicy) and own.policy.needs_tensorflow for own in plan.trained.values()
+        )
+        threads = usable_cores() if has_images else max(1, usable_cores() // 2)
+        set_tensorflow_threads(plan.runtime.learner_threads or threads, inter_op=2)
     else:
         set_tensorflow_threads(1, inter_op=1)
     _prepare_monitoring(plan, role)

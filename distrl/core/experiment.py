@@ -94,7 +94,7 @@ class Runtime(Settings):
         linger: Seconds that the server stays after training ends, to tell roles that start late.
         keep_checkpoints: How many of the newest checkpoints to keep, besides the best.
         snapshot_replay: Save the experience of DQN and SAC each `save_period` and on shutdown, and resume with it.
-        learner_threads: Threads for each of the learner's matrix products. None takes half of the cores.
+        learner_threads: Threads for each of the learner's products. None takes half of the cores, or all for images.
         env_workers: Processes per role for `vectorization='subprocess'`. None takes one per core.
         export_seconds: Seconds between exports of the greedy and collect SavedModels. None exports only at the end.
         resource_seconds: Seconds between measures of each role's CPU, memory and GPU use. None is off.

@@ -4,8 +4,10 @@ TensorFlow costs a process 3 s and 400 MB, and collectors of small policies, eva
 """
 
 import contextlib
+import gc
 import importlib
 import io
+from collections.abc import Iterator
 from typing import Any
 
 _threads: dict[str, int] = {}
@@ -23,14 +25,27 @@ def import_tf_agents(module: str) -> Any:
         return importlib.import_module(f"tf_agents.{module}")
 
 
+@contextlib.contextmanager
+def _collector_spared() -> Iterator[None]:
+    """TensorFlow's import makes a million objects that never die, and the garbage collector would keep walking them."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 class _TensorFlow:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        module = importlib.import_module("tensorflow")
-        if _threads:
-            module.config.threading.set_intra_op_parallelism_threads(_threads.pop("intra_op"))
-            module.config.threading.set_inter_op_parallelism_threads(_threads.pop("inter_op"))
+        if not _threads:
+            return getattr(importlib.import_module("tensorflow"), name)
+        with _collector_spared():
+            module = importlib.import_module("tensorflow")
+        module.config.threading.set_intra_op_parallelism_threads(_threads.pop("intra_op"))
+        module.config.threading.set_inter_op_parallelism_threads(_threads.pop("inter_op"))
         return getattr(module, name)
 
 

@@ -26,7 +26,9 @@ class NumpyOps:
         return self._rng.random(x.shape, np.float32)
 
     def dense(self, x: Array, kernel: Array, bias: Array) -> Array:
-        return x @ kernel + bias
+        product = x @ kernel
+        product += bias
+        return product
 
     def relu(self, x: Array) -> Array:
         return np.maximum(x, 0)
@@ -42,14 +44,13 @@ class NumpyOps:
         return [x[..., start : start + size] for start in range(0, size * parts, size)]
 
     def log_softmax(self, x: Array) -> Array:
-        shifted = x - x.max(-1, keepdims=True)
-        return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+        # NumPy reduces a short last axis one row at a time, and a first axis all at once.
+        shifted = np.ascontiguousarray(x.T)
+        shifted = shifted - shifted.max(0)
+        return (shifted - np.log(np.exp(shifted).sum(0))).T
 
     def sum(self, x: Array) -> Array:
         return x.sum(-1)
-
-    def max(self, x: Array) -> Array:
-        return x.max(-1)
 
     def argmax(self, x: Array) -> Array:
         return x.argmax(-1).astype(np.int32)
@@ -90,9 +91,6 @@ class TensorFlowOps:
 
     def sum(self, x: Array) -> Array:
         return tf.reduce_sum(x, -1)
-
-    def max(self, x: Array) -> Array:
-        return tf.reduce_max(x, -1)
 
     def argmax(self, x: Array) -> Array:
         return tf.argmax(x, -1, tf.int32)

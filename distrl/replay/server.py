@@ -41,6 +41,7 @@ def limiter_arguments(plan: ReplayPlan) -> dict[str, Any]:
 def _make_tables(
     plans: Mapping[str, ReplayPlan], item_bytes: Mapping[str, int], frozen: Sequence[str], members: Sequence[str]
 ) -> list[Any]:
+    tf.nest  # noqa: B018 - Reverb would import it the slow way, and without this role's thread counts.
     import reverb
 
     def fifo(name: str, size: int, times_sampled: int) -> Any:
