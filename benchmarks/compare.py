@@ -1,0 +1,156 @@
+"""Runs distrl and its peers in turn on the same work, and compares their speed and their time to solve a task."""
+
+import argparse
+import dataclasses
+import importlib.metadata
+import json
+import math
+import sys
+from pathlib import Path
+
+from benchmarks import compare_chart
+from benchmarks.peers.launch import SETTINGS, run_peer
+from benchmarks.peers.results import DISTRL, PLAIN, Comparison, machine
+from benchmarks.peers.workloads import EVAL_EPISODES, GOALS
+from benchmarks.runs import Run, run
+
+SOLVE_LIMIT_SECONDS = 120
+# distrl's clock includes tracing, and its steady rate starts at the second train row.
+WARMUP_SECONDS = 5
+RARELY = 10**9
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    title: str
+    preset: str
+    target: float | None  # How many times as fast as the fastest other contender distrl must be.
+    seconds: float = 7  # Of steady state.
+
+
+WORKLOADS = {
+    "ppo": Workload("PPO, CartPole", "bench_ppo", 1.5),
+    "dqn": Workload("DQN, CartPole", "bench_dqn", 1.5),
+    "sac": Workload("SAC, Pendulum", "bench_sac", 1.1),
+    "pong": Workload("PPO, Pong from pixels", "bench_pong", 1.0, seconds=12),
+    "native": Workload("PPO, NumPy vector CartPole", "bench_ppo", 2.0),
+    "lunarlander": Workload("PPO, LunarLander to 200", "ppo_lunarlander", 1.0),
+    "pendulum": Workload("SAC, Pendulum to -200", "sac_pendulum", None),
+}
+# Further flags and gin bindings for distrl, such as "--num_collectors=2". `native` is compared with those of `ppo`.
+DISTRL_FLAGS: dict[str, tuple[str, ...]] = {
+    "ppo": (),
+    "dqn": (),
+    "sac": (),
+    "pong": (),
+    "native": ("Experiment.vectorization='native'",),
+    "lunarlander": (),
+    "pendulum": (),
+}
+
+
+def distrl_rate(name: str, seed: int, seconds: float) -> tuple[float, Run]:
+    result = run(
+        WORKLOADS[name].preset,
+        f"--seed={seed}",
+        f"--steps={RARELY}",
+        f"Experiment.max_seconds={seconds + WARMUP_SECONDS}",
+        f"Experiment.eval_period={RARELY}",
+        f"Experiment.save_period={RARELY}",
+        "Experiment.eval_episodes=1",
+        *DISTRL_FLAGS[name],
+    )
+    return result.steady_rate, result
+
+
+def distrl_time_to_solve(name: str, seed: int, limit: float) -> tuple[float | None, Run]:
+    """The preset's `max_env_steps` stays, since its schedules depend on it."""
+    goal = GOALS[name]
+    result = run(
+        WORKLOADS[name].preset,
+        f"--seed={seed}",
+        f"Experiment.max_seconds={limit}",
+        f"Experiment.stop_at_return={goal.mean_return}",
+        f"Experiment.eval_period={goal.eval_period}",
+        f"Experiment.eval_episodes={EVAL_EPISODES}",
+        *DISTRL_FLAGS[name],
+    )
+    solved = (row["time"] - result.started for row in result.eval_rows if row["return_mean"] >= goal.mean_return)
+    seconds = next(solved, math.inf)
+    return seconds if seconds <= limit else None, result
+
+
+def run_once(contender: str, name: str, seed: int, seconds: float) -> dict:
+    if contender not in (DISTRL, PLAIN):
+        return run_peer(contender, name, seed, seconds, SETTINGS[name][contender])
+    name = "ppo" if contender == PLAIN else name
+    value, result = (distrl_time_to_solve if name in GOALS else distrl_rate)(name, seed, seconds)
+    packages = ("distrl", "tensorflow", "dm-reverb", "gymnasium", "numpy")
+    return {
+        "value": value,
+        "versions": {package: importlib.metadata.version(package) for package in packages},
+        "settings": DISTRL_FLAGS[name],
+        "env_steps": result.train_rows[-1]["env_steps"],
+        "wall_seconds": result.seconds,
+        "cpu_seconds": result.cpu_seconds,
+    }
+
+
+def compare(name: str, arguments: argparse.Namespace, results: dict[str, Comparison]) -> None:
+    workload, limit = WORKLOADS[name], arguments.limit if name in GOALS else None
+    others = [PLAIN] if name == "native" else [peer for peer in SETTINGS[name] if peer in arguments.peers]
+    comparison = Comparison(workload.title, workload.target, limit, machine())
+    for seed in range(arguments.repeats):
+        for contender in (DISTRL, *others):
+            try:
+                result = run_once(contender, name, seed, limit or arguments.seconds or workload.seconds)
+            except RuntimeError as error:
+                comparison.failures.append(f"{contender}, seed {seed}")
+                print(error, file=sys.stderr, flush=True)
+            else:
+                comparison.runs.setdefault(contender, []).append({"seed": seed, **result})
+                print(f"{name}, {contender}, seed {seed}: {comparison.show(result['value'])}", flush=True)
+            results[name] = comparison
+            if arguments.out:
+                arguments.out.write_text(json.dumps(results, indent=1, default=dataclasses.asdict) + "\n")
+    print(f"\n{comparison.report()}\n", flush=True)
+
+
+def parse_arguments() -> argparse.Namespace:
+    peers = sorted({peer for settings in SETTINGS.values() for peer in settings})
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", help=f"from: {', '.join(WORKLOADS)}; by default all")
+    parser.add_argument("--repeats", type=int, default=3, help="runs of each, on seeds 0, 1, ...")
+    parser.add_argument("--peers", default=",".join(peers), help="default: %(default)s; empty runs distrl alone")
+    parser.add_argument("--seconds", type=float, help="steady state to measure, in place of each workload's own")
+    parser.add_argument("--limit", type=float, default=SOLVE_LIMIT_SECONDS, help="seconds allowed to solve a task")
+    parser.add_argument("--out", type=Path, help="a JSON file; the workloads that are run replace their entries in it")
+    parser.add_argument("--chart", type=Path, help="an image; with no workloads and an existing --out, nothing is run")
+    arguments = parser.parse_args()
+    arguments.peers = [peer for peer in arguments.peers.split(",") if peer]
+    for given, known in ((arguments.workloads, WORKLOADS), (arguments.peers, peers)):
+        if unknown := [name for name in given if name not in known]:
+            parser.error(f"{unknown[0]!r} is unknown. Choose from: {', '.join(known)}.")
+    if arguments.repeats < 1:
+        parser.error(f"--repeats is {arguments.repeats}, but must be at least 1.")
+    return arguments
+
+
+def main() -> int:
+    arguments = parse_arguments()
+    saved = json.loads(arguments.out.read_text()) if arguments.out and arguments.out.exists() else {}
+    results = {name: Comparison(**fields) for name, fields in saved.items()}
+    if arguments.chart and results and not arguments.workloads:
+        names = list(results)
+        print("\n\n".join(comparison.report() for comparison in results.values()))
+    else:
+        names = arguments.workloads or list(WORKLOADS)
+        for name in names:
+            compare(name, arguments, results)
+    if arguments.chart:
+        compare_chart.draw([results[name] for name in WORKLOADS if name in results], arguments.chart)
+    return int(any(results[name].missed or results[name].failures for name in names))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,82 @@
+"""Each peer's best settings, and how to run it once."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks.peers.install import OLDER_JAX_PATH, ROOT, peers_python
+from benchmarks.peers.workloads import Job
+
+MODULES = {"sbx": "baselines", "sb3": "baselines", "sample-factory": "factory", "tf-agents": "stock"}
+
+# Handing each small call to another thread costs more than it hides: 21k against 33k steps/s on `ppo`.
+_JAX = {"environment": {"JAX_CPU_ENABLE_ASYNC_DISPATCH": "false"}}
+# About a tenth quicker on `ppo` and `dqn`, but a quarter slower on `sac`.
+_OLDER_JAX = {
+    "older_jax": True,
+    "environment": _JAX["environment"] | {"XLA_FLAGS": "--xla_cpu_use_thunk_runtime=false"},
+}
+_SMALL_TORCH, _LARGE_TORCH = ({"fused_adam": True, "threads": threads} for threads in (1, 2))
+# Two asynchronous workers made 15.6k steps/s on `ppo`, against 16.7k. They also hold the learner to one thread.
+_SERIAL = {"serial_mode": True, "async_rl": False, "num_workers": 1, "worker_num_splits": 1, "batched_sampling": True}
+# By workload and peer, for two cores. `train_freq` is the steps of each env between runs of updates.
+SETTINGS: dict[str, dict[str, dict]] = {
+    "ppo": {
+        "sbx": _OLDER_JAX,
+        "sb3": _SMALL_TORCH,
+        "sample-factory": _SERIAL | {"environment": {"OMP_NUM_THREADS": "1"}},
+        "tf-agents": {"intra_op_threads": 1, "inter_op_threads": 2},
+    },
+    "dqn": {
+        # 256 updates in a call, as in distrl's preset.
+        "sbx": _OLDER_JAX | {"train_freq": 64},
+        "sb3": _SMALL_TORCH | {"train_freq": 16},
+        "tf-agents": {"intra_op_threads": 1, "inter_op_threads": 1, "train_freq": 16},
+    },
+    "sac": {
+        "sbx": _JAX | {"train_freq": 2},
+        "sb3": _LARGE_TORCH | {"train_freq": 1},
+        "tf-agents": {"intra_op_threads": 1, "inter_op_threads": 2, "train_freq": 2},
+    },
+    "pong": {
+        "sbx": _JAX,
+        "sb3": _LARGE_TORCH | {"channels_last": True, "subprocesses": True},
+        "sample-factory": _SERIAL,
+    },
+    "lunarlander": {"sbx": _OLDER_JAX, "sb3": _SMALL_TORCH},
+    "pendulum": {"sbx": _JAX | {"train_freq": 8}, "sb3": _LARGE_TORCH},
+}
+_GRACE_SECONDS = 180
+
+
+def run_peer(peer: str, workload: str, seed: int, seconds: float, settings: dict) -> dict:
+    """Returns what `Job.report` wrote."""
+    python = sys.executable if peer == "tf-agents" else peers_python()
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""} | settings.get("environment", {})
+    if settings.get("older_jax"):
+        environment["PYTHONPATH"] = str(OLDER_JAX_PATH)
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as output:
+        job = json.dumps(dataclasses.asdict(Job(peer, workload, seed, seconds, settings, time.time(), folder)))
+        command = [python, "-m", f"benchmarks.peers.{MODULES[peer]}", job]
+        process = subprocess.Popen(
+            command, cwd=ROOT, env=environment, stdout=output, stderr=output, start_new_session=True
+        )
+        try:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(seconds + _GRACE_SECONDS)
+        finally:
+            # A worker that outlived its trainer would slow the next run.
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+        if not (result := Path(folder) / "result.json").exists():
+            output.seek(0)
+            raise RuntimeError(f"{peer} on {workload} ended with {process.returncode}:\n{output.read()[-3000:]}")
+        return json.loads(result.read_text()) | {"settings": settings}
