@@ -13,7 +13,7 @@ RANDOM = ("Experiment.algorithm=@Random()", "--steps=1000")
 COMPARISONS = {
     "ppo_spread": (RANDOM, lambda result, baseline: result >= 0.8 * baseline),
     "ppo_foraging": (RANDOM, lambda result, baseline: result >= 0.8),
-    "pbt_cartpole": (("PBT.replaced=0",), lambda result, baseline: result >= max(475, 1.5 * baseline)),
+    "pbt_cartpole": (("PBT.replaced_share=0",), lambda result, baseline: result >= max(475, 1.5 * baseline)),
 }
 
 

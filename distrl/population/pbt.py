@@ -25,8 +25,8 @@ class PBT(Settings):
         ranges: `(low, high)` for each hyperparameter that evolves, such as `{'learning_rate': (1e-5, 1e-2)}`. A range
             whose ends are a factor of 10 or more apart has a log scale.
         initial: The members' first values, by hyperparameter. Any other starts spread evenly over its range.
-        replaced: The share of the ranked members that is replaced, each by one from the same share at the top. It is
-            at least one member, but 0 turns cloning off.
+        replaced_share: The share of the ranked members that is replaced, each by one from the same share at the top.
+            It is at least one member, but 0 turns cloning off.
         mutation: The largest step of a mutation, as a share of the range.
         resample: The chance that a mutation draws from the whole range instead.
         min_episodes: A member is ranked once it has played this many whole episodes since its last clone or restart.
@@ -36,7 +36,7 @@ class PBT(Settings):
     period: Count = 20_000
     ranges: dict[str, tuple[NonNegative, NonNegative]] | None = None
     initial: dict[str, tuple[NonNegative, ...]] | None = None
-    replaced: Annotated[float, Range("from 0 to 0.5", lambda x: 0 <= x <= 0.5)] = 0.25
+    replaced_share: Annotated[float, Range("from 0 to 0.5", lambda x: 0 <= x <= 0.5)] = 0.25
     mutation: Fraction = 0.2
     resample: Fraction = 0.25
     min_episodes: Count = 10
@@ -65,7 +65,7 @@ class PBT(Settings):
         """Whose state each of the worst members takes. A member with no score neither gives nor takes."""
         known = {name: score for name, score in scores.items() if score is not None}
         ranked = sorted(known, key=lambda name: (known[name], name))
-        count = min(max(1, round(self.replaced * len(ranked))), len(ranked) // 2) if self.replaced else 0
+        count = min(max(1, round(self.replaced_share * len(ranked))), len(ranked) // 2) if self.replaced_share else 0
         rng = np.random.default_rng(seed)
         donors = {name: ranked[-1 - int(rng.integers(count))] for name in ranked[:count]}
         return {name: donor for name, donor in donors.items() if known[donor] > known[name]}

@@ -142,7 +142,7 @@ class Member(Trainee):
             yield
         except Diverged:
             self._rescues += 1
-            if not self._pbt.replaced or self._rescues > _MOST_RESCUES or not self._clone_best():
+            if not self._pbt.replaced_share or self._rescues > _MOST_RESCUES or not self._clone_best():
                 raise
 
     def _clone_best(self) -> bool:

@@ -275,7 +275,7 @@ def population_trains_on_two_learners(cluster: Cluster) -> None:
 
 
 def one_learners_divergence_is_the_services(cluster: Cluster) -> None:
-    bindings = [*TINY_POPULATION, "PBT.replaced=0", "Experiment.max_loss=1e-9", "Experiment.max_loss_updates=1"]
+    bindings = [*TINY_POPULATION, "PBT.replaced_share=0", "Experiment.max_loss=1e-9", "Experiment.max_loss_updates=1"]
     cluster.settings = {"GIN": "pbt_cartpole.gin", "BINDINGS": "; ".join(bindings), "NAME": "diverging"}
     cluster.settings |= {"LEARNERS": "2", "COLLECTORS": "1"}
     ends_once_with(cluster, ("train",), 3, "diverged")

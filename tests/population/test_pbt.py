@@ -11,7 +11,7 @@ RANGES = {"learning_rate": (1e-5, 1e-1), "gamma": (0.9, 1.0)}
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.none() | st.integers(-3, 3), max_size=9), st.sampled_from([0.1, 0.25, 0.5]), st.integers(0, 99))
 def test_only_the_worst_take_and_only_from_better_members(values, share, seed):
-    pbt, scores = PBT(ranges=RANGES, replaced=share), {f"m{i}": value for i, value in enumerate(values)}
+    pbt, scores = PBT(ranges=RANGES, replaced_share=share), {f"m{i}": value for i, value in enumerate(values)}
     donors = pbt.choose_donors(scores, seed)
     known = sorted(value for value in values if value is not None)
     assert donors == pbt.choose_donors(dict(reversed(scores.items())), seed)
@@ -25,7 +25,7 @@ def test_only_the_worst_take_and_only_from_better_members(values, share, seed):
 
 def test_a_share_of_nothing_turns_cloning_off():
     assert PBT(ranges=RANGES).choose_donors({"a": 0, "b": 1}, 0) == {"a": "b"}
-    assert PBT(ranges=RANGES, replaced=0).choose_donors({"a": 0, "b": 1}, 0) == {}
+    assert PBT(ranges=RANGES, replaced_share=0).choose_donors({"a": 0, "b": 1}, 0) == {}
 
 
 def test_a_mutation_is_a_seeded_step_on_the_scale_of_its_range():

@@ -25,7 +25,11 @@ def lineage(run, name):
 @pytest.fixture(scope="module")
 def stressed(make_cluster):
     """Half of the members are replaced every three batches, while a learner and the server are killed."""
-    stress = ("PBT.period = 192", "PBT.replaced = 0.5", "PBT.ranges = {'learning_rate': (1e-4, 0.1), 'gamma': (0, 1)}")
+    stress = (
+        "PBT.period = 192",
+        "PBT.replaced_share = 0.5",
+        "PBT.ranges = {'learning_rate': (1e-4, 0.1), 'gamma': (0, 1)}",
+    )
     flags = as_flags(*POPULATION, *stress, "Experiment.env = 'tests.toy_envs:Dial-v0'")
     with make_cluster(*flags, "--num_learners=2") as cluster:
         run = cluster.run()
@@ -74,7 +78,7 @@ def test_the_summary_has_every_learners_members_and_the_best_is_the_default(stre
 
 def test_one_member_that_reaches_the_return_ends_the_run_and_other_policies_are_refused_its_folder(make_cluster):
     rates = ("PBT.ranges = {'learning_rate': (0, 0.01)}", "PBT.initial = {'learning_rate': [0, 0.01]}")
-    target = ("PBT.size = 2", "PBT.replaced = 0", "Experiment.stop_at_return = -3")
+    target = ("PBT.size = 2", "PBT.replaced_share = 0", "Experiment.stop_at_return = -3")
     with make_cluster(*as_flags(*POPULATION, *rates, *target, "Experiment.env = 'tests.toy_envs:Dial-v0'")) as cluster:
         run = cluster.run()
         cluster.wait()
