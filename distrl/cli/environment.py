@@ -12,6 +12,8 @@ _DEFAULTS = {
     "TF_CPP_MIN_LOG_LEVEL": "3",
     # It doubles the speed of convolutions, and TensorFlow turns it on only for CPUs with AVX-512 or AMX.
     "TF_ENABLE_ONEDNN_OPTS": "1",
+    # On a CPU, XLA runs only small networks, whose products are done before another thread could wake.
+    "XLA_FLAGS": "--xla_cpu_multi_thread_eigen=false",
     "GRPC_VERBOSITY": "NONE",
     "PYGAME_HIDE_SUPPORT_PROMPT": "1",
     "SDL_AUDIODRIVER": "dummy",
