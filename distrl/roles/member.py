@@ -52,6 +52,7 @@ class Member(Trainee):
         self._use({name: inherited.get(name, value) for name, value in values.items()})
         self._period = self._decided = self.clock.env_steps // self._pbt.period
         self._looked = (0.0, -1)
+        self._ranked: dict[str, Standing] = {}  # As they were at the latest decision.
         self._rescues = 0
 
     def connect(self, shards: Sequence[Connection], arrived: threading.Event, last_generation: int) -> None:
@@ -127,11 +128,13 @@ class Member(Trainee):
         if any(standing.solved for standing in standings.values()):
             self.retired = self.is_sound
             return
-        # A member that is down or behind must not take up the place of the worst, period after period.
-        scores = {name: own.score for name, own in standings.items() if own.period >= self._period or own.done}
+        posted = sum(own.period >= self._period or own.done for own in standings.values())
         overdue = self.clock.env_steps % self._pbt.period >= self._pbt.period / 2
-        if self._decided < self._period and (len(scores) == len(self._members) or overdue):
-            self._decided = self._period
+        if self._decided < self._period and (posted == len(self._members) or overdue):
+            # A standing counts once, or a member that is down would be the worst for ever. One that is only behind,
+            # as after a restart, goes on posting and so takes part.
+            scores = {name: own.score for name, own in standings.items() if own.done or own != self._ranked.get(name)}
+            self._decided, self._ranked = self._period, standings
             if donor := self._pbt.choose_donors(scores, self._seed(_DONORS, self._period)).get(self.name):
                 self._clone(donor, "clone", scores[donor])
 

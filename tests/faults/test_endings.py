@@ -34,7 +34,7 @@ def impatient(cluster):
     """Ctrl-C twice, while a hung env holds up the first, and just after the learner has died."""
     run = start_training(cluster)
     set_fault(cluster, "hang")
-    cluster.wait_for_words(run, r"[1-9]\d* steps, ")
+    cluster.wait_for_words(run, r"[1-9]\d* steps \(")
     run.role("train").kill()
     run.send(signal.SIGINT)
     time.sleep(0.3)  # Two signals that are pending at once arrive as one.

@@ -110,3 +110,14 @@ def test_a_member_that_has_not_posted_this_period_is_not_ranked(pair):
     pair.worse.keep_house()
     assert (pair.worse._decided, pair.worse.clock.generation) == (2, 2)
     assert (pair.worse.checkpoint().score, pair.better.checkpoint().score) == (0, 9)
+
+
+def test_a_member_that_is_periods_ahead_still_takes_from_one_that_is_behind(pair):
+    for member, steps, each in ((pair.better, PERIOD, 9.0), (pair.worse, 5 * PERIOD, 1.0)):
+        member.clock.env_steps = steps
+        member._hear_collector(CollectReport(0, 0, {}, {}, None, 1, 5, 5 * each))
+        member.keep_house()
+    eventually(lambda: pair.better.keep_house() or getattr(pair.worse._exchange.standings().get("main_1"), "score", 0))
+    pair.worse.clock.env_steps += PERIOD // 2
+    pair.worse.keep_house()
+    assert pair.worse.clock.generation == 2

@@ -13,6 +13,8 @@ from distrl.runtime.checkpoints import Checkpoints, default_policy
 from tests.cluster import as_flags
 from tests.population.helpers import SMALL_PPO
 
+pytestmark = pytest.mark.timeout(420)  # The stress run starts its roles three times.
+
 MEMBERS = [f"main_{index}" for index in range(4)]
 POPULATION = (*SMALL_PPO, "Policies.population = @PBT()", "PBT.min_episodes = 1", "Experiment.eval_period = 2000")
 
@@ -37,7 +39,7 @@ def stressed(make_cluster):
         early = lineage(run, "main_0")
         for role in ("train", "replay"):
             run.role(role).kill()
-        cluster.wait_until(lambda: sum(len(lineage(run, name)) - 1 for name in MEMBERS) >= 100, "100 clones", 150)
+        cluster.wait_until(lambda: sum(len(lineage(run, name)) - 1 for name in MEMBERS) >= 100, "100 clones", 300)
         run.send(signal.SIGINT)
         cluster.wait()
         ending = cluster.run("--steps=1")

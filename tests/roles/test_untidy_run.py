@@ -109,7 +109,7 @@ def resumed(cluster, refused):
 
 def test_awkward_paths_and_a_dead_proxy_do_not_keep_a_run_from_finishing(first):
     assert (first.exit_code, first.summary["status"]) == (0, "finished"), first.output
-    assert first.output.rstrip().endswith(f"{NAME}.")
+    assert f"distrl play '--root_dir={first.root}'" in first.output
 
 
 def test_junk_in_any_table_crashes_nothing_and_is_not_learned_from(first):
