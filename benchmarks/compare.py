@@ -6,9 +6,11 @@ import importlib.metadata
 import json
 import math
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks import compare_chart
+from benchmarks.limits import bare_rate, sac_product_rate, tensorflow_import_seconds
 from benchmarks.peers.launch import SETTINGS, run_peer
 from benchmarks.peers.results import DISTRL, PLAIN, Comparison, machine
 from benchmarks.peers.workloads import EVAL_EPISODES, GOALS
@@ -26,26 +28,20 @@ class Workload:
     preset: str
     target: float | None  # How many times as fast as the fastest other contender distrl must be.
     seconds: float = 7  # Of steady state.
+    flags: tuple[str, ...] = ()
+    # Off-policy collectors run ahead of the learner, so the steps trained on are counted from its updates.
+    steps_per_update: float | None = None
+    limit: Callable[[], float] | None = None  # Measures the physical limit, in env steps a second.
 
 
 WORKLOADS = {
-    "ppo": Workload("PPO, CartPole", "bench_ppo", 1.5),
-    "dqn": Workload("DQN, CartPole", "bench_dqn", 1.5),
-    "sac": Workload("SAC, Pendulum", "bench_sac", 1.1),
+    "ppo": Workload("PPO, CartPole", "bench_ppo", 1.5, limit=bare_rate),
+    "dqn": Workload("DQN, CartPole", "bench_dqn", 1.5, steps_per_update=4, limit=bare_rate),
+    "sac": Workload("SAC, Pendulum", "bench_sac", 1.1, steps_per_update=1, limit=sac_product_rate),
     "pong": Workload("PPO, Pong from pixels", "bench_pong", 1.0, seconds=12),
-    "native": Workload("PPO, NumPy vector CartPole", "bench_ppo", 2.0),
+    "native": Workload("PPO, NumPy vector CartPole", "bench_ppo", 2.0, flags=("Experiment.vectorization='native'",)),
     "lunarlander": Workload("PPO, LunarLander to 200", "ppo_lunarlander", 1.0),
     "pendulum": Workload("SAC, Pendulum to -200", "sac_pendulum", None),
-}
-# Further flags and gin bindings for distrl, such as "--num_collectors=2". `native` is compared with those of `ppo`.
-DISTRL_FLAGS: dict[str, tuple[str, ...]] = {
-    "ppo": (),
-    "dqn": (),
-    "sac": (),
-    "pong": (),
-    "native": ("Experiment.vectorization='native'",),
-    "lunarlander": (),
-    "pendulum": (),
 }
 
 
@@ -58,9 +54,10 @@ def distrl_rate(name: str, seed: int, seconds: float) -> tuple[float, Run]:
         f"Experiment.eval_period={RARELY}",
         f"Experiment.save_period={RARELY}",
         "Experiment.eval_episodes=1",
-        *DISTRL_FLAGS[name],
+        *WORKLOADS[name].flags,
     )
-    return result.steady_rate, result
+    steps = WORKLOADS[name].steps_per_update
+    return steps * result.rate_of("train_steps") if steps else result.steady_rate, result
 
 
 def distrl_time_to_solve(name: str, seed: int, limit: float) -> tuple[float | None, Run]:
@@ -73,7 +70,7 @@ def distrl_time_to_solve(name: str, seed: int, limit: float) -> tuple[float | No
         f"Experiment.stop_at_return={goal.mean_return}",
         f"Experiment.eval_period={goal.eval_period}",
         f"Experiment.eval_episodes={EVAL_EPISODES}",
-        *DISTRL_FLAGS[name],
+        *WORKLOADS[name].flags,
     )
     solved = (row["time"] - result.started for row in result.eval_rows if row["return_mean"] >= goal.mean_return)
     seconds = next(solved, math.inf)
@@ -83,16 +80,19 @@ def distrl_time_to_solve(name: str, seed: int, limit: float) -> tuple[float | No
 def run_once(contender: str, name: str, seed: int, seconds: float) -> dict:
     if contender not in (DISTRL, PLAIN):
         return run_peer(contender, name, seed, seconds, SETTINGS[name][contender])
+    limit = WORKLOADS[name].limit
     name = "ppo" if contender == PLAIN else name
     value, result = (distrl_time_to_solve if name in GOALS else distrl_rate)(name, seed, seconds)
     packages = ("distrl", "tensorflow", "dm-reverb", "gymnasium", "numpy")
     return {
         "value": value,
         "versions": {package: importlib.metadata.version(package) for package in packages},
-        "settings": DISTRL_FLAGS[name],
+        "settings": WORKLOADS[name].flags,
         "env_steps": result.train_rows[-1]["env_steps"],
         "wall_seconds": result.seconds,
-        "cpu_seconds": result.cpu_seconds,
+        "first_update_seconds": result.updated_rows[0]["time"] - result.started,
+        **({} if name in GOALS else {"cores": result.steady_cores}),
+        **({"share_of_limit": value / limit(), "import_seconds": tensorflow_import_seconds()} if limit else {}),
     }
 
 

@@ -22,14 +22,37 @@ class Run:
     train_rows: list[dict]
     eval_rows: list[dict]
     peak_mb: dict[str, float]  # By role.
-    cpu_seconds: dict[str, float]
+    cpu_history: list[tuple[float, dict[str, float]]]  # Unix times, and each role's CPU seconds until then.
+
+    @property
+    def cpu_seconds(self) -> dict[str, float]:
+        return self.cpu_history[-1][1]
+
+    @property
+    def updated_rows(self) -> list[dict]:
+        """The first train row for each count of updates above 0."""
+        return list({row["train_steps"]: row for row in reversed(self.train_rows) if row["train_steps"]}.values())[::-1]
+
+    @property
+    def steady_rows(self) -> tuple[dict, dict]:
+        """The first rows hold start-up and tracing."""
+        rows = self.updated_rows
+        return rows[1 if len(rows) > 2 else 0], rows[-1]
+
+    def rate_of(self, counter: str) -> float:
+        first, last = self.steady_rows
+        return (last[counter] - first[counter]) / (last["time"] - first["time"])
 
     @property
     def steady_rate(self) -> float:
-        """Env steps a second, from the second row on. The first rows hold start-up and tracing."""
-        rows = [row for row in self.train_rows if row["train_steps"]]
-        first, last = rows[1 if len(rows) > 2 else 0], rows[-1]
-        return (last["env_steps"] - first["env_steps"]) / (last["time"] - first["time"])
+        return self.rate_of("env_steps")
+
+    @property
+    def steady_cores(self) -> dict[str, float]:
+        """How much of a core each role used in the steady state."""
+        first, last = self.steady_rows
+        (then, before), *_, (now, after) = (x for x in self.cpu_history if first["time"] <= x[0] <= last["time"])
+        return {role: (seconds - before.get(role, 0)) / (now - then) for role, seconds in after.items()}
 
 
 def read_rows(path: Path) -> list[dict]:
@@ -48,7 +71,7 @@ def roles_of(supervisor: int) -> dict[psutil.Process, str]:
 def run(preset: str, *flags: str, on_tick=None) -> Run:
     """`flags` that don't start with `--` are gin bindings. `on_tick(roles, root)` is called twice a second."""
     flags = tuple(flag if flag.startswith("--") else f"--gin_bindings={flag}" for flag in flags)
-    peaks, cpu = {}, {}
+    peaks, cpu, history = {}, {}, []
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as output:
         root, started = Path(folder), time.time()
         command = [DISTRL, "run", f"--gin_file={preset}", f"--root_dir={root}", *flags]
@@ -59,6 +82,7 @@ def run(preset: str, *flags: str, on_tick=None) -> Run:
                     with contextlib.suppress(psutil.Error):
                         peaks[role] = max(peaks.get(role, 0), child.memory_info().rss / 1e6)
                         cpu[role, child.pid] = sum(child.cpu_times()[:2])
+                history.append((time.time(), {own: sum(x for (r, _), x in cpu.items() if r == own) for own in peaks}))
                 if on_tick:
                     on_tick(roles, root)
                 with contextlib.suppress(subprocess.TimeoutExpired):
@@ -73,5 +97,5 @@ def run(preset: str, *flags: str, on_tick=None) -> Run:
             read_rows(root / "train" / "metrics.jsonl"),
             read_rows(root / "eval" / "metrics.jsonl"),
             peaks,
-            {role: sum(seconds for (other, _), seconds in cpu.items() if other == role) for role in peaks},
+            history,
         )

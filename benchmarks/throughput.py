@@ -3,28 +3,11 @@
 import argparse
 import statistics
 import sys
-import time
 
-import gymnasium
-
+from benchmarks.limits import bare_rate
 from benchmarks.runs import run
 
 FLOORS = {"bench_ppo": 0.25, "bench_dqn": 0.10, "bench_sac": None}
-
-
-def bare_rate(env_id: str = "CartPole-v1", seconds: float = 2.0) -> float:
-    env = gymnasium.make(env_id)
-    env.reset(seed=0)
-    actions = [env.action_space.sample() for _ in range(1000)]
-    actions = [action.item() if action.ndim == 0 else action for action in actions]
-    steps, started = 0, time.perf_counter()
-    while time.perf_counter() < started + seconds:
-        for action in actions:
-            _, _, terminated, truncated, _ = env.step(action)
-            if terminated or truncated:
-                env.reset()
-        steps += len(actions)
-    return steps / (time.perf_counter() - started)
 
 
 def replay_megabytes_per_million() -> float:

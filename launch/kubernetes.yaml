@@ -2,7 +2,7 @@
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: ppo-cartpole-config-c421497f4b
+  name: ppo-cartpole-config-ccb7e1bb5c
   labels:
     app.kubernetes.io/name: distrl
     app.kubernetes.io/instance: ppo-cartpole
@@ -20,13 +20,15 @@ data:
     Experiment.max_env_steps = 100000
     Experiment.eval_period = 10000
     Experiment.save_period = 25000
-    PPO.anneal = ['learning_rate']
+    PPO.anneal = ['learning_rate', 'clip_range']
     PPO.normalize_observations = 'running'
     Experiment.env = 'CartPole-v1'
-    PPO.batch_size = 512
-    PPO.sequence_length = 32
-    PPO.minibatches = 2
+    PPO.batch_size = 1024
+    PPO.sequence_length = 16
+    PPO.minibatches = 4
     PPO.learning_rate = 0.001
+    PPO.gae_lambda = 0.9
+    PPO.entropy_weight = 0.01
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -211,7 +213,7 @@ spec:
       volumes:
       - name: config
         configMap:
-          name: ppo-cartpole-config-c421497f4b
+          name: ppo-cartpole-config-ccb7e1bb5c
       - name: tmp
         emptyDir: {}
       - name: data
@@ -309,7 +311,7 @@ spec:
       volumes:
       - name: config
         configMap:
-          name: ppo-cartpole-config-c421497f4b
+          name: ppo-cartpole-config-ccb7e1bb5c
       - name: tmp
         emptyDir: {}
       - name: data
@@ -408,7 +410,7 @@ spec:
       volumes:
       - name: config
         configMap:
-          name: ppo-cartpole-config-c421497f4b
+          name: ppo-cartpole-config-ccb7e1bb5c
       - name: tmp
         emptyDir: {}
       restartPolicy: Never
@@ -503,7 +505,7 @@ spec:
       volumes:
       - name: config
         configMap:
-          name: ppo-cartpole-config-c421497f4b
+          name: ppo-cartpole-config-ccb7e1bb5c
       - name: tmp
         emptyDir: {}
       - name: data

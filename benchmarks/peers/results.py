@@ -71,7 +71,12 @@ class Comparison:
             spread = f"{self.show(values[0])} to {self.show(values[-1])}, n={len(values)}"
             lines.append(f"  {contender}: {self.show(self.median(contender))} ({spread})")
             lines.append("    " + ", ".join(f"{name} {version}" for name, version in runs[-1]["versions"].items()))
-            if roles := sorted(runs[-1].get("cpu_seconds", ())):
-                cpu = {role: statistics.median(run["cpu_seconds"].get(role, 0) for run in runs) for role in roles}
-                lines.append("    CPU s with start-up: " + ", ".join(f"{role} {s:.1f}" for role, s in cpu.items()))
+            if roles := sorted(runs[-1].get("cores", ())):
+                cores = {role: statistics.median(run["cores"].get(role, 0) for run in runs) for role in roles}
+                lines.append("    share of a core: " + ", ".join(f"{role} {x:.0%}" for role, x in cores.items()))
+            if "share_of_limit" in runs[-1]:
+                keys = ("share_of_limit", "first_update_seconds", "import_seconds")
+                share, first, bare = (statistics.median(run[key] for run in runs) for key in keys)
+                start = f"first update after {first:.1f} s, {first / bare:.1f} times a bare import of TensorFlow"
+                lines.append(f"    {share:.0%} of the physical limit; {start}")
         return "\n".join([*lines, *(f"  FAILED: {failure}" for failure in self.failures)])
