@@ -2,7 +2,7 @@
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: ppo-cartpole-config-ccb7e1bb5c
+  name: ppo-cartpole-config-25b0918f32
   labels:
     app.kubernetes.io/name: distrl
     app.kubernetes.io/instance: ppo-cartpole
@@ -21,7 +21,7 @@ data:
     Experiment.eval_period = 10000
     Experiment.save_period = 25000
     PPO.anneal = ['learning_rate', 'clip_range']
-    PPO.normalize_observations = 'running'
+    PPO.normalize_observations = 'off'
     Experiment.env = 'CartPole-v1'
     PPO.batch_size = 1024
     PPO.sequence_length = 16
@@ -213,7 +213,7 @@ spec:
       volumes:
       - name: config
         configMap:
-          name: ppo-cartpole-config-ccb7e1bb5c
+          name: ppo-cartpole-config-25b0918f32
       - name: tmp
         emptyDir: {}
       - name: data
@@ -311,7 +311,7 @@ spec:
       volumes:
       - name: config
         configMap:
-          name: ppo-cartpole-config-ccb7e1bb5c
+          name: ppo-cartpole-config-25b0918f32
       - name: tmp
         emptyDir: {}
       - name: data
@@ -410,7 +410,7 @@ spec:
       volumes:
       - name: config
         configMap:
-          name: ppo-cartpole-config-ccb7e1bb5c
+          name: ppo-cartpole-config-25b0918f32
       - name: tmp
         emptyDir: {}
       restartPolicy: Never
@@ -505,7 +505,7 @@ spec:
       volumes:
       - name: config
         configMap:
-          name: ppo-cartpole-config-ccb7e1bb5c
+          name: ppo-cartpole-config-25b0918f32
       - name: tmp
         emptyDir: {}
       - name: data
