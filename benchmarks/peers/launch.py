@@ -35,8 +35,8 @@ SETTINGS: dict[str, dict[str, dict]] = {
         "tf-agents": {"intra_op_threads": 1, "inter_op_threads": 2},
     },
     "dqn": {
-        # 512 updates in a call, as in distrl's preset.
-        "sbx": _OLDER_JAX | {"train_freq": 128},
+        # 256 updates in a call. 512, as in distrl's preset, is slower.
+        "sbx": _OLDER_JAX | {"train_freq": 64},
         "sb3": _SMALL_TORCH | {"train_freq": 16},
         "tf-agents": {"intra_op_threads": 1, "inter_op_threads": 1, "train_freq": 16},
     },
