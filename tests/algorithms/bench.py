@@ -5,6 +5,7 @@ import numpy as np
 
 from distrl.core import nests
 from distrl.core.algorithm import Clock
+from distrl.core.types import FIRST, STATE
 from distrl.envs.batch import AGENT, PlainEnvs
 from distrl.networks.actor import Actor
 from distrl.replay.windows import make_cutter
@@ -81,3 +82,14 @@ def assert_same_state(first, second):
     assert first.keys() == second.keys()
     for name in first:
         np.testing.assert_array_equal(first[name], second[name], err_msg=name)
+
+
+def assert_log_probs_follow_the_stored_state(bench):
+    state = bench.learner.state()
+    bench.learner.load(state | {"weights/actor/output/kernel": 100 * state["weights/actor/output/kernel"]})
+    items, start = bench.collect(), bench.learner.state()
+    assert (items.step_type[:, 1:-1] == FIRST).any()
+    assert bench.update(items).metrics["policy/log_prob_drift"] < 1e-5
+    bench.learner.load(start)
+    items.policy_info[STATE][:] = 0
+    assert bench.update(items).metrics["policy/log_prob_drift"] > 1e-3

@@ -14,7 +14,13 @@ from distrl.core.algorithm import Clock
 from distrl.core.lazy import tf
 from distrl.core.types import FIRST, LAST, STATE
 from distrl.networks.ops import TensorFlowOps
-from tests.algorithms.bench import DISCRETE, Bench, Constant, assert_same_state
+from tests.algorithms.bench import (
+    DISCRETE,
+    Bench,
+    Constant,
+    assert_log_probs_follow_the_stored_state,
+    assert_same_state,
+)
 
 SMALL = {"lstm_size": 4, "hidden_sizes": [8], "gamma": 0.5, "learning_rate": 0.01, "sequence_length": 4}
 ALGORITHMS = {
@@ -50,14 +56,7 @@ def fresh(name, make_env):
 
 def test_log_probs_recomputed_from_the_stored_state_equal_the_collected_ones():
     bench = fresh("ppo", lambda: Constant(DISCRETE, steps=6))
-    state = bench.learner.state()
-    bench.learner.load(state | {"weights/actor/output/kernel": 100 * state["weights/actor/output/kernel"]})
-    items, start = bench.collect(), bench.learner.state()
-    assert (items.step_type[:, 1:-1] == FIRST).any()
-    assert bench.update(items).metrics["policy/log_prob_drift"] < 1e-5
-    bench.learner.load(start)
-    items.policy_info[STATE][:] = 0
-    assert bench.update(items).metrics["policy/log_prob_drift"] > 1e-3
+    assert_log_probs_follow_the_stored_state(bench)
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)

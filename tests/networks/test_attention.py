@@ -9,12 +9,11 @@ from distrl.algorithms.sac import SAC
 from distrl.core import nests
 from distrl.core.errors import ConfigError
 from distrl.core.lazy import tf
-from distrl.core.types import FIRST, STATE
 from distrl.envs.spaces import to_spaces
 from distrl.networks.attention import Attention
 from distrl.networks.ops import TensorFlowOps
 from distrl.networks.trunk import Trunk
-from tests.algorithms.bench import CONTINUOUS, DISCRETE, Bench
+from tests.algorithms.bench import CONTINUOUS, DISCRETE, Bench, assert_log_probs_follow_the_stored_state
 
 IMAGE = spaces.Box(0, 255, (6, 6, 1), np.uint8)
 MIXED = spaces.Dict(
@@ -133,14 +132,7 @@ def test_a_saved_model_takes_any_batch_size(tmp_path):
 
 def test_log_probs_recomputed_from_the_stored_state_equal_the_collected_ones():
     bench = Bench(ALGORITHMS["ppo"], Spot)
-    state = bench.learner.state()
-    bench.learner.load(state | {"weights/actor/output/kernel": 100 * state["weights/actor/output/kernel"]})
-    items, start = bench.collect(), bench.learner.state()
-    assert (items.step_type[:, 1:-1] == FIRST).any()
-    assert bench.update(items).metrics["policy/log_prob_drift"] < 1e-5
-    bench.learner.load(start)
-    items.policy_info[STATE][:] = 0
-    assert bench.update(items).metrics["policy/log_prob_drift"] > 1e-3
+    assert_log_probs_follow_the_stored_state(bench)
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
