@@ -1,0 +1,9 @@
+"""The Keras layer that `v1_runs/keras` names."""
+
+import gin
+import tensorflow as tf
+
+
+@gin.configurable
+def stored_layer(units=3):
+    return tf.keras.layers.Dense(units, "tanh")
