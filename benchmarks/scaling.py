@@ -14,9 +14,9 @@ import psutil
 
 from benchmarks.runs import DISTRL, run
 from distrl.replay import tables
-from distrl.replay.connection import Connection, Unreachable
+from distrl.replay.client.connection import Connection, Unreachable
+from distrl.replay.client.writer import Writer
 from distrl.replay.server import claim_port
-from distrl.replay.writer import Writer
 
 FLOOR = 0.85
 

@@ -7,11 +7,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from distrl.cli.supervisor import run
+    from distrl.acting.trained import load_policy
     from distrl.core.errors import ConfigError, RunError
+    from distrl.launch.supervisor import run
     from distrl.replay.observers import EpisodeObserver, RecordingObserver, SequenceObserver
     from distrl.replay.recordings import load_recording
-    from distrl.runtime.trained import load_policy
 
 __version__ = "0.1.0"
 __all__ = [
@@ -31,9 +31,9 @@ _HOMES = {
     "RecordingObserver": "distrl.replay.observers",
     "RunError": "distrl.core.errors",
     "SequenceObserver": "distrl.replay.observers",
-    "load_policy": "distrl.runtime.trained",
+    "load_policy": "distrl.acting.trained",
     "load_recording": "distrl.replay.recordings",
-    "run": "distrl.cli.supervisor",
+    "run": "distrl.launch.supervisor",
 }
 
 

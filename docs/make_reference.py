@@ -6,8 +6,8 @@ import re
 import typing
 from pathlib import Path
 
+from distrl.config.gin_config import CONFIGURABLES
 from distrl.core.settings import describe
-from distrl.runtime.config import CONFIGURABLES
 
 PATH = Path(__file__).with_name("reference.md")
 INTRODUCTION = """# Gin reference

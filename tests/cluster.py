@@ -13,10 +13,10 @@ from pathlib import Path
 
 import psutil
 
-from distrl.replay.connection import Connection, NoSuchTable, Unreachable
+from distrl.monitoring.metrics import read_rows
+from distrl.monitoring.status import read_status
+from distrl.replay.client.connection import Connection, NoSuchTable, Unreachable
 from distrl.replay.server import claim_port
-from distrl.runtime.board import read_status
-from distrl.runtime.metrics import read_rows
 from tests import toy_envs
 
 CHECKOUT = Path(__file__).resolve().parents[1]

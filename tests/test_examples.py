@@ -3,9 +3,9 @@ from pathlib import Path
 
 import gymnasium
 
-from distrl.runtime.bindings import own_gin_state
-from distrl.runtime.config import make_plan, read_config
-from distrl.runtime.trained import TrainedPolicy
+from distrl.acting.trained import TrainedPolicy
+from distrl.config.bindings import own_gin_state
+from distrl.config.gin_config import make_run_spec, read_config
 from tests.algorithms.bench import Bench
 
 EXAMPLES = Path(__file__).parents[1] / "docs" / "examples"
@@ -14,7 +14,7 @@ EXAMPLES = Path(__file__).parents[1] / "docs" / "examples"
 def test_the_corridor_is_learned_from_its_config(monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES)
     with own_gin_state():
-        experiment = make_plan(read_config([EXAMPLES / "corridor.gin"], [])).experiment
+        experiment = make_run_spec(read_config([EXAMPLES / "corridor.gin"], [])).experiment
     bench = Bench(experiment.algorithm, lambda: gymnasium.make(experiment.env, **experiment.env_arguments), 16)
     bench.train(4)
     policy, env = TrainedPolicy(bench.policy, bench.weights()), gymnasium.make(experiment.env, length=5)

@@ -1,1 +1,1 @@
-"""One file per algorithm, and the maths they share."""
+"""One file or folder for each algorithm."""

@@ -4,12 +4,12 @@ import dataclasses
 
 import numpy as np
 
-from distrl.algorithms.training import Composite
 from distrl.core import nests
-from distrl.core.algorithm import Algorithm, Clock, ReplayPlan, Update
+from distrl.core.algorithm import Algorithm, Clock, ReplaySpec, Update
 from distrl.core.nests import Nest
 from distrl.core.specs import Spaces, Spec
 from distrl.core.types import Array, PolicyStep, Trajectory, Weights
+from distrl.learning.training import Composite
 from distrl.networks.actions import ActionHead
 from distrl.networks.ops import Ops
 
@@ -18,8 +18,8 @@ from distrl.networks.ops import Ops
 class Random(Algorithm):
     """A baseline: uniform over the legal actions, and standard normal where they have no bounds; in eval too."""
 
-    def replay(self, num_envs: int) -> ReplayPlan:
-        return ReplayPlan("pack", length=32, batch=8, capacity=8)
+    def replay(self, num_envs: int) -> ReplaySpec:
+        return ReplaySpec("pack", length=32, batch=8, capacity=8)
 
     def policy(self, spaces: Spaces) -> "RandomPolicy":
         return RandomPolicy(spaces)

@@ -6,17 +6,17 @@ import math
 
 import numpy as np
 
-from distrl.algorithms.neural import FusedLearner, NeuralPolicy
-from distrl.algorithms.off_policy import OffPolicy, Sequences, Transitions
-from distrl.algorithms.training import Terms, Trainable, Variables, flatten_time, with_prefix
-from distrl.algorithms.xla import suits_xla
-from distrl.core.algorithm import Clock, ReplayPlan, Update
+from distrl.core.algorithm import Clock, ReplaySpec, Update
 from distrl.core.errors import ConfigError
 from distrl.core.lazy import tf
 from distrl.core.nests import Nest
 from distrl.core.settings import Count, Fraction, Positive, Schedule, SettingError, Whole
 from distrl.core.specs import Spaces, Spec
 from distrl.core.types import Array, PolicyStep, Trajectory, Weights, steps_of
+from distrl.learning.neural import NeuralLearner, NeuralPolicy
+from distrl.learning.off_policy import OffPolicy, Sequences, Transitions
+from distrl.learning.training import Terms, Trainable, Variables, flatten_time, with_prefix
+from distrl.learning.xla import suits_xla
 from distrl.networks.actions import Legality
 from distrl.networks.layers import MLP
 from distrl.networks.ops import Ops
@@ -63,9 +63,9 @@ class DQN(OffPolicy):
     def stride(self) -> int:
         return self.sequence_length - (self.burn_in if self.lstm_size else 0)
 
-    def replay(self, num_envs: int) -> ReplayPlan:
-        plan = super().replay(num_envs)
-        return dataclasses.replace(plan, observer="pad", stride=self.stride) if self.lstm_size else plan
+    def replay(self, num_envs: int) -> ReplaySpec:
+        spec = super().replay(num_envs)
+        return dataclasses.replace(spec, observer="pad", stride=self.stride) if self.lstm_size else spec
 
     def _batch_items(self) -> int:
         return (
@@ -122,7 +122,7 @@ class DQNPolicy(NeuralPolicy):
         return ops.argmax(self._legality.restrict(ops, scores, observation))
 
 
-class DQNLearner(FusedLearner):
+class DQNLearner(NeuralLearner):
     def __init__(self, config: DQN, policy: DQNPolicy, seed: int) -> None:
         super().__init__(config, policy, seed)
         self._config, self._policy = config, policy

@@ -11,19 +11,19 @@ from typing import Literal
 
 import numpy as np
 
-from distrl.algorithms import returns, sizing
-from distrl.algorithms.fused import averages
-from distrl.algorithms.lag import usable_steps
-from distrl.algorithms.neural import FusedLearner, Neural, NeuralPolicy, as_sequences
-from distrl.algorithms.training import Terms, Trainable, agent_losses, agents_of, flatten_time, gather, with_prefix
-from distrl.algorithms.xla import suits_xla
 from distrl.core import nests
-from distrl.core.algorithm import Clock, Overflow, ReplayPlan, Update
+from distrl.core.algorithm import Clock, Overflow, ReplaySpec, Update
 from distrl.core.lazy import tf
 from distrl.core.nests import Nest
 from distrl.core.settings import Count, Fraction, Positive, Schedule, SettingError, Whole, scheduled
 from distrl.core.specs import Spaces
 from distrl.core.types import PLAYER, Array, PolicyStep, Trajectory, Weights, steps_of
+from distrl.learning import returns, sizing
+from distrl.learning.fused import averages
+from distrl.learning.lag import usable_steps
+from distrl.learning.neural import Neural, NeuralLearner, NeuralPolicy, as_sequences
+from distrl.learning.training import Terms, Trainable, agent_losses, agents_of, flatten_time, gather, with_prefix
+from distrl.learning.xla import suits_xla
 from distrl.networks.actions import ActionHead, Distribution
 from distrl.networks.compiled import Compiled
 from distrl.networks.layers import MLP, Activation
@@ -85,12 +85,12 @@ class PPO(Neural):
             problem = f"is {self.batch_size}, but must be a multiple of PPO.sequence_length, {self.sequence_length}."
             raise SettingError(self, "batch_size", problem)
 
-    def replay(self, num_envs: int) -> ReplayPlan:
+    def replay(self, num_envs: int) -> ReplaySpec:
         batch = self.batch_episodes or self.batch_size // self.sequence_length
         capacity = sizing.queue_capacity(batch, num_envs)
         if self.batch_episodes:
-            return ReplayPlan("episode", self.max_episode_steps, batch, capacity, on_overflow=self.on_overflow)
-        return ReplayPlan("pack", self.sequence_length, batch, capacity)
+            return ReplaySpec("episode", self.max_episode_steps, batch, capacity, on_overflow=self.on_overflow)
+        return ReplaySpec("pack", self.sequence_length, batch, capacity)
 
     def policy(self, spaces: Spaces) -> "PPOPolicy":
         return PPOPolicy(self, spaces)
@@ -136,7 +136,7 @@ class PPOPolicy(NeuralPolicy):
         return ops.reshape(self._critic(ops, weights, features), (-1,))
 
 
-class PPOLearner(FusedLearner):
+class PPOLearner(NeuralLearner):
     """Minibatches are dealt from rows, or for a recurrent policy from whole items."""
 
     def __init__(self, config: PPO, policy: PPOPolicy, seed: int) -> None:
@@ -145,8 +145,8 @@ class PPOLearner(FusedLearner):
         weights = with_prefix(policy.initial_weights(np.random.default_rng(seed)), ("actor/", "critic/", "trunk/"))
         self._network, self._returns = Trainable("ppo", weights, epsilon=1e-5), RunningMoments("critic_returns")
         self.parts = [self._network, self._returns, self._statistics]
-        plan = config.replay(1)
-        self._minibatch_size = math.ceil(plan.batch * (1 if policy.is_recurrent else plan.length) / config.minibatches)
+        spec = config.replay(1)
+        self._minibatch_size = math.ceil(spec.batch * (1 if policy.is_recurrent else spec.length) / config.minibatches)
         xla = suits_xla(policy, self._network.weights.size // 2, self._minibatch_size)
         self._assess = Compiled(self._assess_rows, xla)
         self._fuse(xla)

@@ -5,10 +5,6 @@ import math
 
 import numpy as np
 
-from distrl.algorithms.neural import FusedLearner, NeuralPolicy
-from distrl.algorithms.off_policy import OffPolicy, Transitions
-from distrl.algorithms.training import Terms, Trainable, Variables, with_prefix
-from distrl.algorithms.xla import suits_xla
 from distrl.core.algorithm import Clock, Update
 from distrl.core.errors import ConfigError
 from distrl.core.lazy import tf
@@ -16,6 +12,10 @@ from distrl.core.nests import Nest
 from distrl.core.settings import Count, Fraction, Positive
 from distrl.core.specs import Spaces, Spec
 from distrl.core.types import Array, PolicyStep, Trajectory, Weights, steps_of
+from distrl.learning.neural import NeuralLearner, NeuralPolicy
+from distrl.learning.off_policy import OffPolicy, Transitions
+from distrl.learning.training import Terms, Trainable, Variables, with_prefix
+from distrl.learning.xla import suits_xla
 from distrl.networks.actions import normal_log_prob
 from distrl.networks.layers import MLP
 from distrl.networks.ops import Ops
@@ -121,7 +121,7 @@ class SACPolicy(NeuralPolicy):
         return mean, ops.minimum(ops.maximum(log_std, low), high)
 
 
-class SACLearner(FusedLearner):
+class SACLearner(NeuralLearner):
     def __init__(self, config: SAC, policy: SACPolicy, seed: int) -> None:
         super().__init__(config, policy, seed)
         self._config, self._policy = config, policy

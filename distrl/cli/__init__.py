@@ -1,1 +1,1 @@
-"""Command-line entry points and the local supervisor."""
+"""Flags and printing."""

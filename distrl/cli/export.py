@@ -29,7 +29,7 @@ def command(usage: str, arguments: list[str]) -> int:
     kind = values.format or ("onnx" if out.suffix == ".onnx" else "saved_model")
     if kind not in _FORMATS:
         raise ConfigError(f"--format is {kind!r}, but must be saved_model or onnx.{did_you_mean(kind, _FORMATS)}")
-    from distrl.runtime.trained import find_checkpoint
+    from distrl.acting.trained import find_checkpoint
 
     name, checkpoint = find_checkpoint(root, values.policy, values.checkpoint)
     try:
@@ -41,8 +41,8 @@ def command(usage: str, arguments: list[str]) -> int:
 
 
 def _write_saved_model(root: Path, checkpoint: Any, out: Path) -> list[str]:
-    from distrl.runtime.export import is_export, save_model
-    from distrl.runtime.trained import rebuilt
+    from distrl.acting.trained import rebuilt
+    from distrl.saving.saved_model import is_export, save_model
 
     if out.resolve() == Path.cwd():
         raise ConfigError(f"--out is the current folder, which an export would replace. Try --out={out / 'policy'}.")
@@ -61,8 +61,8 @@ def _write_saved_model(root: Path, checkpoint: Any, out: Path) -> list[str]:
 
 def _write_onnx(root: Path, checkpoint: Any, out: Path) -> list[str]:
     """Returns a table of the inputs and outputs."""
-    from distrl.runtime import files
-    from distrl.runtime.trained import rebuilt
+    from distrl.acting.trained import rebuilt
+    from distrl.core import files
     from distrl.tools.export_onnx import to_onnx
 
     if out.is_dir():

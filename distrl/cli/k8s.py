@@ -8,10 +8,11 @@ from typing import Any
 
 from absl import flags as absl_flags
 
-from distrl.cli import flags, manifests
-from distrl.cli.k8s_config import CLUSTER_DEFAULTS, ENV_WORKERS, bound_value, checked_config, has_workers
+from distrl.cli import flags
 from distrl.core.errors import ConfigError
 from distrl.core.process import stdout_to_stderr
+from distrl.launch import manifests
+from distrl.launch.k8s_config import CLUSTER_DEFAULTS, ENV_WORKERS, bound_value, checked_config, has_workers
 
 _LONGEST_NAME = 40  # Pod names add a role and an index, and must fit in 63 characters.
 _LARGEST_CONFIG = 200_000  # `kubectl apply` copies an object into an annotation, which holds 256 KiB.

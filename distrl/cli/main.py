@@ -20,8 +20,8 @@ def _run(usage: str, arguments: list[str]) -> int:
         flags.define_count(values, "num_learners", 1, "Learner processes, which divide the policies.", least=1)
 
     values, _ = flags.parse(usage, arguments, flags.config_flags, flags.root_flag, define)
-    from distrl.cli.progress import closing_words
-    from distrl.cli.supervisor import supervise
+    from distrl.launch.progress import closing_words
+    from distrl.launch.supervisor import supervise
 
     root = flags.root_dir(values.root_dir, values.gin_file)
     try:

@@ -40,7 +40,7 @@ def command(usage: str, arguments: list[str]) -> int:
                 playback.film(video)
             results = playback.results()
     if values.json:
-        about = {"policy": playback.policy, "checkpoint": values.checkpoint, "seed": playback.plan.experiment.seed}
+        about = {"policy": playback.policy, "checkpoint": values.checkpoint, "seed": playback.run_spec.experiment.seed}
         rest = {"lineup": playback.lineup, "policies": results, "video": video and str(video)}
         sys.stdout.write(json.dumps(about | results[playback.policy] | rest, indent=2) + "\n")
         return 0

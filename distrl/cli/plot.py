@@ -20,7 +20,7 @@ def command(usage: str, arguments: list[str]) -> int:
     out = Path(values.out).expanduser()
     if out.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise ConfigError(f"--out is {values.out!r}. Name a file that ends in .png, .svg or .pdf.")
-    from distrl.runtime import files
+    from distrl.core import files
     from distrl.tools import curves
 
     roots = {Path(folder).expanduser().resolve(): Path(folder).expanduser() for folder in folders}

@@ -6,7 +6,7 @@ from distrl.core.errors import ConfigError, did_you_mean
 
 def command(usage: str, arguments: list[str]) -> int:
     values, names = flags.parse(usage, arguments, flags.config_flags, positional=True)
-    from distrl.runtime.gin_files import PRESETS, preset_names
+    from distrl.config.gin_files import PRESETS, preset_names
 
     if not (files := [*names, *values.gin_file]):
         if flags.bindings(values):
@@ -20,7 +20,7 @@ def command(usage: str, arguments: list[str]) -> int:
         if (stem := name.removesuffix(".gin")) not in known:
             hint = did_you_mean(stem, known) or " `distrl presets` lists them."
             raise ConfigError(f"There is no preset {name!r}.{hint} A file of your own goes in --gin_file.")
-    from distrl.runtime.config import read_config
+    from distrl.config.gin_config import read_config
     from distrl.tools.full_config import full_text
 
     # A preset by its path, since a user's copy in this folder often has its name.

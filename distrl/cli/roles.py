@@ -18,10 +18,10 @@ from distrl.cli import environment, flags
 from distrl.core.errors import ConfigError, Interrupted, RunError
 from distrl.core.lazy import set_tensorflow_threads
 from distrl.core.process import die_with_parent, usable_cores
-from distrl.runtime.stop import Ended, Stop
+from distrl.core.stop import Ended, Stop
 
 if TYPE_CHECKING:
-    from distrl.runtime.plan import Plan
+    from distrl.config.run_spec import RunSpec
 
 _STUCK_SECONDS = 4.0
 
@@ -35,10 +35,12 @@ def replay() -> NoReturn:
         absl_flags.DEFINE_enum("listen", "loopback", ["loopback", "all"], "Who may connect: this host, or any.", values)
 
     def run(values: Any, stop: Stop) -> None:
-        plan = _plan(values, "replay")
-        from distrl.roles.replay import serve
+        run_spec = _run_spec(values, "replay")
+        from distrl.roles.replay.loop import serve
 
-        serve(plan, values.port, values.listen == "loopback", flags.root_dir(values.root_dir, values.gin_file), stop)
+        serve(
+            run_spec, values.port, values.listen == "loopback", flags.root_dir(values.root_dir, values.gin_file), stop
+        )
 
     _main("replay", "Serves a run's Reverb tables.", [define], run)
 
@@ -49,11 +51,11 @@ def train() -> NoReturn:
         absl_flags.DEFINE_string("policies", None, words, values)
 
     def run(values: Any, stop: Stop) -> None:
-        addresses, plan = flags.servers(values), _plan(values, "train")
-        environment.prepare(plan.share(values.policies)[0])
-        from distrl.roles.train import train
+        addresses, run_spec = flags.servers(values), _run_spec(values, "train")
+        environment.prepare(run_spec.share(values.policies)[0])
+        from distrl.roles.train.loop import train
 
-        train(plan, addresses, flags.root_dir(values.root_dir, values.gin_file), stop, values.policies)
+        train(run_spec, addresses, flags.root_dir(values.root_dir, values.gin_file), stop, values.policies)
 
     _main("train", "Trains on what collectors write, and publishes weights.", [flags.server_flag, define], run)
 
@@ -67,22 +69,22 @@ def collect() -> NoReturn:
     def run(values: Any, stop: Stop) -> None:
         task = _task(values.task)
         environment.prepare(f"collect-{task}")
-        addresses, plan = flags.servers(values), _plan(values, "collect")
-        from distrl.roles.collect import collect
+        addresses, run_spec = flags.servers(values), _run_spec(values, "collect")
+        from distrl.roles.collect.loop import collect
 
         _exit_if_stuck(stop)
-        collect(plan, addresses, task, flags.root_dir(values.root_dir, values.gin_file), stop)
+        collect(run_spec, addresses, task, flags.root_dir(values.root_dir, values.gin_file), stop)
 
     _main("collect", "Steps envs with the newest weights, and writes what happens.", [flags.server_flag, define], run)
 
 
 def evaluate() -> NoReturn:
     def run(values: Any, stop: Stop) -> None:
-        addresses, plan = flags.servers(values), _plan(values, "eval")
-        from distrl.roles.evaluate import evaluate
+        addresses, run_spec = flags.servers(values), _run_spec(values, "eval")
+        from distrl.roles.evaluate.loop import evaluate
 
         _exit_if_stuck(stop)
-        evaluate(plan, addresses[0], flags.root_dir(values.root_dir, values.gin_file), stop)
+        evaluate(run_spec, addresses[0], flags.root_dir(values.root_dir, values.gin_file), stop)
 
     _main("eval", "Plays the newest weights greedily, and logs their return.", [flags.server_flag], run)
 
@@ -99,34 +101,35 @@ def _task(given: int | None) -> int:
     return 10**8 + secrets.randbelow(9 * 10**8)
 
 
-def _plan(values: Any, role: str) -> "Plan":
+def _run_spec(values: Any, role: str) -> "RunSpec":
     if role != "train":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    from distrl.algorithms.neural import NeuralPolicy
-    from distrl.runtime.config import make_plan, read_config
+    from distrl.config.gin_config import make_run_spec, read_config
+    from distrl.learning.neural import NeuralPolicy
 
-    plan = make_plan(read_config(values.gin_file, flags.bindings(values)))
+    run_spec = make_run_spec(read_config(values.gin_file, flags.bindings(values)))
     if role == "train":
         # Small products run best side by side on a thread each. Convolutions are large enough to share out.
         has_images = any(
-            isinstance(own.policy, NeuralPolicy) and own.policy.needs_tensorflow for own in plan.trained.values()
+            isinstance(policy_spec.policy, NeuralPolicy) and policy_spec.policy.needs_tensorflow
+            for policy_spec in run_spec.trained.values()
         )
         threads = usable_cores() if has_images else max(1, usable_cores() // 2)
-        set_tensorflow_threads(plan.runtime.learner_threads or threads, inter_op=2)
+        set_tensorflow_threads(run_spec.runtime.learner_threads or threads, inter_op=2)
     else:
         set_tensorflow_threads(1, inter_op=1)
-    _prepare_monitoring(plan, role)
-    return plan
+    _prepare_monitoring(run_spec, role)
+    return run_spec
 
 
-def _prepare_monitoring(plan: "Plan", role: str) -> None:
-    from distrl.runtime import metrics, prometheus
-    from distrl.runtime.sinks import Sinks
+def _prepare_monitoring(run_spec: "RunSpec", role: str) -> None:
+    from distrl.monitoring import metrics, prometheus
+    from distrl.monitoring.sinks import Sinks
 
-    if plan.runtime.prometheus_port:
+    if run_spec.runtime.prometheus_port:
         prometheus.client()  # A missing extra is told before the slow part of the start.
-    if plan.runtime.metrics_sinks:
-        sinks = Sinks(role, plan.runtime.metrics_sinks)
+    if run_spec.runtime.metrics_sinks:
+        sinks = Sinks(role, run_spec.runtime.metrics_sinks)
         _at_exit.callback(sinks.drain)
         _at_exit.enter_context(metrics.listening(sinks.offer))
 

@@ -13,9 +13,9 @@ from rich.table import Table
 from rich.text import Text
 
 from distrl.core.errors import RunError
-from distrl.replay.connection import Connection, NoSuchTable, Unreachable
-from distrl.runtime import explain
-from distrl.runtime.board import Status, read_status
+from distrl.monitoring import explain
+from distrl.monitoring.status import Status, read_status
+from distrl.replay.client.connection import Connection, NoSuchTable, Unreachable
 
 HEALTHY, NO_SERVER, UNHEALTHY = 0, 1, 4
 _WATCH_SECONDS = 1.0
@@ -84,8 +84,8 @@ def _exit_code(status: Status, probe: str) -> int:
         return HEALTHY
     if probe == "run":
         return HEALTHY if status["healthy"] else UNHEALTHY
-    own = [role for role in status["roles"] if role["name"] == probe and role["state"] == "alive"]
-    return HEALTHY if own else UNHEALTHY
+    named = [role for role in status["roles"] if role["name"] == probe and role["state"] == "alive"]
+    return HEALTHY if named else UNHEALTHY
 
 
 def show(addresses: Sequence[str], as_json: bool, watch: bool, probe: str) -> int:

@@ -23,7 +23,7 @@ class Pool(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class ReplayPlan:
+class ReplaySpec:
     """How steps become items, and how items reach the learner. Sizes count items."""
 
     observer: Literal["pack", "pad", "episode"]
@@ -41,7 +41,7 @@ class ReplayPlan:
     recent_capacity: int = 1
     held_out: int = 0  # The capacity of the table that eval fills, if there is one.
 
-    def holding_out(self, steps: int) -> "ReplayPlan":
+    def holding_out(self, steps: int) -> "ReplaySpec":
         return dataclasses.replace(self, held_out=-(-steps // (self.stride or self.length)))
 
     @property
@@ -125,7 +125,7 @@ class ShowsGradients(Protocol):
 @dataclasses.dataclass(frozen=True)
 class Algorithm(Settings, abc.ABC):
     @abc.abstractmethod
-    def replay(self, num_envs: int) -> ReplayPlan:
+    def replay(self, num_envs: int) -> ReplaySpec:
         """`num_envs` is the size of one collector's batch."""
 
     @abc.abstractmethod

@@ -49,6 +49,10 @@ class Spec:
         low, high = np.where(self.bounded, self.low, -1.0), np.where(self.bounded, self.high, 1.0)
         return np.asarray(high / 2 - low / 2, np.float32), np.asarray(high / 2 + low / 2, np.float32)
 
+    def clip_unit(self, action: np.ndarray) -> np.ndarray:
+        """A sampled number as the env got it: from -1 to 1, where there are bounds."""
+        return np.where(self.bounded, np.clip(action, -1, 1), action)
+
     def zeros(self, *batch: int) -> np.ndarray:
         return np.zeros((*batch, *self.shape), self.stored_dtype)
 
@@ -70,6 +74,10 @@ class Spaces:
 
     def zero_observation(self, *batch: int) -> Nest:
         return nests.map_leaves(lambda spec: spec.zeros(*batch), self.observation)
+
+
+def flat_spaces(spaces: Spaces, prefix: str = "") -> dict[str, Any]:
+    return {prefix + path: value for path, value in nests.named_leaves(spaces.to_json())}
 
 
 def _bound_to_json(bound: np.ndarray) -> str:

@@ -13,6 +13,8 @@ from distrl.core.nests import Nest
 FIRST, MID, LAST = 0, 1, 2
 STATE = "state"  # In `policy_info`: a recurrent policy's state before the row.
 PLAYER = "agent"  # In `policy_info`, if the env has several agents: which of them the row is about, counting from 0.
+SAMPLED_ACTION = "sampled_action"  # In an outside program's `policy_info`: the action before scaling and clipping.
+UNKNOWN = -1  # The `version` and `generation` of rows from an outside program.
 MASK_KEY = "action_mask"  # In a Dict observation: which choices are legal.
 
 Array = Any  # A NumPy array or a TensorFlow tensor.

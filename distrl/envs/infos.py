@@ -71,9 +71,9 @@ def _number(value: Any, name: str) -> float:
 def _team_mean(info: Any, name: str, agents: Sequence[Any]) -> float:
     if not isinstance(info, Mapping):
         return math.nan
-    own = [value for agent in agents if (value := _find(info.get(agent), name)) is not _ABSENT]
-    if own:
-        return _mean(own, name)
+    by_agent = [value for agent in agents if (value := _find(info.get(agent), name)) is not _ABSENT]
+    if by_agent:
+        return _mean(by_agent, name)
     shared = _find(info, name)
     return _mean(shared if _is_list(shared) else [shared], name)
 

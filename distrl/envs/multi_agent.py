@@ -38,7 +38,7 @@ class ParallelEnvs:
         self._observations: dict[str, Nest] = {}
 
     def reset(self, seeds: Sequence[int]) -> Tick:
-        self._observations = {name: _filler(own.observation, self.size) for name, own in self.spaces.items()}
+        self._observations = {name: _filler(spaces.observation, self.size) for name, spaces in self.spaces.items()}
         outcomes = [roster.reset(seed) for roster, seed in zip(self._rosters, seeds, strict=True)]
         return self._tick(outcomes, no_infos(self._info_names, self.size))
 
@@ -62,7 +62,7 @@ class ParallelEnvs:
         steps = {}
         for agent, name in self._names.items():
             try:
-                steps[name] = self._time_step(name, [own.get(agent, ABSENT) for own in outcomes])
+                steps[name] = self._time_step(name, [by_agent.get(agent, ABSENT) for by_agent in outcomes])
             except EnvError as error:
                 raise naming(agent, error) from None
         return Tick(steps, np.array([not roster.present for roster in self._rosters]), info)

@@ -61,12 +61,12 @@ class SpaceCheck(gymnasium.Wrapper):
 
 def check_value(space: Any, value: Any, path: str) -> None:
     if isinstance(space, spaces.Dict | spaces.Tuple):
-        for key, own in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+        for key, subspace in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
             try:
                 part = value[key]
             except (LookupError, TypeError):
                 raise EnvError(f"The env's {path} has no {key!r}, which its space declares.") from None
-            check_value(own, part, f"{path}/{key}")
+            check_value(subspace, part, f"{path}/{key}")
     elif not is_text(space) and not space.contains(value):
         kind = f"{np.asarray(value).dtype} of shape {np.shape(value)}"
         raise EnvError(f"The env's {path} is {value!r:.200} ({kind}), which is not in its space, {space}.")

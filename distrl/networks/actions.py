@@ -156,11 +156,11 @@ class ActionHead:
     def __call__(self, ops: Ops, weights: Weights, outputs: Array, observation: Nest) -> Distribution:
         parts: list[_Part] = []
         for path, spec, columns in self._parts:
-            own = outputs if len(self._parts) == 1 else outputs[:, columns]
+            leaf_outputs = outputs if len(self._parts) == 1 else outputs[:, columns]
             if spec.categorical:
-                parts.append(_Categorical(ops, spec, self._legality.restrict(ops, own, observation, path)))
+                parts.append(_Categorical(ops, spec, self._legality.restrict(ops, leaf_outputs, observation, path)))
             else:
-                parts.append(_Normal(ops, spec, own, weights[self._log_std(path)]))
+                parts.append(_Normal(ops, spec, leaf_outputs, weights[self._log_std(path)]))
         return Distribution(self._spec, parts)
 
     def _log_std(self, path: str) -> str:

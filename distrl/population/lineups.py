@@ -59,8 +59,8 @@ def agents_by_policy(lineup: Lineup) -> dict[str, list[str]]:
 
 
 def _assign(settings: Policies, spaces: Mapping[str, Spaces]) -> Lineup:
-    described = {agent: own.to_json() for agent, own in spaces.items()}
-    alike = all(own == next(iter(described.values())) for own in described.values())
+    described = {agent: agent_spaces.to_json() for agent, agent_spaces in spaces.items()}
+    alike = all(agent_spaces == next(iter(described.values())) for agent_spaces in described.values())
     rule = settings.assignment or ("shared" if alike else "independent")
     if rule == "shared":
         lineup = dict.fromkeys(spaces, MAIN)

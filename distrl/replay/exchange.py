@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from distrl.core.types import Weights
 from distrl.replay import messages, tables
-from distrl.replay.connection import Connection, NoSuchTable, Unreachable
+from distrl.replay.client.connection import Connection, NoSuchTable, Unreachable
+from distrl.replay.client.writer import Writer
 from distrl.replay.messages import Publication, Standing
 from distrl.replay.variables import Publisher, Subscriber
-from distrl.replay.writer import Writer
 
 _FETCH_SECONDS = 8.0  # The learner hears no signal meanwhile, and has 10 s to exit after one.
 

@@ -5,14 +5,14 @@ import logging
 import queue
 import threading
 
-from distrl.core.algorithm import ReplayPlan
-from distrl.core.nests import Nest
+from distrl.core import nests
+from distrl.core.algorithm import ReplaySpec
 from distrl.core.types import Trajectory
 from distrl.replay import tables
-from distrl.replay.connection import Connection, NoSuchTable, Unreachable
+from distrl.replay.client.connection import Connection, NoSuchTable, Unreachable
 from distrl.replay.layout import Layout
-from distrl.replay.windows import make_cutter
-from distrl.replay.writer import Writer
+from distrl.replay.observers import TableObserver, observer_for
+from distrl.replay.table_writer import TableWriter
 
 _WAIT_SECONDS = 10.0
 _TIMEOUT_SECONDS = 60.0
@@ -20,35 +20,33 @@ _TIMEOUT_SECONDS = 60.0
 log = logging.getLogger(__name__)
 
 
-class HeldOutWriter:
-    """An observer. It drops items while a table's worth of them has not reached the server."""
+class HeldOutWriter(TableWriter):
+    """Sends at once, and drops items while a table's worth of them has not reached the server."""
 
-    def __init__(self, connection: Connection, policy: str, plan: ReplayPlan, layout: Layout) -> None:
-        self._layout, self._capacity = layout, plan.held_out
-        # Eval's episodes may be longer than any that a collector sees, and that must not end the run.
-        self._cutter = make_cutter(dataclasses.replace(plan, on_overflow="split"))
-        self._writer = Writer(connection, tables.held_out(policy))
+    def __init__(self, connection: Connection, policy: str, capacity: int) -> None:
+        super().__init__([connection], tables.held_out(policy))
+        self._capacity = capacity
 
-    def __call__(self, row: Trajectory) -> None:
-        self._write(self._cutter.add(row))
+    def add(self, items: Trajectory) -> None:
+        self.flush(0)
+        room = self._capacity - self.pending
+        if room > 0:
+            super().add(nests.take(items, slice(room)))
+            self.send()
 
-    def finish(self, observation: Nest) -> None:
-        self._write(self._cutter.finish(observation))
 
-    def close(self) -> None:
-        self._writer.close()
-
-    def _write(self, items: Trajectory | None) -> None:
-        if items is not None and (room := self._capacity - self._writer.pending) > 0:
-            self._writer.write([self._layout.pack(items)[:room]])
+def held_out_observer(connection: Connection, policy: str, spec: ReplaySpec) -> TableObserver:
+    # Eval's episodes may be longer than any that a collector sees, and that must not end the run.
+    splitting = dataclasses.replace(spec, on_overflow="split")
+    return observer_for(splitting, HeldOutWriter(connection, policy, spec.held_out))
 
 
 class HeldOutReader:
     """Samples only when asked, so that a batch is never older than the eval that it follows."""
 
-    def __init__(self, connection: Connection, policy: str, plan: ReplayPlan, layout: Layout) -> None:
+    def __init__(self, connection: Connection, policy: str, spec: ReplaySpec, layout: Layout) -> None:
         self._connection, self._table, self._layout = connection, tables.held_out(policy), layout
-        self._batch = plan.batch
+        self._batch = spec.batch
         self._batches: queue.SimpleQueue[Trajectory] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
 

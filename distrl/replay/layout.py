@@ -1,4 +1,4 @@
-"""Stores an item as one column of bytes, since Reverb's cost is per column."""
+"""How an item is stored: as one column of bytes, since Reverb's cost is per column, or else field by field."""
 
 import hashlib
 from collections.abc import Sequence
@@ -11,19 +11,39 @@ from distrl.core.types import FIRST, LAST, STATE, Trajectory
 
 
 class Layout:
-    """Of a recurrent state, only row 0 is kept. With `stacked` observations, each frame is kept once."""
+    """Of a recurrent state, only row 0 is kept. With `stacked` observations, each frame is kept once.
 
-    def __init__(self, blank_item: Trajectory, stacked: bool = False) -> None:
-        self._blank = blank_item
+    `by_field` does neither, so that any reader gets plain trajectories.
+    """
+
+    def __init__(self, blank_item: Trajectory, stacked: bool = False, by_field: bool = False) -> None:
+        self.blank, self.by_field, self._stacked = blank_item, by_field, stacked and not by_field
         paths = [path for path, _ in nests.named_leaves(blank_item)]
-        self._frames = [index for index, path in enumerate(paths) if stacked and path.split("/")[0] == "observation"]
-        self._state = [index for index, path in enumerate(paths) if path == f"policy_info/{STATE}"]
+        self._frames = [i for i, path in enumerate(paths) if self._stacked and path.split("/")[0] == "observation"]
+        self._state = [i for i, path in enumerate(paths) if path.split("/")[:2] == ["policy_info", STATE]]
         stored = [leaf[0] for leaf in self._shrunk(nests.map_leaves(lambda leaf: leaf[None], blank_item))]
         self._names = [f"f{index}" for index in range(len(stored))]
-        self._record = np.dtype([(n, x.dtype, x.shape) for n, x in zip(self._names, stored, strict=True)], align=True)
+        fields = [(name, leaf.dtype, leaf.shape) for name, leaf in zip(self._names, stored, strict=True)]
+        self._record = np.dtype(fields, align=not by_field)
         self.item_bytes = self._record.itemsize
         described = [f"{path} {leaf.dtype.str} {leaf.shape}" for path, leaf in zip(paths, stored, strict=True)]
+        described += ["by field"] if by_field else []
         self.digest = hashlib.sha256("; ".join(described).encode()).hexdigest()[:16]
+
+    def to_json(self) -> dict[str, Any]:
+        item = nests.map_leaves(lambda leaf: " ".join(map(str, (leaf.dtype, *leaf.shape))), self.blank)
+        return {"item": item, "stacked": self._stacked, "by_field": self.by_field}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Layout":
+        def zeros(described: str) -> np.ndarray:
+            dtype, *shape = described.split()
+            return np.zeros([int(size) for size in shape], dtype)
+
+        return cls(Trajectory(*nests.map_leaves(zeros, data["item"])), data["stacked"], data["by_field"])
+
+    def columns(self, items: Trajectory) -> list[np.ndarray]:
+        return nests.leaves(items) if self.by_field else [self.pack(items)]
 
     def pack(self, items: Trajectory) -> np.ndarray:
         """`[items, L+1, ...]` -> `[items, item_bytes]`"""
@@ -44,13 +64,15 @@ class Layout:
         if bad.any():
             records[bad] = 0
             step_type[bad] = LAST
+        for index in self._state:
+            leaves[index] = leaves[index][:, :1]
         for index in self._frames:
             leaves[index] = _restack(leaves[index], step_type)
-        return nests.unflatten(self._blank, leaves), int(bad.sum())
+        return nests.unflatten(self.blank, leaves), int(bad.sum())
 
     def _shrunk(self, items: Trajectory) -> list[np.ndarray]:
         leaves = nests.leaves(items)
-        for index in self._state:
+        for index in () if self.by_field else self._state:
             leaves[index] = leaves[index][:, :1]
         for index in self._frames:
             leaves[index] = np.concatenate([leaves[index][:, 0], leaves[index][:, 1:, -1]], 1)

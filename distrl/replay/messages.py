@@ -1,6 +1,7 @@
 """What roles tell each other through the server. It is all JSON and raw arrays: nothing received is ever executed."""
 
 import dataclasses
+import enum
 import json
 import math
 from typing import Any, Literal, NamedTuple
@@ -15,13 +16,47 @@ from distrl.core.types import Weights
 _MALFORMED = (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError)
 
 
+class Activity(str, enum.Enum):
+    """What a role is doing. The values are what `distrl status` and the metrics show."""
+
+    STARTING = "starting"
+    COLLECTING = "collecting"
+    TRAINING = "training"
+    EVALUATING = "evaluating"
+    SAVING = "saving"
+    LEAVING = "leaving"
+    IN_CALLBACK = "in Experiment.eval_callback"
+    IDLE_UNTIL_END = "idle until training ends"
+    IDLE_UNTIL_EVAL = "idle until the next eval"
+    FOR_SERVER = "waiting for the server"
+    FOR_WEIGHTS = "waiting for weights"
+    FOR_ROOM = "waiting for room"
+    FOR_DATA = "waiting for data"
+    FOR_EVAL = "waiting for the final eval"
+    FOR_LEARNERS = "waiting for the other learners"
+
+    def __str__(self) -> str:
+        return self.value
+
+    @property
+    def is_wait(self) -> bool:
+        return self in (
+            self.FOR_SERVER,
+            self.FOR_WEIGHTS,
+            self.FOR_ROOM,
+            self.FOR_DATA,
+            self.FOR_EVAL,
+            self.FOR_LEARNERS,
+        )
+
+
 @dataclasses.dataclass(frozen=True)
 class Heartbeat(Settings):
     name: str
     role: Literal["collect", "train", "eval"]
     instance: str  # New each time that the process starts.
     pid: Whole
-    activity: str
+    activity: str  # An `Activity`.
     stalled: NonNegative  # Seconds since the role last made progress.
     seconds: dict[str, NonNegative]  # Spent on each activity.
     env_steps: Whole

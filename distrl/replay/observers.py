@@ -1,112 +1,99 @@
-"""Observers that write a driver's trajectories to any Reverb table, with a column for each field, or to disk."""
+"""Observers cut a driver's rows into items, for a Reverb table or a file. Roles and users' programs share them."""
 
-import logging
 import os
-import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
 from distrl.core import nests
-from distrl.core.algorithm import Overflow
-from distrl.core.errors import ConfigError
-from distrl.core.types import Trajectory
-from distrl.replay.connection import Connection, NoSuchTable, Unreachable
+from distrl.core.algorithm import Overflow, ReplaySpec
+from distrl.core.errors import ConfigError, RunError
+from distrl.core.types import PLAYER, Trajectory, steps_of
 from distrl.replay.recordings import LENGTH, RecordingFile, without_state
+from distrl.replay.table_writer import BlockingWriter, ItemList, TableWriter
 from distrl.replay.windows import Cutter, EpisodeCutter, PackedCutter, PaddedCutter
-from distrl.replay.writer import Writer
-
-_MAX_PENDING_ITEMS = 256
-_EXPLAIN_SECONDS = 8.0
-
-log = logging.getLogger(__name__)
 
 
-class _Intake:
-    """Feeds a cutter with TF-Agents' rows, from one env or a batch."""
+class Observer:
+    def __init__(self, cutter: Cutter, write: Callable[[Trajectory], None]) -> None:
+        self._cutter, self._write = cutter, write
+        self._batched, self._closed = True, False
 
-    def __init__(self, cutter: Cutter) -> None:
-        self.cutter, self.closed = cutter, False
-        self._batched = True
-
-    def add(self, row: Trajectory) -> Trajectory | None:
-        if self.closed:
+    def __call__(self, trajectory: Any) -> None:
+        """Takes one row of a TF-Agents `Trajectory`, from one env or a batch."""
+        if self._closed:
             raise ValueError("This observer is closed. Make a new one.")
-        self._batched = np.ndim(row.step_type) > 0
-        return self.cutter.add(self._as_batch(row))
+        self._batched = np.ndim(trajectory.step_type) > 0
+        # Rows of distrl's own driver are in form already, and this runs on every env step.
+        is_in_form = self._batched and type(trajectory) is Trajectory
+        self._pass_on(self._cutter.add(trajectory if is_in_form else self._as_batch(Trajectory(*trajectory))))
 
-    def finish(self, time_step: Any) -> Trajectory | None:
-        return self.cutter.finish(None if time_step is None else self._as_batch(time_step.observation))
+    def end_episodes(self, time_step: Any = None) -> None:
+        """Writes the episodes in progress as truncated ones.
+
+        Pass the `TimeStep` that the driver returned. Without it, an unfinished episode's latest step has no successor
+        to learn from, and is left out.
+        """
+        self._pass_on(self._cutter.finish(None if time_step is None else self._as_batch(time_step.observation)))
+
+    def _pass_on(self, items: Trajectory | None) -> None:
+        if items is not None:
+            self._write(items)
 
     def _as_batch(self, nest: Any) -> Any:
         return nests.map_leaves(lambda leaf: np.asarray(leaf) if self._batched else np.asarray(leaf)[None], nest)
 
 
-class _Observer:
-    def __init__(self, server: Any, table: str, cutter: Cutter) -> None:
-        self._intake = _Intake(cutter)
-        self._connection = Connection(getattr(server, "server_address", server))
-        self._writer = Writer(self._connection, table)
+class TableObserver(Observer):
+    """A role passes its own `TableWriter` for the server, and sends and waits through that."""
 
-    def __call__(self, trajectory: Any) -> None:
-        """Takes one row of a TF-Agents `Trajectory`, from one env or a batch. Blocks while the table is full."""
-        self._write(self._intake.add(Trajectory(*trajectory)))
-        self._wait(_MAX_PENDING_ITEMS, None)
+    def __init__(self, server: Any, table: str, cutter: Cutter) -> None:
+        is_role = isinstance(server, TableWriter | ItemList)
+        self._writer: Any = server if is_role else BlockingWriter(getattr(server, "server_address", server), table)
+        super().__init__(cutter, self._add)
+
+    @property
+    def overflows(self) -> int:
+        """How many episodes have been too long."""
+        return self._cutter.overflows
 
     def flush(self, timeout: float | None = None) -> None:
         """Waits until every completed item is in the table. Raises `TimeoutError` after `timeout` seconds."""
-        self._wait(0, timeout)
+        self._writer.wait(timeout)
 
     def close(self, time_step: Any = None, timeout: float | None = None) -> None:
-        """Writes the episodes in progress as truncated ones, flushes, and disconnects.
+        """Ends the episodes as `end_episodes` does, flushes, and disconnects.
 
-        Pass the `TimeStep` that the driver returned. Without it, an unfinished episode's latest step has no successor
-        to learn from, and is left out. After a `TimeoutError` the observer stays open, and `close` can be called again.
+        After a `TimeoutError` the observer stays open, and `close` can be called again.
         """
-        if self._intake.closed:
+        if self._closed:
             return
-        self._write(self._intake.finish(time_step))
         try:
+            self.end_episodes(time_step)
             self.flush(timeout)
-        except NoSuchTable:
-            self._disconnect()
+            self._closed = True
+        except RunError:
+            self._closed = True
             raise
-        self._disconnect()
+        finally:
+            if self._closed:
+                self._writer.close()
 
-    def _disconnect(self) -> None:
-        self._intake.closed = True
-        self._writer.close()
-        self._connection.close()
-
-    def _write(self, items: Trajectory | None) -> None:
-        if items is not None:
-            self._writer.write(nests.leaves(items))
-
-    def _wait(self, leave: int, timeout: float | None) -> None:
-        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-        while not self._writer.flush(min(_EXPLAIN_SECONDS, deadline - time.monotonic()), leave):
-            if time.monotonic() >= deadline:
-                raise TimeoutError(self._explain())
-            log.warning(self._explain())
-
-    def _explain(self) -> str:
-        waiting = (
-            f"{self._writer.pending} items are waiting for table {self._writer.table!r} at {self._connection.address}"
-        )
-        try:
-            self._connection.info(timeout=1.0)
-        except Unreachable as error:
-            return f"{waiting}: {error}. Check the address, and that the server is running."
-        return f"{waiting}, whose rate limiter takes no more until something samples it."
+    def _add(self, items: Trajectory) -> None:
+        if isinstance(items.policy_info, dict) and PLAYER in items.policy_info:
+            items = nests.take(items, steps_of(items).any(1))  # An agent can be absent for a whole window.
+        if len(items.step_type):
+            self._writer.add(items)
 
 
-class SequenceObserver(_Observer):
-    """Writes items of `sequence_length` steps, which have `sequence_length + 1` rows.
+class SequenceObserver(TableObserver):
+    """Writes items of `sequence_length` steps, which have `sequence_length + 1` rows. Blocks while the table is full.
 
     Args:
         server: `"host:port"`, or a `reverb.Client`.
-        table: The table to write to.
+        table: The table to write to. If it has a signature, items are checked against that, field by field.
         sequence_length: Steps in an item.
         mode: With `"pack"`, the next episode follows in the same item. With `"pad"`, no item spans two episodes.
         stride: With `"pad"`, the steps from one item's start to the next. The default is `sequence_length`.
@@ -129,12 +116,12 @@ class SequenceObserver(_Observer):
         super().__init__(server, table, cutter)
 
 
-class EpisodeObserver(_Observer):
-    """Writes each episode as one item, padded to `max_episode_steps + 1` rows.
+class EpisodeObserver(TableObserver):
+    """Writes each episode as one item, padded to `max_episode_steps + 1` rows. Blocks while the table is full.
 
     Args:
         server: `"host:port"`, or a `reverb.Client`.
-        table: The table to write to.
+        table: The table to write to. If it has a signature, items are checked against that, field by field.
         max_episode_steps: The longest episode that fits.
         on_overflow: A longer episode raises `ConfigError`, is split into several items, or is dropped.
     """
@@ -142,13 +129,8 @@ class EpisodeObserver(_Observer):
     def __init__(self, server: Any, table: str, max_episode_steps: int, *, on_overflow: Overflow = "error") -> None:
         super().__init__(server, table, EpisodeCutter(max_episode_steps, on_overflow))
 
-    @property
-    def overflows(self) -> int:
-        """How many episodes have been too long."""
-        return self._intake.cutter.overflows
 
-
-class RecordingObserver:
+class RecordingObserver(Observer):
     """Writes packed windows of `sequence_length` steps to a new TFRecord file, each as soon as it is complete.
 
     Args:
@@ -156,20 +138,24 @@ class RecordingObserver:
         sequence_length: Steps in a window, which has `sequence_length + 1` rows.
     """
 
-    def __init__(self, folder: str | os.PathLike[str], sequence_length: int = LENGTH) -> None:
-        self._intake = _Intake(PackedCutter(sequence_length))
-        self._file = RecordingFile(Path(folder), "recording")
+    def __init__(self, folder: str | os.PathLike[str] | RecordingFile, sequence_length: int = LENGTH) -> None:
+        cutter = PackedCutter(sequence_length)
+        self._file = folder if isinstance(folder, RecordingFile) else RecordingFile(Path(folder), "recording")
+        super().__init__(cutter, self._file.write)
 
     def __call__(self, trajectory: Any) -> None:
-        """Takes one row of a TF-Agents `Trajectory`, from one env or a batch."""
-        self._file.write(self._intake.add(without_state(Trajectory(*trajectory))))
+        super().__call__(without_state(trajectory))
 
     def close(self, time_step: Any = None) -> None:
-        """Writes the episodes in progress as truncated ones, and closes the file.
-
-        Pass the `TimeStep` that the driver returned. Without it, an unfinished episode's latest step is left out.
-        """
-        if not self._intake.closed:
-            self._intake.closed = True
-            self._file.write(self._intake.finish(time_step))
+        """Ends the episodes as `end_episodes` does, and closes the file."""
+        if not self._closed:
+            self._closed = True
+            self.end_episodes(time_step)
             self._file.close()
+
+
+def observer_for(spec: ReplaySpec, writer: TableWriter | ItemList) -> TableObserver:
+    """The observer that an algorithm asks for, writing through `writer`."""
+    if spec.observer == "episode":
+        return EpisodeObserver(writer, writer.table, spec.length, on_overflow=spec.on_overflow)
+    return SequenceObserver(writer, writer.table, spec.length, mode=spec.observer, stride=spec.stride)

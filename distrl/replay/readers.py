@@ -12,9 +12,9 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from distrl.core.algorithm import ReplayPlan
+from distrl.core.algorithm import ReplaySpec
 from distrl.core.types import Trajectory
-from distrl.replay.connection import Connection, NoSuchTable, Sample, Unreachable
+from distrl.replay.client.connection import Connection, NoSuchTable, Sample, Unreachable
 from distrl.replay.layout import Layout
 
 # A request outlives a reader that is killed, and swallows what it is given, so none may wait for long. But when one
@@ -107,7 +107,7 @@ class Mailbox(_Reader, Generic[Message]):
 
 
 class Batch(NamedTuple):
-    """Items in the order of the plan's pools, and for each where it came from."""
+    """Items in the order of the spec's pools, and for each where it came from."""
 
     items: Trajectory
     shards: np.ndarray
@@ -119,20 +119,20 @@ class BatchReader(_Reader):
     """Samples the batches that the learner asks for from every shard, and sets `arrived` when one is complete.
 
     A replay table is sampled one batch ahead. A queue is not, since taking a batch early lets collectors start the next
-    one with weights that are about to be replaced. `names` has a table for each of the plan's pools.
+    one with weights that are about to be replaced. `names` has a table for each of the spec's pools.
     """
 
     def __init__(
         self,
         shards: Sequence[Connection],
         names: Sequence[str],
-        plan: ReplayPlan,
+        spec: ReplaySpec,
         layout: Layout,
         arrived: threading.Event,
     ) -> None:
         super().__init__(names[0])
-        self._plan, self._layout, self._arrived, self._shards = plan, layout, arrived, shards
-        self._quotas = [pool.batch for pool in plan.pools]
+        self._spec, self._layout, self._arrived, self._shards = spec, layout, arrived, shards
+        self._quotas = [pool.batch for pool in spec.pools]
         self._held: list[list[tuple[int, Sample]]] = [[] for _ in names]
         self._batch: Batch | None = None
         self._asked = False
@@ -149,7 +149,7 @@ class BatchReader(_Reader):
     def poll(self) -> Batch | None:
         with self._changed:
             batch, self._batch = self._batch, None
-            self._asked = batch is None or not self._plan.is_queue
+            self._asked = batch is None or not self._spec.is_queue
             self._assemble()
             self._changed.notify_all()
         return batch
@@ -167,10 +167,10 @@ class BatchReader(_Reader):
     def _receive(self, shard: int, pool: int, samples: list[Sample]) -> None:
         size = self._layout.item_bytes
         with self._changed:
-            if self._plan.is_queue:
+            if self._spec.is_queue:
                 samples = self._seen.only_new(samples)
             sound = [(shard, sample) for sample in samples if len(sample.data) == size]
-            self._skipped(len(samples) - len(sound), f"it is not one column of {size} bytes")
+            self._skipped(len(samples) - len(sound), f"it does not hold {size} bytes")
             self._held[pool] += sound
             self._assemble()
 

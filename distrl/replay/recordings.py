@@ -42,9 +42,7 @@ class RecordingFile:
         self._stock = import_tf_agents("utils.example_encoding_dataset")
         self._writer: Any = None
 
-    def write(self, windows: Trajectory | None) -> None:
-        if windows is None:
-            return
+    def write(self, windows: Trajectory) -> None:
         stored = nests.map_leaves(lambda x: x.astype(_STAND_INS.get(x.dtype.name, x.dtype), copy=False), windows)
         try:
             writer = self._writer or self._open(nests.map_leaves(lambda x: tf.TensorSpec(x.shape[1:], x.dtype), stored))

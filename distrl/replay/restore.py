@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from distrl.core.lazy import tf
-from distrl.replay.protocol import key_in_table
+from distrl.replay.client.protocol import key_in_table
 
 
 def _records(path: Path) -> Iterator[bytes]:

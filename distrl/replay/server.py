@@ -11,9 +11,10 @@ from typing import Any
 
 import psutil
 
-from distrl.core.algorithm import Pool, ReplayPlan
+from distrl.core.algorithm import Pool, ReplaySpec
 from distrl.core.errors import ConfigError, RunError
 from distrl.core.lazy import tf
+from distrl.core.nests import Nest
 from distrl.core.process import native_output_hidden
 from distrl.replay import tables
 from distrl.replay.restore import fit_checkpoint
@@ -23,61 +24,62 @@ _MAILBOX_SIZE = 100_000
 log = logging.getLogger(__name__)
 
 
-def limiter_arguments(plan: ReplayPlan) -> dict[str, Any]:
+def limiter_arguments(spec: ReplaySpec) -> dict[str, Any]:
     """Reverb keeps `inserts * samples_per_insert - samples` between `min_diff` and `max_diff`."""
-    if plan.samples_per_insert is None:
-        return {"samples_per_insert": 1.0, "min_size_to_sample": 1, "min_diff": 0.0, "max_diff": float(plan.capacity)}
-    ratio = plan.samples_per_insert * plan.pools[0].batch / plan.batch
+    if spec.samples_per_insert is None:
+        return {"samples_per_insert": 1.0, "min_size_to_sample": 1, "min_diff": 0.0, "max_diff": float(spec.capacity)}
+    ratio = spec.samples_per_insert * spec.pools[0].batch / spec.batch
     # The warm-up earns no samples. With room for one insert and one sample, one of the two can always go ahead.
-    least, room = ratio * plan.min_size, max(ratio * plan.slack, ratio + 2)
+    least, room = ratio * spec.min_size, max(ratio * spec.slack, ratio + 2)
     return {
         "samples_per_insert": ratio,
-        "min_size_to_sample": plan.min_size,
+        "min_size_to_sample": spec.min_size,
         "min_diff": least,
         "max_diff": least + room,
     }
 
 
 def _make_tables(
-    plans: Mapping[str, ReplayPlan], item_bytes: Mapping[str, int], frozen: Sequence[str], members: Sequence[str]
+    specs: Mapping[str, ReplaySpec], signatures: Mapping[str, Nest], frozen: Sequence[str], members: Sequence[str]
 ) -> list[Any]:
     tf.nest  # noqa: B018 - Reverb would import it the slow way, and without this role's thread counts.
     import reverb
 
     def fifo(name: str, size: int, times_sampled: int) -> Any:
         limiter = reverb.rate_limiters.RateLimiter(1.0, 1, -sys.float_info.max, sys.float_info.max)
-        return reverb.Table(name, reverb.selectors.Fifo(), reverb.selectors.Fifo(), size, limiter, times_sampled)
+        selectors = (reverb.selectors.Fifo(), reverb.selectors.Fifo())
+        return reverb.Table(name, *selectors, size, limiter, times_sampled, signature=signatures.get(name))
 
-    def sampler(pool: Pool, plan: ReplayPlan) -> Any:
+    def sampler(pool: Pool, spec: ReplaySpec) -> Any:
         if pool.kind == "prioritized":
-            return reverb.selectors.Prioritized(plan.priority_exponent)
-        return reverb.selectors.Fifo() if plan.is_queue else reverb.selectors.Uniform()
+            return reverb.selectors.Prioritized(spec.priority_exponent)
+        return reverb.selectors.Fifo() if spec.is_queue else reverb.selectors.Uniform()
 
     newest, mailboxes, made = [tables.CONFIG, tables.STATUS, tables.ENDED], [tables.HEARTBEATS], []
-    for policy in (*plans, *frozen):
+    for policy in (*specs, *frozen):
         newest += [tables.variables(policy), tables.candidates(policy)]
         newest += [tables.standings(policy), tables.states(policy)] if policy in members else []
+        newest += signatures.keys() & {tables.variable_container(policy)}
         mailboxes += [tables.reports(policy)]
-    for policy, plan in plans.items():
-        for name, pool in zip(tables.pools(policy, plan), plan.pools, strict=True):
-            limiter = reverb.rate_limiters.MinSize(min(plan.min_size, pool.capacity))
-            if pool == plan.pools[0]:
-                limiter = reverb.rate_limiters.RateLimiter(**limiter_arguments(plan))
+    for policy, spec in specs.items():
+        for name, pool in zip(tables.pools(policy, spec), spec.pools, strict=True):
+            limiter = reverb.rate_limiters.MinSize(min(spec.min_size, pool.capacity))
+            if pool == spec.pools[0]:
+                limiter = reverb.rate_limiters.RateLimiter(**limiter_arguments(spec))
             table = reverb.Table(
                 name,
-                sampler=sampler(pool, plan),
+                sampler=sampler(pool, spec),
                 remover=reverb.selectors.Fifo(),
                 max_size=pool.capacity,
                 rate_limiter=limiter,
-                max_times_sampled=int(plan.is_queue),
-                signature=(tf.TensorSpec([item_bytes[policy]], tf.uint8),),
+                max_times_sampled=int(spec.is_queue),
+                signature=signatures.get(name),
             )
             made.append(table)
-        if plan.held_out:
+        if spec.held_out:
             selectors = (reverb.selectors.Uniform(), reverb.selectors.Fifo())
-            made.append(
-                reverb.Table(tables.held_out(policy), *selectors, plan.held_out, reverb.rate_limiters.MinSize(1))
-            )
+            name, limiter = tables.held_out(policy), reverb.rate_limiters.MinSize(1)
+            made.append(reverb.Table(name, *selectors, spec.held_out, limiter, signature=signatures.get(name)))
     return made + [fifo(name, 1, 0) for name in newest] + [fifo(name, _MAILBOX_SIZE, 1) for name in mailboxes]
 
 
@@ -128,8 +130,8 @@ def _port_reserved(port: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def serve(
-    plans: Mapping[str, ReplayPlan],
-    item_bytes: Mapping[str, int],
+    specs: Mapping[str, ReplaySpec],
+    signatures: Mapping[str, Nest],
     port: int,
     loopback: bool,
     scratch: Path,
@@ -139,10 +141,10 @@ def serve(
 ) -> Iterator[None]:
     """Runs the server, with the experience in `snapshot`. It owns the folder `scratch`, and checkpoints into it.
 
-    `plans` has the policies that train, and `members` names those of them that clone each other.
+    `specs` has the policies that train, and `members` those of them that clone each other. `signatures` is by table.
     """
     with _port_reserved(port), contextlib.ExitStack() as stack:
-        made = _make_tables(plans, item_bytes, frozen, members)
+        made = _make_tables(specs, signatures, frozen, members)
         import reverb
 
         shutil.rmtree(scratch, ignore_errors=True)
@@ -150,7 +152,7 @@ def serve(
         if snapshot:
             by_name = {table.name: table for table in made}
             lasting = [
-                [by_name[n] for n in tables.pools(name, plan)] for name, plan in plans.items() if not plan.is_queue
+                [by_name[n] for n in tables.pools(name, spec)] for name, spec in specs.items() if not spec.is_queue
             ]
             log.info(f"restoring {fit_checkpoint(snapshot, scratch / 'start', lasting):,} items from {snapshot}.")
         start = str(scratch / "start") if snapshot else None

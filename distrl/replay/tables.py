@@ -1,6 +1,6 @@
 """The names of a run's tables. `docs/architecture.md` says who writes and reads each."""
 
-from distrl.core.algorithm import ReplayPlan
+from distrl.core.algorithm import ReplaySpec
 
 CONFIG = "config"
 HEARTBEATS = "heartbeats"
@@ -12,8 +12,8 @@ def episodes(policy: str) -> str:
     return f"episodes/{policy}"
 
 
-def pools(policy: str, plan: ReplayPlan) -> list[str]:
-    return [episodes(policy), *(f"{episodes(policy)}/{pool.kind}" for pool in plan.pools[1:])]
+def pools(policy: str, spec: ReplaySpec) -> list[str]:
+    return [episodes(policy), *(f"{episodes(policy)}/{pool.kind}" for pool in spec.pools[1:])]
 
 
 def held_out(policy: str) -> str:
@@ -22,6 +22,10 @@ def held_out(policy: str) -> str:
 
 def variables(policy: str) -> str:
     return f"variables/{policy}"
+
+
+def variable_container(policy: str) -> str:
+    return f"variable_container/{policy}"
 
 
 def candidates(policy: str) -> str:

@@ -2,19 +2,45 @@
 
 import logging
 import time
+from collections.abc import Callable
 
+import numpy as np
+
+from distrl.core.lazy import tf
+from distrl.core.nests import Nest
 from distrl.core.types import Weights
-from distrl.replay.connection import Connection, NoSuchTable, Unreachable
+from distrl.replay.client.connection import Connection, NoSuchTable, Unreachable
+from distrl.replay.client.writer import Writer
 from distrl.replay.messages import Publication
-from distrl.replay.writer import Writer
 
 _REFRESH_SECONDS = 30.0
 
 log = logging.getLogger(__name__)
 
 
+def _as_bytes(publication: Publication) -> list[np.ndarray]:
+    return [np.frombuffer(publication.encode(), np.uint8)]
+
+
+def as_stock_variables(publication: Publication) -> list[np.ndarray]:
+    """In the order of an exported policy's `variables()`, and then the train step."""
+    return [
+        *(publication.weights[name] for name in sorted(publication.weights)),
+        np.array(publication.clock.train_steps),
+    ]
+
+
+def stock_signature(weights: Weights) -> Nest:
+    """For `as_stock_variables`, under the keys that TF-Agents' `ReverbVariableContainer` is used with."""
+    specs = tuple(tf.TensorSpec(weights[name].shape, weights[name].dtype) for name in sorted(weights))
+    return {"policy_variables": specs, "train_step": tf.TensorSpec((), tf.int64)}
+
+
 class Publisher:
-    def __init__(self, connection: Connection, table: str) -> None:
+    def __init__(
+        self, connection: Connection, table: str, columns: Callable[[Publication], list[np.ndarray]] = _as_bytes
+    ) -> None:
+        self._columns = columns
         self.latest: Publication | None = None
         self._writer = Writer(connection, table)
         self._unsent, self._sent_at = False, 0.0
@@ -29,7 +55,7 @@ class Publisher:
         # Sent again now and then, in case something else has written over them.
         self._unsent |= self.latest is not None and time.monotonic() > self._sent_at + _REFRESH_SECONDS
         if self._unsent and self.latest and self._writer.flush(timeout):
-            self._writer.write_bytes(self.latest.encode())
+            self._writer.write([column[None] for column in self._columns(self.latest)])
             self._unsent, self._sent_at = False, time.monotonic()
         return not self._unsent and self._writer.flush(timeout)
 

@@ -6,7 +6,7 @@ import numbers
 import numpy as np
 
 from distrl.core import nests
-from distrl.core.algorithm import Overflow, ReplayPlan
+from distrl.core.algorithm import Overflow
 from distrl.core.errors import ConfigError
 from distrl.core.nests import Nest
 from distrl.core.types import FIRST, LAST, Trajectory
@@ -193,9 +193,3 @@ class EpisodeCutter(PaddedCutter):
     def _keeps(self, steps: int, ended: bool) -> bool:
         self.overflows += int(steps == self._length and not ended)
         return self._on_overflow == "split" or (ended and steps <= self._length)
-
-
-def make_cutter(plan: ReplayPlan) -> Cutter:
-    if plan.observer == "episode":
-        return EpisodeCutter(plan.length, plan.on_overflow)
-    return PackedCutter(plan.length) if plan.observer == "pack" else PaddedCutter(plan.length, plan.stride)

@@ -36,15 +36,15 @@ _LEGEND_CHARACTERS = 120
 def draw(groups: Mapping[str, Sequence[Group]]) -> Figure:
     """A row for each env's returns and one for its teams', and two for a population."""
     rows: list[Callable[[Any], None]] = []
-    for env, own in groups.items():
-        first = own[0].runs[0]
-        title = f"{first.algorithm} on {env}" if len({group.runs[0].algorithm for group in own}) == 1 else env
-        is_alone = len(own) == len(own[0].runs) == 1
+    for env, env_groups in groups.items():
+        first = env_groups[0].runs[0]
+        title = f"{first.algorithm} on {env}" if len({group.runs[0].algorithm for group in env_groups}) == 1 else env
+        is_alone = len(env_groups) == len(env_groups[0].runs) == 1
         if not (is_alone and first.lineages):
-            rows.append(functools.partial(_returns, title, "Eval return", _series(own, _policies)))
-        if teams := _series(own, lambda run: {"team": run.team} if run.team else {}):
+            rows.append(functools.partial(_returns, title, "Eval return", _series(env_groups, _policies)))
+        if teams := _series(env_groups, lambda run: {"team": run.team} if run.team else {}):
             rows.append(functools.partial(_returns, f"{title}: all agents together", "Team's eval return", teams))
-        for run in (group.runs[0] for group in own if group.runs[0].lineages):
+        for run in (group.runs[0] for group in env_groups if group.runs[0].lineages):
             where = title if is_alone else run.root.resolve().name
             rows.append(functools.partial(_members, f"{where}: a population of {len(run.lineages)}", run))
             names = list(dict.fromkeys(k for rows in run.lineages.values() for k in rows[-1]["hyperparameters"]))

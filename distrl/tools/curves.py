@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from distrl.config.gin_files import Binding, read_statements
 from distrl.core.errors import ConfigError
-from distrl.runtime.gin_files import Binding, read_statements
-from distrl.runtime.metrics import has_team_return, read_rows
+from distrl.monitoring.metrics import has_team_return, read_rows
 
 Rows = list[dict[str, Any]]
 
@@ -58,17 +58,17 @@ def read_run(root: Path) -> Run:
     population = settings.get("Policies.population", "")
     evals, trains = _by_policy(rows), _by_policy(read_rows(root / "train" / "metrics.jsonl"))
     returns, teams, lineages = {}, {}, {}
-    for name, own in evals.items():
+    for name, policy_rows in evals.items():
         if "SelfPlay" in population and re.search(r"_past_\d+$", name):
             continue
         if "PBT" in population and (lineage := read_rows(root / "train" / "lineage" / f"{name}.jsonl")):
             lineages[name] = lineage
-        clock = _training_time(trains.get(name) or own, lineages.get(name, []))
-        returns[name] = _curve(own, "return_mean", clock)
-        for key in sorted({key for row in own for key in row if key.startswith("against/")}):
-            returns[f"{name} against {key.split('/')[1]}"] = _curve(own, key, clock)
-        if has_team_return(own):
-            teams[name] = _curve(own, "team_return_mean", clock)
+        clock = _training_time(trains.get(name) or policy_rows, lineages.get(name, []))
+        returns[name] = _curve(policy_rows, "return_mean", clock)
+        for key in sorted({key for row in policy_rows for key in row if key.startswith("against/")}):
+            returns[f"{name} against {key.split('/')[1]}"] = _curve(policy_rows, key, clock)
+        if has_team_return(policy_rows):
+            teams[name] = _curve(policy_rows, "team_return_mean", clock)
     # Policies that play together log the same sum, but each member has a team of its own.
     sums = [curve for name, curve in teams.items() if name in lineages] or [*teams.values()][:1]
     return Run(root, settings, returns, best_of(sums) if sums else None, lineages)
@@ -86,7 +86,7 @@ def grouped(runs: Sequence[Run]) -> dict[str, list[Group]]:
     for run in runs:
         alike.setdefault(run.env, {}).setdefault(frozenset(run.settings.items()), []).append(run)
     return {
-        env: list(map(Group, _labels([own[0] for own in groups.values()]), groups.values()))
+        env: list(map(Group, _labels([seeds[0] for seeds in groups.values()]), groups.values()))
         for env, groups in alike.items()
     }
 
@@ -101,12 +101,12 @@ def _labels(runs: Sequence[Run]) -> list[str]:
             continue
         name = "" if key == ALGORITHM else f"{key if '/' in key else key.rpartition('.')[2]}="
         longer = [
-            (*own, name + _shown(run.settings[key])) if key in run.settings else own
-            for own, run in zip(parts, runs, strict=True)
+            (*label, name + _shown(run.settings[key])) if key in run.settings else label
+            for label, run in zip(parts, runs, strict=True)
         ]
         if len(set(longer)) > len(set(parts)):
             parts = longer
-    labels = [", ".join(own) for own in parts]
+    labels = [", ".join(label) for label in parts]
     if len(set(labels)) == len(runs) and max(map(len, labels)) <= _LONGEST_LABEL:
         return labels
     names = [run.root.resolve().name for run in runs]

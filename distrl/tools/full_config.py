@@ -3,8 +3,8 @@
 import inspect
 from typing import Any
 
-from distrl.runtime.bindings import Resolved, find_configurable, values_in
-from distrl.runtime.gin_files import HEADER, Reference
+from distrl.config.bindings import Resolved, find_configurable, values_in
+from distrl.config.gin_files import HEADER, Reference
 
 # StockAgent passes this to its agent, so a binding would have no effect.
 _PASSED = ("train_step_counter",)

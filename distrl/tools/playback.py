@@ -6,20 +6,20 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from distrl.core.errors import ConfigError
-from distrl.core.specs import Spaces
+from distrl.acting.driver import Driver, Seat
+from distrl.acting.episodes import columns, summarize
+from distrl.acting.evaluation import eval_seeds, greedy_seats
+from distrl.acting.trained import find_checkpoint
+from distrl.config.bindings import Resolved, own_gin_state, resolve_available, used_by
+from distrl.config.gin_config import make_run_spec
+from distrl.config.gin_files import Binding, Statement, read_statements
+from distrl.config.run_spec import RunSpec
+from distrl.core.errors import ConfigError, differences
+from distrl.core.specs import Spaces, flat_spaces
 from distrl.envs.camera import Camera
 from distrl.envs.make import make_plain
 from distrl.population.lineups import Lineup, agents_by_policy
-from distrl.runtime.bindings import Resolved, own_gin_state, resolve_available, used_by
-from distrl.runtime.checkpoints import Checkpoint, Checkpoints, default_policy, saved_policies
-from distrl.runtime.config import make_plan
-from distrl.runtime.driver import Driver, Seat
-from distrl.runtime.episodes import columns, summarize
-from distrl.runtime.evaluation import eval_seeds, greedy_seats
-from distrl.runtime.gin_files import Binding, Statement, read_statements
-from distrl.runtime.plan import Plan, differences, flat_spaces
-from distrl.runtime.trained import find_checkpoint
+from distrl.saving.checkpoints import Checkpoint, Checkpoints, default_policy, saved_policies
 from distrl.tools import video
 
 # The rest may name files and modules that only training needs.
@@ -32,27 +32,27 @@ _NEEDED = [
 
 @dataclasses.dataclass(frozen=True)
 class Playback:
-    plan: Plan
+    run_spec: RunSpec
     policy: str  # The one that was asked for. The others in its lineup play along.
     lineup: Lineup
     checkpoints: dict[str, Checkpoint]
 
     def results(self) -> dict[str, dict[str, Any]]:
         """By policy, the values of a row of eval's, and each episode's return."""
-        experiment, seeds = self.plan.experiment, eval_seeds(self.plan.experiment)
+        experiment, seeds = self.run_spec.experiment, eval_seeds(self.run_spec.experiment)
         with contextlib.closing(make_plain(experiment, len(seeds), for_eval=True)) as envs:
             driver = Driver(envs, self._seats(), seeds, experiment.info_reductions)
             episodes = driver.run(max_episodes=experiment.eval_episodes)
         results = {}
         for name, agents in agents_by_policy(self.lineup).items():
             found, checkpoint = columns(episodes, agents), self.checkpoints[name]
-            about = {"env_steps": checkpoint.clock.env_steps, "frozen": name not in self.plan.trained}
+            about = {"env_steps": checkpoint.clock.env_steps, "frozen": name not in self.run_spec.trained}
             results[name] = about | summarize(found) | {"returns": found.get("return_mean", [])}
         return results
 
     def film(self, path: Path) -> None:
         """Plays the episodes of `results` one after another, so that no frame has to wait in memory."""
-        experiment, seeds, seats = self.plan.experiment, eval_seeds(self.plan.experiment), self._seats()
+        experiment, seeds, seats = self.run_spec.experiment, eval_seeds(self.run_spec.experiment), self._seats()
         with (
             contextlib.closing(Camera(experiment)) as camera,
             video.streaming(path, camera.fps, camera.frame().shape) as add,
@@ -62,7 +62,7 @@ class Playback:
                 Driver(camera.envs, seats, [seed]).run(max_episodes=share, until=lambda: add(camera.frame()))
 
     def _seats(self) -> list[Seat]:
-        return greedy_seats(self.plan, self.lineup, self.checkpoints)
+        return greedy_seats(self.run_spec, self.lineup, self.checkpoints)
 
 
 @contextlib.contextmanager
@@ -70,19 +70,22 @@ def opened(root: Path, policy: str | None, which: str, episodes: int | None, see
     """The run's gin bindings hold inside the block. None stands for what the run's eval used."""
     name, checkpoint = find_checkpoint(root, policy or _lead(root, which), which)
     with own_gin_state():
-        plan = make_plan(_config(root, {"Experiment.eval_episodes": episodes, "Experiment.seed": seed}))
-        if not (lineup := next((lineup for lineup in plan.lineups if name in lineup.values()), None)):
-            choices = ", ".join(plan.policies)
+        run_spec = make_run_spec(_config(root, {"Experiment.eval_episodes": episodes, "Experiment.seed": seed}))
+        if not (lineup := next((lineup for lineup in run_spec.lineups if name in lineup.values()), None)):
+            choices = ", ".join(run_spec.policies)
             raise ConfigError(f"{root / 'config.gin'} gives {name!r} no agent. Set --policy to one of: {choices}.")
         chosen = {
             other: checkpoint if other == name else _companion(root, other, which, checkpoint)
             for other in agents_by_policy(lineup)
         }
-        for other, own in chosen.items():
-            ours, theirs = flat_spaces(plan.policies[other].policy.spaces), flat_spaces(Spaces.from_json(own.spaces))
+        for other, stored in chosen.items():
+            ours, theirs = (
+                flat_spaces(run_spec.policies[other].policy.spaces),
+                flat_spaces(Spaces.from_json(stored.spaces)),
+            )
             if changed := differences(ours, theirs, "in the checkpoint"):
                 raise ConfigError(f"The env has changed since {other!r} trained: {changed[0]}. Use the env as it was.")
-        yield Playback(plan, name, lineup, chosen)
+        yield Playback(run_spec, name, lineup, chosen)
 
 
 def _lead(root: Path, which: str) -> str | None:
@@ -90,7 +93,7 @@ def _lead(root: Path, which: str) -> str | None:
     stores = {name: Checkpoints(root, name) for name in saved_policies(root)}
     if len(stores) < 2:
         return None
-    trained = {name: own.base for name, store in stores.items() if (own := store.latest()) and not own.frozen}
+    trained = {name: latest.base for name, store in stores.items() if (latest := store.latest()) and not latest.frozen}
     if len(set(trained.values())) != 1:
         return next(iter(trained), None)
     return default_policy(root, which)

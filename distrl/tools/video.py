@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from distrl.core.errors import ConfigError, RunError, missing_module
-from distrl.runtime.clip import resized
+from distrl.monitoring.clip import resized
 
 FORMATS = {
     # H.264 in the pixel format that every player reads, which needs even sides.

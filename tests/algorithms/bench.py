@@ -3,13 +3,14 @@
 import gymnasium
 import numpy as np
 
+from distrl.acting.driver import Driver, Seat
 from distrl.core import nests
 from distrl.core.algorithm import Clock
 from distrl.core.types import FIRST, STATE
 from distrl.envs.batch import AGENT, PlainEnvs
 from distrl.networks.actor import Actor
-from distrl.replay.windows import make_cutter
-from distrl.runtime.driver import Driver, Seat
+from distrl.replay.observers import observer_for
+from distrl.replay.table_writer import ItemList
 
 DISCRETE = gymnasium.spaces.Discrete(2)
 CONTINUOUS = gymnasium.spaces.Box(-2, 2, (1,))
@@ -39,7 +40,7 @@ class Bench:
         self.policy = algorithm.policy(envs.spaces[AGENT])
         self.learner = algorithm.learner(self.policy, seed)
         self.actor = Actor(self.policy, greedy=False, seed=seed)
-        self.cutter, self.cut = make_cutter(self.plan), []
+        self.cutter, self.cut = observer_for(self.plan, ItemList())._cutter, []
         self.driver = Driver(envs, [Seat(self.actor, observers=[self.observe])], list(range(num_envs)))
 
     @property

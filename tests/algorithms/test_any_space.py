@@ -8,6 +8,8 @@ from gymnasium import spaces
 
 import distrl
 from distrl.algorithms.dqn import DQN
+from distrl.config.bindings import own_gin_state
+from distrl.config.gin_config import make_run_spec, operative_config, read_config
 from distrl.core import nests
 from distrl.core.lazy import tf
 from distrl.core.types import FIRST, MID, TimeStep
@@ -15,10 +17,8 @@ from distrl.envs.make import make_plain
 from distrl.envs.spaces import stack, to_spaces, unstack
 from distrl.networks.actions import to_env
 from distrl.networks.ops import TensorFlowOps
-from distrl.runtime.bindings import own_gin_state
-from distrl.runtime.checkpoints import Checkpoint, Checkpoints
-from distrl.runtime.config import make_plan, operative_config, read_config
-from distrl.runtime.export import save_model
+from distrl.saving.checkpoints import Checkpoint, Checkpoints
+from distrl.saving.saved_model import save_model
 from tests.algorithms.bench import DISCRETE, Bench
 
 SMALL_PPO = ["PPO.batch_size = 64", "PPO.sequence_length = 8", "PPO.epochs = 4", "PPO.minibatches = 1"]
@@ -86,14 +86,14 @@ def small_layers(units):
     return tf.keras.Sequential([tf.keras.layers.Dense(units, "tanh"), tf.keras.layers.Dense(3)])
 
 
-def bench_for(plan, num_envs=4):
-    return Bench(plan.experiment.algorithm, lambda: make_plain(plan.experiment, 1)._envs[0], num_envs)
+def bench_for(run_spec, num_envs=4):
+    return Bench(run_spec.experiment.algorithm, lambda: make_plain(run_spec.experiment, 1)._envs[0], num_envs)
 
 
 def train(preset, bindings, batches, root):
     """Leaves in `root` what a run would: the config, a checkpoint and the SavedModel."""
     with own_gin_state():
-        bench = bench_for(make_plan(read_config([preset], bindings)))
+        bench = bench_for(make_run_spec(read_config([preset], bindings)))
         bench.train(batches)
         (root / "config.gin").write_text(operative_config())
         checkpoint = Checkpoint(
@@ -165,7 +165,7 @@ def test_the_best_legal_action_is_learned_and_no_other_form_of_the_policy_differ
 @pytest.mark.parametrize("env", ["MaskedBandit-v0", "Console-v0"])
 def test_the_random_baseline_tries_every_legal_action_and_learns_nothing(env):
     with own_gin_state():
-        bench = bench_for(make_plan(read_config(["random.gin"], [f"Experiment.env = {env!r}"])))
+        bench = bench_for(make_run_spec(read_config(["random.gin"], [f"Experiment.env = {env!r}"])))
     items = bench.collect()
     assert not len(bench.update(items).losses)
     if env == "Console-v0":
@@ -203,8 +203,8 @@ def test_a_preset_collects_stores_and_updates(preset, modules):
     if preset.startswith("dqn"):
         tiny = ["DQN.batch_size = 8", "DQN.fused_updates = 1"]
     with own_gin_state():
-        plan = make_plan(read_config([f"{preset}.gin"], tiny))
-        bench, layout = bench_for(plan, num_envs=1), plan.policies["main"].layout
+        run_spec = make_run_spec(read_config([f"{preset}.gin"], tiny))
+        bench, layout = bench_for(run_spec, num_envs=1), run_spec.policies["main"].layout
     items = bench.collect()
     stored, _ = layout.unpack([row.tobytes() for row in layout.pack(items)])
     np.testing.assert_equal(stored, items)

@@ -7,13 +7,13 @@ import gymnasium
 import numpy as np
 import pytest
 
-from distrl.algorithms import neural, training, xla
-from distrl.algorithms.devices import Devices, visible_devices
 from distrl.algorithms.dqn import DQN
 from distrl.algorithms.ppo import PPO
 from distrl.algorithms.sac import SAC
 from distrl.core.lazy import tf
 from distrl.core.types import LAST
+from distrl.learning import neural, training, xla
+from distrl.learning.devices import Devices, visible_devices
 from tests.algorithms.bench import Bench
 from tests.cluster import CHECKOUT
 

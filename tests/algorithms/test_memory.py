@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from distrl.algorithms.dqn import DQN
-from distrl.algorithms.off_policy import Sequences
 from distrl.algorithms.ppo import PPO
 from distrl.core import nests
 from distrl.core.algorithm import Clock
 from distrl.core.lazy import tf
 from distrl.core.types import FIRST, LAST, STATE
+from distrl.learning.off_policy import Sequences
 from distrl.networks.ops import TensorFlowOps
 from tests.algorithms.bench import (
     DISCRETE,

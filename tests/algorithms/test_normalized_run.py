@@ -10,7 +10,7 @@ from gymnasium import spaces
 import distrl
 from distrl.core.lazy import tf
 from distrl.core.types import TimeStep
-from distrl.runtime.checkpoints import Checkpoints
+from distrl.saving.checkpoints import Checkpoints
 from tests.cluster import as_flags
 
 LEVELS = (998.0, 1002.0, 1003.0)

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from distrl.algorithms import returns
+from distrl.learning import returns
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 shares = st.sampled_from([0.0, 0.5, 0.9, 1.0])

@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 
 import distrl
-from distrl.algorithms.stock import StockAgent
-from distrl.algorithms.stock_internals import action_spec, observation_spec
+from distrl.algorithms.tf_agents.internals import action_spec, observation_spec
+from distrl.algorithms.tf_agents.stock_agent import StockAgent
+from distrl.config import gin_config as config
+from distrl.config.bindings import own_gin_state
 from distrl.core.algorithm import Clock
 from distrl.core.errors import ConfigError
 from distrl.core.lazy import import_tf_agents, tf
 from distrl.core.types import LAST, steps_of
-from distrl.runtime import config
-from distrl.runtime.bindings import own_gin_state
-from distrl.runtime.checkpoints import Checkpoint, Checkpoints
-from distrl.runtime.export import save_model
+from distrl.saving.checkpoints import Checkpoint, Checkpoints
+from distrl.saving.saved_model import save_model
 from tests.algorithms.bench import CONTINUOUS, DISCRETE, Bench, Constant, assert_same_state
 
 ONE = np.ones(1, np.float32)
@@ -82,7 +82,7 @@ def after(bench, items):
 
 
 def test_importing_the_adapter_loads_no_tensorflow():
-    code = "import sys, distrl.algorithms.stock; assert 'tensorflow' not in sys.modules"
+    code = "import sys, distrl.algorithms.tf_agents.stock_agent; assert 'tensorflow' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
@@ -163,7 +163,7 @@ def test_an_agent_without_a_critic_says_that_it_has_no_values(benches):
 
 def test_a_preset_loads_from_its_folder_and_exports(tmp_path):
     with own_gin_state():
-        own = config.make_plan(config.read_config(["td3_pendulum"], [])).policies["main"]
+        own = config.make_run_spec(config.read_config(["td3_pendulum"], [])).policies["main"]
         weights = own.policy.initial_weights(np.random.default_rng(0))
         (tmp_path / "config.gin").write_text(config.operative_config())
     weights = {name: np.full_like(array, 0.01) for name, array in weights.items()}

@@ -2,9 +2,9 @@ import gymnasium
 import numpy as np
 import pytest
 
-from distrl.algorithms import xla
 from distrl.algorithms.dqn import DQN
 from distrl.algorithms.sac import SAC
+from distrl.learning import xla
 from tests.algorithms.bench import Bench
 
 # Six updates are one unrolled turn of SAC's loop and two plain ones. Such layers need padding.

@@ -7,9 +7,9 @@ import subprocess
 import pytest
 
 from distrl.cli import flags
+from distrl.config.bindings import own_gin_state
+from distrl.config.gin_config import make_run_spec, read_config
 from distrl.core.errors import ConfigError
-from distrl.runtime.bindings import own_gin_state
-from distrl.runtime.config import make_plan, read_config
 from tests.cluster import CHECKOUT, SCRIPTS, TIMEOUT
 
 PRESETS = sorted(path.name for path in (CHECKOUT / "gin").glob("*.gin"))
@@ -86,9 +86,9 @@ def test_every_preset_makes_a_plan(name):
         pytest.importorskip(module)
     env = [f"Experiment.env = {GENERAL_PRESETS[name]!r}"] if name in GENERAL_PRESETS else []
     with own_gin_state():
-        plan = make_plan(read_config([name], env))
-        assert all(own.layout.item_bytes > 0 for own in plan.policies.values())
-    assert type(plan.experiment.algorithm).__name__.lower() in ALGORITHM_OF.get(name, name)
+        run_spec = make_run_spec(read_config([name], env))
+        assert all(own.layout.item_bytes > 0 for own in run_spec.policies.values())
+    assert type(run_spec.experiment.algorithm).__name__.lower() in ALGORITHM_OF.get(name, name)
 
 
 def test_gin_param_and_gin_bindings_make_one_list_in_order():

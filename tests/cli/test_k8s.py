@@ -6,8 +6,8 @@ import subprocess
 import pytest
 import yaml
 
-from distrl.cli import manifests
-from distrl.cli.k8s_config import CLUSTER_DEFAULTS
+from distrl.launch import manifests
+from distrl.launch.k8s_config import CLUSTER_DEFAULTS
 from tests.cluster import CHECKOUT, SCRIPTS, TIMEOUT, as_flags
 
 CARTPOLE = ("--gin_file=ppo_cartpole.gin", "--image=distrl:1")

@@ -6,7 +6,7 @@ import types
 
 import pytest
 
-from distrl.runtime.checkpoints import Checkpoints
+from distrl.saving.checkpoints import Checkpoints
 from tests.cluster import SMALL_DQN, as_flags, foreign_lines
 from tests.toy_envs import EPISODE_STEPS
 

@@ -7,6 +7,9 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
+from distrl.acting.driver import Driver, Seat
+from distrl.config.bindings import own_gin_state
+from distrl.config.gin_config import make_run_spec, operative_config, read_config
 from distrl.core import nests
 from distrl.core.errors import ConfigError
 from distrl.core.lazy import import_tf_agents
@@ -15,9 +18,6 @@ from distrl.envs.make import make_plain
 from distrl.envs.spaces import EnvError
 from distrl.envs.wrappers import WRAPPERS, stacks_frames
 from distrl.networks.actor import Actor
-from distrl.runtime.bindings import own_gin_state
-from distrl.runtime.config import make_plan, operative_config, read_config
-from distrl.runtime.driver import Driver, Seat
 
 
 class Canvas(gymnasium.Env):
@@ -44,15 +44,15 @@ gymnasium.register("Canvases-v0", Canvas, kwargs={"nested": True})
 @contextlib.contextmanager
 def planned(env, *bindings):
     with own_gin_state():
-        yield make_plan(read_config(["random.gin"], [f"Experiment.env = {env!r}", *bindings]))
+        yield make_run_spec(read_config(["random.gin"], [f"Experiment.env = {env!r}", *bindings]))
 
 
-def play(plan, steps=7):
+def play(run_spec, steps=7):
     """The rows of one env under random actions."""
-    own, rows = plan.policies["main"], []
+    own, rows = run_spec.policies["main"], []
     actor = Actor(own.policy, greedy=False, seed=0)
     actor.load(own.blank_weights)
-    Driver(make_plain(plan.experiment, 1), [Seat(actor, observers=[rows.append])], [0]).run(max_steps=steps)
+    Driver(make_plain(run_spec.experiment, 1), [Seat(actor, observers=[rows.append])], [0]).run(max_steps=steps)
     return nests.concatenate(rows)
 
 
@@ -86,12 +86,12 @@ def test_a_wrapper_applies_by_name_beside_those_of_tf_agents_and_again_from_the_
     for module in {"AtariPreprocessing": ["ale_py", "cv2"], "ResizeObservation": ["cv2"]}.get(name, []):
         pytest.importorskip(module)
     env, parameters, holds = NAMED[name]
-    with planned(env, f"Experiment.wrappers = [@{name}]", *(f"{name}.{text}" for text in parameters)) as plan:
+    with planned(env, f"Experiment.wrappers = [@{name}]", *(f"{name}.{text}" for text in parameters)) as run_spec:
         (tmp_path / "config.gin").write_text(operative_config())
-        assert holds(play(plan))
+        assert holds(play(run_spec))
     with own_gin_state():
-        again = make_plan(read_config([tmp_path / "config.gin"], []))
-        assert again.fingerprint() == plan.fingerprint()
+        again = make_run_spec(read_config([tmp_path / "config.gin"], []))
+        assert again.fingerprint() == run_spec.fingerprint()
         assert holds(play(again))
 
 
@@ -101,18 +101,18 @@ def test_a_wrapper_that_lacks_a_parameter_is_refused_by_name():
 
 
 def test_arguments_reach_the_env_and_an_unknown_one_is_refused():
-    with planned("Canvas-v0", "Experiment.env_arguments = {'brightness': 3}") as plan:
-        assert (play(plan).observation == 3).all()
+    with planned("Canvas-v0", "Experiment.env_arguments = {'brightness': 3}") as run_spec:
+        assert (play(run_spec).observation == 3).all()
     with pytest.raises(ConfigError, match="colour"):
         planned("Canvas-v0", "Experiment.env_arguments = {'colour': 3}").__enter__()
 
 
 def test_the_space_check_names_the_field_that_leaves_its_bounds():
-    with planned("Canvases-v0", "Experiment.check_spaces = True") as plan:
-        play(plan)
+    with planned("Canvases-v0", "Experiment.check_spaces = True") as run_spec:
+        play(run_spec)
     bindings = ("Experiment.check_spaces = True", "Experiment.env_arguments = {'brightness': 201}")
-    with planned("Canvases-v0", *bindings) as plan, pytest.raises(EnvError, match="observation/camera"):
-        play(plan)
+    with planned("Canvases-v0", *bindings) as run_spec, pytest.raises(EnvError, match="observation/camera"):
+        play(run_spec)
 
 
 @pytest.mark.parametrize(
@@ -122,8 +122,8 @@ def test_the_space_check_names_the_field_that_leaves_its_bounds():
 def test_frames_count_as_stacked_only_while_each_step_shifts_them_by_one(outer, stacked):
     parameters = ["TimeLimit.max_episode_steps = 5", "ClipReward.max_reward = 1", "RepeatAction.num_repeats = 2"]
     wrappers = [f"Experiment.wrappers = [@FrameStackObservation, {outer}]", "FrameStackObservation.stack_size = 2"]
-    with planned("CartPole-v1", *wrappers, *parameters) as plan:
-        assert make_plain(plan.experiment, 1, for_eval=True).spaces[AGENT].stacked == stacked
+    with planned("CartPole-v1", *wrappers, *parameters) as run_spec:
+        assert make_plain(run_spec.experiment, 1, for_eval=True).spaces[AGENT].stacked == stacked
 
 
 def test_an_action_wrapper_with_a_step_of_its_own_does_not_pass_for_a_frame_stack():

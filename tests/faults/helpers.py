@@ -1,7 +1,7 @@
 import subprocess
 import time
 
-from distrl.runtime import explain
+from distrl.monitoring import explain
 from tests.cluster import SCRIPTS, SMALL_DQN, TIMEOUT, as_flags
 
 # Three times what is promised, since tests share their cores.

@@ -6,7 +6,7 @@ import types
 import psutil
 import pytest
 
-from distrl.runtime.checkpoints import Checkpoints
+from distrl.saving.checkpoints import Checkpoints
 from tests.cluster import as_flags
 from tests.faults.helpers import EXIT_SECONDS, board_entry, distrl_status, seconds_to_exit
 

@@ -10,9 +10,9 @@ import types
 
 import pytest
 
+from distrl.monitoring.metrics import read_rows
 from distrl.replay.server import claim_port
-from distrl.runtime.checkpoints import Checkpoints
-from distrl.runtime.metrics import read_rows
+from distrl.saving.checkpoints import Checkpoints
 from tests.cluster import SCRIPTS, as_flags
 from tests.faults.envs import set_fault
 from tests.faults.helpers import board_entry, distrl_status, faulty_dqn, rises

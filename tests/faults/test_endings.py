@@ -8,7 +8,7 @@ import types
 import numpy as np
 import pytest
 
-from distrl.runtime.checkpoints import Checkpoints
+from distrl.saving.checkpoints import Checkpoints
 from tests.faults.envs import set_fault
 from tests.faults.helpers import EXIT_SECONDS, faulty_dqn, seconds_to_exit
 

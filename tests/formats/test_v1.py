@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 
 import distrl
+from distrl.config.bindings import own_gin_state
+from distrl.config.gin_config import make_run_spec, read_config
 from distrl.core.types import steps_of
-from distrl.roles.replay import _snapshots
-from distrl.roles.trainee import Trainee
-from distrl.runtime.bindings import own_gin_state
-from distrl.runtime.config import make_plan, read_config
-from distrl.runtime.metrics import Metrics
+from distrl.monitoring.metrics import Metrics
+from distrl.roles.replay.snapshotter import snapshots_of
+from distrl.roles.train.policy_state import PolicyState
 from tests.cluster import Results
-from tests.runtime.storage import EPISODES, draw, put, serving
+from tests.saving.storage import EPISODES, draw, put, serving
 
 
 @pytest.fixture
@@ -23,13 +23,13 @@ def root(tmp_path):
     return shutil.copytree(Path(__file__).parent / "v1", tmp_path / "run")
 
 
-def plan_in(root, *bindings):
+def spec_in(root, *bindings):
     with own_gin_state():
-        return make_plan(read_config([root / "config.gin"], bindings))
+        return make_run_spec(read_config([root / "config.gin"], bindings))
 
 
 def test_the_config_gives_its_settings(root):
-    experiment = plan_in(root).experiment
+    experiment = spec_in(root).experiment
     assert (experiment.env, experiment.max_env_steps) == ("tests.toy_envs:Sign-v0", 200)
     assert (experiment.algorithm.hidden_sizes, experiment.algorithm.capacity) == ((4,), 64)
 
@@ -40,12 +40,12 @@ def test_the_policy_plays_as_it_learned_to(root):
 
 
 def test_a_learner_resumes_from_the_checkpoint(root):
-    plan = plan_in(root)
-    trainee = Trainee(plan, plan.policies["main"], root)
-    assert (trainee.clock.env_steps, trainee.clock.train_steps) == (205, 156)
+    run_spec = spec_in(root)
+    trainer = PolicyState(run_spec, run_spec.policies["main"], root)
+    assert (trainer.clock.env_steps, trainer.clock.train_steps) == (205, 156)
     with np.load(root / "train" / "checkpoints" / "main" / "000000000205.npz") as stored:
         state = {name: stored[name] for name in json.loads(stored["manifest"].tobytes())["state"]}
-    np.testing.assert_equal(trainee._learner.state(), state)
+    np.testing.assert_equal(trainer.learner.state(), state)
 
 
 def test_the_metrics_and_the_summary_are_read_and_can_be_rewound(root):
@@ -59,9 +59,9 @@ def test_the_metrics_and_the_summary_are_read_and_can_be_rewound(root):
 
 def test_a_server_gives_out_the_experience_in_the_snapshot(root, tmp_path):
     # One item more makes the rate limiter give out the others.
-    plan = plan_in(root, "DQN.capacity = 72", "DQN.updates_per_step = 100")
-    own = plan.policies["main"]
-    with serving(tmp_path, own.replay, own.layout.item_bytes, _snapshots(plan, root).latest()) as connection:
+    run_spec = spec_in(root, "DQN.capacity = 72", "DQN.updates_per_step = 100")
+    own = run_spec.policies["main"]
+    with serving(tmp_path, own.replay, snapshots_of(run_spec, root).latest()) as connection:
         put(connection, EPISODES, blank := bytes(own.layout.item_bytes))
         items, bad = own.layout.unpack(list(set(draw(connection, 800)) - {blank}))
     assert (len(items.step_type), bad) == (8, 0)

@@ -5,9 +5,9 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.util.tensor_util import make_ndarray
 
-from distrl.algorithms import xla
-from distrl.roles.diagnostics import weights_and_gradients
-from distrl.runtime.metrics import Metrics
+from distrl.learning import xla
+from distrl.monitoring.metrics import Metrics
+from distrl.roles.train.diagnostics import weights_and_gradients
 from tests.algorithms.bench import Bench, Constant, assert_same_state
 from tests.algorithms.test_learners import ALGORITHMS
 

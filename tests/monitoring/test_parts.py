@@ -8,7 +8,7 @@ import pytest
 
 from distrl.core.errors import ConfigError
 from distrl.core.experiment import Runtime
-from distrl.runtime import prometheus, resources, sinks
+from distrl.monitoring import prometheus, resources, sinks
 from tests.replay.helpers import eventually
 
 

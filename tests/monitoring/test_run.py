@@ -8,8 +8,8 @@ import urllib.request
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from distrl.monitoring.metrics import read_rows
 from distrl.replay.server import claim_port
-from distrl.runtime.metrics import read_rows
 from tests.cluster import SMALL_DQN, as_flags
 
 HAS_PROMETHEUS = bool(importlib.util.find_spec("prometheus_client"))

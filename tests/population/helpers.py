@@ -1,15 +1,18 @@
-"""Plans, and a learner's policies on a real server in this process."""
+"""Run specs, and a learner's policies on a real server in this process."""
 
 import contextlib
 import threading
 
 import numpy as np
 
+from distrl.config.bindings import own_gin_state
+from distrl.config.gin_config import make_run_spec, read_config
 from distrl.replay import server
-from distrl.replay.connection import Connection
+from distrl.replay.client.connection import Connection
 from distrl.replay.readers import Batch
-from distrl.runtime.bindings import own_gin_state
-from distrl.runtime.config import make_plan, read_config
+from distrl.roles.train.member import Member
+from distrl.roles.train.train_log import TrainLog
+from distrl.roles.train.trainer import Trainer
 
 SMALL_PPO = (
     "Experiment.algorithm = @PPO()",
@@ -25,36 +28,35 @@ SMALL_PPO = (
 )
 
 
-def plan_of(env, *bindings):
+def spec_of(env, *bindings):
     with own_gin_state():
-        return make_plan(read_config([], [*SMALL_PPO, f"Experiment.env = 'tests.{env}'", *bindings]))
+        return make_run_spec(read_config([], [*SMALL_PPO, f"Experiment.env = 'tests.{env}'", *bindings]))
 
 
 @contextlib.contextmanager
-def serving(plan, folder):
-    """Yields a function that connects a trained policy."""
-    port, trained = server.claim_port(), plan.trained
-    replays, sizes = (
-        {n: own.replay for n, own in trained.items()},
-        {n: own.layout.item_bytes for n, own in trained.items()},
-    )
-    frozen = [name for name in plan.policies if name not in trained]
+def serving(run_spec, folder):
+    """Yields a function that takes a `PolicyState`, and returns its `Trainer`, or the `Member` that holds that."""
+    port, replays = server.claim_port(), {name: spec.replay for name, spec in run_spec.trained.items()}
     with (
-        server.serve(replays, sizes, port, True, folder / "scratch", None, frozen, plan.members),
+        server.serve(replays, {}, port, True, folder / "scratch", None, run_spec.frozen, run_spec.members),
         contextlib.closing(Connection(f"127.0.0.1:{port}")) as connection,
     ):
 
-        def connect(trainee):
-            trainee.connect([connection], threading.Event(), 0)
-            trainee.reader.close()  # Tests hand it its batches.
-            trainee.greet_server()
-            return trainee
+        def start(state):
+            root = state.checkpoints.folder.parents[2]
+            state.begin_generation(0)
+            trainer = Trainer(state, TrainLog(state, None, None), [connection], threading.Event())
+            trainer.reader.close()  # Tests hand it its batches.
+            policy = Member(trainer, connection, root) if state.name in run_spec.members else trainer
+            policy.greet_server()
+            return policy
 
-        yield connect
+        yield start
 
 
-def batch_for(trainee, items, **stamps):
-    stamps = {"generation": trainee.clock.generation, "version": trainee.clock.version} | stamps
+def batch_for(member, items):
+    clock = member.trainer.state.clock
+    stamps = {"generation": clock.generation, "version": clock.version}
     info = items.policy_info | {name: np.full(items.step_type.shape, x, np.int32) for name, x in stamps.items()}
     return Batch(items._replace(policy_info=info), np.zeros(0), [], np.zeros(0))
 

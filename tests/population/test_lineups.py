@@ -1,7 +1,7 @@
 import pytest
 
 from distrl.core.errors import ConfigError
-from tests.population.helpers import plan_of
+from tests.population.helpers import spec_of
 
 PBT = ("Policies.population = @PBT()", "PBT.ranges = {'learning_rate': (1e-4, 1e-2)}")
 
@@ -32,7 +32,7 @@ PBT = ("Policies.population = @PBT()", "PBT.ranges = {'learning_rate': (1e-4, 1e
     ],
 )
 def test_agents_are_assigned_to_policies(env, bindings, lineups):
-    assert plan_of(env, *bindings).lineups == lineups
+    assert spec_of(env, *bindings).lineups == lineups
 
 
 @pytest.mark.parametrize(
@@ -57,15 +57,15 @@ def test_agents_are_assigned_to_policies(env, bindings, lineups):
 )
 def test_a_mistake_is_named(env, bindings, words):
     with pytest.raises(ConfigError, match=words):
-        plan_of(env, *bindings)
+        spec_of(env, *bindings)
 
 
 def test_learners_share_the_trained_policies():
-    plan = plan_of("team_envs:team", *PBT, "Policies.assignment = 'independent'", "Policies.frozen = ['left']")
-    assert plan.share(None) == ("train", ["right_0", "right_1", "right_2", "right_3"])
-    assert plan.share("2/3") == ("train-2", ["right_1"])
-    assert sorted(name for i in (1, 2, 3) for name in plan.share(f"{i}/3")[1]) == list(plan.trained)
-    assert plan.share("right_3, right_1") == ("train-right_3", ["right_1", "right_3"])
+    run_spec = spec_of("team_envs:team", *PBT, "Policies.assignment = 'independent'", "Policies.frozen = ['left']")
+    assert run_spec.share(None) == ("train", ["right_0", "right_1", "right_2", "right_3"])
+    assert run_spec.share("2/3") == ("train-2", ["right_1"])
+    assert sorted(name for i in (1, 2, 3) for name in run_spec.share(f"{i}/3")[1]) == list(run_spec.trained)
+    assert run_spec.share("right_3, right_1") == ("train-right_3", ["right_1", "right_3"])
     for choice, words in {
         "1/5": "only 4",
         "0/2": "from 1/N",
@@ -73,10 +73,10 @@ def test_learners_share_the_trained_policies():
         "x": "trains right_0",
     }.items():
         with pytest.raises(ConfigError, match=words):
-            plan.share(choice)
+            run_spec.share(choice)
 
 
 def test_roles_with_other_lineups_have_other_fingerprints():
     choices = [[], ["Policies.assignment = 'independent'"], ["Policies.population = @SelfPlay()"], PBT]
-    prints = [str(plan_of("team_envs:duel", *bindings).fingerprint()) for bindings in choices]
+    prints = [str(spec_of("team_envs:duel", *bindings).fingerprint()) for bindings in choices]
     assert len(set(prints)) == len(choices)

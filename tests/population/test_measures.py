@@ -5,12 +5,12 @@ import itertools
 import numpy as np
 import pytest
 
+from distrl.acting.episodes import Episode, Tally, columns
 from distrl.algorithms.dqn import DQN
 from distrl.algorithms.ppo import PPO
 from distrl.algorithms.sac import SAC
 from distrl.core.types import MID, TimeStep
 from distrl.envs.batch import Tick
-from distrl.runtime.episodes import Episode, Tally, columns
 from tests.algorithms.bench import CONTINUOUS, DISCRETE, Bench, Constant
 
 OFF_POLICY = {"hidden_sizes": (8,), "batch_size": 16, "sequence_length": 8, "fused_updates": 4, "gamma": 0.0}

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import distrl
-from distrl.runtime.checkpoints import Checkpoints, default_policy
+from distrl.saving.checkpoints import Checkpoints, default_policy
 from tests.cluster import as_flags
 from tests.population.helpers import SMALL_PPO
 

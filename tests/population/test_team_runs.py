@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import distrl
-from distrl.runtime.checkpoints import Checkpoints
+from distrl.saving.checkpoints import Checkpoints
 from tests.algorithms.bench import assert_same_state
 from tests.cluster import as_flags
 from tests.population.helpers import SMALL_PPO

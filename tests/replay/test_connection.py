@@ -2,8 +2,8 @@ import socket
 
 import pytest
 
-from distrl.replay.connection import Connection, NoSuchTable, TableInfo, Unreachable
-from distrl.replay.writer import Writer
+from distrl.replay.client.connection import Connection, NoSuchTable, TableInfo, Unreachable
+from distrl.replay.client.writer import Writer
 from tests.replay.helpers import PATIENCE, drain, queue
 
 

@@ -6,20 +6,20 @@ import numpy as np
 import pytest
 
 from distrl.core import nests
-from distrl.core.algorithm import ReplayPlan
+from distrl.core.algorithm import ReplaySpec
 from distrl.core.types import steps_of
 from distrl.replay import messages, tables
-from distrl.replay.connection import Connection
+from distrl.replay.client.connection import Connection
+from distrl.replay.client.protocol import encode_items
+from distrl.replay.client.writer import Writer
 from distrl.replay.layout import Layout
-from distrl.replay.protocol import encode_items
 from distrl.replay.readers import BatchReader, Mailbox
 from distrl.replay.server import claim_port, serve
-from distrl.replay.writer import Writer
 from tests.replay.helpers import PATIENCE, eventually, numbered, queue
 
 LAYOUT = Layout(nests.take(numbered(1), 0))
 REPLAY_PLANS = {
-    f"batch {batch}, ratio {ratio}, slack {slack}": ReplayPlan("pack", 1, batch, 50, ratio, min_size=10, slack=slack)
+    f"batch {batch}, ratio {ratio}, slack {slack}": ReplaySpec("pack", 1, batch, 50, ratio, min_size=10, slack=slack)
     for batch, ratio, slack in itertools.product([1, 7, 256], [0.25, 1.0, 2.5, 128.0], [1, 64])
 }
 
@@ -36,7 +36,7 @@ def writer(connection, closing):
 
 def read_queue(connection, batch, arrived=None):
     return BatchReader(
-        [connection], ["items"], ReplayPlan("pack", 1, batch, 1000), LAYOUT, arrived or threading.Event()
+        [connection], ["items"], ReplaySpec("pack", 1, batch, 1000), LAYOUT, arrived or threading.Event()
     )
 
 
@@ -68,7 +68,7 @@ def test_malformed_items_are_skipped_with_a_message(connection, writer, closing,
     assert batch.action[:, :-1][steps_of(batch)].tolist() == [0, 2]
     assert reader.malformed == 3
     assert "skipped a malformed item in items" in caplog.text
-    assert f"not one column of {LAYOUT.item_bytes} bytes" in caplog.text
+    assert f"does not hold {LAYOUT.item_bytes} bytes" in caplog.text
 
 
 def test_an_item_that_is_sent_again_is_read_once(connection, closing):
@@ -93,9 +93,7 @@ def test_a_mailbox_delivers_messages_in_order_and_skips_the_rest(connection, wri
 @pytest.fixture(scope="module")
 def replay_address(tmp_path_factory):
     port = claim_port()
-    with serve(
-        REPLAY_PLANS, dict.fromkeys(REPLAY_PLANS, LAYOUT.item_bytes), port, True, tmp_path_factory.mktemp("scratch")
-    ):
+    with serve(REPLAY_PLANS, {}, port, True, tmp_path_factory.mktemp("scratch")):
         yield f"127.0.0.1:{port}"
 
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from distrl.core.algorithm import ReplayPlan
+from distrl.core.algorithm import ReplaySpec
 from distrl.core.errors import ConfigError
 from distrl.replay.server import claim_port, limiter_arguments
 
@@ -12,7 +12,7 @@ from distrl.replay.server import claim_port, limiter_arguments
 @settings(derandomize=True, database=None, deadline=None, max_examples=200)
 @given(st.floats(0.25, 128), st.integers(1, 10_000), st.integers(0, 256), st.integers(0, 10**6))
 def test_an_insert_or_a_sample_can_always_go_ahead(ratio, min_size, slack, past_warm_up):
-    limits = limiter_arguments(ReplayPlan("pack", 1, 1, min_size, ratio, min_size, slack))
+    limits = limiter_arguments(ReplaySpec("pack", 1, 1, min_size, ratio, min_size, slack))
     inserts = min_size + past_warm_up
     samples = int(past_warm_up * ratio)
     for taken in range(max(0, samples - 3), samples + 1):
@@ -23,7 +23,7 @@ def test_an_insert_or_a_sample_can_always_go_ahead(ratio, min_size, slack, past_
 
 
 def test_a_queue_blocks_at_its_capacity_instead_of_dropping():
-    limits = limiter_arguments(ReplayPlan("pack", 1, batch=4, capacity=8))
+    limits = limiter_arguments(ReplaySpec("pack", 1, batch=4, capacity=8))
     assert limits == {"samples_per_insert": 1, "min_size_to_sample": 1, "min_diff": 0, "max_diff": 8}
 
 

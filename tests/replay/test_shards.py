@@ -7,16 +7,24 @@ import numpy as np
 import pytest
 
 from distrl.core import nests
-from distrl.core.algorithm import ReplayPlan
+from distrl.core.algorithm import ReplaySpec
 from distrl.replay import tables
-from distrl.replay.connection import Connection
+from distrl.replay.client.connection import Connection
 from distrl.replay.layout import Layout
+from distrl.replay.priorities import PriorityWriter
 from distrl.replay.readers import BatchReader
 from distrl.replay.server import claim_port, serve
-from distrl.replay.shards import ExperienceWriter, PriorityWriter
+from distrl.replay.signatures import RunSignature
+from distrl.replay.table_writer import TableWriter
 from tests.replay.helpers import PATIENCE, eventually, numbered
 
-LAYOUT = Layout(nests.take(numbered(1), 0))
+
+def stamped(count):
+    items = numbered(count)
+    return items._replace(policy_info={"version": items.step_type})
+
+
+LAYOUT = Layout(nests.take(stamped(1), 0))
 UNLIMITED = {"samples_per_insert": 1e6, "slack": 10**6}
 
 
@@ -26,16 +34,18 @@ def start(tmp_path):
     with contextlib.ExitStack() as stack:
 
         def start(plan, count, items):
-            shards = []
+            shards, names = [], tables.pools("p", plan)
+            signatures = dict.fromkeys(names, RunSignature(LAYOUT, (), 1, tuple(names[1:])).tensor_specs())
             for index in range(count):
                 port = claim_port()
-                stack.enter_context(serve({"p": plan}, {"p": LAYOUT.item_bytes}, port, True, tmp_path / str(index)))
+                stack.enter_context(serve({"p": plan}, signatures, port, True, tmp_path / str(index)))
                 shards.append(stack.enter_context(contextlib.closing(Connection(f"127.0.0.1:{port}"))))
-            writer = ExperienceWriter(shards, "p", plan)
-            for round_ in np.split(LAYOUT.pack(numbered(items)), items // 10):
-                writer.write(round_, priority=1.0)
+            writer = TableWriter(shards, names[0])
+            for first in range(0, items, 10):
+                writer.add(nests.take(stamped(items), slice(first, first + 10)))
+                writer.send()
                 assert writer.flush(PATIENCE)
-            reader = BatchReader(shards, tables.pools("p", plan), plan, LAYOUT, threading.Event())
+            reader = BatchReader(shards, names, plan, LAYOUT, threading.Event())
             return shards, stack.enter_context(contextlib.closing(reader))
 
         yield start
@@ -55,13 +65,13 @@ def assert_drawn_with(numbers, probabilities):
 
 
 def test_queues_on_several_shards_give_each_item_once(start):
-    shards, reader = start(ReplayPlan("pack", 1, batch=20, capacity=100), 3, items=60)
+    shards, reader = start(ReplaySpec("pack", 1, batch=20, capacity=100), 3, items=60)
     assert [shard.info().tables["episodes/p"].size for shard in shards] == [20, 20, 20]
     assert sorted(draw(reader, 3).ravel()) == list(range(60))
 
 
 def test_a_priority_goes_to_the_shard_that_holds_the_item(start):
-    plan = ReplayPlan("pack", 1, batch=200, capacity=100, prioritized=200, **UNLIMITED)
+    plan = ReplaySpec("pack", 1, batch=200, capacity=100, prioritized=200, **UNLIMITED)
     shards, reader = start(plan, 2, items=20)
     prioritizer, favourites = PriorityWriter(shards, "p", plan), {3, 14}
 
@@ -75,7 +85,7 @@ def test_a_priority_goes_to_the_shard_that_holds_the_item(start):
 
 
 def test_impossible_priorities_never_reach_the_table(start):
-    plan = ReplayPlan("pack", 1, batch=400, capacity=100, prioritized=400, **UNLIMITED)
+    plan = ReplaySpec("pack", 1, batch=400, capacity=100, prioritized=400, **UNLIMITED)
     shards, reader = start(plan, 1, items=10)
     batch = eventually(reader.poll)
     PriorityWriter(shards, "p", plan).write(
@@ -86,7 +96,7 @@ def test_impossible_priorities_never_reach_the_table(start):
 
 def test_each_part_of_a_mixture_follows_its_own_distribution(start):
     mixture = {"prioritized": 300, "priority_exponent": 0.5, "recent": 200, "recent_capacity": 10}
-    plan = ReplayPlan("pack", 1, batch=1000, capacity=100, **mixture, **UNLIMITED)
+    plan = ReplaySpec("pack", 1, batch=1000, capacity=100, **mixture, **UNLIMITED)
     shards, reader = start(plan, 1, items=40)
     prioritizer, priorities = PriorityWriter(shards, "p", plan), np.arange(1.0, 41) ** 2
     by_priority = priorities**0.5 / (priorities**0.5).sum()

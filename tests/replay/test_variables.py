@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 from distrl.core.algorithm import Clock
-from distrl.replay.connection import Connection
+from distrl.replay.client.connection import Connection
+from distrl.replay.client.writer import Writer
 from distrl.replay.messages import Publication
 from distrl.replay.variables import Publisher, Subscriber
-from distrl.replay.writer import Writer
 from tests.replay.helpers import PATIENCE, eventually, newest_only
 
 

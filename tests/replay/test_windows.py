@@ -9,10 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from distrl.core import nests
-from distrl.core.algorithm import ReplayPlan
+from distrl.core.algorithm import ReplaySpec
 from distrl.core.errors import ConfigError
 from distrl.core.types import FIRST, LAST, MID, Trajectory, steps_of
-from distrl.replay.windows import EpisodeCutter, PackedCutter, PaddedCutter, make_cutter
+from distrl.replay.observers import observer_for
+from distrl.replay.table_writer import ItemList
+from distrl.replay.windows import EpisodeCutter, PackedCutter, PaddedCutter
 
 quick = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 
@@ -66,8 +68,12 @@ def check_contract(item):
     assert (item.next_step_type[boundary] == FIRST).all()
 
 
+def make_cutter(spec):
+    return observer_for(spec, ItemList())._cutter
+
+
 def plan(observer, length, **more):
-    return ReplayPlan(observer, length, batch=1, capacity=1, **more)
+    return ReplaySpec(observer, length, batch=1, capacity=1, **more)
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import reverb
 
-from distrl.replay.connection import Connection, NoSuchTable
-from distrl.replay.writer import Writer
+from distrl.replay.client.connection import Connection, NoSuchTable
+from distrl.replay.client.writer import Writer
 from tests.replay.helpers import PATIENCE, drain, eventually, queue
 
 

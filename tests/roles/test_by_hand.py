@@ -9,7 +9,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import distrl
-from distrl.runtime.checkpoints import Checkpoints
+from distrl.saving.checkpoints import Checkpoints
 from tests.cluster import SMALL_DQN, as_flags, foreign_lines, play_saved_model
 from tests.toy_envs import EPISODE_STEPS
 

@@ -8,23 +8,24 @@ import gin
 import numpy as np
 import pytest
 
+from distrl.config.gin_config import make_run_spec, read_config
 from distrl.core.algorithm import Clock
 from distrl.core.errors import ConfigError
+from distrl.core.stop import Stop
 from distrl.core.types import LAST, Trajectory, steps_of
-from distrl.replay import server
-from distrl.replay.connection import Connection
-from distrl.replay.held_out import HeldOutWriter
-from distrl.roles.diagnostics import dry_update, observation_percentiles
-from distrl.roles.prefill import Prefill
-from distrl.runtime.config import make_plan, read_config
-from distrl.runtime.stop import Stop
+from distrl.monitoring.percentiles import observation_percentiles
+from distrl.replay import server, tables
+from distrl.replay.client.connection import Connection
+from distrl.replay.held_out import held_out_observer
+from distrl.roles.replay.prefill import Prefill
+from distrl.roles.train.diagnostics import dry_update
 from tests.cluster import SMALL_DQN, as_flags
 from tests.replay.test_recordings import load, record
 
 
-def policy_plan(*bindings, preset="dqn.gin", env="CartPole-v1"):
+def policy_spec_of(*bindings, preset="dqn.gin", env="CartPole-v1"):
     try:
-        return make_plan(read_config([preset], [f"Experiment.env = '{env}'", *bindings])).policies["main"]
+        return make_run_spec(read_config([preset], [f"Experiment.env = '{env}'", *bindings])).policies["main"]
     finally:
         gin.clear_config()
 
@@ -32,8 +33,9 @@ def policy_plan(*bindings, preset="dqn.gin", env="CartPole-v1"):
 @contextlib.contextmanager
 def prefilled(path, own, scratch):
     prefill, port = Prefill(path, own, Stop()), server.claim_port()
+    signatures = dict.fromkeys(tables.pools("main", own.replay), own.signature.tensor_specs())
     with (
-        server.serve({"main": prefill.with_room(own.replay)}, {"main": own.layout.item_bytes}, port, True, scratch),
+        server.serve({"main": prefill.with_room(own.replay)}, signatures, port, True, scratch),
         contextlib.closing(Connection(f"127.0.0.1:{port}")) as connection,
     ):
         prefill.write(connection)
@@ -53,7 +55,7 @@ def cartpole(tmp_path_factory):
 
 @pytest.mark.parametrize("bindings", [["DQN.sequence_length = 5"], [], ["DQN.lstm_size = 4", "DQN.burn_in = 0"]])
 def test_prefill_recuts_every_step_once_with_its_true_successor(cartpole, bindings):
-    items = items_of(cartpole[0], policy_plan(*bindings))
+    items = items_of(cartpole[0], policy_spec_of(*bindings))
     before, after = items.observation[:, :-1][steps_of(items)], items.observation[:, 1:][steps_of(items)]
     assert sorted(before.tolist()) == sorted(cartpole[1].tolist())
     np.testing.assert_allclose(after[:, 0], before[:, 0] + 0.02 * before[:, 1], atol=1e-6)
@@ -61,7 +63,7 @@ def test_prefill_recuts_every_step_once_with_its_true_successor(cartpole, bindin
 
 @pytest.mark.parametrize(("capacity", "size"), [(10_000, range(19, 22)), (160, [10])])
 def test_prefill_passes_the_rate_limiter_and_earns_no_samples(cartpole, tmp_path, capacity, size):
-    own = policy_plan("DQN.sequence_length = 16", "DQN.warmup_steps = 16", f"DQN.capacity = {capacity}")
+    own = policy_spec_of("DQN.sequence_length = 16", "DQN.warmup_steps = 16", f"DQN.capacity = {capacity}")
     with prefilled(cartpole[0], own, tmp_path / "scratch") as connection:
         table = connection.info().tables["episodes/main"]
         assert table.size == table.inserts
@@ -71,20 +73,20 @@ def test_prefill_passes_the_rate_limiter_and_earns_no_samples(cartpole, tmp_path
 
 def test_prefill_takes_a_lone_observers_actions_as_the_envs_own(tmp_path):
     record(tmp_path, env="Pendulum-v1", action=np.ones(1, np.float32))
-    assert (items_of(tmp_path, policy_plan(preset="sac.gin", env="Pendulum-v1")).action == 0.5).all()
+    assert (items_of(tmp_path, policy_spec_of(preset="sac.gin", env="Pendulum-v1")).action == 0.5).all()
 
 
 def test_prefill_refuses_other_spaces_and_on_policy_algorithms(cartpole):
     with pytest.raises(ConfigError, match=r"shape of observation is \(6,\) here and \(4,\) in the recording"):
-        Prefill(cartpole[0], policy_plan(env="Acrobot-v1"), Stop())
+        Prefill(cartpole[0], policy_spec_of(env="Acrobot-v1"), Stop())
     with pytest.raises(ConfigError, match="PPO is on-policy"):
-        policy_plan("Experiment.prefill = 'anywhere'", preset="ppo.gin")
+        policy_spec_of("Experiment.prefill = 'anywhere'", preset="ppo.gin")
 
 
 def test_the_held_out_loss_counts_old_steps_and_leaves_the_learner_as_it_was(cartpole):
     bindings = ("PPO.sequence_length = 16", "PPO.batch_size = 512", "PPO.normalize_observations = True")
-    own = policy_plan(*bindings, preset="ppo.gin")
-    items = items_of(cartpole[0], policy_plan("DQN.sequence_length = 16"))
+    own = policy_spec_of(*bindings, preset="ppo.gin")
+    items = items_of(cartpole[0], policy_spec_of("DQN.sequence_length = 16"))
     items = items._replace(policy_info=items.policy_info | {"log_prob": items.reward * 0})
     learner = own.algorithm.learner(own.policy, 0)
     before = copy.deepcopy(learner.state())
@@ -94,14 +96,13 @@ def test_the_held_out_loss_counts_old_steps_and_leaves_the_learner_as_it_was(car
 
 
 def test_eval_drops_held_out_items_while_the_server_is_away():
-    own = policy_plan("DQN.sequence_length = 4")
+    own = policy_spec_of("DQN.sequence_length = 4")
     row = own.layout.unpack([bytes(own.layout.item_bytes)])[0]
     row = Trajectory(*({k: v[:, 0] for k, v in x.items()} if isinstance(x, dict) else x[:, 0] for x in row))
     with contextlib.closing(Connection(f"127.0.0.1:{server.claim_port()}")) as connection:
-        writer, started = HeldOutWriter(connection, "main", own.replay.holding_out(12), own.layout), time.monotonic()
+        writer, started = held_out_observer(connection, "main", own.replay.holding_out(12)), time.monotonic()
         for _ in range(100):
             writer(row._replace(step_type=row.step_type + 1))
-        writer.close()
     assert time.monotonic() - started < 5
     assert writer._writer.pending == 3
 
@@ -146,6 +147,6 @@ def test_a_run_records_every_step_and_another_run_can_start_from_them(run):
     collected, evaluated = (load(next(folder.rglob(f"{role}-*.tfrecord"))) for role in ("collect", "eval"))
     assert steps_of(collected).sum() >= run.summary["env_steps"]
     assert steps_of(evaluated).sum() == 10 * len(run.eval_rows)
-    assert Prefill(folder, policy_plan(env="tests.toy_envs:Sign-v0"), Stop())._count > 300
+    assert Prefill(folder, policy_spec_of(env="tests.toy_envs:Sign-v0"), Stop())._count > 300
     with pytest.raises(ConfigError, match="observation/shape is 4 here and 1 in the recording"):
-        Prefill(folder, policy_plan(), Stop())
+        Prefill(folder, policy_spec_of(), Stop())

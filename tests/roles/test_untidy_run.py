@@ -14,12 +14,12 @@ import pytest
 
 from distrl.core.algorithm import Clock
 from distrl.replay import tables
-from distrl.replay.connection import Connection
+from distrl.replay.client.connection import Connection
+from distrl.replay.client.writer import Writer
 from distrl.replay.messages import Publication
-from distrl.replay.writer import Writer
 from tests.cluster import SMALL_DQN, Cluster, as_flags
 from tests.replay.helpers import PATIENCE
-from tests.runtime.storage import files_in
+from tests.saving.storage import files_in
 
 NAME = "résultats 日本"
 DOCUMENTS = [

@@ -4,11 +4,11 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from distrl.config.bindings import own_gin_state
+from distrl.config.gin_config import make_run_spec, read_config
 from distrl.core.algorithm import Clock
 from distrl.envs.spaces import stack
-from distrl.runtime.bindings import own_gin_state
-from distrl.runtime.checkpoints import Checkpoint, Checkpoints
-from distrl.runtime.config import make_plan, read_config
+from distrl.saving.checkpoints import Checkpoint, Checkpoints
 
 SPACES = {
     "discrete": (spaces.Box(-3, 3, (4,), np.float64), spaces.Discrete(5, start=-2)),
@@ -42,7 +42,7 @@ def make_run(root, kind, *bindings):
     env = [f"Experiment.env = '{__name__}:Noise'", f"Experiment.env_arguments = {{'kind': {kind!r}}}"]
     config, rng = read_config([], [*env, *bindings]), np.random.default_rng(0)
     with own_gin_state():
-        own = make_plan(config).policies["main"]
+        own = make_run_spec(config).policies["main"]
         blank = own.policy.initial_weights(rng)
     # The noise moves the normaliser's statistics too.
     weights = {name: np.asarray(x + rng.uniform(-0.2, 0.2, x.shape), x.dtype) for name, x in blank.items()}

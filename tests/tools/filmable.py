@@ -6,10 +6,9 @@ from typing import ClassVar
 import gymnasium
 import numpy as np
 
-from distrl.roles.frozen import Frozen
-from distrl.roles.trainee import Trainee
-from distrl.runtime.bindings import own_gin_state
-from distrl.runtime.config import make_plan, operative_config, read_config
+from distrl.config.bindings import own_gin_state
+from distrl.config.gin_config import make_run_spec, read_config
+from distrl.roles.train.policy_state import PolicyState
 from tests.population.helpers import SMALL_PPO
 
 LAMP = "tools.filmable:Lamp"
@@ -51,14 +50,12 @@ class Lamp(gymnasium.Env):
 
 
 def make_run(root, env, *bindings):
-    """Saves each policy's first weights. Returns the plan, and the policies as a learner holds them."""
+    """Saves each policy's first weights. Returns the run's spec, and each policy's state."""
     with own_gin_state():
-        plan = make_plan(read_config([], [*SMALL_PPO, f"Experiment.env = 'tests.{env}'", *bindings]))
-        config = operative_config()
-    hosted = {name: Trainee(plan, own, root) for name, own in plan.trained.items()}
-    for name in plan.policies.keys() - hosted.keys():
-        hosted[name] = Frozen(plan, plan.policies[name], root, hosted[plan.host_of(name)])
-    for own in hosted.values():
-        own.save()
+        run_spec = make_run_spec(read_config([], [*SMALL_PPO, f"Experiment.env = 'tests.{env}'", *bindings]))
+        config = run_spec.config_text()
+    states = {name: PolicyState(run_spec, spec, root) for name, spec in run_spec.policies.items()}
+    for state in states.values():
+        state.save()
     (root / "config.gin").write_text(config)
-    return plan, hosted
+    return run_spec, states

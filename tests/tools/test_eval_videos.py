@@ -5,8 +5,8 @@ from unittest import mock
 
 import pytest
 
-from distrl.roles import eval_videos
-from distrl.runtime.clip import CLIP_FRAMES, CLIP_SIDE
+from distrl.monitoring.clip import CLIP_FRAMES, CLIP_SIDE
+from distrl.roles.evaluate import videos as eval_videos
 from tests.tools.filmable import LAMP, make_run
 
 imageio = pytest.importorskip("imageio.v3")
@@ -14,18 +14,18 @@ imageio = pytest.importorskip("imageio.v3")
 
 def film(root, env, moments, *bindings):
     """Returns the arguments of each `write_gif`, and the warnings."""
-    plan, hosted = make_run(root, env, "Runtime.video_period = 100", *bindings)
+    run_spec, states = make_run(root, env, "Runtime.video_period = 100", *bindings)
     metrics = mock.Mock()
     with mock.patch.object(eval_videos, "log") as log:
-        videos = eval_videos.EvalVideos(plan, metrics, root, SimpleNamespace(reason=None))
+        videos = eval_videos.EvalVideos(run_spec, metrics, root, SimpleNamespace(reason=None))
         for steps, final in moments:
             newest = {
                 name: SimpleNamespace(
                     clock=dataclasses.replace(own.clock, env_steps=steps), weights=own.weights(), final=final
                 )
-                for name, own in hosted.items()
+                for name, own in states.items()
             }
-            videos.film_due(list(plan.trained), newest)
+            videos.film_due(list(run_spec.trained), newest)
     assert not (root / ".filming").exists()
     return [call.args for call in metrics.write_gif.mock_calls], [call.args[0] for call in log.warning.mock_calls]
 

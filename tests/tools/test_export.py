@@ -13,17 +13,17 @@ import numpy as np
 import pytest
 
 import distrl
+from distrl.acting.trained import find_checkpoint, rebuilt
 from distrl.cli import export
+from distrl.config.gin_files import PRESETS
 from distrl.core import nests
 from distrl.core.errors import ConfigError
 from distrl.core.lazy import import_tf_agents, tf
-from distrl.roles import exports
-from distrl.roles.trainee import Trainee
-from distrl.runtime import checkpoints
-from distrl.runtime.export import SavedModelWriter
-from distrl.runtime.gin_files import PRESETS
-from distrl.runtime.trained import find_checkpoint, rebuilt
-from tests.population.helpers import plan_of
+from distrl.roles.train import exports
+from distrl.roles.train.policy_state import PolicyState
+from distrl.saving import checkpoints
+from distrl.saving.saved_model import SavedModelWriter
+from tests.population.helpers import spec_of
 from tests.tools.exportable import episodes, make_run
 
 BATCH, STEPS = 3, 6
@@ -163,25 +163,24 @@ def test_what_is_missing_is_named_with_its_fix(cases, tmp_path, monkeypatch):
 
 
 def test_a_learner_exports_sound_new_weights_without_tracing_again_and_outlives_a_full_disk(tmp_path, monkeypatch):
-    plan = plan_of("team_envs:team")
-    trainee = Trainee(plan, plan.policies["main"], tmp_path)
-    own, folder = exports.Exports([trainee], tmp_path, 1e-9), tmp_path / "policies" / "main"
-    assert own.next_due() is None
-    trainee.clock.train_steps, trainee._high_losses = 1, 1
-    assert own.next_due() is None
-    trainee._high_losses = 0
-    assert exports.Exports([trainee], tmp_path, None).next_due() is None
-    own.write(own.next_due())
-    assert own.next_due() is None
+    run_spec = spec_of("team_envs:team")
+    state = PolicyState(run_spec, run_spec.policies["main"], tmp_path)
+    exporter, folder = exports.Exports([state], tmp_path, 1e-9), tmp_path / "policies" / "main"
+    assert exporter.next_due([state]) is None
+    state.clock.train_steps = 1
+    assert exporter.next_due([]) is None
+    assert exports.Exports([state], tmp_path, None).next_due([state]) is None
+    exporter.write(exporter.next_due([state]))
+    assert exporter.next_due([state]) is None
 
     def graphs():
         return sum(issubclass(type(thing), graph) for thing in gc.get_objects())
 
     graph = tf.Graph
     before = graphs()
-    trainee._learner.load({name: array + 1 for name, array in trainee._learner.state().items()})
-    trainee.clock.train_steps = 2
-    own.write(own.next_due())
+    state.learner.load({name: array + 1 for name, array in state.learner.state().items()})
+    state.clock.train_steps = 2
+    exporter.write(exporter.next_due([state]))
     assert graphs() <= before
 
     def full(*_):
@@ -191,14 +190,14 @@ def test_a_learner_exports_sound_new_weights_without_tracing_again_and_outlives_
     monkeypatch.setattr(logging.getLogger(exports.__name__), "warning", warnings.append)
     with monkeypatch.context() as patch:
         patch.setattr(Path, "write_bytes", full)
-        trainee.clock.train_steps = 3
-        own.write_all()
+        state.clock.train_steps = 3
+        exporter.write_all()
     assert "No space left" in warnings[0]
     assert sorted(path.name for path in folder.iterdir()) == ["collect", "greedy"]
     for kind in ("greedy", "collect"):
         model = tf.saved_model.load(str(folder / kind))
         assert model.get_train_step() == 2
-        assert any(np.array_equal(x, trainee.weights()["actor/0/kernel"]) for x in model.model_variables)
-        observation = nests.map_leaves(tf.constant, trainee.own.policy.spaces.zero_observation(200))
+        assert any(np.array_equal(x, state.weights()["actor/0/kernel"]) for x in model.model_variables)
+        observation = nests.map_leaves(tf.constant, state.spec.policy.spaces.zero_observation(200))
         actions = model.action(import_tf_agents("trajectories").restart(observation, 200), ()).action
         assert (len(np.unique(actions)) > 1) == (kind == "collect")

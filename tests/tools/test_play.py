@@ -6,14 +6,14 @@ from unittest import mock
 
 import pytest
 
+from distrl.acting.evaluation import eval_seeds
 from distrl.cli import play
 from distrl.core.errors import ConfigError
 from distrl.envs.make import make_envs
+from distrl.monitoring.metrics import read_rows
 from distrl.replay.messages import Publication
-from distrl.roles.evaluate import _Judge
-from distrl.runtime import checkpoints
-from distrl.runtime.evaluation import eval_seeds
-from distrl.runtime.metrics import read_rows
+from distrl.roles.evaluate.evaluator import Evaluator
+from distrl.saving import checkpoints
 from tests.tools.filmable import LAMP, make_run
 
 
@@ -28,13 +28,13 @@ def played(capfd):
 
 def test_a_moved_run_gives_the_numbers_of_its_eval(tmp_path, played, monkeypatch, capfd):
     arguments = "Experiment.env_arguments = {'chatty': True}"
-    plan, hosted = make_run(tmp_path / "a", LAMP, arguments, "Experiment.eval_episodes = 13", "Experiment.seed = 3")
+    run_spec, states = make_run(tmp_path / "a", LAMP, arguments, "Experiment.eval_episodes = 13", "Experiment.seed = 3")
     for name in ("Subscriber", "Writer"):
-        monkeypatch.setattr(f"distrl.roles.evaluate.{name}", mock.Mock())
-    envs = make_envs(plan.experiment, len(eval_seeds(plan.experiment)), for_eval=True)
-    judge = _Judge(plan, envs, None, tmp_path / "a", mock.Mock(), mock.Mock(reason=None))
+        monkeypatch.setattr(f"distrl.roles.evaluate.evaluator.{name}", mock.Mock())
+    envs = make_envs(run_spec.experiment, len(eval_seeds(run_spec.experiment)), for_eval=True)
+    judge = Evaluator(run_spec, envs, None, tmp_path / "a", mock.Mock(), mock.Mock(reason=None))
     judge.newest["main"] = mock.Mock(
-        Publication, clock=hosted["main"].clock, weights=hosted["main"].weights(), final=True
+        Publication, clock=states["main"].clock, weights=states["main"].weights(), final=True
     )
     judge.unjudged.add("main")
     with contextlib.closing(envs):
@@ -51,11 +51,11 @@ def test_a_moved_run_gives_the_numbers_of_its_eval(tmp_path, played, monkeypatch
 
 
 def test_the_whole_lineup_plays_with_checkpoints_to_match(tmp_path, played):
-    _, hosted = make_run(tmp_path, "team_envs:team", "Policies.assignment = 'independent'")
+    _, states = make_run(tmp_path, "team_envs:team", "Policies.assignment = 'independent'")
     for name, steps in (("left", 100), ("left", 200), ("right", 104), ("right", 208)):
-        hosted[name].clock.env_steps = steps
-        hosted[name].save()
-    checkpoints.write(hosted["left"].store.best, checkpoints.read(hosted["left"].store.paths()[-1]))
+        states[name].clock.env_steps = steps
+        states[name].save()
+    checkpoints.write(states["left"].checkpoints.best, checkpoints.read(states["left"].checkpoints.paths()[-1]))
     for which, steps in {"latest": [200, 208], "100": [100, 104], "best": [0, 0]}.items():
         result = played(tmp_path, f"--checkpoint={which}")
         assert [own["env_steps"] for own in result["policies"].values()] == steps
@@ -74,8 +74,8 @@ def test_frozen_policies_play_along_and_self_play_plays_itself(tmp_path, played)
 def test_a_population_plays_its_best_member(tmp_path, played):
     pbt = ("Policies.population = @PBT()", "PBT.size = 3", "PBT.ranges = {'learning_rate': (1e-4, 1e-2)}")
     for own, now, ever in zip(make_run(tmp_path, LAMP, *pbt)[1].values(), (1, 3, 2), (4, 3, 5), strict=True):
-        own.store.save(dataclasses.replace(own.checkpoint(), score=now), 3)
-        checkpoints.write(own.store.best, dataclasses.replace(own.checkpoint(), eval_return=ever))
+        own.checkpoints.save(dataclasses.replace(own.checkpoint(), score=now), 3)
+        checkpoints.write(own.checkpoints.best, dataclasses.replace(own.checkpoint(), eval_return=ever))
     flags = ("--checkpoint=latest", "--checkpoint=best", "--policy=main_0")
     assert [played(tmp_path, flag)["policy"] for flag in flags] == ["main_1", "main_2", "main_0"]
 

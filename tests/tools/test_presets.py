@@ -6,11 +6,11 @@ import gin
 import pytest
 
 from distrl.cli import presets
+from distrl.config.bindings import own_gin_state
+from distrl.config.gin_config import bind, make_run_spec, read_config
+from distrl.config.gin_files import preset_names
 from distrl.core.errors import ConfigError
 from distrl.core.experiment import Experiment, Runtime
-from distrl.runtime.bindings import own_gin_state
-from distrl.runtime.config import bind, make_plan, read_config
-from distrl.runtime.gin_files import preset_names
 
 
 def printed(capsys, *arguments):
@@ -26,7 +26,7 @@ def run_of(file):
     with own_gin_state():
         settings = [part.to_json() for part in bind(config)]
         if "StockAgent.agent" in config.bindings:
-            make_plan(config).policies["main"].blank_weights  # noqa: B018
+            make_run_spec(config).policies["main"].blank_weights  # noqa: B018
         return settings, gin.operative_config_str()
 
 

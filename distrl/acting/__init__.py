@@ -1,0 +1,1 @@
+"""Runs policies in envs, for collectors, eval and tools."""

@@ -1,0 +1,1 @@
+"""Stock agents of TF-Agents."""

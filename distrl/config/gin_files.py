@@ -1,0 +1,167 @@
+"""Reads gin files and their includes into a flat list of statements that know where they came from."""
+
+import dataclasses
+import os
+import re
+import tokenize
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from gin import config_parser
+
+from distrl.config import gin_text
+from distrl.core.errors import ConfigError, did_you_mean
+
+FORMAT = 1
+HEADER = f"# distrl config, format {FORMAT}\n"
+MAX_BYTES = 1 << 20
+MAX_INCLUDE_DEPTH = 16
+MAX_FILES = 256
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+PRESETS = _PACKAGE / "presets" if (_PACKAGE / "presets").is_dir() else _PACKAGE.parent / "gin"
+
+
+@dataclasses.dataclass(frozen=True)
+class Reference:
+    name: str  # With its scope.
+    called: bool
+
+    @property
+    def owner(self) -> str:
+        """The name without its scope and its module."""
+        return self.name.rpartition("/")[2].rpartition(".")[2]
+
+    def __repr__(self) -> str:
+        return f"@{self.name}{'()' if self.called else ''}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Macro:
+    name: str
+
+    def __repr__(self) -> str:
+        return f"%{self.name}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Binding:
+    """`scope/owner.parameter = value`. Without a parameter, it defines a macro."""
+
+    scope: str
+    owner: str
+    parameter: str
+    value: Any
+    origin: str
+
+    @property
+    def key(self) -> str:
+        return "/".join(filter(None, (self.scope, ".".join(filter(None, (self.owner, self.parameter))))))
+
+
+@dataclasses.dataclass(frozen=True)
+class Import:
+    module: str
+    origin: str
+
+
+Statement = Binding | Import
+
+
+def preset_names() -> list[str]:
+    return sorted(path.name for path in PRESETS.glob("*.gin"))
+
+
+def read_statements(files: Sequence[str | Path], bindings: Sequence[str]) -> list[Statement]:
+    reader = _Reader()
+    statements = [statement for name in files for statement in reader.file(str(name), Path(), (), "--gin_file")]
+    for text in bindings:
+        statements += reader.text(text.strip(), f"binding {text.strip()!r}", Path(), (), numbered=False)
+    return statements
+
+
+class _Values(config_parser.ParserDelegate):
+    def configurable_reference(self, scoped_configurable_name: str, evaluate: bool) -> Reference:
+        return Reference(scoped_configurable_name, evaluate)
+
+    def macro(self, macro_name: str) -> Macro:
+        return Macro(macro_name)
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self._files = self._bytes = 0
+
+    def file(self, name: str, beside: Path, chain: tuple[Path, ...], origin: str) -> Iterator[Statement]:
+        path = _find(name, beside, chain, origin)
+        if path.resolve() in chain:
+            cycle = " -> ".join(link.name for link in (*chain[chain.index(path.resolve()) :], path))
+            raise ConfigError(f"{origin}: these files include each other: {cycle}. Remove one of the includes.")
+        self._files += 1
+        if len(chain) > MAX_INCLUDE_DEPTH or self._files > MAX_FILES:
+            raise ConfigError(f"{origin}: includes may go {MAX_INCLUDE_DEPTH} deep and name {MAX_FILES} files at most.")
+        try:
+            with path.open("rb") as file:
+                data = file.read(MAX_BYTES + 1)
+        except OSError as error:
+            raise ConfigError(f"{origin}: cannot read {path}: {error.strerror}.") from None
+        self._bytes += len(data)
+        if self._bytes > MAX_BYTES:
+            raise ConfigError(
+                f"{path}: a config may hold {MAX_BYTES >> 20} MiB at most. Keep data in files of its own."
+            )
+        text = gin_text.decode(data, path)
+        yield from self.text(text, str(path), path.parent, (*chain, path.resolve()), numbered=True)
+
+    def text(self, text: str, name: str, beside: Path, chain: tuple[Path, ...], numbered: bool) -> Iterator[Statement]:
+        def where(line: int) -> str:
+            return f"{name}, line {line}" if numbered else name
+
+        text = re.sub(r"\r\n?", "\n", text)
+        if (match := re.match(r"# distrl config, format (\d+)", text)) and int(match[1]) > FORMAT:
+            raise ConfigError(f"{name} has format {match[1]}, from a newer distrl. Upgrade distrl to read it.")
+        try:
+            parsed = list(config_parser.ConfigParser(text + "\n", _Values()))
+        except SyntaxError as error:
+            line = error.lineno or 1
+            raise ConfigError(f"{where(line)}: {gin_text.explain(text, line, error.msg)}") from None
+        except (tokenize.TokenError, RecursionError, TypeError, ValueError) as error:
+            problem = "a bracket or a quote is never closed" if isinstance(error, tokenize.TokenError) else "bad value"
+            raise ConfigError(f"{where(_first_unparsed_line(text))}: {problem}.") from None
+        for statement in parsed:
+            origin = where(statement.location.line_num)
+            if isinstance(statement, config_parser.IncludeStatement):
+                yield from self.file(statement.filename, beside, chain, origin)
+            elif isinstance(statement, config_parser.ImportStatement):
+                if statement.module.startswith("__gin__"):
+                    raise ConfigError(f"{origin}: dynamic registration is not supported. Use @gin.configurable.")
+                yield Import(statement.module, origin)
+            elif isinstance(statement, config_parser.BindingStatement):
+                yield Binding(statement.scope, statement.selector, statement.arg_name, statement.value, origin)
+
+
+def _find(name: str, beside: Path, chain: tuple[Path, ...], origin: str) -> Path:
+    wanted = Path(os.path.expanduser(name))  # noqa: PTH111 - Path's own raises for an unknown user.
+    for path in (beside / wanted, wanted, PRESETS / wanted, PRESETS / f"{name}.gin"):
+        # A user's own ppo.gin that includes 'ppo.gin' means the preset.
+        shadows_preset = (
+            chain and path.resolve() == chain[-1] and path.parent != PRESETS and (PRESETS / path.name).exists()
+        )
+        if path.exists() and not path.is_dir() and not shadows_preset:
+            return path
+    nearby = [str(wanted.parent / path.name) for path in (beside / wanted).parent.glob("*.gin")]
+    hint = did_you_mean(name, [*preset_names(), *nearby]) or " `distrl presets` lists the presets."
+    raise ConfigError(f"{origin}: {name!r} is neither a file nor a preset.{hint}")
+
+
+def _first_unparsed_line(text: str) -> int:
+    line = 0
+    try:
+        parser = config_parser.ConfigParser(text + "\n", _Values())
+        while True:
+            line = parser.current_token.start[0]
+            next(parser)
+    except Exception:
+        rest = text.split("\n")[line - 1 :]
+        return line + next((i for i, row in enumerate(rest) if row.strip() and not row.lstrip().startswith("#")), 0)

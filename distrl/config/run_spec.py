@@ -1,0 +1,146 @@
+"""What every role works from: the settings, and for each policy its networks and its tables."""
+
+import dataclasses
+import functools
+import json
+import re
+from typing import Any
+
+import numpy as np
+
+from distrl.config.bindings import Resolved
+from distrl.core.algorithm import Algorithm, Policy, ReplaySpec
+from distrl.core.errors import ConfigError, did_you_mean
+from distrl.core.experiment import Experiment, Runtime
+from distrl.core.specs import flat_spaces
+from distrl.core.types import PLAYER, Trajectory, Weights
+from distrl.networks.actor import Actor, acting_weights
+from distrl.population.lineups import Entry, Lineup
+from distrl.population.policies import Policies
+from distrl.replay import tables
+from distrl.replay.layout import Layout
+from distrl.replay.signatures import RunSignature
+from distrl.replay.windows import blank_item
+
+PROTOCOL = 1  # Of the tables and messages. Roles of different protocols refuse each other.
+
+
+@dataclasses.dataclass(frozen=True)
+class PolicySpec:
+    name: str
+    algorithm: Algorithm
+    policy: Policy
+    replay: ReplaySpec
+    entry: Entry
+    env_agents: tuple[str, ...]  # All of the env's, whoever plays them.
+    by_field: bool = False  # Its tables are in the form that stock TF-Agents reads.
+
+    @property
+    def counts_rows(self) -> bool:
+        """Whether env steps count as the learner takes them. Otherwise they count as collectors report them."""
+        return self.replay.is_queue and len(self.env_agents) == 1
+
+    @functools.cached_property
+    def blank_weights(self) -> Weights:
+        """Weights shaped like those that eval gets."""
+        return self.policy.initial_weights(np.random.default_rng(0))
+
+    @property
+    def blank_acting_weights(self) -> Weights:
+        """Weights shaped like those that collectors get."""
+        return acting_weights(self.blank_weights)
+
+    @functools.cached_property
+    def layout(self) -> Layout:
+        actor = Actor(self.policy, greedy=False)
+        actor.load(self.blank_weights)
+        observation = self.policy.spaces.zero_observation(1)
+        step = actor.act(observation, self.policy.initial_state(1), 1)
+        kind, number = np.zeros(1, np.int32), np.zeros(1, np.float32)
+        info = step.info | ({PLAYER: kind} if len(self.env_agents) > 1 else {})
+        row = Trajectory(kind, observation, step.action, info, kind, number, number)
+        return Layout(blank_item(row, self.replay.length), self.policy.spaces.stacked, self.by_field)
+
+    @property
+    def signature(self) -> RunSignature:
+        others = tuple(tables.pools(self.name, self.replay)[1:])
+        stride = self.replay.stride or self.replay.length
+        return RunSignature(self.layout, self.policy.spaces.action, stride, others, tables.reports(self.name))
+
+
+@dataclasses.dataclass(frozen=True)
+class RunSpec:
+    experiment: Experiment
+    runtime: Runtime
+    policy_settings: Policies
+    policies: dict[str, PolicySpec]
+    lineups: list[Lineup]
+    config: Resolved
+
+    @property
+    def trained(self) -> dict[str, PolicySpec]:
+        return {name: spec for name, spec in self.policies.items() if spec.entry.trains}
+
+    @property
+    def frozen(self) -> list[str]:
+        """The policies that only act, past versions included."""
+        return [name for name, spec in self.policies.items() if not spec.entry.trains]
+
+    @property
+    def env_name(self) -> str:
+        """What tells the stored results of one env from those of another."""
+        return str(self.experiment.to_json()["Experiment.env"])
+
+    @property
+    def members(self) -> list[str]:
+        return [name for name, spec in self.policies.items() if spec.entry.kind == "member"]
+
+    def config_text(self) -> str:
+        from distrl.config.gin_config import operative_config
+
+        for spec in self.policies.values():
+            spec.blank_weights  # noqa: B018
+        return operative_config()
+
+    def host_of(self, frozen: str) -> str:
+        """The trained policy whose learner serves a frozen one, and whose clock that follows."""
+        entry = self.policies[frozen].entry
+        return entry.base if entry.kind == "past" else next(iter(self.trained))
+
+    def share(self, choice: str | None) -> tuple[str, list[str]]:
+        """A learner's name and its trained policies, from the value of `--policies`."""
+        names = list(self.trained)
+        if not choice:
+            return "train", names
+        if match := re.fullmatch(r"(\d+)/(\d+)", choice):
+            index, count = int(match[1]), int(match[2])
+            if count > len(names):
+                trains = f"this run trains only {len(names)}: {', '.join(names)}"
+                raise ConfigError(f"--policies={choice} divides the policies among {count} learners, but {trains}.")
+            if not 1 <= index <= count:
+                raise ConfigError(f"--policies is {choice}, but shares run from 1/N to N/N.")
+            return f"train-{index}", names[index - 1 :: count]
+        chosen = [name.strip() for name in choice.split(",")]
+        for name in chosen:
+            if name in self.policies and name not in names:
+                raise ConfigError(f"--policies names {name!r}, which is frozen and goes with {self.host_of(name)!r}.")
+            if name not in names:
+                hint = did_you_mean(name, names)
+                raise ConfigError(f"--policies names {name!r}, but this run trains {', '.join(names)}.{hint}")
+        return f"train-{chosen[0]}", [name for name in names if name in chosen]
+
+    def fingerprint(self) -> dict[str, Any]:
+        """What all roles of a run must agree on, as flat JSON."""
+        shared = ("Experiment.env", "Experiment.env_arguments", "Experiment.wrappers", "Policies.population")
+        settings = self.experiment.to_json() | self.policy_settings.to_json()
+        fields: dict[str, Any] = {"protocol": PROTOCOL} | {name: settings[name] for name in shared}
+        fields["Runtime.table_format"] = self.runtime.table_format
+        fields["Policies.assignment"] = json.dumps(self.lineups[0])
+        fields["Policies.frozen"] = str([name for name, spec in self.policies.items() if spec.entry.kind == "frozen"])
+        bases = {spec.entry.base: spec for spec in self.policies.values()}
+        for name, spec in bases.items():
+            prefix = f"{name}/" if len(bases) > 1 else ""
+            fields[f"{prefix}Experiment.algorithm"] = type(spec.algorithm).__name__
+            fields |= {prefix + key: value for key, value in spec.algorithm.to_json().items()}
+            fields |= flat_spaces(spec.policy.spaces, prefix)
+        return fields

@@ -1,0 +1,216 @@
+"""The Kubernetes objects of one run, as plain data, and their YAML."""
+
+import dataclasses
+import hashlib
+import math
+import re
+from typing import Any
+
+import yaml
+
+from distrl.launch.children import learner_flags
+
+PORT = 8008
+RUN_LABEL, ROLE_LABEL = "app.kubernetes.io/instance", "app.kubernetes.io/component"
+_USER = 1000
+_ROOT = "/data/run"  # Below the mount point, where a new disk keeps a lost+found that only root can read.
+_RETRIES = 10
+_LOAD_SECONDS = 1800  # For a role to build its envs, or to load a checkpoint or a snapshot.
+_GPU = "nvidia.com/gpu"
+
+Manifest = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    name: str
+    image: str
+    config: str
+    num_collectors: int
+    num_learners: int
+    num_shards: int
+    num_gpus: int
+    volume_size: str
+    learner_cores: int
+    env_cores: int
+    connect_timeout: float
+
+    @property
+    def shards(self) -> list[str]:
+        return [f"replay-{index}" for index in range(self.num_shards)]
+
+    @property
+    def addresses(self) -> list[str]:
+        return [f"{self.name}-{shard}:{PORT}" for shard in self.shards]
+
+    @property
+    def config_name(self) -> str:
+        """Follows the content, so that applying another config cannot change what a restarted pod reads."""
+        return f"config-{hashlib.sha256(self.config.encode()).hexdigest()[:10]}"
+
+    def labels(self, part: str) -> dict[str, str]:
+        return {"app.kubernetes.io/name": "distrl", RUN_LABEL: self.name, ROLE_LABEL: part}
+
+
+def manifests(run: Run) -> list[Manifest]:
+    config = _object(run, "v1", "ConfigMap", run.config_name, "config", immutable=True, data={"config.gin": run.config})
+    learners = learner_flags(run.num_learners)
+    return [
+        config,
+        _network_policy(run),
+        *(_claim(run, part) for part in (*run.shards, *learners, "eval")),
+        *(_service(run, shard) for shard in run.shards),
+        *(_replay(run, shard) for shard in run.shards),
+        *(_train(run, learner, flags) for learner, flags in learners.items()),
+        _collect(run),
+        _job(run, "eval", _client(run, "eval", "eval", run.env_cores), grace=30),
+        *(_files(run, part) for part in (*learners, "eval")),
+    ]
+
+
+def _object(run: Run, version: str, kind: str, name: str, part: str, **body: Any) -> Manifest:
+    metadata = {"name": f"{run.name}-{name}", "labels": run.labels(part)}
+    return {"apiVersion": version, "kind": kind, "metadata": metadata, **body}
+
+
+def _network_policy(run: Run) -> Manifest:
+    """Reverb has no authentication, so only the run's own pods may reach it."""
+    ours = {"matchLabels": {"app.kubernetes.io/name": "distrl", RUN_LABEL: run.name}}
+    rule = {"from": [{"podSelector": ours}], "ports": [{"protocol": "TCP", "port": PORT}]}
+    spec = {"podSelector": ours, "policyTypes": ["Ingress"], "ingress": [rule]}
+    return _object(run, "networking.k8s.io/v1", "NetworkPolicy", "private", "network", spec=spec)
+
+
+def _claim(run: Run, part: str) -> Manifest:
+    spec = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": run.volume_size}}}
+    return _object(run, "v1", "PersistentVolumeClaim", part, part, spec=spec)
+
+
+def _service(run: Run, shard: str) -> Manifest:
+    spec = {"selector": run.labels(shard), "ports": [{"name": "grpc", "port": PORT}]}
+    return _object(run, "v1", "Service", shard, shard, spec=spec)
+
+
+def _replay(run: Run, shard: str) -> Manifest:
+    """Each shard is a Job, since the pods of an Indexed Job cannot each have a claim that outlives them."""
+    answers = ["distrl", "status", f"--server=127.0.0.1:{PORT}", "--probe=server"]
+    container = _role(run, "replay", [f"--port={PORT}", "--listen=all"], cores=1, memory="2Gi") | {
+        "ports": [{"name": "grpc", "containerPort": PORT}],
+        # No readiness probe: a server that is merely busy must stay in its Service.
+        "startupProbe": _probe(answers, period=10, patience=_LOAD_SECONDS),
+        "livenessProbe": _probe(answers, period=60, patience=600),
+    }
+    return _job(run, shard, container, grace=300)
+
+
+def _train(run: Run, learner: str, arguments: list[str]) -> Manifest:
+    container = _client(run, "train", learner, run.learner_cores, memory="2Gi")
+    container["command"] += arguments
+    job = _job(run, learner, container, grace=120)
+    if run.num_gpus:
+        container["resources"]["limits"] = {_GPU: run.num_gpus}
+        job["spec"]["template"]["spec"]["tolerations"] = [{"key": _GPU, "operator": "Exists", "effect": "NoSchedule"}]
+    return job
+
+
+def _collect(run: Run) -> Manifest:
+    container = _client(run, "collect", "collect-$JOB_COMPLETION_INDEX", run.env_cores)
+    count = run.num_collectors
+    # Retries are counted by index, so that one bad collector does not end the others.
+    indexed = {"completionMode": "Indexed", "completions": count, "parallelism": count}
+    return _job(run, "collect", container, grace=30, counts=indexed | {"backoffLimitPerIndex": _RETRIES})
+
+
+def _files(run: Run, part: str) -> Manifest:
+    """A finished pod cannot be entered, so this one is scaled up to fetch results. Claims may be in different zones."""
+    container = _container(run, "files", ["sleep", "infinity"], {"cpu": "10m", "memory": "32Mi"})
+    container["volumeMounts"] = [{"name": "data", "mountPath": "/data", "readOnly": True}]
+    template = _pod(run, "files", container, [_data_volume(run, part)], grace=1)
+    template["metadata"]["labels"]["distrl/files-of"] = part
+    spec = {"replicas": 0, "selector": {"matchLabels": template["metadata"]["labels"]}, "template": template}
+    return _object(run, "apps/v1", "Deployment", f"{part}-files", "files", spec=spec)
+
+
+def _client(run: Run, role: str, heartbeat: str, cores: int, memory: str = "1Gi") -> Manifest:
+    ask = f"distrl status --server={run.addresses[0]} --probe={heartbeat} >/dev/null"
+    return _role(run, role, [f"--server={','.join(run.addresses)}"], cores, memory) | {
+        # This outlasts the role's own wait for the server.
+        "startupProbe": _probe(["sh", "-c", ask], period=30, patience=run.connect_timeout + _LOAD_SECONDS),
+        # Only 4 means that the server is there and misses this role. A server that is away is not the role's fault.
+        "livenessProbe": _probe(["sh", "-c", f"{ask}; test $? -ne 4"], period=60, patience=300),
+    }
+
+
+def _probe(command: list[str], period: int, patience: float) -> Manifest:
+    failures = min(math.ceil(patience / period), 2**31 - 1)
+    return {"exec": {"command": command}, "periodSeconds": period, "timeoutSeconds": 30, "failureThreshold": failures}
+
+
+def _role(run: Run, role: str, arguments: list[str], cores: int, memory: str) -> Manifest:
+    # The user's text stays in the ConfigMap, because Kubernetes would expand $(X) in a command.
+    command = [f"distrl-{role}", "--gin_file=/config/config.gin", *arguments]
+    mounts = [{"name": "config", "mountPath": "/config", "readOnly": True}, {"name": "tmp", "mountPath": "/tmp"}]
+    if role != "collect":
+        command.append(f"--root_dir={_ROOT}")
+        mounts.append({"name": "data", "mountPath": "/data"})
+    container = _container(run, role, command, {"cpu": str(cores), "memory": memory})
+    return container | {"volumeMounts": mounts, "terminationMessagePolicy": "FallbackToLogsOnError"}
+
+
+def _container(run: Run, name: str, command: list[str], requests: dict[str, str]) -> Manifest:
+    security = {"allowPrivilegeEscalation": False, "readOnlyRootFilesystem": True, "capabilities": {"drop": ["ALL"]}}
+    resources = {"requests": requests}
+    return {"name": name, "image": run.image, "command": command, "resources": resources, "securityContext": security}
+
+
+def _data_volume(run: Run, part: str) -> Manifest:
+    return {"name": "data", "persistentVolumeClaim": {"claimName": f"{run.name}-{part}"}}
+
+
+def _pod(run: Run, part: str, container: Manifest, volumes: list[Manifest], grace: int) -> Manifest:
+    user = {"runAsNonRoot": True, "runAsUser": _USER, "runAsGroup": _USER, "fsGroup": _USER}
+    spec = {
+        "nodeSelector": {"kubernetes.io/os": "linux", "kubernetes.io/arch": "amd64"},  # Reverb has no other wheels.
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        "terminationGracePeriodSeconds": grace,
+        "securityContext": user | {"seccompProfile": {"type": "RuntimeDefault"}},
+        "containers": [container],
+        "volumes": volumes,
+    }
+    return {"metadata": {"labels": run.labels(part)}, "spec": spec}
+
+
+def _job(run: Run, part: str, container: Manifest, grace: int, counts: Manifest | None = None) -> Manifest:
+    volumes: list[Manifest] = [
+        {"name": "config", "configMap": {"name": f"{run.name}-{run.config_name}"}},
+        {"name": "tmp", "emptyDir": {}},
+    ]
+    if any(mount["name"] == "data" for mount in container["volumeMounts"]):
+        volumes.append(_data_volume(run, part))
+    template = _pod(run, part, container, volumes, grace)
+    template["spec"]["restartPolicy"] = "Never"
+    rules = [
+        {"action": "FailJob", "onExitCodes": {"operator": "In", "values": [2, 3]}},
+        {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
+    ]
+    spec = (counts or {"backoffLimit": _RETRIES}) | {"podFailurePolicy": {"rules": rules}, "template": template}
+    return _object(run, "batch/v1", "Job", part, part, spec=spec)
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        # Unquoted, Kubernetes reads y and n as booleans and 1e3 as a number, though PyYAML does not.
+        style = "|" if "\n" in text else '"' if re.fullmatch(r"[yYnN]|[-+.\d][-+.\w]*", text) else None
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style)
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+
+
+def to_yaml(objects: list[Manifest]) -> str:
+    """ASCII only, so that no shell's encoding can change it on the way to kubectl."""
+    return yaml.dump_all(objects, Dumper=_Dumper, sort_keys=False, width=120)

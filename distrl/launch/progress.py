@@ -1,0 +1,134 @@
+"""What `distrl run` shows: one screen in a terminal, and a plain line now and then anywhere else."""
+
+import contextlib
+import dataclasses
+import json
+import shlex
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.live import Live
+
+from distrl.config.run_spec import RunSpec
+from distrl.launch import screen
+from distrl.launch.screen import Moment
+from distrl.monitoring import explain
+from distrl.monitoring.metrics import has_team_return, read_rows
+from distrl.monitoring.status import Status
+from distrl.replay.messages import Activity
+
+_LINE_SECONDS = 5.0
+_SCREEN_SECONDS = 0.5
+
+
+class Display:
+    def __init__(self, console: Console, live: Live | None, run_spec: RunSpec, root: Path) -> None:
+        self._console, self._live, self._run_spec, self._root = console, live, run_spec, root
+        self._moment = Moment(max_env_steps=run_spec.experiment.max_env_steps)
+        self._shown_at = 0.0 if live else time.monotonic()
+        self._evals_size = 0
+
+    def say(self, *lines: str) -> None:
+        for line in lines:
+            self._console.print(line, markup=False, highlight=False, soft_wrap=True)
+
+    def show(self, status: Status | None, children: Sequence[tuple[str, str | None]]) -> None:
+        if time.monotonic() < self._shown_at + (_SCREEN_SECONDS if self._live else _LINE_SECONDS):
+            return
+        self._shown_at = time.monotonic()
+        learners = sum(name.startswith("train") for name, _ in children)
+        news = {"status": status, "children": children, **self._progress(status, learners), **self._evals()}
+        self._moment = dataclasses.replace(self._moment, **news)
+        if self._live:
+            options = self._console.options
+            self._live.update(screen.screen(self._moment, options.max_width, options.ascii_only), refresh=True)
+        else:
+            self.say(screen.line(self._moment))
+
+    def _progress(self, status: Status | None, expected: int) -> dict[str, Any]:
+        learners = (
+            [one for one in explain.alive(status, "train") if one["activity"] != Activity.STARTING] if status else []
+        )
+        # One that is away, or has not yet told where it resumes from, may be the slowest.
+        if len({one["name"] for one in learners}) < expected:
+            return {"steps_per_second": 0.0, "updates_per_second": 0.0, "seconds_left": None}
+        slowest, experiment = min(learners, key=lambda one: one["env_steps"]), self._run_spec.experiment
+        steps, rate = slowest["env_steps"], slowest["env_steps_per_second"]
+        left = [(experiment.max_env_steps - steps) / rate] if experiment.max_env_steps and rate else []
+        if experiment.max_seconds:
+            spent = [counters["seconds"] for counters in slowest["policies"].values() if "seconds" in counters]
+            left += [experiment.max_seconds - min(spent)] if spent else []
+        return {
+            "env_steps": steps,
+            "steps_per_second": rate,
+            "updates_per_second": slowest["updates_per_second"],
+            "seconds_left": max(0.0, min(left)) if left else None,
+        }
+
+    def _evals(self) -> dict[str, Any]:
+        path = self._root / "eval" / "metrics.jsonl"
+        if not path.exists() or self._evals_size == (size := path.stat().st_size):
+            return {}
+        self._evals_size = size
+        returns, whose = leading_returns(read_rows(path), list(self._run_spec.trained))
+        return {"returns": returns, "returns_of": whose}
+
+
+def leading_returns(rows: Sequence[dict[str, Any]], policies: Sequence[str]) -> tuple[list[float], str]:
+    """The eval returns of the policy that is ahead, or of its team, and a label that says whose they are."""
+    by_policy = {name: evals for name in policies if (evals := [row for row in rows if row["policy"] == name])}
+    if not by_policy:
+        return [], ""
+    name = max(by_policy, key=lambda name: by_policy[name][-1]["return_mean"])
+    if has_team_return(by_policy[name]):
+        return [row.get("team_return_mean", 0) for row in by_policy[name]], "team"
+    return [row["return_mean"] for row in by_policy[name]], name if len(policies) > 1 else ""
+
+
+@contextlib.contextmanager
+def open_display(run_spec: RunSpec, root: Path, address: str) -> Iterator[Display]:
+    console, experiment = Console(stderr=True), run_spec.experiment
+    is_live = console.is_terminal and not console.is_dumb_terminal
+    live = Live(console=console, auto_refresh=False, transient=True) if is_live else None
+    with live or contextlib.nullcontext():
+        display = Display(console, live, run_spec, root)
+        env = getattr(experiment.env, "__name__", experiment.env)
+        algorithms = " and ".join(dict.fromkeys(type(spec.algorithm).__name__ for spec in run_spec.trained.values()))
+        display.say(f"Training {algorithms} on {env}; replay server at {address}.", f"Logs are in {root / 'logs'}.")
+        yield display
+
+
+def closing_words(root: Path, arguments: Sequence[str]) -> str:
+    """The result of a run that has finished or was interrupted, and what to type next."""
+    try:
+        summary = json.loads((root / "summary.json").read_text())
+    except (OSError, ValueError):
+        summary = {"status": "interrupted", "env_steps": 0, "seconds": 0}
+    finished, done = (
+        summary["status"] == "finished",
+        f"{summary['env_steps']:,} steps in {screen.duration(summary['seconds'])}",
+    )
+    words = f"Finished {done}." if finished else f"Interrupted after {done}."
+    if finished and summary["return_mean"] is not None:
+        returns, whose = leading_returns(read_rows(root / "eval" / "metrics.jsonl"), list(summary["policies"]))
+        result = screen.number(returns[-1] if returns else summary["return_mean"])
+        words += f" Final return: {result}{f' ({whose})' if whose else ''}."
+    resume = ["distrl", "run", *arguments]
+    if finished:
+        resume = [word for word in resume if not word.startswith("--steps=")] + [
+            f"--steps={_further(summary['env_steps'])}"
+        ]
+    commands = {
+        "Play": ["distrl", "play", f"--root_dir={root}"],
+        "Plot": ["distrl", "plot", str(root), "--out=curves.png"],
+        "Resume": resume,
+    }
+    return "\n".join([words, *(f"  {name:<8}{shlex.join(command)}" for name, command in commands.items())])
+
+
+def _further(steps: int) -> int:
+    """About twice as many, as a round number."""
+    return int(float(f"{2 * max(steps, 1):.1e}"))

@@ -1,0 +1,1 @@
+"""Heartbeats, the run's status, and metrics."""

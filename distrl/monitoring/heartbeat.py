@@ -1,0 +1,240 @@
+"""A role's heartbeat thread. It watches the servers, tells them what the role is doing, and explains every wait."""
+
+import collections
+import contextlib
+import logging
+import os
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal
+
+from distrl.config.run_spec import RunSpec
+from distrl.core.errors import RunError
+from distrl.core.stop import Ended, Stop
+from distrl.monitoring import explain, prometheus, resources
+from distrl.monitoring.link import Link
+from distrl.monitoring.status import Status, read_document, read_status
+from distrl.replay import messages, tables
+from distrl.replay.client.connection import Connection, NoSuchTable, ServerInfo, Unreachable
+from distrl.replay.messages import Activity, Heartbeat
+
+_BEAT_SECONDS = 0.5
+_POLL_SECONDS = 0.05
+_FIRST_WORD_SECONDS = 5.0
+_NEXT_WORD_SECONDS = 10.0
+_NEXT_SHARD_WORD_SECONDS = 60.0
+_LONGEST_TICK = 5.0
+
+log = logging.getLogger(__name__)
+
+
+class HeartbeatSender:
+    """The main thread says what it is `doing`. `counters` is called from the other thread, for each heartbeat."""
+
+    def __init__(
+        self,
+        shards: Sequence[Connection],
+        role: Literal["collect", "train", "eval"],
+        name: str,
+        run_spec: RunSpec,
+        stop: Stop,
+    ) -> None:
+        self.counters: Callable[[], dict[str, Any]] = dict
+        self.outcome: Literal["finished", "diverged"] | None = None  # The learner sets it.
+        self.stops_on: set[str] = set()  # The outcomes of training that leave this role nothing to do.
+        self._role, self._name, self._run_spec, self._stop = role, name, run_spec, stop
+        self._links = [Link(shard, run_spec.fingerprint()) for shard in shards]
+        self._connection = shards[0]
+        self._instance = secrets.token_hex(8)
+        self._seconds: dict[str, float] = collections.defaultdict(float)
+        self._doing = (Activity.STARTING, "", time.monotonic())
+        self._switching = threading.Lock()  # Prometheus takes any dip in a counter for a restart.
+        self._progress: Any = None
+        self._stalled = 0.0
+        self._explained: dict[Link, float] = {}
+        self._wake, self._closed = threading.Event(), False
+        self._meter = resources.Meter(run_spec.runtime.resource_seconds, uses_gpu=role == "train")
+        self._statuses: dict[Link, Status] = {}
+        self._reads_status = False
+        self._status_due = dict.fromkeys(self._links, 0.0)
+
+    @property
+    def server_id(self) -> int | None:
+        """Changes when the first server restarts."""
+        return self._links[0].server_id
+
+    def doing(self, activity: Activity, table: str = "") -> None:
+        before, before_table, since = self._doing
+        if (activity, table) != (before, before_table):
+            with self._switching:
+                self._doing = (activity, table, now := time.monotonic())
+                self._seconds[before] += now - since
+
+    def seconds(self) -> dict[str, float]:
+        """Spent on each activity so far."""
+        with self._switching:
+            activity, _, since = self._doing
+            return dict(self._seconds) | {activity: self._seconds.get(activity, 0.0) + time.monotonic() - since}
+
+    def wait(self, activity: Activity, table: str, ready: Callable[[], Any]) -> Any:
+        """Polls `ready` until it returns something, and returns that. Raises the reason if the role must stop."""
+        self.doing(activity, table)
+        while not (result := ready()):
+            self._stop.check()
+            time.sleep(_POLL_SECONDS)
+        return result
+
+    def status(self) -> Status | None:
+        try:
+            return read_status(self._connection)
+        except (Unreachable, NoSuchTable):
+            return None
+
+    def take_resources(self) -> dict[str, float]:
+        """The whole run's use of its machines, once for each `resource_seconds`. The first call starts the reading."""
+        self._reads_status = True
+        if not (first := self._statuses.pop(self._links[0], None)):
+            return {}
+        try:
+            usages = [(role["role"], role["resources"]) for role in first["roles"] if role["state"] == "alive"]
+            servers = [("replay", status["resources"]) for status in (first, *self._statuses.copy().values())]
+            return resources.by_role(usages + servers)
+        except (TypeError, KeyError, AttributeError, ValueError):  # Something else has written over the status.
+            return {}
+
+    def join(self) -> int:
+        """Waits until the server knows this role, and returns how often it has seen one of this name start before."""
+
+        def own_entry() -> list[dict[str, Any]]:
+            status = self.status() if self.server_id is not None else None
+            return [role for role in status["roles"] if role["instance"] == self._instance] if status else []
+
+        starts = self.wait(Activity.FOR_SERVER, "", own_entry)[0]["starts"]
+        self.doing(Activity.STARTING)
+        return int(starts)
+
+    def beat_now(self) -> None:
+        self._wake.set()
+
+    @contextlib.contextmanager
+    def beating(self) -> Iterator["HeartbeatSender"]:
+        def samples() -> Iterator[prometheus.Sample]:
+            return prometheus.of_role(self._heartbeat(left=False))
+
+        with self._meter.running(), prometheus.serving(self._run_spec.runtime, self._role, self._name, samples):
+            # A thread for each shard, so that a frozen one delays no other's heartbeats.
+            for link in self._links:
+                beat = self._beat if link is self._links[0] else self._beat_shard
+                threading.Thread(target=self._run, args=(link, beat), name="heartbeat", daemon=True).start()
+            try:
+                yield self
+            finally:
+                self._closed = True
+                for link in self._links:
+                    link.part(messages.encode(self._heartbeat(left=True)))
+
+    def _run(self, link: Link, beat: Callable[[Link, float], None]) -> None:
+        before = time.monotonic()
+        while not self._closed:
+            # If this process was frozen, that time is no sign of a dead server or a hung env.
+            elapsed, before = min(time.monotonic() - before, _LONGEST_TICK), time.monotonic()
+            try:
+                beat(link, elapsed)
+                self._read_status(link)
+            except RunError as error:
+                self._stop.request(error)
+            self._wake.wait(2 * _POLL_SECONDS if link.server_id is None else _BEAT_SECONDS)
+            self._wake.clear()
+
+    def _beat(self, link: Link, elapsed: float) -> None:
+        # A learner counts steps while its table warms up, and is waiting all the same.
+        waiting = self._doing[0].is_wait
+        progress = (self._doing, None if waiting else self.counters().get("env_steps"))
+        self._stalled = self._stalled + elapsed if progress == self._progress else 0.0
+        self._progress = progress
+        self._check_env(link)
+        try:
+            if self._greet(link, elapsed).tables[tables.ENDED].size and self.stops_on:
+                self._check_ending()
+        except Unreachable as error:
+            self._lose_server(link, error)
+            return
+        activity, table, _ = self._doing
+        if activity.is_wait and self._may_speak(link, self._stalled) and (status := self.status()):
+            log.warning(explain.explain_wait(status, activity, table))
+
+    def _beat_shard(self, link: Link, elapsed: float) -> None:
+        try:
+            self._greet(link, elapsed)
+        except Unreachable as error:
+            if self._may_speak(link, link.unreachable, every=_NEXT_SHARD_WORD_SECONDS):
+                address = link.connection.address
+                log.warning(
+                    f"going on without the replay shard at {address}: {error}. It is used again once it answers."
+                )
+
+    def _greet(self, link: Link, elapsed: float) -> ServerInfo:
+        was_missed = link.unreachable >= _FIRST_WORD_SECONDS
+        info = link.watch(elapsed)
+        if was_missed:
+            log.warning(f"reached the replay server at {link.connection.address} again.")
+        if not self._closed:
+            link.beat(lambda: messages.encode(self._heartbeat(left=False)))
+        return info
+
+    def _read_status(self, link: Link) -> None:
+        period = self._run_spec.runtime.resource_seconds
+        if period and self._reads_status and time.monotonic() >= self._status_due[link]:
+            self._status_due[link] = time.monotonic() + period
+            self._statuses.pop(link, None)
+            with contextlib.suppress(Unreachable, NoSuchTable):
+                if not link.unreachable and (status := read_status(link.connection)):
+                    self._statuses[link] = status
+
+    def _check_env(self, link: Link) -> None:
+        limit = self._run_spec.runtime.env_timeout
+        if self._doing[0] in (Activity.COLLECTING, Activity.EVALUATING) and self._stalled > _FIRST_WORD_SECONDS / 5:
+            if self._stalled > limit:
+                raise RunError(
+                    f"The env has been in one step for {limit:g} s. If it is only slow, raise Runtime.env_timeout."
+                )
+            if self._may_speak(link, self._stalled):
+                log.warning(f"waiting for the env, in one step for {self._stalled:.0f} s; giving up at {limit:g} s.")
+
+    def _check_ending(self) -> None:
+        ended = read_document(self._connection, tables.ENDED, lambda ended: isinstance(ended["outcome"], str))
+        if ended and ended["outcome"] in self.stops_on:
+            self._stop.request(Ended(f"training has {ended['outcome']}."))
+
+    def _lose_server(self, link: Link, error: Unreachable) -> None:
+        address, limit = self._connection.address, self._run_spec.runtime.connect_timeout
+        advice = "Check --server, that distrl-replay is running, and that it has --listen=all if it is on another host."
+        if link.unreachable > limit:
+            raise RunError(f"Gave up on the replay server at {address} after {limit:g} s ({error}). {advice}")
+        if self._may_speak(link, link.unreachable):
+            left = f"giving up in {limit - link.unreachable:.0f} s (Runtime.connect_timeout)"
+            log.warning(f"waiting for the replay server at {address}: {error}; {left}. {advice}")
+
+    def _may_speak(self, link: Link, waited: float, every: float = _NEXT_WORD_SECONDS) -> bool:
+        if waited < _FIRST_WORD_SECONDS or time.monotonic() < self._explained.get(link, 0.0) + min(waited, every):
+            return False
+        self._explained[link] = time.monotonic()
+        return not self._stop.reason
+
+    def _heartbeat(self, left: bool) -> Heartbeat:
+        counters: dict[str, Any] = {"env_steps": 0, "train_steps": 0, "policies": {}} | self.counters()
+        return Heartbeat(
+            name=self._name,
+            role=self._role,
+            instance=self._instance,
+            pid=os.getpid(),
+            activity=self._doing[0],
+            stalled=self._stalled,
+            seconds=self.seconds(),
+            outcome=self.outcome,
+            left=left,
+            resources=self._meter.latest,
+            **counters,
+        )

@@ -1,0 +1,197 @@
+"""Writes a role's metrics as JSON lines and as TensorBoard events."""
+
+import collections
+import contextlib
+import errno
+import io
+import json
+import logging
+import math
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tensorboard.compat.proto import event_pb2
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from distrl.core.algorithm import Clock
+from distrl.core.files import in_turn, write_text
+
+FORMAT = 1
+_BUCKETS = 30
+# TensorBoard groups by what precedes the first slash. Bookkeeping is kept out of the groups that show learning.
+_TAGS = {
+    "generation": "progress/generation",
+    "train/empty_batches": "progress/empty_batches",
+    "collect/episodes": "progress/episodes",
+    "collect/overflows": "progress/overflows",
+    "collect/dropped_steps": "progress/dropped_steps",
+    "eval/generation": "progress/generation",
+    "eval/version": "progress/eval_version",
+    "eval/episodes": "progress/eval_episodes",
+}
+
+Row = dict[str, Any]
+log = logging.getLogger(__name__)
+_listeners: list[Callable[[Row], None]] = []
+
+
+@contextlib.contextmanager
+def listening(listener: Callable[[Row], None]) -> Iterator[None]:
+    """`listener` gets each row that this process writes, on the thread that writes it, and so must be quick."""
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.remove(listener)
+
+
+def read_rows(path: Path) -> list[dict[str, Any]]:
+    """The whole rows of a metrics file. A hard kill can tear the last one."""
+    rows = []
+    for line in path.read_bytes().splitlines() if path.exists() else ():
+        try:
+            rows.append(json.loads(line))
+        except ValueError:
+            continue
+    return [row for row in rows if isinstance(row, dict) and "env_steps" in row]
+
+
+def has_team_return(rows: list[dict[str, Any]]) -> bool:
+    """In a zero-sum game the team's return is only rounding error."""
+    return any(abs(row.get("team_return_mean", 0)) > 1e-6 for row in rows)
+
+
+def _histogram(values: np.ndarray) -> dict[str, Any]:
+    """The tensor that TensorBoard takes: each bucket's left edge, right edge and count."""
+    if values.min() == values.max():
+        buckets = np.array([[values[0], values[0], values.size]], np.float64)
+    else:
+        counts, edges = np.histogram(values.astype(np.float64), _BUCKETS)
+        buckets = np.stack([edges[:-1], edges[1:], counts], 1)
+    shape = {"dim": [{"size": size} for size in buckets.shape]}
+    return {"dtype": "DT_DOUBLE", "tensor_shape": shape, "double_val": buckets.ravel().tolist()}
+
+
+class Averages:
+    """Means of named values since the last row."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, float] = collections.defaultdict(float)
+        self._counts: dict[str, float] = collections.defaultdict(float)
+
+    def add(self, sums: Mapping[str, float], count: float = 1) -> None:
+        for name, value in sums.items():
+            self._sums[name] += value
+            self._counts[name] += count
+
+    def take(self) -> dict[str, float]:
+        means = {name: value / self._counts[name] for name, value in self._sums.items() if self._counts[name]}
+        self._sums.clear()
+        self._counts.clear()
+        return means
+
+
+class Metrics:
+    """A full disk costs rows, never the run."""
+
+    def __init__(self, folder: Path, tag_prefix: str = "") -> None:
+        self._folder, self._tag_prefix = folder, tag_prefix
+        self._path = folder / "metrics.jsonl"
+        self._events = f"events.out.tfevents.{time.time_ns() // 1000}.{os.getpid()}"
+        self._failing = False
+
+    def write(self, policy: str, clock: Clock, values: Mapping[str, Any]) -> None:
+        # JSON has no NaN.
+        values = {name: value for name, value in values.items() if math.isfinite(value)}
+        row = {"time": time.time(), "policy": policy, "env_steps": clock.env_steps, "train_steps": clock.train_steps}
+        row |= values | {"format": FORMAT}
+        with self._in_turn():
+            self._append(self._path, json.dumps(row).encode() + b"\n")
+        tagged = {self._tag(name): value for name, value in values.items() if not isinstance(value, bool)}
+        tagged["progress/updates"] = clock.train_steps
+        scalars = [{"tag": tag, "simple_value": value} for tag, value in tagged.items()]
+        self._event(policy, clock.env_steps, summary={"value": scalars})
+        for listener in tuple(_listeners):
+            listener(row)
+
+    def write_histograms(self, policy: str, arrays: Mapping[str, np.ndarray], env_steps: int) -> None:
+        metadata = {"plugin_data": {"plugin_name": "histograms"}}
+        values = [
+            {"tag": self._tag(name), "metadata": metadata, "tensor": _histogram(finite)}
+            for name, array in arrays.items()
+            if (finite := array[np.isfinite(array)]).size
+        ]
+        self._event(policy, env_steps, summary={"value": values})
+
+    def write_text(self, policy: str, tag: str, text: str, env_steps: int) -> None:
+        block = "".join(f"    {line}\n" for line in text.splitlines())
+        value = {
+            "tag": tag,
+            "metadata": {"plugin_data": {"plugin_name": "text"}},
+            "tensor": {"dtype": "DT_STRING", "string_val": [block.encode()]},
+        }
+        self._event(policy, env_steps, summary={"value": [value]})
+
+    def write_gif(self, policy: str, tag: str, gif: bytes, width: int, height: int, env_steps: int) -> None:
+        image = {"width": width, "height": height, "colorspace": 3, "encoded_image_string": gif}
+        self._event(policy, env_steps, summary={"value": [{"tag": self._tag_prefix + tag, "image": image}]})
+
+    def last_generation(self, policy: str) -> int:
+        return max((row.get("generation", 0) for row in read_rows(self._path) if row["policy"] == policy), default=0)
+
+    def rewind(self, policy: str, env_steps: int, generation: int) -> None:
+        """Sets aside what earlier generations logged beyond `env_steps`: that work was lost, and will be done again."""
+        kept: list[str] = []
+        lost: list[str] = []
+        with self._in_turn():
+            for row in read_rows(self._path):
+                beyond = row["policy"] == policy and row["env_steps"] > env_steps
+                (lost if beyond and row.get("generation", 0) < generation else kept).append(json.dumps(row) + "\n")
+            if lost:
+                self._append(self._folder / "abandoned.jsonl", "".join(lost).encode())
+                self._event(policy, env_steps + 1, session_log={"status": "START"})  # TensorBoard drops later steps.
+            try:
+                write_text(self._path, "".join(kept))
+            except OSError as error:
+                self._warn(error)
+
+    def _tag(self, name: str) -> str:
+        tag = self._tag_prefix + name
+        return _TAGS.get(tag, tag if "/" in tag else f"other/{tag}")
+
+    @contextlib.contextmanager
+    def _in_turn(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):  # Writing will fail too, and say so.
+                stack.enter_context(in_turn(self._folder))
+            yield
+
+    def _event(self, policy: str, step: int, **content: Any) -> None:
+        path = self._folder / policy / self._events
+        events = [event_pb2.Event(wall_time=time.time(), step=step, **content)]
+        if not path.exists():
+            events.insert(0, event_pb2.Event(wall_time=time.time(), file_version="brain.Event:2"))
+        records = io.BytesIO()
+        for event in events:
+            RecordWriter(records).write(event.SerializeToString())
+        self._append(path, records.getvalue())
+
+    def _append(self, path: Path, data: bytes) -> None:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("ab", buffering=0) as file:
+                end = file.tell()
+                if file.write(data) < len(data):
+                    file.truncate(end)
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        except OSError as error:
+            self._warn(error)
+
+    def _warn(self, error: OSError) -> None:
+        if not self._failing:
+            log.warning(f"cannot write metrics to {self._folder}: {error.strerror}. The run goes on without them.")
+        self._failing = True

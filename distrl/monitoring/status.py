@@ -1,0 +1,147 @@
+"""The replay role's view of a run: who is there, and at what rates. It is published for the roles and the tools."""
+
+import collections
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from distrl.core.algorithm import ReplaySpec
+from distrl.replay import messages, tables
+from distrl.replay.client.connection import Connection, ServerInfo
+from distrl.replay.messages import Activity, Heartbeat
+
+FORMAT = 1
+SILENT_SECONDS = 5.0  # After this long without a heartbeat, a role counts as silent.
+_RATE_SECONDS = 10.0
+_FORGET_SECONDS = 120.0
+
+Status = dict[str, Any]
+log = logging.getLogger(__name__)
+
+
+def read_status(connection: Connection) -> Status | None:
+    """None until the server has published one. Raises `Unreachable` or `NoSuchTable`."""
+    connection.info()  # Dials again if need be, and so finds a new server at once.
+    return read_document(connection, tables.STATUS, _is_status)
+
+
+def read_document(connection: Connection, table: str, is_sound: Callable[[Any], bool]) -> dict[str, Any] | None:
+    """The server rewrites its documents every few seconds, so a malformed one does not last."""
+    if (data := connection.newest(table)) is None:
+        return None
+    document = messages.decode_document(data)
+    with contextlib.suppress(TypeError, KeyError, AttributeError):
+        if is_sound(document):
+            return document
+    log.warning(f"skipped a malformed item in {table}.")
+    return None
+
+
+def _is_status(status: Any) -> bool:
+    roles = all(role["state"] and role["heartbeat_age"] >= 0 for role in status["roles"])
+    return roles and all(table["policy"] for table in status["tables"].values()) and status["format"] == FORMAT
+
+
+class _Rates:
+    """How fast counters have grown lately."""
+
+    def __init__(self) -> None:
+        self._history: collections.deque[tuple[float, Mapping[str, float]]] = collections.deque()
+
+    def add(self, now: float, counters: Mapping[str, float]) -> None:
+        self._history.append((now, counters))
+        while len(self._history) > 2 and now - self._history[1][0] > _RATE_SECONDS:
+            self._history.popleft()
+
+    def of(self, name: str) -> float:
+        (then, old), (now, new) = self._history[0], self._history[-1]
+        return max(0.0, new.get(name, 0) - old.get(name, 0)) / (now - then) if now > then else 0.0
+
+
+@dataclasses.dataclass
+class _Role:
+    heartbeat: Heartbeat
+    heard: float
+    starts: int
+    rates: _Rates
+
+
+class StatusTracker:
+    def __init__(self, specs: Mapping[str, ReplaySpec], max_env_steps: int | None) -> None:
+        self.latest: Status | None = None  # What `status` last returned, which other threads may read.
+        self._specs, self._max_env_steps = specs, max_env_steps
+        self._roles: dict[str, _Role] = {}
+        self._starts: dict[str, list[str]] = collections.defaultdict(list)
+        self._table_rates = {policy: _Rates() for policy in specs}
+        self._outcomes: dict[str, str | None] = dict.fromkeys(specs)
+
+    def hear(self, heartbeat: Heartbeat, now: float) -> bool:
+        """Returns whether this is news that should not wait: a role has come or gone, or training has ended."""
+        instances = self._starts[heartbeat.name]
+        if heartbeat.instance not in instances:
+            instances.append(heartbeat.instance)
+        role = self._roles.get(heartbeat.instance)
+        news = role is None or heartbeat.left or heartbeat.outcome != role.heartbeat.outcome
+        # The steps that a learner resumes from are not steps that it has just taken.
+        rates = role.rates if role and role.heartbeat.activity != Activity.STARTING else _Rates()
+        rates.add(now, {"env_steps": heartbeat.env_steps, "train_steps": heartbeat.train_steps, **heartbeat.seconds})
+        self._roles[heartbeat.instance] = _Role(heartbeat, now, instances.index(heartbeat.instance), rates)
+        if heartbeat.role == "train":
+            self._outcomes |= dict.fromkeys(heartbeat.policies.keys() & self._outcomes.keys(), heartbeat.outcome)
+        return news
+
+    @property
+    def outcome(self) -> str | None:
+        """How training ended, once it has for every policy."""
+        outcomes = set(self._outcomes.values())
+        return "diverged" if "diverged" in outcomes else None if None in outcomes else "finished"
+
+    def status(self, info: ServerInfo, now: float, resources: Mapping[str, float] | None = None) -> Status:
+        """`resources` are those that the server itself uses."""
+        newest = {role.heartbeat.name: role.heard for role in sorted(self._roles.values(), key=lambda m: m.heard)}
+        for instance, role in list(self._roles.items()):
+            replaced = role.heard < newest[role.heartbeat.name] - 1.5
+            if replaced or now - role.heard > (_RATE_SECONDS if role.heartbeat.left else _FORGET_SECONDS):
+                del self._roles[instance]
+        roles = sorted((self._describe(role, now) for role in self._roles.values()), key=lambda r: r["name"])
+        self.latest = {
+            "format": FORMAT,
+            "outcome": self.outcome,
+            "max_env_steps": self._max_env_steps,
+            "tables": {tables.episodes(policy): self._describe_table(policy, info, now) for policy in self._specs},
+            "roles": roles,
+            "resources": resources,
+        }
+        return self.latest
+
+    def _describe(self, role: _Role, now: float) -> dict[str, Any]:
+        heartbeat, age = role.heartbeat, now - role.heard
+        state = "left" if heartbeat.left else "silent" if age > SILENT_SECONDS else "alive"
+        rates = role.rates.of if state == "alive" else lambda name: 0.0
+        described = {key: value for key, value in vars(heartbeat).items() if key not in ("seconds", "left", "outcome")}
+        return described | {
+            "state": state,
+            "starts": role.starts,
+            "heartbeat_age": age,
+            "env_steps_per_second": rates("env_steps"),
+            "updates_per_second": rates("train_steps"),
+            "time_shares": {activity: rates(activity) for activity in heartbeat.seconds},
+        }
+
+    def _describe_table(self, policy: str, info: ServerInfo, now: float) -> dict[str, Any]:
+        spec, table, rates = self._specs[policy], info.tables[tables.episodes(policy)], self._table_rates[policy]
+        rates.add(now, {"inserts": table.inserts, "samples": table.samples})
+        paid_for = table.inserts - (0 if spec.is_queue else table.min_size)
+        counters = {name: value for name, value in vars(table).items() if name != "signature"}
+        return counters | {
+            "policy": policy,
+            "outcome": self._outcomes[policy],
+            "queue": spec.is_queue,
+            "steps_per_item": spec.length,
+            "batch": spec.pools[0].batch,
+            "inserts_per_second": rates.of("inserts"),
+            "samples_per_second": rates.of("samples"),
+            "actual_samples_per_insert": table.samples / paid_for if paid_for > 0 else None,
+        }

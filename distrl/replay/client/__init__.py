@@ -1,0 +1,1 @@
+"""A client for Reverb's gRPC service that needs no TensorFlow."""

@@ -1,0 +1,180 @@
+"""A Reverb client whose every call can time out.
+
+Reverb's own client blocks for ever on a dead or frozen server, keeps signal handlers from running, samples ahead of
+what was asked for, crashes when it shares a PID with the server, and imports TensorFlow. This one speaks the same
+protocol through grpcio and does none of that.
+"""
+
+import contextlib
+import dataclasses
+import math
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import grpc
+
+from distrl.core.errors import RunError
+from distrl.core.process import native_output_hidden
+from distrl.replay.client.protocol import MESSAGES, SERVICE, decode_bytes
+
+_CHANNEL_OPTIONS = [
+    # A proxy from the environment would apply even to 127.0.0.1, and look like a dead server.
+    ("grpc.enable_http_proxy", 0),
+    # With retries, grpcio 1.74 sometimes loses a stream that was refused, and the call outlives its timeout.
+    ("grpc.enable_retries", 0),
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.max_send_message_length", -1),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+    ("grpc.dns_min_time_between_resolutions_ms", 1000),
+    # Otherwise a new channel would share the dead socket of the one that it replaces.
+    ("grpc.use_local_subchannel_pool", 1),
+]
+
+
+class Unreachable(RunError):
+    """The server did not answer. Trying again may succeed."""
+
+
+class NoConnection(Unreachable):
+    """Nothing listens at the address, or nothing leads there."""
+
+
+class NoSuchTable(RunError):
+    """The server answered, and has no table of that name."""
+
+
+@dataclasses.dataclass(frozen=True)
+class TableInfo:
+    """A table's counters, in items."""
+
+    size: int
+    max_size: int
+    min_size: int
+    samples_per_insert: float
+    inserts: int
+    samples: int
+    signature: bytes = b""  # A serialised `StructuredValue`.
+
+
+class ServerInfo(NamedTuple):
+    id: int  # New each time that the server starts.
+    tables: dict[str, TableInfo]
+
+
+class Sample(NamedTuple):
+    key: int
+    data: Any  # A buffer.
+    chance: float  # Relative to uniform sampling.
+
+
+class Connection:
+    """One server. Any thread may use it."""
+
+    def __init__(self, address: str) -> None:
+        self.address = address
+        self.answers = True  # As far as whoever watches this server knows.
+        self._closed = False
+        self._channel = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
+
+    def info(self, timeout: float = 2.0) -> ServerInfo:
+        try:
+            reply = self._call("ServerInfo", MESSAGES["Empty"](), "ServerInfo", timeout)
+        except NoConnection:
+            # A channel that failed to connect takes 5 s or more to notice a server. A new one does at once.
+            self.reconnect()
+            raise
+        tables = {
+            table.name: TableInfo(
+                size=table.size,
+                max_size=table.max_size,
+                min_size=(limiter := table.limiter).min_size,
+                samples_per_insert=limiter.samples_per_insert,
+                inserts=limiter.inserts.completed,
+                samples=limiter.samples.completed,
+                signature=table.signature,
+            )
+            for table in reply.tables
+        }
+        return ServerInfo(reply.id.low, tables)
+
+    def table(self, name: str) -> TableInfo:
+        tables = self.info().tables
+        if name not in tables:
+            raise self._no_such_table(name)
+        return tables[name]
+
+    def sample(self, table: str, count: int, wait: float, timeout: float | None = None) -> Iterator[list[Sample]]:
+        """Yields up to `count` items as they arrive, and ends once the table has had none to give for `wait` s."""
+        # Reverb reads a timeout of 0 as "wait for ever".
+        request = MESSAGES["SampleRequest"](table=table, count=count, timeout={"milliseconds": int(wait * 1000) or 1})
+        deadline = time.monotonic() + (timeout or math.inf)
+        with self.translated_errors(table):
+            method = self._channel.unary_stream(SERVICE + "SampleStream", None, MESSAGES["SampleResponse"].FromString)
+            try:
+                for reply in method(request.SerializeToString(), timeout=timeout):
+                    yield [
+                        Sample((info := entry.info).item.key, decode_bytes(entry), info.probability * info.table_size)
+                        for entry in reply.entries
+                        if entry.last
+                    ]
+            except grpc.RpcError as error:
+                # The table's wait ends with the same code as the call's own timeout, only sooner.
+                if error.code() != grpc.StatusCode.DEADLINE_EXCEEDED or time.monotonic() >= deadline:
+                    raise
+
+    def newest(self, table: str, timeout: float = 2.0) -> Any | None:
+        """The content of a table that keeps one item, or None while it is empty."""
+        samples = [sample for part in self.sample(table, 1, wait=0.01, timeout=timeout) for sample in part]
+        return samples[0].data if samples else None
+
+    def insert_stream(self, requests: Iterator[bytes]) -> Any:
+        """Opens a call that sends `requests` and yields the server's confirmations."""
+        method = self._channel.stream_stream(SERVICE + "InsertStream", None, MESSAGES["InsertResponse"].FromString)
+        return method(requests)
+
+    def prioritize(self, table: str, priorities: dict[int, float]) -> None:
+        updates = [{"key": key, "priority": priority} for key, priority in priorities.items()]
+        self._call("MutatePriorities", MESSAGES["PriorityRequest"](table=table, updates=updates), "Empty", timeout=10.0)
+
+    def checkpoint(self) -> str:
+        """Makes the server write its tables to its own disk, and returns the folder."""
+        with native_output_hidden():  # The server may be in this process, and announces each one.
+            return str(self._call("Checkpoint", MESSAGES["Empty"](), "CheckpointResponse", timeout=None).path)
+
+    def reconnect(self) -> None:
+        """Ends every call in progress and dials again. A cut network breaks no socket, so nothing else ends them."""
+        old, self._channel = self._channel, grpc.insecure_channel(self.address, _CHANNEL_OPTIONS)
+        old.close()
+
+    def close(self) -> None:
+        self._closed = True
+        self._channel.close()
+
+    @contextlib.contextmanager
+    def translated_errors(self, table: str = "") -> Iterator[None]:
+        """Turns grpcio's errors into `Unreachable` and `NoSuchTable`."""
+        channel = self._channel
+        try:
+            yield
+        except grpc.RpcError as error:
+            if error.code() == grpc.StatusCode.NOT_FOUND:
+                raise self._no_such_table(table) from None
+            if error.code() == grpc.StatusCode.UNAVAILABLE:
+                raise NoConnection("no connection") from None
+            if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+                raise Unreachable("no reply in time") from None
+            raise Unreachable(error.details() or error.code().name) from None
+        except ValueError:  # What grpcio raises for a call on a closed channel.
+            if channel is self._channel and not self._closed:
+                raise
+            raise Unreachable("the connection was closed") from None
+
+    def _no_such_table(self, name: str) -> NoSuchTable:
+        return NoSuchTable(f"The Reverb server at {self.address} has no table {name!r}.")
+
+    def _call(self, name: str, request: Any, reply_type: str, timeout: float | None) -> Any:
+        with self.translated_errors():
+            method = self._channel.unary_unary(SERVICE + name, None, MESSAGES[reply_type].FromString)
+            return method(request.SerializeToString(), timeout=timeout)

@@ -1,0 +1,157 @@
+"""What a table takes, as its Reverb signature says, and items turned into the columns for it.
+
+A run's table describes itself in JSON, as the name of its first column. So a writer needs nothing but its address.
+"""
+
+import dataclasses
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from tensorboard.compat.proto import struct_pb2
+
+from distrl.core import nests
+from distrl.core.errors import ConfigError
+from distrl.core.lazy import import_tf_agents, tf
+from distrl.core.nests import Nest
+from distrl.core.specs import Spaces, Spec
+from distrl.core.types import SAMPLED_ACTION, UNKNOWN, Trajectory, steps_of
+from distrl.replay.client.protocol import DTYPES
+from distrl.replay.layout import Layout
+
+_MARK = "distrl:"
+_DTYPE_NAMES = {number: name for name, number in DTYPES.items()}
+
+
+class Field(NamedTuple):
+    dtype: np.dtype
+    shape: tuple[int, ...] | None  # -1 stands for any size, and None for any shape.
+
+    def takes(self, shape: tuple[int, ...]) -> bool:
+        if self.shape is None:
+            return True
+        return len(shape) == len(self.shape) and all(a in (-1, b) for a, b in zip(self.shape, shape, strict=True))
+
+
+@dataclasses.dataclass(frozen=True)
+class PlainSignature:
+    """Of a table that is not a run's. Without `fields`, it takes anything."""
+
+    fields: Mapping[str, Field]
+    other_tables = ()
+
+    def columns(self, items: Trajectory) -> list[np.ndarray]:
+        given = dict(nests.named_leaves(items))
+        if not self.fields:
+            return list(given.values())
+        fields = self.fields
+        if fields.keys().isdisjoint(given) and len(fields) == len(given):  # A flat signature has only an order.
+            fields = dict(zip(given, fields.values(), strict=True))
+        extra = [name for name in given if name not in fields]
+        if extra:
+            raise ConfigError(f"it has no {', '.join(extra)}, but only {', '.join(fields)}")
+        # TF-Agents writes a signature with or without the axis of time.
+        timeless = {name: Field(x.dtype, (-1, *x.shape)) for name, x in fields.items() if x.shape is not None}
+        has_time = "step_type" not in timeless or timeless["step_type"].shape != (-1,)
+        return _by_name(fields if has_time else {**fields, **timeless}, given)
+
+    def report(self, items: Trajectory) -> tuple[str, int] | None:
+        return None
+
+
+@dataclasses.dataclass(frozen=True)
+class RunSignature:
+    """Of a table that a learner reads."""
+
+    layout: Layout
+    action: Nest  # Of `Spec`.
+    stride: int  # The new steps in each item.
+    other_tables: tuple[str, ...] = ()  # These get every item too.
+    reports: str | None = None  # The table that counts env steps.
+
+    def columns(self, items: Trajectory) -> list[np.ndarray]:
+        """Fields that the table lacks are left out."""
+        info = items.policy_info if isinstance(items.policy_info, Mapping) else {}
+        is_outside = "version" not in info  # Then distrl's own actor did not make these rows.
+        if is_outside:
+            stamps = dict.fromkeys(("version", "generation"), np.full(items.step_type.shape, UNKNOWN))
+            items = items._replace(action=info.get(SAMPLED_ACTION, items.action), policy_info={**info, **stamps})
+        fields = {name: Field(x.dtype, x.shape) for name, x in nests.named_leaves(self.layout.blank)}
+        items = nests.unflatten(self.layout.blank, _by_name(fields, dict(nests.named_leaves(items))))
+        if is_outside and SAMPLED_ACTION not in info:
+            items = items._replace(action=as_sampled(self.action, items))
+        return self.layout.columns(items)
+
+    def report(self, items: Trajectory) -> tuple[str, int] | None:
+        """Where to count these items' env steps, and how many they are."""
+        return (self.reports, int(steps_of(items)[:, : self.stride].sum())) if self.reports else None
+
+    def tensor_specs(self) -> Nest:
+        """What Reverb takes as the table's signature."""
+        layout = self.layout
+        described = vars(self) | {"layout": layout.to_json(), "action": Spaces((), self.action).to_json()}
+        name = _MARK + json.dumps(described)
+        if not layout.by_field:
+            return (tf.TensorSpec([layout.item_bytes], tf.uint8, name),)
+        specs = nests.map_leaves(lambda leaf: tf.TensorSpec(leaf.shape, leaf.dtype), layout.blank)
+        specs = specs._replace(step_type=tf.TensorSpec.from_spec(specs.step_type, name))
+        return import_tf_agents("trajectories").Trajectory(*specs)
+
+
+def read_signature(data: bytes) -> PlainSignature | RunSignature:
+    specs = dict(_tensor_specs(struct_pb2.StructuredValue.FromString(data)))
+    name = next((spec.name for spec in specs.values()), "")
+    if name.startswith(_MARK):
+        described = json.loads(name.removeprefix(_MARK))
+        layout, action = Layout.from_json(described["layout"]), Spaces.from_json(described["action"]).action
+        return RunSignature(**described | {"layout": layout, "action": action})
+    return PlainSignature({path: _field(spec) for path, spec in specs.items()})
+
+
+def as_sampled(action_spec: Nest, items: Trajectory) -> Nest:
+    """The items' actions, which are in the env's units, in those of the data contract."""
+
+    def convert(spec: Spec, leaf: np.ndarray) -> np.ndarray:
+        if not spec.categorical:
+            factor, offset = spec.unit_scale
+            return spec.clip_unit((leaf - offset) / np.where(factor, factor, 1)).astype(np.float32)
+        choice = leaf.astype(np.int64) - spec.low
+        legal = (choice >= 0) & (choice < spec.choices.reshape(spec.shape))
+        if not steps_of(items, legal)[steps_of(items)].all():
+            raise ConfigError(f"an action lies outside this env's action space, {spec.low} to {spec.high}")
+        return np.where(legal, choice, 0).astype(np.int32)
+
+    return nests.map_leaves(convert, action_spec, items.action)
+
+
+def _by_name(fields: Mapping[str, Field], given: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+    missing = [name for name in fields if name not in given]
+    if missing:
+        raise ConfigError(f"it needs {', '.join(missing)}, but the rows have only {', '.join(given)}")
+    for name, field in fields.items():
+        leaf = given[name]
+        if not field.takes(leaf.shape[1:]):
+            rows = " An item of sequence_length steps has one row more." if name == "step_type" else ""
+            raise ConfigError(f"its {name} has shape {field.shape}, but an item's has {leaf.shape[1:]}.{rows}")
+        if not np.can_cast(leaf.dtype, field.dtype, "same_kind"):
+            raise ConfigError(f"its {name} is {field.dtype}, but the rows' is {leaf.dtype}")
+    return [given[name].astype(field.dtype, copy=False) for name, field in fields.items()]
+
+
+def _tensor_specs(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """By path, in the order of the table's columns."""
+    kind = value.WhichOneof("kind")
+    if kind in ("tensor_spec_value", "bounded_tensor_spec_value"):
+        yield path, getattr(value, kind)
+        return
+    parts: list[tuple[Any, Any]] = [*enumerate(value.list_value.values), *enumerate(value.tuple_value.values)]
+    parts += sorted(value.dict_value.fields.items())
+    parts += [(pair.key, pair.value) for pair in value.named_tuple_value.values]
+    for key, part in parts:
+        yield from _tensor_specs(part, f"{path}/{key}" if path else str(key))
+
+
+def _field(spec: Any) -> Field:
+    shape = None if spec.shape.unknown_rank else tuple(axis.size for axis in spec.shape.dim)
+    return Field(np.dtype(_DTYPE_NAMES.get(spec.dtype, "void")), shape)

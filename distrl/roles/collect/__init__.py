@@ -1,0 +1,1 @@
+"""The collect role: pull weights, step the envs, write items."""

@@ -1,0 +1,135 @@
+"""One of a collector's groups of envs, and the policies that play in it."""
+
+import logging
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from distrl.acting.driver import Driver, Seat, draw_seeds
+from distrl.acting.episodes import Episode
+from distrl.acting.policy_client import PolicyClient
+from distrl.acting.recorder import Recorder
+from distrl.config.run_spec import RunSpec
+from distrl.envs.batch import Envs
+from distrl.monitoring import explain
+from distrl.monitoring.heartbeat import HeartbeatSender
+from distrl.networks.actor import Actor
+from distrl.population.lineups import Lineup, agents_by_policy
+from distrl.replay.client.connection import Connection
+from distrl.replay.messages import Activity
+
+_PULL_SECONDS = 0.5
+_STUCK_SECONDS = 3.0
+
+log = logging.getLogger(__name__)
+
+
+class EnvGroup:
+    """It works in rounds, each about one item per env."""
+
+    def __init__(
+        self, run_spec: RunSpec, lineup: Lineup, envs: Envs, shards: list[Connection], task: int, root: Path
+    ) -> None:
+        seats = agents_by_policy(lineup).items()
+        self.clients = [PolicyClient(run_spec.policies[name], agents, shards, task) for name, agents in seats]
+        self.driver: Driver | None = None
+        self.reported_steps = 0
+        self._run_spec, self._envs, self._task = run_spec, envs, task
+        self._recorders = {
+            client: Recorder(root, client.spec, f"collect-{task}")
+            for client in self.clients
+            if "collect" in run_spec.experiment.record
+        }
+        self._seats: list[Seat] = []
+        self._episodes: list[Episode] = []
+        self._sent_at = self._pulled_at = self._asked_at = time.monotonic()
+
+    def start(self, *seed_path: int) -> None:
+        # A first start always draws the same seeds. Whichever processes restart, one of these counts changes.
+        firsts = [client.publication for client in self.clients if client.publication]
+        restarts = (sum(first.clock.generation for first in firsts), sum(first.servers for first in firsts))
+        seeds = draw_seeds(len(self.clients) + self._envs.size, *seed_path, *restarts)
+        for client in self.clients:
+            actor = Actor(client.spec.policy, greedy=False, seed=seeds.pop())
+            observers: list[Any] = [client.observer] if client.spec.entry.trains else []
+            if client in self._recorders:
+                observers.append(self._recorders[client])
+            self._seats.append(Seat(actor, client.agents, observers))
+        self.driver = Driver(self._envs, self._seats, seeds, self._run_spec.experiment.info_reductions)
+        self._sent_at = time.monotonic()
+
+    def obstacle(self, timeout: float, heartbeat: HeartbeatSender) -> tuple[Activity, str] | None:
+        """What the next round waits for, if anything, after waiting up to `timeout` s."""
+        wanted = [client for client in self.clients if client.is_wanted]
+        full = [client for client in wanted if not client.has_room(timeout)]
+        if wanted and not full:
+            return None
+        if time.monotonic() > self._pulled_at + _PULL_SECONDS:  # A policy may have finished, or started again.
+            self._pull()
+        if not wanted:
+            time.sleep(timeout)
+            return Activity.IDLE_UNTIL_END, ""
+        self._drop_if_others_starve(full, [client for client in wanted if client not in full], heartbeat)
+        if len(full) < len(wanted) and all(client.dropping for client in full):
+            return None
+        return Activity.FOR_ROOM, full[0].writer.table
+
+    def collect_round(self, interrupted: Callable[[], Any]) -> None:
+        assert self.driver
+        self._pull()
+        for client, seat in zip(self.clients, self._seats, strict=True):
+            client.load(seat.actor, self.driver.ticks)
+        started, size = time.monotonic(), self._envs.size
+        fed = [client for client in self.clients if client.is_wanted and not client.dropping] or self.clients
+        quotas = [(client, min(size * len(client.agents), client.spec.replay.batch)) for client in fed]
+        # The step budget only matters when episodes are dropped or agents are absent, and no items come.
+        budget = 2 * size * (max(client.spec.replay.length for client in fed) + 1)
+
+        def is_over() -> bool:
+            for client, quota in quotas:
+                if client.writer.held >= quota:
+                    return True
+            return bool(interrupted())
+
+        self._episodes += self.driver.run(max_steps=budget, until=is_over)
+        self._send(started)
+
+    def end_episodes(self) -> None:
+        if self.driver:
+            self.driver.end_episodes()
+
+    def flush(self) -> None:
+        """Sends what the observers have cut since the last round."""
+        if self.driver:
+            self._send(time.monotonic())
+
+    def _pull(self) -> None:
+        self._pulled_at = time.monotonic()
+        for client in self.clients:
+            client.pull()
+
+    def _drop_if_others_starve(
+        self, full: list[PolicyClient], others: list[PolicyClient], heartbeat: HeartbeatSender
+    ) -> None:
+        """Policies in one env get their steps together, so one whose learner is away would stop them all."""
+        now = time.monotonic()
+        if not others or now < max(self._sent_at + _STUCK_SECONDS, self._asked_at + _PULL_SECONDS):
+            return
+        self._asked_at, status = now, heartbeat.status()
+        if status and (starved := [client.name for client in others if explain.is_starved(status, client.name)]):
+            for client in full:
+                if not client.dropping:
+                    log.warning(
+                        f"dropping the steps of {client.name} until {client.writer.table} has room, so that "
+                        f"{starved[0]} can train; {explain.about_learner(status, client.name)}."
+                    )
+                client.dropping = True
+
+    def _send(self, started: float) -> None:
+        assert self.driver
+        now, steps = time.monotonic(), self.driver.env_steps - self.reported_steps
+        seconds = {"time/collecting": now - started, "time/collectors_waiting": started - self._sent_at}
+        for client in self.clients:
+            client.send(steps, self._episodes, seconds)
+        self.reported_steps, self._episodes, self._sent_at = self.driver.env_steps, [], now

@@ -1,0 +1,91 @@
+"""The collect role: pull weights, step the envs, write items."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from distrl.config.run_spec import RunSpec
+from distrl.core.stop import Ended, Stop
+from distrl.envs.make import make_envs
+from distrl.monitoring.heartbeat import HeartbeatSender
+from distrl.replay.client.connection import Connection
+from distrl.replay.messages import Activity
+from distrl.roles.collect.env_group import EnvGroup
+
+_SEED_BRANCH = 1
+_PARTING_SECONDS = 1.0
+_WEIGHTS_SECONDS = 0.05
+
+log = logging.getLogger(__name__)
+
+
+def collect(run_spec: RunSpec, addresses: Sequence[str], task: int, root: Path, stop: Stop) -> None:
+    experiment = run_spec.experiment
+    with contextlib.ExitStack() as stack:
+        batches = [make_envs(experiment, experiment.num_envs, run_spec.runtime.env_workers) for _ in run_spec.lineups]
+        for envs in batches:
+            stack.callback(envs.close)
+        shards = [Connection(address) for address in addresses]
+        groups = [
+            EnvGroup(run_spec, lineup, envs, shards, task, root)
+            for lineup, envs in zip(run_spec.lineups, batches, strict=True)
+        ]
+        heartbeat = stack.enter_context(HeartbeatSender(shards, "collect", f"collect-{task}", run_spec, stop).beating())
+        heartbeat.counters = lambda: _counters(groups)
+        heartbeat.stops_on = {"finished", "diverged"}
+        starts = heartbeat.join()
+        log.info(f"collecting from {experiment.num_envs * len(groups)} envs.")
+        _collect_until_stopped(groups, (experiment.seed, _SEED_BRANCH, task, starts), heartbeat, stop)
+        for group in groups:
+            group.end_episodes()
+        if not isinstance(stop.reason, Ended):
+            heartbeat.doing(Activity.LEAVING)
+            for group in groups:
+                group.flush()
+            deadline = time.monotonic() + _PARTING_SECONDS
+            for client in (client for group in groups for client in group.clients if client.is_wanted):
+                client.has_room(max(0.0, deadline - time.monotonic()))
+        stop.check()
+
+
+def _collect_until_stopped(
+    groups: list[EnvGroup], seed_path: tuple[int, ...], heartbeat: HeartbeatSender, stop: Stop
+) -> None:
+    patience = 0.0
+    while not stop.reason:
+        waits = []
+        for index, group in enumerate(groups):
+            if not group.driver:
+                if missing := [client for client in group.clients if not client.pull()]:
+                    waits.append((Activity.FOR_WEIGHTS, missing[0].subscriber.table))
+                    time.sleep(min(patience, _WEIGHTS_SECONDS))
+                    continue
+                heartbeat.doing(Activity.COLLECTING)
+                group.start(*seed_path, index)
+            if obstacle := group.obstacle(patience, heartbeat):
+                waits.append(obstacle)
+            else:
+                heartbeat.doing(Activity.COLLECTING)
+                group.collect_round(lambda: stop.reason)
+        # A group that has to wait must not hold up one that need not.
+        patience = 0.0 if len(waits) < len(groups) else 0.1 if len(groups) == 1 else 0.002
+        if len(waits) == len(groups):
+            heartbeat.doing(*max(waits, key=lambda wait: bool(wait[1])))
+
+
+def _counters(groups: list[EnvGroup]) -> dict[str, Any]:
+    steps = {group: group.driver.env_steps if group.driver else 0 for group in groups}
+    policies = {
+        client.name: {
+            "version": client.publication.clock.version,
+            "lag": client.lag,
+            "unsent": steps[group] - group.reported_steps,
+        }
+        for group in groups
+        for client in group.clients
+        if client.publication
+    }
+    return {"env_steps": sum(steps.values()), "policies": policies}

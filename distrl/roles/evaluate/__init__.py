@@ -1,0 +1,1 @@
+"""The eval role: plays the weights that the learner puts up, greedily."""

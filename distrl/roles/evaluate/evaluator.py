@@ -1,0 +1,177 @@
+"""Plays the candidates of each policy, and logs and reports their returns."""
+
+import collections
+import dataclasses
+import logging
+import numbers
+import traceback
+from pathlib import Path
+from typing import Any
+
+from distrl.acting.driver import Driver
+from distrl.acting.episodes import Episode, columns, summarize
+from distrl.acting.evaluation import eval_seeds, greedy_seats
+from distrl.acting.recorder import Recorder
+from distrl.acting.trained import TrainedPolicy
+from distrl.config.run_spec import PolicySpec, RunSpec
+from distrl.core.algorithm import Clock
+from distrl.core.experiment import Experiment
+from distrl.core.stop import Stop
+from distrl.envs.batch import Envs
+from distrl.monitoring.heartbeat import HeartbeatSender
+from distrl.monitoring.metrics import Metrics
+from distrl.population.lineups import Lineup, agents_by_policy
+from distrl.replay import messages, tables
+from distrl.replay.client.connection import Connection
+from distrl.replay.client.writer import Writer
+from distrl.replay.held_out import held_out_observer
+from distrl.replay.messages import Activity, EvalReport, Publication
+from distrl.replay.variables import Subscriber
+from distrl.roles.evaluate.videos import EvalVideos
+
+_POLL_SECONDS = 0.1
+
+log = logging.getLogger(__name__)
+
+
+def _observers(experiment: Experiment, spec: PolicySpec, connection: Connection, root: Path) -> list[Any]:
+    observers: list[Any] = [Recorder(root, spec, "eval")] if "eval" in experiment.record else []
+    if experiment.held_out_steps and spec.entry.trains:
+        observers.append(held_out_observer(connection, spec.name, spec.replay.holding_out(experiment.held_out_steps)))
+    return observers
+
+
+class Evaluator:
+    def __init__(
+        self, run_spec: RunSpec, envs: Envs, connection: Connection, root: Path, heartbeat: HeartbeatSender, stop: Stop
+    ) -> None:
+        self.newest: dict[str, Publication] = {}
+        self.unjudged: set[str] = set()
+        self.driver: Driver | None = None
+        self.env_steps = 0
+        self._run_spec, self._envs, self._heartbeat, self._stop = run_spec, envs, heartbeat, stop
+        self._metrics = Metrics(root / "eval", tag_prefix="eval/")
+        self.videos = EvalVideos(run_spec, self._metrics, root / "eval", stop)
+        policies = run_spec.policies.items()
+        self._subscribers = {
+            n: Subscriber(connection, tables.candidates(n), spec.blank_weights) for n, spec in policies
+        }
+        self._reporters = {name: Writer(connection, tables.reports(name)) for name in run_spec.policies}
+        self._observers = {name: _observers(run_spec.experiment, spec, connection, root) for name, spec in policies}
+        self._results: dict[str, EvalReport] = {}
+        self._unseen = set(run_spec.experiment.info_reductions)
+
+    @property
+    def done(self) -> bool:
+        finals = all(name in self.newest and self.newest[name].final for name in self._run_spec.trained)
+        return finals and not self.unjudged
+
+    def counters(self) -> dict[str, float]:
+        """Filmed steps count too, or a slow video would pass for a hung env."""
+        return {"env_steps": self.env_steps + (self.driver.env_steps if self.driver else 0) + self.videos.env_steps}
+
+    def pull(self) -> None:
+        for name, subscriber in self._subscribers.items():
+            if not (publication := subscriber.poll()):
+                continue
+            clock, previous = publication.clock, self.newest.get(name)
+            if previous and previous.clock == clock:  # Published again, to a new server that may lack the answer.
+                if name not in self.unjudged and name in self._results:
+                    self._reporters[name].write_bytes(messages.encode(self._results[name]))
+                continue
+            if not previous or previous.clock.generation != clock.generation:
+                self._metrics.rewind(name, publication.resumed_at, clock.generation)
+            self.newest[name] = publication
+            if name in self._run_spec.trained:
+                self.unjudged.add(name)
+
+    def due(self) -> list[str]:
+        """The policies to judge now. Final weights wait for those of the policies that they play with."""
+
+        def is_ready(name: str) -> bool:
+            others = {
+                other for lineup in self._run_spec.lineups if name in lineup.values() for other in lineup.values()
+            }
+            if not others <= self.newest.keys():
+                return False
+            return not self.newest[name].final or all(
+                self.newest[o].final for o in others & self._run_spec.trained.keys()
+            )
+
+        return [name for name in self._run_spec.trained if name in self.unjudged and is_ready(name)]
+
+    def judge(self, names: list[str]) -> None:
+        """A policy's result is over all of its lineups. Frozen policies get one whenever they have played."""
+        for name in names:
+            self._report(name, None)
+        values: dict[str, dict[str, list[float]]] = collections.defaultdict(lambda: collections.defaultdict(list))
+        for lineup in self._run_spec.lineups:
+            if not set(names).isdisjoint(agents := agents_by_policy(lineup)):
+                episodes = self._play(lineup)
+                past = "+".join(name for name in agents if self._run_spec.policies[name].entry.kind == "past")
+                for name, played in agents.items():
+                    for metric, column in (found := columns(episodes, played)).items():
+                        values[name][metric] += column
+                    if past and name in names:
+                        values[name][f"against/{past}/return_mean"] += found.get("return_mean", [])
+        # Before the results, since the last of those ends the run.
+        self.videos.film_due(names, self.newest)
+        lead = self.newest[names[0]]
+        for name, metrics in values.items():
+            if name in names:
+                self._report(
+                    name, self._log(name, self.newest[name].clock, self.newest[name].final, summarize(metrics))
+                )
+                self.unjudged.remove(name)
+            elif name not in self._run_spec.trained:
+                clock = dataclasses.replace(self.newest[name].clock, env_steps=lead.clock.env_steps)
+                self._log(name, clock, lead.final, summarize(metrics))
+
+    def delivered(self) -> bool:
+        return all(writer.flush(_POLL_SECONDS) for writer in self._reporters.values())
+
+    def _log(self, name: str, clock: Clock, final: bool, result: dict[str, float]) -> dict[str, float]:
+        row = result | {"version": clock.version, "generation": clock.generation, "final": final}
+        self._metrics.write(name, clock, self._call_back(name, clock, row) | row)
+        spread = f"{result['return_mean']:,.2f} ± {result['return_std']:,.2f}"
+        log.info(f"{name} at {clock.env_steps:,} steps{' (final)' if final else ''}: return {spread}.")
+        for key in sorted(key for key in self._unseen if f"info/{key}" not in result):
+            log.warning(f"Experiment.info_metrics names {key!r}, but the env's info had no such key in a whole eval.")
+        self._unseen = set()
+        return result
+
+    def _call_back(self, name: str, clock: Clock, row: dict[str, float]) -> dict[str, float]:
+        """A mistake in the user's function costs its metrics, never the run."""
+        if not (callback := self._run_spec.experiment.eval_callback) or name not in self._run_spec.trained:
+            return {}
+        known = {"policy": name, "env_steps": clock.env_steps, "train_steps": clock.train_steps}
+        self._heartbeat.doing(Activity.IN_CALLBACK)
+        try:
+            extra = callback(
+                TrainedPolicy(self._run_spec.policies[name].policy, self.newest[name].weights), known | row
+            )
+            extra = {str(key): value for key, value in (extra or {}).items() if key not in (*known, "time")}
+            return {key: float(value) for key, value in extra.items() if isinstance(value, numbers.Real)}
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}".splitlines()[0]
+            log.warning(f"Experiment.eval_callback failed, and eval goes on: {cause}\n{traceback.format_exc(-1)}")
+            return {}
+
+    def _play(self, lineup: Lineup) -> list[Episode]:
+        experiment, agents = self._run_spec.experiment, agents_by_policy(lineup)
+        self._heartbeat.doing(Activity.EVALUATING)
+        seats = [
+            dataclasses.replace(seat, observers=self._observers[name])
+            for name, seat in zip(agents, greedy_seats(self._run_spec, lineup, self.newest), strict=True)
+        ]
+        self.env_steps += self.driver.env_steps if self.driver else 0
+        self.driver = Driver(self._envs, seats, eval_seeds(experiment), experiment.info_reductions)
+        episodes = self.driver.run(max_episodes=experiment.eval_episodes, until=lambda: self._stop.reason)
+        self.driver.end_episodes()
+        self._stop.check()
+        return episodes
+
+    def _report(self, name: str, result: dict[str, float] | None) -> None:
+        clock = self.newest[name].clock
+        self._results[name] = EvalReport(clock.generation, clock.version, result)
+        self._reporters[name].write_bytes(messages.encode(self._results[name]))

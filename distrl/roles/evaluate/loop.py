@@ -1,0 +1,47 @@
+"""Eval, from its start to its exit. It never touches the episode table."""
+
+import contextlib
+import time
+from pathlib import Path
+
+from distrl.acting.evaluation import eval_seeds
+from distrl.config.run_spec import RunSpec
+from distrl.core import files
+from distrl.core.stop import Stop
+from distrl.envs.make import make_envs
+from distrl.monitoring.heartbeat import HeartbeatSender
+from distrl.replay import tables
+from distrl.replay.client.connection import Connection
+from distrl.replay.messages import Activity
+from distrl.roles.evaluate.evaluator import Evaluator
+
+_POLL_SECONDS = 0.1
+
+
+def evaluate(run_spec: RunSpec, address: str, root: Path, stop: Stop) -> None:
+    experiment = run_spec.experiment
+    size = len(eval_seeds(experiment))
+    with contextlib.ExitStack() as stack:
+        envs = stack.enter_context(
+            contextlib.closing(make_envs(experiment, size, run_spec.runtime.env_workers, for_eval=True))
+        )
+        stack.enter_context(files.exclusive(root / "eval", "distrl-eval"))
+        connection = Connection(address)
+        heartbeat = stack.enter_context(HeartbeatSender([connection], "eval", "eval", run_spec, stop).beating())
+        evaluator = Evaluator(run_spec, envs, connection, root, heartbeat, stop)
+        stack.callback(evaluator.videos.close)
+        heartbeat.counters = evaluator.counters
+        heartbeat.stops_on = {"diverged"}
+        heartbeat.join()
+        while not evaluator.done:
+            stop.check()
+            evaluator.pull()
+            if names := evaluator.due():
+                evaluator.judge(names)
+                continue
+            if missing := [name for name in run_spec.policies if name not in evaluator.newest]:
+                heartbeat.doing(Activity.FOR_WEIGHTS, tables.candidates(missing[0]))
+            else:
+                heartbeat.doing(Activity.IDLE_UNTIL_EVAL)
+            time.sleep(_POLL_SECONDS)
+        heartbeat.wait(Activity.FOR_SERVER, "", evaluator.delivered)

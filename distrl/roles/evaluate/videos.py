@@ -1,0 +1,80 @@
+"""Eval's videos for TensorBoard. Whatever goes wrong with one costs the videos, never the run."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from distrl.acting.driver import Driver
+from distrl.acting.evaluation import eval_seeds, greedy_seats
+from distrl.config.run_spec import RunSpec
+from distrl.core.errors import ConfigError
+from distrl.core.stop import Stop
+from distrl.envs.camera import Camera
+from distrl.monitoring.clip import Clip
+from distrl.monitoring.metrics import Metrics
+from distrl.population.lineups import Lineup
+from distrl.replay.messages import Publication
+
+log = logging.getLogger(__name__)
+
+
+class EvalVideos:
+    """Each lineup's video goes under its first trained policy. Past versions of self-play are not filmed."""
+
+    def __init__(self, run_spec: RunSpec, metrics: Metrics, folder: Path, stop: Stop) -> None:
+        self.env_steps = 0
+        self._run_spec, self._metrics, self._stop = run_spec, metrics, stop
+        self._period = run_spec.runtime.video_period
+        self._camera: Camera | None = None
+        self._filmed: dict[str, tuple[int, bool]] = {}
+        self._lineups: dict[str, Lineup] = {}
+        for lineup in run_spec.lineups:
+            if all(run_spec.policies[name].entry.kind != "past" for name in lineup.values()):
+                self._lineups[next(name for name in lineup.values() if name in run_spec.trained)] = lineup
+        # A graphics driver can abort or hang the process. This file tells the next eval not to try again.
+        self._marker = folder / ".filming"
+        if self._period and self._marker.exists():
+            self._marker.unlink()
+            self._give_up("The last eval process died while it was filming. Try `distrl play --video`.")
+
+    def film_due(self, judged: Sequence[str], newest: Mapping[str, Publication]) -> None:
+        for lead, lineup in self._lineups.items():
+            if not self._period or set(judged).isdisjoint(lineup.values()):
+                continue
+            period = newest[lead].clock.env_steps // self._period
+            final = all(newest[name].final for name in lineup.values() if name in self._run_spec.trained)
+            if self._filmed.get(lead) == (period, final):
+                continue
+            self._filmed[lead] = (period, final)
+            try:
+                self._marker.touch()
+                self._film(lead, lineup, newest)
+            except Exception as error:
+                cause = str(error) if isinstance(error, ConfigError) else f"{type(error).__name__}: {error}"
+                self._give_up(cause.partition("\n")[0])
+            finally:
+                self._marker.unlink(missing_ok=True)
+
+    def close(self) -> None:
+        if self._camera:
+            self._camera.close()
+        self._camera = None
+
+    def _film(self, lead: str, lineup: Lineup, newest: Mapping[str, Publication]) -> None:
+        clip, experiment = Clip(), self._run_spec.experiment
+        camera = self._camera = self._camera or Camera(experiment)
+
+        def shoot() -> object:
+            self.env_steps += 1
+            clip.offer(camera.frame)
+            return self._stop.reason
+
+        driver = Driver(camera.envs, greedy_seats(self._run_spec, lineup, newest), eval_seeds(experiment)[:1])
+        if driver.run(max_episodes=1, until=shoot):
+            height, width, _ = clip.frames[0].shape
+            self._metrics.write_gif(lead, "video", clip.gif(camera.fps), width, height, newest[lead].clock.env_steps)
+
+    def _give_up(self, cause: str) -> None:
+        log.warning(f"Runtime.video_period is set, but eval goes on without videos. {cause}")
+        self._period = None
+        self.close()

@@ -1,0 +1,1 @@
+"""The replay role: serves the tables, keeps the run's status, snapshots experience, and leaves last."""

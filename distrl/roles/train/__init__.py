@@ -1,0 +1,1 @@
+"""The train role: sample, update, publish."""

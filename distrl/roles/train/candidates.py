@@ -1,0 +1,54 @@
+"""Keeps the states behind the weights that eval judges, so that the best one can become a checkpoint."""
+
+import contextlib
+import dataclasses
+import logging
+from pathlib import Path
+
+from distrl.replay.messages import EvalReport
+from distrl.saving import checkpoints
+from distrl.saving.checkpoints import Checkpoint
+
+_KEPT = 3  # Besides the one that eval is playing.
+
+log = logging.getLogger(__name__)
+
+
+class Candidates:
+    def __init__(self, best: Path, has_resumed: bool) -> None:
+        self.latest_result: EvalReport | None = None
+        self._best_path = best
+        self._best_return: float | None = None
+        self._by_version: dict[int, Checkpoint] = {}
+        self._playing: int | None = None
+        if has_resumed:
+            with contextlib.suppress(FileNotFoundError, checkpoints.Damaged):
+                self._best_return = checkpoints.read(best).eval_return
+
+    @property
+    def latest_return(self) -> float | None:
+        report = self.latest_result
+        return report.result["return_mean"] if report and report.result else None
+
+    def add(self, checkpoint: Checkpoint) -> None:
+        self._by_version[checkpoint.clock.version] = checkpoint
+        for version in list(self._by_version)[:-_KEPT]:
+            if version != self._playing:
+                del self._by_version[version]
+
+    def hear(self, report: EvalReport) -> Checkpoint | None:
+        """Returns the checkpoint that the report has a result for, with its `eval_return`."""
+        self._playing = report.version
+        if report.result is None:
+            return None
+        self.latest_result, mean = report, report.result["return_mean"]
+        if report.version not in self._by_version:
+            return None
+        checkpoint = dataclasses.replace(self._by_version.pop(report.version), eval_return=mean)
+        if self._best_return is None or mean >= self._best_return:
+            self._best_return = mean
+            try:
+                checkpoints.write(self._best_path, checkpoint)
+            except OSError as error:
+                log.warning(f"could not save {self._best_path}: {error.strerror}. Training goes on.")
+        return checkpoint

@@ -1,0 +1,46 @@
+"""A policy's tables, from the learner's side: weights go out, and reports come in."""
+
+import dataclasses
+from typing import Any
+
+from distrl.core.types import Weights
+from distrl.networks.actor import acting_weights
+from distrl.replay import messages, tables
+from distrl.replay.client.connection import Connection
+from distrl.replay.messages import Publication
+from distrl.replay.readers import Mailbox
+from distrl.replay.variables import Publisher, as_stock_variables
+from distrl.roles.train.policy_state import PolicyState
+
+
+class Channel:
+    def __init__(self, state: PolicyState, connection: Connection) -> None:
+        self.variables = Publisher(connection, tables.variables(state.name))
+        self.candidates = Publisher(connection, tables.candidates(state.name))
+        self.servers = 0  # How many it has published to.
+        self._state = state
+        self._stock: Publisher | None = None
+        if state.spec.by_field:
+            self._stock = Publisher(connection, tables.variable_container(state.name), as_stock_variables)
+        self._reports = Mailbox(connection, tables.reports(state.name), messages.decode)
+
+    def publish(self, **fields: Any) -> None:
+        """Gives collectors the weights as they stand, as a new version."""
+        weights = acting_weights(self._state.weights())
+        self._state.clock.version += 1
+        publication = self._publication(weights, **fields)
+        for publisher in filter(None, (self.variables, self._stock)):
+            publisher.publish(publication)
+
+    def publish_candidate(self, weights: Weights, final: bool = False) -> None:
+        self.candidates.publish(self._publication(weights, final=final))
+
+    def take_reports(self) -> list[Any]:
+        """Also sends what was waiting for the server."""
+        for publisher in filter(None, (self.variables, self.candidates, self._stock)):
+            publisher.flush(0)
+        return self._reports.take()
+
+    def _publication(self, weights: Weights, **fields: Any) -> Publication:
+        clock, resumed_at = dataclasses.replace(self._state.clock), self._state.resumed_at.env_steps
+        return Publication(clock, weights, resumed_at=resumed_at, servers=self.servers, **fields)

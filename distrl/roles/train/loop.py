@@ -1,0 +1,257 @@
+"""The learner, from one start to its exit."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from distrl.config.run_spec import RunSpec
+from distrl.core import files
+from distrl.core.errors import ConfigError, Diverged, Interrupted, RunError
+from distrl.core.stop import Ended, Stop
+from distrl.monitoring import explain
+from distrl.monitoring.heartbeat import HeartbeatSender
+from distrl.monitoring.metrics import Metrics
+from distrl.replay import tables
+from distrl.replay.client.connection import Connection
+from distrl.replay.messages import Activity
+from distrl.replay.variables import Subscriber
+from distrl.roles.train.exports import Exports
+from distrl.roles.train.frozen import FrozenPolicy, follow
+from distrl.roles.train.member import Member
+from distrl.roles.train.policy_state import PolicyState
+from distrl.roles.train.train_log import TrainLog
+from distrl.roles.train.trainer import Trainer
+from distrl.saving import summary
+from distrl.saving.checkpoints import saved_policies
+
+_POLL_SECONDS = 0.1
+_GRACE_SECONDS = 10.0
+
+log = logging.getLogger(__name__)
+
+
+def train(run_spec: RunSpec, addresses: Sequence[str], root: Path, stop: Stop, policies: str | None = None) -> None:
+    name, trained = run_spec.share(policies)
+    frozen = [other for other in run_spec.frozen if run_spec.host_of(other) in trained]
+    with contextlib.ExitStack() as stack:
+        for policy in trained:
+            stack.enter_context(files.exclusive(root / "train", "learner", f".lock-{policy}"))
+        _refuse_strangers(run_spec, root)
+        shards = [Connection(address) for address in addresses]
+        heartbeat = stack.enter_context(HeartbeatSender(shards, "train", name, run_spec, stop).beating())
+        heartbeat.counters = lambda: {"policies": {policy: {} for policy in trained + frozen}}
+        states = [PolicyState(run_spec, run_spec.policies[policy], root) for policy in trained + frozen]
+        _Learner(run_spec, states, root, shards, heartbeat, stop).run()
+
+
+def _refuse_strangers(run_spec: RunSpec, root: Path) -> None:
+    strangers = [name for name in saved_policies(root) if name not in run_spec.policies]
+    if strangers:
+        raise ConfigError(
+            f"{root} holds checkpoints of {', '.join(strangers)}, but this run has {', '.join(run_spec.policies)}. "
+            "Nothing was changed. Choose another --root_dir; Policies.start_from can begin from these."
+        )
+
+
+class _Learner:
+    """`states` has the trained policies first."""
+
+    def __init__(
+        self,
+        run_spec: RunSpec,
+        states: list[PolicyState],
+        root: Path,
+        shards: list[Connection],
+        heartbeat: HeartbeatSender,
+        stop: Stop,
+    ) -> None:
+        self._run_spec, self._states, self._root = run_spec, states, root
+        self._shards, self._heartbeat, self._stop = shards, heartbeat, stop
+        self._trained = [state for state in states if state.spec.entry.trains]
+        self._has_peers = len(self._trained) < len(run_spec.trained)
+        self._trainers: dict[str, Trainer] = {}
+        self._members: dict[str, Member] = {}  # Each stands in for its trainer.
+        self._frozen: list[FrozenPolicy] = []
+        self._metrics = Metrics(root / "train")
+        self._exports = Exports(states, root, run_spec.runtime.export_seconds)
+        self._arrived = threading.Event()
+        self._server_id: int | None = None
+
+    def run(self) -> None:
+        # From here on, so that the steps resumed from are never taken for a burst of speed.
+        self._heartbeat.counters = self._counters
+        self._heartbeat.join()
+        self._open()
+        status = "failed"
+        try:
+            self._train()
+            self._finish()
+            status = "finished"
+        except Diverged:
+            status = self._heartbeat.outcome = "diverged"
+            for trainer in self._trainers.values():
+                if not trainer.state.has_diverged:
+                    with contextlib.suppress(Diverged):
+                        trainer.save()
+            raise
+        except RunError as error:
+            for trainer in self._trainers.values():
+                trainer.save(must=True)
+                trainer.log.write()
+            status = {Interrupted: "interrupted", Ended: "diverged"}.get(type(error), "failed")
+            raise
+        finally:
+            with contextlib.suppress(OSError):
+                results = {name: _result(trainer, status) for name, trainer in self._trainers.items()}
+                summary.add_results(self._root, results, self._run_spec.trained)
+
+    def _train(self) -> None:
+        self._run_periodic_tasks()
+        while active := [trainer for trainer in self._trainers.values() if not trainer.concluded]:
+            self._arrived.clear()
+            trained = [self._train_once(trainer) for trainer in active]
+            if not any(trained):
+                self._heartbeat.doing(Activity.FOR_DATA, active[0].reader.table)
+                self._arrived.wait(_POLL_SECONDS)
+            self._run_periodic_tasks()
+            due = self._exports.next_due([trainer.state for trainer in self._trainers.values() if trainer.is_sound])
+            if due:
+                self._heartbeat.doing(Activity.SAVING)
+                self._exports.write(due)
+
+    def _train_once(self, trainer: Trainer) -> bool:
+        # Taking a batch from a queue releases the collectors, which should then find the newest weights.
+        if trainer.state.spec.replay.is_queue and not trainer.channel.variables.flush(_POLL_SECONDS):
+            return False
+        batch = trainer.reader.poll()
+        if batch is None:
+            return False
+        self._heartbeat.doing(Activity.TRAINING)
+        with trainer.log.around_update():
+            self._members.get(trainer.state.name, trainer).train(batch)
+        return True
+
+    def _run_periodic_tasks(self) -> None:
+        self._stop.check()
+        is_new_server = self._server_id != self._heartbeat.server_id
+        self._server_id = self._heartbeat.server_id
+        for name, trainer in self._trainers.items():
+            policy = self._members.get(name, trainer)
+            if is_new_server:
+                policy.greet_server()
+            policy.run_periodic_tasks()
+            if trainer.done and not trainer.concluded:
+                self._heartbeat.doing(Activity.SAVING)
+                policy.conclude()
+                trainer.log.write()
+            if not trainer.concluded:
+                trainer.log.write_if_late()
+        for frozen in self._frozen:
+            if is_new_server:
+                frozen.greet_server()
+            frozen.run_periodic_tasks()
+            if not all(trainer.concluded for trainer in self._trainers.values()):
+                frozen.log.write_if_late()
+        # Not at first: a run that is started again has ended until the learner that diverged is back.
+        if self._has_peers and time.monotonic() > self._opened_at + _GRACE_SECONDS:
+            self._heartbeat.stops_on = {"diverged"}
+
+    def _open(self) -> None:
+        self._opened_at = time.monotonic()
+        config = self._run_spec.config_text()
+        try:
+            with files.in_turn(self._root / "train"):
+                files.write_text(self._root / "config.gin", config)
+                summary.withdraw(self._root, (state.name for state in self._trained))
+        except OSError as error:
+            raise RunError(f"Cannot write to {self._root}: {error.strerror}.") from None
+        for state in self._states:
+            state.begin_generation(self._last_generation(state))
+            self._serve(state)
+            state.save()
+            self._metrics.rewind(state.name, state.clock.env_steps, state.clock.generation)
+            self._metrics.write_text(state.name, "config", config, state.clock.env_steps)
+        if self._run_spec.runtime.table_format == "columns":  # An outside collector needs a policy to start from.
+            self._exports.write_all()
+
+    def _serve(self, state: PolicyState) -> None:
+        if not state.spec.entry.trains:
+            host = self._trainers[self._run_spec.host_of(state.name)]
+            follow(state, host.state)
+            train_log = TrainLog(state, self._metrics, self._heartbeat)
+            self._frozen.append(FrozenPolicy(state, train_log, host, self._shards[0]))
+            return
+        trainer = Trainer(state, TrainLog(state, self._metrics, self._heartbeat), self._shards, self._arrived)
+        self._trainers[state.name] = trainer
+        if state.spec.entry.kind == "member":
+            self._members[state.name] = Member(trainer, self._shards[0], self._root)
+
+    def _last_generation(self, state: PolicyState) -> int:
+        """The newest one known outside the checkpoint, which may be old or missing."""
+        subscriber = Subscriber(self._shards[0], tables.variables(state.name), state.spec.blank_acting_weights)
+        published = subscriber.poll(4.0)
+        return max(published.clock.generation if published else 0, self._metrics.last_generation(state.name))
+
+    def _finish(self) -> None:
+        # Collectors may leave during the export. Other learners may not, in case the server restarts meanwhile.
+        if not self._has_peers:
+            self._announce_end()
+        for frozen in self._frozen:
+            frozen.log.write()
+        self._exports.write_all()
+        if self._has_peers:
+            self._announce_end()
+            # A server that restarts has nobody else to learn these weights from.
+            self._heartbeat.wait(Activity.FOR_LEARNERS, "", self._all_have_finished)
+        self._await_final_eval()
+        for name in self._members:
+            self._trainers[name].save()  # With the score that decides which member is best.
+
+    def _announce_end(self) -> None:
+        self._heartbeat.outcome = "finished"
+        self._heartbeat.beat_now()
+
+    def _all_have_finished(self) -> bool:
+        self._run_periodic_tasks()
+        status = self._heartbeat.status()
+        return bool(status and status["outcome"] == "finished")
+
+    def _await_final_eval(self) -> None:
+        patience = self._run_spec.runtime.final_eval_timeout
+        deadline = time.monotonic() + patience
+
+        def evaluated() -> bool:
+            nonlocal deadline
+            self._run_periodic_tasks()
+            if all(trainer.final_eval for trainer in self._trainers.values()):
+                return True
+            status = self._heartbeat.status()
+            if status and explain.alive(status, "eval"):
+                deadline = time.monotonic() + patience
+            return time.monotonic() > deadline
+
+        self._heartbeat.wait(Activity.FOR_EVAL, tables.candidates(self._trained[0].name), evaluated)
+        if not all(trainer.final_eval for trainer in self._trainers.values()):
+            log.warning(f"no eval role came within {patience:g} s, so the run ends without a final eval.")
+
+    def _counters(self) -> dict[str, Any]:
+        policies: dict[str, dict[str, float]] = {}
+        for state in self._states:
+            policies[state.name] = {"version": state.clock.version, "seconds": state.stopwatch.seconds}
+            if state.name in self._trainers:
+                policies[state.name] |= self._trainers[state.name].counters()
+        return {
+            "env_steps": min(state.clock.env_steps for state in self._trained),
+            "train_steps": min(state.clock.train_steps for state in self._trained),
+            "policies": policies,
+        }
+
+
+def _result(trainer: Trainer, status: str) -> dict[str, Any]:
+    clock, seconds = trainer.state.clock, trainer.state.stopwatch.seconds
+    counters = {"env_steps": clock.env_steps, "train_steps": clock.train_steps, "seconds": seconds}
+    return {"status": status, **counters, "return_mean": (trainer.final_eval or {}).get("return_mean")}

@@ -1,0 +1,146 @@
+"""One policy's learner, clock and checkpoints, whether or not it trains. Nothing here touches the network."""
+
+import dataclasses
+import logging
+import time
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from distrl.acting.driver import draw_seeds
+from distrl.config.run_spec import PolicySpec, RunSpec
+from distrl.core.algorithm import Clock
+from distrl.core.errors import Diverged, RunError
+from distrl.core.types import Weights
+from distrl.population.policies import best_match
+from distrl.roles.train import resume
+from distrl.saving.checkpoints import Checkpoint, Checkpoints
+
+_SEED_BRANCH = 0
+
+log = logging.getLogger(__name__)
+
+
+class Stopwatch:
+    """The seconds that a policy has trained, across restarts."""
+
+    def __init__(self, earlier: float = 0.0) -> None:
+        self._earlier = earlier
+        self._started: float | None = None
+
+    @property
+    def seconds(self) -> float:
+        return self._earlier + (0.0 if self._started is None else time.monotonic() - self._started)
+
+    def start(self) -> None:
+        self._started = time.monotonic()
+
+    def stop(self) -> None:
+        self._earlier, self._started = self.seconds, None
+
+
+class PolicyState:
+    """It begins from the policy's newest checkpoint, or from where `Policies.start_from` says."""
+
+    def __init__(self, run_spec: RunSpec, spec: PolicySpec, root: Path) -> None:
+        self.run_spec, self.spec, self.name, self.algorithm = run_spec, spec, spec.name, spec.algorithm
+        self.clock, self.stopwatch, self.checkpoints = Clock(), Stopwatch(), Checkpoints(root, spec.name)
+        self.has_diverged = False
+        self.reached_return: float | None = None  # Set once the weights in hand have met `stop_at_return`.
+        self.eval_score: float | None = None
+        self.training_score: float | None = None
+        self.lineage: list[dict[str, Any]] = []  # Only a member of a population adds to it.
+        self._frozen_weights: Weights | None = None  # Kept as they came, since a learner's follow its schedules.
+        start_from = None if spec.entry.kind == "past" else run_spec.policy_settings.start_from
+        self._origin = best_match(start_from, spec.name, spec.entry.base)
+        self.learner = spec.algorithm.learner(spec.policy, self._seed())
+        self.has_resumed = self._begin()
+        self.resumed_at = dataclasses.replace(self.clock)
+
+    def begin_generation(self, last_known: int) -> None:
+        self.clock.generation = max(self.clock.generation, last_known) + 1
+        self.stopwatch.start()
+
+    def hyperparameters(self) -> dict[str, float]:
+        return self.algorithm.hyperparameters(self.clock.env_steps, self.run_spec.experiment.max_env_steps)
+
+    def weights(self) -> Weights:
+        weights = self._frozen_weights or self.learner.weights(self.clock, self.hyperparameters())
+        if not all(np.isfinite(array).all() for array in weights.values()):
+            raise self.diverged("the weights are no longer finite")
+        if not self.spec.entry.trains:
+            self._frozen_weights = weights
+        return weights
+
+    def take_over(self, checkpoint: Checkpoint) -> None:
+        """Takes the checkpoint's state, and leaves the clock."""
+        self.learner.load(checkpoint.state)
+        if not self.spec.entry.trains:
+            self._frozen_weights = checkpoint.weights
+
+    def checkpoint(self, weights: Weights | None = None) -> Checkpoint:
+        return Checkpoint(
+            clock=dataclasses.replace(self.clock),
+            seconds=self.stopwatch.seconds,
+            state=self.learner.state(),
+            weights=self.weights() if weights is None else weights,
+            spaces=self.spec.policy.spaces.to_json(),
+            algorithm=type(self.algorithm).__name__,
+            eval_return=self.reached_return,
+            env=self.run_spec.env_name,
+            base=self.spec.entry.base,
+            frozen=not self.spec.entry.trains,
+            origin=self._origin,
+            score=self.training_score if self.eval_score is None else self.eval_score,
+            lineage=list(self.lineage),
+        )
+
+    def save(self, must: bool = False) -> None:
+        try:
+            self.checkpoints.save(self.checkpoint(), self.run_spec.runtime.keep_checkpoints)
+        except OSError as error:
+            folder = self.checkpoints.folder
+            message = f"Could not save to {folder}: {error.strerror}. The earlier checkpoints are intact."
+            if must:
+                raise RunError(message) from None
+            log.warning(f"{message} Training goes on.")
+
+    def diverged(self, cause: str) -> Diverged:
+        self.has_diverged = True
+        return Diverged(
+            f"Policy {self.name!r} diverged at {self.clock.env_steps:,} steps: {cause}. The last good checkpoint is in "
+            f"{self.checkpoints.folder}. Lower the learning rate or scale the rewards, and run again to resume from it."
+        )
+
+    def _seed(self) -> int:
+        origin = [zlib.crc32(self._origin.encode())] if self._origin else []
+        place = list(self.run_spec.policies).index(self.name)
+        return draw_seeds(1, self.run_spec.experiment.seed, _SEED_BRANCH, place, *origin)[0]
+
+    def _begin(self) -> bool:
+        """Returns whether the policy goes on from its own checkpoint."""
+        blank = self.checkpoint(self.spec.blank_weights)
+        saved = resume.resumable(self.checkpoints, blank)
+        if saved:
+            self.clock, self.stopwatch, self.lineage = saved.clock, Stopwatch(saved.seconds), list(saved.lineage)
+        if saved and self._origin in (None, saved.origin):
+            self._resume(saved)
+            return True
+        if self._origin:
+            source = resume.borrowed(self._origin, self.name, blank)
+            if source:
+                self.take_over(source)
+            if saved:
+                resume.set_aside(self.checkpoints)
+            log.info(f"starting {self.name} from {self._origin}.")
+        return False
+
+    def _resume(self, saved: Checkpoint) -> None:
+        self.take_over(saved)
+        self._origin, self.eval_score = saved.origin, saved.score
+        target = self.run_spec.experiment.stop_at_return
+        if target is not None and saved.eval_return is not None and saved.eval_return >= target:
+            self.reached_return = saved.eval_return
+        log.info(f"resuming {self.name} from {self.clock.env_steps:,} steps.")

@@ -1,0 +1,75 @@
+"""The checkpoints that a policy may begin from: its own newest one, or the one that `Policies.start_from` names."""
+
+import itertools
+import logging
+import re
+from pathlib import Path
+
+from distrl.core.errors import ConfigError, differences
+from distrl.core.specs import Spaces, flat_spaces
+from distrl.learning.training import with_prefix
+from distrl.saving import checkpoints
+from distrl.saving.checkpoints import Checkpoint, Checkpoints
+
+log = logging.getLogger(__name__)
+
+
+def resumable(store: Checkpoints, blank: Checkpoint) -> Checkpoint | None:
+    """The newest whole checkpoint. It must be of the same setup as `blank`."""
+    damaged: list[Path] = []
+    if not (checkpoint := store.latest(damaged.append)):
+        return None
+    # Two envs can have the same spaces, and a run on one must not pass for a run on the other.
+    ours = _describe(blank) | {"Experiment.env": blank.env}
+    theirs = _describe(checkpoint) | {"Experiment.env": checkpoint.env or blank.env}
+    if found := differences(ours, theirs, "in the checkpoint"):
+        raise ConfigError(
+            f"The checkpoints in {store.folder} are from another setup: {'; '.join(found[:6])}. "
+            "Nothing was changed. Go back to the earlier settings, or choose another --root_dir."
+        )
+    for path in damaged:
+        path.rename(path.with_suffix(".damaged"))
+    return checkpoint
+
+
+def borrowed(origin: str, name: str, blank: Checkpoint) -> Checkpoint | None:
+    """What `start_from` gives the policy `name`, or None for fresh weights. The env may differ, but not its spaces."""
+    if re.fullmatch(r"fresh(-\w+)?", origin):
+        return None
+    path, start = Path(origin).expanduser(), f"Policies.start_from gives {name!r} the checkpoint at {origin}"
+    if path.is_file():
+        checkpoint: Checkpoint | None = checkpoints.read(path)
+    elif saved := checkpoints.saved_policies(path):
+        choice = next((candidate for candidate in (name, blank.base) if candidate in saved), None)
+        try:
+            checkpoint = Checkpoints(path, choice or checkpoints.default_policy(path)).latest()
+        except ConfigError as error:
+            raise ConfigError(f"{start}. {error} Add train/checkpoints/<policy> to the path.") from None
+    else:
+        checkpoint = Checkpoints.at(path).latest()
+    if checkpoint is None:
+        raise ConfigError(f"{start}, but the learner finds none there. Give a run's folder, a .npz file, or 'fresh'.")
+    if found := differences(_describe(blank), _describe(checkpoint), "there"):
+        raise ConfigError(
+            f"{start}, which does not fit: {'; '.join(found[:6])}. "
+            "Give the policy that run's algorithm and networks, through Policies.algorithms."
+        )
+    return checkpoint
+
+
+def set_aside(store: Checkpoints) -> None:
+    """Keeps the checkpoints that a new start replaces, which would otherwise be pruned or taken for the best."""
+    folder = next(path for n in itertools.count(1) if not (path := store.folder / f"replaced-{n}").exists())
+    folder.mkdir()
+    for path in store.paths():
+        (folder / path.name).write_bytes(path.read_bytes())  # The policy must never be without a checkpoint.
+    if store.best.exists():
+        store.best.rename(folder / store.best.name)
+    log.warning(f"Policies.start_from replaces the weights of {store.folder.name}. The old ones are in {folder}.")
+
+
+def _describe(checkpoint: Checkpoint) -> dict[str, str | None]:
+    # Fixed observation statistics are among the weights only.
+    arrays = checkpoint.state | with_prefix(checkpoint.weights, "observation")
+    shapes = {f"the shape of {name}": str(array.shape) for name, array in arrays.items()}
+    return {"Experiment.algorithm": checkpoint.algorithm} | flat_spaces(Spaces.from_json(checkpoint.spaces)) | shapes

@@ -1,0 +1,163 @@
+"""Trains one policy: updates it, publishes it, and decides when it is done."""
+
+import threading
+from collections.abc import Callable, Sequence
+
+from distrl.core.types import Weights, steps_of
+from distrl.replay import tables
+from distrl.replay.client.connection import Connection
+from distrl.replay.messages import CollectReport, EvalReport
+from distrl.replay.priorities import PriorityWriter
+from distrl.replay.readers import Batch, BatchReader
+from distrl.roles.train.candidates import Candidates
+from distrl.roles.train.channel import Channel
+from distrl.roles.train.diagnostics import Diagnostics
+from distrl.roles.train.guards import LossGuard, StalenessGuard
+from distrl.roles.train.period import Period
+from distrl.roles.train.policy_state import PolicyState
+from distrl.roles.train.train_log import TrainLog
+
+
+class Trainer:
+    """`arrived` is set whenever `reader` has a batch."""
+
+    def __init__(
+        self, state: PolicyState, log: TrainLog, shards: Sequence[Connection], arrived: threading.Event
+    ) -> None:
+        self.state, self.log, self.channel = state, log, Channel(state, shards[0])
+        self.retired = False  # Another policy has ended the run.
+        self.concluded = False
+        self.collect_listeners: list[Callable[[CollectReport], None]] = [log.add_collected]
+        replay, self._experiment = state.spec.replay, state.run_spec.experiment
+        self.reader = BatchReader(shards, tables.pools(state.name, replay), replay, state.spec.layout, arrived)
+        self._priorities = PriorityWriter(shards, state.name, replay)
+        self._losses, self._staleness = LossGuard(state), StalenessGuard(state.name)
+        self._candidates = Candidates(state.checkpoints.best, state.has_resumed)
+        self._diagnostics = Diagnostics(state, log, shards[0])
+        self._evals = Period(self._experiment.eval_period, state.clock.env_steps)
+        self._saves = Period(self._experiment.save_period, state.clock.env_steps)
+        log.totals["train/empty_batches"] = 0.0
+
+    @property
+    def is_sound(self) -> bool:
+        """Weights whose loss is too high are neither saved nor passed on."""
+        return not self._losses.high_losses
+
+    @property
+    def done(self) -> bool:
+        state, steps, seconds = self.state, self._experiment.max_env_steps, self._experiment.max_seconds
+        out_of_steps = steps is not None and state.clock.env_steps >= steps
+        out_of_time = seconds is not None and state.stopwatch.seconds >= seconds
+        # Training goes on until too high a loss falls or diverges.
+        return state.reached_return is not None or self.retired or ((out_of_steps or out_of_time) and self.is_sound)
+
+    @property
+    def final_eval(self) -> dict[str, float] | None:
+        candidate, report = self.channel.candidates.latest, self._candidates.latest_result
+        if candidate and candidate.final and report and report.version == candidate.clock.version:
+            return report.result
+        return None
+
+    def train(self, batch: Batch) -> None:
+        state, clock = self.state, self.state.clock
+        chances = batch.chances if state.spec.replay.prioritized else None
+        self._diagnostics.before_update(batch.items, chances)
+        update = state.learner.update(batch.items, clock, state.hyperparameters(), chances)
+        clock.train_steps += len(update.losses)
+        if state.spec.counts_rows:
+            clock.env_steps += int(steps_of(batch.items).sum())
+        self._losses.check(update.losses)
+        self._staleness.check(update.metrics.get("policy/masked_share", 0.0))
+        self.log.add_update(update, batch.items)
+        if not len(update.losses):
+            return
+        self._priorities.write(batch, update.priorities)
+        # Off-policy collectors pull once a round, so publishing more often than they report would be wasted.
+        published = self.channel.variables.latest
+        is_news = state.spec.replay.is_queue or not published or clock.env_steps != published.clock.env_steps
+        is_first = clock.train_steps == len(update.losses)
+        if self.is_sound and (is_news or is_first):
+            self._publish()
+
+    def greet_server(self) -> None:
+        """Publishes to a server that has just started, or that this learner has just met."""
+        self.channel.servers += 1
+        self._publish()
+        if self.channel.candidates.latest:
+            self.channel.candidates.publish(self.channel.candidates.latest)
+        elif not self.done:
+            self.publish_candidate()
+
+    def run_periodic_tasks(self) -> None:
+        for report in self.channel.take_reports():
+            if isinstance(report, CollectReport):
+                self._hear_collector(report)
+            elif isinstance(report, EvalReport) and report.generation == self.state.clock.generation:
+                self._hear_eval(report)
+        if self.done:
+            return
+        self._diagnostics.report_held_out_loss()
+        if self.is_sound and self._evals.is_due(self.state.clock):
+            self.publish_candidate()
+        if self._saves.is_due(self.state.clock):
+            self.save()
+
+    def publish_candidate(self) -> None:
+        clock, published = self.state.clock, self.channel.variables.latest
+        self._evals.done_at = clock.env_steps
+        if self.concluded or not published or clock.train_steps != published.clock.train_steps:
+            self._publish()
+        checkpoint = self.state.checkpoint()
+        self._candidates.add(checkpoint)
+        self.channel.publish_candidate(checkpoint.weights, final=self.concluded)
+
+    def save(self, must: bool = False) -> None:
+        if self.is_sound:
+            self._saves.done_at = self.state.clock.env_steps
+            self.state.save(must)
+
+    def conclude(self) -> None:
+        """Marks the weights as final, which also tells collectors to stop writing for this policy."""
+        self.concluded = True
+        self.state.stopwatch.stop()
+        self.publish_candidate()
+        self.save(must=True)
+
+    def start_generation(self, learner_state: Weights) -> None:
+        """Goes on from another learner's state. What was collected until now is stale."""
+        state = self.state
+        state.learner.load(learner_state)
+        state.clock.generation += 1
+        state.resumed_at.env_steps = state.clock.env_steps
+        state.has_diverged, state.eval_score = False, None
+        self._losses.high_losses, self._staleness.expects_stale = 0, True
+        self._publish()
+
+    def counters(self) -> dict[str, float]:
+        """For heartbeats."""
+        known = {"held": self.reader.held, "lag": self.log.lag, "return_mean": self._candidates.latest_return}
+        return {name: value for name, value in known.items() if value is not None}
+
+    def _publish(self) -> None:
+        if self.is_sound or not self.channel.variables.latest:
+            self.channel.publish(final=self.concluded, priority=self._priorities.highest)
+        else:
+            self.channel.variables.publish(self.channel.variables.latest)
+
+    def _hear_collector(self, report: CollectReport) -> None:
+        if not self.state.spec.counts_rows and not self.done:
+            self.state.clock.env_steps += report.env_steps
+        for listener in self.collect_listeners:
+            listener(report)
+
+    def _hear_eval(self, report: EvalReport) -> None:
+        checkpoint = self._candidates.hear(report)
+        if report.result is None:
+            return
+        self._diagnostics.ask_for_held_out_items()
+        self.state.eval_score = mean = report.result["return_mean"]
+        target = self._experiment.stop_at_return
+        if checkpoint and target is not None and mean >= target and not self.done:
+            # Training has moved on while eval played, and not necessarily for the better.
+            self.state.take_over(checkpoint)
+            self.state.reached_return, self._losses.high_losses = mean, 0

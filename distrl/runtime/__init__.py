@@ -1,1 +1,0 @@
-"""What the roles are built from: config, driver, heartbeats, checkpoints and metrics."""

@@ -1,0 +1,1 @@
+"""What a run stores: checkpoints, replay snapshots, SavedModels and the summary."""

@@ -1,0 +1,146 @@
+"""A learner's checkpoints. Each is one `.npz` file of plain arrays and a JSON manifest, with a CRC-32 on every part."""
+
+import dataclasses
+import io
+import json
+import logging
+import math
+import zipfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from distrl.core.algorithm import Clock
+from distrl.core.errors import ConfigError, RunError
+from distrl.core.files import replacing
+from distrl.core.types import Weights
+
+FORMAT = 1
+
+log = logging.getLogger(__name__)
+
+
+class Damaged(RunError):
+    exit_code = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    clock: Clock
+    seconds: float  # That the learner has run.
+    state: Weights  # The learner's.
+    weights: Weights  # The policy's.
+    spaces: dict[str, Any]
+    algorithm: str
+    eval_return: float | None = None
+    env: str | None = None
+    base: str | None = None  # The policy's name in the assignment.
+    frozen: bool = False
+    origin: str | None = None  # The value of `Policies.start_from` that was applied last.
+    score: float | None = None  # This generation's latest return in eval, or else in training.
+    lineage: Sequence[dict[str, Any]] = ()
+
+
+def write(path: Path, checkpoint: Checkpoint) -> None:
+    # The policy's weights are mostly the learner's own arrays again, and those are stored once.
+    arrays = checkpoint.state | {f"weights/{name}": array for name, array in checkpoint.weights.items()}
+    manifest = vars(checkpoint) | {"clock": vars(checkpoint.clock), "state": [*checkpoint.state]}
+    manifest |= {"weights": [*checkpoint.weights], "format": FORMAT}
+    # If a write fails, NumPy leaves its archive open, and that prints a traceback when it is collected.
+    archive = io.BytesIO()
+    np.savez(archive, manifest=np.frombuffer(json.dumps(manifest).encode(), np.uint8), **arrays)
+    with replacing(path) as file:
+        file.write(archive.getbuffer())
+
+
+def read(path: Path) -> Checkpoint:
+    file = io.BytesIO(path.read_bytes())  # Read once, since a running learner may replace it.
+    try:
+        with zipfile.ZipFile(file) as archive:
+            if broken := archive.testzip():
+                raise ValueError(f"wrong checksum on {broken}")
+        file.seek(0)
+        with np.load(file, allow_pickle=False) as arrays:
+            manifest = json.loads(arrays["manifest"].tobytes())
+            if (found := manifest.pop("format")) <= FORMAT:
+                manifest["state"] = {name: arrays[name] for name in manifest["state"]}
+                manifest["weights"] = {name: arrays[f"weights/{name}"] for name in manifest["weights"]}
+                return Checkpoint(**manifest | {"clock": Clock(**manifest["clock"])})
+    except MemoryError:
+        raise
+    except Exception as error:  # One flipped bit in a zip header can raise nearly anything.
+        raise Damaged(f"The checkpoint {path} is damaged ({error}).") from None
+    raise ConfigError(f"{path} has format {found}, from a newer distrl. Upgrade distrl to read it.")
+
+
+def saved_policies(root: Path) -> list[str]:
+    return sorted({path.parent.name for path in (root / "train" / "checkpoints").glob("*/*.npz")})
+
+
+def default_policy(root: Path, which: str = "latest") -> str:
+    """The one policy that was trained in `root`, or the best member of its population: now, or if `best`, ever."""
+    if len(names := saved_policies(root)) == 1:
+        return names[0]
+    latest = {name: checkpoint for name in names if (checkpoint := Checkpoints(root, name).latest())}
+    trained = {name: checkpoint for name, checkpoint in latest.items() if not checkpoint.frozen}
+    if len({checkpoint.base for checkpoint in trained.values()}) != 1:
+        raise ConfigError(f"{root} has several policies, so name one: {', '.join(names)}.")
+    scores = {name: checkpoint.score for name, checkpoint in trained.items()}
+    if which == "best":
+        paths = {name: Checkpoints(root, name).best for name in trained}
+        scores = {name: read(path).eval_return for name, path in paths.items() if path.is_file()} or scores
+    return max(scores, key=lambda name: -math.inf if (score := scores[name]) is None else score)
+
+
+class Checkpoints:
+    """One policy's folder: `<env_steps>.npz` for the newest few, `best.npz`, and `result.json` once it has ended."""
+
+    def __init__(self, root: Path, policy: str) -> None:
+        self.folder = root / "train" / "checkpoints" / policy
+
+    @classmethod
+    def at(cls, folder: Path) -> "Checkpoints":
+        store = cls(Path(), "")
+        store.folder = folder
+        return store
+
+    @property
+    def best(self) -> Path:
+        return self.folder / "best.npz"
+
+    @property
+    def result(self) -> Path:
+        return self.folder / "result.json"
+
+    def paths(self) -> list[Path]:
+        """Newest first."""
+        numbered = [path for path in self.folder.glob("*.npz") if path.stem.isdecimal()]
+        return sorted(numbered, key=lambda path: int(path.stem), reverse=True)
+
+    def save(self, checkpoint: Checkpoint, keep: int) -> None:
+        write(self.folder / f"{checkpoint.clock.env_steps:012d}.npz", checkpoint)
+        for path in self.paths()[keep:]:
+            path.unlink()
+
+    def latest(self, on_damaged: Callable[[Path], Any] = lambda path: None) -> Checkpoint | None:
+        """The newest checkpoint that is whole, or None if there are none at all."""
+        damaged = []
+        for path in [*self.paths(), *self.folder.glob(self.best.name)]:
+            try:
+                checkpoint = read(path)
+            except FileNotFoundError:  # A running learner has just replaced it.
+                continue
+            except Damaged as error:
+                log.warning(f"{error} Trying the one before it.")
+                damaged.append(path)
+                continue
+            for skipped in damaged:
+                on_damaged(skipped)
+            return checkpoint
+        if damaged:
+            raise Damaged(
+                f"Every checkpoint in {self.folder} is damaged. Restore one, or move them away to start anew."
+            )
+        return None

@@ -1,0 +1,168 @@
+"""Writes a policy as a SavedModel that takes raw observations and returns env-ready actions."""
+
+import contextlib
+import io
+import re
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from distrl.core import files, nests
+from distrl.core.algorithm import Clock, Policy
+from distrl.core.lazy import import_tf_agents, tf
+from distrl.core.nests import Nest
+from distrl.core.specs import Spec
+from distrl.core.types import SAMPLED_ACTION, PolicyStep, Weights
+from distrl.networks.actions import to_env
+from distrl.networks.actor import acting_weights
+from distrl.networks.ops import TensorFlowOps
+
+_GRAPH_FILES = ("saved_model.pb", "policy_specs.pbtxt")
+_PARTS = {*_GRAPH_FILES, "fingerprint.pb", "assets", "variables"}
+_MARK = "distrl_train_step"  # A variable's name, by which a graph can be told from those of other programs.
+
+
+def _named(specs: Any, prefix: str) -> Any:
+    """Names specs by path. PolicySaver's own names fail on a key with a space, or anything else that no op may have."""
+
+    def rename(path: str, spec: Any) -> Any:
+        name = re.sub(r"[^A-Za-z0-9_./-]", lambda match: f"_{ord(match[0]):x}_", path)
+        if hasattr(spec, "minimum"):
+            return type(spec)(spec.shape, spec.dtype, spec.minimum, spec.maximum, name)
+        return tf.TensorSpec(spec.shape, spec.dtype, name)
+
+    return nests.unflatten(specs, [rename(path, spec) for path, spec in nests.named_leaves(specs, prefix)])
+
+
+def _tf_policy(policy: Policy, weights: Weights, greedy: bool, with_info: bool) -> Any:
+    trajectories, specs = import_tf_agents("trajectories"), import_tf_agents("specs")
+    spaces = policy.spaces
+
+    def bounded(spec: Spec) -> Any:
+        return specs.BoundedTensorSpec(spec.shape, spec.dtype, spec.low, spec.high)
+
+    def info_of(step: PolicyStep) -> Nest:
+        return step.info | {SAMPLED_ACTION: step.action} if with_info else ()
+
+    def tensor_spec(leaf: Any) -> Any:
+        return tf.TensorSpec(leaf.shape[1:], leaf.dtype)
+
+    example = PolicyStep((), (), {})
+    if with_info:
+        constants = {name: tf.constant(array) for name, array in weights.items()}
+        inputs = nests.map_leaves(tf.constant, (spaces.zero_observation(1), policy.initial_state(1)))
+        example = policy.act(TensorFlowOps(), constants, inputs[0], inputs[1], greedy)
+
+    class Exported(import_tf_agents("policies").TFPolicy):  # type: ignore[misc]
+        def __init__(self) -> None:
+            observation_spec = nests.map_leaves(lambda spec: tf.TensorSpec(spec.shape, spec.dtype), spaces.observation)
+            state_spec = nests.map_leaves(tensor_spec, policy.initial_state(1))
+            # TFPolicy resets the state to zeros at each episode's first step.
+            super().__init__(
+                _named(trajectories.time_step_spec(observation_spec), "0"),
+                _named(nests.map_leaves(bounded, spaces.action), "action"),
+                _named(state_spec, "state"),
+                _named(nests.map_leaves(tensor_spec, info_of(example)), "info"),
+            )
+            self.weights = {name: tf.Variable(array) for name, array in weights.items()}
+            self._strays = tf.train.Checkpoint()
+
+        def _action(self, time_step: Any, policy_state: Any, seed: Any = None) -> Any:
+            ops, tensors = TensorFlowOps(), {name: variable.value() for name, variable in self.weights.items()}
+            step = policy.act(ops, tensors, time_step.observation, policy_state, greedy)
+            # A SavedModel must own every variable that it reads, such as the one behind DDPG's noise.
+            # A graph has no public list of them until its trace has ended.
+            known = {variable.ref() for variable in self.weights.values()}
+            read = getattr(tf.compat.v1.get_default_graph(), "_watched_variables", ())
+            for place, variable in enumerate(x for x in read if x.ref() not in known):
+                setattr(self._strays, f"variable_{place}", variable)
+            return trajectories.PolicyStep(to_env(ops, spaces.action, step.action), step.state, info_of(step))
+
+    return Exported()
+
+
+def _key(path: str) -> str:
+    return f"{path}/.ATTRIBUTES/VARIABLE_VALUE"
+
+
+class SavedModelWriter:
+    """Traces the policy once. Each export is then that graph and a file of weights, which takes milliseconds.
+
+    Saving through TensorFlow again would trace again, which takes most of a second and leaks memory.
+    """
+
+    def __init__(self, policy: Policy, greedy: bool, with_info: bool = False) -> None:
+        """`with_info` adds what an observer needs to write the policy's steps to its run."""
+        self._policy, self._greedy, self._with_info = policy, greedy, with_info
+        self._graph: dict[str, bytes] = {}
+        self._tensors: dict[str, Any] = {}
+        self._keys: dict[str, str] = {}
+
+    def write(self, weights: Weights, clock: Clock, folder: Path) -> None:
+        """Replaces `folder`. If that fails, it raises OSError and the old one stays."""
+        partial, old = (folder.with_name(f".{folder.name}.distrl-{word}") for word in ("partial", "old"))
+        try:
+            if not self._graph:
+                self._trace(acting_weights(weights))
+            shutil.rmtree(partial, ignore_errors=True)
+            self._fill(partial, weights, clock)
+            if folder.exists():
+                shutil.rmtree(old, ignore_errors=True)
+                folder.rename(old)
+            partial.rename(folder)
+        except tf.errors.OpError as error:  # TensorFlow's files raise these.
+            raise OSError(None, error.message.splitlines()[0].rpartition("; ")[2]) from None
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+            if old.exists() and not folder.exists():
+                old.rename(folder)
+        shutil.rmtree(old, ignore_errors=True)
+
+    def _trace(self, weights: Weights) -> None:
+        # TF-Agents warns about the distributions that a policy like this does not have.
+        with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stderr(io.StringIO()):
+            exported = _tf_policy(self._policy, weights, self._greedy, self._with_info)
+            import_tf_agents("policies").PolicySaver(
+                exported,
+                use_nest_path_signatures=False,
+                train_step=tf.Variable(0, dtype=tf.int64, name=_MARK),
+                metadata={"env_step": tf.Variable(0, dtype=tf.int64)},
+            ).save(scratch)
+            places = {variable.ref(): place for place, variable in enumerate(exported.variables())}
+            self._keys = {name: _key(f"model_variables/{places[x.ref()]}") for name, x in exported.weights.items()}
+            saved = tf.train.load_checkpoint(f"{scratch}/variables/variables")
+            others = saved.get_variable_to_shape_map().keys() - self._keys.values()
+            self._tensors = {key: saved.get_tensor(key) for key in others}
+            self._graph = {name: Path(scratch, name).read_bytes() for name in _GRAPH_FILES}
+
+    def _fill(self, folder: Path, weights: Weights, clock: Clock) -> None:
+        (folder / "variables").mkdir(parents=True)
+        for name, content in self._graph.items():
+            (folder / name).write_bytes(content)
+        counts = {_key("train_step"): clock.train_steps, _key("metadata/env_step"): clock.env_steps}
+        values = self._tensors | {key: np.int64(count) for key, count in counts.items()}
+        values |= {key: weights[name] for name, key in self._keys.items()}
+        with tf.device("CPU"):
+            tf.raw_ops.SaveV2(
+                prefix=str(folder / "variables" / "variables"),
+                tensor_names=list(values),
+                shape_and_slices=[""] * len(values),
+                tensors=[tf.constant(value) for value in values.values()],
+            )
+        for path in folder.rglob("*"):
+            files.sync(path)
+
+
+def save_model(policy: Policy, weights: Weights, clock: Clock, folder: Path) -> None:
+    SavedModelWriter(policy, greedy=True).write(weights, clock, folder)
+
+
+def is_export(folder: Path) -> bool:
+    """Whether `folder` holds a SavedModel of distrl's, and nothing else."""
+    graph = folder / _GRAPH_FILES[0]
+    inside = (path for path in folder.rglob("*") if not path.match("variables/variables.*"))
+    is_bare = all(path.parent == folder and path.name in _PARTS for path in inside)
+    return is_bare and graph.is_file() and _MARK.encode() in graph.read_bytes()
