@@ -6,6 +6,8 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 ROOT = Path(__file__).parent
+# Later releases of IPython fail on import beside the typing-extensions that tf-agents pins.
+NOTEBOOK = ["ipykernel", "ipython<8.22"]
 
 
 def read_version() -> str:
@@ -27,6 +29,7 @@ setup(
     package_data={"distrl": ["py.typed"], "distrl.presets": ["*.gin"]},
     install_requires=[
         "absl-py>=1.4",
+        "cloudpickle>=2.2.1",
         "cramjam>=2.7",
         "dm-reverb>=0.14,<0.15",
         "gin-config>=0.5,<0.6",
@@ -52,6 +55,7 @@ setup(
         "minigrid": ["minigrid>=3.0"],
         "mujoco": ["mujoco>=3.1", "imageio>=2.14"],
         "multiagent": ["lbforaging>=2.0", "mpe2>=1.0", "pettingzoo>=1.24.3"],
+        "notebook": NOTEBOOK,
         "onnx": ["onnx>=1.15,<1.18", "onnxruntime>=1.17", "tf2onnx>=1.17"],
         "plot": ["matplotlib>=3.7"],
         "prometheus": ["prometheus-client>=0.20"],
@@ -60,6 +64,8 @@ setup(
             "build",
             "hypothesis",
             "import-linter",
+            *NOTEBOOK,
+            "jupyter-client",
             "mypy",
             "pytest",
             "pytest-timeout",
@@ -78,6 +84,7 @@ setup(
             "distrl-train=distrl.cli.roles:train",
             "distrl-collect=distrl.cli.roles:collect",
             "distrl-eval=distrl.cli.roles:evaluate",
+            "distrl-service=distrl.cli.service:main",
         ],
     },
     classifiers=[

@@ -1,47 +1,80 @@
 """Distributed reinforcement learning over a Reverb replay server.
 
-The names listed here are the whole public Python API; every submodule is internal.
+The public API is the names listed here, and those in `distrl.learning`, `distrl.networks` and `distrl.testing`.
 """
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from distrl import learning, networks, testing
     from distrl.acting.trained import load_policy
+    from distrl.algorithms.baseline import Random
+    from distrl.algorithms.dqn import DQN
+    from distrl.algorithms.ppo import PPO
+    from distrl.algorithms.sac import SAC
+    from distrl.algorithms.tf_agents.stock_agent import StockAgent
+    from distrl.core.algorithm import Algorithm
     from distrl.core.errors import ConfigError, RunError
-    from distrl.launch.supervisor import run
+    from distrl.core.experiment import Runtime
+    from distrl.launch.api import run, train
+    from distrl.population.pbt import PBT
+    from distrl.population.policies import Policies, SelfPlay
     from distrl.replay.observers import EpisodeObserver, RecordingObserver, SequenceObserver
     from distrl.replay.recordings import load_recording
 
 __version__ = "0.1.0"
 __all__ = [
+    "DQN",
+    "PBT",
+    "PPO",
+    "SAC",
+    "Algorithm",
     "ConfigError",
     "EpisodeObserver",
+    "Policies",
+    "Random",
     "RecordingObserver",
     "RunError",
+    "Runtime",
+    "SelfPlay",
     "SequenceObserver",
+    "StockAgent",
+    "learning",
     "load_policy",
     "load_recording",
+    "networks",
     "run",
+    "testing",
+    "train",
 ]
 
 _HOMES = {
-    "ConfigError": "distrl.core.errors",
-    "EpisodeObserver": "distrl.replay.observers",
-    "RecordingObserver": "distrl.replay.observers",
-    "RunError": "distrl.core.errors",
-    "SequenceObserver": "distrl.replay.observers",
-    "load_policy": "distrl.acting.trained",
-    "load_recording": "distrl.replay.recordings",
-    "run": "distrl.launch.supervisor",
+    "distrl.acting.trained": ["load_policy"],
+    "distrl.algorithms.baseline": ["Random"],
+    "distrl.algorithms.dqn": ["DQN"],
+    "distrl.algorithms.ppo": ["PPO"],
+    "distrl.algorithms.sac": ["SAC"],
+    "distrl.algorithms.tf_agents.stock_agent": ["StockAgent"],
+    "distrl.core.algorithm": ["Algorithm"],
+    "distrl.core.errors": ["ConfigError", "RunError"],
+    "distrl.core.experiment": ["Runtime"],
+    "distrl.launch.api": ["run", "train"],
+    "distrl.population.pbt": ["PBT"],
+    "distrl.population.policies": ["Policies", "SelfPlay"],
+    "distrl.replay.observers": ["EpisodeObserver", "RecordingObserver", "SequenceObserver"],
+    "distrl.replay.recordings": ["load_recording"],
 }
 
 
 def __getattr__(name: str) -> Any:
     # Late, so that a role can set its thread counts before NumPy loads.
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'distrl' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(home), name)
+    return importlib.import_module(f"distrl.{name}")
 
 
 def __dir__() -> list[str]:

@@ -16,7 +16,6 @@ COPY . /source/
 # Names from extras_require in setup.py, separated by commas.
 ARG EXTRAS=
 RUN pip install --no-build-isolation --no-deps --no-warn-script-location --root /staged /source \
- && install -m 755 /source/docker/service.py /staged/opt/distrl/bin/distrl-service \
  && chmod -R a+rX /staged \
  && python /source/docker/requirements.py /staged/opt/distrl/lib/*/site-packages/*.dist-info "$EXTRAS" >/source/requirements.txt
 

@@ -6,14 +6,15 @@ import re
 import typing
 from pathlib import Path
 
-from distrl.config.gin_config import CONFIGURABLES
+from distrl.config.registry import GIN_DEFAULTS, SETTINGS
 from distrl.core.settings import describe
 
 PATH = Path(__file__).with_name("reference.md")
-INTRODUCTION = """# Gin reference
+INTRODUCTION = """# Settings
 
-The settings that a [config](configuration.md) can bind, besides those of [wrappers](networks.md#wrappers) and of
-[stock agents](tf-agents.md#configuring-an-agent). Lengths and periods count env steps unless they say seconds.
+The classes that [Python](api.md) constructs and a [config](configuration.md) binds, besides
+[wrappers](networks.md#wrappers) and [stock agents](tf-agents.md#configuring-an-agent).
+Lengths and periods count env steps unless they say seconds.
 `python docs/make_reference.py` writes this page from the code, and a test keeps the two in step.
 """
 
@@ -33,12 +34,14 @@ def section(kind: type) -> str:
     lines += ["| Name | Default | Meaning | Takes |", "|---|---|---|---|"] if hints else ["It has no settings."]
     for field in dataclasses.fields(kind):
         default = "required" if field.default is dataclasses.MISSING else f"`{field.default!r}`"
+        if field.name in GIN_DEFAULTS.get(kind, ()):
+            default += f"; in gin without a preset, `{GIN_DEFAULTS[kind][field.name]!r}`"
         lines.append(f"| `{field.name}` | {default} | {words[field.name]} | {describe(hints[field.name])} |")
     return "\n".join(lines) + "\n"
 
 
 def reference() -> str:
-    return "\n".join([INTRODUCTION, *map(section, CONFIGURABLES)])
+    return "\n".join([INTRODUCTION, *map(section, SETTINGS)])
 
 
 if __name__ == "__main__":

@@ -3,68 +3,133 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from distrl.config import gin_config
-from distrl.config.bindings import own_gin_state, resolve_available, used_by
+import numpy as np
+
+from distrl.config.bindings import own_gin_state
+from distrl.config.gin_config import bind_part
 from distrl.config.gin_files import read_statements
+from distrl.config.python_objects import advising
 from distrl.core import nests
-from distrl.core.algorithm import Policy
-from distrl.core.errors import ConfigError, did_you_mean
+from distrl.core.algorithm import Algorithm, Policy
+from distrl.core.errors import ConfigError, did_you_mean, differences
+from distrl.core.nests import Nest
 from distrl.core.specs import Spaces
 from distrl.core.types import Weights
-from distrl.envs.spaces import EnvError, stack, unstack
+from distrl.envs.make import wrap
+from distrl.envs.spaces import EnvError, conform_batch, stack, unstack
 from distrl.networks.actor import Actor
 from distrl.population.lineups import MAIN
+from distrl.population.policies import best_match
 from distrl.saving import checkpoints
 from distrl.saving.checkpoints import Checkpoint, Checkpoints, default_policy, saved_policies
 
+REBUILDING = (
+    "Pass the run's algorithm to distrl.load_policy(..., algorithm=...), or use the SavedModel in its policies/ "
+    "folder. For commands to find your code, keep it at the top level of a module."
+)
+
+Wrappers = Callable[[], contextlib.AbstractContextManager[Sequence[Callable]]]
+
 
 class TrainedPolicy:
-    """A greedy policy for one env, in the env's own observations and actions."""
+    """A policy in the env's own observations and actions. `wrappers` gives those of its run."""
 
-    def __init__(self, policy: Policy, weights: Weights) -> None:
-        self._actor = Actor(policy, greedy=True)
-        self._actor.load(weights)
-        self.reset()
+    def __init__(
+        self, policy: Policy, weights: Weights, wrappers: Wrappers = lambda: contextlib.nullcontext(())
+    ) -> None:
+        self._policy, self._weights, self._wrappers = policy, weights, wrappers
+        self._actors: dict[bool, Actor] = {}
+        self._state: Nest = None  # Until the first step, when the size of the batch shows.
         if policy.needs_tensorflow:
-            # Keras layers and stock agents are built on first use, from gin bindings that hold only now.
-            self._actor.act(policy.spaces.zero_observation(1), self._state, 1)
+            # Stock agents are built on first use, from gin bindings that hold only now.
+            self._actor(greedy=True).act(policy.spaces.zero_observation(1), policy.initial_state(1), 1)
 
-    def reset(self) -> None:
-        """Forgets the episode so far. Call it whenever the env is reset."""
-        self._state = self._actor.policy.initial_state(1)
+    def reset(self, rows: Any = None) -> None:
+        """Forgets the episode so far. Call it whenever the env is reset. `rows` is a mask or indices of a batch."""
+        if rows is None or self._state is None:
+            self._state = None
+            return
+        self._state = nests.map_leaves(np.array, self._state)
+        for leaf in nests.leaves(self._state):
+            leaf[np.asarray(rows) if np.size(rows) else []] = 0
 
-    def act(self, observation: Any) -> Any:
-        """The action to pass to `env.step`."""
-        step = self._actor.act(self._as_batch(observation), self._state, 1)
-        self._state = step.state
-        return unstack(self._actor.to_env(step.action))[0]
+    def act(self, observation: Any, greedy: bool = True) -> Any:
+        """The action to pass to `env.step`. Unless `greedy`, it is drawn as a collector would draw it."""
+        return unstack(self._act(self._checked(stack, [observation]), greedy))[0]
+
+    def act_batch(self, observations: Any, greedy: bool = True) -> Any:
+        """As `act`, with a leading batch axis on every field, as a vector env has. Each row has a memory of its own."""
+        return self._act(self._checked(conform_batch, observations), greedy)
 
     def value(self, observation: Any) -> float:
         """The discounted return that the policy expects from here. It leaves the policy's memory as it is."""
-        return float(self._actor.value(self._as_batch(observation), self._state)[0])
+        return float(self._actor(greedy=True).value(self._checked(stack, [observation]), self._state_for(1))[0])
 
-    def _as_batch(self, observation: Any) -> nests.Nest:
+    def wrap(self, env: Any) -> Any:
+        """Puts the run's `Experiment.wrappers` around a bare env."""
+        with self._wrappers() as wrappers:
+            return wrap(wrappers, env)
+
+    def _actor(self, greedy: bool) -> Actor:
+        if greedy not in self._actors:
+            self._actors[greedy] = Actor(self._policy, greedy, any_batch=True)
+            self._actors[greedy].load(self._weights)
+        return self._actors[greedy]
+
+    def _act(self, batch: Nest, greedy: bool) -> Nest:
+        sizes = {len(leaf) for leaf in nests.leaves(batch)}
+        if len(sizes) > 1:
+            raise ValueError(f"Every field needs the same batch size, but these have {sorted(sizes)}.")
+        actor, size = self._actor(bool(greedy)), sizes.pop()
+        step = actor.act(batch, self._state_for(size), size)
+        self._state = step.state
+        return actor.to_env(step.action)
+
+    def _state_for(self, size: int) -> Nest:
+        if self._state is None:
+            return self._policy.initial_state(size)
+        for leaf in nests.leaves(self._state):
+            if len(leaf) != size:
+                raise ValueError(f"The policy remembers a batch of {len(leaf)}, and got {size}. Call reset() first.")
+        return self._state
+
+    def _checked(self, convert: Callable[[Nest, Any, str], Nest], observations: Any) -> Nest:
         try:
-            return stack(self._actor.policy.spaces.observation, [observation], "observation")
+            return convert(self._policy.spaces.observation, observations, "observation")
         except EnvError as error:
             raise ValueError(str(error)) from None
 
 
-def load_policy(root_dir: str | os.PathLike[str], policy: str | None = None) -> TrainedPolicy:
-    """Loads a policy from its newest checkpoint. It needs neither a server nor the env.
+def load_policy(
+    root_dir: str | os.PathLike[str],
+    policy: str | None = None,
+    *,
+    checkpoint: str | int = "latest",
+    algorithm: Algorithm | None = None,
+) -> TrainedPolicy:
+    """Loads a policy from a checkpoint. It needs neither a server nor the env.
 
     Args:
         root_dir: The folder of a run, or of its learner.
         policy: Which policy, if the run has several. The default is the one that trained, or a population's best.
+        checkpoint: `"latest"`, `"best"`, or a checkpoint's env steps.
+        algorithm: The one that it was trained with. It is needed only if `config.gin` cannot say it.
     """
     root = Path(root_dir).expanduser()
-    checkpoint = find_checkpoint(root, policy)[1]
-    with rebuilt(root, checkpoint) as networks:
-        return TrainedPolicy(networks, checkpoint.weights)
+    found = find_checkpoint(root, policy, str(checkpoint))[1]
+    statements = read_statements([root / "config.gin"], [])
+
+    @contextlib.contextmanager
+    def wrappers() -> Iterator[Sequence[Callable]]:
+        with own_gin_state(), advising("Apply the run's wrappers yourself."):
+            yield bind_part(statements, "Experiment.wrappers")[0] or ()
+
+    with rebuilt(root, found, algorithm) as networks:
+        return TrainedPolicy(networks, found.weights, wrappers)
 
 
 def find_checkpoint(root: Path, policy: str | None = None, which: str = "latest") -> tuple[str, Checkpoint]:
@@ -76,20 +141,38 @@ def find_checkpoint(root: Path, policy: str | None = None, which: str = "latest"
         raise ConfigError(f"{root} holds no trained policy. Pass the --root_dir of `distrl run` or of distrl-train.")
     if policy is not None and policy not in names:
         raise ConfigError(f"{root} has no policy {policy!r}; it has {', '.join(names)}.{did_you_mean(policy, names)}")
-    store = Checkpoints(root, name := policy or default_policy(root, which))
-    if which == "latest" and (checkpoint := store.latest()):
+    name = policy or default_policy(root, which)
+    store = Checkpoints(root, name)
+    checkpoint = store.latest() if which == "latest" else None
+    if checkpoint:
         return name, checkpoint
     paths = {str(int(path.stem)): path for path in store.paths()} | {"best": store.best}
-    if not (path := paths.get(re.sub(r"^0+(?=\d)|[_,]", "", which))) or not path.is_file():
+    path = paths.get(re.sub(r"^0+(?=\d)|[_,]", "", which))
+    if not path or not path.is_file():
         choices = ", ".join(["latest", *(key for key, other in paths.items() if other.is_file())])
         raise ConfigError(f"{store.folder} has no checkpoint {which!r}. Choose from: {choices}.")
     return name, checkpoints.read(path)
 
 
 @contextlib.contextmanager
-def rebuilt(root: Path, checkpoint: Checkpoint) -> Iterator[Policy]:
+def rebuilt(root: Path, checkpoint: Checkpoint, algorithm: Algorithm | None = None) -> Iterator[Policy]:
     """The checkpoint's networks, without the env. Their gin bindings hold inside the block."""
     with own_gin_state():
-        keys = ["Experiment.algorithm", "Policies.algorithms"]
-        resolved = resolve_available(used_by(keys, read_statements([root / "config.gin"], [])))
-        yield gin_config.bind_algorithm(resolved, checkpoint.base or MAIN).policy(Spaces.from_json(checkpoint.spaces))
+        if algorithm:
+            policy = algorithm.policy(Spaces.from_json(checkpoint.spaces))
+            _check_fit(policy, checkpoint)
+        else:
+            statements = read_statements([root / "config.gin"], [])
+            with advising(REBUILDING):
+                default, by_policy = bind_part(statements, "Experiment.algorithm", "Policies.algorithms")
+            chosen = best_match(by_policy, checkpoint.base or MAIN) or default
+            policy = chosen.policy(Spaces.from_json(checkpoint.spaces))
+        yield policy
+
+
+def _check_fit(policy: Policy, checkpoint: Checkpoint) -> None:
+    blank = policy.initial_weights(np.random.default_rng(0))
+    ours, theirs = ({name: np.shape(x) for name, x in weights.items()} for weights in (blank, checkpoint.weights))
+    found = differences(ours, theirs, "in the checkpoint")
+    if found:
+        raise ConfigError(f"The algorithm does not fit: {'; '.join(found[:3])}. Pass the one that trained.")

@@ -4,14 +4,24 @@ import dataclasses
 
 import numpy as np
 
-from distrl.core import nests
-from distrl.core.algorithm import Algorithm, Clock, ReplaySpec, Update
-from distrl.core.nests import Nest
-from distrl.core.specs import Spaces, Spec
-from distrl.core.types import Array, PolicyStep, Trajectory, Weights
-from distrl.learning.training import Composite
-from distrl.networks.actions import ActionHead
-from distrl.networks.ops import Ops
+from distrl import Algorithm
+from distrl.learning import (
+    Clock,
+    PolicyStep,
+    ReplaySpec,
+    Trajectory,
+    Update,
+)
+from distrl.networks import (
+    ActionHead,
+    Array,
+    Nest,
+    Ops,
+    Spaces,
+    Spec,
+    Weights,
+    nests,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,10 +46,10 @@ class RandomPolicy:
 
     def __init__(self, spaces: Spaces) -> None:
         self.spaces = spaces
-        self._head = ActionHead("actor", spaces, initial_std=1.0)
+        self._head = ActionHead("actor", spaces)
 
     def initial_weights(self, rng: np.random.Generator) -> Weights:
-        return self._head.initial_weights()
+        return self._head.initial_weights(rng)
 
     def initial_state(self, batch: int) -> Nest:
         return ()
@@ -59,9 +69,7 @@ class RandomPolicy:
         return 0 * ops.cast(ops.reshape(leaf, (-1, spec.size))[:, 0], np.float32)
 
 
-class IdleLearner(Composite):
-    parts = ()
-
+class IdleLearner:
     def __init__(self, policy: RandomPolicy) -> None:
         self._weights = policy.initial_weights(np.random.default_rng(0))
 
@@ -72,3 +80,9 @@ class IdleLearner(Composite):
 
     def weights(self, clock: Clock, hyper: dict[str, float]) -> Weights:
         return self._weights
+
+    def state(self) -> Weights:
+        return {}
+
+    def load(self, state: Weights) -> None:
+        pass

@@ -3,23 +3,48 @@
 
 import dataclasses
 import math
+from typing import Literal
 
 import numpy as np
 
-from distrl.core.algorithm import Clock, ReplaySpec, Update
-from distrl.core.errors import ConfigError
-from distrl.core.lazy import tf
-from distrl.core.nests import Nest
-from distrl.core.settings import Count, Fraction, Positive, Schedule, SettingError, Whole
-from distrl.core.specs import Spaces, Spec
-from distrl.core.types import Array, PolicyStep, Trajectory, Weights, steps_of
-from distrl.learning.neural import NeuralLearner, NeuralPolicy
-from distrl.learning.off_policy import OffPolicy, Sequences, Transitions
-from distrl.learning.training import Terms, Trainable, Variables, flatten_time, with_prefix
-from distrl.learning.xla import suits_xla
-from distrl.networks.actions import Legality
-from distrl.networks.layers import MLP
-from distrl.networks.ops import Ops
+from distrl import ConfigError
+from distrl.learning import (
+    Clock,
+    Count,
+    Fraction,
+    NeuralLearner,
+    NeuralPolicy,
+    OffPolicy,
+    PolicyStep,
+    Positive,
+    ReplaySpec,
+    Schedule,
+    Sequences,
+    SettingError,
+    Terms,
+    Trainable,
+    Trajectory,
+    Transitions,
+    Update,
+    Variables,
+    Whole,
+    flatten_time,
+    steps_of,
+    suits_xla,
+)
+from distrl.networks import (
+    LSTM,
+    MLP,
+    Array,
+    Legality,
+    Nest,
+    Ops,
+    RecurrentCore,
+    Spaces,
+    Spec,
+    Weights,
+    tf,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,13 +59,15 @@ class DQN(OffPolicy):
         max_grad_norm: The limit on the gradient.
         collector_epsilons: If set, collector `task` uses entry `task` modulo their number, in place of `epsilon`, as in
             Ape-X (Horgan et al., 2018).
-        lstm_size: If set, an LSTM of this size follows the encoders, and minibatches are whole windows, as in R2D2.
-        burn_in: With an LSTM, the steps at a window's start that only bring its stored state up to date.
+        recurrent_core: A memory after the encoders, such as `@GRU()`. Minibatches are then whole windows, as in R2D2.
+        lstm_size: Short for an `LSTM` of this size as the `recurrent_core`.
+        burn_in: With a memory, the steps at a window's start that only bring its stored state up to date.
     """
 
-    _own_hyperparameters = ("epsilon",)
+    more_hyperparameters = ("epsilon",)
 
     learning_rate: Schedule = 5e-4
+    anneal: tuple[Literal["learning_rate"], ...] = ("learning_rate",)
     batch_size: Count = 64
     updates_per_step: Positive = 0.25
     epsilon: Schedule = ((0, 1.0), (20_000, 0.05))
@@ -50,27 +77,32 @@ class DQN(OffPolicy):
     max_grad_norm: Positive | None = 10.0
     hidden_sizes: tuple[Count, ...] = (128, 128)
     collector_epsilons: tuple[Fraction, ...] = ()
+    recurrent_core: RecurrentCore | None = None
     lstm_size: Count | None = None
     burn_in: Whole = 8
 
     def check(self) -> None:
-        if self.lstm_size and self.burn_in >= self.sequence_length:
+        if self.lstm_size and self.recurrent_core:
+            raise SettingError(self, "recurrent_core", "is set, and so is DQN.lstm_size. Set that to None.")
+        if self.core and self.burn_in >= self.sequence_length:
             problem = f"is {self.burn_in}, but must be below DQN.sequence_length, {self.sequence_length}."
-            raise SettingError(self, "burn_in", problem)
+            raise SettingError(self, "burn_in", problem, "sequence_length")
         super().check()
 
     @property
+    def core(self) -> RecurrentCore | None:
+        return LSTM(self.lstm_size) if self.lstm_size else self.recurrent_core
+
+    @property
     def stride(self) -> int:
-        return self.sequence_length - (self.burn_in if self.lstm_size else 0)
+        return self.sequence_length - (self.burn_in if self.core else 0)
 
     def replay(self, num_envs: int) -> ReplaySpec:
         spec = super().replay(num_envs)
-        return dataclasses.replace(spec, observer="pad", stride=self.stride) if self.lstm_size else spec
+        return dataclasses.replace(spec, observer="pad", stride=self.stride) if self.core else spec
 
-    def _batch_items(self) -> int:
-        return (
-            self.fused_updates * math.ceil(self.batch_size / self.stride) if self.lstm_size else super()._batch_items()
-        )
+    def batch_items(self) -> int:
+        return self.fused_updates * math.ceil(self.batch_size / self.stride) if self.core else super().batch_items()
 
     def for_collector(self, weights: Weights, task: int) -> Weights:
         if not self.collector_epsilons or weights["warming_up"]:
@@ -88,30 +120,31 @@ class DQN(OffPolicy):
 
 class DQNPolicy(NeuralPolicy):
     def __init__(self, config: DQN, spaces: Spaces) -> None:
-        super().__init__(config, spaces, "q/trunk", config.lstm_size)
+        super().__init__(config, spaces, "q/trunk", config.core)
         actions, self._legality = int(spaces.action.choices[0]), Legality(spaces)
         self._network = MLP("q", self.trunk.size, config.hidden_sizes, actions + config.dueling, config.activation)
+        self.layers = [self._network]
         # Q = value + advantage - mean(advantage), as one matrix product.
         dueling = np.vstack([np.eye(actions) - 1 / actions, np.ones(actions)]).astype(np.float32)
         self._dueling = dueling if config.dueling else None
 
     def initial_weights(self, rng: np.random.Generator) -> Weights:
-        weights = (
-            self._network.initial_weights(rng) | self.trunk.initial_weights(rng) | self.normalizer.initial_weights()
-        )
-        return weights | {"epsilon": np.ones((), np.float32), "warming_up": np.ones((), np.float32)}
+        return super().initial_weights(rng) | {
+            "epsilon": np.ones((), np.float32),
+            "warming_up": np.ones((), np.float32),
+        }
 
     def act(self, ops: Ops, weights: Weights, observation: Nest, state: Nest, greedy: bool) -> PolicyStep:
-        features, next_state = self._look(ops, weights, observation, state)
+        features, next_state = self.look(ops, weights, observation, state)
         scores = self.q_values(ops, weights, features)
         if not greedy:
             explore = ops.uniform_like(scores[:, :1]) < weights["epsilon"]
             scores = ops.where(explore, ops.uniform_like(scores), scores)
         action = ops.reshape(self.best(ops, scores, observation), (-1, *self.spaces.action.shape))
-        return self._step(action, state, next_state)
+        return self.policy_step(action, state, next_state)
 
     def value(self, ops: Ops, weights: Weights, observation: Nest, state: Nest) -> Array:
-        values = self.q_values(ops, weights, self._look(ops, weights, observation, state)[0])
+        values = self.q_values(ops, weights, self.look(ops, weights, observation, state)[0])
         return ops.pick(values, self.best(ops, values, observation))
 
     def q_values(self, ops: Ops, weights: Weights, features: Array) -> Array:
@@ -126,52 +159,52 @@ class DQNLearner(NeuralLearner):
     def __init__(self, config: DQN, policy: DQNPolicy, seed: int) -> None:
         super().__init__(config, policy, seed)
         self._config, self._policy = config, policy
-        weights = with_prefix(policy.initial_weights(np.random.default_rng(seed)), "q/")
-        self._online, self._target = Trainable("q", weights), Variables("target", weights)
+        weights = policy.network_weights(np.random.default_rng(seed))
+        self._online, self._target = Trainable("q", weights, config.optimizer), Variables("target", weights)
         self._data = Sequences(config, config.burn_in) if policy.is_recurrent else Transitions(config)
-        self.parts = [self._online, self._target, self._data, self._statistics]
         side_by_side = self._data.size if isinstance(self._data, Sequences) else config.batch_size
-        self._fuse(suits_xla(policy, self._target.size, side_by_side))
+        self.assemble(self._online, self._target, self._data, xla=suits_xla(policy, self._target.size, side_by_side))
 
     def weights(self, clock: Clock, hyper: dict[str, float]) -> Weights:
         exploration = {"epsilon": hyper["epsilon"] if clock.train_steps else 1.0, "warming_up": not clock.train_steps}
         arrays = {name: np.array(value, np.float32) for name, value in exploration.items()}
-        return self._online.weights.arrays() | self._statistics.weights() | arrays
+        return super().weights(clock, hyper) | arrays
 
     def update(
         self, items: Trajectory, clock: Clock, hyper: dict[str, float], chances: np.ndarray | None = None
     ) -> Update:
-        rng, normalized = self._rng(clock), self._normalized(items, steps_of(items))
+        rng, normalized = self.rng(clock), self.normalized(items, steps_of(items))
         rows, draws, count = self._data.cut(normalized, hyper, chances, rng) if normalized else ((), {}, 0)
         if not count:
             return Update(np.zeros(0), {})
         period = max(1, round(self._config.target_update_period * self._config.updates_per_step))
         copies = (clock.train_steps + 1 + np.arange(self._data.most_updates)) % period == 0
-        terms = self._train(rows, (draws, copies.astype(np.float32)), count, hyper)
+        terms = self.run_steps(rows, hyper, (draws, copies.astype(np.float32)), count)
         return self._data.outcome(items, draws, terms, "loss/q")
 
     def _q(self, weights: Weights, batch: Nest) -> Array:
-        return self._policy.q_values(self._ops, weights, self._policy.features(self._ops, weights, batch))
+        return self._policy.q_values(self.ops, weights, self._policy.features(self.ops, weights, batch))
 
     def _worth(self, online: Array | None, target: Array, observation: Nest) -> Array:
         """The target network's value of the best action."""
-        return self._ops.pick(target, self._policy.best(self._ops, target if online is None else online, observation))
+        return self.ops.pick(target, self._policy.best(self.ops, target if online is None else online, observation))
 
     def _transition_values(self, weights: Weights, targets: Weights, batch: Nest) -> tuple[Array, Array]:
         """The value of each action taken, and of the row to bootstrap from."""
         following = {"observation": batch["next_observation"]}
-        online = self._q(weights, following) if self._config.double else None
+        # With a copy of the weights, the network runs as in inference.
+        online = self._q(dict(weights), following) if self._config.double else None
         worth = self._worth(online, self._q(targets, following), batch["next_observation"])
-        return self._ops.pick(self._q(weights, batch), tf.reshape(batch["action"], [-1])), worth
+        return self.ops.pick(self._q(weights, batch), tf.reshape(batch["action"], [-1])), worth
 
     def _sequence_values(self, weights: Weights, targets: Weights, batch: Nest) -> tuple[Array, Array]:
         shape, online = batch["first"].shape, self._q(weights, batch)
         observation = flatten_time(batch["observation"])
         worth = self._worth(online if self._config.double else None, self._q(targets, batch), observation)
-        taken = tf.reshape(self._ops.pick(online, tf.reshape(batch["action"], [-1])), shape)
+        taken = tf.reshape(self.ops.pick(online, tf.reshape(batch["action"], [-1])), shape)
         return taken[:, :-1], tf.gather(tf.reshape(worth, shape), batch["next_row"], batch_dims=1)
 
-    def _step(self, rows: Nest, draw: Nest, hyper: Terms) -> Terms:
+    def step(self, rows: Nest, draw: Nest, hyper: Terms) -> Terms:
         def loss(weights: Weights, batch: Nest) -> Terms:
             values = self._sequence_values if self._policy.is_recurrent else self._transition_values
             value, worth = values(weights, targets, batch)

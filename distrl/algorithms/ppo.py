@@ -11,24 +11,54 @@ from typing import Literal
 
 import numpy as np
 
-from distrl.core import nests
-from distrl.core.algorithm import Clock, Overflow, ReplaySpec, Update
-from distrl.core.lazy import tf
-from distrl.core.nests import Nest
-from distrl.core.settings import Count, Fraction, Positive, Schedule, SettingError, Whole, scheduled
-from distrl.core.specs import Spaces
-from distrl.core.types import PLAYER, Array, PolicyStep, Trajectory, Weights, steps_of
-from distrl.learning import returns, sizing
-from distrl.learning.fused import averages
-from distrl.learning.lag import usable_steps
-from distrl.learning.neural import Neural, NeuralLearner, NeuralPolicy, as_sequences
-from distrl.learning.training import Terms, Trainable, agent_losses, agents_of, flatten_time, gather, with_prefix
-from distrl.learning.xla import suits_xla
-from distrl.networks.actions import ActionHead, Distribution
-from distrl.networks.compiled import Compiled
-from distrl.networks.layers import MLP, Activation
-from distrl.networks.ops import Ops
-from distrl.networks.statistics import RunningMoments
+from distrl.learning import (
+    Adam,
+    Clock,
+    Count,
+    Fraction,
+    Neural,
+    NeuralLearner,
+    NeuralPolicy,
+    Overflow,
+    PolicyStep,
+    Positive,
+    ReplaySpec,
+    Schedule,
+    SettingError,
+    Terms,
+    Trainable,
+    Trajectory,
+    Update,
+    Whole,
+    advantages,
+    agent_losses,
+    agents_of,
+    as_sequences,
+    averages,
+    flatten_time,
+    gather,
+    scheduled,
+    steps_of,
+    suits_xla,
+    usable_steps,
+)
+from distrl.networks import (
+    LSTM,
+    MLP,
+    ActionHead,
+    Activation,
+    Array,
+    Compiled,
+    Distribution,
+    Nest,
+    Ops,
+    RecurrentCore,
+    RunningMoments,
+    Spaces,
+    Weights,
+    nests,
+    tf,
+)
 
 _MAX_IMPORTANCE = 2.0
 
@@ -40,7 +70,7 @@ class PPO(Neural):
     Attributes:
         gamma: The discount per step.
         gae_lambda: How far advantages look ahead: 0 is one step, 1 is to the end of the item.
-        learning_rate: Adam's step size.
+        learning_rate: The optimizer's step size.
         clip_range: How far an update may move the probability of an action, as a share of it.
         entropy_weight: The weight of the entropy bonus.
         anneal: Which of the last three fall in a straight line to 0 at `max_env_steps`.
@@ -54,8 +84,9 @@ class PPO(Neural):
         max_grad_norm: The limit on the gradient.
         max_policy_lag: Steps taken with weights more than this many versions old are masked.
         normalize_returns: Have the critic predict in units of the returns' running mean and deviation.
-        value_weight: The weight of the critic's loss, which matters where it shares encoders or an LSTM.
-        lstm_size: If set, an LSTM of this size follows the encoders, and minibatches are whole items.
+        value_weight: The weight of the critic's loss, which matters where it shares encoders or a recurrent core.
+        recurrent_core: A memory after the encoders, such as `@GRU()`. Minibatches are then whole items.
+        lstm_size: Short for an `LSTM` of this size as the `recurrent_core`.
         initial_std: The first standard deviation of continuous actions, whose bounds lie at -1 and 1.
     """
 
@@ -64,7 +95,7 @@ class PPO(Neural):
     learning_rate: Schedule = 5e-4
     clip_range: Schedule = 0.2
     entropy_weight: Schedule = 0.0
-    anneal: tuple[Literal["learning_rate", "clip_range", "entropy_weight"], ...] = ()
+    anneal: tuple[Literal["learning_rate", "clip_range", "entropy_weight"], ...] = ("learning_rate",)
     batch_size: Count = 2048
     sequence_length: Count = 64
     batch_episodes: Count | None = None
@@ -76,21 +107,23 @@ class PPO(Neural):
     max_policy_lag: Whole = 8
     normalize_returns: bool = True
     value_weight: Positive = 0.5
+    recurrent_core: RecurrentCore | None = None
     lstm_size: Count | None = None
     activation: Activation = "tanh"
+    normalize_observations: Literal["off", "running", "warmup"] | bool = "running"
     initial_std: Positive = 0.6
 
     def check(self) -> None:
         if self.batch_episodes is None and self.batch_size % self.sequence_length:
             problem = f"is {self.batch_size}, but must be a multiple of PPO.sequence_length, {self.sequence_length}."
-            raise SettingError(self, "batch_size", problem)
+            raise SettingError(self, "batch_size", problem, "sequence_length")
+        if self.lstm_size and self.recurrent_core:
+            raise SettingError(self, "recurrent_core", "is set, and so is PPO.lstm_size. Set that to None.")
 
     def replay(self, num_envs: int) -> ReplaySpec:
-        batch = self.batch_episodes or self.batch_size // self.sequence_length
-        capacity = sizing.queue_capacity(batch, num_envs)
         if self.batch_episodes:
-            return ReplaySpec("episode", self.max_episode_steps, batch, capacity, on_overflow=self.on_overflow)
-        return ReplaySpec("pack", self.sequence_length, batch, capacity)
+            return ReplaySpec.queue(self.max_episode_steps, self.batch_episodes, num_envs, "episode", self.on_overflow)
+        return ReplaySpec.queue(self.sequence_length, self.batch_size // self.sequence_length, num_envs)
 
     def policy(self, spaces: Spaces) -> "PPOPolicy":
         return PPOPolicy(self, spaces)
@@ -107,25 +140,24 @@ class PPOPolicy(NeuralPolicy):
     """The actor and the critic share the trunk, which for plain numbers has no weights."""
 
     def __init__(self, config: PPO, spaces: Spaces) -> None:
-        super().__init__(config, spaces, "trunk", config.lstm_size)
+        super().__init__(config, spaces, core=LSTM(config.lstm_size) if config.lstm_size else config.recurrent_core)
         self._head = ActionHead("actor", spaces, config.initial_std)
         inputs, hidden = self.trunk.size, config.hidden_sizes
         self._actor = MLP("actor", inputs, hidden, self._head.size, config.activation, output_gain=0.01)
         self._critic = MLP("critic", inputs, hidden, 1, config.activation, output_gain=1.0)
+        self.layers = [self._actor, self._head, self._critic]
 
     def initial_weights(self, rng: np.random.Generator) -> Weights:
-        weights = self._actor.initial_weights(rng) | self._head.initial_weights() | self._critic.initial_weights(rng)
-        weights |= self.trunk.initial_weights(rng) | self.normalizer.initial_weights()
-        return weights | RunningMoments("critic_returns").weights()
+        return super().initial_weights(rng) | RunningMoments("critic_returns").weights()
 
     def act(self, ops: Ops, weights: Weights, observation: Nest, state: Nest, greedy: bool) -> PolicyStep:
-        features, next_state = self._look(ops, weights, observation, state)
+        features, next_state = self.look(ops, weights, observation, state)
         distribution = self.distribution(ops, weights, features, observation)
         action = distribution.sample(greedy)
-        return self._step(action, state, next_state, log_prob=distribution.log_prob(action))
+        return self.policy_step(action, state, next_state, log_prob=distribution.log_prob(action))
 
     def value(self, ops: Ops, weights: Weights, observation: Nest, state: Nest) -> Array:
-        unit_value = self.unit_value(ops, weights, self._look(ops, weights, observation, state)[0])
+        unit_value = self.unit_value(ops, weights, self.look(ops, weights, observation, state)[0])
         return unit_value * weights["critic_returns/std"] + weights["critic_returns/mean"]
 
     def distribution(self, ops: Ops, weights: Weights, features: Array, observation: Nest) -> Distribution:
@@ -136,99 +168,112 @@ class PPOPolicy(NeuralPolicy):
         return ops.reshape(self._critic(ops, weights, features), (-1,))
 
 
+def importance_weight(log_prob: np.ndarray, acted_log_prob: np.ndarray) -> np.ndarray:
+    """How much likelier each action is at the start of the update than it was for the collector, up to a limit."""
+    return np.exp(np.minimum(log_prob - acted_log_prob, np.float32(math.log(_MAX_IMPORTANCE))))
+
+
+def clipped_gain(ratio: Array, advantage: Array, clip_range: Array) -> Array:
+    """ratio [N], advantage [N] -> [N]. Nothing is gained by moving a probability further than `clip_range`."""
+    return tf.minimum(ratio * advantage, tf.clip_by_value(ratio, 1 - clip_range, 1 + clip_range) * advantage)
+
+
 class PPOLearner(NeuralLearner):
-    """Minibatches are dealt from rows, or for a recurrent policy from whole items."""
+    """`update` is the outline, and the methods below it are its stages, in order."""
 
     def __init__(self, config: PPO, policy: PPOPolicy, seed: int) -> None:
         super().__init__(config, policy, seed)
         self._config, self._policy = config, policy
-        weights = with_prefix(policy.initial_weights(np.random.default_rng(seed)), ("actor/", "critic/", "trunk/"))
-        self._network, self._returns = Trainable("ppo", weights, epsilon=1e-5), RunningMoments("critic_returns")
-        self.parts = [self._network, self._returns, self._statistics]
+        weights = policy.network_weights(np.random.default_rng(seed))
+        self._network = Trainable("ppo", weights, config.optimizer or Adam(epsilon=1e-5))
+        self._returns = RunningMoments("critic_returns")
         spec = config.replay(1)
         self._minibatch_size = math.ceil(spec.batch * (1 if policy.is_recurrent else spec.length) / config.minibatches)
         xla = suits_xla(policy, self._network.weights.size // 2, self._minibatch_size)
-        self._assess = Compiled(self._assess_rows, xla)
-        self._fuse(xla)
+        self._assess = Compiled(self._values_and_log_probs, xla)
+        self.assemble(self._network, self._returns, xla=xla)
 
     def weights(self, clock: Clock, hyper: dict[str, float]) -> Weights:
-        return self._network.weights.arrays() | self._returns.weights() | self._statistics.weights()
+        return super().weights(clock, hyper) | self._returns.weights()
 
     def update(
         self, items: Trajectory, clock: Clock, hyper: dict[str, float], chances: np.ndarray | None = None
     ) -> Update:
         usable, metrics = usable_steps(items, clock, self._config.max_policy_lag)
-        if not (normalized := self._normalized(items, usable)):
+        normalized = self.normalized(items, usable)
+        if not normalized:
             return Update(np.zeros(0), metrics)
-        rows, drift = self._rows_to_train_on(normalized, usable, hyper)
-        dealable = np.flatnonzero(usable.any(1) if self._policy.is_recurrent else usable)
-        order, mask = self._deal(dealable, self._rng(clock))
-        count = int(mask.any(1).sum())
+        inputs, values, log_prob = self._start(normalized)
+        advantage, target = self._advantages_and_targets(items, usable, values, hyper)
+        acted_log_prob = np.where(usable, steps_of(items, items.policy_info["log_prob"]), log_prob)
+        advantage = advantage * importance_weight(log_prob, acted_log_prob)
+        rows = self._rows(items, inputs, {"log_prob": log_prob, "advantage": advantage, "target": target})
+        draws, count = self._deal(usable, self.rng(clock))
+        terms = self.run_steps(rows, hyper, draws, count)
+        metrics["policy/log_prob_drift"] = float(np.abs(log_prob - acted_log_prob)[usable].mean())
+        return Update(terms["loss/total"], metrics | averages(terms), None, agent_losses(terms))
+
+    def _start(self, items: Trajectory) -> tuple[dict[str, Nest], np.ndarray, np.ndarray]:
+        """The network's inputs, and at the start of the update its values `[B, L+1]` and log-probs `[B, L]`."""
         if self._policy.is_recurrent:
-            mask = mask[..., None] & usable[order]
-        terms = self._train(rows, (order, mask), count, hyper)
-        return Update(
-            terms["loss/total"], metrics | {"policy/log_prob_drift": drift} | averages(terms), None, agent_losses(terms)
-        )
-
-    def _rows_to_train_on(self, items: Trajectory, usable: np.ndarray, hyper: dict[str, float]) -> tuple[Nest, float]:
-        """Gives each step its advantage and its value target. Also returns the mean drift of the log-probs."""
-        shape, recurrent = items.step_type.shape, self._policy.is_recurrent
-        inputs = as_sequences(items) if recurrent else {"observation": items.observation, "action": items.action}
-        unit_values, log_probs = self._assess(inputs if recurrent else nests.merge_axes(inputs))
+            inputs = as_sequences(items)
+            unit_values, log_prob = self._assess(inputs)
+        else:
+            inputs = {"observation": items.observation, "action": items.action}
+            unit_values, log_prob = self._assess(nests.merge_axes(inputs))
         mean, std = self._returns.weights().values()
-        values, log_probs = unit_values.reshape(shape) * std + mean, steps_of(items, log_probs.reshape(shape))
+        shape = items.step_type.shape
+        return inputs, unit_values.reshape(shape) * std + mean, steps_of(items, log_prob.reshape(shape))
+
+    def _values_and_log_probs(self, batch: Nest) -> tuple[Array, Array]:
+        distribution, values, rows = self._outputs(self._network.weights.tensors(), batch)
+        return values, distribution.log_prob(rows["action"])
+
+    def _advantages_and_targets(
+        self, items: Trajectory, usable: np.ndarray, values: np.ndarray, hyper: dict[str, float]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Both `[B, L]` and standardised: the first over this batch, the second by the returns' running statistics."""
         rewards, discounts = steps_of(items, items.reward), steps_of(items, items.discount)
-        advantages = returns.advantages(rewards, discounts, values, usable, hyper["gamma"], hyper["gae_lambda"])
-        targets = advantages + steps_of(items, values)
+        advantage = advantages(rewards, discounts, values, usable, hyper["gamma"], hyper["gae_lambda"])
+        target = advantage + steps_of(items, values)
         if self._config.normalize_returns:
-            self._returns.update(targets[usable])
-            mean, std = self._returns.weights().values()
+            self._returns.update(target[usable])
         if usable.sum() > 1:
-            advantages = (advantages - advantages[usable].mean()) / (advantages[usable].std() + np.float32(1e-8))
-        drift = np.where(usable, log_probs - steps_of(items, items.policy_info["log_prob"]), 0)
-        rows = {
-            **{k: v if k == "state" else nests.map_leaves(lambda x: steps_of(items, x), v) for k, v in inputs.items()},
-            "log_prob": log_probs,
-            "advantage": advantages * np.exp(np.minimum(drift, np.float32(math.log(_MAX_IMPORTANCE)))),
-            "target": (targets - mean) / std,
-        }
-        if agents := agents_of(items):
-            rows[PLAYER] = agents[PLAYER] if recurrent else np.broadcast_to(agents[PLAYER], usable.shape)
-        return rows if recurrent else nests.merge_axes(rows), float(np.abs(drift[usable]).mean())
+            advantage = (advantage - advantage[usable].mean()) / (advantage[usable].std() + np.float32(1e-8))
+        mean, std = self._returns.weights().values()
+        return advantage, (target - mean) / std
 
-    def _deal(self, rows: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Deals the usable rows out like cards, once per epoch. Returns indices and a mask, both `[updates, size]`.
+    def _rows(self, items: Trajectory, inputs: dict[str, Nest], columns: dict[str, np.ndarray]) -> dict[str, Nest]:
+        """What minibatches are dealt from: steps, or for a recurrent policy whole items."""
+        rows = {name: nest if name == "state" else nests.take(nest, np.s_[:, :-1]) for name, nest in inputs.items()}
+        if self._policy.is_recurrent:
+            return rows | columns | agents_of(items)
+        agents = {name: np.broadcast_to(agent, columns["target"].shape) for name, agent in agents_of(items).items()}
+        return dict(nests.merge_axes(rows | columns | agents))
 
-        Spare places repeat a usable row, so nothing masked reaches the network. Empty minibatches come last.
+    def _deal(self, usable: np.ndarray, rng: np.random.Generator) -> tuple[dict[str, np.ndarray], int]:
+        """Deals the usable rows out like cards, once per epoch. Returns each update's hand, and how many hold any.
+
+        Spare places repeat a usable row, so nothing masked reaches the network. Empty hands come last.
         """
+        rows = np.flatnonzero(usable.any(1) if self._policy.is_recurrent else usable)
         epochs, hands, size = self._config.epochs, self._config.minibatches, self._minibatch_size
         order = np.stack([np.resize(rng.permutation(rows), size * hands) for _ in range(epochs)])
         mask = np.broadcast_to(np.arange(size * hands) < len(rows), order.shape)
         order, mask = (x.reshape(epochs, size, hands).swapaxes(1, 2).reshape(-1, size) for x in (order, mask))
-        filled_first = np.argsort(~mask.any(1), kind="stable")
-        return order[filled_first].astype(np.int32), mask[filled_first]
-
-    def _outputs(self, weights: Weights, batch: Nest) -> tuple[Distribution, Array, Nest]:
-        """The distribution and the unit value of each row, and the batch as rows."""
-        features = self._policy.features(self._ops, weights, batch)
+        is_filled = mask.any(1)
+        filled_first = np.argsort(~is_filled, kind="stable")
+        order, mask = order[filled_first].astype(np.int32), mask[filled_first]
         if self._policy.is_recurrent:
-            batch = flatten_time({name: value for name, value in batch.items() if name != "state"})
-        distribution = self._policy.distribution(self._ops, weights, features, batch["observation"])
-        return distribution, self._policy.unit_value(self._ops, weights, features), batch
+            mask = mask[..., None] & usable[order]
+        return {"order": order, "mask": mask}, int(is_filled.sum())
 
-    def _assess_rows(self, batch: Nest) -> tuple[Array, Array]:
-        distribution, values, rows = self._outputs(self._network.weights.tensors(), batch)
-        return values, distribution.log_prob(rows["action"])
-
-    def _step(self, rows: Nest, draw: Nest, hyper: Terms) -> Terms:
+    def step(self, rows: Nest, draw: Nest, hyper: Terms) -> Terms:
         def loss(weights: Weights, batch: Nest) -> Terms:
             distribution, values, batch = self._outputs(weights, batch)
             log_ratio = distribution.log_prob(batch["action"]) - batch["log_prob"]
-            # Far from the start of the update, the ratio would overflow.
-            ratio = tf.exp(tf.minimum(log_ratio, 10.0))
-            clipped = tf.clip_by_value(ratio, 1 - hyper["clip_range"], 1 + hyper["clip_range"])
-            gain = tf.minimum(ratio * batch["advantage"], clipped * batch["advantage"])
+            ratio = tf.exp(tf.minimum(log_ratio, 10.0))  # Far from the start of the update, it would overflow.
+            gain = clipped_gain(ratio, batch["advantage"], hyper["clip_range"])
             entropy = distribution.entropy() + tf.zeros_like(gain)
             value_loss = 0.5 * tf.square(values - batch["target"])
             return {
@@ -237,11 +282,17 @@ class PPOLearner(NeuralLearner):
                 "loss/value": value_loss,
                 "policy/entropy": entropy,
                 "policy/kl": ratio - 1 - log_ratio,
-                "policy/clipped_share": tf.cast(ratio != clipped, tf.float32),
+                "policy/clipped_share": tf.cast(tf.abs(ratio - 1) > hyper["clip_range"], tf.float32),
             }
 
-        order, mask = draw
-        terms = self._network.minimize(
-            loss, gather(rows, order), hyper["learning_rate"], mask, self._config.max_grad_norm
-        )
+        batch = gather(rows, draw["order"])
+        terms = self._network.minimize(loss, batch, hyper["learning_rate"], draw["mask"], self._config.max_grad_norm)
         return {"loss/total": terms.pop("loss"), **terms}
+
+    def _outputs(self, weights: Weights, batch: Nest) -> tuple[Distribution, Array, Nest]:
+        """The distribution and the unit value of each step, and the batch as steps."""
+        features = self._policy.features(self.ops, weights, batch)
+        if self._policy.is_recurrent:
+            batch = flatten_time({name: value for name, value in batch.items() if name != "state"})
+        distribution = self._policy.distribution(self.ops, weights, features, batch["observation"])
+        return distribution, self._policy.unit_value(self.ops, weights, features), batch

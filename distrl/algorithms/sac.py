@@ -5,21 +5,38 @@ import math
 
 import numpy as np
 
-from distrl.core.algorithm import Clock, Update
-from distrl.core.errors import ConfigError
-from distrl.core.lazy import tf
-from distrl.core.nests import Nest
-from distrl.core.settings import Count, Fraction, Positive
-from distrl.core.specs import Spaces, Spec
-from distrl.core.types import Array, PolicyStep, Trajectory, Weights, steps_of
-from distrl.learning.neural import NeuralLearner, NeuralPolicy
-from distrl.learning.off_policy import OffPolicy, Transitions
-from distrl.learning.training import Terms, Trainable, Variables, with_prefix
-from distrl.learning.xla import suits_xla
-from distrl.networks.actions import normal_log_prob
-from distrl.networks.layers import MLP
-from distrl.networks.ops import Ops
-from distrl.networks.trunk import Trunk
+from distrl import ConfigError
+from distrl.learning import (
+    Clock,
+    Count,
+    Fraction,
+    NeuralLearner,
+    NeuralPolicy,
+    OffPolicy,
+    PolicyStep,
+    Positive,
+    Terms,
+    Trainable,
+    Trajectory,
+    Transitions,
+    Update,
+    Variables,
+    steps_of,
+    suits_xla,
+    with_prefix,
+)
+from distrl.networks import (
+    MLP,
+    Array,
+    Nest,
+    Ops,
+    Spaces,
+    Spec,
+    Trunk,
+    Weights,
+    normal_log_prob,
+    tf,
+)
 
 _LOG_STD_RANGE = (-20.0, 2.0)
 _UNROLL = 4  # A tenth faster than 1 with the default networks. Each further step is traced, and gains little.
@@ -35,7 +52,7 @@ class SAC(OffPolicy):
         target_entropy: The entropy that the temperature steers for. None takes minus the action's size.
     """
 
-    _own_hyperparameters = ("tau",)
+    more_hyperparameters = ("tau",)
 
     fused_updates: Count = 16
     tau: Fraction = 0.005
@@ -62,18 +79,15 @@ class SACPolicy(NeuralPolicy):
 
     def __init__(self, config: SAC, spaces: Spaces) -> None:
         super().__init__(config, spaces, "actor/trunk")
-        self._critic_trunk = Trunk("critic/trunk", spaces.observation, config.encoders, None)
+        self._critic_trunk = Trunk("critic/trunk", spaces.observation, config.encoders)
         self._size = size = spaces.action.size
         inputs, hidden = self.trunk.size, config.hidden_sizes
         self._actor = MLP("actor", inputs, hidden, 2 * size, config.activation)
         self._critics = [MLP(f"critic/{twin}", inputs + size, hidden, 1, config.activation) for twin in "ab"]
+        self.layers = [self._actor, *self._critics, self._critic_trunk]
 
     def initial_weights(self, rng: np.random.Generator) -> Weights:
-        weights = {"warming_up": np.ones((), np.float32)}
-        for network in (self._actor, *self._critics):
-            weights |= network.initial_weights(rng)
-        weights |= self.trunk.initial_weights(rng) | self._critic_trunk.initial_weights(rng)
-        return weights | self.normalizer.initial_weights()
+        return super().initial_weights(rng) | {"warming_up": np.ones((), np.float32)}
 
     def act(self, ops: Ops, weights: Weights, observation: Nest, state: Nest, greedy: bool) -> PolicyStep:
         mean, log_std = self._normal(ops, weights, self.normalizer(ops, weights, observation))
@@ -108,7 +122,7 @@ class SACPolicy(NeuralPolicy):
         layers = [critic.layer_outputs(ops, weights, inputs) for critic in self._critics]
         a, b = (tf.reshape(outputs[-1], [-1]) for outputs in layers)
         rows = tf.dynamic_partition(tf.range(a.shape[0]), tf.cast(b < a, tf.int32), 2)
-        slopes = [critic.slope(weights, *own) for critic, *own in zip(self._critics, layers, rows, strict=True)]
+        slopes = [critic.slope(weights, *parts) for critic, *parts in zip(self._critics, layers, rows, strict=True)]
         slope = tf.dynamic_stitch(rows, slopes)[:, -self._size :]
         return tf.minimum(a, b) + ops.sum((action - tf.stop_gradient(action)) * tf.reshape(slope, action.shape))
 
@@ -125,36 +139,36 @@ class SACLearner(NeuralLearner):
     def __init__(self, config: SAC, policy: SACPolicy, seed: int) -> None:
         super().__init__(config, policy, seed)
         self._config, self._policy = config, policy
-        weights = policy.initial_weights(np.random.default_rng(seed))
+        weights = policy.network_weights(np.random.default_rng(seed))
         log_temperature = {"log_temperature": np.array(math.log(config.initial_temperature))}
-        self._actor = Trainable("actor", with_prefix(weights, "actor/") | log_temperature)
-        self._critics = Trainable("critic", with_prefix(weights, "critic/"))
+        self._actor = Trainable("actor", with_prefix(weights, "actor/") | log_temperature, config.optimizer)
+        self._critics = Trainable("critic", with_prefix(weights, "critic/"), config.optimizer)
         self._targets = Variables("target", with_prefix(weights, "critic/"))
         self._transitions = Transitions(config)
-        self.parts = [self._actor, self._critics, self._targets, self._transitions, self._statistics]
         self._xla = xla = suits_xla(policy, self._critics.weights.size, config.batch_size)
         # XLA runs on one thread, and convolutions share out by themselves.
-        self._fuse(xla, unroll=1 if xla or policy.needs_tensorflow else min(_UNROLL, config.fused_updates))
+        unroll = 1 if xla or policy.needs_tensorflow else min(_UNROLL, config.fused_updates)
+        self.assemble(self._actor, self._critics, self._targets, self._transitions, xla=xla, unroll=unroll)
 
     def weights(self, clock: Clock, hyper: dict[str, float]) -> Weights:
-        warming_up = {"warming_up": np.array(clock.train_steps == 0, np.float32)}
-        actor = with_prefix(self._actor.weights.arrays(), "actor/")
-        return actor | self._critics.weights.arrays() | self._statistics.weights() | warming_up
+        weights = super().weights(clock, hyper) | {"warming_up": np.array(clock.train_steps == 0, np.float32)}
+        del weights["log_temperature"]
+        return weights
 
     def update(
         self, items: Trajectory, clock: Clock, hyper: dict[str, float], chances: np.ndarray | None = None
     ) -> Update:
-        rng, normalized = self._rng(clock), self._normalized(items, steps_of(items))
+        rng, normalized = self.rng(clock), self.normalized(items, steps_of(items))
         rows, draws, count = self._transitions.cut(normalized, hyper, chances, rng) if normalized else ((), {}, 0)
         if not count:
             return Update(np.zeros(0), {})
         shape = (2, *draws["row"].shape, self._policy.spaces.action.size)
         draws["noise"], draws["next_noise"] = rng.standard_normal(shape, np.float32)
-        terms = self._train(rows, draws, count, hyper)
+        terms = self.run_steps(rows, hyper, draws, count)
         return self._transitions.outcome(items, draws, terms, "loss/critic")
 
-    def _step(self, rows: Nest, draw: Nest, hyper: Terms) -> Terms:
-        ops, policy = self._ops, self._policy
+    def step(self, rows: Nest, draw: Nest, hyper: Terms) -> Terms:
+        ops, policy = self.ops, self._policy
         actor, critics = self._actor.weights.tensors(), self._critics.weights.tensors()
         # At the start, the move towards the previous update's critics runs beside the actor's forward pass.
         self._targets.move_towards(critics, hyper["tau"])
@@ -166,10 +180,8 @@ class SACLearner(NeuralLearner):
 
         def critic_loss(weights: Weights, batch: Nest) -> Terms:
             action, log_prob = policy.sample(ops, actor, batch["next_observation"], batch["next_noise"])
-            soft = (
-                tf.minimum(*policy.q_values(ops, targets, batch["next_observation"], action)) - temperature * log_prob
-            )
-            target = batch["reward"] + batch["discount"] * soft
+            worth = tf.minimum(*policy.q_values(ops, targets, batch["next_observation"], action))
+            target = batch["reward"] + batch["discount"] * (worth - temperature * log_prob)
             a, b = policy.q_values(ops, weights, batch["observation"], batch["action"])
             squared = 0.5 * (tf.square(a - target) + tf.square(b - target))
             return {"loss": batch["weight"] * squared, "policy/value": a, **self._transitions.errors(tf.sqrt(squared))}
@@ -178,10 +190,10 @@ class SACLearner(NeuralLearner):
             action, log_prob = policy.sample(ops, weights, batch["observation"], batch["noise"])
             judged = (ops, critics, batch["observation"], action)
             worth = tf.minimum(*policy.q_values(*judged)) if self._xla else policy.lower_q(*judged)
-            own = temperature * log_prob - worth
+            soft_loss = temperature * log_prob - worth
             # Adam treats each weight apart, so the temperature can share the actor's step.
             steering = -weights["log_temperature"] * tf.stop_gradient(log_prob + target_entropy)
-            return {"loss": own + steering, "loss/actor": own, "policy/entropy": -log_prob}
+            return {"loss": soft_loss + steering, "loss/actor": soft_loss, "policy/entropy": -log_prob}
 
         # Both steps start from the same weights, which lets TensorFlow compute them side by side.
         batch = self._transitions.minibatch(rows, draw)

@@ -1,12 +1,14 @@
 """What a command sets up before it imports anything heavy."""
 
+import functools
 import logging
 import os
 import sys
 import warnings
 from pathlib import Path
 
-PARENT_VARIABLE = "DISTRL_SUPERVISOR_PID"
+from distrl.core.notices import NOTICES_VARIABLE, NoticeHandler
+
 # On a CPU, XLA runs only small networks. Their products are done before another thread could wake, and are fastest in
 # XLA's own vector code. Its summing by trees is not vectorised. Tiles of 6 rows by 2 vectors fit AVX2's registers.
 XLA_FLAGS = (
@@ -18,12 +20,19 @@ _DEFAULTS = {
     "TF_CPP_MIN_LOG_LEVEL": "3",
     # It doubles the speed of convolutions, and TensorFlow turns it on only for CPUs with AVX-512 or AMX.
     "TF_ENABLE_ONEDNN_OPTS": "1",
+    "TF_FORCE_GPU_ALLOW_GROWTH": "true",
     "GRPC_VERBOSITY": "NONE",
     "PYGAME_HIDE_SUPPORT_PROMPT": "1",
     "SDL_AUDIODRIVER": "dummy",
     # Roles share a machine's cores, and NumPy's matrices here are too small to gain from threads.
     "OPENBLAS_NUM_THREADS": "1",
 }
+
+
+@functools.cache
+def _notice_handlers() -> list[logging.Handler]:
+    descriptor = os.environ.pop(NOTICES_VARIABLE, None)
+    return [NoticeHandler(int(descriptor))] if descriptor else []
 
 
 def prepare(name: str) -> None:
@@ -42,5 +51,5 @@ def prepare(name: str) -> None:
     handler = logging.StreamHandler(os.fdopen(os.dup(2), "w", errors="backslashreplace"))
     handler.setFormatter(logging.Formatter(f"%(asctime)s %(levelname).1s {name}: %(message)s", "%H:%M:%S"))
     logger = logging.getLogger("distrl")
-    logger.handlers, logger.propagate = [handler], False
+    logger.handlers, logger.propagate = [handler, *_notice_handlers()], False
     logger.setLevel(logging.INFO)

@@ -79,6 +79,6 @@ def _write_onnx(root: Path, checkpoint: Any, out: Path) -> list[str]:
         for side, arrays in (("input", model.inputs), ("output", model.outputs))
         for name, array in arrays.items()
     ]
-    if "state" in model.inputs:
+    if any(name.partition("/")[0] == "state" for name in model.inputs):
         lines.append("Start each episode with a state of zeros, and then pass each next_state back in.")
     return lines

@@ -1,7 +1,6 @@
 """Command-line flags. This module is light, so that `--help` and flag mistakes answer at once."""
 
 import contextlib
-import os
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -96,12 +95,6 @@ def bindings(values: Any) -> list[str]:
         *values.gin_bindings,
         *(f"Experiment.{key} = {value!r}" for key, value in shortcuts.items() if value is not None),
     ]
-
-
-def root_dir(given: str | os.PathLike[str] | None, gin_files: Sequence[Any]) -> Path:
-    if given:
-        return Path(given).expanduser()
-    return Path("runs") / (Path(gin_files[-1]).stem if gin_files else "run")
 
 
 def required_root_dir(values: Any) -> Path:

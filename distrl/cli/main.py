@@ -10,6 +10,7 @@ from absl import flags as absl_flags
 import distrl
 from distrl.cli import environment, flags
 from distrl.core.errors import ConfigError, Interrupted, RunError, did_you_mean
+from distrl.core.files import root_dir
 
 
 def _run(usage: str, arguments: list[str]) -> int:
@@ -20,12 +21,12 @@ def _run(usage: str, arguments: list[str]) -> int:
         flags.define_count(values, "num_learners", 1, "Learner processes, which divide the policies.", least=1)
 
     values, _ = flags.parse(usage, arguments, flags.config_flags, flags.root_flag, define)
+    from distrl.launch.local import run_config
     from distrl.launch.progress import closing_words
-    from distrl.launch.supervisor import supervise
 
-    root = flags.root_dir(values.root_dir, values.gin_file)
+    root = root_dir(values.root_dir, values.gin_file)
     try:
-        supervise(values.gin_file, flags.bindings(values), root, values.num_collectors, values.num_learners)
+        run_config(values.gin_file, flags.bindings(values), root, values.num_collectors, values.num_learners)
     except Interrupted as error:
         print(closing_words(root, arguments), file=sys.stderr)
         return error.exit_code

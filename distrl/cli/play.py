@@ -16,6 +16,7 @@ from distrl.core.process import stdout_to_stderr
 
 def _define(values: Any) -> None:
     absl_flags.DEFINE_string("root_dir", None, "The folder of a run. Required.", values)
+    absl_flags.DEFINE_string("env", None, "An id, module:Id or module:function. Default: the run's env.", values)
     flags.define_count(values, "episodes", None, "Episodes to play. Default: as many as the run's eval.", least=1)
     absl_flags.DEFINE_string("checkpoint", "latest", "`latest`, `best`, or a checkpoint's env steps.", values)
     words = "Which policy, if the run has several. Its lineup plays along. Default: a population's best member."
@@ -35,7 +36,8 @@ def command(usage: str, arguments: list[str]) -> int:
     with stdout_to_stderr() if values.json else contextlib.nullcontext():
         from distrl.tools.playback import opened
 
-        with opened(root, values.policy, values.checkpoint, values.episodes, values.seed) as playback:
+        changes = {"env": values.env, "eval_episodes": values.episodes, "seed": values.seed}
+        with opened(root, values.policy, values.checkpoint, changes) as playback:
             if video:
                 playback.film(video)
             results = playback.results()
@@ -46,7 +48,8 @@ def command(usage: str, arguments: list[str]) -> int:
         return 0
     for name, result in results.items():
         print(_describe(name, result))
-    if (team := results[playback.policy].get("team_return_mean")) is not None:
+    team = results[playback.policy].get("team_return_mean")
+    if team is not None:
         print(f"Team return: {team:,.2f}.")
     if video:
         print(f"Wrote {video}.")
@@ -55,7 +58,8 @@ def command(usage: str, arguments: list[str]) -> int:
 
 def _describe(name: str, result: dict[str, Any]) -> str:
     who = f"{name} (frozen)" if result["frozen"] else f"{name} at {result['env_steps']:,} steps"
-    if not (count := result["episodes"]):
+    count = result["episodes"]
+    if not count:
         return f"{who}: took part in no episode."
     return (
         f"{who}: return {result['return_mean']:,.2f} ± {result['return_std']:,.2f} "

@@ -10,13 +10,16 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from absl import flags as absl_flags
 
 from distrl.cli import environment, flags
 from distrl.core.errors import ConfigError, Interrupted, RunError
+from distrl.core.files import root_dir
 from distrl.core.lazy import set_tensorflow_threads
+from distrl.core.notices import PARENT_VARIABLE, SETUP_VARIABLE
 from distrl.core.process import die_with_parent, usable_cores
 from distrl.core.stop import Ended, Stop
 
@@ -38,9 +41,7 @@ def replay() -> NoReturn:
         run_spec = _run_spec(values, "replay")
         from distrl.roles.replay.loop import serve
 
-        serve(
-            run_spec, values.port, values.listen == "loopback", flags.root_dir(values.root_dir, values.gin_file), stop
-        )
+        serve(run_spec, values.port, values.listen == "loopback", _root(values), stop)
 
     _main("replay", "Serves a run's Reverb tables.", [define], run)
 
@@ -55,7 +56,7 @@ def train() -> NoReturn:
         environment.prepare(run_spec.share(values.policies)[0])
         from distrl.roles.train.loop import train
 
-        train(run_spec, addresses, flags.root_dir(values.root_dir, values.gin_file), stop, values.policies)
+        train(run_spec, addresses, _root(values), stop, values.policies)
 
     _main("train", "Trains on what collectors write, and publishes weights.", [flags.server_flag, define], run)
 
@@ -73,7 +74,7 @@ def collect() -> NoReturn:
         from distrl.roles.collect.loop import collect
 
         _exit_if_stuck(stop)
-        collect(run_spec, addresses, task, flags.root_dir(values.root_dir, values.gin_file), stop)
+        collect(run_spec, addresses, task, _root(values), stop)
 
     _main("collect", "Steps envs with the newest weights, and writes what happens.", [flags.server_flag, define], run)
 
@@ -84,15 +85,20 @@ def evaluate() -> NoReturn:
         from distrl.roles.evaluate.loop import evaluate
 
         _exit_if_stuck(stop)
-        evaluate(run_spec, addresses[0], flags.root_dir(values.root_dir, values.gin_file), stop)
+        evaluate(run_spec, addresses[0], _root(values), stop)
 
     _main("eval", "Plays the newest weights greedily, and logs their return.", [flags.server_flag], run)
+
+
+def _root(values: Any) -> Path:
+    return root_dir(values.root_dir, values.gin_file)
 
 
 def _task(given: int | None) -> int:
     if given is not None:
         return given
-    if index := os.environ.get("JOB_COMPLETION_INDEX"):
+    index = os.environ.get("JOB_COMPLETION_INDEX")
+    if index:
         if not index.isdecimal():
             raise ConfigError(
                 f"JOB_COMPLETION_INDEX is {index!r}, but must be a whole number. Unset it, or pass --task."
@@ -102,22 +108,28 @@ def _task(given: int | None) -> int:
 
 
 def _run_spec(values: Any, role: str) -> "RunSpec":
-    if role != "train":
+    is_learner, cores = role == "train", usable_cores()
+    if not is_learner:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    from distrl.config.gin_config import make_run_spec, read_config
-    from distrl.learning.neural import NeuralPolicy
+    # The user's modules and networks may start TensorFlow at any point, so the counts are set as soon as each is known.
+    set_tensorflow_threads(*((cores, 2) if is_learner else (1, 1)))
+    from distrl.config import gin_config, handoff
+    from distrl.config.setup import build_run_spec
+    from distrl.learning import NeuralPolicy
 
-    run_spec = make_run_spec(read_config(values.gin_file, flags.bindings(values)))
-    if role == "train":
-        # Small products run best side by side on a thread each. Convolutions are large enough to share out.
-        has_images = any(
-            isinstance(policy_spec.policy, NeuralPolicy) and policy_spec.policy.needs_tensorflow
-            for policy_spec in run_spec.trained.values()
-        )
-        threads = usable_cores() if has_images else max(1, usable_cores() // 2)
-        set_tensorflow_threads(run_spec.runtime.learner_threads or threads, inter_op=2)
+    descriptor = os.environ.pop(SETUP_VARIABLE, None)
+    if descriptor:
+        setup = handoff.unpack(int(descriptor))
     else:
-        set_tensorflow_threads(1, inter_op=1)
+        setup = gin_config.bind(gin_config.read_config(values.gin_file, flags.bindings(values)))
+    if is_learner and setup.runtime.learner_threads:
+        set_tensorflow_threads(setup.runtime.learner_threads, inter_op=2)
+    run_spec = build_run_spec(setup)
+    policies = [spec.policy for spec in run_spec.trained.values()]
+    has_images = any(isinstance(policy, NeuralPolicy) and policy.needs_tensorflow for policy in policies)
+    if is_learner and not setup.runtime.learner_threads and not has_images:
+        # Small products run best side by side on a thread each. Convolutions are large enough to share out.
+        set_tensorflow_threads(max(1, cores // 2), inter_op=2)
     _prepare_monitoring(run_spec, role)
     return run_spec
 
@@ -161,23 +173,28 @@ def _main(name: str, purpose: str, definitions: list[flags.Define], run: Callabl
     stop = Stop()
     stop.on_signals()
     environment.prepare(name)
-    if parent := os.environ.pop(environment.PARENT_VARIABLE, None):
+    parent = os.environ.pop(PARENT_VARIABLE, None)
+    if parent:
         _stop_with_parent(int(parent), stop)
     try:
         usage = f"Usage: distrl-{name} [flags]\n\n{purpose} Give every role of a run the same gin flags."
         values, _ = flags.parse(usage, sys.argv[1:], *definitions, flags.config_flags, flags.root_flag)
         run(values, stop)
     except RunError as error:
-        _exit(error)
+        _exit(error, error.__cause__)
     except Exception as error:
-        traceback.print_exc()
-        _exit(RunError(f"{type(error).__name__}: {error}"))
+        _exit(RunError(f"{type(error).__name__}: {error}"), error)
     _exit(Ended("finished."))
 
 
-def _exit(reason: RunError) -> NoReturn:
+def _exit(reason: RunError, cause: BaseException | None = None) -> NoReturn:
+    trace = "".join(traceback.format_exception(cause)) if cause else ""
+    with contextlib.suppress(OSError):
+        sys.stderr.write(trace)
     _at_exit.close()  # First, so that the reason stays the last line of the log.
-    log.log(logging.INFO if isinstance(reason, Ended | Interrupted) else logging.ERROR, reason)
+    log.log(
+        logging.INFO if isinstance(reason, Ended | Interrupted) else logging.ERROR, reason, extra={"traceback": trace}
+    )
     try:
         sys.stdout.flush()
         sys.stderr.flush()
@@ -187,7 +204,5 @@ def _exit(reason: RunError) -> NoReturn:
 
 
 if __name__ == "__main__":
-    # The supervisor's way in, which needs no scripts on PATH and still shows each role's name in `ps`.
-    {"distrl-replay": replay, "distrl-train": train, "distrl-collect": collect, "distrl-eval": evaluate}[
-        sys.argv.pop(1)
-    ]()
+    _ROLES = {"distrl-replay": replay, "distrl-train": train, "distrl-collect": collect, "distrl-eval": evaluate}
+    _ROLES[sys.argv.pop(1)]()

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import importlib
 import inspect
 import math
 import traceback
@@ -11,9 +10,11 @@ from typing import Any
 
 import gin
 
-from distrl.config.gin_files import HEADER, Binding, Import, Macro, Reference, Statement
+from distrl.config.gin_files import HEADER, Binding, Import, Macro, Reference, Statement, is_literal
+from distrl.config.registry import distrl_configurables, find_configurable, stored_name
 from distrl.core.errors import ConfigError, did_you_mean
 from distrl.core.lazy import import_tf_agents
+from distrl.core.scripts import import_module
 
 # Gin keeps all of its state in module globals, and has no public way to list or to swap them.
 _gin: Any = gin.config
@@ -40,11 +41,24 @@ class Resolved:
 
     imports: list[str]
     bindings: dict[str, Binding]
+    notes: Sequence[str] = ()  # They open its text, as comments.
 
     def text(self) -> str:
-        lines = [f"import {module}" for module in self.imports]
+        lines = [*(f"# {note}" for note in self.notes), *(f"import {module}" for module in self.imports)]
         lines += [f"{key} = {binding.value!r}" for key, binding in self.bindings.items()]
         return HEADER + "".join(f"{line}\n" for line in lines)
+
+    def with_defaults_used(self) -> "Resolved":
+        """Adds those of every call that gin has made, so that the run can be repeated after a default has changed."""
+        used = [
+            Binding(scope, stored_name(_gin._REGISTRY[selector]), parameter, value, origin="")
+            for (scope, selector), values in _gin._OPERATIVE_CONFIG.items()
+            for parameter, value in values.items()
+            if is_literal(value) and not selector.startswith("gin.")
+        ]
+        bindings = {binding.key: binding for binding in used} | self.bindings
+        in_order = sorted(bindings.items(), key=lambda item: (item[1].owner, item[1].scope, item[1].parameter))
+        return dataclasses.replace(self, bindings=dict(in_order))
 
     def origin(self, parameter: str) -> str | None:
         """Where `Owner.parameter` was bound, in any scope."""
@@ -88,12 +102,21 @@ def resolve_available(statements: Sequence[Statement]) -> Resolved:
 def used_by(keys: Sequence[str], statements: Sequence[Statement]) -> list[Statement]:
     """The imports, the bindings of `keys`, and the bindings of everything that they refer to."""
     owners: set[str] = set()
+    scopes = {""}
+
+    def is_used(binding: Binding) -> bool:
+        is_referred_to = binding.owner.rpartition(".")[2] in owners and set(binding.scope.split("/")) <= scopes
+        return binding.key in keys or is_referred_to
+
+    kept: list[Statement] = []
     while True:
-        kept = [s for s in statements if isinstance(s, Import) or s.key in keys or s.owner.rpartition(".")[2] in owners]
-        references = values_in([s.value for s in kept if isinstance(s, Binding)], Reference)
-        if (found := {reference.owner for reference in references}) <= owners:
+        more = [statement for statement in statements if isinstance(statement, Import) or is_used(statement)]
+        if len(more) == len(kept):
             return kept
-        owners |= found
+        kept = more
+        for reference in values_in([s.value for s in kept if isinstance(s, Binding)], Reference):
+            owners.add(reference.owner)
+            scopes.update(reference.name.split("/")[:-1])
 
 
 def values_in(value: Any, kind: type) -> list[Any]:
@@ -114,7 +137,7 @@ def _import(statement: Import) -> None:
     try:
         if statement.module.partition(".")[0] == "tf_agents":
             import_tf_agents("agents")  # Quietly.
-        importlib.import_module(statement.module)
+        import_module(statement.module)
     except ImportError as error:
         problem = f"cannot import {statement.module}: {error}. Install it, or put it on PYTHONPATH."
         raise ConfigError(f"{statement.origin}: {problem}") from None
@@ -124,27 +147,12 @@ def _import(statement: Import) -> None:
         ) from None
 
 
-def find_configurable(name: str, origin: str) -> Any:
-    try:
-        found = _gin._REGISTRY.get_match(name)
-    except KeyError as error:
-        # TF-Agents has wrappers of the same names, once something has imported it.
-        if not (found := _gin._REGISTRY.get_match(f"distrl.{name}")):
-            raise ConfigError(f"{origin}: {error.args[0]}") from None
-    if found is None:
-        known = [selector.rpartition(".")[2] for selector, _ in _gin._REGISTRY.items()]
-        hint = did_you_mean(name, known) or " If it is your own, mark it @gin.configurable and import its module."
-        raise ConfigError(f"{origin}: nothing called {name!r} is configurable.{hint}")
-    return found
-
-
 def _parameters(configurable: Any) -> list[inspect.Parameter]:
     return list(inspect.signature(configurable.wrapped).parameters.values())
 
 
 def _owners_of(parameter: str) -> list[str]:
-    ours = [configurable for selector, configurable in _gin._REGISTRY.items() if selector.startswith("distrl.")]
-    return [f"{c.name}.{parameter}" for c in ours if parameter in (p.name for p in _parameters(c))]
+    return [f"{c.name}.{parameter}" for c in distrl_configurables() if parameter in (p.name for p in _parameters(c))]
 
 
 def _check_parameter(binding: Binding) -> str:
@@ -157,21 +165,14 @@ def _check_parameter(binding: Binding) -> str:
         hint = f" Did you mean {elsewhere}?" if elsewhere else did_you_mean(binding.parameter, names)
         hint = hint or f" It has: {', '.join(names)}."
         raise ConfigError(f"{binding.origin}: {binding.owner} has no parameter {binding.parameter!r}.{hint}")
-    return _name_of(configurable)
-
-
-def _name_of(configurable: Any) -> str:
-    """The shortest name that is sure to mean the same in every process."""
-    if configurable.module == "distrl" and not dataclasses.is_dataclass(configurable.wrapped):
-        return str(configurable.selector)
-    return str(_gin._REGISTRY.minimal_selector(configurable.selector))
+    return stored_name(configurable)
 
 
 def _expand(value: Any, macros: dict[str, Binding], origin: str, chain: tuple[str, ...]) -> Any:
     def expand(part: Any) -> Any:
         if isinstance(part, Reference):
             scope, slash, name = part.name.rpartition("/")
-            return Reference(scope + slash + _name_of(find_configurable(name, origin)), part.called)
+            return Reference(scope + slash + stored_name(find_configurable(name, origin)), part.called)
         if isinstance(part, float) and not math.isfinite(part):
             raise ConfigError(f"{origin}: a number is too large. For no limit, write None.")
         if not isinstance(part, Macro) or (part.name not in macros and _gin._CONSTANTS.matching_selectors(part.name)):

@@ -69,6 +69,15 @@ class Import:
 Statement = Binding | Import
 
 
+def is_literal(value: Any) -> bool:
+    """Whether gin can read its `repr`."""
+    if type(value) is dict:
+        return is_literal(list(value.items()))
+    if type(value) in (tuple, list):
+        return all(map(is_literal, value))
+    return value is None or type(value) in (bool, int, str) or (type(value) is float and abs(value) < float("inf"))
+
+
 def preset_names() -> list[str]:
     return sorted(path.name for path in PRESETS.glob("*.gin"))
 

@@ -96,11 +96,10 @@ class RunSpec:
         return [name for name, spec in self.policies.items() if spec.entry.kind == "member"]
 
     def config_text(self) -> str:
-        from distrl.config.gin_config import operative_config
-
+        """For `config.gin`."""
         for spec in self.policies.values():
-            spec.blank_weights  # noqa: B018
-        return operative_config()
+            spec.blank_weights  # noqa: B018 - a stock agent reads its bindings only when it is built.
+        return self.config.with_defaults_used().text()
 
     def host_of(self, frozen: str) -> str:
         """The trained policy whose learner serves a frozen one, and whose clock that follows."""
@@ -112,7 +111,8 @@ class RunSpec:
         names = list(self.trained)
         if not choice:
             return "train", names
-        if match := re.fullmatch(r"(\d+)/(\d+)", choice):
+        match = re.fullmatch(r"(\d+)/(\d+)", choice)
+        if match:
             index, count = int(match[1]), int(match[2])
             if count > len(names):
                 trains = f"this run trains only {len(names)}: {', '.join(names)}"

@@ -11,6 +11,7 @@ from distrl.core.settings import Settings
 from distrl.core.specs import Spaces
 from distrl.core.types import Array, PolicyStep, Trajectory, Weights
 
+Cut = Literal["pack", "pad", "episode"]
 Overflow = Literal["error", "split", "drop"]
 
 
@@ -26,11 +27,12 @@ class Pool(NamedTuple):
 class ReplaySpec:
     """How steps become items, and how items reach the learner. Sizes count items."""
 
-    observer: Literal["pack", "pad", "episode"]
+    observer: Cut
     length: int  # Env steps in an item.
     batch: int  # Items in one call of `Learner.update`.
     capacity: int
-    samples_per_insert: float | None = None  # None makes the table a queue, which gives out each item once.
+    limiter: Literal["queue", "ratio"] = "queue"  # A queue gives out each item once. A ratio holds the next field.
+    samples_per_insert: float = 1.0
     min_size: int = 1
     slack: int = 2  # How far inserts may run ahead of `samples_per_insert`.
     stride: int | None = None
@@ -40,6 +42,17 @@ class ReplaySpec:
     recent: int = 0
     recent_capacity: int = 1
     held_out: int = 0  # The capacity of the table that eval fills, if there is one.
+
+    @classmethod
+    def queue(
+        cls, length: int, batch: int, num_envs: int, observer: Cut = "pack", on_overflow: Overflow = "error"
+    ) -> "ReplaySpec":
+        """For an on-policy learner. The round that completes a batch does not fit, so its collector waits.
+
+        That keeps the lag at one version, while collecting and training still overlap. All but one item of that round
+        fit, since the server is slow to hand items over one at a time.
+        """
+        return cls(observer, length, batch, max(1, batch // num_envs * num_envs - 1), on_overflow=on_overflow)
 
     def holding_out(self, steps: int) -> "ReplaySpec":
         return dataclasses.replace(self, held_out=-(-steps // (self.stride or self.length)))
@@ -56,7 +69,7 @@ class ReplaySpec:
 
     @property
     def is_queue(self) -> bool:
-        return self.samples_per_insert is None
+        return self.limiter == "queue"
 
 
 @dataclasses.dataclass
@@ -70,6 +83,8 @@ class Clock:
 
 
 class Update(NamedTuple):
+    """What one call of a learner's `update` did."""
+
     losses: np.ndarray  # One for each optimizer update. Empty if the batch had nothing to learn from.
     metrics: dict[str, float]
     priorities: np.ndarray | None = None  # One for each item, or NaN where it was not trained on.
@@ -124,6 +139,8 @@ class ShowsGradients(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Algorithm(Settings, abc.ABC):
+    """The settings of an algorithm, which make its parts. Subclass it as a frozen dataclass."""
+
     @abc.abstractmethod
     def replay(self, num_envs: int) -> ReplaySpec:
         """`num_envs` is the size of one collector's batch."""
@@ -133,7 +150,8 @@ class Algorithm(Settings, abc.ABC):
         """Raises `ConfigError` for spaces that it cannot handle."""
 
     @abc.abstractmethod
-    def learner(self, policy: Any, seed: int) -> Learner: ...
+    def learner(self, policy: Any, seed: int) -> Learner:
+        """`policy` is what the method of that name returned."""
 
     @abc.abstractmethod
     def hyperparameters(self, env_steps: int, max_env_steps: int | None) -> dict[str, float]:

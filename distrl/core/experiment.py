@@ -13,12 +13,12 @@ class Experiment(Settings):
     """What to train, and for how long.
 
     Attributes:
-        env: A gymnasium id, `module:Id`, `module:function`, or an @reference to a function. The function returns a
-            gymnasium env or a PettingZoo parallel env.
+        env: A gymnasium id, `module:Id`, `module:function`, or a class or function. That returns a gymnasium env or a
+            PettingZoo parallel env.
         env_arguments: Keyword arguments for the env.
         wrappers: Gymnasium wrappers, innermost first, such as `[@TimeLimit, @FrameStackObservation]`.
         check_spaces: Check every observation and action against its space, and name the field that leaves it. Slow.
-        algorithm: `@PPO()`, `@DQN()`, `@SAC()`, `@Random()` or `@StockAgent()`.
+        algorithm: `@PPO()`, `@DQN()`, `@SAC()`, `@Random()`, `@StockAgent()`, or one of your own.
         seed: Seeds the weights and every env; each role and env draws a stream of its own from it.
         num_envs: Envs in each collector.
         vectorization: `'plain'` steps the envs in turn, `'subprocess'` spreads them over worker processes, and

@@ -1,16 +1,22 @@
-"""Files that survive a crash at any moment."""
+"""A run's folder, and files that survive a crash at any moment."""
 
 import contextlib
 import fcntl
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
 from distrl.core.errors import ConfigError
 
 _TURN_SECONDS = 3.0
+
+
+def root_dir(given: str | os.PathLike[str] | None, gin_files: Sequence[str]) -> Path:
+    if given:
+        return Path(given).expanduser()
+    return Path("runs") / (Path(gin_files[-1]).stem if gin_files else "run")
 
 
 def sync(path: Path) -> None:

@@ -7,46 +7,40 @@ import contextlib
 import gc
 import importlib
 import io
-from collections.abc import Iterator
+import os
+import sys
 from typing import Any
 
-_threads: dict[str, int] = {}
+_is_role = False
 
 
 def set_tensorflow_threads(intra_op: int, inter_op: int) -> None:
-    """Takes effect if and when this process imports TensorFlow."""
-    _threads.update(intra_op=intra_op, inter_op=inter_op)
+    """For a role. The counts that stand when TensorFlow runs its first operation hold for good."""
+    global _is_role  # noqa: PLW0603
+    _is_role = True
+    os.environ.update(TF_NUM_INTRAOP_THREADS=str(intra_op), TF_NUM_INTEROP_THREADS=str(inter_op))
 
 
 def import_tf_agents(module: str) -> Any:
     """Imports `tf_agents.<module>` without the notice that the old gym package prints."""
-    tf.nest  # noqa: B018 - sets the thread counts first.
+    tf.nest  # noqa: B018 - it would import TensorFlow the slow way.
     with contextlib.redirect_stderr(io.StringIO()):
         return importlib.import_module(f"tf_agents.{module}")
-
-
-@contextlib.contextmanager
-def _collector_spared() -> Iterator[None]:
-    """TensorFlow's import makes a million objects that never die, and the garbage collector would keep walking them."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 class _TensorFlow:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        if not _threads:
-            return getattr(importlib.import_module("tensorflow"), name)
-        with _collector_spared():
-            module = importlib.import_module("tensorflow")
-        module.config.threading.set_intra_op_parallelism_threads(_threads.pop("intra_op"))
-        module.config.threading.set_inter_op_parallelism_threads(_threads.pop("inter_op"))
-        return getattr(module, name)
+        # Otherwise the first process to use a GPU takes all of its memory.
+        os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+        if _is_role and "tensorflow" not in sys.modules:
+            # The import makes a million objects that never die, and the garbage collector would keep walking them.
+            gc.disable()
+            importlib.import_module("tensorflow")
+            gc.freeze()
+            gc.enable()
+        return getattr(importlib.import_module("tensorflow"), name)
 
 
 tf: Any = _TensorFlow()

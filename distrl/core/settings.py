@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import numbers
+import os
 import re
 import sys
 import types
@@ -47,23 +48,27 @@ def scheduled(
 
 
 class SettingError(ConfigError):
-    """Says which parameter is wrong, so that the config reader can add its file and line."""
+    """Says which field is wrong, and which `other` one it clashes with, so that the config reader can add a line."""
 
-    def __init__(self, owner: object, field: str, problem: str) -> None:
-        self.parameter = f"{type(owner).__name__}.{field}"
-        super().__init__(f"{self.parameter} {problem}")
+    def __init__(self, owner: object, field: str, problem: str, other: str | None = None) -> None:
+        self.parameters = [f"{type(owner).__name__}.{name}" for name in (field, other) if name]
+        self.message = f"{self.parameters[0]} {problem}"
+        super().__init__(self.message)
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
+    """A frozen dataclass whose fields are checked against their type hints on construction."""
+
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             value, hint = getattr(self, field.name), _hints(type(self))[field.name]
             try:
-                object.__setattr__(self, field.name, value := _convert(value, hint))
+                value = _convert(value, hint)
             except TypeError:
                 quotes = " Leave out the quotes." if isinstance(value, str) and _reads_as_value(value) else ""
                 raise SettingError(self, field.name, f"is {value!r}, but must be {describe(hint)}.{quotes}") from None
+            object.__setattr__(self, field.name, value)
             if hint == Schedule and isinstance(value, tuple):
                 steps = [point[0] for point in value]
                 if not steps or steps != sorted(set(steps)):
@@ -94,7 +99,13 @@ def _as_text(value: Any) -> str:
     if value is None or isinstance(value, str | numbers.Number):
         return repr(value)
     # The repr of a function or an object holds an address, which differs between processes.
-    return f"@{getattr(value, '__name__', type(value).__name__)}"
+    return f"@{name_of(value)}"
+
+
+def name_of(value: Any) -> str:
+    """What to call a function, a class or an object of the user's."""
+    value = value.func if isinstance(value, functools.partial) else value
+    return str(getattr(value, "__name__", type(value).__name__))
 
 
 def _reads_as_value(text: str) -> bool:
@@ -107,7 +118,8 @@ def _convert(value: Any, hint: Any) -> Any:
     if hint is Any:
         return value
     if origin is Annotated:
-        if arguments[1].holds(value := _convert(value, arguments[0])):
+        value = _convert(value, arguments[0])
+        if not isinstance(arguments[1], Range) or arguments[1].holds(value):
             return value
     elif origin in (typing.Union, types.UnionType):
         for option in arguments:
@@ -130,6 +142,8 @@ def _convert(value: Any, hint: Any) -> Any:
         is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
         if is_number and abs(value if isinstance(value, int) else float(value)) <= _LARGEST and hint(value) == value:
             return hint(value)
+    elif hint is str and isinstance(value, os.PathLike):
+        return os.fspath(value)
     elif isinstance(value, origin or hint):
         return value
     raise TypeError(hint)
@@ -152,5 +166,5 @@ def describe(hint: Any) -> str:
     if origin is dict:
         return f"a dict (each value {describe(arguments[1])})"
     words = {int: "a whole number", float: "a number", bool: "True or False", str: "a quoted string", Any: "anything"}
-    words |= {type(None): "None", Callable: "an @reference"}
-    return words.get(origin or hint) or f"an @reference to {hint.__name__}, with ()"
+    words |= {type(None): "None", Callable: "a function or class (in gin, an @reference)"}
+    return words.get(origin or hint) or f"an instance of {hint.__name__} (in gin, an @reference with ())"

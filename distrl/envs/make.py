@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import gymnasium
@@ -32,7 +32,13 @@ def make_envs(experiment: Experiment, size: int, workers: int | None = None, for
 
 
 def make_plain(experiment: Experiment, size: int, for_eval: bool = False) -> Envs:
-    return batch_of([make_wrapped(experiment) for _ in range(size)], experiment, for_eval)
+    envs = [make_wrapped(experiment) for _ in range(size)]
+    if len({id(getattr(env, "unwrapped", env)) for env in envs}) < size:
+        raise ConfigError(
+            "Experiment.env returned the same env twice, but each call must make a new one. "
+            "Write lambda: MyEnv(...), and not lambda: env."
+        )
+    return batch_of(envs, experiment, for_eval)
 
 
 def batch_of(envs: list[Any], experiment: Experiment, for_eval: bool) -> Envs:
@@ -61,15 +67,19 @@ def _first_line(error: Exception) -> str:
 
 
 def make_wrapped(experiment: Experiment) -> Any:
-    env = _make_one(experiment)
-    for wrapper in experiment.wrappers:
-        env = _wrapped(wrapper, env)
+    env = wrap(experiment.wrappers, _make_one(experiment))
     if is_turn_based(env):
         raise ConfigError(
             "The env is turn-based (PettingZoo's AEC API), but distrl needs agents that act at the same time. Use its "
             "parallel_env, as in 'module:parallel_env'. If it has none, and every agent acts once in each cycle, "
             "wrap it in pettingzoo.utils.aec_to_parallel."
         )
+    return env
+
+
+def wrap(wrappers: Sequence[Callable], env: Any) -> Any:
+    for wrapper in wrappers:
+        env = _wrapped(wrapper, env)
     return env
 
 
@@ -87,12 +97,17 @@ def _wrapped(wrapper: Any, env: Any) -> Any:
         raise missing_module(f"The wrapper {name}", error) from None
     except _BAD_ARGUMENTS as error:
         cause = _first_line(error) if str(error) else "it does not fit this env's spaces"
-        raise ConfigError(f"The wrapper {name} could not be applied: {cause}") from None
+        raise ConfigError(f"The wrapper {name} could not be applied: {cause}") from error
+
+
+def resolve_env(name: str) -> Any:
+    with _making(name):
+        return resolve(name)
 
 
 def _make_one(experiment: Experiment) -> Any:
     arguments = experiment.env_arguments or {}
-    with _making(experiment):
+    with _making(experiment.env):
         source = experiment.env if callable(experiment.env) else resolve(str(experiment.env))
         if isinstance(source, str):
             return _from_registry(gymnasium.make, source, **{"disable_env_checker": True, **arguments})
@@ -107,15 +122,14 @@ def _make_one(experiment: Experiment) -> Any:
 
 def _make_native(experiment: Experiment, size: int) -> Envs:
     way_out = "Set Experiment.vectorization to 'plain' or 'subprocess'."
-    with _making(experiment):
-        env_id = resolve(experiment.env) if isinstance(experiment.env, str) else None
+    env_id = resolve_env(experiment.env) if isinstance(experiment.env, str) else None
     if not isinstance(env_id, str):
         raise ConfigError(f"Only a registered env with one agent can have a vector version. {way_out}")
     if experiment.wrappers or experiment.check_spaces:
         raise ConfigError(f"An env's vector version takes neither wrappers nor check_spaces. {way_out}")
     arguments = {"num_envs": size, "vectorization_mode": "vector_entry_point", **(experiment.env_arguments or {})}
     try:
-        with _making(experiment):
+        with _making(experiment.env):
             env = _from_registry(gymnasium.make_vec, env_id, **arguments)
     except ConfigError as error:
         raise ConfigError(f"{error} {way_out}") from None
@@ -138,8 +152,8 @@ def _from_registry(make: Any, env_id: str, /, **arguments: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _making(experiment: Experiment) -> Iterator[None]:
-    user = f"The env {experiment.env!r}" if isinstance(experiment.env, str) else "The env"
+def _making(env: Any) -> Iterator[None]:
+    user = f"The env {env!r}" if isinstance(env, str) else "The env"
     try:
         yield
     except ConfigError:
@@ -147,4 +161,4 @@ def _making(experiment: Experiment) -> Iterator[None]:
     except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
         raise missing_module(user, error) from None
     except _BAD_ARGUMENTS as error:
-        raise ConfigError(f"{user} could not be made: {_first_line(error)}") from None
+        raise ConfigError(f"{user} could not be made: {_first_line(error)}") from error

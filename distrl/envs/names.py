@@ -10,6 +10,7 @@ from typing import Any
 import gymnasium
 
 from distrl.core.errors import ConfigError, did_you_mean
+from distrl.core.scripts import import_module
 
 # The modules that register well-known ids.
 _HOMES = {"ALE/": "ale_py", "MiniGrid-": "minigrid", "Foraging-": "lbforaging"}
@@ -20,13 +21,13 @@ def resolve(name: str) -> str | Callable[..., Any]:
     module, _, last = name.rpartition(":")
     module = module or next((home for prefix, home in _HOMES.items() if last.startswith(prefix)), "")
     if module:
-        importlib.import_module(module)
+        import_module(module)
     parts = last.split(".")
     if not all(part.isidentifier() for part in parts) or _is_registered(last):
         return last
     if not module and len(parts) == 1 and not importlib.util.find_spec(last):
         return last
-    found = importlib.import_module(module or parts.pop(0))
+    found = import_module(module or parts.pop(0))
     for part in parts:
         found = _member(found, part)
     return _factory(found, name)

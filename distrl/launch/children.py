@@ -1,20 +1,22 @@
-"""The processes of a run: which learners it has, and one role's start, log and restarts as a child."""
+"""The processes of a run: which learners it has, and one role as a child process."""
 
 import contextlib
+import logging
 import os
-import re
 import signal
 import subprocess
 import sys
+import tempfile
+import time
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import IO
 
 import psutil
 
-from distrl.cli.environment import PARENT_VARIABLE
+from distrl.core import notices
 from distrl.core.errors import ConfigError
-
-_LOG_LINE = re.compile(r"\d\d:\d\d:\d\d ([IWE]) (\S+: .*)")
+from distrl.core.notices import Notice
 
 
 def learner_flags(count: int) -> dict[str, list[str]]:
@@ -33,30 +35,50 @@ def check_num_learners(count: int, trained: Collection[str]) -> None:
         )
 
 
+def role_command(role: str, *arguments: str) -> list[str]:
+    """It needs no scripts on PATH, and still shows the role's name in `ps`."""
+    return [sys.executable, "-m", "distrl.cli.roles", f"distrl-{role}", *arguments]
+
+
 class Child:
-    def __init__(self, name: str, arguments: Sequence[str], logs: Path) -> None:
-        self.name, self.role = name, name.partition("-")[0]
-        self.log = logs / f"{name}.log"
-        self.error = ""  # The last one that it logged.
+    """Without a `log`, it shares this process's output. `setup` is a file from which a role reads its settings."""
+
+    def __init__(
+        self, name: str, role: str, command: Sequence[str], log: Path | None = None, setup: IO[bytes] | None = None
+    ) -> None:
+        self.name, self.role, self.log = name, role, log
+        self.error: Notice | None = None  # The one that ended it.
         self.failures = 0  # In a row.
-        self.failed_at = 0.0  # A learner's env steps at the last of them.
         self.restart_at: float | None = None
-        self._command = [sys.executable, "-m", "distrl.cli.roles", f"distrl-{self.role}", *arguments]
-        self._read_to = self.log.stat().st_size if self.log.exists() else 0
+        self._command, self._read_to = command, 0
+        self._notices = tempfile.TemporaryFile("a+b") if log else None  # noqa: SIM115
+        files = {notices.NOTICES_VARIABLE: self._notices, notices.SETUP_VARIABLE: setup}
+        self._descriptors = {variable: file.fileno() for variable, file in files.items() if file}
         self.start()
 
     def start(self) -> None:
         # The child must find the same modules, distrl and the user's env among them.
         path = os.pathsep.join(dict.fromkeys(str(Path(entry).absolute()) for entry in sys.path))
-        environment = os.environ | {"PYTHONPATH": path, "PYTHONUNBUFFERED": "1", PARENT_VARIABLE: str(os.getpid())}
-        with self.log.open("ab") as log:
-            # In a session of its own it gets Ctrl-C from the supervisor alone, and so only once.
+        variables = {"PYTHONPATH": path, "PYTHONUNBUFFERED": 1, notices.PARENT_VARIABLE: os.getpid()}
+        with contextlib.ExitStack() as stack:
+            log = stack.enter_context(self.log.open("ab")) if self.log else None
             self.process = subprocess.Popen(
-                self._command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment, start_new_session=True
+                self._command,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=os.environ | {name: str(value) for name, value in (variables | self._descriptors).items()},
+                pass_fds=list(self._descriptors.values()),
+                start_new_session=True,  # So it gets Ctrl-C from the supervisor alone, and only once.
             )
-        self.restart_at, self.error = None, ""
-        self.worked = 0.0  # Seconds since this start in which it was neither silent nor hung.
-        self.joined, self.silence, self._reaped = False, 0.0, False
+        self.started_at, self.restart_at, self.error, self._reaped = time.monotonic(), None, None, False
+
+    def close(self) -> None:
+        self.send(signal.SIGKILL)
+        self.process.wait()
+        if self._notices:
+            self._notices.close()
+            self._notices = None
 
     @property
     def exit_code(self) -> int | None:
@@ -75,19 +97,17 @@ class Child:
     def send(self, signal_number: int) -> None:
         self.process.send_signal(signal_number)
 
-    def warnings(self) -> list[str]:
-        """What it has logged since the last call that the user should see."""
-        with self.log.open("rb") as log:
-            log.seek(self._read_to)
-            data = log.read().rpartition(b"\n")[0]
-        self._read_to += len(data) + bool(data)
-        found = []
-        for line in data.decode(errors="replace").splitlines():
-            match = _LOG_LINE.match(line)
-            if match and match[1] == "W":
-                found.append(match[2])
-            elif match and match[1] == "E":
-                self.error = match[2]
-            elif not match and self.error:
-                self.error += f"\n{line}"
-        return found
+    def warnings(self) -> list[Notice]:
+        """Those since the last call. It also updates `error`."""
+        if not self._notices:
+            return []
+        data = os.pread(self._notices.fileno(), 1 << 24, self._read_to).rpartition(b"\n")[0]
+        self._read_to += len(data)
+        found = notices.read_notices(data)
+        self.error = next((notice for notice in reversed(found) if notice.level >= logging.ERROR), self.error)
+        return [notice for notice in found if notice.level < logging.ERROR]
+
+    def explain(self, summary: str) -> str:
+        """The message for an error that ends the run."""
+        where = f"Its log is {self.log}." if self.log else "The reason is above."
+        return f"{summary} {where}\n{self.error.traceback if self.error else ''}".rstrip()

@@ -54,11 +54,12 @@ def checked_config(files: Sequence[str], bindings: Sequence[str], num_learners: 
 
 
 def _check_env(config: "Resolved", num_learners: int) -> None:
-    from distrl.config.gin_config import bind, make_run_spec
+    from distrl.config.gin_config import bind
+    from distrl.config.setup import build_run_spec
 
-    bind(config)
+    setup = bind(config)
     try:
-        run_spec = make_run_spec(config)
+        run_spec = build_run_spec(setup)
     except Exception as error:
         # An env that fails in its own way may only lack the image's files or devices.
         if isinstance(error, ConfigError) and not _lacks_a_module(error):

@@ -1,18 +1,21 @@
-"""What `distrl run` shows: one screen in a terminal, and a plain line now and then anywhere else."""
+"""What `distrl run` shows: one screen in a terminal or a notebook, and a plain line now and then anywhere else."""
 
 import contextlib
 import dataclasses
+import importlib
+import io
 import json
 import shlex
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.live import Live
 
 from distrl.config.run_spec import RunSpec
+from distrl.core.settings import name_of
 from distrl.launch import screen
 from distrl.launch.screen import Moment
 from distrl.monitoring import explain
@@ -23,12 +26,16 @@ from distrl.replay.messages import Activity
 _LINE_SECONDS = 5.0
 _SCREEN_SECONDS = 0.5
 
+Draw = Callable[[RenderableType], None]
+
 
 class Display:
-    def __init__(self, console: Console, live: Live | None, run_spec: RunSpec, root: Path) -> None:
-        self._console, self._live, self._run_spec, self._root = console, live, run_spec, root
+    """`draw` replaces the screen. Without it, progress comes as lines."""
+
+    def __init__(self, console: Console, draw: Draw | None, run_spec: RunSpec, root: Path) -> None:
+        self._console, self._draw, self._run_spec, self._root = console, draw, run_spec, root
         self._moment = Moment(max_env_steps=run_spec.experiment.max_env_steps)
-        self._shown_at = 0.0 if live else time.monotonic()
+        self._shown_at = 0.0 if draw else time.monotonic()
         self._evals_size = 0
 
     def say(self, *lines: str) -> None:
@@ -36,15 +43,15 @@ class Display:
             self._console.print(line, markup=False, highlight=False, soft_wrap=True)
 
     def show(self, status: Status | None, children: Sequence[tuple[str, str | None]]) -> None:
-        if time.monotonic() < self._shown_at + (_SCREEN_SECONDS if self._live else _LINE_SECONDS):
+        if time.monotonic() < self._shown_at + (_SCREEN_SECONDS if self._draw else _LINE_SECONDS):
             return
         self._shown_at = time.monotonic()
         learners = sum(name.startswith("train") for name, _ in children)
         news = {"status": status, "children": children, **self._progress(status, learners), **self._evals()}
         self._moment = dataclasses.replace(self._moment, **news)
-        if self._live:
+        if self._draw:
             options = self._console.options
-            self._live.update(screen.screen(self._moment, options.max_width, options.ascii_only), refresh=True)
+            self._draw(screen.screen(self._moment, options.max_width, options.ascii_only))
         else:
             self.say(screen.line(self._moment))
 
@@ -70,7 +77,8 @@ class Display:
 
     def _evals(self) -> dict[str, Any]:
         path = self._root / "eval" / "metrics.jsonl"
-        if not path.exists() or self._evals_size == (size := path.stat().st_size):
+        size = path.stat().st_size if path.exists() else 0
+        if size == self._evals_size:
             return {}
         self._evals_size = size
         returns, whose = leading_returns(read_rows(path), list(self._run_spec.trained))
@@ -79,7 +87,8 @@ class Display:
 
 def leading_returns(rows: Sequence[dict[str, Any]], policies: Sequence[str]) -> tuple[list[float], str]:
     """The eval returns of the policy that is ahead, or of its team, and a label that says whose they are."""
-    by_policy = {name: evals for name in policies if (evals := [row for row in rows if row["policy"] == name])}
+    by_policy = {name: [row for row in rows if row["policy"] == name] for name in policies}
+    by_policy = {name: evals for name, evals in by_policy.items() if evals}
     if not by_policy:
         return [], ""
     name = max(by_policy, key=lambda name: by_policy[name][-1]["return_mean"])
@@ -90,15 +99,50 @@ def leading_returns(rows: Sequence[dict[str, Any]], policies: Sequence[str]) -> 
 
 @contextlib.contextmanager
 def open_display(run_spec: RunSpec, root: Path, address: str) -> Iterator[Display]:
-    console, experiment = Console(stderr=True), run_spec.experiment
-    is_live = console.is_terminal and not console.is_dumb_terminal
-    live = Live(console=console, auto_refresh=False, transient=True) if is_live else None
-    with live or contextlib.nullcontext():
-        display = Display(console, live, run_spec, root)
-        env = getattr(experiment.env, "__name__", experiment.env)
-        algorithms = " and ".join(dict.fromkeys(type(spec.algorithm).__name__ for spec in run_spec.trained.values()))
+    console, env = Console(stderr=True, force_jupyter=False), run_spec.experiment.env
+    env = env if isinstance(env, str) else name_of(env)
+    algorithms = " and ".join(dict.fromkeys(name_of(spec.algorithm) for spec in run_spec.trained.values()))
+    with _drawing(console) as draw:
+        display = Display(console, draw, run_spec, root)
         display.say(f"Training {algorithms} on {env}; replay server at {address}.", f"Logs are in {root / 'logs'}.")
         yield display
+
+
+@contextlib.contextmanager
+def _drawing(console: Console) -> Iterator[Draw | None]:
+    if Console().is_jupyter:
+        yield _in_notebook()
+    elif console.is_terminal and not console.is_dumb_terminal:
+        with Live(console=console, auto_refresh=False, transient=True) as live:
+            yield lambda content: live.update(content, refresh=True)
+    else:
+        yield None
+
+
+def _in_notebook() -> Draw:
+    """One output that is updated in place. Rich's own way needs ipywidgets."""
+    handle = importlib.import_module("IPython.display").DisplayHandle()
+    send = handle.display
+
+    def draw(content: RenderableType) -> None:
+        nonlocal send
+        text = io.StringIO()
+        Console(file=text, force_jupyter=False, force_terminal=True, width=screen.WIDTH).print(content)
+        send({"text/plain": text.getvalue()}, raw=True)
+        send = handle.update
+
+    return draw
+
+
+def result_words(root: Path, summary: dict[str, Any]) -> str:
+    done = f"{summary['env_steps']:,} steps in {screen.duration(summary['seconds'])}"
+    if summary["status"] != "finished":
+        return f"{summary['status'].capitalize()} after {done}."
+    if summary["return_mean"] is None:
+        return f"Finished {done}."
+    returns, whose = leading_returns(read_rows(root / "eval" / "metrics.jsonl"), list(summary["policies"]))
+    result = screen.number(returns[-1] if returns else summary["return_mean"])
+    return f"Finished {done}. Final return: {result}{f' ({whose})' if whose else ''}."
 
 
 def closing_words(root: Path, arguments: Sequence[str]) -> str:
@@ -107,17 +151,9 @@ def closing_words(root: Path, arguments: Sequence[str]) -> str:
         summary = json.loads((root / "summary.json").read_text())
     except (OSError, ValueError):
         summary = {"status": "interrupted", "env_steps": 0, "seconds": 0}
-    finished, done = (
-        summary["status"] == "finished",
-        f"{summary['env_steps']:,} steps in {screen.duration(summary['seconds'])}",
-    )
-    words = f"Finished {done}." if finished else f"Interrupted after {done}."
-    if finished and summary["return_mean"] is not None:
-        returns, whose = leading_returns(read_rows(root / "eval" / "metrics.jsonl"), list(summary["policies"]))
-        result = screen.number(returns[-1] if returns else summary["return_mean"])
-        words += f" Final return: {result}{f' ({whose})' if whose else ''}."
+    words = result_words(root, summary)
     resume = ["distrl", "run", *arguments]
-    if finished:
+    if summary["status"] == "finished":
         resume = [word for word in resume if not word.startswith("--steps=")] + [
             f"--steps={_further(summary['env_steps'])}"
         ]

@@ -1,1 +1,62 @@
-"""x"""
+"""What an algorithm is written with. `docs/api.md` describes each name."""
+
+from distrl.core.algorithm import Clock, Overflow, ReplaySpec, Update
+from distrl.core.settings import Count, Fraction, Positive, Schedule, SettingError, Whole, scheduled
+from distrl.core.types import PolicyStep, Trajectory, steps_of
+from distrl.learning.fused import averages
+from distrl.learning.lag import usable_steps
+from distrl.learning.neural import Neural, NeuralLearner, NeuralPolicy, as_sequences
+from distrl.learning.off_policy import OffPolicy, Sequences, Transitions
+from distrl.learning.optimizers import Adam, AdamW, Optimizer
+from distrl.learning.returns import advantages, n_step
+from distrl.learning.training import (
+    Terms,
+    Trainable,
+    Variables,
+    agent_losses,
+    agents_of,
+    flatten_time,
+    gather,
+    with_prefix,
+)
+from distrl.learning.xla import suits_xla
+
+__all__ = [
+    "Adam",
+    "AdamW",
+    "Clock",
+    "Count",
+    "Fraction",
+    "Neural",
+    "NeuralLearner",
+    "NeuralPolicy",
+    "OffPolicy",
+    "Optimizer",
+    "Overflow",
+    "PolicyStep",
+    "Positive",
+    "ReplaySpec",
+    "Schedule",
+    "Sequences",
+    "SettingError",
+    "Terms",
+    "Trainable",
+    "Trajectory",
+    "Transitions",
+    "Update",
+    "Variables",
+    "Whole",
+    "advantages",
+    "agent_losses",
+    "agents_of",
+    "as_sequences",
+    "averages",
+    "flatten_time",
+    "gather",
+    "n_step",
+    "scheduled",
+    "steps_of",
+    "suits_xla",
+    "usable_steps",
+    "with_prefix",
+]

@@ -35,9 +35,6 @@ class Devices:
 @functools.cache
 def visible_devices() -> Devices:
     """Every GPU that CUDA_VISIBLE_DEVICES leaves, or else the CPU."""
-    for gpu in tf.config.list_physical_devices("GPU"):
-        # Otherwise TensorFlow takes all of the memory, and no second learner fits.
-        tf.config.experimental.set_memory_growth(gpu, True)
     # A process has one logical CPU unless it has asked for more.
     return Devices(
         [device.name for device in tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")]

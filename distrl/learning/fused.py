@@ -23,7 +23,6 @@ class Fused:
     """
 
     def __init__(self, step: Callable[[Nest, Nest, Terms], Terms], xla: bool, unroll: int = 1) -> None:
-        self.first_only = False  # Stops each call after one update.
         self._step, self._unroll = step, unroll
         self._loop = Compiled(self._repeat, xla)
         self._hyper_names: list[str] = []
@@ -31,7 +30,6 @@ class Fused:
 
     def __call__(self, rows: Nest, draws: Nest, count: int, hyper: dict[str, float]) -> dict[str, np.ndarray]:
         """Trains on the first `count` of `draws [K, ...]`, and returns `count` values of each term."""
-        count = min(count, 1) if self.first_only else count
         self._hyper_names = list(hyper)
         results = self._loop(rows, draws, np.int32(count), np.array(list(hyper.values()), np.float32))
         ends = np.cumsum([math.prod(shape) for shape in self._term_shapes.values()])
@@ -59,5 +57,5 @@ class Fused:
 
 
 def averages(terms: dict[str, np.ndarray]) -> dict[str, float]:
-    """The metrics of a call of `Fused`."""
+    """The mean of each term over the updates of one call, as metrics."""
     return {name: float(values.mean()) for name, values in terms.items() if not name.startswith("each/")}

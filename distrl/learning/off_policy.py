@@ -25,7 +25,7 @@ class OffPolicy(Neural):
 
     Attributes:
         gamma: The discount per step.
-        learning_rate: Adam's step size.
+        learning_rate: The optimizer's step size.
         anneal: `['learning_rate']` makes it fall in a straight line to 0 at `max_env_steps`.
         batch_size: Transitions in one update.
         updates_per_step: Updates for each env step after the warm-up. The rate limiter holds it.
@@ -43,7 +43,7 @@ class OffPolicy(Neural):
         recent_steps: How many env steps count as the newest.
     """
 
-    _own_hyperparameters: ClassVar[tuple[str, ...]] = ()
+    more_hyperparameters: ClassVar[tuple[str, ...]] = ()  # A subclass's fields that may change during a run.
 
     gamma: Fraction = 0.99
     learning_rate: Schedule = 3e-4
@@ -66,23 +66,26 @@ class OffPolicy(Neural):
         name = type(self).__name__
         sizing.check_warmup_fits(self)
         if self.prioritized + self.recent > 1:
-            raise SettingError(self, "recent", f"and {name}.prioritized are shares of a batch, and exceed 1 together.")
+            problem = f"and {name}.prioritized are shares of a batch, and exceed 1 together."
+            raise SettingError(self, "recent", problem, "prioritized")
         if self.replay(1).pools[0].capacity < self.replay(1).min_size:
-            raise SettingError(self, "recent_steps", f"is below {name}.warmup_steps, so training would never start.")
+            problem = f"is below {name}.warmup_steps, so training would never start."
+            raise SettingError(self, "recent_steps", problem, "warmup_steps")
         if self.n_step > self.sequence_length:
             problem = f"is {self.n_step}, but cannot exceed {name}.sequence_length, {self.sequence_length}."
-            raise SettingError(self, "n_step", problem)
+            raise SettingError(self, "n_step", problem, "sequence_length")
 
     @property
     def stride(self) -> int:
         """The new steps in each window."""
         return self.sequence_length
 
-    def _batch_items(self) -> int:
+    def batch_items(self) -> int:
+        """The windows that one call of `update` gets."""
         return sizing.windows(self.fused_updates * self.batch_size, self.stride)
 
     def replay(self, num_envs: int) -> ReplaySpec:
-        batch = self._batch_items()
+        batch = self.batch_items()
         prioritized = round(self.prioritized * batch)
         return dataclasses.replace(
             sizing.rate_limited(self, self.stride, num_envs),
@@ -95,7 +98,7 @@ class OffPolicy(Neural):
         )
 
     def hyperparameters(self, env_steps: int, max_env_steps: int | None) -> dict[str, float]:
-        names = ("gamma", "learning_rate", "importance_exponent", *self._own_hyperparameters)
+        names = ("gamma", "learning_rate", "importance_exponent", *self.more_hyperparameters)
         return scheduled(self, names, self.anneal, env_steps, max_env_steps)
 
 
@@ -142,7 +145,8 @@ class Transitions(Quota):
         """Returns the rows, the draws and the number of updates, as `Fused` takes them."""
         valid, size = steps_of(items), self._config.batch_size
         steps = np.flatnonzero(valid)
-        if not (count := self.take(len(steps))):
+        count = self.take(len(steps))
+        if not count:
             return (), {}, 0
         rewards, discounts = steps_of(items, items.reward), steps_of(items, items.discount)
         target = returns.n_step(rewards, discounts, valid, hyper["gamma"], self._config.n_step)
@@ -209,7 +213,8 @@ class Sequences(Transitions):
         valid, rows = steps_of(items), as_sequences(items)
         row, mid_episode = np.arange(items.step_type.shape[1]), ~rows["first"][:, :1]
         trained = self._trained(items)
-        if not (count := self.take(int(trained.sum()))):
+        count = self.take(int(trained.sum()))
+        if not count:
             return (), {}, 0
         rewards, discounts = steps_of(items, items.reward), steps_of(items, items.discount)
         target = returns.n_step(rewards, discounts, valid, hyper["gamma"], self._config.n_step)

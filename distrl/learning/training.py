@@ -10,8 +10,8 @@ from distrl.core.lazy import tf
 from distrl.core.nests import Nest
 from distrl.core.types import PLAYER, Array, Trajectory, Weights
 from distrl.learning.devices import visible_devices
-
-_BETAS = (0.9, 0.999)
+from distrl.learning.optimizers import Adam, Optimizer
+from distrl.networks.training_pass import NON_TRAINABLE, TrainingWeights
 
 Terms = dict[str, Array]
 
@@ -22,6 +22,7 @@ def masked_sum(values: Array, mask: Array) -> Array:
 
 
 def gather(nest: Nest, index: Array) -> Nest:
+    """The rows at `index` of each tensor."""
     return nests.map_leaves(lambda leaf: tf.gather(leaf, index), nest)
 
 
@@ -40,6 +41,7 @@ def agents_of(items: Trajectory) -> dict[str, np.ndarray]:
 
 
 def agent_losses(terms: dict[str, np.ndarray]) -> dict[int, float] | None:
+    """The mean loss of each agent, for `Update`. None unless the batch had the result of `agents_of`."""
     if "each/agent" not in terms:
         return None
     agents, losses = terms["each/agent"], terms["each/loss"]
@@ -71,7 +73,6 @@ class Variables:
     def __init__(self, kind: str, weights: Weights) -> None:
         self._kind = kind
         self.size = sum(np.size(array) for array in weights.values())
-        visible_devices()  # GPUs can only be set up before the first variable is made.
         self.by_name = {name: tf.Variable(np.asarray(array, np.float32)) for name, array in weights.items()}
 
     def tensors(self) -> Weights:
@@ -81,6 +82,7 @@ class Variables:
         return {name: np.asarray(tensor.numpy()) for name, tensor in self.tensors().items()}
 
     def move_towards(self, goal: Weights, rate: Array) -> None:
+        """Goes the share `rate` of the way, as a target network does."""
         for name, variable in self.by_name.items():
             gap = variable.value() - goal[name]
             tf.raw_ops.ResourceApplyGradientDescent(var=variable.handle, alpha=rate, delta=gap)
@@ -94,21 +96,20 @@ class Variables:
 
 
 class Trainable(Composite):
-    """Weights that Adam trains."""
+    """Weights with their optimizer, which is Adam unless another is given. `name` tells it from a learner's others."""
 
-    def __init__(self, name: str, weights: Weights, epsilon: float = 1e-8) -> None:
-        zeros = {key: np.zeros_like(array) for key, array in weights.items()}
+    def __init__(self, name: str, weights: Weights, optimizer: Optimizer | None = None) -> None:
+        trained = {key: array for key, array in weights.items() if not key.endswith(NON_TRAINABLE)}
         self.weights = Variables("weights", weights)
-        self._mean, self._variance = Variables("adam_mean", zeros), Variables("adam_variance", zeros)
-        # The running products of Adam's two decay rates, which stand in for a step count.
-        self._decayed = Variables("adam_decayed", {name: np.ones(2)})
-        self._epsilon = epsilon
-        self.parts = [self.weights, self._mean, self._variance, self._decayed]
+        self.gradients: Weights = {}  # Of the latest call of `minimize`, after clipping.
+        self._trained, self._optimizer = list(trained), optimizer or Adam()
+        self._slots = {kind: Variables(kind, x) for kind, x in self._optimizer.initial_slots(trained, name).items()}
+        self.parts = [self.weights, *self._slots.values()]
 
     def minimize(
         self,
         loss: Callable[[Weights, Nest], Terms],
-        batch: Nest,
+        batch: dict[str, Nest],
         learning_rate: Array,
         mask: Array | None = None,
         max_norm: float | None = None,
@@ -118,55 +119,42 @@ class Trainable(Composite):
         Terms have one value per entry of `mask`, which defaults to one per row of the batch. Those whose names start
         with `each/` are returned whole. Masked entries must be finite, and at least one must not be masked.
         """
-        weights = self.weights.tensors()
+        values = self.weights.tensors()
+        trained = {name: values[name] for name in self._trained}
         mask = tf.ones(nests.leaves(batch)[0].shape[0], tf.bool) if mask is None else mask
         # Over the whole batch, so that a device's share counts by its unmasked rows.
         count = tf.maximum(tf.reduce_sum(tf.cast(mask, tf.float32)), 1.0)
 
         def differentiate(share: Nest) -> tuple[Nest, Terms]:
+            rows, rows_mask = share
+            weights, fraction = TrainingWeights(values), rows_mask.shape[0] / mask.shape[0]
             with tf.GradientTape(watch_accessed_variables=False) as tape:
-                tape.watch(weights)
-                terms = loss(weights, share[0])
-                each = with_prefix(terms, "each/")
-                if PLAYER in share[0]:
-                    by_row = tf.reshape(share[1], (share[1].shape[0], -1))
-                    agents = tf.where(by_row, tf.cast(tf.reshape(share[0][PLAYER], (-1, 1)), tf.float32), -1.0)
-                    each |= {"each/agent": tf.reshape(agents, [-1]), "each/loss": terms["loss"]}
-                means = {name: masked_sum(term, share[1]) / count for name, term in terms.items() if name not in each}
-            gradients = tape.gradient(means["loss"], weights, unconnected_gradients="zero")
-            # That of an embedding is sparse.
-            return (means, {name: tf.convert_to_tensor(gradient) for name, gradient in gradients.items()}), each
+                tape.watch(trained)
+                terms = loss(weights, rows)
+                each = with_prefix(terms, "each/") | _by_agent(terms["loss"], rows, rows_mask)
+                means = {name: masked_sum(term, rows_mask) / count for name, term in terms.items() if name not in each}
+                for penalty in weights.penalties.values():
+                    means["loss"] += fraction * penalty
+            gradients = tape.gradient(means["loss"], trained, unconnected_gradients="zero")
+            dense = {name: tf.convert_to_tensor(x) for name, x in gradients.items()}  # An embedding's is sparse.
+            return (means, dense, {name: fraction * value for name, value in weights.moved.items()}), each
 
-        (means, gradients), each = visible_devices().split(differentiate, (batch, mask))
+        (means, gradients, moved), each = visible_devices().split(differentiate, (batch, mask))
         if max_norm is not None:
             scale = max_norm / tf.maximum(tf.linalg.global_norm(list(gradients.values())), max_norm)
             gradients = {name: scale * gradient for name, gradient in gradients.items()}
-        self._adam(gradients, learning_rate)
+        self.gradients = gradients
+        slots = {kind: variables.by_name for kind, variables in self._slots.items()}
+        self._optimizer.apply(self.weights.by_name, slots, gradients, learning_rate)
+        for name, value in moved.items():
+            self.weights.by_name[name].assign(value, read_value=False)
         return means | each
 
-    def forget_momentum(self) -> None:
-        self._mean.load(nests.map_leaves(np.zeros_like, self._mean.state()))
 
-    def only_gradient(self) -> Weights:
-        """That of the one step taken since `forget_momentum`, after clipping."""
-        return {name: mean / (1 - _BETAS[0]) for name, mean in self._mean.arrays().items()}
-
-    def _adam(self, gradients: Weights, learning_rate: Array) -> None:
-        (powers,) = self._decayed.by_name.values()
-        decayed = powers * _BETAS
-        # Left to shrink for ever they would become denormal numbers, which are slow.
-        powers.assign(tf.maximum(decayed, 1e-20))
-        first_power, second_power = tf.unstack(decayed)
-        for name, gradient in gradients.items():
-            tf.raw_ops.ResourceApplyAdam(
-                var=self.weights.by_name[name].handle,
-                m=self._mean.by_name[name].handle,
-                v=self._variance.by_name[name].handle,
-                beta1_power=first_power,
-                beta2_power=second_power,
-                lr=learning_rate,
-                beta1=_BETAS[0],
-                beta2=_BETAS[1],
-                epsilon=self._epsilon,
-                grad=gradient,
-            )
+def _by_agent(losses: Array, rows: dict[str, Nest], mask: Array) -> Terms:
+    """What `agent_losses` reads: each entry's loss, and its agent, or -1 if it is masked."""
+    if PLAYER not in rows:
+        return {}
+    agents = tf.cast(tf.reshape(rows[PLAYER], (-1, 1)), tf.float32)
+    agents = tf.where(tf.reshape(mask, (mask.shape[0], -1)), agents, -1.0)
+    return {"each/agent": tf.reshape(agents, [-1]), "each/loss": losses}

@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from distrl.config.run_spec import RunSpec
 from distrl.core.errors import RunError
+from distrl.core.notices import Topic
 from distrl.core.stop import Ended, Stop
 from distrl.monitoring import explain, prometheus, resources
 from distrl.monitoring.link import Link
@@ -179,7 +180,9 @@ class HeartbeatSender:
         was_missed = link.unreachable >= _FIRST_WORD_SECONDS
         info = link.watch(elapsed)
         if was_missed:
-            log.warning(f"reached the replay server at {link.connection.address} again.")
+            log.warning(
+                f"reached the replay server at {link.connection.address} again.", extra={"topic": Topic.SERVER_FOUND}
+            )
         if not self._closed:
             link.beat(lambda: messages.encode(self._heartbeat(left=False)))
         return info
@@ -215,7 +218,10 @@ class HeartbeatSender:
             raise RunError(f"Gave up on the replay server at {address} after {limit:g} s ({error}). {advice}")
         if self._may_speak(link, link.unreachable):
             left = f"giving up in {limit - link.unreachable:.0f} s (Runtime.connect_timeout)"
-            log.warning(f"waiting for the replay server at {address}: {error}; {left}. {advice}")
+            log.warning(
+                f"waiting for the replay server at {address}: {error}; {left}. {advice}",
+                extra={"topic": Topic.SERVER_LOST},
+            )
 
     def _may_speak(self, link: Link, waited: float, every: float = _NEXT_WORD_SECONDS) -> bool:
         if waited < _FIRST_WORD_SECONDS or time.monotonic() < self._explained.get(link, 0.0) + min(waited, every):

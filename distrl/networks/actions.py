@@ -140,7 +140,7 @@ class Distribution:
 class ActionHead:
     """Reads `size` network outputs as a distribution over any action space. Standard deviations are plain weights."""
 
-    def __init__(self, name: str, spaces: Spaces, initial_std: float) -> None:
+    def __init__(self, name: str, spaces: Spaces, initial_std: float = 1.0) -> None:
         self._name, self._spec, self._initial_std, self._legality = name, spaces.action, initial_std, Legality(spaces)
         self._parts: list[tuple[str, Spec, slice]] = []
         self.size = 0
@@ -149,7 +149,7 @@ class ActionHead:
             self._parts.append((path, spec, slice(self.size, self.size + width)))
             self.size += width
 
-    def initial_weights(self) -> Weights:
+    def initial_weights(self, rng: np.random.Generator) -> Weights:
         sizes = {self._log_std(path): spec.size for path, spec, _ in self._parts if not spec.categorical}
         return {name: np.full(size, math.log(self._initial_std), np.float32) for name, size in sizes.items()}
 

@@ -19,9 +19,10 @@ def acting_weights(weights: Weights) -> Weights:
 
 
 class Actor:
-    """Stamps each step with the version and generation of the weights that chose it. The batch size must not change."""
+    """Stamps each step with the version and generation of the weights that chose it."""
 
-    def __init__(self, policy: Policy, greedy: bool, seed: int | None = None) -> None:
+    def __init__(self, policy: Policy, greedy: bool, seed: int | None = None, any_batch: bool = False) -> None:
+        """The batch size must not change, unless `any_batch`."""
         self.policy = policy
         self._greedy = greedy
         self._ops = NumpyOps(seed)
@@ -33,8 +34,8 @@ class Actor:
         if policy.needs_tensorflow:
             if seed is not None:
                 tf.random.set_seed(seed)
-            self._act = Compiled(functools.partial(self._act_on, TensorFlowOps()))
-            self._value = Compiled(functools.partial(self._value_on, TensorFlowOps()))
+            self._act = Compiled(functools.partial(self._act_on, TensorFlowOps()), any_batch=any_batch)
+            self._value = Compiled(functools.partial(self._value_on, TensorFlowOps()), any_batch=any_batch)
 
     def load(self, weights: Weights, version: int = 0, generation: int = 0) -> None:
         self._stamp, self._stamps = {"generation": generation, "version": version}, {}

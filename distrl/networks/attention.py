@@ -1,4 +1,4 @@
-"""An encoder whose features depend on the memory: the LSTM's last output chooses where in an image to look."""
+"""An encoder whose features depend on the memory: its last output chooses where in an image to look."""
 
 import dataclasses
 import math
@@ -19,7 +19,7 @@ _FREQUENCIES = 4
 
 @dataclasses.dataclass(frozen=True)
 class Attention(Encoder):
-    """An encoder for images, in which the LSTM's last output queries the convolutions' feature map. It needs an LSTM.
+    """An encoder for images, in which a recurrent core's last output queries the convolutions' feature map.
 
     Attributes:
         layers: `(filters, kernel size, stride)` for each convolution. None takes those of `CNN`.
@@ -35,18 +35,18 @@ class Attention(Encoder):
 
     def build(self, name: str, spec: Spec) -> Module:
         raise ConfigError(
-            f"Attention takes its queries from an LSTM, but {name} has none after it. "
-            "Set PPO.lstm_size or DQN.lstm_size, or use CNN. SAC has no LSTM, so it needs CNN."
+            f"Attention takes its queries from a recurrent core, but {name} has none after it. "
+            "Set PPO.recurrent_core or DQN.recurrent_core, or use CNN. SAC has no such core, so it needs CNN."
         )
 
-    def build_reader(self, name: str, spec: Spec, lstm_size: int) -> "Reader":
+    def build_reader(self, name: str, spec: Spec, memory_size: int) -> "Reader":
         convolutions = Convolutions(name, spec, self.layers)
         if convolutions.shape[:2] == (1, 1):
             raise ConfigError(
                 f"The convolutions leave one position of {name}, of shape {spec.shape}, so Attention has nothing to "
                 "choose from. Set Attention.layers with smaller kernels or strides, such as ((32, 3, 1),)."
             )
-        return Reader(convolutions, lstm_size, self.heads, self.key_size, self.value_size)
+        return Reader(convolutions, memory_size, self.heads, self.key_size, self.value_size)
 
 
 def _position_codes(height: int, width: int) -> np.ndarray:
@@ -59,13 +59,15 @@ def _position_codes(height: int, width: int) -> np.ndarray:
 class Reader:
     """An `Attention` that is fitted to its leaf. TensorFlow only."""
 
-    def __init__(self, convolutions: Convolutions, lstm_size: int, heads: int, key_size: int, value_size: int) -> None:
+    def __init__(
+        self, convolutions: Convolutions, memory_size: int, heads: int, key_size: int, value_size: int
+    ) -> None:
         self._convolutions, self._name = convolutions, convolutions.name
         self._heads, self._sizes, self.size = heads, {"key": key_size, "value": value_size}, heads * value_size
         height, width, self._filters = convolutions.shape
         self._codes = _position_codes(height, width)
         # With no gain the bias starts at random, so the heads differ even when the memory is empty.
-        self._query = Dense(f"{self._name}/query", lstm_size, heads * key_size)
+        self._query = Dense(f"{self._name}/query", memory_size, heads * key_size)
 
     def initial_weights(self, rng: np.random.Generator) -> Weights:
         weights = self._convolutions.initial_weights(rng) | self._query.initial_weights(rng)
@@ -84,7 +86,7 @@ class Reader:
         }
 
     def __call__(self, ops: Ops, weights: Weights, index: dict[str, Array], memory: Array) -> Array:
-        """The answers `[B, size]` to the queries of `memory [B, lstm_size]`."""
+        """The answers `[B, size]` to the queries of `memory [B, memory_size]`."""
         key_size = self._sizes["key"]
         queries = tf.reshape(self._query(ops, weights, memory) / math.sqrt(key_size), (-1, self._heads, key_size))
         shares = tf.nn.softmax(tf.matmul(queries, index["key"], transpose_b=True))

@@ -18,10 +18,13 @@ def _start_xla_quietly() -> None:
 
 
 class Compiled:
-    """A function of nests of NumPy arrays, traced on its first call. Later calls must bring the same shapes."""
+    """A function of nests of NumPy arrays, traced on its first call. Later calls must bring the same shapes.
 
-    def __init__(self, function: Callable[..., Any], xla: bool = False) -> None:
-        self._function, self._xla = function, xla
+    With `any_batch`, their first axis may change.
+    """
+
+    def __init__(self, function: Callable[..., Any], xla: bool = False, any_batch: bool = False) -> None:
+        self._function, self._xla, self._any_batch = function, xla, any_batch
         self._traced: Any = None
 
     def __call__(self, *arguments: Nest) -> Any:
@@ -35,5 +38,6 @@ class Compiled:
                 autograph=False,
                 jit_compile=self._xla,
             )
-            self._traced = function.get_concrete_function(*flat)
+            inputs = [tf.TensorSpec((None, *x.shape[1:]), x.dtype) for x in flat] if self._any_batch else flat
+            self._traced = function.get_concrete_function(*inputs)
         return nests.map_leaves(lambda tensor: tensor.numpy(), self._traced(*flat))

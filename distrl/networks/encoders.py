@@ -3,7 +3,6 @@
 import abc
 import dataclasses
 import math
-from collections.abc import Callable
 
 import numpy as np
 
@@ -12,7 +11,6 @@ from distrl.core.lazy import tf
 from distrl.core.settings import Count, Settings
 from distrl.core.specs import Spec
 from distrl.core.types import Array, Weights
-from distrl.networks.keras_layers import bound, restore_classes, seeded
 from distrl.networks.layers import Dense, initial_kernel
 from distrl.networks.ops import Ops
 
@@ -36,6 +34,8 @@ class Module(abc.ABC):
 
 @dataclasses.dataclass(frozen=True)
 class Encoder(Settings, abc.ABC):
+    """`build` fits it to one field. The names of its weights must start with `name`."""
+
     @abc.abstractmethod
     def build(self, name: str, spec: Spec) -> Module: ...
 
@@ -48,7 +48,7 @@ def default_encoder(spec: Spec) -> Encoder:
     return CNN() if sides and min(spec.shape[axis] for axis in sides) >= least else Flatten()
 
 
-def _as_numbers(ops: Ops, spec: Spec, leaf: Array) -> Array:
+def as_numbers(ops: Ops, spec: Spec, leaf: Array) -> Array:
     """Floats as they are. Whole numbers, such as pixels, from 0 to 1 if their space has real bounds."""
     leaf = ops.cast(leaf, np.float32)
     if spec.dtype.kind == "f":
@@ -72,7 +72,7 @@ class _Flatten(Module):
         self._spec, self.size = spec, spec.size
 
     def __call__(self, ops: Ops, weights: Weights, leaf: Array) -> Array:
-        return ops.reshape(_as_numbers(ops, self._spec, leaf), (-1, self.size))
+        return ops.reshape(as_numbers(ops, self._spec, leaf), (-1, self.size))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -159,7 +159,7 @@ class Convolutions:
 
     def __call__(self, ops: Ops, weights: Weights, leaf: Array) -> Array:
         # Bytes are cheaper to move about than floats.
-        x = _as_numbers(ops, self._spec, tf.reshape(tf.transpose(leaf, self._order), (-1, *self._image)))
+        x = as_numbers(ops, self._spec, tf.reshape(tf.transpose(leaf, self._order), (-1, *self._image)))
         for index, (_, _, stride) in enumerate(self._layers):
             x = tf.nn.conv2d(x, weights[f"{self.name}/{index}/kernel"], stride, "VALID")
             x = tf.nn.relu(tf.nn.bias_add(x, weights[f"{self.name}/{index}/bias"]))
@@ -180,48 +180,3 @@ class _CNN(Module):
     def __call__(self, ops: Ops, weights: Weights, leaf: Array) -> Array:
         x = ops.reshape(self._convolutions(ops, weights, leaf), (-1, self._flat))
         return ops.relu(self._dense(ops, weights, x))
-
-
-@dataclasses.dataclass(frozen=True)
-class KerasEncoder(Encoder):
-    """An encoder of your own. It gets float32, with bounded whole numbers scaled as by `Flatten`.
-
-    Attributes:
-        layer: An @reference to a function that returns a Keras layer or model. All of its weights must be trainable.
-    """
-
-    layer: Callable
-
-    def build(self, name: str, spec: Spec) -> Module:
-        return _Keras(name, spec, self.layer)
-
-
-class _Keras(Module):
-    needs_tensorflow = True
-
-    def __init__(self, name: str, spec: Spec, make: Callable) -> None:
-        self._spec, self._make = spec, make
-        # In a graph of its own, so that reading a config does not start TensorFlow's threads.
-        with tf.Graph().as_default():
-            layer, outputs = self._build()
-            has_state = bool(layer.non_trainable_weights)
-            self.size = math.prod(outputs.shape[1:])
-            self._names = [f"{name}/{index}" for index in range(len(layer.weights))]
-        restore_classes(layer)
-        if has_state:
-            raise ConfigError(f"The Keras layer for {name} has state, as BatchNormalization does. Use one without.")
-        self._layer = None
-
-    def _build(self) -> tuple:
-        layer = self._make()
-        return layer, layer(tf.zeros((1, *self._spec.shape)))
-
-    def initial_weights(self, rng: np.random.Generator) -> Weights:
-        with seeded(int(rng.integers(2**31))):
-            return dict(zip(self._names, self._build()[0].get_weights(), strict=True))
-
-    def __call__(self, ops: Ops, weights: Weights, leaf: Array) -> Array:
-        with tf.init_scope():
-            layer = self._layer = self._layer or self._build()[0]
-        with bound(layer, {v.ref(): weights[name] for v, name in zip(layer.weights, self._names, strict=True)}):
-            return ops.reshape(layer(_as_numbers(ops, self._spec, leaf)), (-1, self.size))

@@ -1,22 +1,15 @@
-"""Runs Keras layers, which own their variables, as functions of given weights."""
+"""Runs Keras layers, which own their variables, as functions of given weights. Keras 2 has no call for that."""
 
 import contextlib
+import itertools
 import random
-from collections.abc import Iterator, Mapping
+import types
+from collections.abc import Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 from distrl.core.lazy import tf
 from distrl.core.types import Array
-
-
-def restore_classes(layer: Any) -> None:
-    """Making a layer in a `tf.Graph` moves its class onto Keras' TF1 bases, which breaks every other instance of it.
-
-    Keras moves the class back when the next instance is made outside a graph.
-    """
-    kinds: set[Any] = {type(part) for part in layer._flatten_layers()}
-    for kind in kinds:
-        kind.__new__(kind)
 
 
 @contextlib.contextmanager
@@ -34,18 +27,52 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def bound(layer: Any, tensors: Mapping[Any, Array]) -> Iterator[None]:
-    """Makes `layer` and its sublayers read `tensors[variable.ref()]` wherever they would read that variable."""
-    swapped = [
-        (vars(part), name, value)
-        for part in layer._flatten_layers()
-        for name, value in vars(part).items()
-        if isinstance(value, tf.Variable) and value.ref() in tensors
-    ]
-    try:
-        for attributes, name, variable in swapped:
-            attributes[name] = tensors[variable.ref()]
+def bound(pairs: Sequence[tuple[Any, Array]]) -> Iterator[dict[Any, Array]]:
+    """Makes each variable read as the value paired with it, wherever a layer keeps it.
+
+    Assignments change no variable. They go to the dict that this yields, by `variable.ref()`.
+    """
+    assigned: dict[Any, Array] = {}
+    with contextlib.ExitStack() as stack:
+        # A layer's own tf.function would keep the values of its first trace.
+        stack.callback(tf.config.run_functions_eagerly, tf.config.functions_run_eagerly())
+        tf.config.run_functions_eagerly(True)
+        for variable, value in pairs:
+            stack.callback(setattr, variable, "__class__", type(variable))
+            variable.__class__ = _stand_in(variable, tf.cast(value, variable.dtype), assigned)
+        yield assigned
+
+
+def _stand_in(variable: Any, tensor: Array, assigned: dict[Any, Array]) -> type:
+    def read(*_: Any, **__: Any) -> Array:
+        return tensor
+
+    def assign(self: Any, value: Array, *_: Any, **__: Any) -> Array:
+        assigned[variable.ref()] = value
+        return value
+
+    members = {
+        "handle": tensor,  # Embeddings ask for it, only to run on the same device.
+        "value": read,
+        "read_value": read,
+        "_read_variable_op": read,
+        "sparse_read": lambda self, indices, name=None: tf.gather(tensor, indices),
+        "gather_nd": lambda self, indices, name=None: tf.gather_nd(tensor, indices),
+        "assign": assign,
+        "assign_add": lambda self, delta, *_, **__: assign(self, assigned.get(variable.ref(), tensor) + delta),
+        "assign_sub": lambda self, delta, *_, **__: assign(self, assigned.get(variable.ref(), tensor) - delta),
+    }
+    return types.new_class("Bound", (type(variable),), exec_body=lambda namespace: namespace.update(members))
+
+
+@contextlib.contextmanager
+def drawing_from(layer: Any, seed: Array) -> Iterator[None]:
+    """Makes the random numbers of Keras' own layers, such as Dropout, a function of `seed [2]`."""
+    draws = itertools.count()
+    with contextlib.ExitStack() as stack:
+        for part in layer._flatten_layers():
+            if hasattr(part, "_random_generator"):
+                stateless: dict[str, Any] = {"_rng_type": "stateless", "_built": True}
+                stateless["make_seed_for_stateless_op"] = lambda: seed + next(draws)
+                stack.enter_context(mock.patch.multiple(part._random_generator, **stateless))
         yield
-    finally:
-        for attributes, name, variable in swapped:
-            attributes[name] = variable

@@ -24,6 +24,8 @@ def initial_kernel(rng: np.random.Generator, inputs: int, outputs: int, gain: fl
 
 
 class Dense:
+    """`x @ kernel + bias`. A `gain` makes the kernel orthogonal, and the bias zero."""
+
     def __init__(self, name: str, inputs: int, outputs: int, gain: float | None = None) -> None:
         self._kernel, self._bias = f"{name}/kernel", f"{name}/bias"
         self._inputs, self._outputs, self._gain = inputs, outputs, gain
@@ -64,8 +66,10 @@ class MLP:
         return self.layer_outputs(ops, weights, x)[-1]
 
     def layer_outputs(self, ops: Ops, weights: Weights, x: Array) -> list[Array]:
-        activation = getattr(ops, self._activation)
-        hidden = [x := activation(layer(ops, weights, x)) for layer in self._hidden]
+        activation, hidden = getattr(ops, self._activation), []
+        for layer in self._hidden:
+            x = activation(layer(ops, weights, x))
+            hidden.append(x)
         return [*hidden, self._output(ops, weights, x)]
 
     def slope(self, weights: Weights, layer_outputs: list[Array], rows: Array) -> Array:
@@ -78,33 +82,3 @@ class MLP:
             else:
                 slope = layer.backward(weights, tf.raw_ops.TanhGrad(dy=slope, y=output))
         return slope
-
-
-class LSTM:
-    """The state is the output and the cell, side by side. `late_inputs` counts the inputs that depend on the state."""
-
-    def __init__(self, name: str, inputs: int, size: int, late_inputs: int = 0) -> None:
-        self.size, self._recurrent = size, f"{name}/recurrent"
-        widths = {"input": inputs, "late_input": late_inputs}
-        self._inputs = {part: Dense(f"{name}/{part}", n, 4 * size, gain=2.0) for part, n in widths.items() if n}
-
-    def initial_weights(self, rng: np.random.Generator) -> Weights:
-        weights = {k: v for layer in self._inputs.values() for k, v in layer.initial_weights(rng).items()}
-        return weights | {self._recurrent: initial_kernel(rng, self.size, 4 * self.size, 1.0)}
-
-    def project(self, ops: Ops, weights: Weights, x: Array) -> Array:
-        """The part of a step that needs no state, and so can be done for all steps at once."""
-        return self._inputs["input"](ops, weights, x)
-
-    def project_late(self, ops: Ops, weights: Weights, x: Array) -> Array:
-        """What the late inputs add to the result of `project`."""
-        return self._inputs["late_input"](ops, weights, x)
-
-    def output(self, state: Array) -> Array:
-        return state[:, : self.size]
-
-    def __call__(self, ops: Ops, weights: Weights, projected: Array, state: Array) -> Array:
-        output, cell = ops.split(state, 2)
-        write, keep, read, candidate = ops.split(projected + output @ weights[self._recurrent], 4)
-        cell = ops.sigmoid(keep) * cell + ops.sigmoid(write) * ops.tanh(candidate)
-        return ops.concat([ops.sigmoid(read) * ops.tanh(cell), cell])

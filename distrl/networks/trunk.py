@@ -2,6 +2,7 @@
 
 import fnmatch
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -9,104 +10,135 @@ from distrl.core import nests
 from distrl.core.errors import ConfigError, did_you_mean
 from distrl.core.lazy import tf
 from distrl.core.nests import Nest
+from distrl.core.specs import Spec
 from distrl.core.types import Array, Weights
 from distrl.networks.attention import Attention, Reader
 from distrl.networks.encoders import Encoder, Module, default_encoder
-from distrl.networks.layers import LSTM
+from distrl.networks.layers import Dense
 from distrl.networks.ops import Ops
+from distrl.networks.recurrent import RecurrentCore
 
 
 class Trunk:
     """`encoders` maps paths such as `observation/camera`, or patterns, to the encoders that replace the defaults."""
 
-    def __init__(self, name: str, spec: Nest, encoders: Mapping[str, Encoder] | None, lstm_size: int | None) -> None:
-        specs = dict(nests.named_leaves(spec, "observation"))
-        chosen = {path: default_encoder(leaf) for path, leaf in specs.items()}
-        for pattern, encoder in (encoders or {}).items():
-            if not (paths := [path for path in specs if pattern == path or fnmatch.fnmatchcase(path, pattern)]):
-                hint = did_you_mean(pattern, specs) or f" It has {', '.join(specs)}."
-                raise ConfigError(f"There is an encoder for {pattern!r}, but the env has no such field.{hint}")
-            chosen |= dict.fromkeys(paths, encoder)
+    def __init__(
+        self, name: str, spec: Nest, encoders: Mapping[str, Encoder] | None = None, core: RecurrentCore | None = None
+    ) -> None:
         self._modules: dict[int, Module] = {}
         self._readers: dict[int, Reader] = {}
-        for place, (path, leaf) in enumerate(specs.items()):
-            encoder = chosen[path]
-            if lstm_size and isinstance(encoder, Attention):
-                self._readers[place] = encoder.build_reader(f"{name}/{path}", leaf, lstm_size)
+        specs = dict(nests.named_leaves(spec, "observation"))
+        for place, (path, encoder) in enumerate(_choose_encoders(specs, encoders or {}).items()):
+            if core and isinstance(encoder, Attention):
+                self._readers[place] = encoder.build_reader(f"{name}/{path}", specs[path], core.size)
             else:
-                self._modules[place] = encoder.build(f"{name}/{path}", leaf)
+                self._modules[place] = encoder.build(f"{name}/{path}", specs[path])
         self.needs_tensorflow = bool(self._readers) or any(module.needs_tensorflow for module in self._modules.values())
         encoded = sum(module.size for module in self._modules.values())
         answered = sum(reader.size for reader in self._readers.values())
-        self._lstm = LSTM(f"{name}/lstm", encoded, lstm_size, answered) if lstm_size else None
-        self.size = encoded + answered + (lstm_size or 0)
+        self._memory = _Memory(name, core, encoded, answered) if core else None
+        self.size = encoded + answered + (core.size if core else 0)
 
     def initial_weights(self, rng: np.random.Generator) -> Weights:
-        parts: list[Module | Reader] = [*self._modules.values(), *self._readers.values()]
-        weights = {name: array for part in parts for name, array in part.initial_weights(rng).items()}
-        return weights | (self._lstm.initial_weights(rng) if self._lstm else {})
+        parts: list[Any] = [*self._modules.values(), *self._readers.values(), self._memory]
+        return {name: array for part in parts if part for name, array in part.initial_weights(rng).items()}
 
     def initial_state(self, batch: int) -> Nest:
-        return np.zeros((batch, 2 * self._lstm.size), np.float32) if self._lstm else ()
+        sizes = self._memory.core.state_sizes() if self._memory else ()
+        return nests.map_leaves(lambda size: np.zeros((batch, size), np.float32), sizes)
 
     def __call__(self, ops: Ops, weights: Weights, observation: Nest, state: Nest = ()) -> tuple[Array, Nest]:
         """observation [B, ...] -> features [B, size], and the next state."""
         leaves = nests.leaves(observation)
-        if not self._lstm:
+        if not self._memory:
             return self._encode(ops, weights, leaves), state
         features, row = self._prepare(ops, weights, leaves)
         state, answers = self._advance(ops, weights, row, state)
-        # The observation goes past the memory too, so that learning need not wait for the LSTM to pass it on.
-        return ops.concat([*features, *answers, self._lstm.output(state)]), state
+        # The observation goes past the memory too, so that learning need not wait for the core to pass it on.
+        return ops.concat([*features, *answers, self._memory.core.output(state)]), state
 
     def unroll(self, ops: Ops, weights: Weights, sequences: Nest) -> Array:
-        """Features `[B * T, size]` of `observation [B, T, ...]`, starting from `state [B, S]`. TensorFlow only.
+        """Features `[B * T, size]` of `observation [B, T, ...]`, starting from `state [B, ...]`. TensorFlow only.
 
         The state is reset before rows that are `first [B, T]`. No gradient flows back past an optional `detach [B, T]`.
         """
-        lstm, first = self._lstm, sequences["first"]
-        assert lstm
-        batch, length = first.shape
+        assert self._memory
+        batch, length = sequences["first"].shape
         leaves = [tf.reshape(leaf, (-1, *leaf.shape[2:])) for leaf in nests.leaves(sequences["observation"])]
         features, rows = self._prepare(ops, weights, leaves)
         rows |= {name: tf.reshape(sequences[name], (-1, 1)) for name in ("first", "detach") if name in sequences}
 
-        def step(before: tuple[Array, list[Array]], row: dict[str, Nest]) -> tuple[Array, list[Array]]:
-            state = before[0]
-            if "detach" in row:
-                state = tf.where(row["detach"], tf.stop_gradient(state), state)
-            return self._advance(ops, weights, row, tf.where(row["first"], 0.0, state))
+        def step(before: tuple[Nest, list[Array]], row: dict[str, Nest]) -> tuple[Nest, list[Array]]:
+            def carry(leaf: Array) -> Array:
+                if "detach" in row:
+                    leaf = tf.where(row["detach"], tf.stop_gradient(leaf), leaf)
+                return tf.where(row["first"], 0.0, leaf)
+
+            return self._advance(ops, weights, row, nests.map_leaves(carry, before[0]))
 
         def by_time(x: Array) -> Array:
             return tf.transpose(tf.reshape(x, (batch, length, *x.shape[1:])), (1, 0, *range(2, len(x.shape) + 1)))
 
+        def by_row(x: Array) -> Array:
+            return tf.reshape(tf.transpose(x, (1, 0, 2)), (batch * length, -1))
+
         start = sequences["state"], [tf.zeros((batch, reader.size)) for reader in self._readers.values()]
-        states, answers = tf.scan(step, tf.nest.map_structure(by_time, rows), start, parallel_iterations=1)
-        states, *answers = (tf.reshape(tf.transpose(x, (1, 0, 2)), (batch * length, -1)) for x in (states, *answers))
-        return ops.concat([*features, *answers, lstm.output(states)])
+        scanned = tf.scan(step, tf.nest.map_structure(by_time, rows), start, parallel_iterations=1)
+        states, answers = nests.map_leaves(by_row, scanned)
+        return ops.concat([*features, *answers, self._memory.core.output(states)])
 
     def _encode(self, ops: Ops, weights: Weights, leaves: list[Array]) -> Array:
         return ops.concat([module(ops, weights, leaves[place]) for place, module in self._modules.items()])
 
     def _prepare(self, ops: Ops, weights: Weights, leaves: list[Array]) -> tuple[list[Array], dict[str, Nest]]:
         """All that needs no state: the features of the leaves without attention, if any, and a row for `_advance`."""
-        assert self._lstm
+        assert self._memory
         row: dict[str, Nest] = {}
         if self._readers:
             row["indexes"] = {at: reader.index(ops, weights, leaves[at]) for at, reader in self._readers.items()}
         if not self._modules:
             return [], row
         features = self._encode(ops, weights, leaves)
-        row["projected"] = self._lstm.project(ops, weights, features)
+        row["projected"] = self._memory.inputs["input"](ops, weights, features)
         return [features], row
 
-    def _advance(self, ops: Ops, weights: Weights, row: dict[str, Nest], state: Array) -> tuple[Array, list[Array]]:
+    def _advance(self, ops: Ops, weights: Weights, row: dict[str, Nest], state: Nest) -> tuple[Nest, list[Array]]:
         """The next state, and each reader's answers."""
-        lstm = self._lstm
-        assert lstm
+        memory = self._memory
+        assert memory
         if not self._readers:
-            return lstm(ops, weights, row["projected"], state), []
-        memory = lstm.output(state)
-        answers = [reader(ops, weights, row["indexes"][at], memory) for at, reader in self._readers.items()]
-        late = lstm.project_late(ops, weights, ops.concat(answers))
-        return lstm(ops, weights, row["projected"] + late if self._modules else late, state), answers
+            return memory.step(ops, weights, row["projected"], state), []
+        output = memory.core.output(state)
+        answers = [reader(ops, weights, row["indexes"][at], output) for at, reader in self._readers.items()]
+        late = memory.inputs["late_input"](ops, weights, ops.concat(answers))
+        return memory.step(ops, weights, row["projected"] + late if self._modules else late, state), answers
+
+
+def _choose_encoders(specs: dict[str, Spec], encoders: Mapping[str, Encoder]) -> dict[str, Encoder]:
+    chosen = {path: default_encoder(leaf) for path, leaf in specs.items()}
+    for pattern, encoder in encoders.items():
+        paths = [path for path in specs if pattern == path or fnmatch.fnmatchcase(path, pattern)]
+        if not paths:
+            hint = did_you_mean(pattern, specs) or f" It has {', '.join(specs)}."
+            raise ConfigError(f"There is an encoder for {pattern!r}, but the env has no such field.{hint}")
+        chosen |= dict.fromkeys(paths, encoder)
+    return chosen
+
+
+class _Memory:
+    """A core, with names for its weights, and the layers that feed it. Late inputs depend on its state."""
+
+    def __init__(self, trunk: str, core: RecurrentCore, inputs: int, late_inputs: int) -> None:
+        name = f"{trunk}/{type(core).__name__.lower()}"
+        widths = {"input": inputs, "late_input": late_inputs}
+        self.core = core
+        self.inputs = {part: Dense(f"{name}/{part}", n, core.input_size(), gain=2.0) for part, n in widths.items() if n}
+        self._names = {short: f"{name}/{short}" for short in core.initial_weights(np.random.default_rng(0))}
+
+    def initial_weights(self, rng: np.random.Generator) -> Weights:
+        weights = {name: array for layer in self.inputs.values() for name, array in layer.initial_weights(rng).items()}
+        core_weights = self.core.initial_weights(rng).items()
+        return weights | {self._names[short]: np.asarray(array, np.float32) for short, array in core_weights}
+
+    def step(self, ops: Ops, weights: Weights, inputs: Array, state: Nest) -> Nest:
+        return self.core.step(ops, {short: weights[name] for short, name in self._names.items()}, inputs, state)

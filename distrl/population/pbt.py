@@ -49,7 +49,9 @@ class PBT(Settings):
                 raise SettingError(self, "ranges", f"has {name} from {low:g} down to {high:g}. Put the low end first.")
         for name, values in (self.initial or {}).items():
             if name not in self.ranges:
-                raise SettingError(self, "initial", f"names {name!r}, which PBT.ranges does not. Add it there.")
+                raise SettingError(
+                    self, "initial", f"names {name!r}, which PBT.ranges does not. Add it there.", "ranges"
+                )
             if len(values) != self.size:
                 problem = f"has {len(values)} values of {name}, but PBT.size is {self.size}. Give one for each member."
                 raise SettingError(self, "initial", problem)

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 def limiter_arguments(spec: ReplaySpec) -> dict[str, Any]:
     """Reverb keeps `inserts * samples_per_insert - samples` between `min_diff` and `max_diff`."""
-    if spec.samples_per_insert is None:
+    if spec.is_queue:
         return {"samples_per_insert": 1.0, "min_size_to_sample": 1, "min_diff": 0.0, "max_diff": float(spec.capacity)}
     ratio = spec.samples_per_insert * spec.pools[0].batch / spec.batch
     # The warm-up earns no samples. With room for one insert and one sample, one of the two can always go ahead.
@@ -42,7 +42,7 @@ def limiter_arguments(spec: ReplaySpec) -> dict[str, Any]:
 def _make_tables(
     specs: Mapping[str, ReplaySpec], signatures: Mapping[str, Nest], frozen: Sequence[str], members: Sequence[str]
 ) -> list[Any]:
-    tf.nest  # noqa: B018 - Reverb would import it the slow way, and without this role's thread counts.
+    tf.nest  # noqa: B018 - Reverb would import it the slow way.
     import reverb
 
     def fifo(name: str, size: int, times_sampled: int) -> Any:

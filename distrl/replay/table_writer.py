@@ -17,6 +17,7 @@ from distrl.replay.signatures import PlainSignature, RunSignature, read_signatur
 
 _MAX_PENDING_ITEMS = 256
 _POLL_SECONDS = 0.1
+_CHECK_SECONDS = 0.5
 _EXPLAIN_SECONDS = 8.0
 
 log = logging.getLogger(__name__)
@@ -105,19 +106,21 @@ class BlockingWriter(TableWriter):
     def __init__(self, address: str, table: str) -> None:
         self._connection = Connection(address)
         self._reporter: Writer | None = None
+        self._checked_at = 0.0
         super().__init__([self._connection], table)
 
     def add(self, items: Trajectory) -> None:
         super().add(items)
         self.send()
-        self.wait(None, _MAX_PENDING_ITEMS)
+        # A run's steps would go stale in a backlog.
+        self.wait(None, 0 if self._reporter else _MAX_PENDING_ITEMS)
+        self._check_still_training()
 
     def wait(self, timeout: float | None, leave: int = 0) -> None:
         now = time.monotonic()
         deadline, explain_at = now + (math.inf if timeout is None else timeout), now + _EXPLAIN_SECONDS
         while not self.flush(_POLL_SECONDS, leave):
-            if self._training_has_ended():
-                raise RunError(f"Training has ended, so {self.table!r} takes no more items.")
+            self._check_still_training()
             if time.monotonic() >= deadline:
                 raise TimeoutError(self._explain())
             if time.monotonic() >= explain_at:
@@ -140,13 +143,14 @@ class BlockingWriter(TableWriter):
             self._reporter = self._reporter or Writer(self._connection, table)
             self._reporter.write_bytes(messages.encode(CollectReport(env_steps, 0, {}, {})))
 
-    def _training_has_ended(self) -> bool:
-        if not self._reporter:  # It is not a run's table.
-            return False
+    def _check_still_training(self) -> None:
+        if not self._reporter or time.monotonic() < self._checked_at + _CHECK_SECONDS:  # Only a run has a reporter.
+            return
+        self._checked_at, ended = time.monotonic(), None
         with contextlib.suppress(Unreachable, NoSuchTable):
             ended = messages.decode_document(self._connection.newest(tables.ENDED) or b"")
-            return bool(ended and ended.get("outcome") in ("finished", "diverged"))
-        return False
+        if ended and ended.get("outcome") in ("finished", "diverged"):
+            raise RunError(f"Training has ended, so {self.table!r} takes no more items.")
 
     def _explain(self) -> str:
         waiting = f"{self.pending} items are waiting for table {self.table!r} at {self._connection.address}"

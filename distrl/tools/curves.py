@@ -16,6 +16,7 @@ Rows = list[dict[str, Any]]
 
 ENV, ALGORITHM = "Experiment.env", "Experiment.algorithm"
 _LONGEST_LABEL = 60
+_KEY = "python_object.key"  # It differs from run to run.
 
 
 class Curve(NamedTuple):
@@ -53,8 +54,11 @@ def read_run(root: Path) -> Run:
     settings = {
         s.key: repr(s.value)
         for s in read_statements([root / "config.gin"], [])
-        if isinstance(s, Binding) and s.key != "Experiment.seed" and s.owner != "Runtime"
+        if isinstance(s, Binding) and s.key != "Experiment.seed" and s.owner != "Runtime" and not s.key.endswith(_KEY)
     }
+    for key in (ENV, ALGORITHM):  # One that was given from Python goes by its name.
+        path = settings.get(f"{_shown(settings.get(key, ''))}.path")
+        settings |= {key: path.rpartition(":")[2]} if path else {}
     population = settings.get("Policies.population", "")
     evals, trains = _by_policy(rows), _by_policy(read_rows(root / "train" / "metrics.jsonl"))
     returns, teams, lineages = {}, {}, {}

@@ -3,8 +3,9 @@
 import inspect
 from typing import Any
 
-from distrl.config.bindings import Resolved, find_configurable, values_in
-from distrl.config.gin_files import HEADER, Reference
+from distrl.config.bindings import Resolved, values_in
+from distrl.config.gin_files import HEADER, Reference, is_literal
+from distrl.config.registry import find_configurable
 
 # StockAgent passes this to its agent, so a binding would have no effect.
 _PASSED = ("train_step_counter",)
@@ -30,13 +31,4 @@ def _defaults(owner: str) -> dict[str, Any]:
     configurable = find_configurable(owner, owner)
     parameters = inspect.signature(configurable.wrapped).parameters
     allowed = set(configurable.allowlist or parameters) - {*(configurable.denylist or ()), *_PASSED}
-    return {name: p.default for name, p in parameters.items() if name in allowed and _is_literal(p.default)}
-
-
-def _is_literal(value: Any) -> bool:
-    """Whether gin can read its `repr`."""
-    if type(value) is dict:
-        return _is_literal(list(value.items()))
-    if type(value) in (tuple, list):
-        return all(map(_is_literal, value))
-    return value is None or type(value) in (bool, int, str) or (type(value) is float and abs(value) < float("inf"))
+    return {name: p.default for name, p in parameters.items() if name in allowed and is_literal(p.default)}

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,15 +10,16 @@ from typing import Any
 from distrl.acting.driver import Driver, Seat
 from distrl.acting.episodes import columns, summarize
 from distrl.acting.evaluation import eval_seeds, greedy_seats
-from distrl.acting.trained import find_checkpoint
+from distrl.acting.trained import REBUILDING, find_checkpoint
 from distrl.config.bindings import Resolved, own_gin_state, resolve_available, used_by
-from distrl.config.gin_config import make_run_spec
+from distrl.config.gin_config import bind_part, make_run_spec
 from distrl.config.gin_files import Binding, Statement, read_statements
+from distrl.config.python_objects import Unavailable, advising
 from distrl.config.run_spec import RunSpec
 from distrl.core.errors import ConfigError, differences
 from distrl.core.specs import Spaces, flat_spaces
 from distrl.envs.camera import Camera
-from distrl.envs.make import make_plain
+from distrl.envs.make import make_plain, resolve_env
 from distrl.population.lineups import Lineup, agents_by_policy
 from distrl.saving.checkpoints import Checkpoint, Checkpoints, default_policy, saved_policies
 from distrl.tools import video
@@ -28,6 +30,8 @@ _NEEDED = [
     *(f"Experiment.{name}" for name in ("eval_episodes", "eval_max_episode_steps", "info_metrics", "check_spaces")),
     *(f"Policies.{name}" for name in ("assignment", "algorithms", "frozen", "population")),
 ]
+
+log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,12 +70,15 @@ class Playback:
 
 
 @contextlib.contextmanager
-def opened(root: Path, policy: str | None, which: str, episodes: int | None, seed: int | None) -> Iterator[Playback]:
-    """The run's gin bindings hold inside the block. None stands for what the run's eval used."""
+def opened(root: Path, policy: str | None, which: str, changes: Mapping[str, Any]) -> Iterator[Playback]:
+    """The run's gin bindings hold inside the block. `changes` has fields of `Experiment`, or None for the run's."""
     name, checkpoint = find_checkpoint(root, policy or _lead(root, which), which)
+    config = _config(root, {field: value for field, value in changes.items() if value is not None})
     with own_gin_state():
-        run_spec = make_run_spec(_config(root, {"Experiment.eval_episodes": episodes, "Experiment.seed": seed}))
-        if not (lineup := next((lineup for lineup in run_spec.lineups if name in lineup.values()), None)):
+        with advising(REBUILDING):
+            run_spec = make_run_spec(config)
+        lineup = next((lineup for lineup in run_spec.lineups if name in lineup.values()), None)
+        if not lineup:
             choices = ", ".join(run_spec.policies)
             raise ConfigError(f"{root / 'config.gin'} gives {name!r} no agent. Set --policy to one of: {choices}.")
         chosen = {
@@ -79,11 +86,9 @@ def opened(root: Path, policy: str | None, which: str, episodes: int | None, see
             for other in agents_by_policy(lineup)
         }
         for other, stored in chosen.items():
-            ours, theirs = (
-                flat_spaces(run_spec.policies[other].policy.spaces),
-                flat_spaces(Spaces.from_json(stored.spaces)),
-            )
-            if changed := differences(ours, theirs, "in the checkpoint"):
+            ours = flat_spaces(run_spec.policies[other].policy.spaces)
+            changed = differences(ours, flat_spaces(Spaces.from_json(stored.spaces)), "in the checkpoint")
+            if changed:
                 raise ConfigError(f"The env has changed since {other!r} trained: {changed[0]}. Use the env as it was.")
         yield Playback(run_spec, name, lineup, chosen)
 
@@ -111,14 +116,33 @@ def _companion(root: Path, name: str, which: str, lead: Checkpoint) -> Checkpoin
     return find_checkpoint(root, name, str(nearest))[1]
 
 
-def _config(root: Path, overrides: Mapping[str, int | None]) -> Resolved:
-    changes = [f"{key} = {value}" for key, value in overrides.items() if value is not None]
-    statements = used_by(_NEEDED, read_statements([root / "config.gin"], changes))
-    return resolve_available([_without_window(statement) for statement in statements])
+def _config(root: Path, changes: Mapping[str, Any]) -> Resolved:
+    statements = read_statements([root / "config.gin"], [f"Experiment.{k} = {v!r}" for k, v in changes.items()])
+    if "env" in changes:  # Its module may hold the run's networks too, and its earlier binding may be unreadable.
+        resolve_env(changes["env"])
+        *earlier, _ = (s for s in statements if isinstance(s, Binding) and s.key == "Experiment.env")
+        statements = [statement for statement in statements if statement not in earlier]
+    needed = list(_NEEDED)
+    for key in ("Experiment.env", "Experiment.env_arguments", "Experiment.wrappers"):
+        try:
+            with own_gin_state():
+                bind_part(statements, key)
+        except Unavailable as error:
+            if "env" not in changes:
+                raise ConfigError(
+                    f"{error} Pass --env=module:name, for a class or function that makes the env."
+                ) from None
+            log.warning(f"{error} So {key} is left out, and the env of --env has to make up for that.")
+            needed.remove(key)
+    return resolve_available([_without_window(statement) for statement in used_by(needed, statements)])
 
 
 def _without_window(statement: Statement) -> Statement:
-    if not (isinstance(statement, Binding) and statement.key == "Experiment.env_arguments" and statement.value):
+    if not (
+        isinstance(statement, Binding)
+        and statement.key == "Experiment.env_arguments"
+        and isinstance(statement.value, dict)
+    ):
         return statement
     kept = {key: value for key, value in statement.value.items() if (key, value) != ("render_mode", "human")}
     return dataclasses.replace(statement, value=kept)

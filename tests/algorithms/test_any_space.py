@@ -9,7 +9,7 @@ from gymnasium import spaces
 import distrl
 from distrl.algorithms.dqn import DQN
 from distrl.config.bindings import own_gin_state
-from distrl.config.gin_config import make_run_spec, operative_config, read_config
+from distrl.config.gin_config import make_run_spec, read_config
 from distrl.core import nests
 from distrl.core.lazy import tf
 from distrl.core.types import FIRST, MID, TimeStep
@@ -19,7 +19,8 @@ from distrl.networks.actions import to_env
 from distrl.networks.ops import TensorFlowOps
 from distrl.saving.checkpoints import Checkpoint, Checkpoints
 from distrl.saving.saved_model import save_model
-from tests.algorithms.bench import DISCRETE, Bench
+from distrl.testing.bench import Bench
+from tests.algorithms.bench import DISCRETE
 
 SMALL_PPO = ["PPO.batch_size = 64", "PPO.sequence_length = 8", "PPO.epochs = 4", "PPO.minibatches = 1"]
 SMALL_DQN = ["DQN.batch_size = 16", "DQN.sequence_length = 8", "DQN.fused_updates = 4", "DQN.burn_in = 2"]
@@ -93,9 +94,10 @@ def bench_for(run_spec, num_envs=4):
 def train(preset, bindings, batches, root):
     """Leaves in `root` what a run would: the config, a checkpoint and the SavedModel."""
     with own_gin_state():
-        bench = bench_for(make_run_spec(read_config([preset], bindings)))
+        run_spec = make_run_spec(read_config([preset], bindings))
+        bench = bench_for(run_spec)
         bench.train(batches)
-        (root / "config.gin").write_text(operative_config())
+        (root / "config.gin").write_text(run_spec.config_text())
         checkpoint = Checkpoint(
             bench.clock, 0, bench.learner.state(), bench.weights(), bench.policy.spaces.to_json(), ""
         )

@@ -14,7 +14,7 @@ from distrl.core.lazy import tf
 from distrl.core.types import LAST
 from distrl.learning import neural, training, xla
 from distrl.learning.devices import Devices, visible_devices
-from tests.algorithms.bench import Bench
+from distrl.testing.bench import Bench
 from tests.cluster import CHECKOUT
 
 SMALL = {"hidden_sizes": [8], "sequence_length": 8}

@@ -1,7 +1,5 @@
-"""What every algorithm must do at boundaries, under masks and across a restart."""
+"""The built-in learners at boundaries, under masks, and on their schedules."""
 
-import copy
-import dataclasses
 import functools
 
 import gymnasium
@@ -14,9 +12,16 @@ from distrl.algorithms.sac import SAC
 from distrl.core import nests
 from distrl.core.algorithm import Clock
 from distrl.core.types import LAST
-from tests.algorithms.bench import CONTINUOUS, DISCRETE, Bench, Constant, assert_same_state
+from distrl.testing.bench import Bench, Constant, assert_same_state
+from tests.algorithms.bench import CONTINUOUS, DISCRETE
 
-SMALL = {"gamma": 0.9, "hidden_sizes": (16,), "learning_rate": 0.01, "sequence_length": 16}
+SMALL = {
+    "gamma": 0.9,
+    "hidden_sizes": (16,),
+    "learning_rate": 0.01,
+    "sequence_length": 16,
+    "normalize_observations": "off",
+}
 OFF_POLICY = SMALL | {"batch_size": 32, "fused_updates": 8, "n_step": 3}
 ALGORITHMS = {
     "ppo": (PPO(**SMALL, batch_size=128, epochs=4, minibatches=2), DISCRETE),
@@ -60,20 +65,6 @@ def test_termination_does_not_bootstrap(make_bench, truncated):
     assert bench.value(np.ones(1, np.float32)) == pytest.approx(1, abs=0.02)
 
 
-@pytest.mark.parametrize("garbage", [1e6, np.inf, np.nan])
-def test_masked_rows_change_nothing(make_bench, garbage):
-    clean = make_bench()
-    items = clean.collect()
-    expected, expected_state = clean.update(items), clean.learner.state()
-    dirty = copy.deepcopy(items)
-    for column in (dirty.reward, dirty.policy_info.get("log_prob", dirty.discount)):
-        column[dirty.step_type == LAST] = column[:, -1] = garbage
-    bench = make_bench()
-    update = bench.update(dirty)
-    assert update.metrics == expected.metrics
-    assert_same_state(bench.learner.state(), expected_state)
-
-
 def test_a_fully_masked_batch_changes_nothing_and_one_valid_row_trains(make_bench):
     bench = make_bench()
     items, before = bench.collect(), bench.learner.state()
@@ -87,23 +78,6 @@ def test_a_fully_masked_batch_changes_nothing_and_one_valid_row_trains(make_benc
     after = bench.learner.state()
     assert all(np.isfinite(array).all() for array in after.values())
     assert any((after[name] != before[name]).any() for name in before if name.startswith("weights/"))
-
-
-@pytest.mark.parametrize("name", ALGORITHMS)
-def test_a_restored_learner_continues_exactly(name):
-    algorithm, actions = ALGORITHMS[name]
-    env = "CartPole-v1" if actions == DISCRETE else "Pendulum-v1"
-    whole, restarted = (Bench(algorithm, lambda: gymnasium.make(env)) for _ in range(2))
-    batches = [whole.collect() for _ in range(20)]
-    for items in batches[:10]:
-        whole.update(items)
-    restarted.learner.load(whole.learner.state())
-    restarted.clock = dataclasses.replace(whole.clock)
-    for items in batches[10:]:
-        whole.update(items)
-        restarted.update(items)
-    assert_same_state(restarted.learner.state(), whole.learner.state())
-    assert_same_state(restarted.weights(), whole.weights())
 
 
 def test_ppo_masks_and_reports_stale_rows():

@@ -3,14 +3,17 @@
 import gymnasium
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from distrl.algorithms.dqn import DQN
+from distrl.algorithms.ppo import PPO, clipped_gain
 from distrl.algorithms.sac import SAC
 from distrl.core.errors import ConfigError
 from distrl.core.types import MID
 from distrl.envs.spaces import to_spaces
 from distrl.networks.ops import NumpyOps
-from tests.algorithms.bench import CONTINUOUS, DISCRETE, Bench
+from distrl.testing.bench import Bench, Constant
+from tests.algorithms.bench import CONTINUOUS, DISCRETE
 
 OPS = NumpyOps()
 
@@ -79,3 +82,47 @@ def test_priorities_follow_the_td_errors_and_importance_weights_undo_them():
     errors = items.reward[:, 0] - values[np.arange(4), items.action[:, 0]]
     np.testing.assert_allclose(update.priorities, errors, rtol=1e-4)
     assert update.losses[0] == pytest.approx(np.average(errors - 0.5, weights=1 / chances), 1e-4)
+
+
+def test_ppo_clips_only_the_side_that_would_gain():
+    ratio, advantage = tf.constant([1.5, 1.5, 0.5, 0.5, 1.1]), tf.constant([2.0, -2.0, 2.0, -2.0, 2.0])
+    with tf.GradientTape() as tape:
+        tape.watch(ratio)
+        gain = clipped_gain(ratio, advantage, 0.2)
+    np.testing.assert_allclose(gain, [2.4, -3.0, 1.0, -1.6, 2.2], rtol=1e-6)
+    np.testing.assert_allclose(tape.gradient(gain, ratio), [0, -2, 2, 0, 2])
+
+
+def test_ppo_weighs_each_step_by_how_much_likelier_it_has_become_and_then_clips():
+    sizes = {"batch_size": 4, "sequence_length": 4, "epochs": 2, "minibatches": 1, "hidden_sizes": []}
+    algorithm = PPO(**sizes, gamma=0, learning_rate=1.0, max_grad_norm=None, normalize_observations="off")
+    bench = Bench(algorithm, lambda: Constant(DISCRETE), num_envs=1)
+    bench.learner.load({name: x * (not name.startswith("weights/")) for name, x in bench.learner.state().items()})
+    items = bench.collect()
+    # Both actions now have a chance of 0.5, and values are 0, so the standardised advantages are 1, -1, 1, -1.
+    items.action[0, :4], items.reward[0, :4] = [0, 1, 0, 1], [1, 0, 1, 0]
+    items.policy_info["log_prob"][0, :4] = np.log([0.5, 1.0, 0.1, 0.4])  # Weights of 1, 0.5, 5 cut to 2, and 1.25.
+    first = -(1 - 0.5 + 2 - 1.25) / 4
+    # Adam's first step moves each logit by 2, far past the clip: ratios count as 1.2 and 0.8.
+    second = -(1.2 * (1 + 2) - 0.8 * (0.5 + 1.25)) / 4
+    metrics = bench.update(items).metrics
+    assert (metrics["loss/policy"], metrics["policy/clipped_share"]) == pytest.approx(((first + second) / 2, 0.5))
+
+
+def test_sac_pays_for_entropy_in_its_targets_and_in_its_actor():
+    sizes = {"hidden_sizes": [], "batch_size": 4, "sequence_length": 4, "fused_updates": 1}
+    bench = Bench(SAC(**sizes, gamma=0.5, initial_temperature=2.0), lambda: Constant(CONTINUOUS), num_envs=1)
+    state = {name: x * ("/output/" not in name) for name, x in bench.learner.state().items()}
+    values = {
+        f"{kind}/critic/{twin}/output/bias": [q] for kind in ("weights", "target") for twin, q in (("a", 3), ("b", 4))
+    }
+    bench.learner.load(state | values)  # The actor is a standard normal, and the critics are 3 and 4 everywhere.
+    ones = np.ones((1, 4), np.float32)
+    draws = {"row": np.zeros((1, 4), np.int32), "next_row": np.ones((1, 4), np.int32), "weight": ones}
+    draws |= {"reward": ones, "discount": 0.5 * ones, "noise": ones[..., None], "next_noise": 0 * ones[..., None]}
+    terms = bench.learner.run_steps((np.ones((2, 1), np.float32),) * 2, bench.hyper, draws)
+    # log N(0) = -0.918939. log N(1) - log(1 - tanh(1)^2) = -1.418939 + 0.867562 = -0.551377.
+    target = 1 + 0.5 * (3 + 2 * 0.918939)
+    assert terms["loss/critic"][0] == pytest.approx(0.5 * ((3 - target) ** 2 + (4 - target) ** 2), abs=1e-5)
+    assert terms["policy/entropy"][0] == pytest.approx(0.551377, abs=1e-5)
+    assert terms["loss/actor"][0] == pytest.approx(2 * -0.551377 - 3, abs=1e-5)

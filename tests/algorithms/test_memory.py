@@ -14,13 +14,8 @@ from distrl.core.lazy import tf
 from distrl.core.types import FIRST, LAST, STATE
 from distrl.learning.off_policy import Sequences
 from distrl.networks.ops import TensorFlowOps
-from tests.algorithms.bench import (
-    DISCRETE,
-    Bench,
-    Constant,
-    assert_log_probs_follow_the_stored_state,
-    assert_same_state,
-)
+from distrl.testing.bench import Bench, Constant, assert_same_state
+from tests.algorithms.bench import DISCRETE, assert_log_probs_follow_the_stored_state
 
 SMALL = {"lstm_size": 4, "hidden_sizes": [8], "gamma": 0.5, "learning_rate": 0.01, "sequence_length": 4}
 ALGORITHMS = {

@@ -16,7 +16,8 @@ from distrl.core.lazy import import_tf_agents, tf
 from distrl.core.types import LAST, steps_of
 from distrl.saving.checkpoints import Checkpoint, Checkpoints
 from distrl.saving.saved_model import save_model
-from tests.algorithms.bench import CONTINUOUS, DISCRETE, Bench, Constant, assert_same_state
+from distrl.testing.bench import Bench, Constant, assert_same_state
+from tests.algorithms.bench import CONTINUOUS, DISCRETE
 
 ONE = np.ones(1, np.float32)
 TRANSITIONS = {"batch_size": 16, "sequence_length": 8, "fused_updates": 8}
@@ -163,9 +164,10 @@ def test_an_agent_without_a_critic_says_that_it_has_no_values(benches):
 
 def test_a_preset_loads_from_its_folder_and_exports(tmp_path):
     with own_gin_state():
-        own = config.make_run_spec(config.read_config(["td3_pendulum"], [])).policies["main"]
+        run_spec = config.make_run_spec(config.read_config(["td3_pendulum"], []))
+        own = run_spec.policies["main"]
         weights = own.policy.initial_weights(np.random.default_rng(0))
-        (tmp_path / "config.gin").write_text(config.operative_config())
+        (tmp_path / "config.gin").write_text(run_spec.config_text())
     weights = {name: np.full_like(array, 0.01) for name, array in weights.items()}
     Checkpoints(tmp_path, "main").save(
         Checkpoint(Clock(), 0, {}, weights, own.policy.spaces.to_json(), "StockAgent"), 1

@@ -5,7 +5,7 @@ import pytest
 from distrl.algorithms.dqn import DQN
 from distrl.algorithms.sac import SAC
 from distrl.learning import xla
-from tests.algorithms.bench import Bench
+from distrl.testing.bench import Bench
 
 # Six updates are one unrolled turn of SAC's loop and two plain ones. Such layers need padding.
 SMALL = {"hidden_sizes": [6, 5], "sequence_length": 8, "batch_size": 8, "fused_updates": 6, "learning_rate": 0.01}

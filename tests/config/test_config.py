@@ -123,7 +123,7 @@ def test_an_env_whose_extra_is_missing_names_the_extra(monkeypatch, env, module,
         if name.startswith(f"gymnasium.envs.{extra}"):
             monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, module, None)
-    assert f"pip install 'distrl[{extra}]'" in refusal("ppo.gin", bindings=[f"Experiment.env = {env!r}"])
+    assert f"pip install '.[{extra}]'" in refusal("ppo.gin", bindings=[f"Experiment.env = {env!r}"])
 
 
 @pytest.mark.parametrize("batch_size", [1, 256])

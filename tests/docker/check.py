@@ -135,7 +135,7 @@ class Cluster:
     def crash(self, service: str, argument: str) -> None:
         container = self.containers(service)[0]
         docker("exec", f"--user={USER}", container, "python", "-Ic", CRASH, argument)
-        wait(f"{service} is restarted after a crash", lambda: "starting it again" in logs(container))
+        wait(f"{service} is restarted after a crash", lambda: "; restart 1 in" in logs(container))
 
     def summary(self, name: str) -> dict[str, Any]:
         return json.loads((self.runs / name / "summary.json").read_text())
@@ -170,7 +170,7 @@ def ends_once_with(cluster: Cluster, services: tuple[str, ...], code: int, messa
     assert exit_codes(containers) == {code}
     for container in containers:
         assert message in logs(container)
-        assert "starting it again" not in logs(container)
+        assert "; restart" not in logs(container)
         assert inspect(container)["RestartCount"] == 0
 
 
@@ -265,7 +265,7 @@ def population_trains_on_two_learners(cluster: Cluster) -> None:
     cluster.crash("train", "--policies=2/2")
     cluster.compose("up", "-d", "--no-recreate", "collect")
     assert exit_codes(cluster.containers(*ROLES)) == {0}
-    assert "train-1 exited" not in logs(learners)
+    assert not re.search("train-1 (exited|was ended)", logs(learners))
     summary, train = cluster.summary("pbt_cartpole"), cluster.runs / "pbt_cartpole" / "train"
     print(f"  {summary}")
     assert summary["status"] == "finished"

@@ -52,5 +52,5 @@ def test_a_name_that_gives_no_env_is_a_config_error(name, message):
 def test_a_missing_package_names_the_extra(name, monkeypatch):
     for module in ("mpe2", "pettingzoo", "pettingzoo.sisl", "lbforaging"):
         monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(ConfigError, match=r"distrl\[multiagent\]"):
+    with pytest.raises(ConfigError, match=r"\.\[multiagent\]"):
         make_envs(experiment(name), 1)

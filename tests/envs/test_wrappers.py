@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from distrl.acting.driver import Driver, Seat
 from distrl.config.bindings import own_gin_state
-from distrl.config.gin_config import make_run_spec, operative_config, read_config
+from distrl.config.gin_config import make_run_spec, read_config
 from distrl.core import nests
 from distrl.core.errors import ConfigError
 from distrl.core.lazy import import_tf_agents
@@ -87,7 +87,7 @@ def test_a_wrapper_applies_by_name_beside_those_of_tf_agents_and_again_from_the_
         pytest.importorskip(module)
     env, parameters, holds = NAMED[name]
     with planned(env, f"Experiment.wrappers = [@{name}]", *(f"{name}.{text}" for text in parameters)) as run_spec:
-        (tmp_path / "config.gin").write_text(operative_config())
+        (tmp_path / "config.gin").write_text(run_spec.config_text())
         assert holds(play(run_spec))
     with own_gin_state():
         again = make_run_spec(read_config([tmp_path / "config.gin"], []))

@@ -10,6 +10,7 @@ import types
 
 import pytest
 
+from distrl.monitoring.explain import policy_lags
 from distrl.monitoring.metrics import read_rows
 from distrl.replay.server import claim_port
 from distrl.saving.checkpoints import Checkpoints
@@ -99,6 +100,7 @@ def kills(cluster, opening, brake, looks):
         file.write('{"time": 17')
     seen.learner = cluster.start("train")
     cluster.wait_until(lambda: opening.evaluator.eval_rows[-1]["generation"] == 2, "eval to follow the new learner")
+    cluster.wait_until(lambda: policy_lags(cluster.status())["main"] is not None, "a collector to tell its lag")
     seen.lag = json.loads(distrl_status(cluster.address, "--json").stdout)["policy_lag"]["main"]
     opening.replay.kill()
     seen.replay = cluster.start("replay")
@@ -193,4 +195,5 @@ def test_metrics_stay_whole_and_rising_after_a_kill(opening, kills):
 def test_the_others_follow_a_learner_that_resumes_from_an_older_step(opening, kills):
     abandoned = read_rows(opening.evaluator.root / "eval" / "abandoned.jsonl")
     assert min(row["env_steps"] for row in abandoned) > kills.saved.env_steps
-    assert kills.lag is None or kills.lag >= 0
+    # A collector that compared versions across the restart would be behind by all of them, or ahead.
+    assert 0 <= kills.lag < min(10, kills.saved.version)

@@ -14,7 +14,12 @@ TABLE = "episodes/main"
 @pytest.fixture
 def board():
     return StatusTracker(
-        {"main": ReplaySpec("pack", length=10, batch=8, capacity=1000, samples_per_insert=4, min_size=100)}, 1
+        {
+            "main": ReplaySpec(
+                "pack", length=10, batch=8, capacity=1000, limiter="ratio", samples_per_insert=4, min_size=100
+            )
+        },
+        1,
     )
 
 

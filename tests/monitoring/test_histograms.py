@@ -8,7 +8,7 @@ from tensorboard.util.tensor_util import make_ndarray
 from distrl.learning import xla
 from distrl.monitoring.metrics import Metrics
 from distrl.roles.train.diagnostics import weights_and_gradients
-from tests.algorithms.bench import Bench, Constant, assert_same_state
+from distrl.testing.bench import Bench, Constant, assert_same_state
 from tests.algorithms.test_learners import ALGORITHMS
 
 
@@ -31,7 +31,8 @@ def test_gradients_are_those_of_the_next_step_and_change_nothing(name, monkeypat
     assert_same_state(watched, state_after_update())
 
     learner.load(before)
-    learner._train.first_only = True
+    fused = learner._fused
+    learner._fused = lambda rows, draws, count, hyper: fused(rows, draws, 1, hyper)
     after = state_after_update()
     gradients = {key.removeprefix("gradients/"): x for key, x in arrays.items() if key.startswith("gradients/")}
     assert any(gradient.any() for gradient in gradients.values())

@@ -8,6 +8,7 @@ import urllib.request
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from distrl.core.process import usable_cores
 from distrl.monitoring.metrics import read_rows
 from distrl.replay.server import claim_port
 from tests.cluster import SMALL_DQN, as_flags
@@ -62,7 +63,9 @@ def test_the_learner_logs_the_resources_of_every_role(run):
     row = next(row for row in run.train.train_rows if "resources/eval/cpu_cores" in row)
     for role in ROLES:
         assert 20 < row[f"resources/{role}/memory_mib"] < 5000
-        assert row[f"resources/{role}/cpu_cores"] >= 0
+        # CPU time comes in ticks of 10 ms, so one short measure can be 0 or a little high.
+        cores = [row.get(f"resources/{role}/cpu_cores", 0) for row in run.train.train_rows]
+        assert 0 < max(cores) < 1.2 * usable_cores()
 
 
 def test_histograms_come_once_a_period(run):
@@ -79,7 +82,7 @@ def test_a_sink_gets_every_row_in_spite_of_a_broken_one(run):
     assert run.train.output.count("the metrics sink broken failed, and the run goes on: KeyError") == 1
 
 
-@pytest.mark.skipif(not HAS_PROMETHEUS, reason="needs distrl[prometheus]")
+@pytest.mark.skipif(not HAS_PROMETHEUS, reason="needs the prometheus extra")
 @pytest.mark.parametrize(
     ("role", "names"),
     [

@@ -10,10 +10,12 @@ from distrl.core import nests
 from distrl.core.errors import ConfigError
 from distrl.core.lazy import tf
 from distrl.envs.spaces import to_spaces
+from distrl.networks import LSTM
 from distrl.networks.attention import Attention
 from distrl.networks.ops import TensorFlowOps
 from distrl.networks.trunk import Trunk
-from tests.algorithms.bench import CONTINUOUS, DISCRETE, Bench, assert_log_probs_follow_the_stored_state
+from distrl.testing.bench import Bench
+from tests.algorithms.bench import CONTINUOUS, DISCRETE, assert_log_probs_follow_the_stored_state
 
 IMAGE = spaces.Box(0, 255, (6, 6, 1), np.uint8)
 MIXED = spaces.Dict(
@@ -52,7 +54,7 @@ class Spot(gymnasium.Env):
 def build(space):
     """A trunk, its weights, and sequences in which episodes start at different rows."""
     spec, rng = to_spaces(space, DISCRETE).observation, np.random.default_rng(0)
-    trunk = Trunk("trunk", spec, {"*eye*" if space is MIXED else "observation": SMALL}, 6)
+    trunk = Trunk("trunk", spec, {"*eye*" if space is MIXED else "observation": SMALL}, LSTM(6))
     first = np.zeros((BATCH, LENGTH), bool)
     first[0, 0] = first[1, 2] = first[1, 3] = True
     observation = nests.map_leaves(
@@ -153,7 +155,9 @@ def test_it_learns_where_a_spot_is(name):
 
 @pytest.mark.parametrize(("algorithm", "action"), [(PPO, DISCRETE), (DQN, DISCRETE), (SAC, CONTINUOUS)])
 def test_it_is_refused_without_an_lstm(algorithm, action):
-    with pytest.raises(ConfigError, match=r"observation has none.*Set PPO\.lstm_size or DQN\.lstm_size, or use CNN"):
+    with pytest.raises(
+        ConfigError, match=r"observation has none.*Set PPO\.recurrent_core or DQN\.recurrent_core, or use CNN"
+    ):
         algorithm(encoders={"observation": Attention()}).policy(to_spaces(IMAGE, action))
 
 

@@ -6,7 +6,8 @@ from distrl.algorithms.ppo import PPO
 from distrl.core.errors import ConfigError
 from distrl.core.lazy import tf
 from distrl.envs.spaces import to_spaces
-from distrl.networks.encoders import CNN, Flatten, KerasEncoder, OneHot, default_encoder
+from distrl.networks.encoders import CNN, Flatten, OneHot, default_encoder
+from distrl.networks.keras_encoder import KerasEncoder
 from distrl.networks.ops import NumpyOps, TensorFlowOps
 
 

@@ -11,7 +11,8 @@ from distrl.algorithms.ppo import PPO
 from distrl.algorithms.sac import SAC
 from distrl.core.types import MID, TimeStep
 from distrl.envs.batch import Tick
-from tests.algorithms.bench import CONTINUOUS, DISCRETE, Bench, Constant
+from distrl.testing.bench import Bench, Constant
+from tests.algorithms.bench import CONTINUOUS, DISCRETE
 
 OFF_POLICY = {"hidden_sizes": (8,), "batch_size": 16, "sequence_length": 8, "fused_updates": 4, "gamma": 0.0}
 ON_POLICY = {"hidden_sizes": (8,), "batch_size": 64, "sequence_length": 8, "minibatches": 3, "normalize_returns": False}

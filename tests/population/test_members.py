@@ -9,7 +9,7 @@ import pytest
 from distrl.core.errors import Diverged
 from distrl.replay.messages import CollectReport
 from distrl.roles.train.policy_state import PolicyState
-from tests.algorithms.bench import Bench, assert_same_state
+from distrl.testing.bench import Bench, assert_same_state
 from tests.population.helpers import batch_for, serving, spec_of, trained_part
 from tests.replay.helpers import eventually
 from tests.toy_envs import Sign
@@ -55,11 +55,11 @@ def end_period(pair, period=1, episodes=5, age=0):
 def test_a_clone_with_a_learning_rate_of_zero_stays_its_donor_across_a_restart(pair, tmp_path):
     for member in (pair.worse, pair.better):
         member.train(batch_for(member, pair.items))
-    traced, donor = pair.worse.trainer.state.learner._train._loop._traced, pair.better.trainer.state.checkpoint()
+    traced, donor = pair.worse.trainer.state.learner._fused._loop._traced, pair.better.trainer.state.checkpoint()
     end_period(pair)
     assert_same_state(pair.worse.trainer.state.checkpoint().state, donor.state)
     pair.worse.train(batch_for(pair.worse, pair.items))
-    assert pair.worse.trainer.state.learner._train._loop._traced is traced
+    assert pair.worse.trainer.state.learner._fused._loop._traced is traced
     pair.worse.trainer.save()
     again = pair.start("main_0")
     again.train(batch_for(again, pair.items))

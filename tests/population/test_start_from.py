@@ -9,7 +9,7 @@ from distrl.acting.trained import find_checkpoint
 from distrl.core.errors import ConfigError
 from distrl.roles.train.policy_state import PolicyState
 from distrl.saving import checkpoints
-from tests.algorithms.bench import assert_same_state
+from distrl.testing.bench import assert_same_state
 from tests.population.helpers import serving, spec_of
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import distrl
 from distrl.saving.checkpoints import Checkpoints
-from tests.algorithms.bench import assert_same_state
+from distrl.testing.bench import assert_same_state
 from tests.cluster import as_flags
 from tests.population.helpers import SMALL_PPO
 

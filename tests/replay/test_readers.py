@@ -19,7 +19,9 @@ from tests.replay.helpers import PATIENCE, eventually, numbered, queue
 
 LAYOUT = Layout(nests.take(numbered(1), 0))
 REPLAY_PLANS = {
-    f"batch {batch}, ratio {ratio}, slack {slack}": ReplaySpec("pack", 1, batch, 50, ratio, min_size=10, slack=slack)
+    f"batch {batch}, ratio {ratio}, slack {slack}": ReplaySpec(
+        "pack", 1, batch, 50, "ratio", ratio, min_size=10, slack=slack
+    )
     for batch, ratio, slack in itertools.product([1, 7, 256], [0.25, 1.0, 2.5, 128.0], [1, 64])
 }
 

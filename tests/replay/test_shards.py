@@ -25,7 +25,7 @@ def stamped(count):
 
 
 LAYOUT = Layout(nests.take(stamped(1), 0))
-UNLIMITED = {"samples_per_insert": 1e6, "slack": 10**6}
+UNLIMITED = {"limiter": "ratio", "samples_per_insert": 1e6, "slack": 10**6}
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from distrl.replay.client.writer import Writer
 from tests.replay.helpers import PATIENCE, eventually
 
 EPISODES = tables.episodes("main")
-REPLAY = ReplaySpec("pack", length=1, batch=1, capacity=2000, samples_per_insert=50.0, slack=2000)
+REPLAY = ReplaySpec("pack", length=1, batch=1, capacity=2000, limiter="ratio", samples_per_insert=50.0, slack=2000)
 
 
 def flip(data, bit):

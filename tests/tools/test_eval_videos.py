@@ -45,7 +45,7 @@ def test_a_long_and_wide_episode_is_shrunk_and_shown_to_its_end(tmp_path):
     assert (frames[0].max(), frames[-1].max()) == (0, 250)
 
 
-@pytest.mark.parametrize("trouble", ["cannot render", "the bulb blew", "distrl[video]", "died while it was filming"])
+@pytest.mark.parametrize("trouble", ["cannot render", "the bulb blew", ".[video]", "died while it was filming"])
 def test_trouble_is_warned_of_once_and_costs_only_the_videos(tmp_path, monkeypatch, trouble):
     if "video" in trouble:
         monkeypatch.setitem(sys.modules, "imageio.v3", None)

@@ -158,7 +158,7 @@ def test_what_is_missing_is_named_with_its_fix(cases, tmp_path, monkeypatch):
     with pytest.raises(ConfigError, match="no trained policy yet"):
         run_export(tmp_path, tmp_path / "out")
     monkeypatch.setitem(sys.modules, "onnx", None)
-    with pytest.raises(ConfigError, match=r"pip install 'distrl\[onnx\]'"):
+    with pytest.raises(ConfigError, match=r"pip install '\.\[onnx\]'"):
         run_export(cases["dqn"].root, tmp_path / "out.onnx")
 
 

@@ -107,7 +107,7 @@ def test_a_video_that_fails_leaves_no_file(tmp_path, played):
         (LAMP, "--checkpoint=best", "Choose from: latest, 0"),
         (LAMP, "--policy=mian", "Did you mean 'main'"),
         (LAMP, "--video=out.avi", "ends in .mp4 or .gif"),
-        (LAMP, "--video=out.mp4", r"pip install 'distrl\[video\]'"),
+        (LAMP, "--video=out.mp4", r"pip install '\.\[video\]'"),
         ("team_envs:team", "--video=out.mp4", "cannot render"),
     ],
 )

@@ -91,7 +91,7 @@ def test_each_format_is_written_even_after_one_eval(tmp_path, suffix, magic):
         (["."], "holds some"),
         (["early"], "no eval result yet"),
         (["good", "--out=a.txt"], "ends in .png"),
-        (["good"], r"pip install 'distrl\[plot\]'"),
+        (["good"], r"pip install '\.\[plot\]'"),
     ],
 )
 def test_a_mistake_gets_one_line(tmp_path, monkeypatch, arguments, words):

@@ -24,7 +24,7 @@ def run_of(file):
     if "Experiment.env" not in config.bindings or config.bindings["Experiment.env"].value is None:
         config = read_config([file], ["Experiment.env = 'CartPole-v1'"])
     with own_gin_state():
-        settings = [part.to_json() for part in bind(config)]
+        settings = [part.to_json() for part in bind(config)[:3]]
         if "StockAgent.agent" in config.bindings:
             make_run_spec(config).policies["main"].blank_weights  # noqa: B018
         return settings, gin.operative_config_str()

@@ -88,13 +88,8 @@ class BuiltAgent:
         ones = tf.ones(tf.shape(nests.leaves(observation)[0])[:1])
         return import_tf_agents("trajectories").TimeStep(MID * tf.cast(ones, tf.int32), 0 * ones, ones, observation)
 
-    @contextlib.contextmanager
-    def using(self, weights: Weights) -> Iterator[None]:
-        tensors = {variable.ref(): weights[name] for name, variable in self.published.items() if name in weights}
-        with contextlib.ExitStack() as stack:
-            for network in self._networks:
-                stack.enter_context(bound(network, tensors))
-            yield
+    def using(self, weights: Weights) -> contextlib.AbstractContextManager[Any]:
+        return bound([(variable, weights[name]) for name, variable in self.published.items() if name in weights])
 
     def value(self, observation: Nest) -> Array:
         stock, step = self.stock, self.time_step(observation)
@@ -136,7 +131,7 @@ class BuiltAgent:
         if not isinstance(stock, agents.TFAgent):
             problem = f"returned {type(stock).__name__}, which is not a TFAgent."
         elif tf.nest.flatten((stock.collect_policy.policy_state_spec, self._critic_state())):
-            problem = "is recurrent, and would train from a blank state. Use PPO.lstm_size or DQN.lstm_size."
+            problem = "is recurrent, and would train from a blank state. Use PPO or DQN, with a recurrent_core."
         elif isinstance(stock, agents.PPOAgent):
             problem = "bootstraps from the wrong step, and treats truncation as termination. Use distrl's PPO."
         elif tf.nest.flatten(stock.collect_policy.info_spec):

@@ -19,7 +19,6 @@ from distrl.core.settings import Count, Positive, SettingError, Whole
 from distrl.core.specs import Spaces
 from distrl.core.types import MASK_KEY, Array, PolicyStep, Trajectory, Weights, steps_of
 from distrl.learning import sizing
-from distrl.learning.devices import visible_devices
 from distrl.learning.fused import Fused, averages
 from distrl.learning.lag import usable_steps
 from distrl.learning.off_policy import Quota
@@ -68,13 +67,14 @@ class StockAgent(Algorithm):
             raise SettingError(self, "agent", "is not set. Import an agent's module, and bind it, as in @Td3Agent.")
         sizing.check_warmup_fits(self)
         if self.xla and self.data == "episodes":
-            raise SettingError(self, "xla", "needs batches of one size, which episodes are not. Set it to False.")
+            raise SettingError(
+                self, "xla", "needs batches of one size, which episodes are not. Set it to False.", "data"
+            )
 
     def replay(self, num_envs: int) -> ReplaySpec:
         if self.data == "transitions":
             return sizing.rate_limited(self, self.sequence_length, num_envs)
-        batch, capacity = self.batch_episodes, sizing.queue_capacity(self.batch_episodes, num_envs)
-        return ReplaySpec("episode", self.max_episode_steps, batch, capacity, on_overflow=self.on_overflow)
+        return ReplaySpec.queue(self.max_episode_steps, self.batch_episodes, num_envs, "episode", self.on_overflow)
 
     def build(self, spaces: Spaces) -> BuiltAgent:
         assert self.agent
@@ -140,7 +140,6 @@ class StockLearner:
     """Boundary rows and padding never reach the agent as steps, since most stock agents do not mask them."""
 
     def __init__(self, config: StockAgent, policy: StockPolicy, seed: int) -> None:
-        visible_devices()  # GPUs can only be set up before the first variable is made.
         tf.random.set_seed(seed)
         with seeded(seed):
             self._config, self._seed, self._agent = config, seed, config.build(policy.spaces)

@@ -1,6 +1,7 @@
 """Plays the candidates of each policy, and logs and reports their returns."""
 
 import collections
+import contextlib
 import dataclasses
 import logging
 import numbers
@@ -142,14 +143,15 @@ class Evaluator:
 
     def _call_back(self, name: str, clock: Clock, row: dict[str, float]) -> dict[str, float]:
         """A mistake in the user's function costs its metrics, never the run."""
-        if not (callback := self._run_spec.experiment.eval_callback) or name not in self._run_spec.trained:
+        experiment = self._run_spec.experiment
+        if not experiment.eval_callback or name not in self._run_spec.trained:
             return {}
         known = {"policy": name, "env_steps": clock.env_steps, "train_steps": clock.train_steps}
         self._heartbeat.doing(Activity.IN_CALLBACK)
         try:
-            extra = callback(
-                TrainedPolicy(self._run_spec.policies[name].policy, self.newest[name].weights), known | row
-            )
+            networks, weights = self._run_spec.policies[name].policy, self.newest[name].weights
+            policy = TrainedPolicy(networks, weights, lambda: contextlib.nullcontext(experiment.wrappers))
+            extra = experiment.eval_callback(policy, known | row)
             extra = {str(key): value for key, value in (extra or {}).items() if key not in (*known, "time")}
             return {key: float(value) for key, value in extra.items() if isinstance(value, numbers.Real)}
         except Exception as error:

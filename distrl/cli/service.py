@@ -1,4 +1,3 @@
-#!/usr/bin/env python
 """`distrl-service [--probe] SERVICE`: runs or probes one service of docker-compose.yml, as DISTRL_* variables say.
 
 Docker's restart policies can't tell a crash from a bad config. So roles are restarted here, inside their container,
@@ -10,7 +9,6 @@ import json
 import os
 import re
 import shlex
-import signal
 import socket
 import subprocess
 import sys
@@ -19,11 +17,13 @@ import zlib
 from pathlib import Path
 from typing import Any, NoReturn
 
+from distrl.core.errors import Interrupted, RunError
+from distrl.launch.children import Child, learner_flags
+from distrl.launch.supervisor import TICK_SECONDS, Supervisor
+
 RUNS, CODE = Path("/runs"), Path("/work")
 SERVICES = ("replay", "train", "collect", "eval", "tensorboard")
 _FIRST_PORT, _TENSORBOARD_PORT = 8008, 6006
-_FINAL_CODES = (0, 2, 3)  # Finished, bad config, diverged: another try would end the same way.
-_FIRST_DELAY, _LONGEST_DELAY, _STEADY_SECONDS = 0.25, 30.0, 60.0
 _STRAGGLER_SECONDS = 60.0
 
 
@@ -86,16 +86,14 @@ def commands(service: str) -> dict[str, list[str]]:
     if service == "replay":
         roots = [root / "shards" / str(index) if index else root for index in range(len(ports()))]
         return {
-            f"replay:{port}": ["distrl-replay", "--listen=all", f"--port={port}", f"--root_dir={own}", *gin_flags()]
-            for port, own in zip(ports(), roots, strict=True)
+            f"replay:{port}": ["distrl-replay", "--listen=all", f"--port={port}", f"--root_dir={folder}", *gin_flags()]
+            for port, folder in zip(ports(), roots, strict=True)
         }
     server = ",".join(f"replay:{port}" for port in ports())
-    own = f"--task={task()}" if service == "collect" else f"--root_dir={root}"
-    command = [f"distrl-{service}", f"--server={server}", own]
-    if service == "train" and (total := count("LEARNERS")) > 1:
-        numbers = range(1, total + 1)
-        return {f"train-{number}": [*command, f"--policies={number}/{total}", *gin_flags()] for number in numbers}
-    return {service: [*command, *gin_flags()]}
+    identity = f"--task={task()}" if service == "collect" else f"--root_dir={root}"
+    command = [f"distrl-{service}", f"--server={server}", identity]
+    shares = learner_flags(count("LEARNERS")) if service == "train" else {service: []}
+    return {name: [*command, *share, *gin_flags()] for name, share in shares.items()}
 
 
 def status() -> dict[str, Any]:
@@ -119,8 +117,10 @@ def probe(service: str) -> NoReturn:
 
 def host_user() -> tuple[int, int]:
     """Compose doesn't know who runs it, but the mounted folders do."""
-    if given := setting("USER"):
-        if not (match := re.fullmatch(r"(\d+):(\d+)", given)):
+    given = setting("USER")
+    if given:
+        match = re.fullmatch(r"(\d+):(\d+)", given)
+        if not match:
             refuse(f"DISTRL_USER is {given!r}, but must be UID:GID, such as 1000:1000.")
         return int(match[1]), int(match[2])
     owners = (folder.stat() for folder in (RUNS, CODE))
@@ -137,37 +137,6 @@ def make_root_dir(uid: int, gid: int) -> None:
         os.chown(root_dir(), uid, gid, follow_symlinks=False)
 
 
-class Child:
-    """A command that is started again, ever more slowly, until it ends with one of the final codes."""
-
-    def __init__(self, name: str, command: list[str]) -> None:
-        self.name, self._command, self._delay = name, command, _FIRST_DELAY
-        self.start()
-
-    def start(self) -> None:
-        self._process, self._started = subprocess.Popen(self._command), time.monotonic()
-        self._due: float | None = None
-
-    @property
-    def code(self) -> int | None:
-        code = self._process.poll()
-        return 128 - code if code and code < 0 else code
-
-    def revive(self) -> None:
-        if self.code is None or self.code in _FINAL_CODES:
-            return
-        now = time.monotonic()
-        if self._due is None:
-            delay = _FIRST_DELAY if now - self._started > _STEADY_SECONDS else self._delay
-            self._due, self._delay = now + delay, min(2 * delay, _LONGEST_DELAY)
-            say(f"{self.name} exited with code {self.code}; starting it again in {delay:g} s.")
-        elif now >= self._due:
-            self.start()
-
-    def send(self, signal_number: int) -> None:
-        self._process.send_signal(signal_number)
-
-
 def ending(root: Path) -> int | None:
     """When the summary of a run that is over was written."""
     with contextlib.suppress(OSError, ValueError, KeyError):
@@ -176,58 +145,56 @@ def ending(root: Path) -> int | None:
     return None
 
 
-def failed(children: list[Child]) -> Child | None:
-    return next((child for child in children if child.code in _FINAL_CODES[1:]), None)
-
-
 def recall(learners: list[Child]) -> None:
     """A server that is restarted at the very end never hears from learners that have left, so the rest would wait."""
     if status().get("outcome", "unknown") is None:
         for learner in learners:
-            if learner.code == 0:
+            if learner.exit_code == 0:
                 say(f"the server does not know that {learner.name} has finished; starting it again.")
                 learner.start()
 
 
 def supervise(service: str) -> int:
-    signals: list[int] = []
-    for kind in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(kind, lambda received, _: signals.append(received))
+    """Returns the container's exit code."""
+    supervisor = Supervisor(say)
+    supervisor.on_signals()
+    supervisor.children = [Child(name, service, command) for name, command in commands(service).items()]
+    leads = supervisor.children[: None if service == "train" else 1]  # Further shards last as long as the first.
+    try:
+        wait_for_the_end(supervisor, leads)
+        return 0
+    except Interrupted:
+        supervisor.shut_down()
+        return next((lead.exit_code for lead in leads if lead.exit_code), 0)
+    except RunError as error:
+        say(str(error))
+        return error.exit_code
+    finally:
+        supervisor.shut_down()
+
+
+def wait_for_the_end(supervisor: Supervisor, leads: list[Child]) -> None:
     root = root_dir()
-    earlier, running_at, straggling = ending(root), time.monotonic(), False
-    children = [Child(name, command) for name, command in commands(service).items()]
-    leads = children if service == "train" else children[:1]  # Further shards last as long as the first.
-    together_at = time.monotonic()
-    while not (signals or straggling or failed(leads) or all(lead.code == 0 for lead in leads)):
-        for child in children:
-            child.revive()
-        if all(lead.code != 0 for lead in leads):
+    earlier = ending(root)
+    running_at = together_at = time.monotonic()
+    while any(lead.exit_code != 0 for lead in leads):
+        supervisor.tend()
+        if all(lead.exit_code != 0 for lead in leads):
             together_at = time.monotonic()
         elif time.monotonic() > together_at + _STRAGGLER_SECONDS:
             recall(leads)
             together_at = time.monotonic()
-        if service == "tensorboard" or ending(root) in (None, earlier):
+        if leads[0].role == "tensorboard" or ending(root) in (None, earlier):
             running_at = time.monotonic()
         # A role that was down or cut off at the end would otherwise wait for a server that never returns.
-        straggling = time.monotonic() > running_at + _STRAGGLER_SECONDS
-        time.sleep(0.2)
-    signals = signals or [signal.SIGTERM]
-    while any(child.code is None for child in children):
-        if signals:
-            number = signals.pop()
-            for child in children:
-                child.send(number)
-        time.sleep(0.05)
-    if lead := failed(leads):
-        say(f"{lead.name} exited with code {lead.code}, which a restart would not cure. The reason is above.")
-        return lead.code or 0
-    if straggling:
-        say("training is over.")
-        return 0
-    return next((lead.code for lead in leads if lead.code), 0)
+        if time.monotonic() > running_at + _STRAGGLER_SECONDS:
+            say("training is over.")
+            return
+        time.sleep(2 * TICK_SECONDS)
 
 
-def main(arguments: list[str]) -> None:
+def main() -> None:
+    arguments = sys.argv[1:]
     if not arguments or arguments[-1] not in SERVICES or arguments[:-1] not in ([], ["--probe"]):
         refuse(f"Usage: distrl-service [--probe] {'|'.join(SERVICES)}")
     service, probing = arguments[-1], len(arguments) == 2
@@ -242,7 +209,3 @@ def main(arguments: list[str]) -> None:
     if probing:
         probe(service)
     sys.exit(supervise(service))
-
-
-if __name__ == "__main__":
-    main(sys.argv[1:])

@@ -1,0 +1,88 @@
+"""How a config refers to a value that was given from Python and has no gin name. Nothing is ever unpickled for it."""
+
+import contextlib
+import functools
+import inspect
+import re
+import secrets
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from distrl.core import scripts
+from distrl.core.errors import ConfigError
+
+_MAIN = "__main__ of "  # Followed by the name of a script that must not be imported unasked.
+_held: dict[str, Any] = {}  # What this process has trained with, so that it can open its own runs.
+
+
+class Unavailable(ConfigError):
+    """A config refers to something that only the process that wrote it had."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.message = message
+
+
+@contextlib.contextmanager
+def advising(way_out: str) -> Iterator[None]:
+    try:
+        yield
+    except Unavailable as error:
+        raise ConfigError(f"{error.message} {way_out}") from None
+
+
+def python_object(path: str, key: str | None = None, keywords: dict[str, Any] | None = None, call: bool = False) -> Any:
+    """The object at `module:name`, with `keywords` bound to it, and called if `call`."""
+    found = _held[key] if key in _held else _imported(path)
+    if call:
+        return found(**keywords or {})
+    return functools.partial(found, **keywords) if keywords else found
+
+
+def locate(value: Any) -> dict[str, str]:
+    """The arguments by which `python_object` finds `value`. There is a `key` unless another process can import it."""
+    is_named = hasattr(value, "__qualname__")
+    module = getattr(value if is_named else type(value), "__module__", "")
+    name = value.__qualname__ if is_named else f"<{type(value).__qualname__}>"
+    if module != "__main__" and _member(sys.modules.get(module), name) is value:
+        return {"path": f"{module}:{name}"}
+    key, script = secrets.token_hex(4), scripts.main_name()
+    _held[key] = value
+    if module == "__main__" and script:
+        module = script if _main_is_guarded() else f"{_MAIN}{script}"
+    return {"path": f"{module}:{name}", "key": key}
+
+
+def is_importable(path: str) -> bool:
+    return not path.startswith("__main__") and "<" not in path
+
+
+def _main_is_guarded() -> bool:
+    """Importing a script without a guard would run it, and its first line may be to delete the run's folder."""
+    try:
+        source = inspect.getsource(sys.modules["__main__"])
+    except (OSError, TypeError):
+        return False
+    return bool(re.search(r"^if __name__ == .__main__.:", source, re.MULTILINE))
+
+
+def _member(module: Any, name: str) -> Any:
+    return functools.reduce(lambda parent, part: getattr(parent, part, None), name.split("."), module)
+
+
+def _imported(path: str) -> Any:
+    module, _, name = path.partition(":")
+    problem = "which only the program that trained had"
+    if module.startswith(_MAIN):
+        script = module.removeprefix(_MAIN)
+        module = script if script in sys.modules else "__main__"
+    if "<" not in name:
+        try:
+            found = _member(scripts.import_module(module), name)
+        except ImportError as error:
+            problem = f"which cannot be imported ({error}). Run this from its folder, or put that on PYTHONPATH"
+        else:
+            if found is not None:
+                return found
+    raise Unavailable(f"The run was trained with {path}, {problem}.")

@@ -1,0 +1,49 @@
+"""What a role tells the supervisor that started it: its warnings and its last error, as lines of JSON."""
+
+import contextlib
+import enum
+import json
+import logging
+import os
+from typing import NamedTuple
+
+# The supervisor sets these for its roles. The last two name descriptors of files that no other process can open.
+PARENT_VARIABLE = "DISTRL_SUPERVISOR_PID"
+NOTICES_VARIABLE = "DISTRL_NOTICES_FD"
+SETUP_VARIABLE = "DISTRL_SETUP_FD"
+
+
+class Topic(enum.IntEnum):
+    """Passed to a log call as `extra={"topic": ...}`."""
+
+    OTHER = 0
+    SERVER_LOST = 1
+    SERVER_FOUND = 2
+
+
+class Notice(NamedTuple):
+    level: int
+    topic: int
+    text: str
+    traceback: str = ""
+
+
+class NoticeHandler(logging.Handler):
+    def __init__(self, descriptor: int) -> None:
+        super().__init__(logging.WARNING)
+        os.set_inheritable(descriptor, False)
+        self._descriptor = descriptor
+
+    def emit(self, record: logging.LogRecord) -> None:
+        topic, traceback = getattr(record, "topic", Topic.OTHER), getattr(record, "traceback", "")
+        line = json.dumps(Notice(record.levelno, topic, record.getMessage(), traceback))
+        with contextlib.suppress(OSError):  # The disk may be full.
+            os.write(self._descriptor, f"\n{line}\n".encode())
+
+
+def read_notices(data: bytes) -> list[Notice]:
+    notices = []
+    for line in data.splitlines():
+        with contextlib.suppress(ValueError):  # Empty, or cut short by a full disk.
+            notices.append(Notice(*json.loads(line)))
+    return notices

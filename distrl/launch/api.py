@@ -1,0 +1,139 @@
+"""`distrl.train` and `distrl.run`."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import re
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from distrl.config.from_python import describe
+from distrl.config.gin_files import PRESETS, Binding, read_statements
+from distrl.config.registry import ALGORITHMS
+from distrl.config.setup import Setup
+from distrl.core import files, scripts
+from distrl.core.algorithm import Algorithm
+from distrl.core.errors import ConfigError, Diverged, Interrupted, did_you_mean
+from distrl.core.experiment import Experiment, Runtime
+from distrl.core.settings import name_of
+from distrl.envs.make import resolve_env
+from distrl.launch.local import run_config, run_setup
+from distrl.launch.progress import result_words
+from distrl.population.policies import Policies
+
+
+def train(
+    env: str | Callable[..., Any],
+    algorithm: Algorithm,
+    *,
+    root_dir: str | os.PathLike[str] | None = None,
+    steps: int | None = None,
+    seed: int = 0,
+    num_collectors: int = 1,
+    num_learners: int = 1,
+    runtime: Runtime | None = None,
+    policies: Policies | None = None,
+    **experiment: Any,
+) -> dict[str, Any]:
+    """Trains as `run` does, with Python values in place of gin, and returns the content of `summary.json`.
+
+    Args:
+        env: A gymnasium id, or a class or function that makes a gymnasium env or a PettingZoo parallel env.
+        algorithm: Such as `distrl.PPO()`.
+        root_dir: The folder for results. An earlier run there is resumed. Default: `runs/<algorithm>_<env>`.
+        steps: Env steps to train for, counted across resumes. Default: as many as the algorithm's preset.
+        seed: Seeds the weights and every env.
+        num_collectors: Collector processes.
+        num_learners: Learner processes, which divide the trained policies among them.
+        runtime: How the processes run.
+        policies: For several agents, self-play or a population.
+        **experiment: Other fields of `Experiment`, such as `wrappers` or `num_envs`.
+
+    Raises:
+        ConfigError: The settings, the env's spaces or the folder cannot be used.
+        RunError: A role kept failing. The message ends with its traceback.
+    """
+    scripts.halt_if_imported()
+    _check_arguments(env, algorithm, experiment, {"runtime": (runtime, Runtime), "policies": (policies, Policies)})
+    if isinstance(env, str) and env.startswith("__main__:"):  # A role's own __main__ is another.
+        env = resolve_env(env)
+    if steps is not None:
+        experiment = {"max_env_steps": steps} | experiment
+    fields = _preset_fields(algorithm) | experiment
+    settings = (
+        Experiment(env=env, algorithm=algorithm, seed=seed, **fields),
+        runtime or Runtime(),
+        policies or Policies(),
+    )
+    name = re.sub(r"[^\w.-]", "", f"{name_of(algorithm).lower()}_{env if isinstance(env, str) else name_of(env)}")
+    root = Path(root_dir).expanduser() if root_dir else Path("runs", name)
+    with contextlib.suppress(Interrupted, Diverged):
+        run_setup(Setup(*settings, describe(*settings)), root, num_collectors, num_learners)
+    summary = _summary(root)
+    print(result_words(root, summary), file=sys.stderr)
+    return summary
+
+
+def run(
+    gin_files: Sequence[str | os.PathLike[str]] | str | os.PathLike[str],
+    gin_bindings: Sequence[str] | str = (),
+    root_dir: str | os.PathLike[str] | None = None,
+    *,
+    num_collectors: int = 1,
+    num_learners: int = 1,
+) -> dict[str, Any]:
+    """Trains as `distrl run` does, and returns the content of `summary.json`.
+
+    Its `status` is `finished`, `interrupted` or `diverged`. An env must be in a module that the roles can import.
+
+    Args:
+        gin_files: Paths or preset names.
+        gin_bindings: Bindings such as `"PPO.gamma = 0.9"`, which override the files.
+        root_dir: The folder for results. An earlier run there is resumed. Default: `runs/<name of the last gin file>`.
+        num_collectors: Collector processes.
+        num_learners: Learner processes, which divide the trained policies among them. At most one for each.
+
+    Raises:
+        ConfigError: The config, the env's spaces or the folder cannot be used.
+        RunError: A role kept failing.
+    """
+    scripts.halt_if_imported()
+    names = [os.fspath(name) for name in ([gin_files] if isinstance(gin_files, str | os.PathLike) else gin_files or ())]
+    bindings = [gin_bindings] if isinstance(gin_bindings, str) else list(gin_bindings or ())
+    root = files.root_dir(root_dir, names)
+    with contextlib.suppress(Interrupted, Diverged):
+        run_config(names, bindings, root, num_collectors, num_learners)
+    return _summary(root)
+
+
+def _summary(root: Path) -> dict[str, Any]:
+    return dict(json.loads((root / "summary.json").read_text()))
+
+
+def _check_arguments(env: Any, algorithm: Any, experiment: dict[str, Any], others: dict[str, tuple[Any, type]]) -> None:
+    if not callable(env) and hasattr(env, "step"):
+        spec = getattr(env, "spec", None)
+        making = f"gymnasium.make({spec.id!r})" if spec else f"{name_of(getattr(env, 'unwrapped', env))}(...)"
+        raise ConfigError(f"env is an instance, but each process makes its own envs. Pass env=lambda: {making}")
+    if not isinstance(algorithm, Algorithm):
+        raise ConfigError(f"algorithm is {algorithm!r}, but must be an instance, such as distrl.PPO().")
+    for name, (value, kind) in others.items():
+        if not isinstance(value, kind | None):
+            raise ConfigError(f"{name} is {value!r}, but must be a distrl.{kind.__name__}(...).")
+    known = [field.name for field in dataclasses.fields(Experiment)]
+    for name in experiment.keys() - set(known):
+        homes = [
+            kind for kind in (type(algorithm), Runtime, Policies) if name in getattr(kind, "__dataclass_fields__", ())
+        ]
+        hint = f" Pass it to {homes[0].__name__}(...)." if homes else did_you_mean(name, [*known, "steps", "root_dir"])
+        raise ConfigError(f"distrl.train has no argument {name!r}.{hint}")
+
+
+def _preset_fields(algorithm: Algorithm) -> dict[str, Any]:
+    """What a preset such as `ppo.gin` gives `Experiment`."""
+    presets = [PRESETS / f"{kind.__name__.lower()}.gin" for kind in ALGORITHMS if isinstance(algorithm, kind)]
+    bindings = [s for s in read_statements([path for path in presets if path.exists()], []) if isinstance(s, Binding)]
+    return {b.parameter: b.value for b in bindings if b.owner == "Experiment" and b.parameter != "algorithm"}

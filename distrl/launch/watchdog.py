@@ -1,0 +1,102 @@
+"""Watches a local run's roles through its server, and kills one that has gone silent."""
+
+import contextlib
+import dataclasses
+import signal
+import time
+from collections.abc import Callable, Iterable, Sequence
+
+from distrl.config.run_spec import RunSpec
+from distrl.launch.children import Child
+from distrl.launch.supervisor import STEADY_SECONDS
+from distrl.monitoring import explain
+from distrl.monitoring.status import Status, read_status
+from distrl.replay.client.connection import Connection, NoSuchTable, Unreachable
+
+_STATUS_SECONDS = 0.5
+_LONGEST_TICK = 3.0
+_COUNTERS = ("env_steps", "train_steps")
+
+
+@dataclasses.dataclass
+class _Health:
+    """Of one process, since its start."""
+
+    joined: bool = False
+    silence: float = 0.0
+    worked: float = 0.0  # Seconds in which it was neither silent nor hung.
+
+
+class Watchdog:
+    def __init__(self, run_spec: RunSpec, connection: Connection, learners: Iterable[str]) -> None:
+        self.status: Status | None = None
+        self._run_spec, self._connection = run_spec, connection
+        self._status_at, self._answering, self._looked_at = 0.0, False, time.monotonic()
+        self._health: dict[int, _Health] = {}
+        self._progress = {name: dict.fromkeys(_COUNTERS, 0) for name in learners}  # As each last told it.
+        self._failed_at = dict.fromkeys(self._progress, 0)  # Env steps.
+
+    @property
+    def slowest(self) -> dict[str, int]:
+        return {name: min(counters[name] for counters in self._progress.values()) for name in _COUNTERS}
+
+    def look(self, children: Sequence[Child], say: Callable[[str], None]) -> None:
+        self._poll_status()
+        # If this process was itself suspended, that time counts against nobody.
+        elapsed, self._looked_at = min(time.monotonic() - self._looked_at, _LONGEST_TICK), time.monotonic()
+        limit = self._run_spec.runtime.heartbeat_timeout
+        for child in children:
+            if child.exit_code is None and self._listen(child, elapsed) > limit:
+                say(f"{child.name} has been silent for {limit:g} s (Runtime.heartbeat_timeout); killing it.")
+                child.send(signal.SIGKILL)
+                self._of(child).silence = 0.0
+
+    def is_starting(self, child: Child) -> bool:
+        return not self._of(child).joined and not child.is_stopped
+
+    def is_forgiven(self, child: Child) -> bool:
+        """A learner that resumes, works for a while and fails at the same step again is getting nowhere."""
+        got_further = True
+        if child.role == "train":
+            steps = self._progress[child.name]["env_steps"]
+            got_further = steps > self._failed_at[child.name] + self._run_spec.experiment.save_period
+            self._failed_at[child.name] = steps
+        return got_further and self._of(child).worked >= STEADY_SECONDS
+
+    def trouble(self, child: Child) -> str | None:
+        """What the server cannot know about a role."""
+        code, health = child.exit_code, self._of(child)
+        if code is not None:
+            return "restarting" if code else "done"
+        if not health.joined:
+            return "restarting" if child.failures else None
+        return "silent" if child.role == "replay" and health.silence > _LONGEST_TICK else None
+
+    def _of(self, child: Child) -> _Health:
+        return self._health.setdefault(child.process.pid, _Health())
+
+    def _listen(self, child: Child, elapsed: float) -> float:
+        """Returns the seconds that it has been silent. One that is still starting may take its time."""
+        if child.role == "replay":
+            heard = working = self._answering
+        else:
+            roles = self.status["roles"] if self.status and self._answering else []
+            beats = [x for x in roles if x["pid"] == child.process.pid and x["heartbeat_age"] < _LONGEST_TICK]
+            heard, working = bool(beats), any(not explain.trouble(role) for role in beats)
+        health = self._of(child)
+        health.worked += elapsed * working
+        health.joined |= heard
+        can_tell = health.joined and (self._answering or child.role == "replay")
+        health.silence = health.silence + elapsed if not heard and (can_tell or child.is_stopped) else 0.0
+        return health.silence
+
+    def _poll_status(self) -> None:
+        if time.monotonic() < self._status_at + _STATUS_SECONDS:
+            return
+        status = None
+        with contextlib.suppress(Unreachable, NoSuchTable):
+            status = read_status(self._connection)
+        self.status, self._answering, self._status_at = status or self.status, status is not None, time.monotonic()
+        for role in status["roles"] if status else ():
+            if role["name"] in self._progress and role["state"] == "alive" and role["env_steps"]:
+                self._progress[role["name"]] = {name: role[name] for name in _COUNTERS}

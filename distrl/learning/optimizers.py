@@ -1,0 +1,84 @@
+"""Optimizers. They hold no state: a `Trainable` keeps their slots, and saves them with its weights."""
+
+import abc
+import dataclasses
+from typing import Annotated, Any
+
+import numpy as np
+
+from distrl.core.lazy import tf
+from distrl.core.settings import NonNegative, Positive, Range, Settings
+from distrl.core.types import Array, Weights
+
+Decay = Annotated[float, Range("0 or more, and below 1", lambda x: 0 <= x < 1)]
+Named = dict[str, Any]  # Of `tf.Variable`.
+
+
+@dataclasses.dataclass(frozen=True)
+class Optimizer(Settings, abc.ABC):
+    """A rule that changes weights by their gradients. The learning rate is the algorithm's."""
+
+    @abc.abstractmethod
+    def initial_slots(self, weights: Weights, group: str) -> dict[str, Weights]:
+        """By kind, what it remembers between steps: under a weight's name, or under `group` if it is about them all."""
+
+    @abc.abstractmethod
+    def apply(self, variables: Named, slots: dict[str, Named], gradients: Weights, learning_rate: Array) -> None:
+        """Takes one step, by assigning to the variables and to the slots."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Adam(Optimizer):
+    """The optimizer of Kingma and Ba (2015).
+
+    Attributes:
+        beta_1: The decay of the gradients' running mean.
+        beta_2: The decay of their running mean square.
+        epsilon: Added to the root of that, before dividing by it.
+    """
+
+    beta_1: Decay = 0.9
+    beta_2: Decay = 0.999
+    epsilon: Positive = 1e-8
+
+    def initial_slots(self, weights: Weights, group: str) -> dict[str, Weights]:
+        zeros = {name: np.zeros_like(array) for name, array in weights.items()}
+        # The running products of the two decay rates stand in for a step count.
+        return {"adam_mean": zeros, "adam_variance": zeros, "adam_decayed": {group: np.ones(2)}}
+
+    def apply(self, variables: Named, slots: dict[str, Named], gradients: Weights, learning_rate: Array) -> None:
+        (powers,) = slots["adam_decayed"].values()
+        decayed = powers * (self.beta_1, self.beta_2)
+        # Left to shrink for ever they would become denormal numbers, which are slow.
+        powers.assign(tf.maximum(decayed, 1e-20))
+        first_power, second_power = tf.unstack(decayed)
+        for name, gradient in gradients.items():
+            tf.raw_ops.ResourceApplyAdam(
+                var=variables[name].handle,
+                m=slots["adam_mean"][name].handle,
+                v=slots["adam_variance"][name].handle,
+                beta1_power=first_power,
+                beta2_power=second_power,
+                lr=learning_rate,
+                beta1=self.beta_1,
+                beta2=self.beta_2,
+                epsilon=self.epsilon,
+                grad=gradient,
+            )
+
+
+@dataclasses.dataclass(frozen=True)
+class AdamW(Adam):
+    """Adam with decoupled weight decay (Loshchilov and Hutter, 2019).
+
+    Attributes:
+        weight_decay: Each step shrinks kernels by this times the learning rate. Biases and scales do not decay.
+    """
+
+    weight_decay: NonNegative = 0.01
+
+    def apply(self, variables: Named, slots: dict[str, Named], gradients: Weights, learning_rate: Array) -> None:
+        for name in gradients:
+            if variables[name].shape.rank > 1:
+                variables[name].assign_sub(learning_rate * self.weight_decay * variables[name], read_value=False)
+        super().apply(variables, slots, gradients, learning_rate)

@@ -1,0 +1,86 @@
+"""An algorithm's policy and learner in one process, on items from a real env."""
+
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from distrl.acting.driver import Driver, Seat
+from distrl.core import nests
+from distrl.core.algorithm import Algorithm, Clock, Update
+from distrl.core.types import Trajectory, Weights
+from distrl.envs.batch import AGENT, PlainEnvs
+from distrl.networks.actor import Actor, acting_weights
+from distrl.replay.observers import observer_for
+from distrl.replay.table_writer import ItemList
+
+
+class Constant(gymnasium.Env):
+    """One observation, reward 1, and an end after `steps` steps."""
+
+    observation_space = gymnasium.spaces.Box(0, 1, (1,))
+
+    def __init__(self, action_space: Any, terminated: bool = False, truncated: bool = True, steps: int = 5) -> None:
+        self.action_space, self.flags, self.steps = action_space, (terminated, truncated), steps
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        self.t = 0
+        return np.ones(1, np.float32), {}
+
+    def step(self, action: Any) -> Any:
+        self.t += 1
+        return np.ones(1, np.float32), 1.0, *(self.flags if self.t == self.steps else (False, False)), {}
+
+
+class Bench:
+    """Each batch is collected with the newest weights, and trained on once."""
+
+    def __init__(self, algorithm: Algorithm, make_env: Callable[[], Any], num_envs: int = 4, seed: int = 0) -> None:
+        envs = PlainEnvs([make_env() for _ in range(num_envs)])
+        self.algorithm, self.replay, self.clock = algorithm, algorithm.replay(num_envs), Clock()
+        self.policy = algorithm.policy(envs.spaces[AGENT])
+        self.learner = algorithm.learner(self.policy, seed)
+        self.actor, self.cut = Actor(self.policy, greedy=False, seed=seed), ItemList()
+        seat = Seat(self.actor, observers=[observer_for(self.replay, self.cut)])
+        self.driver = Driver(envs, [seat], range(num_envs))
+
+    @property
+    def hyper(self) -> dict[str, float]:
+        return self.algorithm.hyperparameters(self.clock.env_steps, None)
+
+    def collect(self) -> Trajectory:
+        self.actor.load(acting_weights(self.weights()), self.clock.version, self.clock.generation)
+        size = self.replay.batch
+        self.driver.run(max_steps=10**9, until=lambda: sum(len(items.step_type) for items in self.cut) >= size)
+        items = nests.concatenate(self.cut)
+        self.cut[:] = [nests.take(items, slice(size, None))]
+        return nests.take(items, np.arange(size))
+
+    def update(self, items: Trajectory) -> Update:
+        update = self.learner.update(items, self.clock, self.hyper)
+        self.clock.train_steps += len(update.losses)
+        return update
+
+    def train(self, batches: int) -> None:
+        for _ in range(batches):
+            self.update(self.collect())
+            self.clock.version += 1
+
+    def weights(self) -> Weights:
+        return self.learner.weights(self.clock, self.hyper)
+
+    def greedy(self) -> Actor:
+        actor = Actor(self.policy, greedy=True)
+        actor.load(self.weights())
+        return actor
+
+    def value(self, observation: np.ndarray) -> float:
+        return float(self.greedy().value(observation[None], self.policy.initial_state(1))[0])
+
+
+def assert_same_state(first: Weights, second: Weights, why: str = "") -> None:
+    if first.keys() != second.keys():
+        raise AssertionError(f"{why} Only one side has {sorted(first.keys() ^ second.keys())}.")
+    for name in first:
+        np.testing.assert_array_equal(first[name], second[name], err_msg=f"{why} {name} differs.")

@@ -1,0 +1,43 @@
+"""A TF-Agents program that joins a live run of CartPole as its collector, and looks into its replay.
+
+python from_tf_agents.py HOST:PORT ROOT_DIR SEQUENCE_LENGTH
+"""
+
+import contextlib
+import sys
+
+import reverb
+import tensorflow as tf
+from tf_agents.drivers.py_driver import PyDriver
+from tf_agents.environments import suite_gym
+from tf_agents.experimental.distributed.reverb_variable_container import ReverbVariableContainer
+from tf_agents.policies.py_tf_eager_policy import SavedModelPyTFEagerPolicy
+from tf_agents.replay_buffers.reverb_replay_buffer import ReverbReplayBuffer
+from tf_agents.train.utils.train_utils import create_train_step, wait_for_file
+
+import distrl
+
+server, root, length = sys.argv[1], sys.argv[2], int(sys.argv[3])
+
+# The learner exports a policy as it starts. Its newest weights are in the variable container.
+wait_for_file(f"{root}/policies/main/collect/saved_model.pb", sleep_time_secs=1, num_retries=600)
+policy = SavedModelPyTFEagerPolicy(f"{root}/policies/main/collect", load_specs_from_pbtxt=True)
+variables = {"policy_variables": tuple(policy.variables()), "train_step": create_train_step()}
+container = ReverbVariableContainer(server, table_names=["variable_container/main"])
+
+# An item of `length` steps has one row more.
+signature = reverb.Client(server).server_info()["episodes/main"].signature
+spec = tf.nest.map_structure(lambda column: tf.TensorSpec(column.shape[1:], column.dtype), signature)
+buffer = ReverbReplayBuffer(spec, "episodes/main", length + 1, server_address=server, rate_limiter_timeout_ms=100)
+
+env = suite_gym.load("CartPole-v1")
+observer = distrl.SequenceObserver(server, "episodes/main", length)
+driver = PyDriver(env, policy, observers=[observer], max_steps=256)
+time_step, seen = env.reset(), []
+with contextlib.suppress(distrl.RunError):  # The observer raises it once training has ended.
+    while True:
+        container.update(variables, "variable_container/main")
+        time_step, _ = driver.run(time_step)
+        if not seen:
+            seen = [trajectory for trajectory, _ in buffer.as_dataset().take(1)]
+print(f"Collected until update {int(variables['train_step'])}. An item's observations: {seen[0].observation.shape}.")

@@ -1,0 +1,39 @@
+import dataclasses
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import distrl
+from distrl.learning import Adam, AdamW, Optimizer, Trainable
+
+
+@dataclasses.dataclass(frozen=True)
+class Momentum(Optimizer):
+    def initial_slots(self, weights, group):
+        return {"velocity": {name: np.zeros_like(array) for name, array in weights.items()}}
+
+    def apply(self, variables, slots, gradients, learning_rate):
+        for name, gradient in gradients.items():
+            velocity = slots["velocity"][name].assign(0.5 * slots["velocity"][name] + gradient)
+            variables[name].assign_sub(learning_rate * velocity)
+
+
+# Every gradient is 3, so Adam moves by the learning rate, 0.1. A decay of 0.5 first takes 5% off the kernel.
+@pytest.mark.parametrize(
+    ("optimizer", "kernel", "bias"),
+    [(Adam(), 1.8, 1.8), (AdamW(weight_decay=0.5), (2 * 0.95 - 0.1) * 0.95 - 0.1, 1.8), (Momentum(), 1.25, 1.25)],
+)
+def test_two_steps_go_where_they_should(optimizer, kernel, bias):
+    def loss(weights, batch):
+        return {"loss": batch["x"] * (weights["kernel"][0] + weights["bias"])}
+
+    network = Trainable("n", {"kernel": np.full((1, 1), 2.0), "bias": np.full(1, 2.0)}, optimizer)
+    for _ in range(2):
+        network.minimize(loss, {"x": tf.constant([3.0])}, tf.constant(0.1))
+    assert [array.item() for array in network.weights.arrays().values()] == pytest.approx([kernel, bias], abs=1e-5)
+
+
+def test_the_slots_of_a_users_optimizer_are_saved():
+    sizes = {"hidden_sizes": [4], "batch_size": 8, "fused_updates": 2, "sequence_length": 8}
+    distrl.testing.check_resumption(distrl.DQN(**sizes, optimizer=Momentum()))

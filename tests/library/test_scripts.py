@@ -1,0 +1,96 @@
+"""`distrl.train` in scripts and a REPL, with things that no other process could import."""
+
+import json
+import sys
+
+import pytest
+
+import distrl
+from tests.cluster import SCRIPTS
+from tests.library.helpers import PRELUDE, command
+
+UNGUARDED = """
+import sys
+print("the script ran", file=sys.stderr)
+
+def maker(pay):
+    return lambda: Sign(pay)
+
+wrappers = [functools.partial(gymnasium.wrappers.FrameStackObservation, stack_size=3)]
+for steps in (500, 2000):
+    summary = distrl.train(maker(2.0), distrl.PPO(**SMALL), steps=steps, root_dir="run", num_envs=4, wrappers=wrappers)
+policy = distrl.load_policy("run", checkpoint="best")
+print(json.dumps([summary, policy.wrap(Sign()).reset()[0].shape]))
+"""
+
+
+def python(folder, text, code=0):
+    (folder / "mine.py").write_text(PRELUDE + text)
+    return command(folder, sys.executable, "mine.py", code=code)
+
+
+@pytest.fixture(scope="module")
+def unguarded(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("script")
+    return folder, python(folder, UNGUARDED)
+
+
+def test_a_closure_trains_with_no_guard_and_the_same_call_resumes(unguarded):
+    folder, result = unguarded
+    summary, shape = json.loads(result.stdout)
+    assert (summary["status"], summary["return_mean"], shape) == ("finished", 20, [3, 1])
+    assert summary == json.loads((folder / "run/summary.json").read_text())
+    assert "resuming main from" in (folder / "run/logs/train.log").read_text()
+    assert result.stderr.count("the script ran") == 1
+
+
+def test_the_config_says_what_gin_can_and_names_the_rest(unguarded):
+    lines = (unguarded[0] / "run/config.gin").read_text().splitlines()
+    assert "# Experiment.env has '__main__ of mine:maker.<locals>.<lambda>', which gin cannot say." in lines
+    assert {"PPO.learning_rate = 0.02", "wrappers/distrl.FrameStackObservation.stack_size = 3"} <= set(lines)
+
+
+def test_another_process_loads_the_policy_and_its_wrappers_without_the_script(unguarded):
+    policy = distrl.load_policy(unguarded[0] / "run")
+    assert policy.act_batch([[[-1]] * 3, [[1]] * 3]).tolist() == [0, 1]
+
+
+def test_play_asks_for_the_env_and_takes_it_from_a_script_without_training_again(unguarded):
+    folder, play = unguarded[0], (SCRIPTS / "distrl", "play", "--root_dir=run", "--json")
+    refusal = command(folder, *play, code=2).stderr
+    assert ("--env=module:name" in refusal, "the script ran" in refusal) == (True, False)
+    summary = (folder / "run/summary.json").read_text()
+    assert json.loads(command(folder, *play, "--env=mine:Sign").stdout)["return_mean"] == 10
+    assert (folder / "run/summary.json").read_text() == summary
+
+
+def test_an_id_that_was_registered_in_a_repl_trains(tmp_path):
+    text = """
+gymnasium.register("Mine-v0", entry_point="__main__:Sign", kwargs={"pay": 3.0})
+print(distrl.train("Mine-v0", distrl.PPO(**SMALL), steps=2000, num_envs=4)["return_mean"])
+"""
+    assert command(tmp_path, sys.executable, "-", input=PRELUDE + text).stdout == "30.0\n"
+    assert (tmp_path / "runs/ppo_Mine-v0/summary.json").exists()
+
+
+def test_the_caller_gets_its_own_traceback_from_a_role_that_fails(tmp_path):
+    text = "distrl.train(Sign, distrl.PPO(), env_arguments={'breaks': True}, runtime=distrl.Runtime(max_restarts=0))"
+    last_error = python(tmp_path, text, code=1).stderr.rpartition("RunError: ")[2]
+    assert 'mine.py", line ' in last_error
+    assert "in step\n    return self.pay / (action - action)" in last_error
+
+
+@pytest.mark.slow
+def test_a_keras_lambda_trains_and_loads_where_it_was_written_and_elsewhere_is_asked_for(tmp_path):
+    text = """
+from tensorflow import keras
+layers = lambda: keras.Sequential([keras.layers.Dense(4), keras.layers.BatchNormalization(), keras.layers.Dropout(0.1)])
+ppo = distrl.PPO(**SMALL, encoders={"observation": distrl.networks.KerasEncoder(layers)})
+distrl.train(Sign, ppo, steps=3000, root_dir="run", num_envs=4)
+print([distrl.load_policy("run", algorithm=given).act_batch([[-1], [1]]).tolist() for given in (None, ppo)])
+"""
+    assert python(tmp_path, text).stdout == "[[0, 1], [0, 1]]\n"
+    with pytest.raises(distrl.ConfigError, match=r"mine:<lambda>.*algorithm="):
+        distrl.load_policy(tmp_path / "run")
+    with pytest.raises(distrl.ConfigError, match="does not fit"):
+        distrl.load_policy(tmp_path / "run", algorithm=distrl.PPO())
