@@ -83,18 +83,17 @@ def stack(spec: Nest, values: Sequence[Any], path: str) -> Nest:
 
 def conform_batch(spec: Nest, batch: Any, path: str) -> Nest:
     """Copies a nest of arrays that have a batch axis already."""
-    if isinstance(spec, Spec):
-        if np.ndim(batch) <= spec.low.squeeze().ndim:
-            raise EnvError(f"The {path} has shape {np.shape(batch)}, but needs a batch axis before {spec.shape}.")
-        return conform(spec, batch, len(batch), path)
-    parts = {}
-    for key in spec if isinstance(spec, dict) else range(len(spec)):
-        try:
-            column = batch[key]
-        except (LookupError, TypeError):
-            raise EnvError(f"The batch has no {path}/{key}. Give each field a batch axis of its own.") from None
-        parts[key] = conform_batch(spec[key], column, f"{path}/{key}")
-    return parts if isinstance(spec, dict) else tuple(parts.values())
+
+    def convert(leaf: Spec, values: Any) -> np.ndarray:
+        if np.ndim(values) <= leaf.low.squeeze().ndim:
+            raise EnvError(f"The {path} has shape {np.shape(values)}, but needs a batch axis before {leaf.shape}.")
+        return conform(leaf, values, len(values), path)
+
+    try:
+        return nests.map_leaves(convert, spec, batch)
+    except (LookupError, TypeError):
+        fields = ", ".join(name for name, _ in nests.named_leaves(spec, path))
+        raise EnvError(f"A batch needs an array for each of {fields}, with a batch axis of its own.") from None
 
 
 def conform(spec: Spec, values: Any, count: int, path: str) -> np.ndarray:
