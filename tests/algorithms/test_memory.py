@@ -18,6 +18,7 @@ from distrl.testing.bench import Bench, Constant, assert_same_state
 from tests.algorithms.bench import DISCRETE, assert_log_probs_follow_the_stored_state
 
 SMALL = {"lstm_size": 4, "hidden_sizes": [8], "gamma": 0.5, "learning_rate": 0.01, "sequence_length": 4}
+SMALL |= {"normalize_observations": "off"}
 ALGORITHMS = {
     "ppo": PPO(**SMALL, batch_size=32, epochs=4, minibatches=2),
     "dqn": DQN(**SMALL, burn_in=2, n_step=2, batch_size=8, fused_updates=8, target_update_period=40, prioritized=True),

@@ -63,7 +63,8 @@ def started(agent, settings, action_space):
 
 def rewound(bench):
     bench.learner.load(bench.initial_state)
-    bench.clock, bench.cut = Clock(generation=bench.clock.generation), []
+    bench.clock = Clock(generation=bench.clock.generation)
+    bench.cut.clear()
     return bench
 
 

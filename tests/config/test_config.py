@@ -44,7 +44,7 @@ def write(tmp_path):
         ("Experiment.env = 'Pendulum-v1'", "Use ppo.gin"),
         ("Experiment.env = @make_nothing", "@gin.configurable"),
         ("Experiment.algorithm = @DNQ()", "Did you mean 'DQN'?"),
-        ("Experiment.algorithm = 'a2c'", "must be an @reference"),
+        ("Experiment.algorithm = 'a2c'", "in gin, an @reference"),
         ("include 'dqn_cartpol.gin'", "Did you mean 'dqn_cartpole.gin'?"),
         ("include '~no_such_user/base.gin'", "neither a file nor a preset"),
         ("import no_such_module", "cannot import no_such_module"),

@@ -60,14 +60,14 @@ def test_values_are_converted_to_their_declared_types(field, given, expected):
         ("rate", [(5, 1), (5, 0)], "rising env steps"),
         ("extra", {1: 2}, "a dict"),
         ("make", "make_env", "an @reference"),
-        ("inner", Runtime, r"an @reference to Runtime, with \(\)"),
+        ("inner", Runtime, r"an instance of Runtime \(in gin, an @reference with \(\)"),
         *[("limit", text, "Leave out the quotes") for text in ("3", "0.5", "3e-4", "-1", "None", "true")],
     ],
 )
 def test_a_wrong_value_names_its_parameter_and_what_would_do(field, given, message):
     with pytest.raises(SettingError, match=message) as caught:
         Knobs(**{field: given})
-    assert caught.value.parameter == f"Knobs.{field}"
+    assert caught.value.parameters[0] == f"Knobs.{field}"
     assert str(caught.value).startswith(f"Knobs.{field} is ")
     assert caught.value.exit_code == 2
 

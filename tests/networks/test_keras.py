@@ -87,7 +87,9 @@ def test_trainable_weights_move_frozen_ones_do_not_and_every_role_agrees(make, t
     step = import_tf_agents("trajectories").restart(tf.constant(observations), 64)
     model = tf.saved_model.load(str(tmp_path / "model"))
     np.testing.assert_equal(model.action(step, ()).action.numpy(), expected)
-    assert bench.update(bench.collect()).metrics["policy/log_prob_drift"] < 1e-5
+    collector = Bench(algorithm, lambda: gymnasium.make("CartPole-v1"), seed=1)
+    collector.learner.load(bench.learner.state())
+    assert bench.update(collector.collect()).metrics["policy/log_prob_drift"] < 1e-5
 
 
 @pytest.mark.parametrize(
