@@ -16,6 +16,7 @@ from distrl.roles.replay.snapshotter import snapshots_of
 from distrl.roles.train.policy_state import PolicyState
 from tests.cluster import Results
 from tests.saving.storage import EPISODES, draw, put, serving
+from tests.toy_envs import Sign
 
 
 @pytest.fixture
@@ -68,3 +69,10 @@ def test_a_server_gives_out_the_experience_in_the_snapshot(root, tmp_path):
     earned = items.action.reshape(8, -1) == (items.observation[..., 0] > 0)
     valid = steps_of(items)
     np.testing.assert_equal(steps_of(items, items.reward)[valid], steps_of(items, earned)[valid])
+
+
+def test_a_config_that_was_written_from_python_gives_its_objects():
+    experiment = spec_in(Path(__file__).parent / "v1_python").experiment
+    assert (experiment.env, experiment.algorithm.recurrent_core) == (Sign, distrl.networks.GRU(4))
+    assert experiment.algorithm.optimizer == distrl.learning.AdamW(weight_decay=0.5)
+    assert distrl.load_policy(Path(__file__).parent / "v1_python").act_batch([[-1], [1]]).tolist() == [0, 1]
