@@ -24,6 +24,8 @@ ENDLESS = ("Experiment.max_env_steps=None", "Experiment.stop_at_return=None", "E
 def measure(workload: str, seconds: float) -> str:
     preset, *flags = WORKLOADS[workload]
     result = run(preset, *ENDLESS, f"Experiment.max_seconds={seconds}", "Experiment.eval_episodes=1", *flags)
+    if len(result.updated_rows) < 2:
+        return "too few updates for a rate; raise --seconds"
     first = result.updated_rows[0]["time"] - result.started
     rates = f"{result.steady_rate:,.0f} steps/s, {result.rate_of('train_steps'):,.0f} updates/s"
     return f"{rates}, first update after {first:.0f} s"
