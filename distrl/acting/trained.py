@@ -1,6 +1,7 @@
 """Opens the policy in a run's folder."""
 
 import contextlib
+import logging
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -29,8 +30,11 @@ from distrl.saving.checkpoints import Checkpoint, Checkpoints, default_policy, s
 
 REBUILDING = (
     "Pass the run's algorithm to distrl.load_policy(..., algorithm=...), or use the SavedModel in its policies/ "
-    "folder. For commands to find your code, keep it at the top level of a module."
+    "folder. For commands to find your code, define it at the top level of a module in this folder. A script "
+    'needs an if __name__ == "__main__": guard.'
 )
+
+log = logging.getLogger(__name__)
 
 Wrappers = Callable[[], contextlib.AbstractContextManager[Sequence[Callable]]]
 
@@ -101,7 +105,7 @@ class TrainedPolicy:
         try:
             return convert(self._policy.spaces.observation, observations, "observation")
         except EnvError as error:
-            raise ValueError(str(error)) from None
+            raise ValueError(f"{error} Pass an observation alone, without its info, from the wrapped env.") from None
 
 
 def load_policy(
@@ -121,6 +125,8 @@ def load_policy(
     """
     root = Path(root_dir).expanduser()
     found = find_checkpoint(root, policy, str(checkpoint))[1]
+    if not (found.clock.env_steps or found.frozen or found.origin):
+        log.warning(f"This checkpoint of {root} is from before the first step, so the policy is untrained.")
     statements = read_statements([root / "config.gin"], [])
 
     @contextlib.contextmanager

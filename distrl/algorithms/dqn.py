@@ -111,7 +111,7 @@ class DQN(OffPolicy):
 
     def policy(self, spaces: Spaces) -> "DQNPolicy":
         if not (isinstance(spaces.action, Spec) and spaces.action.categorical and spaces.action.size == 1):
-            raise ConfigError("DQN needs one Discrete action, and this env's is something else. Use ppo.gin.")
+            raise ConfigError("DQN needs one Discrete action, and this env's is something else. Use PPO (ppo.gin).")
         return DQNPolicy(self, spaces)
 
     def learner(self, policy: "DQNPolicy", seed: int) -> "DQNLearner":

@@ -62,11 +62,11 @@ class SAC(OffPolicy):
 
     def policy(self, spaces: Spaces) -> "SACPolicy":
         if not isinstance(spaces.action, Spec) or spaces.action.categorical:
-            raise ConfigError("SAC needs one Box action, and this env's is something else. Use ppo.gin.")
+            raise ConfigError("SAC needs one Box action, and this env's is something else. Use PPO (ppo.gin).")
         if not spaces.action.bounded.all():
             raise ConfigError(
                 f"SAC needs finite action bounds, but this env's run from {spaces.action.low} to {spaces.action.high}. "
-                "Give the env finite ones, or use ppo.gin."
+                "Give the env finite ones, or use PPO (ppo.gin)."
             )
         return SACPolicy(self, spaces)
 

@@ -18,6 +18,7 @@ from gymnasium.envs.registration import load_env_creator
 
 from distrl.config.setup import Setup
 from distrl.core.errors import ConfigError
+from distrl.core.scripts import importing
 from distrl.core.settings import Settings
 
 
@@ -53,10 +54,11 @@ def unpack(descriptor: int) -> Setup:
     """Every role shares the descriptor, so this leaves its offset alone."""
     data = os.pread(descriptor, os.fstat(descriptor).st_size, 0)
     os.close(descriptor)
-    setup, registered, cells = pickle.loads(data)  # noqa: S301 - the parent process wrote it, to a file with no name.
+    with importing():
+        setup, registered, cells = pickle.loads(data)  # noqa: S301 - the parent wrote it, to a file with no name.
     linecache.cache.update(cells)
     for packed in registered:
-        with contextlib.suppress(ImportError):  # If the run needs it, making the env says so.
+        with importing(), contextlib.suppress(ImportError, ConfigError):  # If the run needs it, making the env says so.
             spec = pickle.loads(packed)  # noqa: S301
             gymnasium.registry[spec.id] = spec
     return Setup(*setup)

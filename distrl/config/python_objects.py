@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import inspect
-import re
 import secrets
 import sys
 from collections.abc import Iterator
@@ -12,7 +10,7 @@ from typing import Any
 from distrl.core import scripts
 from distrl.core.errors import ConfigError
 
-_MAIN = "__main__ of "  # Followed by the name of a script that must not be imported unasked.
+MAIN_OF = "__main__ of "  # Followed by the name of a script.
 _held: dict[str, Any] = {}  # What this process has trained with, so that it can open its own runs.
 
 
@@ -50,21 +48,14 @@ def locate(value: Any) -> dict[str, str]:
     key, script = secrets.token_hex(4), scripts.main_name()
     _held[key] = value
     if module == "__main__" and script:
-        module = script if _main_is_guarded() else f"{_MAIN}{script}"
+        module = MAIN_OF + script
     return {"path": f"{module}:{name}", "key": key}
 
 
 def is_importable(path: str) -> bool:
-    return not path.startswith("__main__") and "<" not in path
-
-
-def _main_is_guarded() -> bool:
-    """Importing a script without a guard would run it, and its first line may be to delete the run's folder."""
-    try:
-        source = inspect.getsource(sys.modules["__main__"])
-    except (OSError, TypeError):
-        return False
-    return bool(re.search(r"^if __name__ == .__main__.:", source, re.MULTILINE))
+    module = path.partition(":")[0]
+    is_script = module.startswith(MAIN_OF)
+    return "<" not in path and (scripts.has_guard(module.removeprefix(MAIN_OF)) if is_script else module != "__main__")
 
 
 def _member(module: Any, name: str) -> Any:
@@ -74,9 +65,9 @@ def _member(module: Any, name: str) -> Any:
 def _imported(path: str) -> Any:
     module, _, name = path.partition(":")
     problem = "which only the program that trained had"
-    if module.startswith(_MAIN):
-        script = module.removeprefix(_MAIN)
-        module = script if script in sys.modules else "__main__"
+    if module.startswith(MAIN_OF):
+        script = module.removeprefix(MAIN_OF)
+        module = script if script in sys.modules or scripts.has_guard(script) else "__main__"
     if "<" not in name:
         try:
             found = _member(scripts.import_module(module), name)

@@ -1,10 +1,16 @@
 """Imports the user's modules. One may be the script that is running, or a script that trains without a guard."""
 
+import contextlib
 import contextvars
-import importlib
+import importlib.util
+import re
 import sys
+import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
+
+from distrl.core.errors import ConfigError
 
 _importing: contextvars.ContextVar[str | None] = contextvars.ContextVar("importing", default=None)
 
@@ -24,22 +30,41 @@ def main_name() -> str | None:
     return Path(main.__file__ or "").stem if hasattr(main, "__file__") else None
 
 
-def import_module(name: str) -> ModuleType:
-    """A script is run only as far as its call of `distrl.train`. What it has defined until then can be used."""
-    if name not in sys.modules and name == main_name():
-        return sys.modules["__main__"]
+def has_guard(script: str) -> bool:
+    """Importing a script without a guard would run it, and its first line may be to delete the run's folder."""
+    spec = sys.modules["__main__"] if script == main_name() else importlib.util.find_spec(script)
+    path = str(getattr(spec, "origin", None) or getattr(spec, "__file__", ""))
+    return Path(path).is_file() and bool(re.search(rb"^if\b.*__main__", Path(path).read_bytes(), re.MULTILINE))
+
+
+@contextlib.contextmanager
+def importing(name: str = "") -> Iterator[None]:
+    """No run can start inside. Otherwise each role that imports such a script would start roles of its own."""
     token = _importing.set(name)
     try:
-        return importlib.import_module(name)
-    except _ReachedTraining as reached:
-        sys.modules[name] = reached.module
-        return reached.module
+        yield
     finally:
         _importing.reset(token)
 
 
+def import_module(name: str) -> ModuleType:
+    """A script is run only as far as its call of `distrl.train`. What it has defined until then can be used."""
+    if name not in sys.modules and name == main_name():
+        return sys.modules["__main__"]
+    try:
+        with importing(name):
+            return importlib.import_module(name)
+    except _ReachedTraining as reached:
+        sys.modules[name] = reached.module
+        return reached.module
+
+
 def halt_if_imported() -> None:
     """Called before a run starts."""
-    name = _importing.get()
-    if name in sys.modules:
-        raise _ReachedTraining(sys.modules[name])
+    if _importing.get() is None:
+        return
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "<module>")
+    caller = next(frames).f_globals["__name__"]
+    if caller == _importing.get():
+        raise _ReachedTraining(sys.modules[caller])
+    raise ConfigError(f'{caller} starts a run when it is imported. Put that call under if __name__ == "__main__":')

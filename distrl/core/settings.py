@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import numbers
 import os
 import re
@@ -81,7 +82,7 @@ class Settings:
     def to_json(self) -> dict[str, Any]:
         """Every field by its gin name, as text."""
         fields = dataclasses.fields(self)
-        return {f"{type(self).__name__}.{field.name}": _as_text(getattr(self, field.name)) for field in fields}
+        return {f"{type(self).__name__}.{field.name}": as_text(getattr(self, field.name)) for field in fields}
 
 
 _hints: Callable[[type], dict[str, Any]] = functools.cache(
@@ -89,13 +90,14 @@ _hints: Callable[[type], dict[str, Any]] = functools.cache(
 )
 
 
-def _as_text(value: Any) -> str:
+def as_text(value: Any) -> str:
+    """The same in every process."""
     if isinstance(value, tuple | list):
-        return f"({', '.join(map(_as_text, value))})"
+        return f"({', '.join(map(as_text, value))})"
     if isinstance(value, dict):
-        return f"{{{', '.join(f'{key!r}: {_as_text(value[key])}' for key in sorted(value))}}}"
+        return f"{{{', '.join(f'{key!r}: {as_text(value[key])}' for key in sorted(value))}}}"
     if isinstance(value, Settings):
-        return f"{type(value).__name__}{_as_text(value.to_json())}"
+        return f"{type(value).__name__}{as_text(value.to_json())}"
     if value is None or isinstance(value, str | numbers.Number):
         return repr(value)
     # The repr of a function or an object holds an address, which differs between processes.
@@ -167,4 +169,13 @@ def describe(hint: Any) -> str:
         return f"a dict (each value {describe(arguments[1])})"
     words = {int: "a whole number", float: "a number", bool: "True or False", str: "a quoted string", Any: "anything"}
     words |= {type(None): "None", Callable: "a function or class (in gin, an @reference)"}
-    return words.get(origin or hint) or f"an instance of {hint.__name__} (in gin, an @reference with ())"
+    return words.get(origin or hint) or f"{_instances(hint)} (in gin, an @reference with ())"
+
+
+def _instances(base: type) -> str:
+    kinds = [base]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    ours = {kind.__name__ for kind in kinds if kind.__module__.startswith("distrl.") and not inspect.isabstract(kind)}
+    examples = f", such as {' or '.join(f'{name}()' for name in sorted(ours))}" if ours - {base.__name__} else ""
+    return f"an instance of distrl's {base.__name__}{examples}"

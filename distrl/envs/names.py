@@ -19,7 +19,9 @@ _HOMES = {"ALE/": "ale_py", "MiniGrid-": "minigrid", "Foraging-": "lbforaging"}
 def resolve(name: str) -> str | Callable[..., Any]:
     """Imports what the name needs, and returns the factory that it names, or else the id to ask gymnasium for."""
     module, _, last = name.rpartition(":")
-    module = module or next((home for prefix, home in _HOMES.items() if last.startswith(prefix)), "")
+    module = module.removesuffix(".py") or next(
+        (home for prefix, home in _HOMES.items() if last.startswith(prefix)), ""
+    )
     if module:
         import_module(module)
     parts = last.split(".")

@@ -5,7 +5,9 @@ import dataclasses
 import json
 import os
 import re
+import signal
 import sys
+import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,7 +20,7 @@ from distrl.core import files, scripts
 from distrl.core.algorithm import Algorithm
 from distrl.core.errors import ConfigError, Diverged, Interrupted, did_you_mean
 from distrl.core.experiment import Experiment, Runtime
-from distrl.core.settings import name_of
+from distrl.core.settings import as_text, name_of
 from distrl.envs.make import resolve_env
 from distrl.launch.local import run_config, run_setup
 from distrl.launch.progress import result_words
@@ -68,10 +70,12 @@ def train(
         runtime or Runtime(),
         policies or Policies(),
     )
-    name = re.sub(r"[^\w.-]", "", f"{name_of(algorithm).lower()}_{env if isinstance(env, str) else name_of(env)}")
-    root = Path(root_dir).expanduser() if root_dir else Path("runs", name)
-    with contextlib.suppress(Interrupted, Diverged):
+    root = Path(root_dir).expanduser() if root_dir else Path("runs", _folder_name(env, algorithm))
+    try:
         run_setup(Setup(*settings, describe(*settings)), root, num_collectors, num_learners)
+    except (Interrupted, Diverged) as error:
+        if error.exit_code == 128 + signal.SIGTERM:  # It was meant for the whole program, and the run has saved.
+            signal.raise_signal(signal.SIGTERM)
     summary = _summary(root)
     print(result_words(root, summary), file=sys.stderr)
     return summary
@@ -107,6 +111,14 @@ def run(
     with contextlib.suppress(Interrupted, Diverged):
         run_config(names, bindings, root, num_collectors, num_learners)
     return _summary(root)
+
+
+def _folder_name(env: Any, algorithm: Algorithm) -> str:
+    name = env if isinstance(env, str) else name_of(env)
+    if name == "<lambda>":  # Two lambdas must not resume each other's runs.
+        code, cells = env.__code__, [cell.cell_contents for cell in env.__closure__ or ()]
+        name += f"_{zlib.crc32(code.co_code + as_text([code.co_names, code.co_consts, cells]).encode()):08x}"
+    return re.sub(r"[^\w.-]", "", f"{name_of(algorithm).lower()}_{name}")
 
 
 def _summary(root: Path) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from distrl.monitoring import explain
 from distrl.monitoring.metrics import has_team_return, read_rows
 from distrl.monitoring.status import Status
 from distrl.replay.messages import Activity
+from distrl.saving.checkpoints import Checkpoints
 
 _LINE_SECONDS = 5.0
 _SCREEN_SECONDS = 0.5
@@ -105,6 +106,9 @@ def open_display(run_spec: RunSpec, root: Path, address: str) -> Iterator[Displa
     with _drawing(console) as draw:
         display = Display(console, draw, run_spec, root)
         display.say(f"Training {algorithms} on {env}; replay server at {address}.", f"Logs are in {root / 'logs'}.")
+        saved = [path for name in run_spec.trained for path in Checkpoints(root, name).paths()[:1]]
+        if saved:
+            display.say(f"Resuming the run in {root} from {min(int(path.stem) for path in saved):,} steps.")
         yield display
 
 

@@ -14,7 +14,7 @@ from distrl.acting.trained import REBUILDING, find_checkpoint
 from distrl.config.bindings import Resolved, own_gin_state, resolve_available, used_by
 from distrl.config.gin_config import bind_part, make_run_spec
 from distrl.config.gin_files import Binding, Statement, read_statements
-from distrl.config.python_objects import Unavailable, advising
+from distrl.config.python_objects import MAIN_OF, Unavailable, advising
 from distrl.config.run_spec import RunSpec
 from distrl.core.errors import ConfigError, differences
 from distrl.core.specs import Spaces, flat_spaces
@@ -30,6 +30,8 @@ _NEEDED = [
     *(f"Experiment.{name}" for name in ("eval_episodes", "eval_max_episode_steps", "info_metrics", "check_spaces")),
     *(f"Policies.{name}" for name in ("assignment", "algorithms", "frozen", "population")),
 ]
+
+_ENV_PATH = "env/distrl.python_object.path"
 
 log = logging.getLogger(__name__)
 
@@ -118,10 +120,8 @@ def _companion(root: Path, name: str, which: str, lead: Checkpoint) -> Checkpoin
 
 def _config(root: Path, changes: Mapping[str, Any]) -> Resolved:
     statements = read_statements([root / "config.gin"], [f"Experiment.{k} = {v!r}" for k, v in changes.items()])
-    if "env" in changes:  # Its module may hold the run's networks too, and its earlier binding may be unreadable.
-        resolve_env(changes["env"])
-        *earlier, _ = (s for s in statements if isinstance(s, Binding) and s.key == "Experiment.env")
-        statements = [statement for statement in statements if statement not in earlier]
+    if "env" in changes:
+        statements = _with_env(statements, changes["env"])
     needed = list(_NEEDED)
     for key in ("Experiment.env", "Experiment.env_arguments", "Experiment.wrappers"):
         try:
@@ -135,6 +135,17 @@ def _config(root: Path, changes: Mapping[str, Any]) -> Resolved:
             log.warning(f"{error} So {key} is left out, and the env of --env has to make up for that.")
             needed.remove(key)
     return resolve_available([_without_window(statement) for statement in used_by(needed, statements)])
+
+
+def _with_env(statements: list[Statement], name: str) -> list[Statement]:
+    """`statements` has the run's own binding of the env, and then that of `name`."""
+    resolve_env(name)  # Its module may hold the run's networks too.
+    bindings = [statement for statement in statements if isinstance(statement, Binding)]
+    *earlier, given = (binding for binding in bindings if binding.key == "Experiment.env")
+    trained_on = next((binding.value for binding in bindings if binding.key == _ENV_PATH), None)
+    # As a name, module:Class would mean an id such as Class-v0, which may have other arguments.
+    is_the_same = trained_on == f"{MAIN_OF}{name.replace('.py:', ':')}" or trained_on == name
+    return [statement for statement in statements if statement not in ([given] if is_the_same else earlier)]
 
 
 def _without_window(statement: Statement) -> Statement:

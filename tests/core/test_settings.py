@@ -60,7 +60,7 @@ def test_values_are_converted_to_their_declared_types(field, given, expected):
         ("rate", [(5, 1), (5, 0)], "rising env steps"),
         ("extra", {1: 2}, "a dict"),
         ("make", "make_env", "an @reference"),
-        ("inner", Runtime, r"an instance of Runtime \(in gin, an @reference with \(\)"),
+        ("inner", Runtime, r"an instance of distrl's Runtime \(in gin, an @reference with \(\)"),
         *[("limit", text, "Leave out the quotes") for text in ("3", "0.5", "3e-4", "-1", "None", "true")],
     ],
 )

@@ -1,6 +1,7 @@
 """`distrl.train` in scripts and a REPL, with things that no other process could import."""
 
 import json
+import signal
 import sys
 
 import pytest
@@ -12,6 +13,8 @@ from tests.library.helpers import PRELUDE, command
 UNGUARDED = """
 import sys
 print("the script ran", file=sys.stderr)
+
+gymnasium.register("Sign-v0", Sign, kwargs={"pay": 7.0})
 
 def maker(pay):
     return lambda: Sign(pay)
@@ -40,7 +43,7 @@ def test_a_closure_trains_with_no_guard_and_the_same_call_resumes(unguarded):
     summary, shape = json.loads(result.stdout)
     assert (summary["status"], summary["return_mean"], shape) == ("finished", 20, [3, 1])
     assert summary == json.loads((folder / "run/summary.json").read_text())
-    assert "resuming main from" in (folder / "run/logs/train.log").read_text()
+    assert result.stderr.count("Resuming the run in run from") == 1
     assert result.stderr.count("the script ran") == 1
 
 
@@ -60,8 +63,32 @@ def test_play_asks_for_the_env_and_takes_it_from_a_script_without_training_again
     refusal = command(folder, *play, code=2).stderr
     assert ("--env=module:name" in refusal, "the script ran" in refusal) == (True, False)
     summary = (folder / "run/summary.json").read_text()
-    assert json.loads(command(folder, *play, "--env=mine:Sign").stdout)["return_mean"] == 10
+    assert json.loads(command(folder, *play, "--env=mine.py:Sign-v0").stdout)["return_mean"] == 70
     assert (folder / "run/summary.json").read_text() == summary
+
+
+def test_a_scripts_class_is_found_once_it_has_a_guard_and_is_never_taken_for_an_id(tmp_path):
+    setup = 'gymnasium.register("Sign-v0", Sign, kwargs={"pay": 7.0})\n'
+    training = 'distrl.train(Sign, distrl.PPO(**SMALL), steps=2000, root_dir="run", num_envs=4)\n'
+    python(tmp_path, setup + training)
+    play = (SCRIPTS / "distrl", "play", "--root_dir=run", "--json")
+    assert json.loads(command(tmp_path, *play, "--env=mine:Sign").stdout)["return_mean"] == 10
+    (tmp_path / "outer.py").write_text("from mine import Sign")
+    assert "mine starts a run when it is imported" in command(tmp_path, *play, "--env=outer:Sign", code=2).stderr
+    (tmp_path / "mine.py").write_text(f"{PRELUDE}{setup}if(__name__=='__main__'):{training}")
+    assert json.loads(command(tmp_path, *play).stdout)["return_mean"] == 10
+
+
+def test_sigterm_saves_and_ends_the_script(tmp_path):
+    text = """
+import os, signal
+terminate = lambda policy, row: os.kill(SCRIPT, signal.SIGTERM)
+SCRIPT = os.getpid()
+distrl.train(Sign, distrl.PPO(**SMALL), steps=10**9, root_dir="run", eval_callback=terminate)
+print("it went on")
+"""
+    assert python(tmp_path, text, code=-signal.SIGTERM).stdout == ""
+    assert json.loads((tmp_path / "run/summary.json").read_text())["status"] == "interrupted"
 
 
 def test_an_id_that_was_registered_in_a_repl_trains(tmp_path):

@@ -115,9 +115,19 @@ def test_a_mistake_is_refused_with_its_fix_before_anything_starts(arguments, wor
     assert not (tmp_path / "run").exists()
 
 
+def test_two_lambdas_get_two_folders_and_one_lambda_the_same_each_time():
+    def paying(pay):
+        return lambda: Sign(pay)
+
+    envs = (lambda: Sign(1), lambda: Sign(2), paying(1), paying(2), paying(2))
+    assert len({api._folder_name(env, distrl.PPO()) for env in envs}) == 4
+
+
 def test_settings_are_checked_on_construction():
     with pytest.raises(distrl.ConfigError, match=r"PPO.gamma is 2, but must be a number, from 0 to 1"):
         distrl.PPO(gamma=2)
+    with pytest.raises(distrl.ConfigError, match=r"distrl's Encoder, such as .* KerasEncoder\(\)"):
+        distrl.PPO(encoders={"observation": print})
     with pytest.raises(distrl.ConfigError, match=r"recurrent_core is set, and so is DQN\.lstm_size"):
         distrl.DQN(lstm_size=4, recurrent_core=GRU())
 
