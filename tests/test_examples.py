@@ -58,9 +58,8 @@ def test_the_readmes_script_learns(tmp_path):
     assert command(tmp_path, sys.executable, "guess.py").stdout.strip() == "2"
 
 
-@pytest.mark.parametrize(
-    ("preset", "length", "steps"), [("dqn.gin", 32, 8000), pytest.param("ppo.gin", 64, 10_000, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("preset", "length", "steps"), [("dqn.gin", 32, 8000), ("ppo.gin", 64, 10_000)])
 def test_a_stock_tf_agents_program_collects_for_a_live_run(make_cluster, preset, length, steps):
     bindings = ["Runtime.table_format = 'columns'", "Experiment.eval_period = 1000", "Runtime.linger_seconds = 5"]
     with make_cluster(f"--gin_file={preset}", "--env=CartPole-v1", f"--steps={steps}", *as_flags(*bindings)) as cluster:

@@ -92,8 +92,8 @@ class Runtime(Settings):
         linger_seconds: Seconds that the server stays after training ends, to tell roles that start late.
         keep_checkpoints: How many of the newest checkpoints to keep, besides the best.
         snapshot_replay: Save the experience of DQN and SAC each `save_period` and on shutdown, and resume with it.
-        table_format: `'packed'` stores an item as one column of bytes. `'columns'` is slower, and has a column for each
-            field and a table of weights, which TF-Agents' `ReverbReplayBuffer` and `ReverbVariableContainer` can read.
+        table_format: `'packed'` stores an item as one column of bytes. `'columns'` has a column for each field and a
+            table of weights, which TF-Agents' `ReverbReplayBuffer` and `ReverbVariableContainer` can read.
         learner_threads: Threads for each of the learner's products. None takes half of the cores, or all for images.
         env_workers: Processes per role for `vectorization='subprocess'`. None takes one per core.
         export_seconds: Seconds between exports of the greedy and collect SavedModels. None exports only at the end.

@@ -121,7 +121,7 @@ def test_a_resumed_run_does_not_repeat_the_warm_up(cluster, interrupted, resumed
 
 
 def test_the_output_is_free_of_library_noise(resumed):
-    progress = r"Training DQN on |Logs are in |starting$|[\d,]+ steps \(|Finished |  (Play|Plot|Resume) "
+    progress = r"Training DQN on |Logs are in |Resuming |starting$|[\d,]+ steps \(|Finished |  (Play|Plot|Resume) "
     ours = re.compile(progress + r"|(train|eval|collect-\d): waiting (?!for the replay)")
     assert [line for line in resumed.output.splitlines() if not ours.match(line)] == []
     assert [line for log in (resumed.root / "logs").glob("*.log") for line in foreign_lines(log.read_text())] == []

@@ -9,6 +9,8 @@ from distrl.saving.checkpoints import Checkpoints
 from tests.cluster import TIMEOUT
 from tests.library.helpers import PRELUDE, environment
 
+pytestmark = pytest.mark.slow
+
 
 class Notebook:
     def __init__(self, folder):

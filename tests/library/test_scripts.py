@@ -67,6 +67,7 @@ def test_play_asks_for_the_env_and_takes_it_from_a_script_without_training_again
     assert (folder / "run/summary.json").read_text() == summary
 
 
+@pytest.mark.slow
 def test_a_scripts_class_is_found_once_it_has_a_guard_and_is_never_taken_for_an_id(tmp_path):
     setup = 'gymnasium.register("Sign-v0", Sign, kwargs={"pay": 7.0})\n'
     training = 'distrl.train(Sign, distrl.PPO(**SMALL), steps=2000, root_dir="run", num_envs=4)\n'
@@ -79,6 +80,7 @@ def test_a_scripts_class_is_found_once_it_has_a_guard_and_is_never_taken_for_an_
     assert json.loads(command(tmp_path, *play).stdout)["return_mean"] == 10
 
 
+@pytest.mark.slow
 def test_sigterm_saves_and_ends_the_script(tmp_path):
     text = """
 import os, signal
