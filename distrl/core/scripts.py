@@ -2,7 +2,7 @@
 
 import contextlib
 import contextvars
-import importlib.util
+import importlib
 import re
 import sys
 import traceback
@@ -32,9 +32,13 @@ def main_name() -> str | None:
 
 def has_guard(script: str) -> bool:
     """Importing a script without a guard would run it, and its first line may be to delete the run's folder."""
-    spec = sys.modules["__main__"] if script == main_name() else importlib.util.find_spec(script)
-    path = str(getattr(spec, "origin", None) or getattr(spec, "__file__", ""))
-    return Path(path).is_file() and bool(re.search(rb"^if\b.*__main__", Path(path).read_bytes(), re.MULTILINE))
+    if script == main_name():
+        path = sys.modules["__main__"].__file__
+    else:
+        candidates = (Path(folder, *script.split(".")).with_suffix(".py") for folder in sys.path)
+        path = next((str(candidate) for candidate in candidates if candidate.is_file()), None)
+    source = Path(path).read_bytes() if path and Path(path).is_file() else b""
+    return bool(re.search(rb"^if\b.*__main__", source, re.MULTILINE))
 
 
 @contextlib.contextmanager

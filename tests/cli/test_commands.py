@@ -119,7 +119,7 @@ def test_steps_must_be_a_positive_whole_number(value):
         ("distrl run --num_collectors=0", "--num_collectors=0"),
         ("distrl run --gin_file=ppo_cartpol.gin", "Did you mean 'ppo_cartpole.gin'?"),
         ("distrl run --gin_file=ppo.gin", "--env="),
-        ("distrl run --gin_file=dqn.gin --env=Pendulum-v1", "Use ppo.gin"),
+        ("distrl run --gin_file=dqn.gin --env=Pendulum-v1", "Use PPO"),
         ("distrl-replay --listen=everyone", "loopback|all"),
         ("distrl-replay --port=70000", "--port=70000"),
         ("distrl-train --gin_file=ppo_cartpole.gin", "--server is missing"),

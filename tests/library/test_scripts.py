@@ -13,6 +13,7 @@ from tests.library.helpers import PRELUDE, command
 UNGUARDED = """
 import sys
 print("the script ran", file=sys.stderr)
+origin = np.zeros(2)
 
 gymnasium.register("Sign-v0", Sign, kwargs={"pay": 7.0})
 
