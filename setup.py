@@ -1,13 +1,28 @@
 """Packaging for distrl. The exact versions that it is tested with are in constraints.txt."""
 
+import os
 import re
 from pathlib import Path
 
 from setuptools import find_packages, setup
 
 ROOT = Path(__file__).parent
+# Where Reverb has wheels, the install is whole. Elsewhere, or if DISTRL_LIGHT is set while pip builds, it is light.
+WHOLE = 'python_version < "3.12" and sys_platform == "linux" and platform_machine == "x86_64"'
+NOT_WHOLE = 'python_version >= "3.12" or sys_platform != "linux" or platform_machine != "x86_64"'
+IS_LIGHT = os.environ.get("DISTRL_LIGHT", "0") not in ("", "0")
+
+
+def if_whole(*requirements: str) -> list[str]:
+    return [] if IS_LIGHT else [f"{requirement}; {WHOLE}" for requirement in requirements]
+
+
+def if_light(*requirements: str) -> list[str]:
+    return [requirement if IS_LIGHT else f"{requirement}; {NOT_WHOLE}" for requirement in requirements]
+
+
 # Later releases of IPython fail on import beside the typing-extensions that tf-agents pins.
-NOTEBOOK = ["ipykernel", "ipython<8.22"]
+NOTEBOOK = ["ipykernel>=6", *if_whole("ipython<8.22")]
 
 
 def read_version() -> str:
@@ -22,41 +37,44 @@ setup(
     description="Distributed reinforcement learning over a Reverb replay server",
     long_description=(ROOT / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
-    # Reverb has no wheels for Python 3.12 or later.
-    python_requires=">=3.10,<3.12",
+    python_requires=">=3.10",
     packages=[*find_packages(include=["distrl", "distrl.*"]), "distrl.presets"],
     package_dir={"distrl.presets": "gin"},
-    package_data={"distrl": ["py.typed"], "distrl.presets": ["*.gin"]},
+    package_data={"distrl": ["py.typed"], "distrl.engine": ["pins.txt"], "distrl.presets": ["*.gin"]},
     install_requires=[
         "absl-py>=1.4",
         "cloudpickle>=2.2.1",
         "cramjam>=2.7",
-        "dm-reverb>=0.14,<0.15",
+        # The config reader uses gin's internals.
         "gin-config>=0.5,<0.6",
-        "grpcio>=1.59,<2",
+        "google-crc32c>=1.5",
+        "grpcio>=1.59",
         # No extras: they bring pygame-ce, which overwrites the pygame that tf-agents pins.
-        "gymnasium>=1.3,<2",
-        "numpy>=1.23.5,<2",
-        "protobuf>=4.21.6,<5",
-        "psutil>=5.9.4",
+        "gymnasium>=1.3",
+        "numpy>=1.23.5",
+        "protobuf>=4.22",
+        "psutil>=6",
         "pyyaml>=6",
         "rich>=13",
-        # TensorBoard 2.15 imports pkg_resources, which newer releases drop.
-        "setuptools<81",
-        "tensorboard>=2.15,<2.16",
-        # Reverb 0.14 installs beside later releases, then fails on import.
-        "tensorflow>=2.15,<2.16",
-        "tf-agents>=0.19,<0.20",
+        *if_light("uv>=0.8"),
+        *if_whole(
+            "dm-reverb>=0.14,<0.15",
+            # TensorBoard 2.15 imports pkg_resources, which newer releases drop.
+            "setuptools>=64,<81",
+            # Reverb 0.14 installs beside later releases, then fails on import.
+            "tensorflow>=2.15,<2.16",
+            "tf-agents>=0.19,<0.20",
+        ),
     ],
     extras_require={
         # OpenCV 4.12 and later need NumPy 2.
-        "atari": ["ale-py>=0.11", "opencv-python-headless>=4.8,<4.12"],
+        "atari": ["ale-py>=0.11", "opencv-python-headless>=4.8", *if_whole("opencv-python-headless<4.12")],
         "box2d": ["box2d>=2.3.10"],
         "minigrid": ["minigrid>=3.0"],
         "mujoco": ["mujoco>=3.1", "imageio>=2.14"],
         "multiagent": ["lbforaging>=2.0", "mpe2>=1.0", "pettingzoo>=1.24.3"],
         "notebook": NOTEBOOK,
-        "onnx": ["onnx>=1.15,<1.18", "onnxruntime>=1.17", "tf2onnx>=1.17"],
+        "onnx": ["onnxruntime>=1.17", *if_whole("onnx>=1.15,<1.18", "tf2onnx>=1.17")],
         "plot": ["matplotlib>=3.7"],
         "prometheus": ["prometheus-client>=0.20"],
         "video": ["imageio>=2.28", "imageio-ffmpeg>=0.4.9"],
@@ -75,7 +93,7 @@ setup(
             "types-psutil",
             "types-pyyaml",
         ],
-        "gpu": ["tensorflow[and-cuda]>=2.15.1,<2.16"],
+        "gpu": if_whole("tensorflow[and-cuda]>=2.15.1,<2.16"),
     },
     entry_points={
         "console_scripts": [
@@ -92,6 +110,9 @@ setup(
         "Operating System :: POSIX :: Linux",
         "Programming Language :: Python :: 3.10",
         "Programming Language :: Python :: 3.11",
+        "Programming Language :: Python :: 3.12",
+        "Programming Language :: Python :: 3.13",
+        "Programming Language :: Python :: 3.14",
         "Topic :: Scientific/Engineering :: Artificial Intelligence",
         "Typing :: Typed",
     ],

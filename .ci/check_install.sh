@@ -60,8 +60,7 @@ check() {
 say "from a wheel, at the tested versions"
 # With neither --sdist nor --wheel, the wheel is built from the sdist, so both are checked.
 "$python" -m build --outdir dist "$root" &>build.log || die "the build failed: $(<build.log)"
-cp "$root/constraints.txt" .
-check wheel --constraint constraints.txt dist/*.whl
+check wheel --constraint "$root/constraints.txt" dist/*.whl
 
 say "from a git URL, at the newest versions that setup.py allows"
 url=$("$python" -c 'import pathlib, sys; print(pathlib.Path(sys.argv[1]).as_uri())' "$root")

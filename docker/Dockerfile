@@ -11,6 +11,7 @@ WORKDIR /work
 
 FROM base AS package
 COPY constraints.txt /source/
+COPY distrl/engine/pins.txt /source/distrl/engine/
 RUN pip install --constraint /source/constraints.txt --upgrade packaging setuptools wheel
 COPY . /source/
 # Names from extras_require in setup.py, separated by commas.
@@ -22,6 +23,7 @@ RUN pip install --no-build-isolation --no-deps --no-warn-script-location --root 
 # The cache goes by the content of these two files, so no other change to the source installs TensorFlow again.
 FROM base AS dependencies
 COPY --from=package /source/constraints.txt /source/requirements.txt /opt/distrl/
+COPY distrl/engine/pins.txt /opt/distrl/distrl/engine/
 # Without bytecode, roles take twice as long to start. Some packages ship files that don't compile and are never imported.
 RUN pip install --no-compile --constraint /opt/distrl/constraints.txt --requirement /opt/distrl/requirements.txt \
  && rm -rf /opt/distrl/lib/*/site-packages/tensorflow/include \

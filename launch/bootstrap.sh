@@ -18,7 +18,7 @@ venv=$PWD/.venv
 state=$venv/.bootstrap
 extras=$(IFS=,; echo "$*")
 # The path counts because a venv's scripts and an editable install both record it.
-fingerprint=$({ pwd; cat setup.py constraints.txt; } | sha256sum)
+fingerprint=$({ pwd; cat setup.py constraints.txt distrl/engine/pins.txt; } | sha256sum)
 
 holds_fingerprint() { [[ -f $1 && $(<"$1") == "$fingerprint" ]]; }
 

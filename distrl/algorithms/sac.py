@@ -147,7 +147,7 @@ class SACLearner(NeuralLearner):
         self._transitions = Transitions(config)
         self._xla = xla = suits_xla(policy, self._critics.weights.size, config.batch_size)
         # XLA runs on one thread, and convolutions share out by themselves.
-        unroll = 1 if xla or policy.needs_tensorflow else min(_UNROLL, config.fused_updates)
+        unroll = 1 if xla or policy.is_heavy else min(_UNROLL, config.fused_updates)
         self.assemble(self._actor, self._critics, self._targets, self._transitions, xla=xla, unroll=unroll)
 
     def weights(self, clock: Clock, hyper: dict[str, float]) -> Weights:

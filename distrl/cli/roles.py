@@ -126,7 +126,7 @@ def _run_spec(values: Any, role: str) -> "RunSpec":
         set_tensorflow_threads(setup.runtime.learner_threads, inter_op=2)
     run_spec = build_run_spec(setup)
     policies = [spec.policy for spec in run_spec.trained.values()]
-    has_images = any(isinstance(policy, NeuralPolicy) and policy.needs_tensorflow for policy in policies)
+    has_images = any(isinstance(policy, NeuralPolicy) and policy.is_heavy for policy in policies)
     if is_learner and not setup.runtime.learner_threads and not has_images:
         # Small products run best side by side on a thread each. Convolutions are large enough to share out.
         set_tensorflow_threads(max(1, cores // 2), inter_op=2)

@@ -1,6 +1,7 @@
 """A run's folder, and files that survive a crash at any moment."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import time
@@ -46,6 +47,16 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as file:
         file.write(text.encode())
+
+
+def append(path: Path, data: bytes) -> None:
+    """Adds all of `data`, or on a full disk none of it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("ab", buffering=0) as file:
+        end = file.tell()
+        if file.write(data) < len(data):
+            file.truncate(end)
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
 @contextlib.contextmanager

@@ -1,17 +1,26 @@
-"""`tf`, imported on first use.
+"""`tf`, imported on first use, if this install has it.
 
-TensorFlow costs a process 3 s and 400 MB, and roles that only act with small policies never need it.
+TensorFlow costs a process 3 s and 400 MB, and roles that act with distrl's own networks never need it.
 """
 
 import contextlib
+import functools
 import gc
-import importlib
+import importlib.util
 import io
 import os
 import sys
 from typing import Any
 
+from distrl.core.errors import NeedsTensorFlow
+
 _is_role = False
+
+
+@functools.cache
+def is_whole_install() -> bool:
+    """Otherwise it is light. A TensorFlow beside that is the user's own, of a version that distrl cannot use."""
+    return all(name in sys.modules or importlib.util.find_spec(name) for name in ("tensorflow", "reverb", "tf_agents"))
 
 
 def set_tensorflow_threads(intra_op: int, inter_op: int) -> None:
@@ -32,6 +41,8 @@ class _TensorFlow:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
+        if not is_whole_install():
+            raise NeedsTensorFlow
         # Otherwise the first process to use a GPU takes all of its memory.
         os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
         if _is_role and "tensorflow" not in sys.modules:

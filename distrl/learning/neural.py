@@ -69,6 +69,11 @@ class NeuralPolicy(abc.ABC):
         self.trunk = Trunk(trunk_name, spaces.observation, config.encoders, core)
         self.needs_tensorflow, self.is_recurrent = self.trunk.needs_tensorflow, core is not None
 
+    @property
+    def is_heavy(self) -> bool:
+        """Whether it has convolutions or the like, which a learner gives more threads and keeps from XLA on a CPU."""
+        return self.needs_tensorflow or self.trunk.is_heavy
+
     @abc.abstractmethod
     def act(self, ops: Ops, weights: Weights, observation: Nest, state: Nest, greedy: bool) -> PolicyStep: ...
 

@@ -1,22 +1,24 @@
 """When to train under XLA, and how to get vector code from it on a CPU. `cli/environment.py` sets its flags."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from distrl.core.algorithm import Policy
 from distrl.core.lazy import tf
 from distrl.core.types import Array
 from distrl.learning.devices import visible_devices
 from distrl.networks.ops import TensorFlowOps
 
+if TYPE_CHECKING:
+    from distrl.learning.neural import NeuralPolicy
+
 # Measured on CPUs: XLA has the least cost per operation, but runs on one thread, so wide networks are slower under it.
 _XLA_LIMIT = 5_000_000  # Weights times rows in a minibatch.
 
 
-def suits_xla(policy: Policy, weights: int, rows: int) -> bool:
+def suits_xla(policy: "NeuralPolicy", weights: int, rows: int) -> bool:
     """`rows` counts those that pass through the network side by side."""
     devices = visible_devices()
-    is_small = weights * rows <= _XLA_LIMIT and not policy.needs_tensorflow
+    is_small = weights * rows <= _XLA_LIMIT and not policy.is_heavy
     return devices.count == 1 and (devices.has_gpu or is_small)
 
 

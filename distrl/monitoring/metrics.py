@@ -2,8 +2,6 @@
 
 import collections
 import contextlib
-import errno
-import io
 import json
 import logging
 import math
@@ -14,11 +12,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tensorboard.compat.proto import event_pb2
-from tensorboard.summary.writer.record_writer import RecordWriter
 
 from distrl.core.algorithm import Clock
-from distrl.core.files import in_turn, write_text
+from distrl.core.files import append, in_turn, write_text
+from distrl.core.tf_formats import DTYPES, SESSION_START, STRING_DTYPE, Event, as_record
 
 FORMAT = 1
 _BUCKETS = 30
@@ -73,7 +70,7 @@ def _histogram(values: np.ndarray) -> dict[str, Any]:
         counts, edges = np.histogram(values.astype(np.float64), _BUCKETS)
         buckets = np.stack([edges[:-1], edges[1:], counts], 1)
     shape = {"dim": [{"size": size} for size in buckets.shape]}
-    return {"dtype": "DT_DOUBLE", "tensor_shape": shape, "double_val": buckets.ravel().tolist()}
+    return {"dtype": DTYPES["float64"], "tensor_shape": shape, "double_val": buckets.ravel().tolist()}
 
 
 class Averages:
@@ -132,7 +129,7 @@ class Metrics:
         value = {
             "tag": tag,
             "metadata": {"plugin_data": {"plugin_name": "text"}},
-            "tensor": {"dtype": "DT_STRING", "string_val": [block.encode()]},
+            "tensor": {"dtype": STRING_DTYPE, "string_val": [block.encode()]},
         }
         self._event(policy, env_steps, summary={"value": [value]})
 
@@ -153,7 +150,9 @@ class Metrics:
                 (lost if beyond and row.get("generation", 0) < generation else kept).append(json.dumps(row) + "\n")
             if lost:
                 self._append(self._folder / "abandoned.jsonl", "".join(lost).encode())
-                self._event(policy, env_steps + 1, session_log={"status": "START"})  # TensorBoard drops later steps.
+                self._event(
+                    policy, env_steps + 1, session_log={"status": SESSION_START}
+                )  # TensorBoard drops later steps.
             try:
                 write_text(self._path, "".join(kept))
             except OSError as error:
@@ -172,22 +171,14 @@ class Metrics:
 
     def _event(self, policy: str, step: int, **content: Any) -> None:
         path = self._folder / policy / self._events
-        events = [event_pb2.Event(wall_time=time.time(), step=step, **content)]
+        events = [Event(wall_time=time.time(), step=step, **content)]
         if not path.exists():
-            events.insert(0, event_pb2.Event(wall_time=time.time(), file_version="brain.Event:2"))
-        records = io.BytesIO()
-        for event in events:
-            RecordWriter(records).write(event.SerializeToString())
-        self._append(path, records.getvalue())
+            events.insert(0, Event(wall_time=time.time(), file_version="brain.Event:2"))
+        self._append(path, b"".join(as_record(event.SerializeToString()) for event in events))
 
     def _append(self, path: Path, data: bytes) -> None:
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with path.open("ab", buffering=0) as file:
-                end = file.tell()
-                if file.write(data) < len(data):
-                    file.truncate(end)
-                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            append(path, data)
         except OSError as error:
             self._warn(error)
 

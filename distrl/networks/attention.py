@@ -6,7 +6,6 @@ import math
 import numpy as np
 
 from distrl.core.errors import ConfigError
-from distrl.core.lazy import tf
 from distrl.core.settings import Count
 from distrl.core.specs import Spec
 from distrl.core.types import Array, Weights
@@ -57,7 +56,7 @@ def _position_codes(height: int, width: int) -> np.ndarray:
 
 
 class Reader:
-    """An `Attention` that is fitted to its leaf. TensorFlow only."""
+    """An `Attention` that is fitted to its leaf."""
 
     def __init__(
         self, convolutions: Convolutions, memory_size: int, heads: int, key_size: int, value_size: int
@@ -78,16 +77,16 @@ class Reader:
 
     def index(self, ops: Ops, weights: Weights, leaf: Array) -> dict[str, Array]:
         """The part that needs no state: `[B, *shape]` -> a `key` and a `value`, each `[B, positions, its size]`."""
-        cells = tf.reshape(self._convolutions(ops, weights, leaf), (-1, self._filters))
+        cells = ops.reshape(self._convolutions(ops, weights, leaf), (-1, self._filters))
         return {
-            part: tf.reshape(tf.matmul(cells, weights[f"{self._name}/{part}/kernel"]), (-1, len(self._codes), size))
-            + tf.matmul(self._codes, weights[f"{self._name}/{part}/position"])
+            part: ops.reshape(ops.matmul(cells, weights[f"{self._name}/{part}/kernel"]), (-1, len(self._codes), size))
+            + ops.matmul(self._codes, weights[f"{self._name}/{part}/position"])
             for part, size in self._sizes.items()
         }
 
     def __call__(self, ops: Ops, weights: Weights, index: dict[str, Array], memory: Array) -> Array:
         """The answers `[B, size]` to the queries of `memory [B, memory_size]`."""
         key_size = self._sizes["key"]
-        queries = tf.reshape(self._query(ops, weights, memory) / math.sqrt(key_size), (-1, self._heads, key_size))
-        shares = tf.nn.softmax(tf.matmul(queries, index["key"], transpose_b=True))
-        return tf.reshape(tf.matmul(shares, index["value"]), (-1, self.size))
+        queries = ops.reshape(self._query(ops, weights, memory) / math.sqrt(key_size), (-1, self._heads, key_size))
+        shares = ops.softmax(ops.matmul(queries, ops.transpose(index["key"], (0, 2, 1))))
+        return ops.reshape(ops.matmul(shares, index["value"]), (-1, self.size))

@@ -7,7 +7,6 @@ import math
 import numpy as np
 
 from distrl.core.errors import ConfigError
-from distrl.core.lazy import tf
 from distrl.core.settings import Count, Settings
 from distrl.core.specs import Spec
 from distrl.core.types import Array, Weights
@@ -24,6 +23,7 @@ class Module(abc.ABC):
 
     size: int
     needs_tensorflow = False
+    is_heavy = False  # Its work is far more than its weights suggest, as that of convolutions is.
 
     def initial_weights(self, rng: np.random.Generator) -> Weights:
         return {}
@@ -159,15 +159,15 @@ class Convolutions:
 
     def __call__(self, ops: Ops, weights: Weights, leaf: Array) -> Array:
         # Bytes are cheaper to move about than floats.
-        x = as_numbers(ops, self._spec, tf.reshape(tf.transpose(leaf, self._order), (-1, *self._image)))
+        x = as_numbers(ops, self._spec, ops.reshape(ops.transpose(leaf, self._order), (-1, *self._image)))
         for index, (_, _, stride) in enumerate(self._layers):
-            x = tf.nn.conv2d(x, weights[f"{self.name}/{index}/kernel"], stride, "VALID")
-            x = tf.nn.relu(tf.nn.bias_add(x, weights[f"{self.name}/{index}/bias"]))
+            layer = f"{self.name}/{index}"
+            x = ops.relu(ops.conv2d(x, weights[f"{layer}/kernel"], weights[f"{layer}/bias"], stride))
         return x
 
 
 class _CNN(Module):
-    needs_tensorflow = True
+    is_heavy = True
 
     def __init__(self, convolutions: Convolutions, features: int | None) -> None:
         self._convolutions, self._flat = convolutions, math.prod(convolutions.shape)

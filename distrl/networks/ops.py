@@ -1,24 +1,28 @@
 """The few array operations that networks need, on NumPy and on TensorFlow.
 
-A network is written once against `Ops`. Learners and exports run it on TensorFlow. Collectors and eval run small
-networks on NumPy, where a call costs a tenth of what a call into TensorFlow does. Reductions act on the last axis.
+A network is written once against `Ops`. Learners and exports run it on TensorFlow. Collectors and eval run it on
+NumPy, where a small call costs a tenth of what a call into TensorFlow does. Reductions act on the last axis.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from distrl.core.lazy import tf
 from distrl.core.types import Array
 
 _FEW = 256  # Up to this many numbers, the count of NumPy calls matters more than the work in them.
+_CACHED = 2**17  # Floats that fit a core's own cache.
 
 
 class NumpyOps:
     def __init__(self, seed: Any = None) -> None:
         self.tanh, self.exp, self.where = np.tanh, np.exp, np.where
         self.minimum, self.maximum = np.minimum, np.maximum
+        self.matmul, self.transpose = np.matmul, np.transpose
         self._rng = np.random.default_rng(seed)
 
     def normal_like(self, x: Array) -> Array:
@@ -34,6 +38,19 @@ class NumpyOps:
         product = x.dot(kernel)
         product += bias
         return product
+
+    def conv2d(self, x: Array, kernel: Array, bias: Array, stride: int) -> Array:
+        """`x [B, H, W, C]` and `kernel [K, K, C, F]`, without padding. A few images at a time stay in the cache."""
+        size, _, channels, filters = kernel.shape
+        patches = sliding_window_view(x, (size, size, channels), (1, 2, 3))[:, ::stride, ::stride, 0]
+        matrix = kernel.reshape(-1, filters)
+        result = np.empty((*patches.shape[:3], filters), np.float32)
+        group = max(1, _CACHED // math.prod(patches.shape[1:]))
+        for start in range(0, len(x), group):
+            rows = slice(start, start + group)
+            np.dot(patches[rows].reshape(-1, len(matrix)), matrix, out=result[rows].reshape(-1, filters))
+        result += bias
+        return result
 
     def relu(self, x: Array) -> Array:
         return np.maximum(x, 0)
@@ -55,6 +72,9 @@ class NumpyOps:
         shifted = np.ascontiguousarray(x.T)
         shifted = shifted - shifted.max(0)
         return (shifted - np.log(np.exp(shifted).sum(0))).T
+
+    def softmax(self, x: Array) -> Array:
+        return np.exp(self.log_softmax(x))
 
     def sum(self, x: Array) -> Array:
         return x[..., 0] if x.shape[-1] == 1 else np.add.reduce(x, -1)
@@ -86,7 +106,7 @@ class TensorFlowOps:
         self.tanh, self.exp, self.where = tf.tanh, tf.exp, tf.where
         self.minimum, self.maximum, self.relu, self.softplus = tf.minimum, tf.maximum, tf.nn.relu, tf.nn.softplus
         self.log_softmax, self.cast, self.reshape = tf.nn.log_softmax, tf.cast, tf.reshape
-        self.sigmoid = tf.sigmoid
+        self.sigmoid, self.softmax, self.matmul, self.transpose = tf.sigmoid, tf.nn.softmax, tf.matmul, tf.transpose
 
     def split(self, x: Array, parts: int) -> list[Array]:
         return list(tf.split(x, parts, -1))
@@ -102,6 +122,9 @@ class TensorFlowOps:
 
     def dense(self, x: Array, kernel: Array, bias: Array) -> Array:
         return tf.nn.bias_add(tf.matmul(x, kernel), bias)
+
+    def conv2d(self, x: Array, kernel: Array, bias: Array, stride: int) -> Array:
+        return tf.nn.bias_add(tf.nn.conv2d(x, kernel, stride, "VALID"), bias)
 
     def sum(self, x: Array) -> Array:
         return tf.reduce_sum(x, -1)

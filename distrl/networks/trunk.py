@@ -33,7 +33,9 @@ class Trunk:
                 self._readers[place] = encoder.build_reader(f"{name}/{path}", specs[path], core.size)
             else:
                 self._modules[place] = encoder.build(f"{name}/{path}", specs[path])
-        self.needs_tensorflow = bool(self._readers) or any(module.needs_tensorflow for module in self._modules.values())
+        modules = self._modules.values()
+        self.needs_tensorflow = any(module.needs_tensorflow for module in modules)
+        self.is_heavy = self.needs_tensorflow or bool(self._readers) or any(module.is_heavy for module in modules)
         encoded = sum(module.size for module in self._modules.values())
         answered = sum(reader.size for reader in self._readers.values())
         self._memory = _Memory(name, core, encoded, answered) if core else None

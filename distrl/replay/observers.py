@@ -140,18 +140,17 @@ class RecordingObserver(Observer):
 
     def __init__(self, folder: str | os.PathLike[str] | RecordingFile, sequence_length: int = LENGTH) -> None:
         cutter = PackedCutter(sequence_length)
-        self._file = folder if isinstance(folder, RecordingFile) else RecordingFile(Path(folder), "recording")
-        super().__init__(cutter, self._file.write)
+        file = folder if isinstance(folder, RecordingFile) else RecordingFile(Path(folder), "recording")
+        super().__init__(cutter, file.write)
 
     def __call__(self, trajectory: Any) -> None:
         super().__call__(without_state(trajectory))
 
     def close(self, time_step: Any = None) -> None:
-        """Ends the episodes as `end_episodes` does, and closes the file."""
+        """Ends the episodes as `end_episodes` does, and takes no more rows."""
         if not self._closed:
             self._closed = True
             self.end_episodes(time_step)
-            self._file.close()
 
 
 def observer_for(spec: ReplaySpec, writer: TableWriter | ItemList) -> TableObserver:

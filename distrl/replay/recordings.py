@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distrl.core import nests
+from distrl.core import files, nests
 from distrl.core.errors import ConfigError, RunError
 from distrl.core.lazy import import_tf_agents, tf
 from distrl.core.specs import Spaces
+from distrl.core.tf_formats import as_record, encode_example, encode_spec
 from distrl.core.types import STATE, Trajectory
 
 FORMAT = 1
@@ -38,32 +39,22 @@ class RecordingFile:
         started = time.strftime("%Y%m%dT%H%M%S", time.gmtime())
         self.path = folder / f"{name}-{started}-{secrets.token_hex(4)}.tfrecord"
         self._manifest = {"format": FORMAT, "spaces": spaces.to_json() if spaces else None}
-        # Now, since in the middle of an episode this import would look like a hung env.
-        self._stock = import_tf_agents("utils.example_encoding_dataset")
-        self._writer: Any = None
+        self._is_described = False
 
     def write(self, windows: Trajectory) -> None:
         stored = nests.map_leaves(lambda x: x.astype(_STAND_INS.get(x.dtype.name, x.dtype), copy=False), windows)
-        try:
-            writer = self._writer or self._open(nests.map_leaves(lambda x: tf.TensorSpec(x.shape[1:], x.dtype), stored))
-            for index in range(len(stored.step_type)):
-                writer.write(self._serialize(nests.take(stored, index)))
-            writer.flush()
-        except tf.errors.OpError as error:
-            raise OSError(error.message) from None
+        for index in range(len(stored.step_type)):
+            window = nests.take(stored, index)
+            # The data comes last, so that a kill never leaves any without its description.
+            if not self._is_described:
+                self._describe(window)
+            files.append(self.path, as_record(encode_example(window)))
 
-    def close(self) -> None:
-        if self._writer is not None:
-            self._writer.close()
-
-    def _open(self, spec: Trajectory) -> Any:
-        # The data comes last, so that a kill never leaves any without its description.
+    def _describe(self, window: Trajectory) -> None:
         with Path(f"{self.path}.json").open("x") as file:
             json.dump(self._manifest, file)
-        self._stock.encode_spec_to_file(f"{self.path}.spec", spec)
-        self._serialize = self._stock.example_encoding.get_example_serializer(spec)
-        self._writer = tf.io.TFRecordWriter(str(self.path))
-        return self._writer
+        Path(f"{self.path}.spec").write_bytes(as_record(encode_spec(window)))
+        self._is_described = True
 
 
 class Recording(NamedTuple):
@@ -107,10 +98,10 @@ def load_recording(path: str | os.PathLike[str]) -> Any:
 
 
 def _decoded(recordings: list[Recording]) -> Any:
-    files = tf.data.Dataset.from_tensor_slices(
+    sizes = tf.data.Dataset.from_tensor_slices(
         ([str(file.path) for file in recordings], np.array([file.windows for file in recordings], np.int64))
     )
-    records = files.flat_map(lambda path, count: tf.data.TFRecordDataset(path).take(count))
+    records = sizes.flat_map(lambda path, count: tf.data.TFRecordDataset(path).take(count))
     return records.map(import_tf_agents("utils.example_encoding").get_example_decoder(recordings[0].spec))
 
 

@@ -9,15 +9,14 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-from tensorboard.compat.proto import struct_pb2
 
 from distrl.core import nests
 from distrl.core.errors import ConfigError
 from distrl.core.lazy import import_tf_agents, tf
 from distrl.core.nests import Nest
 from distrl.core.specs import Spaces, Spec
+from distrl.core.tf_formats import DTYPES, Structure
 from distrl.core.types import SAMPLED_ACTION, UNKNOWN, Trajectory, steps_of
-from distrl.replay.client.protocol import DTYPES
 from distrl.replay.layout import Layout
 
 _MARK = "distrl:"
@@ -100,7 +99,7 @@ class RunSignature:
 
 
 def read_signature(data: bytes) -> PlainSignature | RunSignature:
-    specs = dict(_tensor_specs(struct_pb2.StructuredValue.FromString(data)))
+    specs = dict(_tensor_specs(Structure.FromString(data)))
     name = next((spec.name for spec in specs.values()), "")
     if name.startswith(_MARK):
         described = json.loads(name.removeprefix(_MARK))
@@ -141,12 +140,10 @@ def _by_name(fields: Mapping[str, Field], given: Mapping[str, np.ndarray]) -> li
 
 def _tensor_specs(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     """By path, in the order of the table's columns."""
-    kind = value.WhichOneof("kind")
-    if kind in ("tensor_spec_value", "bounded_tensor_spec_value"):
+    for kind in filter(value.HasField, ("tensor_spec_value", "bounded_tensor_spec_value")):
         yield path, getattr(value, kind)
-        return
     parts: list[tuple[Any, Any]] = [*enumerate(value.list_value.values), *enumerate(value.tuple_value.values)]
-    parts += sorted(value.dict_value.fields.items())
+    parts += sorted((pair.key, pair.value) for pair in value.dict_value.fields)
     parts += [(pair.key, pair.value) for pair in value.named_tuple_value.values]
     for key, part in parts:
         yield from _tensor_specs(part, f"{path}/{key}" if path else str(key))

@@ -9,11 +9,12 @@ from typing import Any
 
 import cramjam
 import numpy as np
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+from distrl.core.protos import build_messages
+from distrl.core.tf_formats import DTYPES
 
 SERVICE = "/deepmind.reverb.ReverbService/"
 
-# Each field is "type name number"; a type that ends in [] is repeated.
 _MESSAGES = {
     "Empty": [],
     "Dim": ["int64 size 1"],
@@ -44,33 +45,7 @@ _MESSAGES = {
     "CheckpointResponse": ["string path 1"],
 }
 
-# TensorFlow's DataType numbers.
-DTYPES = {
-    "float32": 1, "float64": 2, "int32": 3, "uint8": 4, "int16": 5, "int8": 6,
-    "int64": 9, "bool": 10, "uint16": 17, "float16": 19, "uint32": 22, "uint64": 23,
-}  # fmt: skip
-
-
-def _build_classes() -> dict[str, Any]:
-    field_type = descriptor_pb2.FieldDescriptorProto
-    file = descriptor_pb2.FileDescriptorProto(name="reverb.proto", package="reverb", syntax="proto3")
-    for name, fields in _MESSAGES.items():
-        message = file.message_type.add(name=name)
-        for kind, field_name, number in map(str.split, fields):
-            label = field_type.LABEL_REPEATED if kind.endswith("[]") else field_type.LABEL_OPTIONAL
-            field = message.field.add(name=field_name, number=int(number), label=label)
-            kind = kind.removesuffix("[]")
-            if kind in _MESSAGES:
-                field.type, field.type_name = field_type.TYPE_MESSAGE, f".reverb.{kind}"
-            else:
-                field.type = getattr(field_type, f"TYPE_{kind.upper()}")
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    return {name: message_factory.GetMessageClass(pool.FindMessageTypeByName(f"reverb.{name}")) for name in _MESSAGES}
-
-
-MESSAGES = _build_classes()
-
+MESSAGES = build_messages(_MESSAGES)
 
 KEY_BITS = 62  # The bits above these number the tables that share an item.
 

@@ -1,0 +1,1 @@
+"""The engine: the Python that has Reverb and TensorFlow, for a light install that has neither."""
