@@ -16,7 +16,7 @@ from benchmarks.runs import DISTRL, run
 from distrl.replay import tables
 from distrl.replay.client.connection import Connection, Unreachable
 from distrl.replay.client.writer import Writer
-from distrl.replay.server import claim_port
+from distrl.replay.ports import claim_port
 
 FLOOR = 0.85
 

@@ -16,7 +16,7 @@ import psutil
 from distrl.monitoring.metrics import read_rows
 from distrl.monitoring.status import read_status
 from distrl.replay.client.connection import Connection, NoSuchTable, Unreachable
-from distrl.replay.server import claim_port
+from distrl.replay.ports import claim_port
 from tests import toy_envs
 
 CHECKOUT = Path(__file__).resolve().parents[1]

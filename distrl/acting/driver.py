@@ -69,14 +69,20 @@ class Driver:
         if min((budget for budget in (max_steps, max_episodes) if budget is not None), default=0) < 1:
             raise ConfigError("A driver needs a budget: pass max_steps or max_episodes, 1 or more.")
         size = self._envs.size
-        episodes: list[Episode] = []
         shares = [len(range(env, max_episodes, size)) if max_episodes else np.inf for env in range(size)]
-        last_step = self.env_steps + (max_steps or np.inf)
-        while self.env_steps < last_step and len(episodes) != (max_episodes or -1) and not (until and until()):
+        return [episode for _, episode in self.run_shares(shares, max_steps, until)]
+
+    def run_shares(
+        self, shares: Sequence[float], max_steps: int | None = None, until: Callable[[], Any] | None = None
+    ) -> list[tuple[int, Episode]]:
+        """As `run`, with a number of episodes for each env. Each episode comes with its env."""
+        episodes: list[tuple[int, Episode]] = []
+        left, wanted, last_step = list(shares), sum(shares), self.env_steps + (max_steps or np.inf)
+        while self.env_steps < last_step and len(episodes) < wanted and not (until and until()):
             for env, episode in self._step():
-                shares[env] -= 1
-                if shares[env] >= 0:
-                    episodes.append(episode)
+                left[env] -= 1
+                if left[env] >= 0:
+                    episodes.append((env, episode))
         return episodes
 
     def end_episodes(self) -> None:

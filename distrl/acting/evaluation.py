@@ -1,10 +1,14 @@
 """What eval, its videos and `distrl play` share, so that they all play the same episodes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-from distrl.acting.driver import Seat, draw_seeds
+from distrl.acting.driver import Driver, Seat, draw_seeds
+from distrl.acting.episodes import Episode
 from distrl.config.run_spec import RunSpec
 from distrl.core.experiment import Experiment
+from distrl.envs.batch import Envs
+from distrl.envs.places import eval_streams
 from distrl.networks.actor import Actor
 from distrl.population.lineups import Lineup, agents_by_policy
 from distrl.replay.messages import Publication
@@ -14,8 +18,35 @@ _SEED_BRANCH = 2
 
 
 def eval_seeds(experiment: Experiment) -> list[int]:
-    """One for each of eval's envs. Every eval has the same, so that two results differ by their weights alone."""
-    return draw_seeds(min(experiment.eval_episodes, max(experiment.num_envs, 10)), experiment.seed, _SEED_BRANCH)
+    """One for each stream of episodes. Every eval has the same, so that two results differ by their weights alone."""
+    return draw_seeds(eval_streams(experiment), experiment.seed, _SEED_BRANCH)
+
+
+class EvalPlayer:
+    """Plays the same episodes on any number of envs."""
+
+    def __init__(self, experiment: Experiment, envs: Envs) -> None:
+        self._experiment, self._envs = experiment, envs
+        self._driver: Driver | None = None
+
+    @property
+    def env_steps(self) -> int:
+        """Since it was made. Any thread may ask."""
+        return self._driver.env_steps if self._driver else 0
+
+    def play(self, seats: Sequence[Seat], until: Callable[[], Any] | None = None) -> list[Episode]:
+        """Returns the episodes stream by stream."""
+        seeds, size, total = eval_seeds(self._experiment), self._envs.size, self._experiment.eval_episodes
+        episodes = []
+        for first in range(0, len(seeds), size):
+            streams = range(first, first + size)
+            shares = [len(range(stream, total, len(seeds))) if stream < len(seeds) else 0 for stream in streams]
+            turn = [seeds[stream % len(seeds)] for stream in streams]
+            driver = Driver(self._envs, seats, turn, self._experiment.info_reductions)
+            driver.env_steps, self._driver = self.env_steps, driver
+            episodes += [episode for _, episode in sorted(driver.run_shares(shares, until=until), key=lambda x: x[0])]
+            driver.end_episodes()
+        return episodes
 
 
 def greedy_seats(run_spec: RunSpec, lineup: Lineup, players: Mapping[str, Publication | Checkpoint]) -> list[Seat]:

@@ -13,6 +13,7 @@ import numpy as np
 from distrl.config.bindings import own_gin_state
 from distrl.config.gin_config import bind_part
 from distrl.config.gin_files import read_statements
+from distrl.config.policies import ALGORITHM_KEYS, build_policy
 from distrl.config.python_objects import advising
 from distrl.core import nests
 from distrl.core.algorithm import Algorithm, Policy
@@ -163,16 +164,16 @@ def find_checkpoint(root: Path, policy: str | None = None, which: str = "latest"
 @contextlib.contextmanager
 def rebuilt(root: Path, checkpoint: Checkpoint, algorithm: Algorithm | None = None) -> Iterator[Policy]:
     """The checkpoint's networks, without the env. Their gin bindings hold inside the block."""
+    spaces, base = Spaces.from_json(checkpoint.spaces), checkpoint.base or MAIN
     with own_gin_state():
         if algorithm:
-            policy = algorithm.policy(Spaces.from_json(checkpoint.spaces))
+            policy = build_policy(algorithm, spaces, base, None)
             _check_fit(policy, checkpoint)
         else:
             statements = read_statements([root / "config.gin"], [])
             with advising(REBUILDING):
-                default, by_policy = bind_part(statements, "Experiment.algorithm", "Policies.algorithms")
-            chosen = best_match(by_policy, checkpoint.base or MAIN) or default
-            policy = chosen.policy(Spaces.from_json(checkpoint.spaces))
+                default, by_policy = bind_part(statements, *ALGORITHM_KEYS)
+            policy = build_policy(best_match(by_policy, base) or default, spaces, base, statements)
         yield policy
 
 

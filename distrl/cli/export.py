@@ -32,12 +32,24 @@ def command(usage: str, arguments: list[str]) -> int:
     from distrl.acting.trained import find_checkpoint
 
     name, checkpoint = find_checkpoint(root, values.policy, values.checkpoint)
+    _move_to_engine(root)
     try:
         lines = (_write_onnx if kind == "onnx" else _write_saved_model)(root, checkpoint, out)
     except OSError as error:
         raise RunError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from None
     print(f"Wrote policy {name!r}, at {checkpoint.clock.env_steps:,} steps, to {out}.", *lines, sep="\n")
     return 0
+
+
+def _move_to_engine(root: Path) -> None:
+    from distrl.cli.engine import say
+    from distrl.config.gin_files import read_statements
+    from distrl.config.imports import modules_named
+    from distrl.engine import python as engine
+
+    if engine.is_needed():
+        modules = modules_named(read_statements([root / "config.gin"], []))
+        engine.switch("distrl.cli.main:main", modules, say, lambda: None)
 
 
 def _write_saved_model(root: Path, checkpoint: Any, out: Path) -> list[str]:

@@ -89,6 +89,16 @@ def _export(usage: str, arguments: list[str]) -> int:
     return export.command(usage, arguments)
 
 
+def _engine(usage: str, arguments: list[str]) -> int:
+    """Build, find or remove the engine, which runs the server and the learner for a light install.
+
+    install builds it now, path prints its Python, and remove deletes it. DISTRL_ENGINE names a Python in its place.
+    """
+    from distrl.cli import engine
+
+    return engine.command(usage.replace("[flags]", "install|path|remove"), arguments)
+
+
 _COMMANDS: dict[str, Callable[[str, list[str]], int]] = {
     "run": _run,
     "presets": _presets,
@@ -97,6 +107,7 @@ _COMMANDS: dict[str, Callable[[str, list[str]], int]] = {
     "plot": _plot,
     "export": _export,
     "k8s": _k8s,
+    "engine": _engine,
 }
 
 

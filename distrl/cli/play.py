@@ -37,10 +37,8 @@ def command(usage: str, arguments: list[str]) -> int:
         from distrl.tools.playback import opened
 
         changes = {"env": values.env, "eval_episodes": values.episodes, "seed": values.seed}
-        with opened(root, values.policy, values.checkpoint, changes) as playback:
-            if video:
-                playback.film(video)
-            results = playback.results()
+        with opened(root, values.policy, values.checkpoint, changes, films=bool(video)) as playback:
+            results = playback.results(video)
     if values.json:
         about = {"policy": playback.policy, "checkpoint": values.checkpoint, "seed": playback.run_spec.experiment.seed}
         rest = {"lineup": playback.lineup, "policies": results, "video": video and str(video)}

@@ -18,13 +18,12 @@ from absl import flags as absl_flags
 from distrl.cli import environment, flags
 from distrl.core.errors import ConfigError, Interrupted, RunError
 from distrl.core.files import root_dir
-from distrl.core.lazy import set_tensorflow_threads
-from distrl.core.notices import PARENT_VARIABLE, SETUP_VARIABLE
-from distrl.core.process import die_with_parent, usable_cores
+from distrl.core.notices import PARENT_VARIABLE
+from distrl.core.process import die_with_parent
 from distrl.core.stop import Ended, Stop
 
 if TYPE_CHECKING:
-    from distrl.config.run_spec import RunSpec
+    from distrl.config.setup import Setup
 
 _STUCK_SECONDS = 4.0
 
@@ -38,10 +37,10 @@ def replay() -> NoReturn:
         absl_flags.DEFINE_enum("listen", "loopback", ["loopback", "all"], "Who may connect: this host, or any.", values)
 
     def run(values: Any, stop: Stop) -> None:
-        run_spec = _run_spec(values, "replay")
+        setup = _setup(values, "replay", stop)
         from distrl.roles.replay.loop import serve
 
-        serve(run_spec, values.port, values.listen == "loopback", _root(values), stop)
+        serve(setup, values.port, values.listen == "loopback", _root(values), stop)
 
     _main("replay", "Serves a run's Reverb tables.", [define], run)
 
@@ -52,10 +51,15 @@ def train() -> NoReturn:
         absl_flags.DEFINE_string("policies", None, words, values)
 
     def run(values: Any, stop: Stop) -> None:
-        addresses, run_spec = flags.servers(values), _run_spec(values, "train")
-        environment.prepare(run_spec.share(values.policies)[0])
+        addresses, setup = flags.servers(values), _setup(values, "train", stop)
+        from distrl.cli.role_setup import choose_learner_threads
+        from distrl.config.setup import run_spec_without_env
         from distrl.roles.train.loop import train
+        from distrl.roles.train.spaces import await_description
 
+        run_spec = run_spec_without_env(setup, await_description(setup, addresses[0], _root(values), stop))
+        choose_learner_threads(run_spec)
+        environment.prepare(run_spec.share(values.policies)[0])
         train(run_spec, addresses, _root(values), stop, values.policies)
 
     _main("train", "Trains on what collectors write, and publishes weights.", [flags.server_flag, define], run)
@@ -70,22 +74,32 @@ def collect() -> NoReturn:
     def run(values: Any, stop: Stop) -> None:
         task = _task(values.task)
         environment.prepare(f"collect-{task}")
-        addresses, run_spec = flags.servers(values), _run_spec(values, "collect")
+        addresses, setup = flags.servers(values), _setup(values, "collect", stop)
+        from distrl.cli.role_setup import with_envs
+        from distrl.envs.places import first_collector_index
         from distrl.roles.collect.loop import collect
 
-        _exit_if_stuck(stop)
-        collect(run_spec, addresses, task, _root(values), stop)
+        size, groups = setup.experiment.num_envs, setup.policies.num_lineups
+        first = first_collector_index(setup.experiment, setup.runtime, task, groups)
+        with with_envs(setup, size, range(first, first + groups * size, size), for_eval=False) as (run_spec, batches):
+            _exit_if_stuck(stop)
+            collect(run_spec, batches, addresses, task, _root(values), stop)
 
     _main("collect", "Steps envs with the newest weights, and writes what happens.", [flags.server_flag, define], run)
 
 
 def evaluate() -> NoReturn:
     def run(values: Any, stop: Stop) -> None:
-        addresses, run_spec = flags.servers(values), _run_spec(values, "eval")
+        addresses, setup = flags.servers(values), _setup(values, "eval", stop)
+        from distrl.cli.role_setup import with_envs
+        from distrl.envs.places import num_eval_envs
         from distrl.roles.evaluate.loop import evaluate
 
-        _exit_if_stuck(stop)
-        evaluate(run_spec, addresses[0], _root(values), stop)
+        if not setup.experiment.has_eval:
+            raise Ended("eval is off (Experiment.num_eval_envs = 0).")
+        with with_envs(setup, num_eval_envs(setup.experiment), [0], for_eval=True) as (run_spec, batches):
+            _exit_if_stuck(stop)
+            evaluate(run_spec, batches[0], addresses[0], _root(values), stop)
 
     _main("eval", "Plays the newest weights greedily, and logs their return.", [flags.server_flag], run)
 
@@ -107,43 +121,10 @@ def _task(given: int | None) -> int:
     return 10**8 + secrets.randbelow(9 * 10**8)
 
 
-def _run_spec(values: Any, role: str) -> "RunSpec":
-    is_learner, cores = role == "train", usable_cores()
-    if not is_learner:
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    # The user's modules and networks may start TensorFlow at any point, so the counts are set as soon as each is known.
-    set_tensorflow_threads(*((cores, 2) if is_learner else (1, 1)))
-    from distrl.config import gin_config, handoff
-    from distrl.config.setup import build_run_spec
-    from distrl.learning import NeuralPolicy
+def _setup(values: Any, role: str, stop: Stop) -> "Setup":
+    from distrl.cli.role_setup import read_setup
 
-    descriptor = os.environ.pop(SETUP_VARIABLE, None)
-    if descriptor:
-        setup = handoff.unpack(int(descriptor))
-    else:
-        setup = gin_config.bind(gin_config.read_config(values.gin_file, flags.bindings(values)))
-    if is_learner and setup.runtime.learner_threads:
-        set_tensorflow_threads(setup.runtime.learner_threads, inter_op=2)
-    run_spec = build_run_spec(setup)
-    policies = [spec.policy for spec in run_spec.trained.values()]
-    has_images = any(isinstance(policy, NeuralPolicy) and policy.is_heavy for policy in policies)
-    if is_learner and not setup.runtime.learner_threads and not has_images:
-        # Small products run best side by side on a thread each. Convolutions are large enough to share out.
-        set_tensorflow_threads(max(1, cores // 2), inter_op=2)
-    _prepare_monitoring(run_spec, role)
-    return run_spec
-
-
-def _prepare_monitoring(run_spec: "RunSpec", role: str) -> None:
-    from distrl.monitoring import metrics, prometheus
-    from distrl.monitoring.sinks import Sinks
-
-    if run_spec.runtime.prometheus_port:
-        prometheus.client()  # A missing extra is told before the slow part of the start.
-    if run_spec.runtime.metrics_sinks:
-        sinks = Sinks(role, run_spec.runtime.metrics_sinks)
-        _at_exit.callback(sinks.drain)
-        _at_exit.enter_context(metrics.listening(sinks.offer))
+    return read_setup(values, role, stop, _at_exit)
 
 
 def _exit_if_stuck(stop: Stop) -> None:

@@ -15,10 +15,15 @@ from rich.text import Text
 from distrl.core.errors import RunError
 from distrl.monitoring import explain
 from distrl.monitoring.status import Status, read_status
-from distrl.replay.client.connection import Connection, NoSuchTable, Unreachable
+from distrl.replay import lobby
+from distrl.replay.client.connection import Connection, NoConnection, NoSuchTable, Unreachable
 
 HEALTHY, NO_SERVER, UNHEALTHY = 0, 1, 4
 _WATCH_SECONDS = 1.0
+
+
+class _NoTablesYet(RunError):
+    """The server is alive, and waits for other roles."""
 
 
 def _read(connection: Connection) -> Status:
@@ -26,6 +31,9 @@ def _read(connection: Connection) -> Status:
         status = read_status(connection)
     except Unreachable as error:
         connection.reconnect()
+        answer = lobby.knock(connection.address) if isinstance(error, NoConnection) else None
+        if answer:
+            raise _NoTablesYet(f"The replay server at {connection.address} has no tables yet: {answer}.") from None
         advice = "Check the address, and that distrl-replay is running and not frozen."
         raise RunError(f"Cannot reach the replay server at {connection.address}: {error}. {advice}") from None
     except NoSuchTable:
@@ -97,7 +105,10 @@ def show(addresses: Sequence[str], as_json: bool, watch: bool, probe: str) -> in
             status = report(shards)
         except RunError as error:
             failure = {"server": addresses[0], "healthy": False, "problems": [str(error)]}
-            return json.dumps(failure) if as_json else Text(str(error)), NO_SERVER
+            code = HEALTHY if probe == "server" else UNHEALTHY
+            return json.dumps(failure) if as_json else Text(str(error)), code if isinstance(
+                error, _NoTablesYet
+            ) else NO_SERVER
         return json.dumps(status) if as_json else render(status), _exit_code(status, probe)
 
     # A shell starts a background job with SIGINT ignored, and then nothing would end a watch.
@@ -114,7 +125,7 @@ def show(addresses: Sequence[str], as_json: bool, watch: bool, probe: str) -> in
         elif code == NO_SERVER:
             print(output.plain, file=sys.stderr)
         else:
-            console.print(output)
+            console.print(output, soft_wrap=isinstance(output, Text))
         if not watch:
             return code
         time.sleep(_WATCH_SECONDS)

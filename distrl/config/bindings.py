@@ -4,17 +4,16 @@ import contextlib
 import dataclasses
 import inspect
 import math
-import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import gin
 
 from distrl.config.gin_files import HEADER, Binding, Import, Macro, Reference, Statement, is_literal
-from distrl.config.registry import distrl_configurables, find_configurable, stored_name
+from distrl.config.imports import Importer, import_all, try_import
+from distrl.config.references import map_values, names_in, values_in
+from distrl.config.registry import distrl_configurables, find_configurable, is_known, stored_name
 from distrl.core.errors import ConfigError, did_you_mean
-from distrl.core.lazy import import_tf_agents
-from distrl.core.scripts import import_module
 
 # Gin keeps all of its state in module globals, and has no public way to list or to swap them.
 _gin: Any = gin.config
@@ -42,21 +41,40 @@ class Resolved:
     imports: list[str]
     bindings: dict[str, Binding]
     notes: Sequence[str] = ()  # They open its text, as comments.
+    left_out: Sequence[str] = ()  # The imports that this process has not carried out.
+    unknown: frozenset[str] = frozenset()  # The names that those modules may have. Another process checks them.
 
     def text(self) -> str:
         lines = [*(f"# {note}" for note in self.notes), *(f"import {module}" for module in self.imports)]
         lines += [f"{key} = {binding.value!r}" for key, binding in self.bindings.items()]
         return HEADER + "".join(f"{line}\n" for line in lines)
 
-    def with_defaults_used(self) -> "Resolved":
-        """Adds those of every call that gin has made, so that the run can be repeated after a default has changed."""
-        used = [
-            Binding(scope, stored_name(_gin._REGISTRY[selector]), parameter, value, origin="")
-            for (scope, selector), values in _gin._OPERATIVE_CONFIG.items()
-            for parameter, value in values.items()
-            if is_literal(value) and not selector.startswith("gin.")
-        ]
-        bindings = {binding.key: binding for binding in used} | self.bindings
+    def statements(self) -> list[Statement]:
+        return [*(Import(module, "the config") for module in self.imports), *self.bindings.values()]
+
+    def known_text(self) -> str:
+        """What this process can give to gin."""
+
+        def stand_in(part: Any) -> Any:
+            if isinstance(part, Reference) and part.name.rpartition("/")[2] in self.unknown:
+                return _stand_in(part.owner, part.called)
+            if isinstance(part, Macro) and repr(part) in self.unknown:
+                return _stand_in(part.name.rpartition(".")[2], called=True)
+            return part
+
+        known = {key: binding for key, binding in self.bindings.items() if binding.owner not in self.unknown}
+        bindings = {key: dataclasses.replace(b, value=map_values(stand_in, b.value)) for key, b in known.items()}
+        return Resolved([module for module in self.imports if module not in self.left_out], bindings).text()
+
+    def bound(self, *keys: str) -> list[Any]:
+        """Gives the config to gin. Returns the values of `keys`, or None for one that is not bound."""
+        gin.parse_config(self.known_text())
+        owners = {key.partition(".")[0] for key in keys}
+        values = {f"{owner}.{name}": x for owner in owners for name, x in gin.get_bindings(f"distrl.{owner}").items()}
+        return [values.get(key) for key in keys]
+
+    def with_defaults(self, defaults: Sequence[Binding]) -> "Resolved":
+        bindings = {binding.key: binding for binding in defaults} | self.bindings
         in_order = sorted(bindings.items(), key=lambda item: (item[1].owner, item[1].scope, item[1].parameter))
         return dataclasses.replace(self, bindings=dict(in_order))
 
@@ -66,21 +84,39 @@ class Resolved:
         return matches[-1].origin if matches else None
 
 
-def resolve(statements: Sequence[Statement]) -> Resolved:
+def _stand_in(name: str, called: bool) -> Reference:
+    function = find_configurable("distrl.absent_result" if called else "distrl.absent", name)
+    return Reference(f"{name}/{function.selector}", called=True)
+
+
+def defaults_used() -> list[Binding]:
+    """Those of every call that gin has made, so that a run can be repeated after a default has changed."""
+    return [
+        Binding(scope, stored_name(_gin._REGISTRY[selector]), parameter, value, origin="")
+        for (scope, selector), values in _gin._OPERATIVE_CONFIG.items()
+        for parameter, value in values.items()
+        if is_literal(value) and not selector.startswith("gin.")
+    ]
+
+
+def resolve(statements: Sequence[Statement], importer: Importer = import_all) -> Resolved:
     """Imports the modules that the config names, and raises `ConfigError` for any name that leads nowhere."""
-    imports = {statement.module: statement for statement in statements if isinstance(statement, Import)}
-    for statement in imports.values():
-        _import(statement)
+    imports = list(dict.fromkeys(statement.module for statement in statements if isinstance(statement, Import)))
+    left_out = importer(statements)
+    may_mean_keras = any(module.startswith("gin.tf") for module in left_out)  # Which has an Adam too.
+    unknown = frozenset(name for name in names_in(statements) if left_out and not is_known(name, not may_mean_keras))
     bindings = [statement for statement in statements if isinstance(statement, Binding)]
     macros = {binding.key: binding for binding in bindings if not binding.parameter}
     final = {}
     for binding in bindings:
         if binding.parameter:
-            binding = dataclasses.replace(binding, owner=_check_parameter(binding))
+            owner = binding.owner if binding.owner in unknown else _check_parameter(binding)
+            binding = dataclasses.replace(binding, owner=owner)
             final[binding.key] = binding
-    final = {key: dataclasses.replace(b, value=_expand(b.value, macros, b.origin, ())) for key, b in final.items()}
+    for key, binding in final.items():
+        final[key] = dataclasses.replace(binding, value=_expand(binding.value, macros, unknown, binding.origin, ()))
     _check_nothing_is_idle(bindings, macros)
-    return Resolved(list(imports), final)
+    return Resolved(imports, final, left_out=left_out, unknown=unknown)
 
 
 def resolve_available(statements: Sequence[Statement]) -> Resolved:
@@ -89,7 +125,7 @@ def resolve_available(statements: Sequence[Statement]) -> Resolved:
     for statement in statements:
         try:
             if isinstance(statement, Import):
-                _import(statement)
+                try_import(statement)
             available.append(statement)
         except ConfigError as error:
             failures.append(error)
@@ -97,54 +133,6 @@ def resolve_available(statements: Sequence[Statement]) -> Resolved:
         return resolve(available)
     except ConfigError as error:
         raise (failures[0] if failures else error) from None
-
-
-def used_by(keys: Sequence[str], statements: Sequence[Statement]) -> list[Statement]:
-    """The imports, the bindings of `keys`, and the bindings of everything that they refer to."""
-    owners: set[str] = set()
-    scopes = {""}
-
-    def is_used(binding: Binding) -> bool:
-        is_referred_to = binding.owner.rpartition(".")[2] in owners and set(binding.scope.split("/")) <= scopes
-        return binding.key in keys or is_referred_to
-
-    kept: list[Statement] = []
-    while True:
-        more = [statement for statement in statements if isinstance(statement, Import) or is_used(statement)]
-        if len(more) == len(kept):
-            return kept
-        kept = more
-        for reference in values_in([s.value for s in kept if isinstance(s, Binding)], Reference):
-            owners.add(reference.owner)
-            scopes.update(reference.name.split("/")[:-1])
-
-
-def values_in(value: Any, kind: type) -> list[Any]:
-    found: list[Any] = []
-    _map_values(lambda part: found.append(part) if isinstance(part, kind) else None, value)
-    return found
-
-
-def _map_values(function: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, dict):
-        return {_map_values(function, key): _map_values(function, part) for key, part in value.items()}
-    if isinstance(value, list | tuple):
-        return type(value)(_map_values(function, part) for part in value)
-    return function(value)
-
-
-def _import(statement: Import) -> None:
-    try:
-        if statement.module.partition(".")[0] == "tf_agents":
-            import_tf_agents("agents")  # Quietly.
-        import_module(statement.module)
-    except ImportError as error:
-        problem = f"cannot import {statement.module}: {error}. Install it, or put it on PYTHONPATH."
-        raise ConfigError(f"{statement.origin}: {problem}") from None
-    except Exception:
-        raise ConfigError(
-            f"{statement.origin}: importing {statement.module} failed:\n{traceback.format_exc(-1)}"
-        ) from None
 
 
 def _parameters(configurable: Any) -> list[inspect.Parameter]:
@@ -168,23 +156,26 @@ def _check_parameter(binding: Binding) -> str:
     return stored_name(configurable)
 
 
-def _expand(value: Any, macros: dict[str, Binding], origin: str, chain: tuple[str, ...]) -> Any:
+def _expand(
+    value: Any, macros: dict[str, Binding], unknown: frozenset[str], origin: str, chain: tuple[str, ...]
+) -> Any:
     def expand(part: Any) -> Any:
         if isinstance(part, Reference):
             scope, slash, name = part.name.rpartition("/")
-            return Reference(scope + slash + stored_name(find_configurable(name, origin)), part.called)
+            stored = name if name in unknown else stored_name(find_configurable(name, origin))
+            return Reference(scope + slash + stored, part.called)
         if isinstance(part, float) and not math.isfinite(part):
             raise ConfigError(f"{origin}: a number is too large. For no limit, write None.")
-        if not isinstance(part, Macro) or (part.name not in macros and _gin._CONSTANTS.matching_selectors(part.name)):
+        if not isinstance(part, Macro) or repr(part) in unknown or (part.name not in macros and is_known(repr(part))):
             return part
         if part.name not in macros:
             hint = did_you_mean(part.name, macros) or f" Add a line: {part.name} = ..."
             raise ConfigError(f"{origin}: the macro {part} is not defined.{hint}")
         if part.name in chain:
             raise ConfigError(f"{origin}: the macro {part} is defined by itself.")
-        return _expand(macros[part.name].value, macros, macros[part.name].origin, (*chain, part.name))
+        return _expand(macros[part.name].value, macros, unknown, macros[part.name].origin, (*chain, part.name))
 
-    return _map_values(expand, value)
+    return map_values(expand, value)
 
 
 def _check_nothing_is_idle(bindings: list[Binding], macros: dict[str, Binding]) -> None:

@@ -1,5 +1,6 @@
 """From gin files and bindings to the `Setup` of a run."""
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,12 +8,15 @@ from typing import Any
 
 import gin
 
-from distrl.config.bindings import Resolved, resolve, resolve_available, used_by, values_in
-from distrl.config.gin_files import Binding, Reference, Statement, read_statements
+from distrl.config.bindings import Resolved, resolve, resolve_available
+from distrl.config.gin_files import Binding, Reference, Statement, is_literal, read_statements
+from distrl.config.imports import Importer, import_all, import_without_env
+from distrl.config.references import ENV_KEYS, WITHOUT_ENV, used_by, values_in
 from distrl.config.registry import ALGORITHMS, CORES, OPTIMIZERS, POPULATIONS, find_configurable, stored_name
 from distrl.config.run_spec import RunSpec
-from distrl.config.setup import Setup, build_run_spec, errors_located
+from distrl.config.setup import Setup, env_errors_located, errors_located, run_spec_for
 from distrl.core.errors import ConfigError
+from distrl.envs.make import make_plain
 
 # The parameters that choose one of several classes.
 _CHOICES: dict[str, Sequence[type]] = {
@@ -24,31 +28,46 @@ _CHOICES: dict[str, Sequence[type]] = {
 
 
 def read_config(files: Sequence[str | Path], bindings: Sequence[str]) -> Resolved:
-    statements = read_statements(files, bindings)
-    config = _with_short_forms_spelt_out(resolve(statements))
+    return checked(read_statements(files, bindings))
+
+
+def checked(statements: Sequence[Statement], importer: Importer = import_all) -> Resolved:
+    config = _with_short_forms_spelt_out(resolve(statements, importer))
     return _without_idle_bindings(config, [statement for statement in statements if isinstance(statement, Binding)])
 
 
 def bind(config: Resolved) -> Setup:
     """Makes `config` gin's own, for the rest of the process."""
-    gin.parse_config(config.text())
+    gin.parse_config(config.known_text())
     with errors_located(config):
         parts = [find_configurable(f"distrl.{name}", "").wrapper() for name in ("Experiment", "Runtime", "Policies")]
     return Setup(parts[0], parts[1], parts[2], config)
 
 
+def bind_without_env(statements: Sequence[Statement]) -> Setup:
+    """For the server and the learner. It runs none of the env's code, and the `Experiment` cannot make an env."""
+    config = checked(statements, import_without_env)
+    bindings = dict(config.bindings)
+    for key in ENV_KEYS:
+        if key in bindings and not is_literal(bindings[key].value):
+            bindings[key] = dataclasses.replace(bindings[key], value=WITHOUT_ENV[key.partition(".")[2]])
+    return bind(dataclasses.replace(config, bindings=bindings))._replace(config=config)
+
+
 def make_run_spec(config: Resolved) -> RunSpec:
-    return build_run_spec(bind(config))
+    """For a check from outside any run. It makes one env, to learn its spaces."""
+    setup = bind(config)
+    with env_errors_located(setup):
+        envs = make_plain(setup.experiment, 1)
+    with contextlib.closing(envs):
+        return run_spec_for(setup, envs)
 
 
 def bind_part(statements: Sequence[Statement], *keys: str) -> list[Any]:
     """As `bind`, for what `keys` need and no more. Returns their values, or None for one that is not bound."""
     config = resolve_available(used_by(keys, statements))
-    gin.parse_config(config.text())
-    owners = {key.partition(".")[0] for key in keys}
     with errors_located(config):
-        values = {f"{owner}.{name}": x for owner in owners for name, x in gin.get_bindings(f"distrl.{owner}").items()}
-    return [values.get(key) for key in keys]
+        return config.bound(*keys)
 
 
 def _with_short_forms_spelt_out(config: Resolved) -> Resolved:
@@ -73,13 +92,16 @@ def _without_idle_bindings(config: Resolved, bindings: list[Binding]) -> Resolve
     references = values_in([binding.value for binding in config.bindings.values()], Reference)
     if not references:
         return config
-    used = {find_configurable(reference.name.rpartition("/")[2], "").selector for reference in references}
+    names = {reference.name.rpartition("/")[2] for reference in references}
+    used = {find_configurable(name, "").selector for name in names - config.unknown}
     idle = set()
     for parameter, kinds in _CHOICES.items():
         unused = {f"distrl.{kind.__name__}" for kind in kinds} - used
         is_last_word = True
         for binding in reversed([binding for binding in bindings if binding.parameter]):
             is_last_word &= binding.parameter != parameter
+            if binding.owner in config.unknown:
+                continue
             owner = find_configurable(binding.owner, binding.origin)
             if owner.selector in unused and is_last_word:
                 problem = f"{binding.key} has no effect, since this run does not use {owner.name}."

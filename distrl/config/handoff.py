@@ -1,67 +1,54 @@
-"""Takes a `Setup` that was given from Python to the roles that this process starts, and to nothing else."""
+"""Takes a run's settings to the roles that this process starts, and to nothing else."""
 
 import contextlib
 import dataclasses
-import importlib
-import io
 import linecache
-import marshal
 import os
-import pickle
-import types
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-import cloudpickle
 import gymnasium
 from gymnasium.envs.registration import load_env_creator
 
+from distrl.config import pickling
+from distrl.config.gin_files import Statement
+from distrl.config.imports import modules_named
+from distrl.config.references import WITHOUT_ENV
 from distrl.config.setup import Setup
 from distrl.core.errors import ConfigError
-from distrl.core.scripts import importing
-from distrl.core.settings import Settings
 
 
-class _Pickler(cloudpickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, types.CodeType):  # cloudpickle drops the file's name, which a traceback needs.
-            return marshal.loads, (marshal.dumps(value),)
-        if isinstance(value, types.ModuleType) and type(value) is not types.ModuleType:  # As tf.keras is.
-            return importlib.import_module, (value.__name__,)
-        return super().reducer_override(value)
+class Handoff(NamedTuple):
+    """The server and the learner get no part of the env."""
+
+    with_env: bytes
+    without_env: bytes
+    modules: set[str]  # Those that `without_env` may need.
 
 
-def _dumps(value: Any) -> bytes:
-    file = io.BytesIO()
-    _Pickler(file).dump(value)
-    return file.getvalue()
-
-
-def pack(setup: Setup) -> bytes:
+def pack(setup: Setup) -> Handoff:
+    if not setup.is_from_python:
+        statements = setup.config.statements()
+        data = pickling.for_engine((statements, [], {}), [])[0]
+        return Handoff(data, data, set(modules_named(statements)))
     # A notebook's cells are in no file, and tracebacks would lack their lines.
     cells = {name: entry for name, entry in linecache.cache.items() if len(entry) == 4 and entry[1] is None}
-    try:
-        return _dumps((setup, list(_registered_envs(setup.experiment.env)), cells))
-    except Exception as error:  # An object's own __reduce__ can raise anything.
-        culprit = next((name for part in setup[:3] for name in _unpicklable(part)), "The env's registration")
-        raise ConfigError(
-            f"{culprit} cannot be sent to another process: {error}. It holds or uses something like an open file, a "
-            "lock or a connection. Open that inside the function or the constructor."
-        ) from None
+    with_env = pickling.for_this_python((setup, list(_registered_envs(setup.experiment.env)), cells), setup[:3])
+    bare = setup._replace(experiment=dataclasses.replace(setup.experiment, **WITHOUT_ENV))
+    return Handoff(with_env, *pickling.for_engine((bare, [], cells), bare[:3]))
 
 
-def unpack(descriptor: int) -> Setup:
-    """Every role shares the descriptor, so this leaves its offset alone."""
+def unpack(descriptor: int) -> Setup | list[Statement]:
+    """Statements still know the user's own files and lines. Roles share the descriptor, so its offset stays."""
     data = os.pread(descriptor, os.fstat(descriptor).st_size, 0)
     os.close(descriptor)
-    with importing():
-        setup, registered, cells = pickle.loads(data)  # noqa: S301 - the parent wrote it, to a file with no name.
+    given, registered, cells = pickling.load(data)
     linecache.cache.update(cells)
     for packed in registered:
-        with importing(), contextlib.suppress(ImportError, ConfigError):  # If the run needs it, making the env says so.
-            spec = pickle.loads(packed)  # noqa: S301
+        with contextlib.suppress(ConfigError):  # If the run needs it, making the env says so.
+            spec = pickling.load(packed)
             gymnasium.registry[spec.id] = spec
-    return Setup(*setup)
+    return given
 
 
 def _registered_envs(env: Any) -> Iterator[bytes]:
@@ -71,18 +58,7 @@ def _registered_envs(env: Any) -> Iterator[bytes]:
             entries = {name: getattr(spec, name) for name in ("entry_point", "vector_entry_point")}
             in_main = {name: entry for name, entry in entries.items() if str(entry).startswith("__main__:")}
             ours: dict[str, Any] = {name: load_env_creator(entry) for name, entry in in_main.items()}
-            yield _dumps(dataclasses.replace(spec, **ours))
+            yield pickling.for_this_python(dataclasses.replace(spec, **ours), [])
         except Exception:
             if spec.id == env:
                 raise
-
-
-def _unpicklable(settings: Any) -> Iterator[str]:
-    for field in dataclasses.fields(settings):
-        value = getattr(settings, field.name)
-        if isinstance(value, Settings):
-            yield from _unpicklable(value)
-        try:
-            _dumps(value)
-        except Exception:
-            yield f"{type(settings).__name__}.{field.name}"

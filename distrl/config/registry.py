@@ -11,6 +11,7 @@ from distrl.algorithms.ppo import PPO
 from distrl.algorithms.sac import SAC
 from distrl.algorithms.tf_agents.internals import action_spec, observation_spec
 from distrl.algorithms.tf_agents.stock_agent import StockAgent
+from distrl.config.absent import absent, absent_result
 from distrl.config.python_objects import python_object
 from distrl.core.errors import ConfigError, did_you_mean
 from distrl.core.experiment import Experiment, Runtime
@@ -31,7 +32,7 @@ SETTINGS: tuple[Any, ...] = (Experiment, Runtime, *ALGORITHMS, Policies, *POPULA
 GIN_DEFAULTS: dict[type, dict[str, Any]] = {PPO: {"anneal": (), "normalize_observations": "off"}, DQN: {"anneal": ()}}
 
 # Keras has these names too. So they are registered only when a config asks for one that nothing else answers to.
-_ON_DEMAND = {name_of(kind): kind for kind in (*CORES, *OPTIMIZERS, python_object)}
+_ON_DEMAND = {name_of(kind): kind for kind in (*CORES, *OPTIMIZERS, python_object, absent, absent_result)}
 
 _registry: Any = gin.config._REGISTRY  # Gin has no public way to list its names.
 
@@ -68,6 +69,15 @@ def find_configurable(name: str, origin: str) -> Any:
     if len(preferred) > 1:
         raise ConfigError(f"{origin}: {name!r} is ambiguous. Write one of: {', '.join(x.selector for x in preferred)}.")
     return preferred[0]
+
+
+def is_known(name: str, on_demand: bool = True) -> bool:
+    """Of a configurable, or of a constant with its %."""
+    if name.startswith("%"):
+        return bool(gin.config._CONSTANTS.matching_selectors(name[1:]))
+    if name.removeprefix("distrl.") in _ON_DEMAND and (on_demand or name.startswith("distrl.")):
+        return True
+    return any(match.module != "distrl" or name not in _ON_DEMAND for match in _registry.get_all_matches(name))
 
 
 def stored_name(configurable: Any) -> str:

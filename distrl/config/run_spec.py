@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from distrl.config.bindings import Resolved
+from distrl.config.bindings import Resolved, defaults_used
+from distrl.config.env_description import EnvDescription
 from distrl.core.algorithm import Algorithm, Policy, ReplaySpec
 from distrl.core.errors import ConfigError, did_you_mean
 from distrl.core.experiment import Experiment, Runtime
@@ -76,6 +77,7 @@ class RunSpec:
     policies: dict[str, PolicySpec]
     lineups: list[Lineup]
     config: Resolved
+    env: EnvDescription
 
     @property
     def trained(self) -> dict[str, PolicySpec]:
@@ -87,11 +89,6 @@ class RunSpec:
         return [name for name, spec in self.policies.items() if not spec.entry.trains]
 
     @property
-    def env_name(self) -> str:
-        """What tells the stored results of one env from those of another."""
-        return str(self.experiment.to_json()["Experiment.env"])
-
-    @property
     def members(self) -> list[str]:
         return [name for name, spec in self.policies.items() if spec.entry.kind == "member"]
 
@@ -99,7 +96,7 @@ class RunSpec:
         """For `config.gin`."""
         for spec in self.policies.values():
             spec.blank_weights  # noqa: B018 - a stock agent reads its bindings only when it is built.
-        return self.config.with_defaults_used().text()
+        return self.config.with_defaults([*self.env.default_bindings(self.config), *defaults_used()]).text()
 
     def host_of(self, frozen: str) -> str:
         """The trained policy whose learner serves a frozen one, and whose clock that follows."""
@@ -131,9 +128,8 @@ class RunSpec:
 
     def fingerprint(self) -> dict[str, Any]:
         """What all roles of a run must agree on, as flat JSON."""
-        shared = ("Experiment.env", "Experiment.env_arguments", "Experiment.wrappers", "Policies.population")
-        settings = self.experiment.to_json() | self.policy_settings.to_json()
-        fields: dict[str, Any] = {"protocol": PROTOCOL} | {name: settings[name] for name in shared}
+        fields: dict[str, Any] = {"protocol": PROTOCOL, **self.env.settings, "Experiment.env": self.env.name}
+        fields["Policies.population"] = self.policy_settings.to_json()["Policies.population"]
         fields["Runtime.table_format"] = self.runtime.table_format
         fields["Policies.assignment"] = json.dumps(self.lineups[0])
         fields["Policies.frozen"] = str([name for name, spec in self.policies.items() if spec.entry.kind == "frozen"])
@@ -142,5 +138,9 @@ class RunSpec:
             prefix = f"{name}/" if len(bases) > 1 else ""
             fields[f"{prefix}Experiment.algorithm"] = type(spec.algorithm).__name__
             fields |= {prefix + key: value for key, value in spec.algorithm.to_json().items()}
-            fields |= flat_spaces(spec.policy.spaces, prefix)
-        return fields
+        return fields | self.flat_spaces()
+
+    def flat_spaces(self) -> dict[str, Any]:
+        bases = {spec.entry.base: spec.policy.spaces for spec in self.policies.values()}
+        parts = [flat_spaces(spaces, f"{name}/" if len(bases) > 1 else "") for name, spaces in bases.items()]
+        return {path: value for part in parts for path, value in part.items()}

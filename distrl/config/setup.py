@@ -5,13 +5,17 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from distrl.config.bindings import Resolved
+from distrl.config.env_description import EnvDescription
+from distrl.config.policies import build_policy
 from distrl.config.python_objects import Unavailable
+from distrl.config.references import names_in
+from distrl.config.registry import find_configurable
 from distrl.config.run_spec import PolicySpec, RunSpec
 from distrl.core.algorithm import Algorithm
-from distrl.core.errors import ConfigError, did_you_mean
+from distrl.core.errors import ConfigError, NeedsTensorFlow, did_you_mean
 from distrl.core.experiment import Experiment, Runtime
 from distrl.core.settings import SettingError
-from distrl.envs.make import make_plain
+from distrl.envs.batch import Envs
 from distrl.population.lineups import agents_by_policy, make_lineups
 from distrl.population.pbt import PBT
 from distrl.population.policies import Policies, best_match
@@ -22,14 +26,13 @@ class Setup(NamedTuple):
     runtime: Runtime
     policies: Policies
     config: Resolved  # The same in gin, as far as gin can say it.
+    is_from_python: bool = False
 
 
-def build_run_spec(setup: Setup) -> RunSpec:
-    """Makes one env, to learn its spaces."""
-    experiment, runtime, settings, config = setup
+def build_run_spec(setup: Setup, env: EnvDescription) -> RunSpec:
+    experiment, runtime, settings, config, is_from_python = setup
     assert experiment.algorithm is not None
-    with _errors_at(config.origin("Experiment.env")), contextlib.closing(make_plain(experiment, 1)) as envs:
-        spaces = envs.spaces
+    spaces, statements = env.spaces, None if is_from_python else config.statements()
     with errors_located(config):
         entries, lineups = make_lineups(settings, spaces)
     policies, by_field = {}, runtime.table_format == "columns"
@@ -37,13 +40,30 @@ def build_run_spec(setup: Setup) -> RunSpec:
         widest = max((agents_by_policy(lineup).get(name, []) for lineup in lineups), key=len)
         algorithm = best_match(settings.algorithms, entry.base) or experiment.algorithm
         with _errors_at(config.origin("Experiment.env"), f"policy {name!r}" if len(spaces) > 1 else None):
-            policy = algorithm.policy(spaces[widest[0]])
+            policy = build_policy(algorithm, spaces[widest[0]], entry.base, statements)
         replay = algorithm.replay(experiment.num_envs * len(widest))
         policies[name] = PolicySpec(name, algorithm, policy, replay, entry, tuple(spaces), by_field)
         if isinstance(settings.population, PBT) and entry.kind == "member":
             with errors_located(config):
                 _check_ranges(settings.population, algorithm)
-    return RunSpec(experiment, runtime, settings, policies, lineups, config)
+    return RunSpec(experiment, runtime, settings, policies, lineups, config, env)
+
+
+def run_spec_for(setup: Setup, envs: Envs) -> RunSpec:
+    """For a process that has made its envs."""
+    return build_run_spec(setup, EnvDescription.of(setup.experiment, setup.config, envs.spaces))
+
+
+def run_spec_without_env(setup: Setup, env: EnvDescription) -> RunSpec:
+    """For the server and the learner. A name that neither they nor the env's roles know is a mistake."""
+    for binding in setup.config.bindings.values():
+        for name in names_in([binding]) & setup.config.unknown & set(env.unknown):
+            find_configurable(name, binding.origin)
+    return build_run_spec(setup, env)
+
+
+def env_errors_located(setup: Setup) -> contextlib.AbstractContextManager[None]:
+    return _errors_at(setup.config.origin("Experiment.env"))
 
 
 @contextlib.contextmanager
@@ -54,6 +74,8 @@ def errors_located(config: Resolved) -> Iterator[None]:
         # Of two parameters that do not go together, the first may be at its default.
         origin = next(filter(None, map(config.origin, error.parameters)), None)
         raise ConfigError(f"{origin}: {error.message}" if origin else error.message) from None
+    except NeedsTensorFlow as error:
+        raise NeedsTensorFlow(error.args[0]) from None
     except Unavailable as error:
         raise Unavailable(error.message) from None  # Without the call stack that gin appends.
 

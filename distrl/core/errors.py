@@ -39,11 +39,6 @@ class ConfigError(RunError, ValueError):
 class NeedsTensorFlow(ConfigError):
     """This process is of the light install, and was asked for something that only the engine has."""
 
-    def __init__(
-        self, user: str = "This", way_out: str = "Run this code with the Python that `distrl engine path` prints."
-    ) -> None:
-        super().__init__(f"{user} needs TensorFlow in this process, and distrl's light install has none. {way_out}")
-
 
 class Diverged(RunError):
     """The loss or the weights blew up."""

@@ -14,7 +14,7 @@ class Experiment(Settings):
 
     Attributes:
         env: A gymnasium id, `module:Id`, `module:function`, or a class or function. That returns a gymnasium env or a
-            PettingZoo parallel env.
+            PettingZoo parallel env. It gets `distrl_role` and `distrl_index` if it has such parameters.
         env_arguments: Keyword arguments for the env.
         wrappers: Gymnasium wrappers, innermost first, such as `[@TimeLimit, @FrameStackObservation]`.
         check_spaces: Check every observation and action against its space, and name the field that leaves it. Slow.
@@ -28,6 +28,8 @@ class Experiment(Settings):
         stop_at_return: Stop once an eval's mean return reaches this, and keep the weights that reached it.
         eval_period: Env steps between evals.
         eval_episodes: Episodes in each eval.
+        num_eval_envs: Envs in eval. None takes `num_envs` at most. 0 turns eval off, and the return of the collectors'
+            latest `eval_episodes` episodes takes the place of its results.
         eval_max_episode_steps: Eval cuts an episode here, since a greedy policy can loop for ever.
         save_period: Env steps between checkpoints.
         max_loss: A loss above this counts as diverging. NaN and infinity always do.
@@ -63,13 +65,23 @@ class Experiment(Settings):
     held_out_steps: Whole = 0
     info_metrics: tuple[str, ...] | dict[str, Literal["last", "sum", "mean", "max"]] = ()
     eval_callback: Callable | None = None
+    num_eval_envs: Whole | None = None
 
     @property
     def info_reductions(self) -> dict[str, str]:
         metrics = self.info_metrics
         return dict(metrics) if isinstance(metrics, dict) else dict.fromkeys(metrics, "last")
 
+    @property
+    def has_eval(self) -> bool:
+        return self.num_eval_envs != 0
+
     def check(self) -> None:
+        needs_eval = {"held_out_steps": self.held_out_steps, "eval_callback": self.eval_callback}
+        for field, value in (needs_eval | {"record": "eval" in self.record}).items():
+            if value and not self.has_eval:
+                problem = "needs eval, which Experiment.num_eval_envs = 0 turns off. Remove one of the two."
+                raise SettingError(self, field, problem, "num_eval_envs")
         if self.algorithm is None:
             raise SettingError(self, "algorithm", "is not set. Pass a preset, such as --gin_file=ppo.gin.")
         if self.env is None:

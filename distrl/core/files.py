@@ -66,12 +66,12 @@ def in_turn(folder: Path) -> Iterator[None]:
     with (folder / ".turn").open("a") as lock:
         deadline = time.monotonic() + _TURN_SECONDS
         # A learner that is frozen in its turn must not stop the others.
-        while not _lock(lock) and time.monotonic() < deadline:
+        while not try_lock(lock) and time.monotonic() < deadline:
             time.sleep(0.002)
         yield
 
 
-def _lock(file: IO[str]) -> bool:
+def try_lock(file: IO[str]) -> bool:
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -88,6 +88,6 @@ def exclusive(folder: Path, user: str, lock_name: str = ".lock") -> Iterator[Non
     except OSError as error:
         raise ConfigError(f"Cannot write to {folder}: {error.strerror}. Choose another --root_dir.") from None
     with lock:
-        if not _lock(lock):
+        if not try_lock(lock):
             raise ConfigError(f"Another {user} is using {folder}. Stop it, or choose another --root_dir.")
         yield

@@ -42,7 +42,10 @@ class _TensorFlow:
         if name.startswith("__"):
             raise AttributeError(name)
         if not is_whole_install():
-            raise NeedsTensorFlow
+            raise NeedsTensorFlow(
+                "This call needs TensorFlow in this process, and distrl's light install has none. Make it from a whole "
+                "install, on Python 3.10 or 3.11. Training, load_policy and the distrl command work here as they are."
+            )
         # Otherwise the first process to use a GPU takes all of its memory.
         os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
         if _is_role and "tensorflow" not in sys.modules:

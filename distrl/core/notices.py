@@ -1,4 +1,4 @@
-"""What a role tells the supervisor that started it: its warnings and its last error, as lines of JSON."""
+"""What a role tells the supervisor that started it: its warnings, its news and its last error, as lines of JSON."""
 
 import contextlib
 import enum
@@ -19,6 +19,7 @@ class Topic(enum.IntEnum):
     OTHER = 0
     SERVER_LOST = 1
     SERVER_FOUND = 2
+    ENVS_MADE = 3  # With `trained`: the name of the algorithm of each policy that trains.
 
 
 class Notice(NamedTuple):
@@ -26,17 +27,22 @@ class Notice(NamedTuple):
     topic: int
     text: str
     traceback: str = ""
+    trained: dict[str, str] | None = None
 
 
 class NoticeHandler(logging.Handler):
     def __init__(self, descriptor: int) -> None:
-        super().__init__(logging.WARNING)
+        super().__init__()
         os.set_inheritable(descriptor, False)
         self._descriptor = descriptor
 
     def emit(self, record: logging.LogRecord) -> None:
         topic, traceback = getattr(record, "topic", Topic.OTHER), getattr(record, "traceback", "")
-        line = json.dumps(Notice(record.levelno, topic, record.getMessage(), traceback))
+        if record.levelno < logging.WARNING and not topic:
+            return
+        line = json.dumps(
+            Notice(record.levelno, topic, record.getMessage(), traceback, getattr(record, "trained", None))
+        )
         with contextlib.suppress(OSError):  # The disk may be full.
             os.write(self._descriptor, f"\n{line}\n".encode())
 

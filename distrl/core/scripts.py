@@ -32,13 +32,17 @@ def main_name() -> str | None:
 
 def has_guard(script: str) -> bool:
     """Importing a script without a guard would run it, and its first line may be to delete the run's folder."""
-    if script == main_name():
-        path = sys.modules["__main__"].__file__
+    return bool(re.search(rb"^if\b.*__main__", source_of(script), re.MULTILINE))
+
+
+def source_of(module: str) -> bytes:
+    """It imports nothing, not even the module's package. Empty if there is no such file on the path."""
+    if module == main_name():
+        candidates = [Path(sys.modules["__main__"].__file__ or "")]
     else:
-        candidates = (Path(folder, *script.split(".")).with_suffix(".py") for folder in sys.path)
-        path = next((str(candidate) for candidate in candidates if candidate.is_file()), None)
-    source = Path(path).read_bytes() if path and Path(path).is_file() else b""
-    return bool(re.search(rb"^if\b.*__main__", source, re.MULTILINE))
+        stems = [Path(folder, *module.split(".")) for folder in sys.path]
+        candidates = [path for stem in stems for path in (stem / "__init__.py", Path(f"{stem}.py"))]
+    return next((path.read_bytes() for path in candidates if path.is_file()), b"")
 
 
 @contextlib.contextmanager

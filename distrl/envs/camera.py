@@ -12,6 +12,7 @@ import numpy as np
 from distrl.core.errors import ConfigError, missing_module
 from distrl.core.experiment import Experiment
 from distrl.envs.make import batch_of, make_wrapped
+from distrl.envs.places import Place
 
 _MODE = "rgb_array"
 _HEADLESS = {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy", "MUJOCO_GL": "egl"}
@@ -21,11 +22,11 @@ _USUAL_FPS = 30
 class Camera:
     """Raises `ConfigError` at once if the env cannot render. `envs` is a batch of one, and `frame` shows it."""
 
-    def __init__(self, experiment: Experiment) -> None:
+    def __init__(self, experiment: Experiment, index: int = 0) -> None:
         for variable, value in _HEADLESS.items():
             os.environ.setdefault(variable, value)
         self._name = f"The env {experiment.env!r}" if isinstance(experiment.env, str) else "The env"
-        self._env = _make_rendering(experiment)
+        self._env = _make_rendering(experiment, Place("eval", index))
         self.envs = batch_of([self._env], experiment, for_eval=True)
         metadata = getattr(self._env, "metadata", None) or {}
         self.fps = float(metadata.get("render_fps") or _USUAL_FPS)
@@ -69,11 +70,11 @@ class Camera:
         return ConfigError(f"{self._name} cannot render: {cause}. {fix}")
 
 
-def _make_rendering(experiment: Experiment) -> Any:
+def _make_rendering(experiment: Experiment, place: Place) -> Any:
     arguments = (experiment.env_arguments or {}) | {"render_mode": _MODE}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Gymnasium warns of a mode that the env lacks, and `Camera` says so better.
         try:
-            return make_wrapped(dataclasses.replace(experiment, env_arguments=arguments))
+            return make_wrapped(dataclasses.replace(experiment, env_arguments=arguments), place)
         except ConfigError:  # A factory may take no render_mode, and set one itself.
-            return make_wrapped(experiment)
+            return make_wrapped(experiment, place)

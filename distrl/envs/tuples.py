@@ -16,8 +16,8 @@ def has_paired_tuples(observation_space: Any, action_space: Any) -> bool:
     return both and len(observation_space) == len(action_space)
 
 
-def pays_each_agent(env: gymnasium.Env) -> bool:
-    """Takes a step to see the reward. Pass a spare env: some, lbforaging too, carry state across a seeded reset."""
+def pays_each_agent(env: Any) -> bool:
+    """Takes a step to see the reward, of an env or a vector env."""
     # Instances may share a space, and with it its random stream.
     space: Any = copy.deepcopy(env.action_space)
     space.seed(0)
@@ -27,7 +27,7 @@ def pays_each_agent(env: gymnasium.Env) -> bool:
     except Exception:
         # A single-agent env may refuse a random action. A broken one fails again in the run, which reports it.
         return False
-    return _length(reward) == len(space)
+    return _length(reward[0] if isinstance(env, gymnasium.vector.VectorEnv) else reward) == len(space)
 
 
 def _length(value: Any) -> int | None:

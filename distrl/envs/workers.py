@@ -26,7 +26,7 @@ class SubprocessEnvs:
     a connection or runs TensorFlow.
     """
 
-    def __init__(self, make_share: Callable[[int], Envs], size: int, workers: int) -> None:
+    def __init__(self, make_share: Callable[[range], Envs], size: int, workers: int) -> None:
         self.size = size
         shares = np.array_split(np.arange(size), min(workers, size))
         self._slices = [slice(share[0], share[-1] + 1) for share in shares]
@@ -34,7 +34,9 @@ class SubprocessEnvs:
         context = multiprocessing.get_context("fork")
         for share in shares:
             ours, theirs = context.Pipe()
-            process = context.Process(target=_work, args=(make_share, len(share), theirs), daemon=True)
+            process = context.Process(
+                target=_work, args=(make_share, range(share[0], share[-1] + 1), theirs), daemon=True
+            )
             process.start()
             theirs.close()
             self._pipes.append(ours)
@@ -80,7 +82,7 @@ class SubprocessEnvs:
         return replies
 
 
-def _work(make_share: Callable[[int], Envs], size: int, pipe: Connection) -> None:
+def _work(make_share: Callable[[range], Envs], share: range, pipe: Connection) -> None:
     die_with_parent(signal.SIGKILL)
     # A signal to the whole process group is the parent's to handle.
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -88,7 +90,7 @@ def _work(make_share: Callable[[int], Envs], size: int, pipe: Connection) -> Non
     # Some envs draw from NumPy's global stream, and a fork gives every worker the same copy of it.
     np.random.seed()  # noqa: NPY002
     try:
-        with contextlib.closing(make_share(size)) as envs:
+        with contextlib.closing(make_share(share)) as envs:
             pipe.send(envs.spaces)
             for method, argument in iter(pipe.recv, None):
                 pipe.send(getattr(envs, method)(argument))

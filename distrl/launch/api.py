@@ -72,7 +72,7 @@ def train(
     )
     root = Path(root_dir).expanduser() if root_dir else Path("runs", _folder_name(env, algorithm))
     try:
-        run_setup(Setup(*settings, describe(*settings)), root, num_collectors, num_learners)
+        run_setup(Setup(*settings, describe(*settings), is_from_python=True), root, num_collectors, num_learners)
     except (Interrupted, Diverged) as error:
         if error.exit_code == 128 + signal.SIGTERM:  # It was meant for the whole program, and the run has saved.
             signal.raise_signal(signal.SIGTERM)

@@ -17,6 +17,7 @@ import psutil
 from distrl.core import notices
 from distrl.core.errors import ConfigError
 from distrl.core.notices import Notice
+from distrl.engine.python import Command
 
 
 def learner_flags(count: int) -> dict[str, list[str]]:
@@ -40,34 +41,45 @@ def role_command(role: str, *arguments: str) -> list[str]:
     return [sys.executable, "-m", "distrl.cli.roles", f"distrl-{role}", *arguments]
 
 
+def _in_this_python(arguments: Sequence[str]) -> Command:
+    """The child must find the same modules, distrl and the user's env among them."""
+    path = os.pathsep.join(dict.fromkeys(str(Path(entry).absolute()) for entry in sys.path))
+    return Command(list(arguments), os.environ | {"PYTHONPATH": path, "PYTHONUNBUFFERED": "1"})
+
+
 class Child:
     """Without a `log`, it shares this process's output. `setup` is a file from which a role reads its settings."""
 
     def __init__(
-        self, name: str, role: str, command: Sequence[str], log: Path | None = None, setup: IO[bytes] | None = None
+        self,
+        name: str,
+        role: str,
+        command: Sequence[str] | Command,
+        log: Path | None = None,
+        setup: IO[bytes] | None = None,
     ) -> None:
         self.name, self.role, self.log = name, role, log
         self.error: Notice | None = None  # The one that ended it.
         self.failures = 0  # In a row.
         self.restart_at: float | None = None
-        self._command, self._read_to = command, 0
+        self.trained: dict[str, str] | None = None  # Each policy's algorithm, once the role has made its envs.
+        self._command = command if isinstance(command, Command) else _in_this_python(command)
+        self._read_to = 0
         self._notices = tempfile.TemporaryFile("a+b") if log else None  # noqa: SIM115
         files = {notices.NOTICES_VARIABLE: self._notices, notices.SETUP_VARIABLE: setup}
         self._descriptors = {variable: file.fileno() for variable, file in files.items() if file}
         self.start()
 
     def start(self) -> None:
-        # The child must find the same modules, distrl and the user's env among them.
-        path = os.pathsep.join(dict.fromkeys(str(Path(entry).absolute()) for entry in sys.path))
-        variables = {"PYTHONPATH": path, "PYTHONUNBUFFERED": 1, notices.PARENT_VARIABLE: os.getpid()}
+        variables = {notices.PARENT_VARIABLE: os.getpid(), **self._descriptors}
         with contextlib.ExitStack() as stack:
             log = stack.enter_context(self.log.open("ab")) if self.log else None
             self.process = subprocess.Popen(
-                self._command,
+                self._command.arguments,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env=os.environ | {name: str(value) for name, value in (variables | self._descriptors).items()},
+                env=self._command.environment | {name: str(value) for name, value in variables.items()},
                 pass_fds=list(self._descriptors.values()),
                 start_new_session=True,  # So it gets Ctrl-C from the supervisor alone, and only once.
             )
@@ -98,14 +110,15 @@ class Child:
         self.process.send_signal(signal_number)
 
     def warnings(self) -> list[Notice]:
-        """Those since the last call. It also updates `error`."""
+        """Those since the last call. It also updates `error` and `trained`."""
         if not self._notices:
             return []
         data = os.pread(self._notices.fileno(), 1 << 24, self._read_to).rpartition(b"\n")[0]
         self._read_to += len(data)
         found = notices.read_notices(data)
         self.error = next((notice for notice in reversed(found) if notice.level >= logging.ERROR), self.error)
-        return [notice for notice in found if notice.level < logging.ERROR]
+        self.trained = next((notice.trained for notice in found if notice.trained), self.trained)
+        return [notice for notice in found if notice.level == logging.WARNING]
 
     def explain(self, summary: str) -> str:
         """The message for an error that ends the run."""

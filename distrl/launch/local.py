@@ -2,26 +2,27 @@
 
 import contextlib
 import json
+import os
 import shutil
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import IO
 
 from distrl.config import handoff
 from distrl.config.bindings import own_gin_state
-from distrl.config.gin_config import make_run_spec, read_config
-from distrl.config.run_spec import RunSpec
-from distrl.config.setup import Setup, build_run_spec
+from distrl.config.gin_config import bind, read_config
+from distrl.config.setup import Setup
 from distrl.core import files
 from distrl.core.errors import ConfigError, Diverged, Interrupted, RunError
-from distrl.launch.children import Child, check_num_learners, learner_flags, role_command
+from distrl.engine import python as engine
+from distrl.engine.install import check_platform
+from distrl.launch.children import Child, check_num_learners, learner_flags
 from distrl.launch.progress import Display, open_display
+from distrl.launch.roles import Starter
 from distrl.launch.supervisor import TICK_SECONDS, Supervisor, failure
 from distrl.launch.watchdog import Watchdog
 from distrl.replay.client.connection import Connection
-from distrl.replay.server import claim_port
+from distrl.replay.ports import claim_port
 from distrl.saving.summary import write_summary
 
 _PARTING_SECONDS = 5.0
@@ -33,63 +34,65 @@ def run_config(
 ) -> None:
     """Returns if training finishes, and raises the reason if it does not."""
     with own_gin_state():
-        run_spec = make_run_spec(read_config(gin_files, bindings))
-    _run(run_spec, None, root, num_collectors, num_learners)
+        setup = bind(read_config(gin_files, bindings))
+    run_setup(setup, root, num_collectors, num_learners)
 
 
 def run_setup(setup: Setup, root: Path, num_collectors: int, num_learners: int) -> None:
-    """As `run_config`, for settings from Python."""
-    with tempfile.TemporaryFile() as file:
-        file.write(handoff.pack(setup))  # First, since making the env may leave something that cannot be sent.
-        file.flush()
-        with own_gin_state():
-            run_spec = build_run_spec(setup)
-        _run(run_spec, file, root, num_collectors, num_learners)
-
-
-def _run(run_spec: RunSpec, setup: IO[bytes] | None, root: Path, num_collectors: int, num_learners: int) -> None:
+    """As `run_config`, for settings that are read. This process never makes an env."""
     for name, count in {"num_collectors": num_collectors, "num_learners": num_learners}.items():
         if not isinstance(count, int) or count < 1:
             raise ConfigError(f"{name} is {count!r}, but must be a whole number, 1 or more.")
-    check_num_learners(num_learners, run_spec.trained)
-    port, learners = claim_port(), learner_flags(num_learners)
-    with files.exclusive(root, "run"), contextlib.closing(Connection(f"127.0.0.1:{port}")) as connection:
-        watchdog, server = Watchdog(run_spec, connection, learners), f"--server={connection.address}"
-        flags = {"replay": [f"--port={port}"]}
-        flags |= {name: [server, *share] for name, share in learners.items()} | {"eval": [server]}
-        flags |= {f"collect-{task}": [server, f"--task={task}"] for task in range(num_collectors)}
-        with _recording_the_end(root, watchdog), open_display(run_spec, root, connection.address) as display:
-            supervisor = Supervisor(display.say, run_spec.runtime.max_restarts, watchdog.is_forgiven)
-            restore_signals = supervisor.on_signals()
-            try:
-                _start(supervisor, run_spec, setup, root, flags)
-                _watch(supervisor, watchdog, display, root)
-            except Interrupted:
-                supervisor.shut_down()
-                _check_saved(supervisor.children)
-                raise
-            finally:
-                supervisor.shut_down()
-                restore_signals()
+    if engine.is_needed() and not engine.find():
+        check_platform()
+    packed, port, learners = handoff.pack(setup), claim_port(), learner_flags(num_learners)
+    server = f"--server=127.0.0.1:{port}"
+    with_env = {f"collect-{task}": [server, f"--task={task}"] for task in range(num_collectors)}
+    with_env |= {"eval": [server]} if setup.experiment.has_eval else {}
+    without_env = {"replay": [f"--port={port}"]} | {name: [server, *share] for name, share in learners.items()}
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_claiming(root, setup))
+        connection = stack.enter_context(contextlib.closing(Connection(f"127.0.0.1:{port}")))
+        watchdog = Watchdog(setup, connection, learners)
+        stack.enter_context(_recording_the_end(root, watchdog))
+        display = stack.enter_context(open_display(setup.experiment, root))
+        supervisor = Supervisor(display.say, setup.runtime.max_restarts, watchdog.is_forgiven)
+        supervisor.server_is_starting = True
+        starter = stack.enter_context(contextlib.closing(Starter(supervisor, packed, root, display.say)))
+        stack.callback(supervisor.on_signals())
+        stack.callback(supervisor.shut_down)
+        try:
+            trained = starter.start_with_env(with_env)
+            check_num_learners(num_learners, trained)
+            starter.start_without_env(without_env)
+            display.announce(trained, connection.address)
+            _watch(supervisor, watchdog, display, root)
+        except Interrupted:
+            supervisor.shut_down()
+            _check_saved(supervisor.children)
+            raise
 
 
-def _start(
-    supervisor: Supervisor, run_spec: RunSpec, setup: IO[bytes] | None, root: Path, flags: dict[str, list[str]]
-) -> None:
-    # The roles read a copy, so that editing a gin file cannot split a run when one of them restarts.
-    logs = root / "logs"
-    try:
-        files.write_text(logs / "launch.gin", run_spec.config.text())
-    except OSError as error:
-        raise ConfigError(f"Cannot write to {logs}: {error.strerror}. Choose another --root_dir.") from None
-    for name, arguments in flags.items():
-        role = name.partition("-")[0]
-        command = role_command(role, f"--gin_file={logs / 'launch.gin'}", f"--root_dir={root}", *arguments)
-        supervisor.children.append(Child(name, role, command, logs / f"{name}.log", setup))
+@contextlib.contextmanager
+def _claiming(root: Path, setup: Setup) -> Iterator[None]:
+    """A mistake that shows before the server has started leaves no new folder behind."""
+    is_new, logs = not os.path.lexists(root), root / "logs"
+    with files.exclusive(root, "run"):
+        try:
+            files.write_text(logs / "launch.gin", setup.config.text())
+        except OSError as error:
+            raise ConfigError(f"Cannot write to {logs}: {error.strerror}. Choose another --root_dir.") from None
+        try:
+            yield
+        except ConfigError:
+            if is_new and not (logs / "replay.log").exists():
+                shutil.rmtree(root, ignore_errors=True)
+            raise
 
 
 def _watch(supervisor: Supervisor, watchdog: Watchdog, display: Display, root: Path) -> None:
     children, disk_checked_at = supervisor.children, 0.0
+    children.sort(key=lambda child: ("replay", "train", "eval", "collect").index(child.role))
     while any(child.exit_code != 0 for child in children if child.role == "train"):
         watchdog.look(children, display.say)
         supervisor.server_is_starting = watchdog.is_starting(children[0])

@@ -14,18 +14,19 @@ from typing import Any
 from rich.console import Console, RenderableType
 from rich.live import Live
 
-from distrl.config.run_spec import RunSpec
+from distrl.core.experiment import Experiment
 from distrl.core.settings import name_of
 from distrl.launch import screen
 from distrl.launch.screen import Moment
 from distrl.monitoring import explain
-from distrl.monitoring.metrics import has_team_return, read_rows
+from distrl.monitoring.metrics import has_team_return, read_returns
 from distrl.monitoring.status import Status
 from distrl.replay.messages import Activity
 from distrl.saving.checkpoints import Checkpoints
 
 _LINE_SECONDS = 5.0
 _SCREEN_SECONDS = 0.5
+_COLLECTORS = "collectors"
 
 Draw = Callable[[RenderableType], None]
 
@@ -33,15 +34,28 @@ Draw = Callable[[RenderableType], None]
 class Display:
     """`draw` replaces the screen. Without it, progress comes as lines."""
 
-    def __init__(self, console: Console, draw: Draw | None, run_spec: RunSpec, root: Path) -> None:
-        self._console, self._draw, self._run_spec, self._root = console, draw, run_spec, root
-        self._moment = Moment(max_env_steps=run_spec.experiment.max_env_steps)
-        self._shown_at = 0.0 if draw else time.monotonic()
+    def __init__(self, console: Console, draw: Draw | None, experiment: Experiment, root: Path) -> None:
+        self._console, self._draw, self._experiment, self._root = console, draw, experiment, root
+        self._trained: list[str] = []
+        self._moment = Moment(
+            max_env_steps=experiment.max_env_steps, returns_of="" if experiment.has_eval else _COLLECTORS
+        )
+        self._shown_at = 0.0
         self._evals_size = 0
 
     def say(self, *lines: str) -> None:
         for line in lines:
             self._console.print(line, markup=False, highlight=False, soft_wrap=True)
+
+    def announce(self, trained: dict[str, str], address: str) -> None:
+        """`trained` has the name of each policy's algorithm."""
+        self._trained, env, root = list(trained), self._experiment.env, self._root
+        self._shown_at = 0.0 if self._draw else time.monotonic()
+        what = f"{' and '.join(dict.fromkeys(trained.values()))} on {env if isinstance(env, str) else name_of(env)}"
+        self.say(f"Training {what}; replay server at {address}.", f"Logs are in {root / 'logs'}.")
+        saved = [path for name in trained for path in Checkpoints(root, name).paths()[:1]]
+        if saved:
+            self.say(f"Resuming the run in {root} from {min(int(path.stem) for path in saved):,} steps.")
 
     def show(self, status: Status | None, children: Sequence[tuple[str, str | None]]) -> None:
         if time.monotonic() < self._shown_at + (_SCREEN_SECONDS if self._draw else _LINE_SECONDS):
@@ -63,7 +77,7 @@ class Display:
         # One that is away, or has not yet told where it resumes from, may be the slowest.
         if len({one["name"] for one in learners}) < expected:
             return {"steps_per_second": 0.0, "updates_per_second": 0.0, "seconds_left": None}
-        slowest, experiment = min(learners, key=lambda one: one["env_steps"]), self._run_spec.experiment
+        slowest, experiment = min(learners, key=lambda one: one["env_steps"]), self._experiment
         steps, rate = slowest["env_steps"], slowest["env_steps_per_second"]
         left = [(experiment.max_env_steps - steps) / rate] if experiment.max_env_steps and rate else []
         if experiment.max_seconds:
@@ -77,13 +91,14 @@ class Display:
         }
 
     def _evals(self) -> dict[str, Any]:
-        path = self._root / "eval" / "metrics.jsonl"
+        has_eval = self._experiment.has_eval
+        path = self._root / ("eval" if has_eval else "train") / "metrics.jsonl"
         size = path.stat().st_size if path.exists() else 0
         if size == self._evals_size:
             return {}
         self._evals_size = size
-        returns, whose = leading_returns(read_rows(path), list(self._run_spec.trained))
-        return {"returns": returns, "returns_of": whose}
+        returns, whose = leading_returns(read_returns(self._root, has_eval), self._trained)
+        return {"returns": returns, "returns_of": whose if has_eval else f"{whose} {_COLLECTORS}".lstrip()}
 
 
 def leading_returns(rows: Sequence[dict[str, Any]], policies: Sequence[str]) -> tuple[list[float], str]:
@@ -99,17 +114,10 @@ def leading_returns(rows: Sequence[dict[str, Any]], policies: Sequence[str]) -> 
 
 
 @contextlib.contextmanager
-def open_display(run_spec: RunSpec, root: Path, address: str) -> Iterator[Display]:
-    console, env = Console(stderr=True, force_jupyter=False), run_spec.experiment.env
-    env = env if isinstance(env, str) else name_of(env)
-    algorithms = " and ".join(dict.fromkeys(name_of(spec.algorithm) for spec in run_spec.trained.values()))
+def open_display(experiment: Experiment, root: Path) -> Iterator[Display]:
+    console = Console(stderr=True, force_jupyter=False)
     with _drawing(console) as draw:
-        display = Display(console, draw, run_spec, root)
-        display.say(f"Training {algorithms} on {env}; replay server at {address}.", f"Logs are in {root / 'logs'}.")
-        saved = [path for name in run_spec.trained for path in Checkpoints(root, name).paths()[:1]]
-        if saved:
-            display.say(f"Resuming the run in {root} from {min(int(path.stem) for path in saved):,} steps.")
-        yield display
+        yield Display(console, draw, experiment, root)
 
 
 @contextlib.contextmanager
@@ -144,7 +152,9 @@ def result_words(root: Path, summary: dict[str, Any]) -> str:
         return f"{summary['status'].capitalize()} after {done}."
     if summary["return_mean"] is None:
         return f"Finished {done}."
-    returns, whose = leading_returns(read_rows(root / "eval" / "metrics.jsonl"), list(summary["policies"]))
+    if "return_of" in summary:
+        return f"Finished {done}. Eval is off; the collectors' return: {screen.number(summary['return_mean'])}."
+    returns, whose = leading_returns(read_returns(root, has_eval=True), list(summary["policies"]))
     result = screen.number(returns[-1] if returns else summary["return_mean"])
     return f"Finished {done}. Final return: {result}{f' ({whose})' if whose else ''}."
 

@@ -102,7 +102,7 @@ def _progress(moment: Moment) -> RenderableType:
 
 def _returns(moment: Moment, ascii_only: bool) -> Text:
     if not moment.returns:
-        return Text("no eval yet", "dim")
+        return Text(f"no {'episode' if moment.returns_of else 'eval'} yet", "dim")
     sparks = sparkline(moment.returns, _SPARKS)
     sparks = sparks.translate(str.maketrans(_LEVELS, "_.:-=+*#")) if ascii_only else sparks
     best = f"   best {number(max(moment.returns))}   {moment.returns_of}".rstrip()

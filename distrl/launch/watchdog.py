@@ -6,7 +6,7 @@ import signal
 import time
 from collections.abc import Callable, Iterable, Sequence
 
-from distrl.config.run_spec import RunSpec
+from distrl.config.setup import Setup
 from distrl.launch.children import Child
 from distrl.launch.supervisor import STEADY_SECONDS
 from distrl.monitoring import explain
@@ -28,9 +28,9 @@ class _Health:
 
 
 class Watchdog:
-    def __init__(self, run_spec: RunSpec, connection: Connection, learners: Iterable[str]) -> None:
+    def __init__(self, setup: Setup, connection: Connection, learners: Iterable[str]) -> None:
         self.status: Status | None = None
-        self._run_spec, self._connection = run_spec, connection
+        self._setup, self._connection = setup, connection
         self._status_at, self._answering, self._looked_at = 0.0, False, time.monotonic()
         self._health: dict[int, _Health] = {}
         self._progress = {name: dict.fromkeys(_COUNTERS, 0) for name in learners}  # As each last told it.
@@ -44,7 +44,7 @@ class Watchdog:
         self._poll_status()
         # If this process was itself suspended, that time counts against nobody.
         elapsed, self._looked_at = min(time.monotonic() - self._looked_at, _LONGEST_TICK), time.monotonic()
-        limit = self._run_spec.runtime.heartbeat_timeout
+        limit = self._setup.runtime.heartbeat_timeout
         for child in children:
             if child.exit_code is None and self._listen(child, elapsed) > limit:
                 say(f"{child.name} has been silent for {limit:g} s (Runtime.heartbeat_timeout); killing it.")
@@ -59,7 +59,7 @@ class Watchdog:
         got_further = True
         if child.role == "train":
             steps = self._progress[child.name]["env_steps"]
-            got_further = steps > self._failed_at[child.name] + self._run_spec.experiment.save_period
+            got_further = steps > self._failed_at[child.name] + self._setup.experiment.save_period
             self._failed_at[child.name] = steps
         return got_further and self._of(child).worked >= STEADY_SECONDS
 

@@ -15,7 +15,7 @@ from distrl.core.errors import RunError
 from distrl.core.notices import Topic
 from distrl.core.stop import Ended, Stop
 from distrl.monitoring import explain, prometheus, resources
-from distrl.monitoring.link import Link
+from distrl.monitoring.link import Link, giving_up, waiting
 from distrl.monitoring.status import Status, read_document, read_status
 from distrl.replay import messages, tables
 from distrl.replay.client.connection import Connection, NoSuchTable, ServerInfo, Unreachable
@@ -46,7 +46,7 @@ class HeartbeatSender:
         self.outcome: Literal["finished", "diverged"] | None = None  # The learner sets it.
         self.stops_on: set[str] = set()  # The outcomes of training that leave this role nothing to do.
         self._role, self._name, self._run_spec, self._stop = role, name, run_spec, stop
-        self._links = [Link(shard, run_spec.fingerprint()) for shard in shards]
+        self._links = [Link(shard, run_spec) for shard in shards]
         self._connection = shards[0]
         self._instance = secrets.token_hex(8)
         self._seconds: dict[str, float] = collections.defaultdict(float)
@@ -213,15 +213,10 @@ class HeartbeatSender:
 
     def _lose_server(self, link: Link, error: Unreachable) -> None:
         address, limit = self._connection.address, self._run_spec.runtime.connect_timeout
-        advice = "Check --server, that distrl-replay is running, and that it has --listen=all if it is on another host."
         if link.unreachable > limit:
-            raise RunError(f"Gave up on the replay server at {address} after {limit:g} s ({error}). {advice}")
+            raise giving_up(address, error, limit)
         if self._may_speak(link, link.unreachable):
-            left = f"giving up in {limit - link.unreachable:.0f} s (Runtime.connect_timeout)"
-            log.warning(
-                f"waiting for the replay server at {address}: {error}; {left}. {advice}",
-                extra={"topic": Topic.SERVER_LOST},
-            )
+            log.warning(waiting(address, error, limit - link.unreachable), extra={"topic": Topic.SERVER_LOST})
 
     def _may_speak(self, link: Link, waited: float, every: float = _NEXT_WORD_SECONDS) -> bool:
         if waited < _FIRST_WORD_SECONDS or time.monotonic() < self._explained.get(link, 0.0) + min(waited, every):

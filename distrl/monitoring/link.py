@@ -4,21 +4,28 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from distrl.core.errors import ConfigError, differences
+from distrl.config.run_spec import RunSpec
+from distrl.core.errors import ConfigError, RunError, differences
 from distrl.monitoring.status import read_document
-from distrl.replay import tables
-from distrl.replay.client.connection import Connection, NoSuchTable, ServerInfo, Unreachable
+from distrl.replay import lobby, tables
+from distrl.replay.client.connection import Connection, NoConnection, NoSuchTable, ServerInfo, Unreachable
 from distrl.replay.client.writer import Writer
 
 _REDIAL_SECONDS = 10.0
+_SAME_FLAGS = "Give every role the same gin flags."
+_SAME_ENV = (
+    "Give every role the same gin flags and the same env. If the env has changed since the run in the server's or the "
+    "learner's folder, choose another --root_dir."
+)
+_CHECK_SERVER = "Check --server, that distrl-replay is running, and that it has --listen=all if it is on another host."
 
 
 class Link:
-    def __init__(self, connection: Connection, fingerprint: dict[str, Any]) -> None:
+    def __init__(self, connection: Connection, run_spec: RunSpec) -> None:
         self.connection = connection
         self.server_id: int | None = None  # Of the server that was last found to run the same config.
         self.unreachable = 0.0  # Seconds since it last answered.
-        self._fingerprint = fingerprint
+        self._run_spec, self._offer = run_spec, run_spec.env.encode()
         self._heartbeats: Writer | None = None
         self._redialled = 0.0
 
@@ -30,13 +37,13 @@ class Link:
                 self._check_config(info)
                 self.server_id = info.id
                 self._heartbeats = self._heartbeats or Writer(self.connection, tables.HEARTBEATS)
-        except Unreachable:
+        except Unreachable as error:
             self.connection.answers = False
             self.unreachable += elapsed
             if self.unreachable > self._redialled + _REDIAL_SECONDS:
                 self._redialled = self.unreachable
                 self.connection.reconnect()
-            raise
+            raise knock(self.connection.address, self._run_spec.env.settings, self._offer, error) from None
         self.connection.answers = True
         self.unreachable = self._redialled = 0.0
         return info
@@ -54,13 +61,49 @@ class Link:
 
     def _check_config(self, info: ServerInfo) -> None:
         address = self.connection.address
-        if tables.CONFIG not in info.tables:
-            raise ConfigError(f"The Reverb server at {address} is not distrl's. Point --server at a distrl-replay.")
+        check_is_ours(address, info)
         theirs = read_document(self.connection, tables.CONFIG, lambda config: "protocol" in config)
         if theirs is None:
             raise Unreachable("it has not published its config")
-        if found := differences(self._fingerprint, theirs, "there"):
-            raise ConfigError(
-                f"The server at {address} runs another config: {'; '.join(found[:8])}. "
-                "Give every role the same gin flags."
-            )
+        ours, spaces = self._run_spec.fingerprint(), self._run_spec.flat_spaces()
+        if any(theirs.get(key, value) != value for key, value in ours.items() if key not in spaces):
+            check_same(address, ours, theirs)
+        check_same(address, ours, theirs, _SAME_ENV)
+
+
+class InLobby(Unreachable):
+    """The server is there, and has no tables yet."""
+
+
+def knock(address: str, settings: dict[str, str], offer: bytes, error: Unreachable) -> Unreachable:
+    """After `error`, gives the server the env's spaces in case it waits for them. Returns the better reason."""
+    answer = lobby.knock(address, offer) if isinstance(error, NoConnection) else None
+    if not answer:
+        return error
+    check_same(address, settings, answer.settings)
+    return InLobby(str(answer))
+
+
+def check_is_ours(address: str, info: ServerInfo) -> None:
+    if tables.CONFIG not in info.tables:
+        raise ConfigError(f"The Reverb server at {address} is not distrl's. Point --server at a distrl-replay.")
+    if tables.SPACES not in info.tables:
+        raise ConfigError(f"The server at {address} runs an older distrl. Give every role the same release.")
+
+
+def check_same(address: str, ours: dict[str, Any], theirs: dict[str, Any], way_out: str = _SAME_FLAGS) -> None:
+    found = differences(ours, theirs, "there")
+    if found:
+        raise ConfigError(f"The server at {address} runs another config: {'; '.join(found[:8])}. {way_out}")
+
+
+def waiting(address: str, reason: Unreachable, left: float) -> str:
+    deadline = f"giving up in {left:.0f} s (Runtime.connect_timeout)"
+    if isinstance(reason, InLobby):
+        return f"waiting for the replay server at {address}, {deadline}: {reason}."
+    return f"waiting for the replay server at {address}: {reason}; {deadline}. {_CHECK_SERVER}"
+
+
+def giving_up(address: str, reason: Unreachable, limit: float) -> RunError:
+    advice = "" if isinstance(reason, InLobby) else f" {_CHECK_SERVER}"
+    return RunError(f"Gave up on the replay server at {address} after {limit:g} s ({reason}).{advice}")

@@ -57,6 +57,16 @@ def read_rows(path: Path) -> list[dict[str, Any]]:
     return [row for row in rows if isinstance(row, dict) and "env_steps" in row]
 
 
+def read_returns(root: Path, has_eval: bool) -> list[dict[str, Any]]:
+    """A run's rows of eval. With eval off, the collectors' returns take their place, under eval's names."""
+    if has_eval:
+        rows = read_rows(root / "eval" / "metrics.jsonl")
+    else:
+        rows = read_rows(root / "train" / "metrics.jsonl")
+        rows = [{name.removeprefix("collect/"): value for name, value in row.items()} for row in rows]
+    return [row for row in rows if "return_mean" in row]
+
+
 def has_team_return(rows: list[dict[str, Any]]) -> bool:
     """In a zero-sum game the team's return is only rounding error."""
     return any(abs(row.get("team_return_mean", 0)) > 1e-6 for row in rows)

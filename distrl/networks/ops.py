@@ -42,7 +42,7 @@ class NumpyOps:
     def conv2d(self, x: Array, kernel: Array, bias: Array, stride: int) -> Array:
         """`x [B, H, W, C]` and `kernel [K, K, C, F]`, without padding. A few images at a time stay in the cache."""
         size, _, channels, filters = kernel.shape
-        patches = sliding_window_view(x, (size, size, channels), (1, 2, 3))[:, ::stride, ::stride, 0]
+        patches = sliding_window_view(x, (1, size, size, channels))[:, ::stride, ::stride, 0, 0]
         matrix = kernel.reshape(-1, filters)
         result = np.empty((*patches.shape[:3], filters), np.float32)
         group = max(1, _CACHED // math.prod(patches.shape[1:]))

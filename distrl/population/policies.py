@@ -48,6 +48,13 @@ class Policies(Settings):
     start_from: dict[str, str] | None = None
     population: SelfPlay | PBT | None = None
 
+    @property
+    def num_lineups(self) -> int:
+        """It is known before the env's agents are."""
+        if isinstance(self.population, PBT):
+            return self.population.size
+        return 1 + (self.population.pool_size if self.population else 0)
+
 
 def matches(pattern: str, name: str) -> bool:
     return pattern == name or fnmatch.fnmatchcase(name, pattern)

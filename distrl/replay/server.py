@@ -3,20 +3,17 @@
 import contextlib
 import logging
 import shutil
-import socket
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from distrl.core.algorithm import Pool, ReplaySpec
-from distrl.core.errors import ConfigError, RunError
 from distrl.core.lazy import tf
 from distrl.core.nests import Nest
 from distrl.core.process import native_output_hidden
 from distrl.replay import tables
+from distrl.replay.ports import port_reserved, shut_out_other_hosts
 from distrl.replay.restore import fit_checkpoint
 
 _MAILBOX_SIZE = 100_000
@@ -55,7 +52,7 @@ def _make_tables(
             return reverb.selectors.Prioritized(spec.priority_exponent)
         return reverb.selectors.Fifo() if spec.is_queue else reverb.selectors.Uniform()
 
-    newest, mailboxes, made = [tables.CONFIG, tables.STATUS, tables.ENDED], [tables.HEARTBEATS], []
+    newest, mailboxes, made = [tables.CONFIG, tables.SPACES, tables.STATUS, tables.ENDED], [tables.HEARTBEATS], []
     for policy in (*specs, *frozen):
         newest += [tables.variables(policy), tables.candidates(policy)]
         newest += [tables.standings(policy), tables.states(policy)] if policy in members else []
@@ -83,51 +80,6 @@ def _make_tables(
     return made + [fifo(name, 1, 0) for name in newest] + [fifo(name, _MAILBOX_SIZE, 1) for name in mailboxes]
 
 
-def claim_port(port: int = 0) -> int:
-    """Checks that nobody listens on `port`, or finds a free one. Two Reverb servers would share it in silence."""
-    with socket.socket() as probe:
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            probe.bind(("", port))
-        except OSError as error:
-            raise ConfigError(
-                f"Cannot listen on port {port}: {error.strerror}. Stop its user, or change --port."
-            ) from None
-        return int(probe.getsockname()[1])
-
-
-def _shut_out_other_hosts(port: int) -> None:
-    """Reverb listens on every interface and has no option for it, so this ties its socket to the loopback device."""
-    connections = psutil.Process().net_connections("tcp")
-    listeners = [c for c in connections if c.status == psutil.CONN_LISTEN and c.laddr.port == port]
-    if not listeners:
-        raise RunError(
-            "Cannot keep other hosts out, since /proc does not show the server's socket. "
-            "On a network that you trust, pass --listen=all."
-        )
-    for listener in listeners:
-        with socket.fromfd(listener.fd, listener.family, socket.SOCK_STREAM) as copy:
-            try:
-                copy.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
-            except OSError as error:
-                raise RunError(
-                    f"Cannot keep other hosts out ({error.strerror}); that needs Linux 5.7 or later. "
-                    "On a network that you trust, pass --listen=all."
-                ) from None
-
-
-@contextlib.contextmanager
-def _port_reserved(port: int) -> Iterator[None]:
-    """Of two servers that start together, both would find the port free. Only one can hold this name."""
-    with socket.socket(socket.AF_UNIX) as token:
-        try:
-            token.bind(f"\0distrl-replay-{port}")
-        except OSError:
-            raise ConfigError(f"Another distrl-replay has port {port}. Stop it, or change --port.") from None
-        claim_port(port)
-        yield
-
-
 @contextlib.contextmanager
 def serve(
     specs: Mapping[str, ReplaySpec],
@@ -143,7 +95,7 @@ def serve(
 
     `specs` has the policies that train, and `members` those of them that clone each other. `signatures` is by table.
     """
-    with _port_reserved(port), contextlib.ExitStack() as stack:
+    with port_reserved(port), contextlib.ExitStack() as stack:
         made = _make_tables(specs, signatures, frozen, members)
         import reverb
 
@@ -163,7 +115,7 @@ def serve(
             server = reverb.Server(made, port, checkpointer)
         try:
             if loopback:
-                _shut_out_other_hosts(port)
+                shut_out_other_hosts(port)
             yield
         finally:
             with native_output_hidden():

@@ -3,6 +3,7 @@
 from distrl.core.algorithm import ReplaySpec
 
 CONFIG = "config"
+SPACES = "spaces"
 HEARTBEATS = "heartbeats"
 STATUS = "status"
 ENDED = "ended"

@@ -23,7 +23,9 @@ def withdraw(root: Path, policies: Iterable[str]) -> None:
     (root / "summary.json").unlink(missing_ok=True)
 
 
-def add_results(root: Path, results: Mapping[str, dict[str, Any]], trained: Iterable[str]) -> None:
+def add_results(
+    root: Path, results: Mapping[str, dict[str, Any]], trained: Iterable[str], has_eval: bool = True
+) -> None:
     """Stores these policies' results, and writes the summary if no other learner in `root` is still at work."""
     with files.in_turn(root / "train"):
         for policy, result in results.items():
@@ -32,7 +34,7 @@ def add_results(root: Path, results: Mapping[str, dict[str, Any]], trained: Iter
         here = [policy for policy in trained if policy in results or policy in saved_policies(root)]
         with contextlib.suppress(FileNotFoundError, ValueError):
             stored = {policy: json.loads(Checkpoints(root, policy).result.read_bytes()) for policy in here}
-            write_summary(root, _combined(stored))
+            write_summary(root, _combined(stored) | ({} if has_eval else {"return_of": "collectors"}))
 
 
 def _combined(results: dict[str, dict[str, Any]]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from distrl.config.gin_files import Binding, read_statements
 from distrl.core.errors import ConfigError
-from distrl.monitoring.metrics import has_team_return, read_rows
+from distrl.monitoring.metrics import has_team_return, read_returns, read_rows
 
 Rows = list[dict[str, Any]]
 
@@ -48,14 +48,16 @@ class Group(NamedTuple):
 
 
 def read_run(root: Path) -> Run:
-    rows = [row for row in read_rows(root / "eval" / "metrics.jsonl") if "return_mean" in row] if root.is_dir() else []
-    if not (root / "config.gin").is_file() or not rows:
+    if not (root / "config.gin").is_file():
         raise ConfigError(_why_no_curve(root))
     settings = {
         s.key: repr(s.value)
         for s in read_statements([root / "config.gin"], [])
         if isinstance(s, Binding) and s.key != "Experiment.seed" and s.owner != "Runtime" and not s.key.endswith(_KEY)
     }
+    rows = read_returns(root, has_eval=settings.get("Experiment.num_eval_envs") != "0")
+    if not rows:
+        raise ConfigError(_why_no_curve(root))
     for key in (ENV, ALGORITHM):  # One that was given from Python goes by its name.
         path = settings.get(f"{_shown(settings.get(key, ''))}.path")
         settings |= {key: path.rpartition(":")[2]} if path else {}

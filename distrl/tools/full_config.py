@@ -3,8 +3,9 @@
 import inspect
 from typing import Any
 
-from distrl.config.bindings import Resolved, values_in
+from distrl.config.bindings import Resolved
 from distrl.config.gin_files import HEADER, Reference, is_literal
+from distrl.config.references import values_in
 from distrl.config.registry import find_configurable
 
 # StockAgent passes this to its agent, so a binding would have no effect.
@@ -21,7 +22,8 @@ def full_text(config: Resolved) -> str:
     blocks.append([f"import {module}" for module in config.imports])
     for owner in dict.fromkeys([*owners, *last]):
         lines = [f"{binding.key} = {binding.value!r}" for binding in bindings if binding.owner == owner]
-        defaults = {f"{owner}.{name}": value for name, value in _defaults(owner).items()}
+        known = {} if owner in config.unknown else _defaults(owner)
+        defaults = {f"{owner}.{name}": value for name, value in known.items()}
         unset = [f"{key} = {value!r}" for key, value in defaults.items() if key not in config.bindings]
         blocks.append([*lines, f"# Defaults of {owner}:", *unset] if unset else lines)
     return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"

@@ -7,19 +7,22 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from distrl.acting.driver import Driver, Seat
 from distrl.acting.episodes import columns, summarize
-from distrl.acting.evaluation import eval_seeds, greedy_seats
+from distrl.acting.evaluation import EvalPlayer, greedy_seats
 from distrl.acting.trained import REBUILDING, find_checkpoint
-from distrl.config.bindings import Resolved, own_gin_state, resolve_available, used_by
-from distrl.config.gin_config import bind_part, make_run_spec
+from distrl.config.bindings import Resolved, own_gin_state, resolve_available
+from distrl.config.gin_config import bind, bind_part
 from distrl.config.gin_files import Binding, Statement, read_statements
 from distrl.config.python_objects import MAIN_OF, Unavailable, advising
+from distrl.config.references import used_by
 from distrl.config.run_spec import RunSpec
+from distrl.config.setup import env_errors_located, run_spec_for
 from distrl.core.errors import ConfigError, differences
 from distrl.core.specs import Spaces, flat_spaces
+from distrl.envs.batch import Envs
 from distrl.envs.camera import Camera
 from distrl.envs.make import make_plain, resolve_env
+from distrl.envs.places import num_eval_envs
 from distrl.population.lineups import Lineup, agents_by_policy
 from distrl.saving.checkpoints import Checkpoint, Checkpoints, default_policy, saved_policies
 from distrl.tools import video
@@ -29,6 +32,7 @@ _NEEDED = [
     *(f"Experiment.{name}" for name in ("env", "env_arguments", "wrappers", "algorithm", "seed", "num_envs")),
     *(f"Experiment.{name}" for name in ("eval_episodes", "eval_max_episode_steps", "info_metrics", "check_spaces")),
     *(f"Policies.{name}" for name in ("assignment", "algorithms", "frozen", "population")),
+    "Experiment.num_eval_envs",
 ]
 
 _ENV_PATH = "env/distrl.python_object.path"
@@ -42,13 +46,19 @@ class Playback:
     policy: str  # The one that was asked for. The others in its lineup play along.
     lineup: Lineup
     checkpoints: dict[str, Checkpoint]
+    envs: Envs
+    camera: Camera | None  # If there is one, `envs` is what it films.
 
-    def results(self) -> dict[str, dict[str, Any]]:
-        """By policy, the values of a row of eval's, and each episode's return."""
-        experiment, seeds = self.run_spec.experiment, eval_seeds(self.run_spec.experiment)
-        with contextlib.closing(make_plain(experiment, len(seeds), for_eval=True)) as envs:
-            driver = Driver(envs, self._seats(), seeds, experiment.info_reductions)
-            episodes = driver.run(max_episodes=experiment.eval_episodes)
+    def results(self, video_path: Path | None = None) -> dict[str, dict[str, Any]]:
+        """By policy, the values of a row of eval's, and each episode's return. A video needs the camera."""
+        player = EvalPlayer(self.run_spec.experiment, self.envs)
+        seats = greedy_seats(self.run_spec, self.lineup, self.checkpoints)
+        if video_path and self.camera:
+            frame = self.camera.frame
+            with video.streaming(video_path, self.camera.fps, frame().shape) as add:
+                episodes = player.play(seats, until=lambda: add(frame()))
+        else:
+            episodes = player.play(seats)
         results = {}
         for name, agents in agents_by_policy(self.lineup).items():
             found, checkpoint = columns(episodes, agents), self.checkpoints[name]
@@ -56,29 +66,23 @@ class Playback:
             results[name] = about | summarize(found) | {"returns": found.get("return_mean", [])}
         return results
 
-    def film(self, path: Path) -> None:
-        """Plays the episodes of `results` one after another, so that no frame has to wait in memory."""
-        experiment, seeds, seats = self.run_spec.experiment, eval_seeds(self.run_spec.experiment), self._seats()
-        with (
-            contextlib.closing(Camera(experiment)) as camera,
-            video.streaming(path, camera.fps, camera.frame().shape) as add,
-        ):
-            for env, seed in enumerate(seeds):
-                share = len(range(env, experiment.eval_episodes, len(seeds)))
-                Driver(camera.envs, seats, [seed]).run(max_episodes=share, until=lambda: add(camera.frame()))
-
-    def _seats(self) -> list[Seat]:
-        return greedy_seats(self.run_spec, self.lineup, self.checkpoints)
-
 
 @contextlib.contextmanager
-def opened(root: Path, policy: str | None, which: str, changes: Mapping[str, Any]) -> Iterator[Playback]:
+def opened(
+    root: Path, policy: str | None, which: str, changes: Mapping[str, Any], films: bool = False
+) -> Iterator[Playback]:
     """The run's gin bindings hold inside the block. `changes` has fields of `Experiment`, or None for the run's."""
     name, checkpoint = find_checkpoint(root, policy or _lead(root, which), which)
     config = _config(root, {field: value for field, value in changes.items() if value is not None})
-    with own_gin_state():
+    with own_gin_state(), contextlib.ExitStack() as stack:
         with advising(REBUILDING):
-            run_spec = make_run_spec(config)
+            setup = bind(config)
+        with env_errors_located(setup):
+            # One env plays the episodes in turn for a video, so that no frame has to wait in memory.
+            camera = Camera(setup.experiment) if films else None
+            envs = camera.envs if camera else make_plain(setup.experiment, num_eval_envs(setup.experiment) or 1, True)
+        stack.callback((camera or envs).close)
+        run_spec = run_spec_for(setup, envs)
         lineup = next((lineup for lineup in run_spec.lineups if name in lineup.values()), None)
         if not lineup:
             choices = ", ".join(run_spec.policies)
@@ -92,7 +96,7 @@ def opened(root: Path, policy: str | None, which: str, changes: Mapping[str, Any
             changed = differences(ours, flat_spaces(Spaces.from_json(stored.spaces)), "in the checkpoint")
             if changed:
                 raise ConfigError(f"The env has changed since {other!r} trained: {changed[0]}. Use the env as it was.")
-        yield Playback(run_spec, name, lineup, chosen)
+        yield Playback(run_spec, name, lineup, chosen, envs, camera)
 
 
 def _lead(root: Path, which: str) -> str | None:

@@ -12,7 +12,7 @@ import pytest
 
 from distrl.monitoring.explain import policy_lags
 from distrl.monitoring.metrics import read_rows
-from distrl.replay.server import claim_port
+from distrl.replay.ports import claim_port
 from distrl.saving.checkpoints import Checkpoints
 from tests.cluster import SCRIPTS, as_flags
 from tests.faults.envs import set_fault

@@ -5,7 +5,7 @@ import types
 
 import pytest
 
-from distrl.replay.server import claim_port
+from distrl.replay.ports import claim_port
 from tests.cluster import SCRIPTS, SMALL_DQN, as_flags
 
 

@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from distrl.core.process import usable_cores
 from distrl.monitoring.metrics import read_rows
-from distrl.replay.server import claim_port
+from distrl.replay.ports import claim_port
 from tests.cluster import SMALL_DQN, as_flags
 
 HAS_PROMETHEUS = bool(importlib.util.find_spec("prometheus_client"))

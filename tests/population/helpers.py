@@ -9,6 +9,7 @@ from distrl.config.bindings import own_gin_state
 from distrl.config.gin_config import make_run_spec, read_config
 from distrl.replay import server
 from distrl.replay.client.connection import Connection
+from distrl.replay.ports import claim_port
 from distrl.replay.readers import Batch
 from distrl.roles.train.member import Member
 from distrl.roles.train.train_log import TrainLog
@@ -36,7 +37,7 @@ def spec_of(env, *bindings):
 @contextlib.contextmanager
 def serving(run_spec, folder):
     """Yields a function that takes a `PolicyState`, and returns its `Trainer`, or the `Member` that holds that."""
-    port, replays = server.claim_port(), {name: spec.replay for name, spec in run_spec.trained.items()}
+    port, replays = claim_port(), {name: spec.replay for name, spec in run_spec.trained.items()}
     with (
         server.serve(replays, {}, port, True, folder / "scratch", None, run_spec.frozen, run_spec.members),
         contextlib.closing(Connection(f"127.0.0.1:{port}")) as connection,

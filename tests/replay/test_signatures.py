@@ -13,6 +13,7 @@ from distrl.config.gin_config import make_run_spec, read_config
 from distrl.core.types import MID, UNKNOWN, Trajectory
 from distrl.replay import messages, server
 from distrl.replay.client.connection import Connection
+from distrl.replay.ports import claim_port
 from distrl.replay.readers import BatchReader, Mailbox
 from tests.replay.helpers import PATIENCE, drain, eventually, queue
 
@@ -29,7 +30,7 @@ def live(folder, preset, env, *bindings):
     with own_gin_state():
         config = read_config([preset], [f"Experiment.env = 'tests.toy_envs:{env}'", *bindings])
         spec = make_run_spec(config).policies["main"]
-    port, signatures = server.claim_port(), {"episodes/main": spec.signature.tensor_specs()}
+    port, signatures = claim_port(), {"episodes/main": spec.signature.tensor_specs()}
     with (
         server.serve({"main": spec.replay}, signatures, port, True, folder),
         contextlib.closing(Connection(f"127.0.0.1:{port}")) as connection,

@@ -7,6 +7,7 @@ from distrl.core.algorithm import ReplaySpec
 from distrl.replay import server, tables
 from distrl.replay.client.connection import Connection
 from distrl.replay.client.writer import Writer
+from distrl.replay.ports import claim_port
 from tests.replay.helpers import PATIENCE, eventually
 
 EPISODES = tables.episodes("main")
@@ -47,7 +48,7 @@ def full_disk():
 
 @contextlib.contextmanager
 def serving(folder, spec=REPLAY, snapshot=None):
-    port = server.claim_port()
+    port = claim_port()
     with (
         server.serve({"main": spec}, {}, port, True, folder / "scratch", snapshot),
         contextlib.closing(Connection(f"127.0.0.1:{port}")) as connection,

@@ -9,7 +9,7 @@ from typing import Any
 
 from distrl.config.run_spec import RunSpec
 from distrl.core.stop import Ended, Stop
-from distrl.envs.make import make_envs
+from distrl.envs.batch import Envs
 from distrl.monitoring.heartbeat import HeartbeatSender
 from distrl.replay.client.connection import Connection
 from distrl.replay.messages import Activity
@@ -22,12 +22,12 @@ _WEIGHTS_SECONDS = 0.05
 log = logging.getLogger(__name__)
 
 
-def collect(run_spec: RunSpec, addresses: Sequence[str], task: int, root: Path, stop: Stop) -> None:
+def collect(
+    run_spec: RunSpec, batches: Sequence[Envs], addresses: Sequence[str], task: int, root: Path, stop: Stop
+) -> None:
+    """`batches` has one batch of envs for each lineup."""
     experiment = run_spec.experiment
     with contextlib.ExitStack() as stack:
-        batches = [make_envs(experiment, experiment.num_envs, run_spec.runtime.env_workers) for _ in run_spec.lineups]
-        for envs in batches:
-            stack.callback(envs.close)
         shards = [Connection(address) for address in addresses]
         groups = [
             EnvGroup(run_spec, lineup, envs, shards, task, root)

@@ -9,9 +9,8 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from distrl.acting.driver import Driver
 from distrl.acting.episodes import Episode, columns, summarize
-from distrl.acting.evaluation import eval_seeds, greedy_seats
+from distrl.acting.evaluation import EvalPlayer, greedy_seats
 from distrl.acting.recorder import Recorder
 from distrl.acting.trained import TrainedPolicy
 from distrl.config.run_spec import PolicySpec, RunSpec
@@ -48,9 +47,8 @@ class Evaluator:
     ) -> None:
         self.newest: dict[str, Publication] = {}
         self.unjudged: set[str] = set()
-        self.driver: Driver | None = None
-        self.env_steps = 0
-        self._run_spec, self._envs, self._heartbeat, self._stop = run_spec, envs, heartbeat, stop
+        self._run_spec, self._heartbeat, self._stop = run_spec, heartbeat, stop
+        self._player = EvalPlayer(run_spec.experiment, envs)
         self._metrics = Metrics(root / "eval", tag_prefix="eval/")
         self.videos = EvalVideos(run_spec, self._metrics, root / "eval", stop)
         policies = run_spec.policies.items()
@@ -69,7 +67,7 @@ class Evaluator:
 
     def counters(self) -> dict[str, float]:
         """Filmed steps count too, or a slow video would pass for a hung env."""
-        return {"env_steps": self.env_steps + (self.driver.env_steps if self.driver else 0) + self.videos.env_steps}
+        return {"env_steps": self._player.env_steps + self.videos.env_steps}
 
     def pull(self) -> None:
         for name, subscriber in self._subscribers.items():
@@ -160,16 +158,13 @@ class Evaluator:
             return {}
 
     def _play(self, lineup: Lineup) -> list[Episode]:
-        experiment, agents = self._run_spec.experiment, agents_by_policy(lineup)
+        agents = agents_by_policy(lineup)
         self._heartbeat.doing(Activity.EVALUATING)
         seats = [
             dataclasses.replace(seat, observers=self._observers[name])
             for name, seat in zip(agents, greedy_seats(self._run_spec, lineup, self.newest), strict=True)
         ]
-        self.env_steps += self.driver.env_steps if self.driver else 0
-        self.driver = Driver(self._envs, seats, eval_seeds(experiment), experiment.info_reductions)
-        episodes = self.driver.run(max_episodes=experiment.eval_episodes, until=lambda: self._stop.reason)
-        self.driver.end_episodes()
+        episodes = self._player.play(seats, until=lambda: self._stop.reason)
         self._stop.check()
         return episodes
 

@@ -4,11 +4,10 @@ import contextlib
 import time
 from pathlib import Path
 
-from distrl.acting.evaluation import eval_seeds
 from distrl.config.run_spec import RunSpec
 from distrl.core import files
 from distrl.core.stop import Stop
-from distrl.envs.make import make_envs
+from distrl.envs.batch import Envs
 from distrl.monitoring.heartbeat import HeartbeatSender
 from distrl.replay import tables
 from distrl.replay.client.connection import Connection
@@ -18,13 +17,8 @@ from distrl.roles.evaluate.evaluator import Evaluator
 _POLL_SECONDS = 0.1
 
 
-def evaluate(run_spec: RunSpec, address: str, root: Path, stop: Stop) -> None:
-    experiment = run_spec.experiment
-    size = len(eval_seeds(experiment))
+def evaluate(run_spec: RunSpec, envs: Envs, address: str, root: Path, stop: Stop) -> None:
     with contextlib.ExitStack() as stack:
-        envs = stack.enter_context(
-            contextlib.closing(make_envs(experiment, size, run_spec.runtime.env_workers, for_eval=True))
-        )
         stack.enter_context(files.exclusive(root / "eval", "distrl-eval"))
         connection = Connection(address)
         heartbeat = stack.enter_context(HeartbeatSender([connection], "eval", "eval", run_spec, stop).beating())

@@ -10,6 +10,7 @@ from distrl.config.run_spec import RunSpec
 from distrl.core.errors import ConfigError
 from distrl.core.stop import Stop
 from distrl.envs.camera import Camera
+from distrl.envs.places import num_eval_envs
 from distrl.monitoring.clip import Clip
 from distrl.monitoring.metrics import Metrics
 from distrl.population.lineups import Lineup
@@ -62,7 +63,7 @@ class EvalVideos:
 
     def _film(self, lead: str, lineup: Lineup, newest: Mapping[str, Publication]) -> None:
         clip, experiment = Clip(), self._run_spec.experiment
-        camera = self._camera = self._camera or Camera(experiment)
+        camera = self._camera = self._camera or Camera(experiment, num_eval_envs(experiment))
 
         def shoot() -> object:
             self.env_steps += 1

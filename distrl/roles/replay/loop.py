@@ -8,20 +8,24 @@ import time
 from pathlib import Path
 
 from distrl.config.run_spec import RunSpec
+from distrl.config.setup import Setup, run_spec_without_env
 from distrl.core import files
+from distrl.core.lazy import tf
 from distrl.core.nests import Nest
 from distrl.core.stop import Stop
 from distrl.monitoring import explain, prometheus
 from distrl.monitoring.resources import Meter
 from distrl.monitoring.status import Status, StatusTracker
-from distrl.replay import messages, server, tables
+from distrl.replay import lobby, messages, server, tables
 from distrl.replay.client.connection import Connection, Unreachable
 from distrl.replay.client.writer import Writer
 from distrl.replay.messages import Heartbeat
+from distrl.replay.ports import claim_port
 from distrl.replay.readers import Mailbox
 from distrl.replay.variables import stock_signature
 from distrl.roles.replay.prefill import Prefill
 from distrl.roles.replay.snapshotter import Snapshotter, snapshots_of
+from distrl.roles.replay.spaces import Reception
 
 _STATUS_SECONDS = 0.5
 _GONE_SECONDS = 15.0  # Once training is over, nobody waits longer for a silent role.
@@ -31,21 +35,24 @@ _LONGEST_TICK = 3.0
 log = logging.getLogger(__name__)
 
 
-def serve(run_spec: RunSpec, port: int, loopback: bool, root: Path, stop: Stop) -> None:
-    server.claim_port(port)
+def serve(setup: Setup, port: int, loopback: bool, root: Path, stop: Stop) -> None:
+    claim_port(port)
     if not loopback:
         log.warning(
             "listening on every interface. Reverb has no authentication: whoever reaches this port can read and "
             "change the run's data and weights. Keep it on a private network."
         )
-    replay_specs = {
-        name: spec.replay.holding_out(run_spec.experiment.held_out_steps) for name, spec in run_spec.trained.items()
-    }
+    reception = Reception(setup.config)
     with contextlib.ExitStack() as stack:
         stack.enter_context(files.exclusive(root / "replay", "distrl-replay"))
-        scratch, snapshots = root / "replay" / ".scratch", snapshots_of(run_spec, root)
-        start = snapshots.latest() if snapshots else None
-        prefills = {} if start else _prefills(run_spec, stop)
+        with lobby.serving(port, loopback, reception.receive):
+            tf.nest  # noqa: B018 - the import takes seconds, in which the spaces can arrive.
+            run_spec = run_spec_without_env(setup, reception.wait(root, stop))
+            scratch, snapshots = root / "replay" / ".scratch", snapshots_of(run_spec, root)
+            start = snapshots.latest() if snapshots else None
+            prefills = {} if start else _prefills(run_spec, stop)
+        held_out = run_spec.experiment.held_out_steps
+        replay_specs = {name: spec.replay.holding_out(held_out) for name, spec in run_spec.trained.items()}
         replay_specs |= {name: prefill.with_room(replay_specs[name]) for name, prefill in prefills.items()}
         signatures, frozen, members = _signatures(run_spec), run_spec.frozen, run_spec.members
         stack.enter_context(server.serve(replay_specs, signatures, port, loopback, scratch, start, frozen, members))
@@ -54,7 +61,7 @@ def serve(run_spec: RunSpec, port: int, loopback: bool, root: Path, stop: Stop) 
         for prefill in prefills.values():
             prefill.write(connection)
         if snapshots:
-            stack.enter_context(Snapshotter(run_spec, snapshots, connection, scratch).running())
+            stack.enter_context(Snapshotter(run_spec, snapshots, connection, scratch, root).running())
         tracker = StatusTracker(
             {name: spec.replay for name, spec in run_spec.trained.items()},
             run_spec.experiment.max_env_steps,
@@ -71,7 +78,10 @@ def _publish_status(
 ) -> None:
     config, running_at, has_ended = run_spec.fingerprint(), 0.0, False
     heartbeats = Mailbox(connection, tables.HEARTBEATS, messages.decode)
-    writers = {table: Writer(connection, table) for table in (tables.CONFIG, tables.STATUS, tables.ENDED)}
+    writers = {
+        table: Writer(connection, table) for table in (tables.CONFIG, tables.SPACES, tables.STATUS, tables.ENDED)
+    }
+    spaces, spaces_due = run_spec.env.encode(), 0.0
     now, status_due, word_due = 0.0, 0.0, _EXPLAIN_SECONDS / 2
     before = time.monotonic()
     while True:
@@ -85,6 +95,9 @@ def _publish_status(
             status = tracker.status(connection.info(), now, meter.latest)
         except Unreachable:
             continue
+        if now >= spaces_due:  # Less often than the rest, since bounds can make it large.
+            writers[tables.SPACES].write_bytes(spaces)
+            spaces_due = now + _EXPLAIN_SECONDS
         # All are written each time, in case something else has written over one.
         # A learner that starts again takes back the end.
         has_ended |= tracker.outcome is not None

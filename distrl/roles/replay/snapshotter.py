@@ -26,7 +26,7 @@ def snapshots_of(run_spec: RunSpec, root: Path) -> Snapshots | None:
     contents: dict[str, Any] = {}
     for name, spec in run_spec.trained.items():
         if not spec.replay.is_queue:
-            contents[f"{name}: env"] = run_spec.env_name
+            contents[f"{name}: env"] = run_spec.env.name
             contents[f"{name}: algorithm"] = type(spec.algorithm).__name__
             contents[f"{name}: sequence_length"] = spec.replay.length
             contents[f"{name}: item layout"] = spec.layout.digest
@@ -35,7 +35,10 @@ def snapshots_of(run_spec: RunSpec, root: Path) -> Snapshots | None:
 
 
 class Snapshotter:
-    def __init__(self, run_spec: RunSpec, snapshots: Snapshots, connection: Connection, scratch: Path) -> None:
+    def __init__(
+        self, run_spec: RunSpec, snapshots: Snapshots, connection: Connection, scratch: Path, root: Path
+    ) -> None:
+        self._root = root
         self._run_spec, self._snapshots, self._connection, self._scratch = run_spec, snapshots, connection, scratch
         self._closing = threading.Event()
         self._saved = self._steps_written()
@@ -63,6 +66,7 @@ class Snapshotter:
             if (steps := self._steps_written()) - self._saved >= new_steps:
                 self._saved = steps
                 self._snapshots.keep(Path(self._connection.checkpoint()))
+                self._run_spec.env.save(self._root / "replay")
                 log.info("saved a snapshot of the experience.")
         except (Unreachable, OSError) as error:
             shutil.rmtree(self._scratch, ignore_errors=True)  # Half a snapshot would keep a full disk full.

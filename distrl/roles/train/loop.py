@@ -107,7 +107,7 @@ class _Learner:
         finally:
             with contextlib.suppress(OSError):
                 results = {name: _result(trainer, status) for name, trainer in self._trainers.items()}
-                summary.add_results(self._root, results, self._run_spec.trained)
+                summary.add_results(self._root, results, self._run_spec.trained, self._run_spec.experiment.has_eval)
 
     def _train(self) -> None:
         self._run_periodic_tasks()
@@ -166,6 +166,7 @@ class _Learner:
         try:
             with files.in_turn(self._root / "train"):
                 files.write_text(self._root / "config.gin", config)
+                self._run_spec.env.save(self._root)
                 summary.withdraw(self._root, (state.name for state in self._trained))
         except OSError as error:
             raise RunError(f"Cannot write to {self._root}: {error.strerror}.") from None
@@ -207,7 +208,8 @@ class _Learner:
             self._announce_end()
             # A server that restarts has nobody else to learn these weights from.
             self._heartbeat.wait(Activity.FOR_LEARNERS, "", self._all_have_finished)
-        self._await_final_eval()
+        if self._run_spec.experiment.has_eval:
+            self._await_final_eval()
         for name in self._members:
             self._trainers[name].save()  # With the score that decides which member is best.
 

@@ -89,7 +89,7 @@ class PolicyState:
             spaces=self.spec.policy.spaces.to_json(),
             algorithm=type(self.algorithm).__name__,
             eval_return=self.reached_return,
-            env=self.run_spec.env_name,
+            env=self.run_spec.env.name,
             base=self.spec.entry.base,
             frozen=not self.spec.entry.trains,
             origin=self._origin,

@@ -11,6 +11,7 @@ from distrl.replay.priorities import PriorityWriter
 from distrl.replay.readers import Batch, BatchReader
 from distrl.roles.train.candidates import Candidates
 from distrl.roles.train.channel import Channel
+from distrl.roles.train.collected_returns import CollectedReturns
 from distrl.roles.train.diagnostics import Diagnostics
 from distrl.roles.train.guards import LossGuard, StalenessGuard
 from distrl.roles.train.period import Period
@@ -36,6 +37,9 @@ class Trainer:
         self._diagnostics = Diagnostics(state, log, shards[0])
         self._evals = Period(self._experiment.eval_period, state.clock.env_steps)
         self._saves = Period(self._experiment.save_period, state.clock.env_steps)
+        self._collected = CollectedReturns(self._experiment.eval_episodes, state.eval_score)
+        if not self._experiment.has_eval:
+            self.collect_listeners.append(self._collected.add)
         log.totals["train/empty_batches"] = 0.0
 
     @property
@@ -110,6 +114,8 @@ class Trainer:
         checkpoint = self.state.checkpoint()
         self._candidates.add(checkpoint)
         self.channel.publish_candidate(checkpoint.weights, final=self.concluded)
+        if not self._experiment.has_eval and self._collected.mean is not None:
+            self._hear_eval(EvalReport(clock.generation, clock.version, {"return_mean": self._collected.mean}))
 
     def save(self, must: bool = False) -> None:
         if self.is_sound:

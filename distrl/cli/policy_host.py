@@ -1,0 +1,74 @@
+"""The engine's end of an `EnginePolicy`."""
+
+import contextlib
+import os
+import signal
+import sys
+import traceback
+from multiprocessing.connection import Connection
+from typing import Any
+
+import numpy as np
+
+from distrl.cli import environment
+from distrl.config.bindings import own_gin_state
+from distrl.config.policies import algorithm_from
+from distrl.core.algorithm import Policy
+from distrl.core.errors import ConfigError, RunError
+from distrl.core.lazy import set_tensorflow_threads
+from distrl.core.nests import Nest
+from distrl.core.specs import Spaces
+from distrl.core.types import Weights
+from distrl.engine.policy import send
+from distrl.networks.actor import Actor
+
+
+class _Policies:
+    def __init__(self) -> None:
+        self._policies: list[Policy] = []
+        self._actors: dict[tuple[int, bool], Actor] = {}
+
+    def build(self, recipe: bytes, spaces: dict[str, Any]) -> int:
+        with own_gin_state():
+            policy = algorithm_from(recipe).policy(Spaces.from_json(spaces))
+            policy.initial_weights(np.random.default_rng(0))  # A stock agent reads its bindings only now.
+        self._policies.append(policy)
+        return len(self._policies) - 1
+
+    def initial_weights(self, number: int, seed: int) -> Weights:
+        return self._policies[number].initial_weights(np.random.default_rng(seed))
+
+    def initial_state(self, number: int, batch: int) -> Nest:
+        return self._policies[number].initial_state(batch)
+
+    def start(self, number: int, greedy: bool, seed: int) -> None:
+        self._actors[number, greedy] = Actor(self._policies[number], greedy, seed, any_batch=True)
+
+    def load(self, number: int, greedy: bool, weights: Weights) -> None:
+        self._actors[number, greedy].load(weights)
+
+    def act(self, number: int, greedy: bool, observation: Nest, state: Nest, batch: int) -> tuple[Any, ...]:
+        return tuple(self._actors[number, greedy].act(observation, state, batch))
+
+    def value(self, number: int, observation: Nest, state: Nest) -> np.ndarray:
+        return self._actors[number, True].value(observation, state)
+
+
+def main() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):  # The parent may need a last step or two.
+        signal.signal(number, signal.SIG_IGN)
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    environment.prepare("policy")
+    set_tensorflow_threads(1, 1)
+    pipe, policies = Connection(int(sys.argv[1])), _Policies()
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            method, *arguments = pipe.recv()
+            try:
+                reply = getattr(policies, method)(*arguments)
+            except ConfigError as error:
+                reply = ConfigError(str(error))
+            except Exception:
+                reply = RunError(f"The policy failed in the engine:\n{traceback.format_exc()}")
+            send(pipe, reply)
+    os._exit(0)

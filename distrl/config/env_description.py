@@ -1,0 +1,110 @@
+"""What the roles that have the env tell those that do not. `spaces.json` in a run's folder holds the same."""
+
+import ast
+import contextlib
+import dataclasses
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from distrl.config.absent import Absent
+from distrl.config.bindings import Resolved, defaults_used
+from distrl.config.gin_files import Binding, Macro, Reference, is_literal
+from distrl.config.references import ENV_KEYS, map_values, names_in, used_by
+from distrl.config.registry import SETTINGS
+from distrl.core import files
+from distrl.core.errors import ConfigError
+from distrl.core.experiment import Experiment
+from distrl.core.settings import Settings, as_text
+from distrl.core.specs import Spaces
+
+FORMAT = 1
+_FILE = "spaces.json"
+_MALFORMED = (
+    ValueError,
+    TypeError,
+    LookupError,
+    AttributeError,
+    SyntaxError,
+    ArithmeticError,
+    RecursionError,
+    MemoryError,
+)
+
+
+def env_settings(config: Resolved) -> dict[str, str]:
+    """The settings that make the env, in words that are the same whether or not its modules are imported."""
+
+    def named(part: Any) -> Any:
+        if isinstance(part, Reference):
+            return Absent(part.owner)
+        return Absent(part.name.rpartition(".")[2]) if isinstance(part, Macro) else part
+
+    values = {"Experiment.env": None, "Experiment.env_arguments": None, "Experiment.wrappers": ()}
+    values |= {key: config.bindings[key].value for key in values.keys() & config.bindings.keys()}
+    return {key: as_text(map_values(named, value)) for key, value in values.items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class EnvDescription(Settings):
+    name: str  # It tells the stored results of one env from those of another.
+    spaces: dict[str, Spaces]  # By agent.
+    settings: dict[str, str]  # From `env_settings`.
+    defaults: tuple[tuple[str, str, str, str], ...] = ()  # Scope, owner, parameter and value, for `config.gin`.
+    unknown: tuple[str, ...] = ()  # The names in the config that the env's process could not check.
+
+    @classmethod
+    def of(cls, experiment: Experiment, config: Resolved, spaces: Mapping[str, Spaces]) -> "EnvDescription":
+        """Call it once an env has been made."""
+        ours = {kind.__name__ for kind in SETTINGS}  # The learner knows their defaults itself.
+        used = [b for b in defaults_used() if b.key not in config.bindings and b.owner not in ours]
+        defaults = [(b.scope, b.owner, b.parameter, repr(b.value)) for b in used]
+        name, unknown = as_text(experiment.env), tuple(sorted(config.unknown))
+        return cls(name, dict(spaces), env_settings(config), tuple(defaults), unknown)
+
+    def default_bindings(self, config: Resolved) -> list[Binding]:
+        """They may have come over the network, so they can add only plain values, and only to the env's own names."""
+        owners = _env_owners(config) | config.unknown
+        bindings = []
+        for scope, owner, parameter, text in self.defaults:
+            with contextlib.suppress(*_MALFORMED):
+                value = ast.literal_eval(text)
+                if owner in owners and re.fullmatch(r"[\w/]* \w+", f"{scope} {parameter}") and is_literal(value):
+                    bindings.append(Binding(scope, owner, parameter, value, origin=""))
+        return bindings
+
+    def encode(self) -> bytes:
+        spaces = {agent: one.to_json() | {"stacked": one.stacked} for agent, one in self.spaces.items()}
+        return json.dumps({"format": FORMAT, **vars(self), "spaces": spaces}).encode()
+
+    @classmethod
+    def decode(cls, data: Any) -> "EnvDescription | None":
+        """None for anything else."""
+        with contextlib.suppress(ConfigError, *_MALFORMED):
+            fields = json.loads(bytes(data))
+            spaces = {
+                agent: dataclasses.replace(Spaces.from_json(one), stacked=bool(one["stacked"]))
+                for agent, one in fields["spaces"].items()
+            }
+            if fields.pop("format") == FORMAT and spaces:
+                return cls(**fields | {"spaces": spaces})
+        return None
+
+    def save(self, root: Path) -> None:
+        """Call it once `root` holds something that depends on these spaces."""
+        files.write_text(root / _FILE, self.encode().decode() + "\n")
+
+    @classmethod
+    def load(cls, root: Path, config: Resolved) -> "EnvDescription | None":
+        """None unless `root` has one of the env that `config` names. A role with the env can always give another."""
+        with contextlib.suppress(OSError):
+            stored = cls.decode((root / _FILE).read_bytes())
+            if stored and stored.settings == env_settings(config):
+                return stored
+        return None
+
+
+def _env_owners(config: Resolved) -> set[str]:
+    return names_in(used_by(ENV_KEYS, config.statements())) - {"Experiment", "distrl.python_object"}

@@ -1,0 +1,39 @@
+"""Builds an algorithm's policy in this process, or in the engine if only that has what it needs."""
+
+import contextlib
+from collections.abc import Sequence
+
+from distrl.config import pickling
+from distrl.config.bindings import resolve
+from distrl.config.gin_files import Statement
+from distrl.config.imports import import_without_env, modules_named
+from distrl.config.references import used_by
+from distrl.core.algorithm import Algorithm, Policy
+from distrl.core.errors import NeedsTensorFlow
+from distrl.core.lazy import is_whole_install
+from distrl.core.specs import Spaces
+from distrl.engine.policy import EnginePolicy
+from distrl.population.policies import best_match
+
+ALGORITHM_KEYS = ("Experiment.algorithm", "Policies.algorithms")
+
+
+def build_policy(algorithm: Algorithm, spaces: Spaces, base: str, statements: Sequence[Statement] | None) -> Policy:
+    """`statements` are those that gave the policy `base` its algorithm, or None if that came from Python."""
+    with contextlib.suppress(NeedsTensorFlow):
+        policy = algorithm.policy(spaces)
+        if is_whole_install() or not policy.needs_tensorflow:
+            return policy
+    if statements is None:
+        return EnginePolicy(*pickling.for_engine(algorithm, [algorithm]), spaces)
+    return EnginePolicy(pickling.for_engine((statements, base), [])[0], modules_named(statements), spaces)
+
+
+def algorithm_from(recipe: bytes) -> Algorithm:
+    """In the engine. It may bind gin."""
+    given = pickling.load(recipe)
+    if isinstance(given, Algorithm):
+        return given
+    statements, base = given
+    default, by_policy = resolve(used_by(ALGORITHM_KEYS, statements), import_without_env).bound(*ALGORITHM_KEYS)
+    return best_match(by_policy, base) or default

@@ -1,0 +1,49 @@
+"""How the server learns the env's spaces: from the first role that brings them, or else from the run's folder."""
+
+import logging
+import threading
+import time
+from pathlib import Path
+
+from distrl.config.bindings import Resolved
+from distrl.config.env_description import EnvDescription, env_settings
+from distrl.core.stop import Stop
+from distrl.replay.lobby import Answer
+
+_POLL_SECONDS, _FIRST_WORD_SECONDS, _NEXT_WORD_SECONDS = 0.1, 3.0, 10.0
+
+log = logging.getLogger(__name__)
+
+
+class Reception:
+    def __init__(self, config: Resolved) -> None:
+        self._config, self._settings = config, env_settings(config)
+        self._offers: list[EnvDescription] = []
+        self._arrived = threading.Event()
+
+    def receive(self, data: bytes) -> Answer:
+        """A role with another env learns so from the answer, and leaves."""
+        offer = None if self._offers else EnvDescription.decode(data)
+        if offer and offer.settings == self._settings:
+            self._take(offer)
+        return Answer(self._settings, bool(self._offers))
+
+    def wait(self, root: Path, stop: Stop) -> EnvDescription:
+        for folder in (root, root / "replay"):
+            stored = EnvDescription.load(folder, self._config)
+            if stored:
+                self._take(stored)
+        word_due = time.monotonic() + _FIRST_WORD_SECONDS
+        while not self._arrived.wait(_POLL_SECONDS):
+            stop.check()
+            if time.monotonic() > word_due:
+                word_due = time.monotonic() + _NEXT_WORD_SECONDS
+                log.warning(
+                    "waiting for the env's spaces, which the tables are made from; no collector is connected. "
+                    "Start distrl-collect or distrl-eval with the same gin flags."
+                )
+        return self._offers[0]
+
+    def _take(self, offer: EnvDescription) -> None:
+        self._offers.append(offer)
+        self._arrived.set()

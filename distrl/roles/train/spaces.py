@@ -1,0 +1,50 @@
+"""How the learner learns the env's spaces: from the server, which may need them from the learner's folder first."""
+
+import contextlib
+import logging
+import time
+from pathlib import Path
+
+from distrl.config.env_description import EnvDescription, env_settings
+from distrl.config.setup import Setup
+from distrl.core.lazy import tf
+from distrl.core.notices import Topic
+from distrl.core.stop import Stop
+from distrl.monitoring.link import check_is_ours, check_same, giving_up, knock, waiting
+from distrl.replay import tables
+from distrl.replay.client.connection import Connection, Unreachable
+
+_POLL_SECONDS, _FIRST_WORD_SECONDS, _NEXT_WORD_SECONDS, _LONGEST_TICK = 0.05, 5.0, 10.0, 5.0
+
+log = logging.getLogger(__name__)
+
+
+def await_description(setup: Setup, address: str, root: Path, stop: Stop) -> EnvDescription:
+    """The server's comes first: if the env has changed, the learner refuses its checkpoints and changes nothing."""
+    tf.nest  # noqa: B018 - the import takes seconds, and the server needs as long.
+    settings, stored = env_settings(setup.config), EnvDescription.load(root, setup.config)
+    offer, limit = stored.encode() if stored else b"", setup.runtime.connect_timeout
+    waited, word_due, before = 0.0, _FIRST_WORD_SECONDS, time.monotonic()
+    with contextlib.closing(Connection(address)) as connection:
+        while True:
+            stop.check()
+            try:
+                return _fetch(connection, settings)
+            except Unreachable as error:
+                reason = knock(address, settings, offer, error)
+            waited, before = waited + min(time.monotonic() - before, _LONGEST_TICK), time.monotonic()
+            if waited > limit:
+                raise giving_up(address, reason, limit)
+            if waited > word_due:
+                word_due = waited + _NEXT_WORD_SECONDS
+                log.warning(waiting(address, reason, limit - waited), extra={"topic": Topic.SERVER_LOST})
+            time.sleep(_POLL_SECONDS)
+
+
+def _fetch(connection: Connection, settings: dict[str, str]) -> EnvDescription:
+    check_is_ours(connection.address, connection.info())
+    description = EnvDescription.decode(connection.newest(tables.SPACES))
+    if not description:
+        raise Unreachable("it has not published the env's spaces")
+    check_same(connection.address, settings, description.settings)
+    return description
