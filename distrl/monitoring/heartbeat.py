@@ -213,10 +213,10 @@ class HeartbeatSender:
 
     def _lose_server(self, link: Link, error: Unreachable) -> None:
         address, limit = self._connection.address, self._run_spec.runtime.connect_timeout
-        if link.unreachable > limit:
+        if link.absent > limit:
             raise giving_up(address, error, limit)
         if self._may_speak(link, link.unreachable):
-            log.warning(waiting(address, error, limit - link.unreachable), extra={"topic": Topic.SERVER_LOST})
+            log.warning(waiting(address, error, limit - link.absent), extra={"topic": Topic.SERVER_LOST})
 
     def _may_speak(self, link: Link, waited: float, every: float = _NEXT_WORD_SECONDS) -> bool:
         if waited < _FIRST_WORD_SECONDS or time.monotonic() < self._explained.get(link, 0.0) + min(waited, every):

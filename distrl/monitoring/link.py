@@ -25,6 +25,7 @@ class Link:
         self.connection = connection
         self.server_id: int | None = None  # Of the server that was last found to run the same config.
         self.unreachable = 0.0  # Seconds since it last answered.
+        self.absent = 0.0  # Seconds since it or its lobby did.
         self._run_spec, self._offer = run_spec, run_spec.env.encode()
         self._heartbeats: Writer | None = None
         self._redialled = 0.0
@@ -43,9 +44,11 @@ class Link:
             if self.unreachable > self._redialled + _REDIAL_SECONDS:
                 self._redialled = self.unreachable
                 self.connection.reconnect()
-            raise knock(self.connection.address, self._run_spec.env.settings, self._offer, error) from None
+            reason = knock(self.connection.address, self._run_spec.env.settings, self._offer, error)
+            self.absent = 0.0 if isinstance(reason, InLobby) else self.absent + elapsed
+            raise reason from None
         self.connection.answers = True
-        self.unreachable = self._redialled = 0.0
+        self.unreachable = self.absent = self._redialled = 0.0
         return info
 
     def beat(self, heartbeat: Callable[[], bytes]) -> None:
@@ -72,7 +75,7 @@ class Link:
 
 
 class InLobby(Unreachable):
-    """The server is there, and has no tables yet."""
+    """The server is there, and has no tables yet. A role waits for that as long as it takes."""
 
 
 def knock(address: str, settings: dict[str, str], offer: bytes, error: Unreachable) -> Unreachable:
@@ -98,12 +101,11 @@ def check_same(address: str, ours: dict[str, Any], theirs: dict[str, Any], way_o
 
 
 def waiting(address: str, reason: Unreachable, left: float) -> str:
-    deadline = f"giving up in {left:.0f} s (Runtime.connect_timeout)"
     if isinstance(reason, InLobby):
-        return f"waiting for the replay server at {address}, {deadline}: {reason}."
+        return f"waiting for the replay server at {address}: {reason}."
+    deadline = f"giving up in {left:.0f} s (Runtime.connect_timeout)"
     return f"waiting for the replay server at {address}: {reason}; {deadline}. {_CHECK_SERVER}"
 
 
 def giving_up(address: str, reason: Unreachable, limit: float) -> RunError:
-    advice = "" if isinstance(reason, InLobby) else f" {_CHECK_SERVER}"
-    return RunError(f"Gave up on the replay server at {address} after {limit:g} s ({reason}).{advice}")
+    return RunError(f"Gave up on the replay server at {address} after {limit:g} s ({reason}). {_CHECK_SERVER}")

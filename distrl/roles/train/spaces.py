@@ -10,7 +10,7 @@ from distrl.config.setup import Setup
 from distrl.core.lazy import tf
 from distrl.core.notices import Topic
 from distrl.core.stop import Stop
-from distrl.monitoring.link import check_is_ours, check_same, giving_up, knock, waiting
+from distrl.monitoring.link import InLobby, check_is_ours, check_same, giving_up, knock, waiting
 from distrl.replay import tables
 from distrl.replay.client.connection import Connection, Unreachable
 
@@ -24,7 +24,8 @@ def await_description(setup: Setup, address: str, root: Path, stop: Stop) -> Env
     tf.nest  # noqa: B018 - the import takes seconds, and the server needs as long.
     settings, stored = env_settings(setup.config), EnvDescription.load(root, setup.config)
     offer, limit = stored.encode() if stored else b"", setup.runtime.connect_timeout
-    waited, word_due, before = 0.0, _FIRST_WORD_SECONDS, time.monotonic()
+    absent, before = 0.0, time.monotonic()
+    word_due = before + _FIRST_WORD_SECONDS
     with contextlib.closing(Connection(address)) as connection:
         while True:
             stop.check()
@@ -32,12 +33,13 @@ def await_description(setup: Setup, address: str, root: Path, stop: Stop) -> Env
                 return _fetch(connection, settings)
             except Unreachable as error:
                 reason = knock(address, settings, offer, error)
-            waited, before = waited + min(time.monotonic() - before, _LONGEST_TICK), time.monotonic()
-            if waited > limit:
+            elapsed, before = min(time.monotonic() - before, _LONGEST_TICK), time.monotonic()
+            absent = 0.0 if isinstance(reason, InLobby) else absent + elapsed
+            if absent > limit:
                 raise giving_up(address, reason, limit)
-            if waited > word_due:
-                word_due = waited + _NEXT_WORD_SECONDS
-                log.warning(waiting(address, reason, limit - waited), extra={"topic": Topic.SERVER_LOST})
+            if before > word_due:
+                word_due = before + _NEXT_WORD_SECONDS
+                log.warning(waiting(address, reason, limit - absent), extra={"topic": Topic.SERVER_LOST})
             time.sleep(_POLL_SECONDS)
 
 
