@@ -21,13 +21,16 @@ def pays_each_agent(env: Any) -> bool:
     # Instances may share a space, and with it its random stream.
     space: Any = copy.deepcopy(env.action_space)
     space.seed(0)
+    is_vector = isinstance(env, gymnasium.vector.VectorEnv)
     try:
         env.reset(seed=0)
         reward = env.step(space.sample())[1]
+    except ValueError:
+        return is_vector  # Gymnasium's own have room for one reward from each env.
     except Exception:
         # A single-agent env may refuse a random action. A broken one fails again in the run, which reports it.
         return False
-    return _length(reward[0] if isinstance(env, gymnasium.vector.VectorEnv) else reward) == len(space)
+    return _length(reward[0] if is_vector else reward) == len(space)
 
 
 def _length(value: Any) -> int | None:

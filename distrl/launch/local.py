@@ -76,7 +76,7 @@ def run_setup(setup: Setup, root: Path, num_collectors: int, num_learners: int) 
 @contextlib.contextmanager
 def _claiming(root: Path, setup: Setup) -> Iterator[None]:
     """A mistake that shows before the server has started leaves no new folder behind."""
-    is_new, logs = not os.path.lexists(root), root / "logs"
+    new, logs = [folder for folder in (root, *root.parents) if not os.path.lexists(folder)], root / "logs"
     with files.exclusive(root, "run"):
         try:
             files.write_text(logs / "launch.gin", setup.config.text())
@@ -85,8 +85,11 @@ def _claiming(root: Path, setup: Setup) -> Iterator[None]:
         try:
             yield
         except ConfigError:
-            if is_new and not (logs / "replay.log").exists():
+            if new and not (logs / "replay.log").exists():
                 shutil.rmtree(root, ignore_errors=True)
+                with contextlib.suppress(OSError):  # Another run may have come to live there.
+                    for parent in new[1:]:
+                        parent.rmdir()
             raise
 
 

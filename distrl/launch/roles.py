@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import IO
 
 from distrl.config.handoff import Handoff
-from distrl.core.errors import RunError
+from distrl.core.errors import ConfigError, RunError
 from distrl.engine import python as engine
 from distrl.launch.children import Child, role_command
-from distrl.launch.supervisor import TICK_SECONDS, Supervisor
+from distrl.launch.supervisor import TICK_SECONDS, Supervisor, failure
 
 _FIRST_WORD_SECONDS, _NEXT_WORD_SECONDS = 10.0, 20.0
 
@@ -32,7 +32,7 @@ class Starter:
         children = self._supervisor.children
         started, word_due = time.monotonic(), _FIRST_WORD_SECONDS
         while True:
-            self._supervisor.tend(is_final=_cannot_make_envs)
+            self._supervisor.tend(on_failure=_refuse_first_failure)
             for child in children:
                 if child.trained:
                     return child.trained
@@ -59,6 +59,13 @@ class Starter:
             self._supervisor.children.append(Child(name, role, command, self._root / "logs" / f"{name}.log", file))
 
 
-def _cannot_make_envs(child: Child) -> bool:
+class _InRole(Exception):
+    """The traceback of an error in another process."""
+
+
+def _refuse_first_failure(child: Child) -> None:
     """Until an env has been made once, there is no reason to think that a second try would do better."""
-    return child.exit_code == RunError.exit_code
+    if child.exit_code == ConfigError.exit_code and child.error:
+        raise ConfigError(child.error.text) from (_InRole(child.error.traceback) if child.error.traceback else None)
+    if child.exit_code == RunError.exit_code:
+        raise failure(child, RunError)

@@ -36,15 +36,14 @@ class Supervisor(Stop):
         self._say, self._max_restarts, self._is_forgiven = say, max_restarts, is_forgiven
         self._cut_off: set[Child] = set()  # Those that the user has seen waiting for the server.
 
-    def tend(self, is_final: Callable[[Child], bool] = lambda child: False) -> None:
+    def tend(self, on_failure: Callable[[Child], None] = lambda child: None) -> None:
         """One look at every child. Raises if the run cannot go on, or was told to stop."""
         self.check()
         for child in self.children:
             code = child.exit_code
             self._pass_on_warnings(child)
-            if code and is_final(child):
-                raise failure(child, RunError)
             if code and child.restart_at is None:
+                on_failure(child)
                 self._plan_restart(child, code)
             elif child.restart_at is not None and time.monotonic() >= child.restart_at:
                 self._restart(child)

@@ -6,6 +6,7 @@ from distrl.core.errors import ConfigError
 from distrl.envs.batch import AGENT
 from distrl.envs.make import make_envs
 from distrl.envs.spaces import EnvError
+from distrl.envs.tuples import pays_each_agent
 from tests.envs.test_multi_agent import types, with_part
 from tests.envs.toys import Altered, Pair, experiment, roll
 
@@ -24,12 +25,12 @@ def test_flags_are_shared_or_one_for_each_agent(ends, kinds):
     ("reward", "agents"),
     [(np.ones(2), ["agent_0", "agent_1"]), ([1, 2], ["agent_0", "agent_1"]), (1.0, [AGENT]), (np.ones(1), [AGENT])],
 )
-def test_the_reward_tells_how_many_agents_there_are_and_only_a_spare_env_is_probed(reward, agents):
+def test_the_reward_tells_how_many_agents_there_are_and_no_spare_env_is_made(reward, agents):
     made = []
     envs = make_envs(experiment(lambda: made.append(Pair(reward=reward)) or made[-1]), 2)
     roll(envs, 1)
     assert list(envs.spaces) == agents
-    assert [env.calls for env in made[:-1]] == [[0, (0, 0)], [1, (0, 0)]]
+    assert [env.calls[-2:] for env in made] == [[0, (0, 0)], [1, (0, 0)]]
 
 
 def test_an_env_that_refuses_the_probe_has_one_agent():
@@ -73,6 +74,8 @@ def test_a_real_env_gives_the_episode_that_it_gives_alone():
     pytest.importorskip("lbforaging")
     ticks = roll(make_envs(experiment(FORAGING, check_spaces=True), 2), 51)
     for seed in range(2):
-        observations, _ = gymnasium.make(FORAGING, disable_env_checker=True).reset(seed=seed)
+        alone = gymnasium.make(FORAGING, disable_env_checker=True)
+        assert pays_each_agent(alone)  # This env carries state across a seeded reset.
+        observations, _ = alone.reset(seed=seed)
         np.testing.assert_equal([step.observation[seed, 0] for step in ticks.agents.values()], list(observations))
     assert types(ticks.agents["agent_1"]) == "F" + "M" * 49 + "LF"

@@ -61,7 +61,7 @@ def test_a_failure_in_a_worker_reaches_the_parent():
 @in_fresh_interpreter
 def test_one_worker_failing_to_start_ends_the_others():
     with pytest.raises(EnvError, match="IndexError"):
-        SubprocessEnvs(lambda size: PlainEnvs([Counter(1)] * (size - 1)), 3, 2)
+        SubprocessEnvs(lambda share: PlainEnvs([Counter(1)] * (len(share) - 1)), 3, 2)
     assert not multiprocessing.active_children()
 
 

@@ -13,8 +13,9 @@ from distrl.replay.client.connection import Connection
 from distrl.replay.client.protocol import encode_items
 from distrl.replay.client.writer import Writer
 from distrl.replay.layout import Layout
-from distrl.replay.ports import claim_port, serve
+from distrl.replay.ports import claim_port
 from distrl.replay.readers import BatchReader, Mailbox
+from distrl.replay.server import serve
 from tests.replay.helpers import PATIENCE, eventually, numbered, queue
 
 LAYOUT = Layout(nests.take(numbered(1), 0))

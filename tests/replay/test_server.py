@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from distrl.core.algorithm import ReplaySpec
 from distrl.core.errors import ConfigError
-from distrl.replay.ports import claim_port, limiter_arguments
+from distrl.replay.ports import claim_port
+from distrl.replay.server import limiter_arguments
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=200)

@@ -11,9 +11,10 @@ from distrl.core.algorithm import ReplaySpec
 from distrl.replay import tables
 from distrl.replay.client.connection import Connection
 from distrl.replay.layout import Layout
-from distrl.replay.ports import claim_port, serve
+from distrl.replay.ports import claim_port
 from distrl.replay.priorities import PriorityWriter
 from distrl.replay.readers import BatchReader
+from distrl.replay.server import serve
 from distrl.replay.signatures import RunSignature
 from distrl.replay.table_writer import TableWriter
 from tests.replay.helpers import PATIENCE, eventually, numbered

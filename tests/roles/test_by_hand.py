@@ -78,7 +78,13 @@ def test_collectors_write_no_files(run):
         run.learner.root.name,
     }
     assert [path.name for path in run.evaluator.root.iterdir()] == ["eval"]
-    assert {path.name for path in run.learner.root.iterdir()} == {"config.gin", "policies", "summary.json", "train"}
+    assert {path.name for path in run.learner.root.iterdir()} == {
+        "config.gin",
+        "policies",
+        "spaces.json",
+        "summary.json",
+        "train",
+    }
 
 
 def test_a_collector_is_numbered_by_its_flag_its_job_index_or_by_chance(run):
