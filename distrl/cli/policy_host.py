@@ -8,10 +8,10 @@ import traceback
 from multiprocessing.connection import Connection
 from typing import Any
 
+import gin
 import numpy as np
 
 from distrl.cli import environment
-from distrl.config.bindings import own_gin_state
 from distrl.config.policies import algorithm_from
 from distrl.core.algorithm import Policy
 from distrl.core.errors import ConfigError, RunError
@@ -26,16 +26,19 @@ from distrl.networks.actor import Actor
 class _Policies:
     def __init__(self) -> None:
         self._policies: list[Policy] = []
+        self._recipes: list[bytes] = []
         self._actors: dict[tuple[int, bool], Actor] = {}
 
     def build(self, recipe: bytes, spaces: dict[str, Any]) -> int:
-        with own_gin_state():
-            policy = algorithm_from(recipe).policy(Spaces.from_json(spaces))
-            policy.initial_weights(np.random.default_rng(0))  # A stock agent reads its bindings only now.
-        self._policies.append(policy)
+        gin.clear_config()
+        self._policies.append(algorithm_from(recipe).policy(Spaces.from_json(spaces)))
+        self._recipes.append(recipe)
+        self._policies[-1].initial_weights(np.random.default_rng(0))  # A stock agent reads its bindings only now.
         return len(self._policies) - 1
 
     def initial_weights(self, number: int, seed: int) -> Weights:
+        gin.clear_config()
+        algorithm_from(self._recipes[number])  # A Keras layer is made anew, from its own run's bindings.
         return self._policies[number].initial_weights(np.random.default_rng(seed))
 
     def initial_state(self, number: int, batch: int) -> Nest:

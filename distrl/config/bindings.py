@@ -11,7 +11,7 @@ import gin
 
 from distrl.config.gin_files import HEADER, Binding, Import, Macro, Reference, Statement, is_literal
 from distrl.config.imports import Importer, import_all, try_import
-from distrl.config.references import map_values, names_in, values_in
+from distrl.config.references import helpers_in, map_values, names_in, used_by, values_in
 from distrl.config.registry import distrl_configurables, find_configurable, is_known, stored_name
 from distrl.core.errors import ConfigError, did_you_mean
 
@@ -119,18 +119,23 @@ def resolve(statements: Sequence[Statement], importer: Importer = import_all) ->
     return Resolved(imports, final, left_out=left_out, unknown=unknown)
 
 
-def resolve_available(statements: Sequence[Statement]) -> Resolved:
-    """As `resolve`, but a module that cannot be imported is an error only if a binding turns out to need it."""
-    available, failures = [], []
+def resolve_available(statements: Sequence[Statement], keys: Sequence[str]) -> Resolved:
+    """As `resolve`, for what `keys` may need. A module that cannot be imported is an error only if they do need it."""
+    available, failures, is_light = [], [], False
     for statement in statements:
         try:
             if isinstance(statement, Import):
-                try_import(statement)
+                is_light |= not try_import(statement)
             available.append(statement)
         except ConfigError as error:
             failures.append(error)
+    helpers = [
+        name
+        for name in helpers_in(available)
+        if is_light or all(map(is_known, names_in(used_by([], available, [name]))))
+    ]
     try:
-        return resolve(available)
+        return resolve(used_by(keys, available, helpers))
     except ConfigError as error:
         raise (failures[0] if failures else error) from None
 

@@ -11,7 +11,7 @@ import gin
 from distrl.config.bindings import Resolved, resolve, resolve_available
 from distrl.config.gin_files import Binding, Reference, Statement, is_literal, read_statements
 from distrl.config.imports import Importer, import_all, import_without_env
-from distrl.config.references import ENV_KEYS, WITHOUT_ENV, used_by, values_in
+from distrl.config.references import ENV_KEYS, ROOTS, WITHOUT_ENV, values_in
 from distrl.config.registry import ALGORITHMS, CORES, OPTIMIZERS, POPULATIONS, find_configurable, stored_name
 from distrl.config.run_spec import RunSpec
 from distrl.config.setup import Setup, env_errors_located, errors_located, run_spec_for
@@ -40,7 +40,7 @@ def bind(config: Resolved) -> Setup:
     """Makes `config` gin's own, for the rest of the process."""
     gin.parse_config(config.known_text())
     with errors_located(config):
-        parts = [find_configurable(f"distrl.{name}", "").wrapper() for name in ("Experiment", "Runtime", "Policies")]
+        parts = [find_configurable(f"distrl.{name}", "").wrapper() for name in ROOTS]
     return Setup(parts[0], parts[1], parts[2], config)
 
 
@@ -65,7 +65,7 @@ def make_run_spec(config: Resolved) -> RunSpec:
 
 def bind_part(statements: Sequence[Statement], *keys: str) -> list[Any]:
     """As `bind`, for what `keys` need and no more. Returns their values, or None for one that is not bound."""
-    config = resolve_available(used_by(keys, statements))
+    config = resolve_available(statements, keys)
     with errors_located(config):
         return config.bound(*keys)
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from distrl.config.gin_files import Binding, Import, Statement
 from distrl.config.python_objects import MAIN_OF
-from distrl.config.references import WITHOUT_ENV, names_in, used_by
+from distrl.config.references import ROOTS, WITHOUT_ENV, names_in, used_by
 from distrl.config.registry import is_known
 from distrl.core import scripts
 from distrl.core.errors import ConfigError, NeedsTensorFlow
@@ -19,7 +19,6 @@ from distrl.engine.python import advice_on_imports
 Importer = Callable[[Sequence[Statement]], list[str]]
 
 _ENGINE_MODULES = re.compile(r"(tensorflow|tensorflow_probability|keras|tf_agents|reverb|gin\.tf)\b")
-_ROOTS = ("Experiment", "Runtime", "Policies")
 
 
 class NotInstalled(ConfigError):
@@ -48,7 +47,7 @@ def import_without_env(statements: Sequence[Statement]) -> list[str]:
     rest are tried only for as long as a name is missing.
     """
     bindings = [statement for statement in statements if isinstance(statement, Binding)]
-    keys = [b.key for b in bindings if b.owner.rpartition(".")[2] in _ROOTS and b.parameter not in WITHOUT_ENV]
+    keys = [b.key for b in bindings if b.owner.rpartition(".")[2] in ROOTS and b.parameter not in WITHOUT_ENV]
     needed = names_in(used_by(keys, statements))
     words = {name.rpartition(".")[2].lstrip("%") for name in needed if not is_known(name, on_demand=False)}
     sources = {statement: scripts.source_of(statement.module) for statement in _imports(statements)}

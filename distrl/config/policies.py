@@ -7,7 +7,7 @@ from distrl.config import pickling
 from distrl.config.bindings import resolve
 from distrl.config.gin_files import Statement
 from distrl.config.imports import import_without_env, modules_named
-from distrl.config.references import used_by
+from distrl.config.references import helpers_in, used_by
 from distrl.core.algorithm import Algorithm, Policy
 from distrl.core.errors import NeedsTensorFlow
 from distrl.core.lazy import is_whole_install
@@ -35,5 +35,6 @@ def algorithm_from(recipe: bytes) -> Algorithm:
     if isinstance(given, Algorithm):
         return given
     statements, base = given
-    default, by_policy = resolve(used_by(ALGORITHM_KEYS, statements), import_without_env).bound(*ALGORITHM_KEYS)
+    config = resolve(used_by(ALGORITHM_KEYS, statements, helpers_in(statements)), import_without_env)
+    default, by_policy = config.bound(*ALGORITHM_KEYS)
     return best_match(by_policy, base) or default

@@ -1,18 +1,19 @@
 """What the statements of a config refer to."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from distrl.config.gin_files import Binding, Import, Macro, Reference, Statement
 
+ROOTS = ("Experiment", "Runtime", "Policies")  # Everything that a run uses hangs from these.
 # The fields of `Experiment` that only the roles with the env need, and what the others have in their place.
 WITHOUT_ENV: dict[str, Any] = {"env": "elsewhere", "env_arguments": None, "wrappers": (), "eval_callback": None}
 ENV_KEYS = tuple(f"Experiment.{field}" for field in WITHOUT_ENV)
 
 
-def used_by(keys: Sequence[str], statements: Sequence[Statement]) -> list[Statement]:
-    """The imports, the bindings of `keys`, and the bindings of everything that they refer to."""
-    owners: set[str] = set()
+def used_by(keys: Sequence[str], statements: Sequence[Statement], helpers: Iterable[str] = ()) -> list[Statement]:
+    """The imports, the bindings of `keys` and of `helpers`, and the bindings of everything that they refer to."""
+    owners = {name.rpartition(".")[2] for name in helpers}
     scopes, wanted = {""}, set(keys)
 
     def is_used(binding: Binding) -> bool:
@@ -30,6 +31,13 @@ def used_by(keys: Sequence[str], statements: Sequence[Statement]) -> list[Statem
         for reference in values_in(values, Reference):
             owners.add(reference.owner)
             scopes.update(reference.name.split("/")[:-1])
+
+
+def helpers_in(statements: Sequence[Statement]) -> set[str]:
+    """The configurables that are bound and never referred to. An env or a network may call them."""
+    bindings = [statement for statement in statements if isinstance(statement, Binding)]
+    referred = {reference.owner for reference in values_in([binding.value for binding in bindings], Reference)}
+    return {b.owner for b in bindings if b.parameter and b.owner.rpartition(".")[2] not in (*referred, *ROOTS)}
 
 
 def values_in(value: Any, kind: type) -> list[Any]:

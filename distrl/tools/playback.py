@@ -14,7 +14,6 @@ from distrl.config.bindings import Resolved, own_gin_state, resolve_available
 from distrl.config.gin_config import bind, bind_part
 from distrl.config.gin_files import Binding, Statement, read_statements
 from distrl.config.python_objects import MAIN_OF, Unavailable, advising
-from distrl.config.references import used_by
 from distrl.config.run_spec import RunSpec
 from distrl.config.setup import env_errors_located, run_spec_for
 from distrl.core.errors import ConfigError, differences
@@ -138,7 +137,7 @@ def _config(root: Path, changes: Mapping[str, Any]) -> Resolved:
                 ) from None
             log.warning(f"{error} So {key} is left out, and the env of --env has to make up for that.")
             needed.remove(key)
-    return resolve_available([_without_window(statement) for statement in used_by(needed, statements)])
+    return resolve_available([_without_window(statement) for statement in statements], needed)
 
 
 def _with_env(statements: list[Statement], name: str) -> list[Statement]:

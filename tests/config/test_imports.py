@@ -7,7 +7,7 @@ import pytest
 
 from distrl.config.bindings import own_gin_state
 from distrl.config.env_description import EnvDescription
-from distrl.config.gin_config import bind_without_env, make_run_spec, read_config
+from distrl.config.gin_config import bind_part, bind_without_env, make_run_spec, read_config
 from distrl.config.gin_files import read_statements
 from distrl.config.setup import run_spec_without_env
 from distrl.core.errors import ConfigError
@@ -84,3 +84,13 @@ def test_defaults_from_the_network_reach_only_the_envs_own_names():
     offered += [("", "Experiment", "prefill", "'/etc'"), ("a\nimport os\n", "distrl.TimeLimit", "x", "1")]
     bindings = EnvDescription("", {}, {}, tuple(offered)).default_bindings(setup.config)
     assert [(binding.key, binding.value) for binding in bindings] == [("distrl.TimeLimit.max_episode_steps", 5)]
+
+
+def test_opening_a_run_binds_the_helpers_that_it_can_import_and_passes_over_the_rest(module):
+    module(
+        "e_net",
+        "@gin.configurable\ndef e_width(units=1): return units\n@gin.configurable\ndef e_make(): return e_width()",
+    )
+    lines = ["import e_net", "import e_gone", "Experiment.env = @e_make", "e_width.units = 7", "Gone.size = 2"]
+    with own_gin_state():
+        assert bind_part(read_statements([], lines), "Experiment.env")[0]() == 7

@@ -36,8 +36,12 @@ import gin
 import tensorflow as tf
 
 @gin.configurable
+def depth(layers=1):
+    return layers
+
+@gin.configurable
 def small(units=4):
-    return tf.keras.Sequential([tf.keras.layers.Dense(units, "tanh")])
+    return tf.keras.Sequential([tf.keras.layers.Dense(units, "tanh") for _ in range(depth())])
 """
 
 KERAS_GIN = """
@@ -50,6 +54,7 @@ make.pay = 2.0
 PPO.encoders = {'observation': @KerasEncoder()}
 KerasEncoder.layer = @small
 small.units = 6
+depth.layers = 2
 PPO.batch_size = 64
 PPO.sequence_length = 8
 PPO.gamma = 0.0
@@ -58,7 +63,8 @@ PPO.learning_rate = 0.02
 
 
 def run(folder, *words, code=0, **variables):
-    result = subprocess.run(words, cwd=folder, env=os.environ | variables, capture_output=True, text=True, check=False)
+    options = {"cwd": folder, "env": os.environ | variables, "timeout": 600 if "engine" in words else 300}
+    result = subprocess.run(words, capture_output=True, text=True, check=False, **options)
     assert result.returncode == code, result.stderr
     return result
 
