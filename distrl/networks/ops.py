@@ -16,6 +16,21 @@ from distrl.core.types import Array
 
 _FEW = 256  # Up to this many numbers, the count of NumPy calls matters more than the work in them.
 _CACHED = 2**17  # Floats that fit a core's own cache.
+_LARGE, _STRIP_PRODUCTS, _STRIP_ROWS = 2**19, 2**18, 16
+
+
+def _in_strips(x: np.ndarray, kernel: np.ndarray) -> np.ndarray:
+    """`x @ kernel`. OpenBLAS copies the kernel of a large product, which few rows of `x` do not repay.
+
+    It skips that for a small product. With 8 rows and the Nature CNN's dense layer, strips take a third as long.
+    """
+    rows = _STRIP_PRODUCTS // max(1, len(x) * kernel.shape[1])
+    if len(x) == 1 or rows < _STRIP_ROWS:
+        return x.dot(kernel)
+    product = x[..., :rows].dot(kernel[:rows])
+    for start in range(rows, len(kernel), rows):
+        product += x[..., start : start + rows].dot(kernel[start : start + rows])
+    return product
 
 
 class NumpyOps:
@@ -35,13 +50,15 @@ class NumpyOps:
         return self._rng.gumbel(size=x.shape)
 
     def dense(self, x: Array, kernel: Array, bias: Array) -> Array:
-        product = x.dot(kernel)
+        product = x.dot(kernel) if kernel.size < _LARGE else _in_strips(x, kernel)
         product += bias
         return product
 
     def conv2d(self, x: Array, kernel: Array, bias: Array, stride: int) -> Array:
         """`x [B, H, W, C]` and `kernel [K, K, C, F]`, without padding. A few images at a time stay in the cache."""
         size, _, channels, filters = kernel.shape
+        if not x.flags.c_contiguous:  # As a stack of frames is, whose patches then take three times as long to gather.
+            x = np.stack([x[..., channel] for channel in range(channels)], -1)
         patches = sliding_window_view(x, (1, size, size, channels))[:, ::stride, ::stride, 0, 0]
         matrix = kernel.reshape(-1, filters)
         result = np.empty((*patches.shape[:3], filters), np.float32)

@@ -12,7 +12,7 @@ from distrl.core.lazy import tf
 from distrl.envs.spaces import to_spaces
 from distrl.networks import LSTM
 from distrl.networks.attention import Attention
-from distrl.networks.ops import TensorFlowOps
+from distrl.networks.ops import NumpyOps, TensorFlowOps
 from distrl.networks.trunk import Trunk
 from distrl.testing.bench import Bench
 from tests.algorithms.bench import CONTINUOUS, DISCRETE, assert_log_probs_follow_the_stored_state
@@ -70,13 +70,13 @@ def row_of(sequences, t):
 
 
 @pytest.mark.parametrize("space", [IMAGE, MIXED], ids=["alone", "mixed"])
-def test_stepping_equals_unrolling_across_episode_starts(space):
+def test_stepping_on_numpy_equals_unrolling_across_episode_starts(space):
     trunk, weights, sequences = build(space)
     unrolled = trunk.unroll(TensorFlowOps(), weights, sequences).numpy().reshape(BATCH, LENGTH, trunk.size)
     state = sequences["state"]
     for t in range(LENGTH):
-        state = tf.where(sequences["first"][:, t, None], 0.0, state)
-        features, state = trunk(TensorFlowOps(), weights, row_of(sequences, t), state)
+        state = np.where(sequences["first"][:, t, None], 0.0, state)
+        features, state = trunk(NumpyOps(), nests.map_leaves(np.array, weights), row_of(sequences, t), state)
         np.testing.assert_allclose(features, unrolled[:, t], atol=1e-5)
 
 

@@ -45,6 +45,7 @@ def test_the_default_encoder_follows_the_space(space, kind):
         ((40, 50, 3), 3),
         ((3, 40, 50), 3),
         ((40, 40), 1),
+        ((4, 84, 84), 4),
         ((4, 40, 40), 4),
         ((4, 40, 50, 3), 12),
         ((7, 7, 20), 20),
@@ -56,7 +57,11 @@ def test_images_get_convolutions_over_their_height_and_width(shape, channels):
     module = default_encoder(spec).build("x", spec)
     weights = module.initial_weights(np.random.default_rng(0))
     assert weights["x/0/kernel"].shape[2] == channels
-    assert module(TensorFlowOps(), weights, spec.zeros(2)).shape == (2, module.size)
+    pixels = np.random.default_rng(1).integers(256, size=(9, *shape), dtype=np.uint8)
+    weights = {name: array + np.float32(0.01) for name, array in weights.items()}  # Biases start at zero.
+    features = module(NumpyOps(), weights, pixels)
+    assert (features.shape, features.dtype) == ((9, module.size), np.float32)
+    np.testing.assert_allclose(features, module(TensorFlowOps(), weights, pixels), rtol=1e-4, atol=1e-4)
 
 
 def test_both_channel_orders_give_the_same_features():
