@@ -68,13 +68,13 @@ def roles_of(supervisor: int) -> dict[psutil.Process, str]:
     return found
 
 
-def run(preset: str, *flags: str, on_tick=None) -> Run:
+def run(preset: str, *flags: str, on_tick=None, distrl: str = DISTRL) -> Run:
     """`flags` that don't start with `--` are gin bindings. `on_tick(roles, root)` is called twice a second."""
     flags = tuple(flag if flag.startswith("--") else f"--gin_bindings={flag}" for flag in flags)
     peaks, cpu, history = {}, {}, []
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as output:
         root, started = Path(folder), time.time()
-        command = [DISTRL, "run", f"--gin_file={preset}", f"--root_dir={root}", *flags]
+        command = [distrl, "run", f"--gin_file={preset}", f"--root_dir={root}", *flags]
         with subprocess.Popen(command, stdout=output, stderr=output) as process:
             while process.poll() is None:
                 roles = roles_of(process.pid)
