@@ -22,7 +22,7 @@ def if_light(*requirements: str) -> list[str]:
 
 
 # Later releases of IPython fail on import beside the typing-extensions that tf-agents pins.
-NOTEBOOK = ["ipykernel>=6", *if_whole("ipython<8.22")]
+NOTEBOOK = ["ipykernel>=6.5.1", *if_whole("ipython>=8,<8.22")]
 
 
 def read_version() -> str:
@@ -70,9 +70,11 @@ setup(
         # OpenCV 4.12 and later need NumPy 2.
         "atari": ["ale-py>=0.11", "opencv-python-headless>=4.8", *if_whole("opencv-python-headless<4.12")],
         "box2d": ["box2d>=2.3.10"],
-        "minigrid": ["minigrid>=3.0"],
+        # Earlier releases of minigrid and mpe2 need a later pygame than tf-agents pins.
+        "minigrid": ["minigrid>=3.1"],
         "mujoco": ["mujoco>=3.1", "imageio>=2.14"],
-        "multiagent": ["lbforaging>=2.0", "mpe2>=1.0", "pettingzoo>=1.24.3"],
+        # mpe2 allows PettingZoo 1.24.3, then fails on import.
+        "multiagent": ["lbforaging>=2.0", "mpe2>=1.1", "pettingzoo>=1.24.4"],
         "notebook": NOTEBOOK,
         "onnx": ["onnxruntime>=1.17", *if_whole("onnx>=1.15,<1.18", "tf2onnx>=1.17")],
         "plot": ["matplotlib>=3.7"],
