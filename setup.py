@@ -72,7 +72,7 @@ setup(
         "box2d": ["box2d>=2.3.10"],
         # Earlier releases of minigrid and mpe2 need a later pygame than tf-agents pins.
         "minigrid": ["minigrid>=3.1"],
-        "mujoco": ["mujoco>=3.1", "imageio>=2.14"],
+        "mujoco": ["mujoco>=3.1", "imageio>=2.28"],
         # mpe2 allows PettingZoo 1.24.3, then fails on import.
         "multiagent": ["lbforaging>=2.0", "mpe2>=1.1", "pettingzoo>=1.24.4"],
         "notebook": NOTEBOOK,
