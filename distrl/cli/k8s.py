@@ -19,7 +19,11 @@ _LARGEST_CONFIG = 200_000  # `kubectl apply` copies an object into an annotation
 
 
 def define_flags(values: Any) -> None:
-    absl_flags.DEFINE_string("image", None, "An image that holds distrl and your env. Required.", values)
+    absl_flags.DEFINE_string("image", None, "An image with the whole install of distrl. Required.", values)
+    words = "An image with distrl and your env, for collectors and eval. Default: --image."
+    absl_flags.DEFINE_string("env_image", None, words, values)
+    words = "The nodes that --env_image runs on: amd64, arm64, or any if it is built for both."
+    absl_flags.DEFINE_enum("env_arch", "amd64", ["amd64", "arm64", "any"], words, values)
     absl_flags.DEFINE_string("name", None, "Starts every object's name. Default: from the last gin file.", values)
     flags.define_count(values, "num_collectors", 1, "Collector pods.", least=1, most=100_000)
     flags.define_count(values, "num_learners", 1, "Learner pods, which divide the policies.", least=1, most=1000)
@@ -29,9 +33,11 @@ def define_flags(values: Any) -> None:
 
 
 def render(values: Any) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9][\w.:/@+-]*", values.image or "", re.ASCII):
-        given = f"is {values.image!r}" if values.image else "is missing"
-        raise ConfigError(f"--image {given}. Name one that the cluster can pull, such as --image=example.com/distrl:1.")
+    _check_image("image", values.image)
+    if values.env_image is not None:
+        _check_image("env_image", values.env_image)
+    elif values.env_arch != "amd64":
+        raise ConfigError(f"--env_arch is {values.env_arch}, but --image runs only on amd64. Add an --env_image.")
     if not re.fullmatch(r"[1-9][0-9]*[MGT]i?", values.volume_size):
         raise ConfigError(f"--volume_size is {values.volume_size!r}. Write it like 500Mi or 10Gi.")
     name = _name(values.name, values.gin_file)
@@ -56,8 +62,17 @@ def render(values: Any) -> str:
         learner_cores=int(number("learner_threads", CLUSTER_DEFAULTS["learner_threads"])),
         env_cores=int(number("env_workers", ENV_WORKERS)) if has_workers(config) else 1,
         connect_timeout=number("connect_timeout", CLUSTER_DEFAULTS["connect_timeout"]),
+        env_image=values.env_image,
+        env_arch=None if values.env_arch == "any" else values.env_arch,
+        has_eval=bound_value(config, "Experiment.num_eval_envs") != 0,
     )
     return manifests.to_yaml(manifests.manifests(run))
+
+
+def _check_image(flag: str, image: str | None) -> None:
+    if not re.fullmatch(r"[A-Za-z0-9][\w.:/@+-]*", image or "", re.ASCII):
+        given = f"is {image!r}" if image else "is missing"
+        raise ConfigError(f"--{flag} {given}. Name one that the cluster can pull, such as --{flag}=example.com/rl:1.")
 
 
 def _name(given: str | None, gin_files: Sequence[str]) -> str:

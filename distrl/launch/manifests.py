@@ -17,6 +17,8 @@ _ROOT = "/data/run"  # Below the mount point, where a new disk keeps a lost+foun
 _RETRIES = 10
 _LOAD_SECONDS = 1800  # For a role to build its envs, or to load a checkpoint or a snapshot.
 _GPU = "nvidia.com/gpu"
+_REVERB_ARCH = "amd64"  # It has no other wheels.
+_WITH_ENV = ("collect", "eval")
 
 Manifest = dict[str, Any]
 
@@ -34,6 +36,9 @@ class Run:
     learner_cores: int
     env_cores: int
     connect_timeout: float
+    env_image: str | None = None  # For collect and eval, in place of `image`.
+    env_arch: str | None = _REVERB_ARCH  # Of their nodes. None is any.
+    has_eval: bool = True
 
     @property
     def shards(self) -> list[str]:
@@ -54,17 +59,17 @@ class Run:
 
 def manifests(run: Run) -> list[Manifest]:
     config = _object(run, "v1", "ConfigMap", run.config_name, "config", immutable=True, data={"config.gin": run.config})
-    learners = learner_flags(run.num_learners)
+    learners, evals = learner_flags(run.num_learners), ["eval"] if run.has_eval else []
     return [
         config,
         _network_policy(run),
-        *(_claim(run, part) for part in (*run.shards, *learners, "eval")),
+        *(_claim(run, part) for part in (*run.shards, *learners, *evals)),
         *(_service(run, shard) for shard in run.shards),
         *(_replay(run, shard) for shard in run.shards),
         *(_train(run, learner, flags) for learner, flags in learners.items()),
         _collect(run),
-        _job(run, "eval", _client(run, "eval", "eval", run.env_cores), grace=30),
-        *(_files(run, part) for part in (*learners, "eval")),
+        *(_job(run, part, _client(run, "eval", "eval", run.env_cores), grace=30) for part in evals),
+        *(_files(run, part) for part in (*learners, *evals)),
     ]
 
 
@@ -160,7 +165,8 @@ def _role(run: Run, role: str, arguments: list[str], cores: int, memory: str) ->
 def _container(run: Run, name: str, command: list[str], requests: dict[str, str]) -> Manifest:
     security = {"allowPrivilegeEscalation": False, "readOnlyRootFilesystem": True, "capabilities": {"drop": ["ALL"]}}
     resources = {"requests": requests}
-    return {"name": name, "image": run.image, "command": command, "resources": resources, "securityContext": security}
+    image = run.env_image if run.env_image and name in _WITH_ENV else run.image
+    return {"name": name, "image": image, "command": command, "resources": resources, "securityContext": security}
 
 
 def _data_volume(run: Run, part: str) -> Manifest:
@@ -169,8 +175,9 @@ def _data_volume(run: Run, part: str) -> Manifest:
 
 def _pod(run: Run, part: str, container: Manifest, volumes: list[Manifest], grace: int) -> Manifest:
     user = {"runAsNonRoot": True, "runAsUser": _USER, "runAsGroup": _USER, "fsGroup": _USER}
+    arch = run.env_arch if part in _WITH_ENV else _REVERB_ARCH
     spec = {
-        "nodeSelector": {"kubernetes.io/os": "linux", "kubernetes.io/arch": "amd64"},  # Reverb has no other wheels.
+        "nodeSelector": {"kubernetes.io/os": "linux"} | ({"kubernetes.io/arch": arch} if arch else {}),
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
         "terminationGracePeriodSeconds": grace,

@@ -82,6 +82,31 @@ def test_each_learner_has_its_own_share_probes_volume_and_gpus(call):
             assert owner["spec"]["template"]["spec"]["volumes"][-1]["persistentVolumeClaim"] == {"claimName": name}
 
 
+def pods_of(result):
+    owners = of_kind(result, "Job") | of_kind(result, "Deployment")
+    return {name: owner["spec"]["template"]["spec"] for name, owner in owners.items()}
+
+
+@pytest.mark.parametrize(
+    ("flags", "arch"), [([], "amd64"), (["--env_arch=arm64"], "arm64"), (["--env_arch=any"], None)]
+)
+def test_only_collect_and_eval_use_the_env_image_and_its_nodes(call, flags, arch):
+    pods = pods_of(call(*CARTPOLE, "--name=a", "--env_image=1e3", *flags))
+    found = {
+        name: (pod["containers"][0]["image"], pod["nodeSelector"].get("kubernetes.io/arch"))
+        for name, pod in pods.items()
+    }
+    whole = dict.fromkeys(["a-replay-0", "a-train", "a-train-files", "a-eval-files"], ("distrl:1", "amd64"))
+    assert found == whole | dict.fromkeys(["a-collect", "a-eval"], ("1e3", arch))
+
+
+@pytest.mark.parametrize("env", [[], as_flags("import theirs", "Experiment.env=@make")])
+def test_eval_that_is_off_has_no_objects(call, env):
+    result = call(*CARTPOLE, "--name=a", *env, *as_flags("Experiment.num_eval_envs=0"))
+    assert list(pods_of(result)) == ["a-replay-0", "a-train", "a-collect", "a-train-files"]
+    assert list(of_kind(result, "PersistentVolumeClaim")) == ["a-replay-0", "a-train"]
+
+
 def test_one_learner_takes_a_whole_population(call):
     jobs = of_kind(call(*POPULATION, "--name=a", "--num_learners=1"), "Job")
     assert "--policies" not in str(jobs["a-train"])
@@ -147,6 +172,10 @@ def test_what_a_module_prints_stays_out_of_the_manifests(call, tmp_path):
     ("arguments", "words"),
     [
         (["--image="], "--image is missing"),
+        (["--env_image="], "--env_image is missing"),
+        (["--env_image=$(X)"], "--env_image is '$(X)'"),
+        (["--env_arch=arm64"], "Add an --env_image"),
+        (["--env_image=sim:1", "--env_arch=x86"], "amd64|arm64|any"),
         (["--name=$(X)"], "--name is '$(X)'"),
         (["--num_learners=0"], "--num_learners"),
         (["--num_learners=2"], "trains 1 policy"),
