@@ -13,6 +13,8 @@ x-service: &service
     DISTRL_LEARNERS: ${DISTRL_LEARNERS:-1}
     DISTRL_SHARDS: ${DISTRL_SHARDS:-1}
     DISTRL_USER: ${DISTRL_USER:-}
+    # Only docker/env.yml uses these, and it empties this, so that they are never ignored in silence.
+    DISTRL_UNUSED_ENV_IMAGE: ${DISTRL_ENV_IMAGE:-}${DISTRL_ENV_BASE_IMAGE:-}
   volumes:
     - ${DISTRL_RUNS:-./runs}:/runs
     - ${DISTRL_CODE:-.}:/work:ro

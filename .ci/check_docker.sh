@@ -21,6 +21,7 @@ docker compose version &>/dev/null || command -v docker-compose >/dev/null || in
 
 export DISTRL_IMAGE=distrl-check-$$:latest
 made=("$DISTRL_IMAGE")
+scratch=$(mktemp -d)
 remove_images() {
   # The stage that packages the source has no name. Only on a base made here is it known to be this script's.
   if [[ ${DISTRL_BASE_IMAGE:-} == "distrl-check-$$:base" ]]; then
@@ -31,6 +32,7 @@ remove_images() {
     done
   fi
   docker rmi "${made[@]}" &>/dev/null || true
+  rm -rf "$scratch"
 }
 trap remove_images EXIT
 
@@ -47,5 +49,10 @@ if [[ -z ${DISTRL_BASE_IMAGE:-} ]] && ! docker image inspect python:3.11-slim &>
   fi
 fi
 
-python3 tests/docker/check.py "$@"
-.ci/check_k8s.sh "$DISTRL_IMAGE"
+# check.py builds the first two if a scenario needs them, and the third under --full.
+export CHECK_SIMULATOR=distrl-check-$$:simulator CHECK_ENV_IMAGE=distrl-check-$$:env CHECK_FOLDER=$scratch
+made+=("$CHECK_ENV_IMAGE-engine" "$CHECK_ENV_IMAGE" "$CHECK_SIMULATOR")
+PATH=$PATH:$PWD/.uv/bin
+
+python3 -m tests.docker.check "$@"
+.ci/check_k8s.sh "$DISTRL_IMAGE" "$CHECK_ENV_IMAGE"

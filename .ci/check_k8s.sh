@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
-# Usage: check_k8s.sh [IMAGE]
+# Usage: check_k8s.sh [IMAGE [ENV_IMAGE]]
 # Checks `distrl k8s` against a real control plane on loopback. Given an image that the Docker engine has, as the
-# argument or as DISTRL_IMAGE, it also runs the pods' containers to a finished training.
+# argument or as DISTRL_IMAGE, it also runs the pods' containers to a finished training. ENV_IMAGE is one that
+# check_docker.sh has built on its simulator, whose env is then the one that trains.
 set -euo pipefail
 
 cd "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/.."
@@ -27,6 +28,9 @@ elif ! docker image inspect "$image" &>/dev/null; then
   image=
 fi
 
+env_image=${2:-}
+[[ -n $image ]] && docker image inspect "$env_image" &>/dev/null || env_image=
+
 [[ -x .venv/bin/distrl ]] || launch/bootstrap.sh dev
 PATH=$PWD/.venv/bin:$PATH:$tools/bin
-KUBERNETES_TOOLS=$tools/bin exec python -m tests.kubernetes.check ${image:+"$image"}
+KUBERNETES_TOOLS=$tools/bin exec python -m tests.kubernetes.check ${image:+"$image"} ${env_image:+"$env_image"}

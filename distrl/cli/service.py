@@ -5,7 +5,9 @@ and the container ends only for good, with the role's own exit code.
 """
 
 import contextlib
+import itertools
 import json
+import math
 import os
 import re
 import shlex
@@ -14,17 +16,20 @@ import subprocess
 import sys
 import time
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
-from distrl.core.errors import Interrupted, RunError
+from distrl.core import files
+from distrl.core.errors import ConfigError, Interrupted, RunError
 from distrl.launch.children import Child, learner_flags
 from distrl.launch.supervisor import TICK_SECONDS, Supervisor
 
 RUNS, CODE = Path("/runs"), Path("/work")
 SERVICES = ("replay", "train", "collect", "eval", "tensorboard")
 _FIRST_PORT, _TENSORBOARD_PORT = 8008, 6006
-_STRAGGLER_SECONDS = 60.0
+_STRAGGLER_SECONDS, _REFUSAL_SECONDS = 60.0, 5.0
+_TASK_FILE = Path("/tmp/distrl-task")  # Each container has a /tmp of its own.
 
 
 def say(message: str) -> None:
@@ -72,9 +77,29 @@ def ports() -> range:
     return range(_FIRST_PORT, _FIRST_PORT + count("SHARDS"))
 
 
+def collectors_dir() -> Path:
+    return root_dir() / ".collectors"
+
+
+@contextlib.contextmanager
+def holding_a_task() -> Iterator[None]:
+    """Compose doesn't tell a replica its number, so each locks the lowest one that is free in the run's folder."""
+    with contextlib.ExitStack() as stack:
+        try:
+            collectors_dir().mkdir(parents=True, exist_ok=True)
+            for number in itertools.count():
+                if files.try_lock(stack.enter_context((collectors_dir() / str(number)).open("a"))):
+                    break
+                stack.close()
+        except OSError as error:
+            number = zlib.crc32(socket.gethostname().encode()) % 10**9
+            say(f"cannot lock a file in {collectors_dir()} ({error.strerror}), so this collector's task is {number}.")
+        _TASK_FILE.write_text(str(number))
+        yield
+
+
 def task() -> int:
-    """Compose doesn't tell a replica its number, but each has a host name of its own that outlasts restarts."""
-    return zlib.crc32(socket.gethostname().encode()) % 10**9
+    return int(_TASK_FILE.read_text())
 
 
 def commands(service: str) -> dict[str, list[str]]:
@@ -97,7 +122,7 @@ def commands(service: str) -> dict[str, list[str]]:
 
 
 def status() -> dict[str, Any]:
-    """Without `roles` and `outcome` if the server does not answer."""
+    """Without `roles` and `outcome` if the server does not answer, or has no tables yet."""
     command = ["distrl", "status", f"--server=replay:{_FIRST_PORT}", "--json"]
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=False).stdout or "{}")
 
@@ -110,7 +135,7 @@ def probe(service: str) -> NoReturn:
         alive = {role["name"] for role in status().get("roles", []) if role["state"] == "alive"}
         missing = [name for name in commands(service) if name not in alive]
         sys.exit(f"The server does not answer, or has no heartbeat from {', '.join(missing)}." if missing else 0)
-    name = {"replay": "server", "collect": f"collect-{task()}"}.get(service, service)
+    name = f"collect-{task()}" if service == "collect" else {"replay": "server"}.get(service, service)
     # Docker reserves exit codes above 1.
     sys.exit(bool(subprocess.call(["distrl", "status", f"--server=replay:{_FIRST_PORT}", f"--probe={name}"])))
 
@@ -145,6 +170,35 @@ def ending(root: Path) -> int | None:
     return None
 
 
+class Refusals:
+    """Only roles with the env can tell that it is wrong. Without word from them, the rest would wait for ever."""
+
+    def __init__(self) -> None:
+        self._path = collectors_dir() / "refused"
+        self._seen, self._due = self._stamp(), math.inf
+
+    def report(self) -> None:
+        with contextlib.suppress(OSError):
+            self._path.touch()
+
+    def check(self) -> None:
+        """It waits a little, so that a role that finds the mistake by itself can tell it in full."""
+        if self._stamp() != self._seen:
+            self._seen, self._due = self._stamp(), time.monotonic() + _REFUSAL_SECONDS
+        if time.monotonic() > self._due:
+            self._due = math.inf
+            if not any(role["role"] == "collect" and role["state"] == "alive" for role in status().get("roles", [])):
+                raise ConfigError(
+                    "a collector has exited with 2, and no other is connected. "
+                    "`docker compose logs collect` has the reason."
+                )
+
+    def _stamp(self) -> int | None:
+        with contextlib.suppress(OSError):
+            return self._path.stat().st_mtime_ns
+        return None
+
+
 def recall(learners: list[Child]) -> None:
     """A server that is restarted at the very end never hears from learners that have left, so the rest would wait."""
     if status().get("outcome", "unknown") is None:
@@ -156,29 +210,33 @@ def recall(learners: list[Child]) -> None:
 
 def supervise(service: str) -> int:
     """Returns the container's exit code."""
-    supervisor = Supervisor(say)
+    supervisor, refusals = Supervisor(say), Refusals()
     supervisor.on_signals()
     supervisor.children = [Child(name, service, command) for name, command in commands(service).items()]
     leads = supervisor.children[: None if service == "train" else 1]  # Further shards last as long as the first.
     try:
-        wait_for_the_end(supervisor, leads)
+        wait_for_the_end(supervisor, leads, refusals)
         return 0
     except Interrupted:
         supervisor.shut_down()
         return next((lead.exit_code for lead in leads if lead.exit_code), 0)
     except RunError as error:
         say(str(error))
+        if service == "collect" and isinstance(error, ConfigError):
+            refusals.report()
         return error.exit_code
     finally:
         supervisor.shut_down()
 
 
-def wait_for_the_end(supervisor: Supervisor, leads: list[Child]) -> None:
+def wait_for_the_end(supervisor: Supervisor, leads: list[Child], refusals: Refusals) -> None:
     root = root_dir()
     earlier = ending(root)
     running_at = together_at = time.monotonic()
     while any(lead.exit_code != 0 for lead in leads):
         supervisor.tend()
+        if leads[0].role not in ("collect", "tensorboard"):
+            refusals.check()
         if all(lead.exit_code != 0 for lead in leads):
             together_at = time.monotonic()
         elif time.monotonic() > together_at + _STRAGGLER_SECONDS:
@@ -198,6 +256,11 @@ def main() -> None:
     if not arguments or arguments[-1] not in SERVICES or arguments[:-1] not in ([], ["--probe"]):
         refuse(f"Usage: distrl-service [--probe] {'|'.join(SERVICES)}")
     service, probing = arguments[-1], len(arguments) == 2
+    if setting("UNUSED_ENV_IMAGE"):
+        refuse(
+            "DISTRL_ENV_IMAGE or DISTRL_ENV_BASE_IMAGE is set, but only docker/env.yml uses them. "
+            "Run: docker compose -f docker-compose.yml -f docker/env.yml up"
+        )
     if os.getuid() == 0:
         uid, gid = host_user()
         if not probing:
@@ -208,4 +271,5 @@ def main() -> None:
         os.setuid(uid)
     if probing:
         probe(service)
-    sys.exit(supervise(service))
+    with holding_a_task() if service == "collect" else contextlib.nullcontext():
+        sys.exit(supervise(service))

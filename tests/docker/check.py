@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import json
 import os
 import re
 import shutil
@@ -12,15 +11,25 @@ import sys
 import tempfile
 import time
 import urllib.request
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-ROOT = Path(__file__).parents[2]
-IMAGE = os.environ["DISTRL_IMAGE"]
-PROJECT = f"distrl-check-{os.getpid()}"
-ROLES = ("replay", "train", "collect", "eval")
-USER = os.getuid() or 4321  # Neither root nor the image's own user.
+from tests.docker import env_image, split
+from tests.docker.cluster import (
+    FREEZE,
+    IMAGE,
+    PROJECT,
+    ROLES,
+    ROOT,
+    USER,
+    Cluster,
+    docker,
+    ends_once_with,
+    exit_codes,
+    inspect,
+    logs,
+    wait,
+)
 
 OWN_ENV = """
 import time
@@ -58,87 +67,6 @@ TINY_POPULATION = [
     "Experiment.max_env_steps=8000",
     "Experiment.eval_episodes=2",
 ]
-# Kills the container's processes that have the given argument, as a crash would.
-CRASH = """
-import psutil, sys
-
-for process in psutil.process_iter(["cmdline"]):  # Asked this way, it skips a health check that has just ended.
-    if sys.argv[1] in (process.info["cmdline"] or [])[:-1]:
-        process.kill()
-"""
-FREEZE = CRASH.replace("kill", "suspend")
-
-
-def docker(*arguments: str) -> str:
-    return subprocess.run(["docker", *arguments], check=True, text=True, stdout=subprocess.PIPE).stdout.strip()
-
-
-def inspect(container: str) -> dict[str, Any]:
-    return json.loads(docker("inspect", container))[0]
-
-
-def logs(container: str) -> str:
-    return subprocess.check_output(["docker", "logs", container], stderr=subprocess.STDOUT, text=True)
-
-
-def wait(what: str, ready: Callable[[], Any], seconds: float = 240) -> None:
-    started = time.monotonic()
-    while not ready():
-        assert time.monotonic() < started + seconds, f"Waited {seconds} s in vain until {what}."
-        time.sleep(0.5)
-    print(f"  {what} ({time.monotonic() - started:.0f} s)", flush=True)
-
-
-def exit_codes(containers: list[str]) -> set[int]:
-    wait("they have exited", lambda: not any(inspect(one)["State"]["Running"] for one in containers), 600)
-    return {inspect(one)["State"]["ExitCode"] for one in containers}
-
-
-class Cluster:
-    def __init__(self, tool: list[str], checkout: Path) -> None:
-        self.tool, self.checkout, self.runs = tool, checkout, checkout / "runs"
-        self.settings: dict[str, str] = {}
-
-    def compose(self, *arguments: str) -> str:
-        settings = {f"DISTRL_{name}": value for name, value in (self.settings | {"TENSORBOARD_PORT": "0"}).items()}
-        command = [*self.tool, "--project-name", PROJECT, *arguments]
-        done = subprocess.run(
-            command, cwd=self.checkout, env=os.environ | settings, text=True, capture_output=True, check=False
-        )
-        assert done.returncode == 0, f"{command} failed:\n{done.stdout}{done.stderr}"
-        return done.stdout
-
-    def containers(self, *services: str) -> list[str]:
-        labels = f"--filter=label=com.docker.compose.project={PROJECT}", "--filter=label=com.docker.compose.service="
-        return [one for name in services for one in docker("ps", "-aq", labels[0], labels[1] + name).split()]
-
-    def status(self) -> dict[str, Any]:
-        command = ["docker", "exec", *self.containers("replay"), "distrl", "status", "--json", "--server=replay:8008"]
-        return json.loads(subprocess.run(command, capture_output=True, check=False).stdout or "{}")
-
-    def alive(self, role: str) -> dict[str, dict[str, Any]]:
-        roles = self.status().get("roles", [])
-        return {one["name"]: one for one in roles if one["role"] == role and one["state"] == "alive"}
-
-    def trains(self, when: str) -> None:
-        """Waits for one learner to be seen making updates."""
-        first: dict[str, int] = {}
-
-        def advanced() -> bool:
-            one = self.alive("train").get("train")
-            if not one or not one["train_steps"]:
-                return False
-            return one["train_steps"] > first.setdefault(one["instance"], one["train_steps"])
-
-        wait(f"it trains {when}", advanced)
-
-    def crash(self, service: str, argument: str) -> None:
-        container = self.containers(service)[0]
-        docker("exec", f"--user={USER}", container, "python", "-Ic", CRASH, argument)
-        wait(f"{service} is restarted after a crash", lambda: "; restart 1 in" in logs(container))
-
-    def summary(self, name: str) -> dict[str, Any]:
-        return json.loads((self.runs / name / "summary.json").read_text())
 
 
 def default_preset_reaches_its_target(cluster: Cluster) -> None:
@@ -164,19 +92,15 @@ def default_preset_reaches_its_target(cluster: Cluster) -> None:
     subprocess.run(["rm", "-r", "runs"], cwd=cluster.checkout, user=USER, check=True)
 
 
-def ends_once_with(cluster: Cluster, services: tuple[str, ...], code: int, message: str) -> None:
-    cluster.compose("up", "-d", *ROLES)
-    containers = cluster.containers(*services)
-    assert exit_codes(containers) == {code}
-    for container in containers:
-        assert message in logs(container)
-        assert "; restart" not in logs(container)
-        assert inspect(container)["RestartCount"] == 0
-
-
 def bad_config_does_not_loop(cluster: Cluster) -> None:
     cluster.settings = {"BINDINGS": "PPO.gamma=0.9; PPO.gama='a;b'", "COLLECTORS": "1"}
     ends_once_with(cluster, ROLES, 2, "gama")
+
+
+def wrong_env_ends_every_role(cluster: Cluster) -> None:
+    cluster.settings = {"BINDINGS": "Experiment.env='CartPol-v1'", "NAME": "wrong"}
+    ends_once_with(cluster, ("collect", "eval"), 2, "Did you mean 'CartPole-v1'")
+    ends_once_with(cluster, ("replay", "train"), 2, "logs collect", start=False)
 
 
 def divergence_does_not_loop(cluster: Cluster) -> None:
@@ -214,6 +138,7 @@ def own_env_on_two_shards_survives_faults(cluster: Cluster) -> None:
 
     wait("4 collectors have 4 ids and 8 seeds", lambda: len(cluster.alive("collect")) == 4 and len(seeds()) == 8)
     names = set(cluster.alive("collect"))
+    assert names == {f"collect-{task}" for task in range(4)}
     cluster.trains("on the user's env")
     roles = cluster.containers(*ROLES)
     wait("all are healthy", lambda: {inspect(one)["State"]["Health"]["Status"] for one in roles} == {"healthy"})
@@ -283,13 +208,25 @@ def one_learners_divergence_is_the_services(cluster: Cluster) -> None:
     assert cluster.summary("diverging")["status"] == "diverged"
 
 
-SHORT = [default_preset_reaches_its_target, bad_config_does_not_loop, roles_may_share_a_pid]
+SHORT = [
+    default_preset_reaches_its_target,
+    bad_config_does_not_loop,
+    roles_may_share_a_pid,
+    env_image.env_of_another_image_trains,
+    split.split_trains_on_loopback_and_saves,
+]
 FULL = [
     *SHORT,
     own_env_on_two_shards_survives_faults,
     divergence_does_not_loop,
     population_trains_on_two_learners,
     one_learners_divergence_is_the_services,
+    wrong_env_ends_every_role,
+    env_image.env_image_is_never_ignored,
+    env_image.env_image_keeps_a_package_that_is_too_old,
+    env_image.env_image_with_the_engine_runs_a_stock_agent,
+    split.split_resumes_after_kills,
+    split.split_keeps_exit_codes,
 ]
 
 

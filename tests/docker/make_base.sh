@@ -23,4 +23,8 @@ rm -rf "$root"/var/cache/apt/archives/*.deb "$root"/var/lib/apt/lists/* "$root"/
   fi
 } >"$root/etc/pip.conf"
 
-tar -C "$root" -c . | docker import --change 'ENV PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin' - "$1"
+# So should uv, which builds the engine.
+variables=PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin${index:+ UV_DEFAULT_INDEX=$index}
+[[ ! -f $root/etc/pip.crt ]] || variables+=" SSL_CERT_FILE=/etc/pip.crt"
+
+tar -C "$root" -c . | docker import --change "ENV $variables" - "$1"

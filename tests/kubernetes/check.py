@@ -52,6 +52,8 @@ def check_validation(cluster):
     cluster.apply(example, "--dry-run=server")
     longest = manifests("x" * 40, "--gin_file=dqn_cartpole.gin", "--num_collectors=100000", "--num_shards=11")
     cluster.apply(longest, "--dry-run=server")
+    apart = ["--env_image=1e3", "--env_arch=any", "--gin_bindings=Experiment.num_eval_envs=0"]
+    cluster.apply(manifests("apart", "--gin_file=ppo_cartpole.gin", *apart), "--dry-run=server")
     cluster.apply(manifests("x" * 40, *TINY_POPULATION, "--num_gpus=1"), "--dry-run=server")
     for right, wrong in (("runAsNonRoot: true", "runAsNonRoot: false"), ("backoffLimit:", "backofLimit:")):
         try:
@@ -127,8 +129,9 @@ def finished_summary(root):
     return summary
 
 
-def check_training(cluster, node, image, folder):
+def check_training(cluster, node, image, env_image, folder):
     flags = ["--gin_file=dqn_cartpole.gin", "--steps=6000", "--num_collectors=2", "--num_shards=2"]
+    flags += [f"--env_image={env_image}", "--env=simulator:make"] if env_image else []
     cluster.apply(manifests("real", *flags, "--gin_bindings=Runtime.linger_seconds=5", image=image))
     pods = pods_of(cluster, "real", 6)
 
@@ -150,6 +153,9 @@ def check_training(cluster, node, image, folder):
     summary = finished_summary(results)
     assert (results / "eval/metrics.jsonl").is_file()
     assert (results / "policies/main/greedy/saved_model.pb").is_file()
+    if env_image:
+        assert "'simulator:make'" in (results / "config.gin").read_text()
+        say("collectors and eval ran in the env image, on an env that the other pods lack")
     say(f"the containers trained, every Job completed, and the results were fetched: {summary}")
 
 
@@ -174,7 +180,7 @@ def check_population(cluster, node, image, folder):
     say(f"two learners trained a population with a clone, and load_policy found its best member: {returns}")
 
 
-def main(image=None):
+def main(image=None, env_image=None):
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
     with tempfile.TemporaryDirectory() as folder, control_plane(Path(folder)) as cluster:
         say(f"Kubernetes {json.loads(cluster.kubectl('get', '--raw=/version'))['gitVersion']}")
@@ -182,7 +188,7 @@ def main(image=None):
         check_failure_policy(cluster)
         if image:
             with Node(cluster, Path(folder)) as node:
-                check_training(cluster, node, image, Path(folder) / "real")
+                check_training(cluster, node, image, env_image, Path(folder) / "real")
                 check_population(cluster, node, image, Path(folder) / "population")
     say("passed")
 
