@@ -23,6 +23,8 @@ def if_light(*requirements: str) -> list[str]:
 
 # Later releases of IPython fail on import beside the typing-extensions that tf-agents pins.
 NOTEBOOK = ["ipykernel>=6.5.1", *if_whole("ipython>=8,<8.22")]
+# Gymnasium's envs draw with it. A whole install has the pygame that tf-agents pins.
+PYGAME = if_light("pygame-ce>=2.5.2")
 
 
 def read_version() -> str:
@@ -53,6 +55,7 @@ setup(
         "gymnasium>=1.3",
         "numpy>=1.23.5",
         "protobuf>=4.22",
+        'protobuf>=5.27; python_version >= "3.14"',  # Earlier releases install there, then fail on import.
         "psutil>=6",
         "pyyaml>=6",
         "rich>=13",
@@ -69,7 +72,8 @@ setup(
     extras_require={
         # OpenCV 4.12 and later need NumPy 2.
         "atari": ["ale-py>=0.11", "opencv-python-headless>=4.8", *if_whole("opencv-python-headless<4.12")],
-        "box2d": ["box2d>=2.3.10"],
+        # box2d has no build for Python 3.14. There, as in gymnasium's own extra, box2d-py is compiled with swig.
+        "box2d": ['box2d>=2.3.10; python_version < "3.14"', 'box2d-py>=2.3.8; python_version >= "3.14"', *PYGAME],
         # Earlier releases of minigrid and mpe2 need a later pygame than tf-agents pins.
         "minigrid": ["minigrid>=3.1"],
         "mujoco": ["mujoco>=3.1", "imageio>=2.28"],
@@ -79,7 +83,7 @@ setup(
         "onnx": ["onnxruntime>=1.17", *if_whole("onnx>=1.15,<1.18", "tf2onnx>=1.17")],
         "plot": ["matplotlib>=3.7"],
         "prometheus": ["prometheus-client>=0.20"],
-        "video": ["imageio>=2.28", "imageio-ffmpeg>=0.4.9"],
+        "video": ["imageio>=2.28", "imageio-ffmpeg>=0.4.9", *PYGAME],
         "dev": [
             "build",
             "hypothesis",
