@@ -11,11 +11,12 @@ from tests.docker.cluster import ROLES, ROOT, Cluster, docker, ends_once_with, e
 
 SIMULATOR, ENV_IMAGE = os.environ["CHECK_SIMULATOR"], os.environ["CHECK_ENV_IMAGE"]
 FOLDER = Path(os.environ["CHECK_FOLDER"])
+PYTHON = "/opt/simulator/bin/python"
 
 
 @functools.cache
-def simulators_python() -> Path:
-    """Makes the image. Its Python is at the same path here, without the packages."""
+def make_simulator() -> Path:
+    """Returns a copy of its Python on this machine, without the packages."""
     if not (FOLDER / "python").exists():
         base = os.environ.get("DISTRL_BASE_IMAGE") or "python:3.11-slim"
         subprocess.run([ROOT / "tests/docker/make_simulator.sh", SIMULATOR, base, FOLDER], check=True)
@@ -23,13 +24,14 @@ def simulators_python() -> Path:
 
 
 def use_env_image(cluster: Cluster, *bindings: str) -> None:
+    make_simulator()
     cluster.files = ["-f", "docker-compose.yml", "-f", "docker/env.yml"]
-    cluster.settings = {"ENV_BASE_IMAGE": SIMULATOR, "ENV_IMAGE": ENV_IMAGE, "ENV_PYTHON": str(simulators_python())}
+    cluster.settings = {"ENV_BASE_IMAGE": SIMULATOR, "ENV_IMAGE": ENV_IMAGE, "ENV_PYTHON": PYTHON}
     cluster.settings["BINDINGS"] = "; ".join(["Experiment.env='simulator:make'", *bindings])
 
 
 def packages(image: str) -> dict[str, str]:
-    listing = docker("run", "--rm", f"--entrypoint={simulators_python()}", image, "-m", "pip", "list", "--format=json")
+    listing = docker("run", "--rm", f"--entrypoint={PYTHON}", image, "-m", "pip", "list", "--format=json")
     return {package["name"].lower(): package["version"] for package in json.loads(listing)}
 
 
@@ -55,12 +57,13 @@ def env_image_is_never_ignored(cluster: Cluster) -> None:
 
 
 def env_image_keeps_a_package_that_is_too_old(cluster: Cluster) -> None:
-    old, python = f"{SIMULATOR}-old", simulators_python()
+    make_simulator()
+    old = f"{SIMULATOR}-old"
     build = ["docker", "build", f"--network={os.environ.get('DISTRL_BUILD_NETWORK', 'default')}", "--force-rm"]
-    recipe = f"FROM {SIMULATOR}\nUSER 0\nRUN {python} -m pip install gymnasium==1.0.0"
+    recipe = f"FROM {SIMULATOR}\nUSER 0\nRUN {PYTHON} -m pip install gymnasium==1.0.0"
     subprocess.run([*build, "--quiet", f"--tag={old}", "-"], input=recipe, text=True, check=True)
     try:
-        build += ["--file=docker/env.Dockerfile", f"--build-arg=BASE_IMAGE={old}", f"--build-arg=PYTHON={python}", "."]
+        build += ["--file=docker/env.Dockerfile", f"--build-arg=BASE_IMAGE={old}", f"--build-arg=PYTHON={PYTHON}", "."]
         done = subprocess.run(build, cwd=cluster.checkout, capture_output=True, text=True, check=False)
     finally:
         docker("rmi", "--force", old)

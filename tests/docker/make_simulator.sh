@@ -2,7 +2,7 @@
 # Makes a user's image: an env that exists nowhere else, on Python 3.13 with packages that are not the newest.
 # As in many real ones, that Python is not on PATH, and there is an entrypoint and a user. Needs micromamba.
 #
-# Usage: tests/docker/make_simulator.sh TAG BASE_IMAGE FOLDER     FOLDER/python is that Python, here and in the image
+# Usage: tests/docker/make_simulator.sh TAG BASE_IMAGE FOLDER     FOLDER/python is left with a copy of that Python
 set -euo pipefail
 
 tag=$1 base=$2 folder=$3
@@ -26,9 +26,9 @@ PYTHON
 
 docker build --quiet --network "${DISTRL_BUILD_NETWORK:-default}" --tag "$tag" --file - "$folder" <<DOCKERFILE
 FROM $base
-COPY python $folder/python
+COPY python /opt/simulator
 COPY simulator.py /app/
-RUN $folder/python/bin/python -m pip install --no-cache-dir --no-compile numpy==2.2.6 gymnasium==1.3.0
+RUN /opt/simulator/bin/python -m pip install --no-cache-dir --no-compile numpy==2.2.6 gymnasium==1.3.0
 WORKDIR /app
 USER 555
 ENTRYPOINT ["false"]
