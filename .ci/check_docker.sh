@@ -49,7 +49,7 @@ if [[ -z ${DISTRL_BASE_IMAGE:-} ]] && ! docker image inspect python:3.11-slim &>
   fi
 fi
 
-# check.py builds the first two if a scenario needs them, and the third under --full.
+# Scenarios of --full build these images.
 export CHECK_SIMULATOR=distrl-check-$$:simulator CHECK_ENV_IMAGE=distrl-check-$$:env CHECK_FOLDER=$scratch
 made+=("$CHECK_ENV_IMAGE-engine" "$CHECK_ENV_IMAGE" "$CHECK_SIMULATOR")
 PATH=$PATH:$PWD/.uv/bin

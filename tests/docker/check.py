@@ -212,7 +212,6 @@ SHORT = [
     default_preset_reaches_its_target,
     bad_config_does_not_loop,
     roles_may_share_a_pid,
-    env_image.env_of_another_image_trains,
     split.split_trains_on_loopback_and_saves,
 ]
 FULL = [
@@ -222,6 +221,7 @@ FULL = [
     population_trains_on_two_learners,
     one_learners_divergence_is_the_services,
     wrong_env_ends_every_role,
+    env_image.env_of_another_image_trains,
     env_image.env_image_is_never_ignored,
     env_image.env_image_keeps_a_package_that_is_too_old,
     env_image.env_image_with_the_engine_runs_a_stock_agent,
@@ -252,6 +252,9 @@ def main() -> None:
     options = parser.parse_args()
     by_name = {scenario.__name__: scenario for scenario in FULL}
     scenarios = [by_name[name] for name in options.scenarios] or (FULL if options.full else SHORT)
+    if not shutil.which("micromamba"):
+        print("Skipped: the scenarios on Python 3.13, which micromamba provides.")
+        scenarios = [one for one in scenarios if one.__module__ == __name__]
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
     tools = compose_tools()
     with copy_of_checkout() as checkout:

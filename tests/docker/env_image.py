@@ -14,13 +14,19 @@ FOLDER = Path(os.environ["CHECK_FOLDER"])
 PYTHON = "/opt/simulator/bin/python"
 
 
+def users_python() -> Path:
+    """One that Reverb has no wheels for."""
+    prefix = FOLDER / "simulator" / "python"
+    if not prefix.exists():
+        options = ["--yes", "--quiet", "--always-copy", f"--prefix={prefix}", "--channel=conda-forge"]
+        subprocess.run(["micromamba", "create", *options, "python=3.13", "pip"], check=True)
+    return prefix / "bin" / "python"
+
+
 @functools.cache
-def make_simulator() -> Path:
-    """Returns a copy of its Python on this machine, without the packages."""
-    if not (FOLDER / "python").exists():
-        base = os.environ.get("DISTRL_BASE_IMAGE") or "python:3.11-slim"
-        subprocess.run([ROOT / "tests/docker/make_simulator.sh", SIMULATOR, base, FOLDER], check=True)
-    return FOLDER / "python" / "bin" / "python"
+def make_simulator() -> None:
+    base = os.environ.get("DISTRL_BASE_IMAGE") or "python:3.11-slim"
+    subprocess.run([ROOT / "tests/docker/make_simulator.sh", SIMULATOR, base, users_python().parents[2]], check=True)
 
 
 def use_env_image(cluster: Cluster, *bindings: str) -> None:
@@ -31,7 +37,7 @@ def use_env_image(cluster: Cluster, *bindings: str) -> None:
 
 
 def packages(image: str) -> dict[str, str]:
-    listing = docker("run", "--rm", f"--entrypoint={PYTHON}", image, "-m", "pip", "list", "--format=json")
+    listing = docker("run", "--rm", "--user=0", f"--entrypoint={PYTHON}", image, "-m", "pip", "list", "--format=json")
     return {package["name"].lower(): package["version"] for package in json.loads(listing)}
 
 

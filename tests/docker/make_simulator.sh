@@ -1,12 +1,11 @@
 #!/usr/bin/env bash
 # Makes a user's image: an env that exists nowhere else, on Python 3.13 with packages that are not the newest.
-# As in many real ones, that Python is not on PATH, and there is an entrypoint and a user. Needs micromamba.
+# As in many real ones, that Python is not on PATH, and there is an entrypoint and a user.
 #
-# Usage: tests/docker/make_simulator.sh TAG BASE_IMAGE FOLDER     FOLDER/python is left with a copy of that Python
+# Usage: tests/docker/make_simulator.sh TAG BASE_IMAGE FOLDER     FOLDER/python is a conda prefix with that Python
 set -euo pipefail
 
 tag=$1 base=$2 folder=$3
-micromamba create --yes --quiet --always-copy --prefix "$folder/python" --channel conda-forge python=3.13 pip
 # Some storage drivers walk every file at every step of a build.
 rm -rf "$folder"/python/{include,man,share,lib/{tcl*,tk*,terminfo,python3.13/{idlelib,test,config-*}}}
 

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tests.docker.cluster import Cluster, docker, inspect, wait
-from tests.docker.env_image import FOLDER, make_simulator
+from tests.docker.env_image import FOLDER, users_python
 
 # The containers can read this file, but could not import it.
 HOST_ENV = """
@@ -40,7 +40,7 @@ print(*(one.address for one in found if not one.address.startswith("127.")))
 def light_python(checkout: Path) -> Path:
     python = FOLDER / "light" / "bin" / "python"
     if not python.exists():
-        subprocess.run([make_simulator(), "-m", "venv", FOLDER / "light"], check=True)
+        subprocess.run([users_python(), "-m", "venv", FOLDER / "light"], check=True)
         pip = ["uv", "pip"] if shutil.which("uv") else [python, "-m", "pip"]
         variables = os.environ | {"VIRTUAL_ENV": str(FOLDER / "light")}
         subprocess.run([*pip, "install", "--quiet", checkout], env=variables, check=True)
