@@ -10,7 +10,8 @@ die() { say "$@"; exit 1; }
 
 if [[ $(uname -sm) != "Linux x86_64" ]]; then
   die "Reverb runs only on Linux x86-64, and this is $(uname -sm). Use Docker, from the checkout:
-  docker compose up"
+  docker compose up
+Or, to keep your env on this machine: pip install . && python launch/split.py --gin_file=ppo_cartpole.gin"
 fi
 
 cd "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/.."

@@ -19,6 +19,7 @@ _EXTRAS = {
     "tf2onnx": "onnx",
     "matplotlib": "plot",
     "prometheus_client": "prometheus",
+    "pygame": "video",
     "imageio": "video",
     "imageio_ffmpeg": "video",
 }

@@ -41,7 +41,7 @@ def check_platform() -> None:
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         raise ConfigError(
             f"The engine needs Reverb, which has no build for {platform.system()} on {platform.machine()}. Run the "
-            "server and the learner in Docker, as docs/docker.md shows. Collectors, eval and play work here."
+            "server and the learner in Docker: in a checkout, `python launch/split.py` takes the flags of `distrl run`."
         )
 
 
@@ -154,10 +154,20 @@ class _Build:
             self._check()
             if time.monotonic() > word_due:
                 word_due += _NEXT_WORD_SECONDS
-                size = sum(path.lstat().st_size for path in _home().rglob("*")) / 1e9
+                size = _gigabytes(_home())
                 so_far = f"{size:.1f} GB in place" if size > 0.05 else "downloading"
                 self._say(f"  Engine: still {doing}, {so_far}, after {time.monotonic() - self._started:.0f} s.")
             time.sleep(_POLL_SECONDS)
+
+
+def _gigabytes(folder: Path) -> float:
+    """Files come and go while uv is at work."""
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(OSError):
+                total += Path(parent, name).lstat().st_size
+    return total / 1e9
 
 
 def _find_uv() -> str:

@@ -14,6 +14,8 @@ from distrl.core.scripts import import_module
 
 # The modules that register well-known ids.
 _HOMES = {"ALE/": "ale_py", "MiniGrid-": "minigrid", "Foraging-": "lbforaging"}
+# The releases of mpe2 for Python 3.10 have this env under its earlier name. It plays the same.
+_EARLIER_NAMES = {"simple_spread_v4": "simple_spread_v3"}
 
 
 def resolve(name: str) -> str | Callable[..., Any]:
@@ -42,6 +44,8 @@ def _is_registered(env_id: str) -> bool:
 
 def _member(parent: Any, name: str) -> Any:
     submodules = [info.name for info in pkgutil.iter_modules(vars(parent).get("__path__", []))]
+    if name not in submodules and _EARLIER_NAMES.get(name) in submodules:
+        name = _EARLIER_NAMES[name]
     if name in submodules and name not in vars(parent):
         return importlib.import_module(f"{parent.__name__}.{name}")
     if not hasattr(parent, name):

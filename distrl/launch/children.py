@@ -10,7 +10,7 @@ import tempfile
 import time
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import psutil
 
@@ -105,6 +105,9 @@ class Child:
     @property
     def is_stopped(self) -> bool:
         return self.process.poll() is None and psutil.Process(self.process.pid).status() == psutil.STATUS_STOPPED
+
+    def has_sent(self, heartbeat: dict[str, Any]) -> bool:
+        return bool(heartbeat["pid"] == self.process.pid)
 
     def send(self, signal_number: int) -> None:
         self.process.send_signal(signal_number)

@@ -17,6 +17,7 @@ from distrl.core.errors import ConfigError, Diverged, Interrupted, RunError
 from distrl.engine import python as engine
 from distrl.engine.install import check_platform
 from distrl.launch.children import Child, check_num_learners, learner_flags
+from distrl.launch.containers import Project
 from distrl.launch.progress import Display, open_display
 from distrl.launch.roles import Starter
 from distrl.launch.supervisor import TICK_SECONDS, Supervisor, failure
@@ -38,12 +39,17 @@ def run_config(
     run_setup(setup, root, num_collectors, num_learners)
 
 
-def run_setup(setup: Setup, root: Path, num_collectors: int, num_learners: int) -> None:
-    """As `run_config`, for settings that are read. This process never makes an env."""
+def run_setup(
+    setup: Setup, root: Path, num_collectors: int, num_learners: int, containers: Project | None = None
+) -> None:
+    """As `run_config`, for settings that are read. This process never makes an env.
+
+    With `containers`, the server and the learners run there.
+    """
     for name, count in {"num_collectors": num_collectors, "num_learners": num_learners}.items():
         if not isinstance(count, int) or count < 1:
             raise ConfigError(f"{name} is {count!r}, but must be a whole number, 1 or more.")
-    if engine.is_needed() and not engine.find():
+    if not containers and engine.is_needed() and not engine.find():
         check_platform()
     packed, port, learners = handoff.pack(setup), claim_port(), learner_flags(num_learners)
     server = f"--server=127.0.0.1:{port}"
@@ -64,7 +70,10 @@ def run_setup(setup: Setup, root: Path, num_collectors: int, num_learners: int) 
         try:
             trained = starter.start_with_env(with_env)
             check_num_learners(num_learners, trained)
-            starter.start_without_env(without_env)
+            if containers:
+                stack.enter_context(containers.running(supervisor, display.say, port, learners))
+            else:
+                starter.start_without_env(without_env)
             display.announce(trained, connection.address)
             _watch(supervisor, watchdog, display, root)
         except Interrupted:

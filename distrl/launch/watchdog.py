@@ -81,7 +81,7 @@ class Watchdog:
             heard = working = self._answering
         else:
             roles = self.status["roles"] if self.status and self._answering else []
-            beats = [x for x in roles if x["pid"] == child.process.pid and x["heartbeat_age"] < _LONGEST_TICK]
+            beats = [x for x in roles if child.has_sent(x) and x["heartbeat_age"] < _LONGEST_TICK]
             heard, working = bool(beats), any(not explain.trouble(role) for role in beats)
         health = self._of(child)
         health.worked += elapsed * working

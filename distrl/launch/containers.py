@@ -1,0 +1,155 @@
+"""A local run's server and learners as containers, for `launch/split.py`."""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from distrl.core.errors import ConfigError, RunError
+from distrl.core.notices import NOTICES_VARIABLE, Notice
+from distrl.engine.python import Command
+from distrl.launch.children import Child
+from distrl.launch.supervisor import TICK_SECONDS, Supervisor
+
+_PORT = 8008  # In the container.
+_FIRST_WORD_SECONDS, _NEXT_WORD_SECONDS, _SIGNAL_SECONDS = 10.0, 30.0, 10.0
+
+
+def quietly(*command: str) -> bool:
+    """Whether it worked. In a session of its own, Ctrl-C does not cut it short."""
+    nowhere = subprocess.DEVNULL
+    return subprocess.call(command, stdin=nowhere, stdout=nowhere, stderr=nowhere, start_new_session=True) == 0
+
+
+def find_compose() -> list[str]:
+    if not shutil.which("docker"):
+        raise ConfigError("There is no `docker` on PATH. Install Docker, with Compose.")
+    if not quietly("docker", "version"):
+        raise ConfigError("No Docker engine answers. Start Docker; `docker version` says what is wrong.")
+    if quietly("docker", "compose", "version"):
+        return ["docker", "compose"]
+    if shutil.which("docker-compose"):
+        return ["docker-compose"]
+    raise ConfigError("Neither `docker compose` nor `docker-compose` runs here. Install Docker Compose.")
+
+
+def services(checkout: Path, project: str, root: Path, port: int, roles: dict[str, list[str]]) -> dict[str, Any]:
+    """Those of docker-compose.yml, but each runs one bare role, since the supervisor on this machine restarts them."""
+    stock = yaml.safe_load((checkout / "docker-compose.yml").read_text())["services"]
+    mounts = {"/runs": root, "/work": Path.cwd(), "/source/distrl": checkout / "distrl"}
+    volumes = [
+        {"type": "bind", "source": str(path.resolve()).replace("$", "$$"), "target": to, "read_only": to != "/runs"}
+        for to, path in mounts.items()
+    ]
+    made = {}
+    for name, own in roles.items():
+        role = name.partition("-")[0]
+        command = [f"distrl-{role}", "--gin_file=/runs/logs/launch.gin", "--root_dir=/runs", *own]
+        made[name] = stock[role] | {
+            "container_name": f"{project}-{name}",
+            # Docker carries two streams: stdout takes the role's notices, and stderr its log.
+            "command": ["sh", "-c", 'exec "$$@" 3>&1 1>&2', "sh", *command],
+            "environment": {NOTICES_VARIABLE: "3", "PYTHONPATH": "/source"},
+            "user": f"${{DISTRL_USER:-{os.getuid()}:{os.getgid()}}}",
+            "volumes": volumes,
+            "init": True,  # PID 1 would ignore a signal that comes before its handlers.
+            "healthcheck": {"disable": True},
+        }
+    made["replay"]["ports"] = [f"127.0.0.1:{port}:{_PORT}"]
+    return made
+
+
+class Container(Child):
+    """The process is Docker's client, which lasts as long as the container and has its exit code."""
+
+    def __init__(self, name: str, container: str, log: Path) -> None:
+        self._container = container
+        attach = f'exec docker start --attach "$1" >>/dev/fd/${NOTICES_VARIABLE}'
+        super().__init__(name, name.partition("-")[0], ["sh", "-c", attach, "sh", container], log)
+
+    def start(self) -> None:
+        self._unwanted = int(self.role == "replay")
+        super().start()
+
+    def has_sent(self, heartbeat: dict[str, Any]) -> bool:
+        """Its PID in the container means nothing here."""
+        return bool(
+            heartbeat["name"] == self.name and heartbeat["heartbeat_age"] + 1 < time.monotonic() - self.started_at
+        )
+
+    def warnings(self) -> list[Notice]:
+        """The server's first is that it listens on every interface. Those are only its container's."""
+        found = super().warnings()
+        wanted, self._unwanted = found[self._unwanted :], 0 if found else self._unwanted
+        return wanted
+
+    def send(self, signal_number: int) -> None:
+        """By name, since the numbers differ between systems. A container that is still starting takes none."""
+        command = ["docker", "kill", f"--signal={signal.Signals(signal_number).name}", self._container]
+        deadline = time.monotonic() + _SIGNAL_SECONDS
+        while self.process.poll() is None and not quietly(*command) and time.monotonic() < deadline:
+            time.sleep(TICK_SECONDS)
+
+    def close(self) -> None:
+        self.send(signal.SIGKILL)
+        self.process.kill()
+        super().close()
+
+
+class Project:
+    """The Compose project of one run. Its name follows from the folder, so a start clears what a killed one left."""
+
+    def __init__(self, checkout: Path, root: Path) -> None:
+        self._name = f"distrl-split-{hashlib.sha256(bytes(root.resolve())).hexdigest()[:10]}"
+        self._compose, self._checkout, self._root = find_compose(), checkout, root
+
+    @contextlib.contextmanager
+    def running(
+        self, supervisor: Supervisor, say: Callable[[str], None], port: int, learners: dict[str, list[str]]
+    ) -> Iterator[None]:
+        roles = {"replay": ["--listen=all", f"--port={_PORT}"]}
+        roles |= {name: [f"--server=replay:{_PORT}", *share] for name, share in learners.items()}
+        with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
+            json.dump(
+                {"services": services(self._checkout, self._name, self._root, port, roles)}, file, ensure_ascii=False
+            )
+            file.flush()
+            compose = [*self._compose, "-f", file.name, "--project-directory", str(self._checkout), "-p", self._name]
+            try:
+                self._create([*compose, "up", "--no-start", "--force-recreate", "--remove-orphans"], supervisor, say)
+                for name in roles:
+                    log = self._root / "logs" / f"{name}.log"
+                    supervisor.children.append(Container(name, f"{self._name}-{name}", log))
+                yield
+            finally:
+                supervisor.shut_down()
+                if not quietly(*compose, "down", "--timeout=0"):
+                    say(f"Docker did not remove the containers {self._name}-*. The next start replaces them.")
+
+    def _create(self, command: list[str], supervisor: Supervisor, say: Callable[[str], None]) -> None:
+        log, started, word_due = self._root / "logs" / "docker.log", time.monotonic(), _FIRST_WORD_SECONDS
+        # Without this Python's path, which would break a Compose that is written in another Python.
+        compose = Child("compose", "compose", Command(command, dict(os.environ)), log)
+        try:
+            while compose.exit_code is None:
+                supervisor.tend()
+                if time.monotonic() - started > word_due:
+                    say(f"Waiting for Docker, for {word_due:.0f} s. It builds the image once. Its log is {log}.")
+                    word_due += _NEXT_WORD_SECONDS
+                time.sleep(TICK_SECONDS)
+        finally:
+            compose.close()
+            code = compose.exit_code  # Asking also ends what it has started.
+        if code:
+            last_lines = "\n".join(log.read_text(errors="replace").splitlines()[-8:])
+            raise RunError(f"Docker Compose could not make the containers. Its log, {log}, ends:\n{last_lines}")
