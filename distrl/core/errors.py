@@ -59,7 +59,7 @@ def missing_module(user: str, error: BaseException) -> ConfigError:
     """Names distrl's extra for the module. Gymnasium's own advice would overwrite the pygame that TF-Agents pins."""
     module = getattr(error, "name", None) or getattr(error.__cause__, "name", None)
     if extra := _EXTRAS.get(str(module).partition(".")[0]):
-        fix = f"It is in distrl's {extra} extra: in a checkout, run pip install '.[{extra}]'"
+        fix = f"It is in distrl's {extra} extra: run pip install '.[{extra}]' in a checkout, or 'WHEEL[{extra}]'."
         return ConfigError(f"{user} needs {module}, which is not installed. {fix}")
     return ConfigError(f"{user} needs a module that is not installed or not on PYTHONPATH: {error}")
 

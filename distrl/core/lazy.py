@@ -43,8 +43,9 @@ class _TensorFlow:
             raise AttributeError(name)
         if not is_whole_install():
             raise NeedsTensorFlow(
-                "This call needs TensorFlow in this process, and distrl's light install has none. Make it from a whole "
-                "install, on Python 3.10 or 3.11. Training, load_policy and the distrl command work here as they are."
+                "This call needs TensorFlow in this process, and distrl's light install has none. If it defines a "
+                "network, move it into the function that builds that, which runs in the engine. Anything else, such as "
+                "load_recording, needs a whole install, on Python 3.10 or 3.11."
             )
         # Otherwise the first process to use a GPU takes all of its memory.
         os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")

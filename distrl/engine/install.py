@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from distrl.core import files
-from distrl.core.errors import ConfigError
+from distrl.core.errors import ConfigError, Interrupted
 
 PYTHON = (3, 11)
 _PINS = Path(__file__).with_name("pins.txt")
@@ -41,7 +41,8 @@ def check_platform() -> None:
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         raise ConfigError(
             f"The engine needs Reverb, which has no build for {platform.system()} on {platform.machine()}. Run the "
-            "server and the learner in Docker: in a checkout, `python launch/split.py` takes the flags of `distrl run`."
+            "server and the learner in Docker: in a checkout, `python launch/split.py` takes the flags of `distrl run`. "
+            "Its policy must be one that acts without TensorFlow."
         )
 
 
@@ -70,7 +71,9 @@ def remove(say: Callable[[str], None]) -> None:
                 (home / "ready").unlink(missing_ok=True)
                 shutil.rmtree(home)
             except BlockingIOError:
-                raise ConfigError(f"A run is using the engine in {home}. Stop it, and try again.") from None
+                raise ConfigError(
+                    f"A run is using the engine in {home}, or a loaded policy is. Stop it, and try again."
+                ) from None
             finally:
                 os.close(descriptor)
             say(f"Removed {home}.")
@@ -113,7 +116,7 @@ class _Build:
             "Put a python3.11 on PATH, or connect to the network so that uv can fetch one.",
         )
         self._step(
-            "installing its packages",
+            "installing its packages and compiling them",
             [uv, "pip", "install", "--python", python, "--no-deps", "--compile-bytecode", "--requirements", _PINS],
             "Check the network and the disk, and try again. For a mirror of PyPI, set UV_DEFAULT_INDEX.",
         )
@@ -136,10 +139,13 @@ class _Build:
             process = subprocess.Popen(command, cwd=_homes(), pass_fds=[self._lock], **streams)  # type: ignore[call-overload]
             try:
                 self._wait(process, doing)
+                self._check()
+            except (Interrupted, KeyboardInterrupt):
+                self._say("The engine is unfinished. The next start builds it again; `distrl engine remove` clears it.")
+                raise
             finally:
                 process.kill()
                 process.wait()
-            self._check()
             if process.returncode:
                 output.seek(0)
                 last_lines = "\n".join(output.read().decode(errors="replace").splitlines()[-8:])

@@ -83,6 +83,8 @@ def _given(value: str) -> tuple[Path, tuple[int, ...]]:
     path = Path(value).expanduser().absolute()  # Not resolved, since a venv's Python is a link.
     python = path / "bin" / "python" if path.is_dir() else path
     way_out = "Name a Python, or its venv, that has a whole install of distrl. Or unset it, and distrl builds its own."
+    if not path.exists():
+        raise ConfigError(f"{VARIABLE} is {value!r}, which does not exist. {way_out}")
     try:
         reply = subprocess.run([python, "-I", "-c", _ASK, *_NEEDS], capture_output=True, check=True, timeout=60)
         found, missing = json.loads(reply.stdout)

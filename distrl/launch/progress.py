@@ -22,7 +22,7 @@ from distrl.monitoring import explain
 from distrl.monitoring.metrics import has_team_return, read_returns
 from distrl.monitoring.status import Status
 from distrl.replay.messages import Activity
-from distrl.saving.checkpoints import Checkpoints
+from distrl.saving.checkpoints import Checkpoints, saved_policies
 
 _LINE_SECONDS = 5.0
 _SCREEN_SECONDS = 0.5
@@ -176,6 +176,8 @@ def closing_words(root: Path, arguments: Sequence[str]) -> str:
         "Plot": ["distrl", "plot", str(root), "--out=curves.png"],
         "Resume": resume,
     }
+    if not saved_policies(root):
+        commands = {"Resume": resume}
     return "\n".join([words, *(f"  {name:<8}{shlex.join(command)}" for name, command in commands.items())])
 
 

@@ -41,7 +41,8 @@ def draw(groups: Mapping[str, Sequence[Group]]) -> Figure:
         title = f"{first.algorithm} on {env}" if len({group.runs[0].algorithm for group in env_groups}) == 1 else env
         is_alone = len(env_groups) == len(env_groups[0].runs) == 1
         if not (is_alone and first.lineages):
-            rows.append(functools.partial(_returns, title, "Eval return", _series(env_groups, _policies)))
+            measure = " or ".join(dict.fromkeys(group.runs[0].measure for group in env_groups))
+            rows.append(functools.partial(_returns, title, measure, _series(env_groups, _policies)))
         if teams := _series(env_groups, lambda run: {"team": run.team} if run.team else {}):
             rows.append(functools.partial(_returns, f"{title}: all agents together", "Team's eval return", teams))
         for run in (group.runs[0] for group in env_groups if group.runs[0].lineages):
@@ -114,7 +115,7 @@ def _members(title: str, run: Run, part: Any) -> None:
     series = {name: [run.returns[name]] for name in (*run.lineages, *run.returns)}
     key = Line2D([], [], linestyle="", marker="o", markerfacecolor="#bbbbbb", markeredgecolor="#444444")
     has_clones = any("parent" in event for lineage in run.lineages.values() for event in lineage)
-    _returns(title, "Eval return", series, part, {"clone, filled as its parent": key} if has_clones else {})
+    _returns(title, run.measure, series, part, {"clone, filled as its parent": key} if has_clones else {})
     for name, lineage in run.lineages.items():
         steps, curve = [event["env_steps"] for event in lineage], run.returns[name]
         _mark_clones(part.axes[0], run, name, np.interp(steps, curve.steps, curve.values))

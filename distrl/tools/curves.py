@@ -34,6 +34,10 @@ class Run:
     lineages: dict[str, Rows]  # By member, if it is a population.
 
     @property
+    def measure(self) -> str:
+        return "Eval return" if _has_eval(self.settings) else "Collectors' return"
+
+    @property
     def env(self) -> str:
         return _shown(self.settings.get(ENV, ""))
 
@@ -55,7 +59,7 @@ def read_run(root: Path) -> Run:
         for s in read_statements([root / "config.gin"], [])
         if isinstance(s, Binding) and s.key != "Experiment.seed" and s.owner != "Runtime" and not s.key.endswith(_KEY)
     }
-    rows = read_returns(root, has_eval=settings.get("Experiment.num_eval_envs") != "0")
+    rows = read_returns(root, _has_eval(settings))
     if not rows:
         raise ConfigError(_why_no_curve(root))
     for key in (ENV, ALGORITHM):  # One that was given from Python goes by its name.
@@ -117,6 +121,10 @@ def _labels(runs: Sequence[Run]) -> list[str]:
         return labels
     names = [run.root.resolve().name for run in runs]
     return names if len(set(names)) == len(runs) else [str(run.root) for run in runs]
+
+
+def _has_eval(settings: dict[str, str]) -> bool:
+    return settings.get("Experiment.num_eval_envs") != "0"
 
 
 def _shown(value: str) -> str:
