@@ -41,8 +41,8 @@ def check_platform() -> None:
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         raise ConfigError(
             f"The engine needs Reverb, which has no build for {platform.system()} on {platform.machine()}. Run the "
-            "server and the learner in Docker: in a checkout, `python launch/split.py` takes the flags of `distrl run`. "
-            "Its policy must be one that acts without TensorFlow."
+            "server and the learner in Docker: in a checkout, `python launch/split.py` takes the flags of "
+            "`distrl run`. Its policy must be one that acts without TensorFlow."
         )
 
 
