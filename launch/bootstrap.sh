@@ -87,7 +87,7 @@ install_project() {
 compile_dependencies() {
   say "byte-compiling dependencies"
   # Some packages ship files that don't compile and are never imported.
-  "$venv/bin/python" -W ignore -m compileall -qq -j 0 "$venv/lib" || true
+  "$venv/bin/python" -W ignore -m compileall -qq -j 0 "$venv/lib" distrl || true
 }
 
 is_current "$@" && exit 0

@@ -19,7 +19,8 @@ class Topic(enum.IntEnum):
     OTHER = 0
     SERVER_LOST = 1
     SERVER_FOUND = 2
-    ENVS_MADE = 3  # With `trained`: the name of the algorithm of each policy that trains.
+    ABOUT_ENV = 3  # Every role with the env would say the same.
+    ENVS_MADE = 4  # With `trained`: the name of the algorithm of each policy that trains.
 
 
 class Notice(NamedTuple):

@@ -11,6 +11,7 @@ from gymnasium import spaces
 from distrl.core import nests
 from distrl.core.errors import ConfigError, RunError
 from distrl.core.nests import Nest
+from distrl.core.notices import Topic
 from distrl.core.specs import Spaces, Spec
 
 REWARD = Spec(False, np.dtype(np.float32), np.array(-np.inf), np.array(np.inf))
@@ -36,7 +37,7 @@ def is_text(space: spaces.Space) -> bool:
 
 @functools.cache
 def _mention_text(path: str) -> None:
-    log.info(f"leaving out {path}, which is text.")
+    log.info(f"leaving out {path}, which is text.", extra={"topic": Topic.ABOUT_ENV})
 
 
 def _to_spec(space: spaces.Space, path: str) -> Nest:

@@ -121,7 +121,7 @@ class Child:
         found = notices.read_notices(data)
         self.error = next((notice for notice in reversed(found) if notice.level >= logging.ERROR), self.error)
         self.trained = next((notice.trained for notice in found if notice.trained), self.trained)
-        return [notice for notice in found if notice.level == logging.WARNING]
+        return [notice for notice in found if notice.level < logging.ERROR and not notice.trained]
 
     def explain(self, summary: str) -> str:
         """The message for an error that ends the run."""

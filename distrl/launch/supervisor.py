@@ -34,6 +34,7 @@ class Supervisor(Stop):
         self.children: list[Child] = []
         self.server_is_starting = False
         self._say, self._max_restarts, self._is_forgiven = say, max_restarts, is_forgiven
+        self._said: set[str] = set()
         self._cut_off: set[Child] = set()  # Those that the user has seen waiting for the server.
 
     def tend(self, on_failure: Callable[[Child], None] = lambda child: None) -> None:
@@ -101,7 +102,11 @@ class Supervisor(Stop):
 
     def _pass_on_warnings(self, child: Child) -> None:
         for notice in child.warnings():
-            if notice.topic == Topic.SERVER_LOST:
+            if notice.topic == Topic.ABOUT_ENV:
+                if notice.text in self._said:
+                    continue
+                self._said.add(notice.text)
+            elif notice.topic == Topic.SERVER_LOST:
                 # A role that starts faster than the server advises checking flags that the user never gave.
                 if self.server_is_starting:
                     continue

@@ -89,6 +89,9 @@ def test_the_closing_commands_can_be_pasted(tmp_path, status, steps):
     (root := tmp_path / "my run").mkdir()
     summary = {"status": status, "env_steps": 100_352, "seconds": 75, "return_mean": 0.95, "policies": {"main": {}}}
     (root / "summary.json").write_text(json.dumps(summary))
+    assert "distrl play" not in closing_words(root, [])
+    (root / "train/checkpoints/main").mkdir(parents=True)
+    (root / "train/checkpoints/main/1.npz").touch()
     result, play, plot, resume = closing_words(root, ["--gin_bindings=PPO.gamma = 0.9", "--steps=1e5"]).splitlines()
     assert "100,352 steps in 1 min 15 s" in result
     assert ("Final return: 0.950" in result) == (status == "finished")

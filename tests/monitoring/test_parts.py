@@ -76,7 +76,7 @@ def test_prometheus_without_its_extra_names_the_fix(monkeypatch):
     monkeypatch.delitem(sys.modules, "prometheus_client.core", raising=False)
     with prometheus.serving(Runtime(), "train", "train", list) as port:
         assert port is None
-    with pytest.raises(ConfigError, match=r"^Runtime.prometheus_port needs prometheus_client.*\.\[prometheus\]'$"):
+    with pytest.raises(ConfigError, match=r"^Runtime.prometheus_port needs prometheus_client.*\.\[prometheus\]'"):
         prometheus.client()
 
 

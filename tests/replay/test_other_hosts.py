@@ -79,13 +79,21 @@ def port_in(cluster, log):
 
 def test_a_server_refuses_other_hosts_by_default(hosts, cluster):
     home, away = hosts
-    port = port_in(cluster, (replay := cluster.start("replay")).log)
+    replay = cluster.start("replay")
+    cluster.wait_for_words(replay, "waiting for the env's spaces")
+    assert (away.connect(SERVER, cluster.port), home.connect("127.0.0.1", cluster.port)) == (
+        "ECONNREFUSED",
+        "connected",
+    )
+    cluster.start("eval")
+    port = port_in(cluster, replay.log)
     assert (away.connect(SERVER, port), home.connect("127.0.0.1", port)) == ("ECONNREFUSED", "connected")
     assert "authentication" not in replay.output
 
 
 def test_a_server_that_listens_to_all_accepts_other_hosts_and_warns(hosts, cluster):
-    port = port_in(cluster, (replay := cluster.start("replay", "--listen=all")).log)
+    replay, _ = cluster.start("replay", "--listen=all"), cluster.start("eval")
+    port = port_in(cluster, replay.log)
     assert hosts[1].connect(SERVER, port) == "connected"
     assert "no authentication" in replay.output
 
