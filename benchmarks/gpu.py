@@ -34,7 +34,7 @@ def measure(workload: str, seconds: float) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
-    parser.add_argument("--seconds", type=float, default=20)
+    parser.add_argument("--seconds", type=float, default=60, help="Of each run, its first compilation included.")
     arguments = parser.parse_args()
     for workload in arguments.workloads:
         print(f"{workload} on the GPU: {measure(workload, arguments.seconds)}", flush=True)
