@@ -69,13 +69,17 @@ TINY_POPULATION = [
 ]
 
 
+def owners(container: str) -> set[str]:
+    return set(docker("top", container, "-o", "uid,pid").split()[2::2])
+
+
 def default_preset_reaches_its_target(cluster: Cluster) -> None:
     cluster.compose("up", "-d")
     roles, (learner, board) = cluster.containers(*ROLES), cluster.containers("train", "tensorboard")
     wait("it trains from a first `up`", lambda: " updates, " in logs(learner))
     cluster.crash("train", "/opt/distrl/bin/distrl-train")
-    for container in [*roles, board]:
-        assert set(docker("top", container, "-o", "uid,pid").split()[2::2]) == {str(USER)}
+    for container in [*roles, board]:  # A health check is root for its first moments.
+        wait("no process is root's", lambda one=container: owners(one) == {str(USER)}, 30)
     assert not any(inspect(one)["HostConfig"]["PortBindings"] for one in roles)
     assert exit_codes(roles) == {0}
     summary = cluster.summary("ppo_cartpole")
