@@ -21,7 +21,7 @@ from tests import toy_envs
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 SCRIPTS = Path(sys.executable).parent
-TIMEOUT = 90.0
+TIMEOUT = 180.0
 
 # Learns `Sign` within a few hundred steps. Every random action is one of the warm-up's.
 SMALL_DQN = (

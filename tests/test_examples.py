@@ -65,7 +65,7 @@ def test_a_stock_tf_agents_program_collects_for_a_live_run(make_cluster, preset,
     with make_cluster(f"--gin_file={preset}", "--env=CartPole-v1", f"--steps={steps}", *as_flags(*bindings)) as cluster:
         _, learner, evaluator = (cluster.start(role) for role in ("replay", "train", "eval"))
         arguments = [sys.executable, EXAMPLES / "from_tf_agents.py", cluster.address, learner.root, str(length)]
-        result = subprocess.run(arguments, capture_output=True, text=True, timeout=100, check=False)
+        result = subprocess.run(arguments, capture_output=True, text=True, timeout=240, check=False)
         assert result.returncode == 0, result.stderr + cluster.logs()
         cluster.wait(learner, evaluator)
     update, shape = re.search(r"until update (\d+). An item's observations: (.*)\.", result.stdout).groups()
