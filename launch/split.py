@@ -13,9 +13,10 @@ CHECKOUT = Path(__file__).resolve().parents[1]
 sys.path[0] = str(CHECKOUT)  # The containers get this copy of distrl too, so both sides run the same code.
 
 try:
-    from distrl.cli import environment, flags
+    from distrl.cli import flags
+    from distrl.cli.main import run_and_exit
     from distrl.config.gin_config import bind, read_config
-    from distrl.core.errors import Interrupted, RunError
+    from distrl.core.errors import Interrupted
     from distrl.core.files import root_dir
     from distrl.launch.containers import Project
     from distrl.launch.local import run_setup
@@ -45,11 +46,4 @@ def main(arguments: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    environment.prepare("distrl")
-    try:
-        sys.exit(main(sys.argv[1:]))
-    except RunError as error:
-        print(f"distrl: {error}", file=sys.stderr)
-        sys.exit(error.exit_code)
-    except KeyboardInterrupt:
-        sys.exit(130)
+    run_and_exit(main)

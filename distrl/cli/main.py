@@ -132,9 +132,14 @@ def _dispatch(arguments: list[str]) -> int:
 
 
 def main() -> None:
+    run_and_exit(_dispatch)
+
+
+def run_and_exit(command: Callable[[list[str]], int]) -> None:
+    """Calls `command` with this process's arguments, and turns its result or its error into an exit code."""
     environment.prepare("distrl")
     try:
-        sys.exit(_dispatch(sys.argv[1:]))
+        sys.exit(command(sys.argv[1:]))
     except RunError as error:
         print(f"distrl: {error}", file=sys.stderr)
         sys.exit(error.exit_code)

@@ -105,10 +105,10 @@ def show(addresses: Sequence[str], as_json: bool, watch: bool, probe: str) -> in
             status = report(shards)
         except RunError as error:
             failure = {"server": addresses[0], "healthy": False, "problems": [str(error)]}
-            code = HEALTHY if probe == "server" else UNHEALTHY
-            return json.dumps(failure) if as_json else Text(str(error)), code if isinstance(
-                error, _NoTablesYet
-            ) else NO_SERVER
+            code = NO_SERVER
+            if isinstance(error, _NoTablesYet):
+                code = HEALTHY if probe == "server" else UNHEALTHY
+            return json.dumps(failure) if as_json else Text(str(error)), code
         return json.dumps(status) if as_json else render(status), _exit_code(status, probe)
 
     # A shell starts a background job with SIGINT ignored, and then nothing would end a watch.
