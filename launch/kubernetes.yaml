@@ -209,7 +209,7 @@ spec:
             - --probe=server
           periodSeconds: 60
           timeoutSeconds: 30
-          failureThreshold: 10
+          failureThreshold: 30
       volumes:
       - name: config
         configMap:

@@ -39,7 +39,7 @@ def _read(connection: Connection) -> Status:
     except NoSuchTable:
         raise RunError(f"The Reverb server at {connection.address} is not distrl's.") from None
     if status is None:
-        raise RunError(f"The replay server at {connection.address} is still starting.")
+        raise _NoTablesYet(f"The replay server at {connection.address} is still starting.")
     return status
 
 

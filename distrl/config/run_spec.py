@@ -23,6 +23,7 @@ from distrl.replay.layout import Layout
 from distrl.replay.signatures import RunSignature
 from distrl.replay.windows import blank_item
 
+ITEM_OVERHEAD = 1700  # Bytes that Reverb keeps beside each item.
 PROTOCOL = 1  # Of the tables and messages. Roles of different protocols refuse each other.
 
 
@@ -61,6 +62,11 @@ class PolicySpec:
         info = step.info | ({PLAYER: kind} if len(self.env_agents) > 1 else {})
         row = Trajectory(kind, observation, step.action, info, kind, number, number)
         return Layout(blank_item(row, self.replay.length), self.policy.spaces.stacked, self.by_field)
+
+    @property
+    def replay_bytes(self) -> int:
+        """What one server needs for full tables, if the items do not compress."""
+        return self.replay.pools[0].capacity * (self.layout.item_bytes + ITEM_OVERHEAD)
 
     @property
     def signature(self) -> RunSignature:

@@ -103,7 +103,8 @@ def _replay(run: Run, shard: str) -> Manifest:
         "ports": [{"name": "grpc", "containerPort": PORT}],
         # No readiness probe: a server that is merely busy must stay in its Service.
         "startupProbe": _probe(answers, period=10, patience=_LOAD_SECONDS),
-        "livenessProbe": _probe(answers, period=60, patience=600),
+        # The start counts as done while it waits for the spaces. After that, Reverb is silent as it loads a snapshot.
+        "livenessProbe": _probe(answers, period=60, patience=_LOAD_SECONDS),
     }
     return _job(run, shard, container, grace=300)
 

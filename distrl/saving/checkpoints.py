@@ -17,7 +17,7 @@ from distrl.core.errors import ConfigError, RunError
 from distrl.core.files import replacing
 from distrl.core.types import Weights
 
-FORMAT = 1
+FORMAT = 2
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +41,8 @@ class Checkpoint:
     origin: str | None = None  # The value of `Policies.start_from` that was applied last.
     score: float | None = None  # This generation's latest return in eval, or else in training.
     lineage: Sequence[dict[str, Any]] = ()
+    meaning: dict[str, str] | None = None  # The settings that say what the weights mean. Format 1 has none.
+    format: int = FORMAT  # Of the file that it was read from.
 
 
 def write(path: Path, checkpoint: Checkpoint) -> None:
@@ -64,7 +66,7 @@ def read(path: Path) -> Checkpoint:
         file.seek(0)
         with np.load(file, allow_pickle=False) as arrays:
             manifest = json.loads(arrays["manifest"].tobytes())
-            if (found := manifest.pop("format")) <= FORMAT:
+            if (found := manifest["format"]) <= FORMAT:
                 manifest["state"] = {name: arrays[name] for name in manifest["state"]}
                 manifest["weights"] = {name: arrays[f"weights/{name}"] for name in manifest["weights"]}
                 return Checkpoint(**manifest | {"clock": Clock(**manifest["clock"])})

@@ -96,7 +96,8 @@ def check_failure_policy(cluster):
 def check_probes(node, pods, *roles):
     for role in roles:
         until(f"{role} to start", lambda role=role: node.probe(pods[role], "startupProbe"))
-        assert node.probe(pods[role], "livenessProbe"), role
+        # A kubelet too goes by several probes. A server is silent between its lobby and its tables.
+        until(f"{role} to be live", lambda role=role: node.probe(pods[role], "livenessProbe"))
 
 
 def complete(cluster, node, run, pods):

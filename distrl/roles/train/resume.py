@@ -10,6 +10,7 @@ from distrl.core.specs import Spaces, flat_spaces
 from distrl.learning.training import with_prefix
 from distrl.saving import checkpoints
 from distrl.saving.checkpoints import Checkpoint, Checkpoints
+from distrl.saving.upgrades import upgraded
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +20,7 @@ def resumable(store: Checkpoints, blank: Checkpoint) -> Checkpoint | None:
     damaged: list[Path] = []
     if not (checkpoint := store.latest(damaged.append)):
         return None
+    checkpoint = upgraded(checkpoint, blank)
     # Two envs can have the same spaces, and a run on one must not pass for a run on the other.
     ours = _describe(blank) | {"Experiment.env": blank.env}
     theirs = _describe(checkpoint) | {"Experiment.env": checkpoint.env or blank.env}
@@ -49,6 +51,7 @@ def borrowed(origin: str, name: str, blank: Checkpoint) -> Checkpoint | None:
         checkpoint = Checkpoints.at(path).latest()
     if checkpoint is None:
         raise ConfigError(f"{start}, but the learner finds none there. Give a run's folder, a .npz file, or 'fresh'.")
+    checkpoint = upgraded(checkpoint, blank)
     if found := differences(_describe(blank), _describe(checkpoint), "there"):
         raise ConfigError(
             f"{start}, which does not fit: {'; '.join(found[:6])}. "
