@@ -53,7 +53,7 @@ setup(
         "grpcio>=1.59",
         # No extras: they bring pygame-ce, which overwrites the pygame that tf-agents pins.
         "gymnasium>=1.3",
-        "numpy>=1.23.5",
+        "numpy>=1.24",
         "protobuf>=4.22",
         'protobuf>=5.27; python_version >= "3.14"',  # Earlier releases install there, then fail on import.
         "psutil>=6",

@@ -12,10 +12,11 @@ from distrl.envs.batch import Tick
 @dataclasses.dataclass(slots=True)
 class Episode:
     length: int
-    returns: dict[str, float]  # By agent.
+    returns: dict[str, float]  # By agent, in the env's own rewards.
     lengths: dict[str, int] | None = None  # By agent, if the env has several.
     info: dict[str, float] | None = None
     began: int = dataclasses.field(default=0, compare=False)  # How many ticks its driver had done by then.
+    shaped_returns: dict[str, float] | None = None  # In those that training saw, if wrappers shape them.
 
 
 class Tally:
@@ -26,6 +27,7 @@ class Tally:
         self.ticks = 0
         self._began = [0] * size
         self._returns = {agent: np.zeros(size) for agent in first.agents}
+        self._shaped = {agent: np.zeros(size) for agent in first.own_rewards}
         self._lengths = {agent: np.zeros(size, np.int64) for agent in first.agents if len(first.agents) > 1}
         self._reductions = reductions
         self._info = {name: np.zeros((2, size)) for name in reductions}  # The value so far, and how many went into it.
@@ -35,6 +37,8 @@ class Tally:
         self.ticks += 1
         episodes = [(env, self._close(env)) for env in before.ended.nonzero()[0].tolist()]
         for agent, total in self._returns.items():
+            total += after.own_rewards[agent] if self._shaped else after.agents[agent].reward
+        for agent, total in self._shaped.items():
             total += after.agents[agent].reward
         for agent, length in self._lengths.items():
             length += before.agents[agent].step_type != LAST
@@ -49,6 +53,8 @@ class Tally:
     def _close(self, env: int) -> Episode:
         began, self._began[env] = self._began[env], self.ticks
         episode = Episode(self.ticks - 1 - began, {a: float(x[env]) for a, x in self._returns.items()}, began=began)
+        if self._shaped:
+            episode.shaped_returns = {agent: float(total[env]) for agent, total in self._shaped.items()}
         if self._lengths:
             episode.lengths = {agent: int(length[env]) for agent, length in self._lengths.items()}
         if self._info:
@@ -57,7 +63,7 @@ class Tally:
                 for name, (value, count) in self._info.items()
                 if count[env]
             }
-        for totals in (*self._returns.values(), *self._lengths.values(), *self._info.values()):
+        for totals in (*self._returns.values(), *self._shaped.values(), *self._lengths.values(), *self._info.values()):
             totals[..., env] = 0
         return episode
 
@@ -76,6 +82,8 @@ def policy_returns(episodes: Iterable[Episode], agents: Sequence[str]) -> list[f
 def columns(episodes: Sequence[Episode], agents: Sequence[str]) -> dict[str, list[float]]:
     """By metric, the values to take the mean of, for the policy that played `agents`."""
     found = {"return_mean": policy_returns(episodes, agents)}
+    shaped = [dataclasses.replace(one, returns=one.shaped_returns) for one in episodes if one.shaped_returns]
+    found["shaped_return_mean"] = policy_returns(shaped, agents)
     found["length_mean"] = [episode.length for episode in episodes if episode.lengths is None]
     for episode in episodes:
         for name, value in (episode.info or {}).items():

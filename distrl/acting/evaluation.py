@@ -14,12 +14,15 @@ from distrl.population.lineups import Lineup, agents_by_policy
 from distrl.replay.messages import Publication
 from distrl.saving.checkpoints import Checkpoint
 
-_SEED_BRANCH = 2
+_SEED_BRANCH, _FRESH_SEED_BRANCH = 2, 4
 
 
-def eval_seeds(experiment: Experiment) -> list[int]:
-    """One for each stream of episodes. Every eval has the same, so that two results differ by their weights alone."""
-    return draw_seeds(eval_streams(experiment), experiment.seed, _SEED_BRANCH)
+def eval_seeds(experiment: Experiment, fresh: bool = False) -> list[int]:
+    """One for each stream of episodes. Every eval has the same, so that two results differ by their weights alone.
+
+    Nothing is chosen by the `fresh` ones, so luck on them cannot have picked the weights.
+    """
+    return draw_seeds(eval_streams(experiment), experiment.seed, _FRESH_SEED_BRANCH if fresh else _SEED_BRANCH)
 
 
 class EvalPlayer:
@@ -34,9 +37,9 @@ class EvalPlayer:
         """Since it was made. Any thread may ask."""
         return self._driver.env_steps if self._driver else 0
 
-    def play(self, seats: Sequence[Seat], until: Callable[[], Any] | None = None) -> list[Episode]:
+    def play(self, seats: Sequence[Seat], until: Callable[[], Any] | None = None, fresh: bool = False) -> list[Episode]:
         """Returns the episodes stream by stream."""
-        seeds, size, total = eval_seeds(self._experiment), self._envs.size, self._experiment.eval_episodes
+        seeds, size, total = eval_seeds(self._experiment, fresh), self._envs.size, self._experiment.eval_episodes
         episodes = []
         for first in range(0, len(seeds), size):
             streams = range(first, first + size)
@@ -49,10 +52,19 @@ class EvalPlayer:
         return episodes
 
 
-def greedy_seats(run_spec: RunSpec, lineup: Lineup, players: Mapping[str, Publication | Checkpoint]) -> list[Seat]:
+def greedy_seats(
+    run_spec: RunSpec,
+    lineup: Lineup,
+    players: Mapping[str, Publication | Checkpoint],
+    traced: dict[tuple[str, int], Actor] | None = None,
+) -> list[Seat]:
+    """`traced` keeps the actors that TensorFlow runs from one call to the next, for one size of batch."""
     seats = []
     for name, agents in agents_by_policy(lineup).items():
-        actor = Actor(run_spec.policies[name].policy, greedy=True, seed=run_spec.experiment.seed)
+        policy, key = run_spec.policies[name].policy, (name, len(agents))
+        actor = (traced or {}).get(key) or Actor(policy, greedy=True, seed=run_spec.experiment.seed)
+        if traced is not None and policy.needs_tensorflow:
+            traced[key] = actor
         clock = players[name].clock
         actor.load(players[name].weights, clock.version, clock.generation)
         seats.append(Seat(actor, agents))

@@ -21,8 +21,8 @@ from distrl.core.errors import ConfigError, did_you_mean, differences
 from distrl.core.nests import Nest
 from distrl.core.specs import Spaces
 from distrl.core.types import Weights
-from distrl.envs.make import wrap
 from distrl.envs.spaces import EnvError, conform_batch, stack, unstack
+from distrl.envs.wrapping import wrap
 from distrl.networks.actor import Actor
 from distrl.population.lineups import MAIN
 from distrl.population.policies import best_match

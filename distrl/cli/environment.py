@@ -1,5 +1,6 @@
 """What a command sets up before it imports anything heavy."""
 
+import faulthandler
 import functools
 import logging
 import os
@@ -37,6 +38,7 @@ def _notice_handlers() -> list[logging.Handler]:
 
 def prepare(name: str) -> None:
     """Quiets the libraries, sends distrl's log to stderr, and lets `--env=module:Id` find a module in this folder."""
+    faulthandler.enable(2, all_threads=False)  # A crash in a simulator's native code then shows who called it.
     for variable, value in _DEFAULTS.items():
         os.environ.setdefault(variable, value)
     if XLA_FLAGS not in (given := os.environ.get("XLA_FLAGS", "")):

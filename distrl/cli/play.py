@@ -1,6 +1,5 @@
 """`distrl play`."""
 
-import contextlib
 import json
 import os
 import sys
@@ -12,6 +11,7 @@ from absl import flags as absl_flags
 from distrl.cli import flags
 from distrl.core.errors import ConfigError
 from distrl.core.process import stdout_to_stderr
+from distrl.core.tenancy import sys_exit_refused
 
 
 def _define(values: Any) -> None:
@@ -28,17 +28,18 @@ def _define(values: Any) -> None:
 
 def command(usage: str, arguments: list[str]) -> int:
     values, _ = flags.parse(usage, arguments, _define)
-    root = flags.required_root_dir(values)
+    root = flags.required_root_dir(values).absolute()  # An env may move the process to another folder.
     video = None if values.video is None else Path(values.video).expanduser()
     if video and (video.suffix.lower() not in (".mp4", ".gif") or video.is_dir()):
         raise ConfigError(f"--video is {values.video!r}. Name a file that ends in .mp4 or .gif.")
     os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
-    with stdout_to_stderr() if values.json else contextlib.nullcontext():
+    video_path = video and video.absolute()
+    with stdout_to_stderr(), sys_exit_refused():
         from distrl.tools.playback import opened
 
         changes = {"env": values.env, "eval_episodes": values.episodes, "seed": values.seed}
         with opened(root, values.policy, values.checkpoint, changes, films=bool(video)) as playback:
-            results = playback.results(video)
+            results = playback.results(video_path)
     if values.json:
         about = {"policy": playback.policy, "checkpoint": values.checkpoint, "seed": playback.run_spec.experiment.seed}
         rest = {"lineup": playback.lineup, "policies": results, "video": video and str(video)}

@@ -6,9 +6,7 @@ import os
 import secrets
 import signal
 import sys
-import threading
 import time
-import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -16,16 +14,20 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from absl import flags as absl_flags
 
 from distrl.cli import environment, flags
-from distrl.core.errors import ConfigError, Interrupted, RunError
+from distrl.core import tenancy, threads
+from distrl.core.errors import ConfigError, Hung, Interrupted, NotSaved, RunError, as_run_error, trace_of
 from distrl.core.files import root_dir
 from distrl.core.notices import PARENT_VARIABLE
-from distrl.core.process import die_with_parent
+from distrl.core.process import die_with_parent, exit_at_once
 from distrl.core.stop import Ended, Stop
 
 if TYPE_CHECKING:
     from distrl.config.setup import Setup
 
 _STUCK_SECONDS = 4.0
+_FIRST_FOLDER = Path.cwd()  # An env may move the process to another.
+
+_PARENT = os.environ.get(PARENT_VARIABLE)
 
 log = logging.getLogger("distrl")
 _at_exit = contextlib.ExitStack()  # os._exit skips atexit.
@@ -81,8 +83,7 @@ def collect() -> NoReturn:
 
         size, groups = setup.experiment.num_envs, setup.policies.num_lineups
         first = first_collector_index(setup.experiment, setup.runtime, task, groups)
-        with with_envs(setup, size, range(first, first + groups * size, size), for_eval=False) as (run_spec, batches):
-            _exit_if_stuck(stop)
+        with with_envs(setup, size, range(first, first + groups * size, size), False, stop) as (run_spec, batches):
             collect(run_spec, batches, addresses, task, _root(values), stop)
 
     _main("collect", "Steps envs with the newest weights, and writes what happens.", [flags.server_flag, define], run)
@@ -97,15 +98,14 @@ def evaluate() -> NoReturn:
 
         if not setup.experiment.has_eval:
             raise Ended("eval is off (Experiment.num_eval_envs = 0).")
-        with with_envs(setup, num_eval_envs(setup.experiment), [0], for_eval=True) as (run_spec, batches):
-            _exit_if_stuck(stop)
+        with with_envs(setup, num_eval_envs(setup.experiment), [0], True, stop) as (run_spec, batches):
             evaluate(run_spec, batches[0], addresses[0], _root(values), stop)
 
     _main("eval", "Plays the newest weights greedily, and logs their return.", [flags.server_flag], run)
 
 
 def _root(values: Any) -> Path:
-    return root_dir(values.root_dir, values.gin_file)
+    return _FIRST_FOLDER / root_dir(values.root_dir, values.gin_file)
 
 
 def _task(given: int | None) -> int:
@@ -127,16 +127,12 @@ def _setup(values: Any, role: str, stop: Stop) -> "Setup":
     return read_setup(values, role, stop, _at_exit)
 
 
-def _exit_if_stuck(stop: Stop) -> None:
-    """A role that has nothing to save need not wait for an env step that may never return."""
-
-    def watch() -> None:
-        while not stop.reason:
-            time.sleep(0.2)
-        time.sleep(_STUCK_SECONDS)
-        _exit(stop.reason)
-
-    threading.Thread(target=watch, name="exit if stuck", daemon=True).start()
+def _exit_if_stuck(stop: Stop, has_env: bool) -> None:
+    """A role with an env has nothing to save, and need not wait for a call that may never return."""
+    while not (reason := stop.reason if has_env else stop.hung):
+        time.sleep(0.2)
+    time.sleep(0 if isinstance(reason, Hung) else _STUCK_SECONDS)
+    _exit(reason)
 
 
 def _stop_with_parent(parent: int, stop: Stop) -> None:
@@ -154,34 +150,42 @@ def _main(name: str, purpose: str, definitions: list[flags.Define], run: Callabl
     stop = Stop()
     stop.on_signals()
     environment.prepare(name)
-    parent = os.environ.pop(PARENT_VARIABLE, None)
-    if parent:
-        _stop_with_parent(int(parent), stop)
+    threads.stop_if_one_fails(stop)
+    if _PARENT:
+        del os.environ[PARENT_VARIABLE]
+        _stop_with_parent(int(_PARENT), stop)
     try:
         usage = f"Usage: distrl-{name} [flags]\n\n{purpose} Give every role of a run the same gin flags."
         values, _ = flags.parse(usage, sys.argv[1:], *definitions, flags.config_flags, flags.root_flag)
-        run(values, stop)
+        has_env = name in ("collect", "eval")
+        threads.start_thread("exit if stuck", _exit_if_stuck, stop, has_env)
+        if has_env:
+            tenancy.make_exits_failures()
+            tenancy.give_children_default_signals()
+            _at_exit.callback(tenancy.end_children)
+        with tenancy.sys_exit_refused():
+            run(values, stop)
     except RunError as error:
-        _exit(error, error.__cause__)
+        _exit(error)
     except Exception as error:
-        _exit(RunError(f"{type(error).__name__}: {error}"), error)
+        _exit(as_run_error(error))
     _exit(Ended("finished."))
 
 
-def _exit(reason: RunError, cause: BaseException | None = None) -> NoReturn:
-    trace = "".join(traceback.format_exception(cause)) if cause else ""
-    with contextlib.suppress(OSError):
-        sys.stderr.write(trace)
-    _at_exit.close()  # First, so that the reason stays the last line of the log.
-    log.log(
-        logging.INFO if isinstance(reason, Ended | Interrupted) else logging.ERROR, reason, extra={"traceback": trace}
-    )
+def _exit(reason: RunError) -> NoReturn:
+    # Everything is saved by now. Threads that are still inside gRPC or an env can abort a normal shutdown.
     try:
+        trace = reason.stack if isinstance(reason, Hung) else trace_of(reason.__cause__)
+        with contextlib.suppress(OSError):
+            os.write(2, trace.encode(errors="backslashreplace"))
+        _at_exit.close()  # First, so that the reason stays the last line of the log.
+        tenancy.revive_logging()
+        level = logging.INFO if isinstance(reason, Ended | Interrupted) else logging.ERROR
+        log.log(level, reason, extra={"traceback": trace})
         sys.stdout.flush()
         sys.stderr.flush()
     finally:
-        # Everything is saved by now. Threads that are still inside gRPC or an env can abort a normal shutdown.
-        os._exit(reason.exit_code)
+        exit_at_once(reason.supervised_exit_code if isinstance(reason, NotSaved) and _PARENT else reason.exit_code)
 
 
 if __name__ == "__main__":

@@ -11,8 +11,8 @@ from distrl.config.gin_files import Binding, Import, Statement
 from distrl.config.python_objects import MAIN_OF
 from distrl.config.references import ROOTS, WITHOUT_ENV, names_in, used_by
 from distrl.config.registry import is_known
-from distrl.core import scripts
-from distrl.core.errors import ConfigError, NeedsTensorFlow
+from distrl.core import pulse, scripts
+from distrl.core.errors import ConfigError, Hung, NeedsTensorFlow
 from distrl.core.lazy import import_tf_agents, is_whole_install
 from distrl.engine.python import advice_on_imports
 
@@ -80,7 +80,8 @@ def try_import(statement: Import) -> bool:
     try:
         if statement.module.partition(".")[0] == "tf_agents":
             import_tf_agents("agents")  # Quietly.
-        scripts.import_module(statement.module)
+        with pulse.during(f"the import of {statement.module}"):
+            scripts.import_module(statement.module)
     except NeedsTensorFlow:
         return False
     except ImportError as error:
@@ -89,7 +90,9 @@ def try_import(statement: Import) -> bool:
         raise NotInstalled(
             f"{statement.origin}: cannot import {statement.module}: {error}. {advice_on_imports()}"
         ) from None
-    except Exception:
+    except Hung:
+        raise
+    except (Exception, SystemExit):
         raise ConfigError(
             f"{statement.origin}: importing {statement.module} failed:\n{traceback.format_exc(-1)}"
         ) from None

@@ -12,6 +12,7 @@ from typing import Any
 
 import cloudpickle
 
+from distrl.core import pulse
 from distrl.core.errors import ConfigError
 from distrl.core.scripts import importing
 from distrl.core.settings import Settings
@@ -60,7 +61,7 @@ def for_engine(value: Any, settings: Iterable[Settings]) -> tuple[bytes, set[str
 
 def load(data: bytes) -> Any:
     try:
-        with importing():
+        with importing(), pulse.during("an import"):
             return pickle.loads(data)  # noqa: S301 - the parent wrote it, to a file or a pipe with no name.
     except ImportError as error:
         raise ConfigError(f"A setting cannot be loaded: {error}. {engine.advice_on_imports()}") from error

@@ -8,6 +8,7 @@ from distrl.config.bindings import resolve
 from distrl.config.gin_files import Statement
 from distrl.config.imports import import_without_env, modules_named
 from distrl.config.references import helpers_in, used_by
+from distrl.config.weights_room import refusing_sizes
 from distrl.core.algorithm import Algorithm, Policy
 from distrl.core.errors import NeedsTensorFlow
 from distrl.core.lazy import is_whole_install
@@ -21,7 +22,8 @@ ALGORITHM_KEYS = ("Experiment.algorithm", "Policies.algorithms")
 def build_policy(algorithm: Algorithm, spaces: Spaces, base: str, statements: Sequence[Statement] | None) -> Policy:
     """`statements` are those that gave the policy `base` its algorithm, or None if that came from Python."""
     with contextlib.suppress(NeedsTensorFlow):
-        policy = algorithm.policy(spaces)
+        with refusing_sizes(algorithm):
+            policy = algorithm.policy(spaces)
         if is_whole_install() or not policy.needs_tensorflow:
             return policy
     if statements is None:

@@ -10,6 +10,8 @@ import numpy as np
 
 from distrl.config.bindings import Resolved, defaults_used
 from distrl.config.env_description import EnvDescription
+from distrl.config.flat import Flat, arguments_of, flat_settings
+from distrl.config.weights_room import first_weights
 from distrl.core.algorithm import Algorithm, Policy, ReplaySpec
 from distrl.core.errors import ConfigError, did_you_mean
 from distrl.core.experiment import Experiment, Runtime
@@ -25,6 +27,8 @@ from distrl.replay.windows import blank_item
 
 ITEM_OVERHEAD = 1700  # Bytes that Reverb keeps beside each item.
 PROTOCOL = 1  # Of the tables and messages. Roles of different protocols refuse each other.
+ENV_SOURCE_KEYS = ("Experiment.env", "Experiment.env_arguments", "Experiment.wrappers")
+_SHARED_KEYS = ("Experiment.wrappers", "Experiment.algorithm", "Policies.algorithms")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +49,7 @@ class PolicySpec:
     @functools.cached_property
     def blank_weights(self) -> Weights:
         """Weights shaped like those that eval gets."""
-        return self.policy.initial_weights(np.random.default_rng(0))
+        return first_weights(self.algorithm, self.policy)
 
     @property
     def blank_acting_weights(self) -> Weights:
@@ -100,9 +104,13 @@ class RunSpec:
 
     def config_text(self) -> str:
         """For `config.gin`."""
+        return self.full_config().text()
+
+    def full_config(self) -> Resolved:
+        """With the defaults that the run uses."""
         for spec in self.policies.values():
             spec.blank_weights  # noqa: B018 - a stock agent reads its bindings only when it is built.
-        return self.config.with_defaults([*self.env.default_bindings(self.config), *defaults_used()]).text()
+        return self.config.with_defaults([*self.env.default_bindings(self.config), *defaults_used()])
 
     def host_of(self, frozen: str) -> str:
         """The trained policy whose learner serves a frozen one, and whose clock that follows."""
@@ -145,6 +153,14 @@ class RunSpec:
             fields[f"{prefix}Experiment.algorithm"] = type(spec.algorithm).__name__
             fields |= {prefix + key: value for key, value in spec.algorithm.to_json().items()}
         return fields | self.flat_spaces()
+
+    def arguments(self) -> Flat:
+        """What the roles must agree on besides, where a default may go unsaid."""
+        return arguments_of(self.config.bindings.values(), _SHARED_KEYS)
+
+    def experience_source(self) -> Flat:
+        """What decides which steps the env gives. Any helper may, since an env can be configurable itself."""
+        return flat_settings(self.config.bindings.values(), ENV_SOURCE_KEYS, with_helpers=True)
 
     def flat_spaces(self) -> dict[str, Any]:
         bases = {spec.entry.base: spec.policy.spaces for spec in self.policies.values()}

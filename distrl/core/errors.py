@@ -1,6 +1,7 @@
 """Errors that end a role with a message and an exit code, and no traceback."""
 
 import difflib
+import traceback
 from collections.abc import Iterable
 from typing import Any
 
@@ -47,12 +48,45 @@ class Diverged(RunError):
     exit_code = 3
 
 
+class Hung(RunError):
+    """The main thread is stuck, so another one has to end the process. `stack` says where."""
+
+    def __init__(self, message: str, stack: str) -> None:
+        super().__init__(message)
+        self.stack = stack
+
+
+class NotSaved(RunError):
+    """The last save failed. Starting again would only repeat the training since the save before."""
+
+    supervised_exit_code = 74  # Tells a supervisor so. To everyone else it is 1.
+
+
 class Interrupted(RunError):
     """A signal asked the process to stop."""
 
     def __init__(self, signal_number: int) -> None:
         super().__init__(f"Stopped by signal {signal_number}.")
         self.exit_code = 128 + signal_number
+
+
+class InAnotherProcess(Exception):
+    """The traceback of an error there, as the cause of one here."""
+
+
+def as_run_error(error: BaseException, where: str = "") -> RunError:
+    """One that is not distrl's own keeps its traceback."""
+    if isinstance(error, RunError):
+        return error
+    reason = RunError(f"{where}{type(error).__name__}: {error}")
+    reason.__cause__ = error
+    return reason
+
+
+def trace_of(error: BaseException | None) -> str:
+    if isinstance(error, InAnotherProcess | None):
+        return str(error or "")
+    return "".join(traceback.format_exception(error))
 
 
 def missing_module(user: str, error: BaseException) -> ConfigError:

@@ -97,7 +97,8 @@ class Runtime(Settings):
 
     Attributes:
         connect_timeout: Seconds without an answer from the server, after which a role gives up.
-        env_timeout: Seconds in one env step, after which a collector or eval counts its env as hung and exits.
+        env_timeout: Seconds in one step or reset of one env, after which its role counts it as hung and exits. An
+            import or a constructor may take five times as long.
         heartbeat_timeout: Seconds without a heartbeat, after which `distrl run` kills a role and starts it again.
         max_restarts: How often `distrl run` restarts a role that keeps failing before it has worked for a minute.
         final_eval_timeout: Seconds that a finished run waits for an eval role, if none is running.
@@ -116,6 +117,9 @@ class Runtime(Settings):
         prometheus_port: Each role serves Prometheus metrics on the first free port from this one on. None is off.
         prometheus_listen: Who may read those metrics: this host, or any.
         metrics_sinks: @references to functions that the learner and eval call as `function(role, row)` with each row.
+        update_timeout: Seconds in one update, after which the learner counts as hung and exits. None allows an hour
+            for the first, and then ten times the longest so far, or 10 minutes if that is more.
+        last_snapshot_seconds: Seconds that a server with a large table spends on saving it, when it is stopped.
     """
 
     connect_timeout: Positive = 600.0
@@ -127,7 +131,7 @@ class Runtime(Settings):
     keep_checkpoints: Count = 3
     snapshot_replay: bool = True
     table_format: Literal["packed", "columns"] = "packed"
-    learner_threads: Count | None = None
+    learner_threads: Annotated[int, Range("from 1 to 4096", lambda x: 1 <= x <= 4096)] | None = None
     env_workers: Count | None = None
     export_seconds: Positive | None = 300.0
     resource_seconds: Positive | None = 10.0
@@ -137,3 +141,5 @@ class Runtime(Settings):
     prometheus_port: Annotated[int, Range("from 1 to 65535", lambda x: 0 < x < 65536)] | None = None
     prometheus_listen: Literal["loopback", "all"] = "loopback"
     metrics_sinks: tuple[Callable, ...] = ()
+    update_timeout: Positive | None = None
+    last_snapshot_seconds: Positive = 4.0

@@ -1,13 +1,17 @@
-"""This process's cores, parent and output streams, where Python has no call for the job."""
+"""This process's parent, exit and output streams, where Python has no call for the job."""
 
 import contextlib
 import ctypes
 import os
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 _PR_SET_PDEATHSIG = 1
+
+exit_at_once = os._exit  # The real one, which a role keeps from its envs.
 
 
 def die_with_parent(signal_number: int) -> None:
@@ -16,19 +20,40 @@ def die_with_parent(signal_number: int) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal_number))
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+@contextlib.contextmanager
+def native_output_hidden() -> Iterator[None]:
+    """Hides what C++ code prints, for a moment. Python's own writes to stdout and stderr are hidden with it."""
+    with Path(os.devnull).open("w") as nowhere, _output_to(nowhere):
+        yield
 
 
 @contextlib.contextmanager
-def native_output_hidden() -> Iterator[None]:
-    """Hides what C++ code prints. Python's own writes to stdout and stderr are hidden with it."""
-    sys.stdout.flush()
+def native_output_sifted(path: Path, notices: bytes) -> Iterator[None]:
+    """Holds output in `path`, and then passes it on: all of it after an error, or else all but the `notices`.
+
+    If the process dies meanwhile, the next call passes it on.
+    """
+    try:
+        with path.open("a") as file:
+            earlier = file.tell()
+            with _output_to(file):
+                yield
+        held = path.read_bytes()
+        path.write_bytes(held[:earlier] + re.sub(rb"(?m)^(%s).*\n" % notices, b"", held[earlier:]))
+    finally:
+        with contextlib.suppress(OSError):
+            os.write(2, path.read_bytes())
+            path.unlink()
+
+
+@contextlib.contextmanager
+def _output_to(file: IO[str]) -> Iterator[None]:
+    with contextlib.suppress(ValueError):  # An env may have closed it.
+        sys.stdout.flush()
     saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
     try:
-        with Path(os.devnull).open("w") as nowhere:
-            for descriptor in saved:
-                os.dup2(nowhere.fileno(), descriptor)
+        for descriptor in saved:
+            os.dup2(file.fileno(), descriptor)
         yield
     finally:
         for descriptor, copy in saved.items():

@@ -1,12 +1,12 @@
 """The one way that a role is told to stop: by a signal, by its heartbeat, or by the end of the run."""
 
-import os
 import signal
 import threading
 from collections.abc import Callable
 from types import FrameType
 
-from distrl.core.errors import Interrupted, RunError
+from distrl.core.errors import Hung, Interrupted, RunError
+from distrl.core.process import exit_at_once
 
 
 class Ended(RunError):
@@ -18,11 +18,15 @@ class Ended(RunError):
 class Stop:
     def __init__(self) -> None:
         self.reason: RunError | None = None
+        self.hung: Hung | None = None  # Set even if there was a reason before.
         self._signals = 0
+        self._has_signals = False
 
     def request(self, reason: RunError) -> None:
         """Safe in any thread and in a signal handler. The first reason stands."""
         self.reason = self.reason or reason
+        if isinstance(reason, Hung):
+            self.hung = reason
 
     def check(self) -> None:
         if self.reason:
@@ -33,15 +37,23 @@ class Stop:
         if threading.current_thread() is not threading.main_thread():
             return lambda: None
         previous = {number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)}
+        self._has_signals = True
 
         def restore() -> None:
+            self._has_signals = False
             for number, handler in previous.items():
                 signal.signal(number, handler)
 
         return restore
 
+    def reclaim_signals(self) -> None:
+        """For the main thread, after code that may have put in handlers of its own, as ROS and SDL do."""
+        if self._has_signals:
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, self._handle)
+
     def exit_now(self, signal_number: int) -> None:
-        os._exit(128 + signal_number)
+        exit_at_once(128 + signal_number)
 
     def _handle(self, number: int, _frame: FrameType | None) -> None:
         self._signals += 1

@@ -10,12 +10,14 @@ from typing import Any, NamedTuple, Protocol
 import gymnasium
 import numpy as np
 
-from distrl.core import nests
+from distrl.core import nests, pulse
 from distrl.core.nests import Nest
 from distrl.core.specs import Spaces
 from distrl.core.types import FIRST, LAST, MID, TimeStep
 from distrl.envs.infos import no_infos, plain_infos, vector_infos
+from distrl.envs.layers import copy_observations, share_an_array
 from distrl.envs.spaces import FLAG, REWARD, EnvError, conform, stack, to_spaces, unstack
+from distrl.envs.streams import seed_globals
 from distrl.envs.wrappers import stacks_frames
 
 AGENT = "agent"  # The one agent of an ordinary env.
@@ -28,6 +30,8 @@ class Tick(NamedTuple):
     ended: np.ndarray  # Which envs' episodes are over, so that their next step is a reset.
     # `[envs]` floats by name: NaN where the env gave none, and on a reset.
     info: dict[str, np.ndarray] = {}  # noqa: RUF012
+    # `[envs]` by agent, if wrappers shape the rewards: those from beneath them.
+    own_rewards: dict[str, np.ndarray] = {}  # noqa: RUF012
 
 
 class Envs(Protocol):
@@ -67,17 +71,19 @@ class PlainEnvs:
         self._ended = np.zeros(self.size, bool)
 
     def reset(self, seeds: Sequence[int]) -> Tick:
-        results = [env.reset(seed=seed) for env, seed in zip(self._envs, seeds, strict=True)]
-        if not all(isinstance(result, tuple) and len(result) == 2 for result in results):
-            raise EnvError("The env's reset() must return (observation, info), as gymnasium defines it.")
+        observations = self._reset(seeds)
+        if self.size > 1 and share_an_array(*observations[:2]):
+            for env in self._envs:
+                copy_observations(env)
+            observations = self._reset(seeds)
         self._ended = np.zeros(self.size, bool)
-        return _first_tick(self._stack([result[0] for result in results]), self.size, self._info_names)
+        return _first_tick(self._stack(observations), self.size, self._info_names)
 
     def step(self, actions: dict[str, Nest]) -> Tick:
-        results = [
-            (env.reset()[0], 0.0, False, False, {}) if ended else env.step(action)
-            for env, action, ended in zip(self._envs, unstack(actions[AGENT]), self._ended.tolist(), strict=True)
-        ]
+        results, beats = [], pulse.beats
+        for env, action, ended in zip(self._envs, unstack(actions[AGENT]), self._ended.tolist(), strict=True):
+            results.append((env.reset()[0], 0.0, False, False, {}) if ended else env.step(action))
+            beats[0] += 1
         try:
             observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
         except (ValueError, TypeError):
@@ -91,6 +97,17 @@ class PlainEnvs:
     def close(self) -> None:
         for env in self._envs:
             env.close()
+
+    def _reset(self, seeds: Sequence[int]) -> list[Any]:
+        seed_globals(seeds[0])
+        observations = []
+        for env, seed in zip(self._envs, seeds, strict=True):
+            result = env.reset(seed=seed)
+            pulse.beats[0] += 1
+            if not (isinstance(result, tuple) and len(result) == 2):
+                raise EnvError("The env's reset() must return (observation, info), as gymnasium defines it.")
+            observations.append(result[0])
+        return observations
 
     def _stack(self, observations: Sequence[Any]) -> Nest:
         return stack(self.spaces[AGENT].observation, observations, "observation")
@@ -108,6 +125,7 @@ class NativeEnvs:
 
     def reset(self, seeds: Sequence[int]) -> Tick:
         self._ended = np.zeros(self.size, bool)
+        seed_globals(seeds[0])
         return _first_tick(self._conform(self._env.reset(seed=seeds[0])[0]), self.size, self._info_names)
 
     def step(self, actions: dict[str, Nest]) -> Tick:

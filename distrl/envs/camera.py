@@ -9,6 +9,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from distrl.core import pulse
 from distrl.core.errors import ConfigError, missing_module
 from distrl.core.experiment import Experiment
 from distrl.envs.make import batch_of, make_wrapped
@@ -26,7 +27,8 @@ class Camera:
         for variable, value in _HEADLESS.items():
             os.environ.setdefault(variable, value)
         self._name = f"The env {experiment.env!r}" if isinstance(experiment.env, str) else "The env"
-        self._env = _make_rendering(experiment, Place("eval", index))
+        with pulse.during("its constructor"):
+            self._env = _make_rendering(experiment, Place("eval", index))
         self.envs = batch_of([self._env], experiment, for_eval=True)
         metadata = getattr(self._env, "metadata", None) or {}
         self.fps = float(metadata.get("render_fps") or _USUAL_FPS)
@@ -43,7 +45,8 @@ class Camera:
     def frame(self) -> np.ndarray:
         """`[height, width, 3]` bytes."""
         try:
-            image = self._env.render()
+            with pulse.during(pulse.STEP):
+                image = self._env.render()
         except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
             raise missing_module("Rendering", error) from None
         except Exception as error:

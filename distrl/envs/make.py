@@ -1,54 +1,91 @@
 """Builds batches of envs from an `Experiment`."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import load_env_creator
 
-from distrl.core.errors import ConfigError, did_you_mean, missing_module
+from distrl.core import pulse
+from distrl.core.errors import ConfigError, did_you_mean, differences
 from distrl.core.experiment import Experiment
-from distrl.core.process import usable_cores
-from distrl.envs.batch import Envs, NativeEnvs, PlainEnvs
+from distrl.core.machine import usable_cores
+from distrl.core.specs import flat_spaces
+from distrl.envs.batch import AGENT, Envs, NativeEnvs, PlainEnvs
+from distrl.envs.layers import layers_of, play_whole_games, warn_of_statistics
 from distrl.envs.multi_agent import ParallelEnvs
 from distrl.envs.names import resolve
 from distrl.envs.places import Place
+from distrl.envs.room import EnvGrowth, check_room_for_envs
 from distrl.envs.roster import is_parallel, is_turn_based
+from distrl.envs.scores import Scored, keep_score
+from distrl.envs.streams import give_own_streams, seed_globals
+from distrl.envs.trial import try_out
 from distrl.envs.tuples import TupleAgents, has_paired_tuples, pays_each_agent
 from distrl.envs.workers import SubprocessEnvs
 from distrl.envs.wrappers import SpaceCheck
+from distrl.envs.wrapping import refusing, wrapped_layers
 
-_BAD_ARGUMENTS = (gymnasium.error.Error, TypeError, ValueError, LookupError, AssertionError)
+_STARTING, _TRIAL = "its import or its constructor", "its first reset and step"
+_LEAST_ENV_BYTES = 500
 
 
 def make_envs(
-    experiment: Experiment, size: int, workers: int | None = None, for_eval: bool = False, first_index: int = 0
+    experiment: Experiment,
+    size: int,
+    workers: int | None = None,
+    for_eval: bool = False,
+    first_index: int = 0,
+    tries_first: bool = False,
 ) -> Envs:
     """Eval never uses a native vector env, which takes neither a time limit nor a seed for each env."""
+    check_room_for_envs(size, size * _LEAST_ENV_BYTES)
     if experiment.vectorization == "native" and not for_eval:
         return _make_native(experiment, size, Place("collect", first_index))
 
     def make_share(share: range) -> Envs:
-        return make_plain(experiment, len(share), for_eval, first_index + share.start)
+        return make_plain(experiment, len(share), for_eval, first_index + share.start, tries_first)
 
     if experiment.vectorization == "subprocess":
-        return SubprocessEnvs(make_share, size, workers or usable_cores())
+        with pulse.during(_STARTING):
+            return SubprocessEnvs(make_share, size, workers or usable_cores())
     return make_share(range(size))
 
 
-def make_plain(experiment: Experiment, size: int, for_eval: bool = False, first_index: int = 0) -> Envs:
-    role = "eval" if for_eval else "collect"
-    envs = [make_wrapped(experiment, Place(role, first_index + number)) for number in range(size)]
-    if len({id(getattr(env, "unwrapped", env)) for env in envs}) < size:
-        raise ConfigError(
-            "Experiment.env returned the same env twice, but each call must make a new one. "
-            "Write lambda: MyEnv(...), and not lambda: env."
-        )
-    return batch_of(envs, experiment, for_eval)
+def make_plain(
+    experiment: Experiment, size: int, for_eval: bool = False, first_index: int = 0, tries_first: bool = False
+) -> Envs:
+    """With `tries_first`, the first env takes a trial step before the others are made."""
+    role, envs, growth = "eval" if for_eval else "collect", [], EnvGrowth(size)
+    with contextlib.ExitStack() as unless_all_are_made:
+        for number in range(size):
+            with pulse.during(_STARTING):
+                envs.append(make_wrapped(experiment, Place(role, first_index + number)))
+            unless_all_are_made.callback(_close_quietly, envs[-1])
+            if tries_first and not number:
+                with pulse.during(_TRIAL):
+                    try_out(envs[0], batch_of(envs[:1], experiment, for_eval))
+            growth.check(len(envs))
+        if len({id(getattr(env, "unwrapped", env)) for env in envs}) < size:
+            raise ConfigError(
+                "Experiment.env returned the same env twice, but each call must make a new one. "
+                "Write lambda: MyEnv(...), and not lambda: env."
+            )
+        batch = batch_of(envs, experiment, for_eval)
+        unless_all_are_made.pop_all()
+    return batch
+
+
+def _close_quietly(env: Any) -> None:
+    with contextlib.suppress(Exception), pulse.during("close()"):
+        env.close()
 
 
 def batch_of(envs: list[Any], experiment: Experiment, for_eval: bool) -> Envs:
+    return Scored.if_shaped(_unscored_batch(envs, experiment, for_eval), envs)
+
+
+def _unscored_batch(envs: list[Any], experiment: Experiment, for_eval: bool) -> Envs:
     max_steps = experiment.eval_max_episode_steps if for_eval else None
     # Each one takes the trial step, so that an env's episodes do not depend on its place in a batch.
     if has_paired_tuples(envs[0].observation_space, envs[0].action_space) and all(map(pays_each_agent, envs)):
@@ -62,43 +99,22 @@ def batch_of(envs: list[Any], experiment: Experiment, for_eval: bool) -> Envs:
     return PlainEnvs(envs, experiment.info_metrics)
 
 
-def _first_line(error: Exception) -> str:
-    line = str(error).split("\n")[0]
-    return line if line and not isinstance(error, LookupError) else f"{type(error).__name__} {line}".strip()
-
-
 def make_wrapped(experiment: Experiment, place: Place) -> Any:
-    env = wrap(experiment.wrappers, _make_one(experiment, place))
+    bare = _make_one(experiment, place)
+    layers = wrapped_layers(experiment.wrappers, bare)
+    env = layers[-1]
     if is_turn_based(env):
         raise ConfigError(
             "The env is turn-based (PettingZoo's AEC API), but distrl needs agents that act at the same time. Use its "
             "parallel_env, as in 'module:parallel_env'. If it has none, and every agent acts once in each cycle, "
             "wrap it in pettingzoo.utils.aec_to_parallel."
         )
+    warn_of_statistics(layers)
+    keep_score(layers, from_factory=len(layers_of(bare)))
+    if place.role == "eval":
+        play_whole_games(layers)
+        give_own_streams(layers)
     return env
-
-
-def wrap(wrappers: Sequence[Callable], env: Any) -> Any:
-    for wrapper in wrappers:
-        env = _wrapped(wrapper, env)
-    return env
-
-
-def _wrapped(wrapper: Any, env: Any) -> Any:
-    kind = getattr(wrapper, "func", wrapper)
-    name = getattr(kind, "__name__", repr(kind))
-    if isinstance(kind, type) and issubclass(kind, gymnasium.Wrapper) and not isinstance(env, gymnasium.Env):
-        raise ConfigError(
-            f"The wrapper {name} is for gymnasium envs, and this is a PettingZoo env. Take it out of "
-            "Experiment.wrappers, or use a wrapper that takes a parallel env and returns one."
-        )
-    try:
-        return wrapper(env)
-    except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
-        raise missing_module(f"The wrapper {name}", error) from None
-    except _BAD_ARGUMENTS as error:
-        cause = _first_line(error) if str(error) else "it does not fit this env's spaces"
-        raise ConfigError(f"The wrapper {name} could not be applied: {cause}") from error
 
 
 def resolve_env(name: str) -> Any:
@@ -110,14 +126,17 @@ def _make_one(experiment: Experiment, place: Place) -> Any:
     arguments = experiment.env_arguments or {}
     with _making(experiment.env):
         source = experiment.env if callable(experiment.env) else resolve(str(experiment.env))
+        asked = place.asked_for(_registered(source, "entry_point") if isinstance(source, str) else source)
+        # After the imports, since many a module seeds them for itself.
+        seed_globals(experiment.seed, place.number)
         if isinstance(source, str):
-            asked = place.asked_for(_registered(source, "entry_point"))
             return _from_registry(gymnasium.make, source, **{"disable_env_checker": True, **asked, **arguments})
-        env = source(**place.asked_for(source) | arguments)
+        env = source(**asked | arguments)
     if not (isinstance(env, gymnasium.Env) or is_parallel(env) or is_turn_based(env)):
+        is_old = any(kind.__module__.partition(".")[0] == "gym" for kind in type(env).__mro__)
         raise ConfigError(
             f"Experiment.env returned {type(env).__name__}, but must return a gymnasium.Env or a PettingZoo "
-            "parallel env."
+            f"parallel env.{' It is a gym.Env: port it, or convert it with the shimmy package.' * is_old}"
         )
     return env
 
@@ -130,8 +149,11 @@ def _make_native(experiment: Experiment, size: int, place: Place) -> Envs:
     if experiment.wrappers or experiment.check_spaces:
         raise ConfigError(f"An env's vector version takes neither wrappers nor check_spaces. {way_out}")
     arguments = {"num_envs": size, "vectorization_mode": "vector_entry_point", **(experiment.env_arguments or {})}
+    # It is gone before the vector version is made, so it takes no seat of a simulator's.
+    with contextlib.closing(make_plain(experiment, 1, first_index=place.number, tries_first=True)) as plain:
+        plain_spaces = list(plain.spaces.values())
     try:
-        with _making(experiment.env):
+        with _making(experiment.env), pulse.during(_STARTING):
             asked = place.asked_for(_registered(env_id, "vector_entry_point"))
             env = _from_registry(gymnasium.make_vec, env_id, **asked | arguments)
     except ConfigError as error:
@@ -142,7 +164,13 @@ def _make_native(experiment: Experiment, size: int, place: Place) -> Envs:
         raise ConfigError(f"The vector version of {experiment.env} resets by {mode}, not on the next step. {way_out}")
     if has_paired_tuples(env.single_observation_space, env.single_action_space) and pays_each_agent(env):
         raise ConfigError(f"{experiment.env} has several agents, and a vector version can have only one. {way_out}")
-    return NativeEnvs(env, experiment.info_metrics)
+    batch = NativeEnvs(env, experiment.info_metrics)
+    found = differences(flat_spaces(batch.spaces[AGENT]), flat_spaces(plain_spaces[0]), "in the plain env")
+    if found:
+        batch.close()
+        problem = f"has other spaces than the plain env, which eval plays: {'; '.join(found[:3])}"
+        raise ConfigError(f"The vector version of {experiment.env} {problem}. {way_out}")
+    return batch
 
 
 def _registered(env_id: str, kind: str) -> Any:
@@ -160,14 +188,5 @@ def _from_registry(make: Any, env_id: str, /, **arguments: Any) -> Any:
         raise ConfigError(f"No env is registered as {env_id!r}.{hint}") from None
 
 
-@contextlib.contextmanager
-def _making(env: Any) -> Iterator[None]:
-    user = f"The env {env!r}" if isinstance(env, str) else "The env"
-    try:
-        yield
-    except ConfigError:
-        raise
-    except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
-        raise missing_module(user, error) from None
-    except _BAD_ARGUMENTS as error:
-        raise ConfigError(f"{user} could not be made: {_first_line(error)}") from error
+def _making(env: Any) -> contextlib.AbstractContextManager[None]:
+    return refusing(f"The env {env!r}" if isinstance(env, str) else "The env", "could not be made")

@@ -16,8 +16,10 @@ from distrl.core.specs import Spaces
 from distrl.core.types import MASK_KEY, TimeStep
 from distrl.envs.batch import Tick
 from distrl.envs.infos import no_infos, team_infos
+from distrl.envs.layers import copy_observations, share_an_array
 from distrl.envs.roster import ABSENT, UNSEEN, Outcome, Roster, naming
 from distrl.envs.spaces import REWARD, EnvError, conform, stack, to_spaces, unstack
+from distrl.envs.streams import seed_globals
 
 
 class ParallelEnvs:
@@ -39,7 +41,11 @@ class ParallelEnvs:
 
     def reset(self, seeds: Sequence[int]) -> Tick:
         self._observations = {name: _filler(spaces.observation, self.size) for name, spaces in self.spaces.items()}
-        outcomes = [roster.reset(seed) for roster, seed in zip(self._rosters, seeds, strict=True)]
+        outcomes = self._reset(seeds)
+        if self.size > 1 and share_an_array(*([*by_agent.values()] for by_agent in outcomes[:2])):
+            for roster in self._rosters:
+                copy_observations(roster.env)
+            outcomes = self._reset(seeds)
         return self._tick(outcomes, no_infos(self._info_names, self.size))
 
     def step(self, actions: dict[str, Nest]) -> Tick:
@@ -57,6 +63,10 @@ class ParallelEnvs:
         for roster in self._rosters:
             if hasattr(roster.env, "close"):
                 roster.env.close()
+
+    def _reset(self, seeds: Sequence[int]) -> list[dict[Any, Outcome]]:
+        seed_globals(seeds[0])
+        return [roster.reset(seed) for roster, seed in zip(self._rosters, seeds, strict=True)]
 
     def _tick(self, outcomes: Sequence[dict[Any, Outcome]], info: dict[str, np.ndarray]) -> Tick:
         steps = {}

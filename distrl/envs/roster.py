@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from distrl.core import pulse
 from distrl.core.errors import ConfigError, RunError
 from distrl.core.types import FIRST, LAST, MID
 from distrl.envs.spaces import FLAG, EnvError, conform
@@ -103,6 +104,7 @@ class Roster:
         return listed
 
     def _settle(self, outcomes: dict[Any, Outcome]) -> dict[Any, Outcome]:
+        pulse.beats[0] += 1
         self.present = [agent for agent, outcome in outcomes.items() if outcome.step_type != LAST]
         for agent, outcome in outcomes.items():
             if outcome.observation is UNSEEN:

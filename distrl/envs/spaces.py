@@ -24,6 +24,10 @@ class EnvError(RunError):
     """An env returned something that cannot be trained on."""
 
 
+class NotFinite(EnvError):
+    """Unlike a wrong form, it may not happen again."""
+
+
 def to_spaces(observation_space: spaces.Space, action_space: spaces.Space, stacked: bool = False) -> Spaces:
     specs = Spaces(_to_spec(observation_space, "observation"), _to_spec(action_space, "action"), stacked)
     if not nests.leaves(specs.observation) or not nests.leaves(specs.action):
@@ -111,7 +115,7 @@ def conform(spec: Spec, values: Any, count: int, path: str) -> np.ndarray:
         if np.count_nonzero((array < spec.low) | (array > spec.high)):
             raise EnvError(f"The env's {path} left its space, which runs from {spec.low} to {spec.high}: {array}.")
     elif array.dtype.kind == "f" and np.count_nonzero(np.isfinite(array)) < array.size:
-        raise EnvError(f"The env's {path} holds NaN or infinity. Nothing from this step was stored; fix the env.")
+        raise NotFinite(f"The env's {path} holds NaN or infinity. Nothing from this step was stored; fix the env.")
     return array
 
 

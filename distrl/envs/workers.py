@@ -3,20 +3,25 @@
 import atexit
 import contextlib
 import multiprocessing
+import os
 import signal
-import traceback
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from distrl.core import nests
-from distrl.core.errors import RunError
+from distrl.core.errors import InAnotherProcess, RunError, trace_of
 from distrl.core.nests import Nest
 from distrl.core.process import die_with_parent
 from distrl.envs.batch import Envs, Tick
 from distrl.envs.spaces import EnvError
+
+
+class _Failure(NamedTuple):
+    error: RunError
+    trace: str
 
 
 class SubprocessEnvs:
@@ -34,14 +39,13 @@ class SubprocessEnvs:
         context = multiprocessing.get_context("fork")
         for share in shares:
             ours, theirs = context.Pipe()
-            process = context.Process(
-                target=_work, args=(make_share, range(share[0], share[-1] + 1), theirs), daemon=True
-            )
+            # Not a daemon, which could start no process of its own.
+            process = context.Process(target=_work, args=(make_share, range(share[0], share[-1] + 1), theirs))
             process.start()
             theirs.close()
             self._pipes.append(ours)
             self._processes.append(process)
-        # At exit, multiprocessing sends its children SIGTERM, which these ignore, and then waits for them for ever.
+        # At exit, multiprocessing would wait for the workers for ever.
         atexit.register(self.close)
         try:
             self.spaces = self._replies()[0]
@@ -77,24 +81,25 @@ class SubprocessEnvs:
         except (EOFError, ConnectionError):
             raise EnvError("An env's worker process died. Try vectorization='plain' to see why.") from None
         for reply in replies:
-            if isinstance(reply, RunError):
-                raise reply
+            if isinstance(reply, _Failure):
+                raise reply.error from (InAnotherProcess(reply.trace) if reply.trace else None)
         return replies
 
 
 def _work(make_share: Callable[[range], Envs], share: range, pipe: Connection) -> None:
     die_with_parent(signal.SIGKILL)
-    # A signal to the whole process group is the parent's to handle.
+    # A signal to the whole process group is the parent's to handle. Ignoring it would pass on to the envs' programs.
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
-    # Some envs draw from NumPy's global stream, and a fork gives every worker the same copy of it.
-    np.random.seed()  # noqa: NPY002
-    try:
-        with contextlib.closing(make_share(share)) as envs:
+        signal.signal(number, lambda *_: None)
+    os.register_at_fork(after_in_child=pipe.close)  # Or an env's child would hide this worker's death.
+    with contextlib.ExitStack() as stack:
+        try:
+            envs = stack.enter_context(contextlib.closing(make_share(share)))
             pipe.send(envs.spaces)
             for method, argument in iter(pipe.recv, None):
                 pipe.send(getattr(envs, method)(argument))
-    except RunError as error:
-        pipe.send(error)
-    except Exception:
-        pipe.send(EnvError(f"An env failed in its worker process:\n{traceback.format_exc()}"))
+        except RunError as error:
+            pipe.send(_Failure(error, trace_of(error.__cause__)))
+        except (Exception, SystemExit) as error:
+            message = f"An env failed in its worker process: {type(error).__name__}: {error}"
+            pipe.send(_Failure(EnvError(message), trace_of(error)))

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -18,6 +19,8 @@ from distrl.core import notices
 from distrl.core.errors import ConfigError
 from distrl.core.notices import Notice
 from distrl.engine.python import Command
+
+_LOG_TAIL_BYTES = 1 << 16
 
 
 def learner_flags(count: int) -> dict[str, list[str]]:
@@ -74,6 +77,7 @@ class Child:
         variables = {notices.PARENT_VARIABLE: os.getpid(), **self._descriptors}
         with contextlib.ExitStack() as stack:
             log = stack.enter_context(self.log.open("ab")) if self.log else None
+            self._log_start = log.tell() if log else 0
             self.process = subprocess.Popen(
                 self._command.arguments,
                 stdin=subprocess.DEVNULL,
@@ -126,4 +130,14 @@ class Child:
     def explain(self, summary: str) -> str:
         """The message for an error that ends the run."""
         where = f"Its log is {self.log}." if self.log else "The reason is above."
-        return f"{summary} {where}\n{self.error.traceback if self.error else ''}".rstrip()
+        return f"{summary} {where}\n{self.error.traceback if self.error else self._last_stack()}".rstrip()
+
+    def _last_stack(self) -> str:
+        """What `faulthandler` wrote to the log, if the child crashed or hung in native code."""
+        if not self.log:
+            return ""
+        with self.log.open("rb") as file:
+            file.seek(max(self._log_start, self.log.stat().st_size - _LOG_TAIL_BYTES))
+            tail = file.read().decode(errors="replace")
+        dump = re.search(r"^(Fatal Python error|Timeout \().*", tail, re.MULTILINE | re.DOTALL)
+        return dump[0].partition("\nExtension modules")[0] if dump else ""

@@ -4,16 +4,21 @@ import contextlib
 import json
 import os
 import shutil
+import signal
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from distrl.config import handoff
 from distrl.config.bindings import own_gin_state
-from distrl.config.gin_config import bind, read_config
+from distrl.config.gin_config import bind, checked
+from distrl.config.gin_files import read_statements
+from distrl.config.limits import check_processes
 from distrl.config.setup import Setup
 from distrl.core import files
-from distrl.core.errors import ConfigError, Diverged, Interrupted, RunError
+from distrl.core.errors import ConfigError, Diverged, Hung, InAnotherProcess, Interrupted, NotSaved, RunError
+from distrl.core.tenancy import folder_kept
 from distrl.engine import python as engine
 from distrl.engine.install import check_platform
 from distrl.launch.children import Child, check_num_learners, learner_flags
@@ -22,6 +27,7 @@ from distrl.launch.progress import Display, open_display
 from distrl.launch.roles import Starter
 from distrl.launch.supervisor import TICK_SECONDS, Supervisor, failure
 from distrl.launch.watchdog import Watchdog
+from distrl.monitoring.env_watch import EnvWatch, bound_timeout
 from distrl.replay.client.connection import Connection
 from distrl.replay.ports import claim_port
 from distrl.saving.summary import write_summary
@@ -34,9 +40,31 @@ def run_config(
     gin_files: Sequence[str], bindings: Sequence[str], root: Path, num_collectors: int, num_learners: int
 ) -> None:
     """Returns if training finishes, and raises the reason if it does not."""
-    with own_gin_state():
-        setup = bind(read_config(gin_files, bindings))
+    statements = read_statements(gin_files, bindings)
+    with own_gin_state(), folder_kept(), _watching_imports(bound_timeout(statements)):
+        setup = bind(checked(statements))
     run_setup(setup, root, num_collectors, num_learners)
+
+
+@contextlib.contextmanager
+def _watching_imports(timeout: float) -> Iterator[None]:
+    """Only a signal can get the main thread out of an import that hangs."""
+    is_main, hung = threading.current_thread() is threading.main_thread(), []
+
+    def give_up(error: Hung) -> None:
+        hung.append(error)
+        if is_main:
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR2)
+
+    def interrupt(*_: object) -> None:
+        if hung:
+            raise hung[0] from InAnotherProcess(hung[0].stack)
+
+    with contextlib.ExitStack() as stack:
+        if is_main:
+            stack.callback(signal.signal, signal.SIGUSR2, signal.signal(signal.SIGUSR2, interrupt))
+        stack.enter_context(EnvWatch(timeout, give_up).running())
+        yield
 
 
 def run_setup(
@@ -49,6 +77,7 @@ def run_setup(
     for name, count in {"num_collectors": num_collectors, "num_learners": num_learners}.items():
         if not isinstance(count, int) or count < 1:
             raise ConfigError(f"{name} is {count!r}, but must be a whole number, 1 or more.")
+    check_processes(num_collectors)
     if not containers and engine.is_needed() and not engine.find():
         check_platform()
     packed, port, learners = handoff.pack(setup), claim_port(), learner_flags(num_learners)
@@ -125,9 +154,9 @@ def _check_disk(root: Path, display: Display) -> None:
 
 
 def _check_saved(children: Sequence[Child]) -> None:
-    for kind in (Diverged, RunError):
+    for code, kind in ((Diverged.exit_code, Diverged), (NotSaved.supervised_exit_code, NotSaved), (1, RunError)):
         for child in children:
-            if child.role == "train" and child.restart_at is None and child.exit_code == kind.exit_code:
+            if child.role == "train" and child.restart_at is None and child.exit_code == code:
                 raise failure(child, kind)
 
 
@@ -144,5 +173,5 @@ def _recording_the_end(root: Path, watchdog: Watchdog) -> Iterator[None]:
             summary = json.loads(path.read_text()) if path.exists() else known
             status = {Interrupted: "interrupted", Diverged: "diverged"}.get(type(error), "failed")
             with contextlib.suppress(OSError):
-                write_summary(root, {"return_mean": None} | summary | {"status": status})
+                write_summary(root, {"return_mean": None, "fresh_return_mean": None} | summary | {"status": status})
         raise

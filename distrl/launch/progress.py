@@ -154,9 +154,18 @@ def result_words(root: Path, summary: dict[str, Any]) -> str:
         return f"Finished {done}."
     if "return_of" in summary:
         return f"Finished {done}. Eval is off; the collectors' return: {screen.number(summary['return_mean'])}."
-    returns, whose = leading_returns(read_returns(root, has_eval=True), list(summary["policies"]))
-    result = screen.number(returns[-1] if returns else summary["return_mean"])
-    return f"Finished {done}. Final return: {result}{f' ({whose})' if whose else ''}."
+    rows = read_returns(root, has_eval=True)
+    returns, whose = leading_returns(rows, list(summary["policies"]))
+    usual, fresh = returns[-1] if returns else summary["return_mean"], summary.get("fresh_return_mean")
+    if whose == "team":
+        fresh = next(
+            (row.get("fresh_team_return_mean") for row in rows[::-1] if row.get("team_return_mean") == usual), None
+        )
+    label = f" ({whose})" if whose else ""
+    if fresh is None:
+        return f"Finished {done}. Final return: {screen.number(usual)}{label}."
+    both = f"{screen.number(fresh)}{label}, on fresh seeds; {screen.number(usual)} on eval's"
+    return f"Finished {done}. Final return: {both}."
 
 
 def closing_words(root: Path, arguments: Sequence[str]) -> str:

@@ -1,6 +1,7 @@
 """Starts the roles of a local run. Those with the env go first, so that a wrong env is told before anything slow."""
 
 import contextlib
+import signal
 import tempfile
 import time
 from collections.abc import Callable
@@ -8,12 +9,13 @@ from pathlib import Path
 from typing import IO
 
 from distrl.config.handoff import Handoff
-from distrl.core.errors import ConfigError, RunError
+from distrl.core.errors import ConfigError, InAnotherProcess, RunError
 from distrl.engine import python as engine
 from distrl.launch.children import Child, role_command
 from distrl.launch.supervisor import TICK_SECONDS, Supervisor, failure
 
 _FIRST_WORD_SECONDS, _NEXT_WORD_SECONDS = 10.0, 20.0
+_CRASHES = {128 + number for number in (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)}
 
 
 class Starter:
@@ -59,13 +61,10 @@ class Starter:
             self._supervisor.children.append(Child(name, role, command, self._root / "logs" / f"{name}.log", file))
 
 
-class _InRole(Exception):
-    """The traceback of an error in another process."""
-
-
 def _refuse_first_failure(child: Child) -> None:
     """Until an env has been made once, there is no reason to think that a second try would do better."""
     if child.exit_code == ConfigError.exit_code and child.error:
-        raise ConfigError(child.error.text) from (_InRole(child.error.traceback) if child.error.traceback else None)
-    if child.exit_code == RunError.exit_code:
+        trace = child.error.traceback
+        raise ConfigError(child.error.text) from (InAnotherProcess(trace) if trace else None)
+    if child.exit_code == RunError.exit_code or child.exit_code in _CRASHES:
         raise failure(child, RunError)

@@ -4,7 +4,7 @@ import signal
 import time
 from collections.abc import Callable, Sequence
 
-from distrl.core.errors import ConfigError, Diverged, RunError
+from distrl.core.errors import ConfigError, Diverged, NotSaved, RunError
 from distrl.core.notices import Topic
 from distrl.core.stop import Stop
 from distrl.launch.children import Child
@@ -13,7 +13,9 @@ TICK_SECONDS = 0.1
 STEADY_SECONDS = 60.0  # A role that has worked this long has its earlier failures forgiven.
 _FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS = 0.25, 30.0
 _SAVING_SECONDS = 600.0
-_FINAL_ERRORS = {error.exit_code: error for error in (ConfigError, Diverged)}
+_FINAL_ERRORS: dict[int, type[RunError]] = {error.exit_code: error for error in (ConfigError, Diverged)} | {
+    NotSaved.supervised_exit_code: NotSaved
+}
 _SIGNALS = set(signal.Signals)
 
 
@@ -83,7 +85,7 @@ class Supervisor(Stop):
         if code in _FINAL_ERRORS:
             raise failure(child, _FINAL_ERRORS[code])
         child.failures = 1 if self._is_forgiven(child) else child.failures + 1
-        cause = f"was ended by {signal.Signals(code - 128).name}" if code - 128 in _SIGNALS else f"exited with {code}"
+        cause = _ending(code)
         cause += f" ({child.error.text.rstrip('.')})" if child.error else ""
         limit = self._max_restarts
         if limit is not None and child.failures > limit:
@@ -122,4 +124,10 @@ def failure(child: Child, kind: type[RunError]) -> RunError:
     """For a child that a restart would not cure."""
     if child.error:
         return kind(f"{child.name}: {child.error.text}\n{child.error.traceback}".rstrip())
-    return kind(child.explain(f"{child.name} exited with code {child.exit_code}, which a restart would not cure."))
+    if kind is NotSaved:  # On a full disk, its own words may not have got through.
+        return kind(f"{child.name} could not write its last checkpoint. The earlier ones are intact. Free some space.")
+    return kind(child.explain(f"{child.name} {_ending(child.exit_code or 0)}, which a restart would not cure."))
+
+
+def _ending(code: int) -> str:
+    return f"was ended by {signal.Signals(code - 128).name}" if code - 128 in _SIGNALS else f"exited with {code}"

@@ -11,10 +11,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
 from distrl.config.run_spec import RunSpec
-from distrl.core.errors import RunError
+from distrl.core import pulse
+from distrl.core.errors import Hung, RunError
 from distrl.core.notices import Topic
 from distrl.core.stop import Ended, Stop
+from distrl.core.threads import start_thread
 from distrl.monitoring import explain, prometheus, resources
+from distrl.monitoring.env_watch import main_stack
 from distrl.monitoring.link import Link, giving_up, waiting
 from distrl.monitoring.status import Status, read_document, read_status
 from distrl.replay import messages, tables
@@ -27,6 +30,8 @@ _FIRST_WORD_SECONDS = 5.0
 _NEXT_WORD_SECONDS = 10.0
 _NEXT_SHARD_WORD_SECONDS = 60.0
 _LONGEST_TICK = 5.0
+_LEAST_UPDATE_SECONDS, _FIRST_UPDATE_SECONDS = 600.0, 3600.0  # The first also traces and compiles.
+_ACTING = (Activity.COLLECTING, Activity.EVALUATING)
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +49,7 @@ class HeartbeatSender:
     ) -> None:
         self.counters: Callable[[], dict[str, Any]] = dict
         self.outcome: Literal["finished", "diverged"] | None = None  # The learner sets it.
+        self.updates = 0  # Calls that the learner has begun.
         self.stops_on: set[str] = set()  # The outcomes of training that leave this role nothing to do.
         self._role, self._name, self._run_spec, self._stop = role, name, run_spec, stop
         self._links = [Link(shard, run_spec) for shard in shards]
@@ -53,7 +59,7 @@ class HeartbeatSender:
         self._doing = (Activity.STARTING, "", time.monotonic())
         self._switching = threading.Lock()  # Prometheus takes any dip in a counter for a restart.
         self._progress: Any = None
-        self._stalled = 0.0
+        self._stalled = self._latest_stall = self._longest = 0.0
         self._explained: dict[Link, float] = {}
         self._wake, self._closed = threading.Event(), False
         self._meter = resources.Meter(run_spec.runtime.resource_seconds, uses_gpu=role == "train")
@@ -128,13 +134,13 @@ class HeartbeatSender:
             # A thread for each shard, so that a frozen one delays no other's heartbeats.
             for link in self._links:
                 beat = self._beat if link is self._links[0] else self._beat_shard
-                threading.Thread(target=self._run, args=(link, beat), name="heartbeat", daemon=True).start()
+                start_thread("heartbeat", self._run, link, beat)
             try:
                 yield self
             finally:
                 self._closed = True
                 for link in self._links:
-                    link.part(messages.encode(self._heartbeat(left=True)))
+                    link.part(messages.encode(self._heartbeat(left=True, link=link)))
 
     def _run(self, link: Link, beat: Callable[[Link, float], None]) -> None:
         before = time.monotonic()
@@ -150,12 +156,10 @@ class HeartbeatSender:
             self._wake.clear()
 
     def _beat(self, link: Link, elapsed: float) -> None:
-        # A learner counts steps while its table warms up, and is waiting all the same.
-        waiting = self._doing[0].is_wait
-        progress = (self._doing, None if waiting else self.counters().get("env_steps"))
+        progress = (self._doing, self._progress_mark())
         self._stalled = self._stalled + elapsed if progress == self._progress else 0.0
         self._progress = progress
-        self._check_env(link)
+        self._check_not_hung()
         try:
             if self._greet(link, elapsed).tables[tables.ENDED].size and self.stops_on:
                 self._check_ending()
@@ -184,7 +188,7 @@ class HeartbeatSender:
                 f"reached the replay server at {link.connection.address} again.", extra={"topic": Topic.SERVER_FOUND}
             )
         if not self._closed:
-            link.beat(lambda: messages.encode(self._heartbeat(left=False)))
+            link.beat(lambda: messages.encode(self._heartbeat(left=False, link=link)))
         return info
 
     def _read_status(self, link: Link) -> None:
@@ -196,15 +200,28 @@ class HeartbeatSender:
                 if not link.unreachable and (status := read_status(link.connection)):
                     self._statuses[link] = status
 
-    def _check_env(self, link: Link) -> None:
-        limit = self._run_spec.runtime.env_timeout
-        if self._doing[0] in (Activity.COLLECTING, Activity.EVALUATING) and self._stalled > _FIRST_WORD_SECONDS / 5:
-            if self._stalled > limit:
-                raise RunError(
-                    f"The env has been in one step for {limit:g} s. If it is only slow, raise Runtime.env_timeout."
-                )
-            if self._may_speak(link, self._stalled):
-                log.warning(f"waiting for the env, in one step for {self._stalled:.0f} s; giving up at {limit:g} s.")
+    def _progress_mark(self) -> Any:
+        activity = self._doing[0]
+        if activity in _ACTING:
+            return pulse.beats[0]
+        # A learner counts steps while its table warms up, and is waiting all the same.
+        return None if activity.is_wait else (self.counters().get("env_steps"), self.updates)
+
+    def _check_not_hung(self) -> None:
+        """In distrl's own work. `EnvWatch` looks after the env's."""
+        activity = self._doing[0]
+        if activity not in (*_ACTING, Activity.TRAINING) or pulse.inside:
+            return
+        if not self._stalled:
+            self._longest, self._latest_stall = max(self._longest, self._latest_stall), 0.0
+            return
+        self._latest_stall = self._stalled
+        usual = max(_LEAST_UPDATE_SECONDS, 10 * self._longest) if self.updates > 1 else _FIRST_UPDATE_SECONDS
+        limit = self._run_spec.runtime.update_timeout or usual
+        if self._stalled > limit:
+            call = "update" if activity == Activity.TRAINING else "call of the policy"
+            fix = "If it is only slow, raise Runtime.update_timeout."
+            raise Hung(f"This role has been in one {call} for {limit:g} s. {fix}", main_stack())
 
     def _check_ending(self) -> None:
         ended = read_document(self._connection, tables.ENDED, lambda ended: isinstance(ended["outcome"], str))
@@ -224,7 +241,7 @@ class HeartbeatSender:
         self._explained[link] = time.monotonic()
         return not self._stop.reason
 
-    def _heartbeat(self, left: bool) -> Heartbeat:
+    def _heartbeat(self, left: bool, link: Link | None = None) -> Heartbeat:
         counters: dict[str, Any] = {"env_steps": 0, "train_steps": 0, "policies": {}} | self.counters()
         return Heartbeat(
             name=self._name,
@@ -232,10 +249,12 @@ class HeartbeatSender:
             instance=self._instance,
             pid=os.getpid(),
             activity=self._doing[0],
-            stalled=self._stalled,
+            # To others, a stall while acting means a slow env. One in the policy is not that.
+            stalled=0.0 if self._doing[0] in _ACTING and not pulse.inside else self._stalled,
             seconds=self.seconds(),
             outcome=self.outcome,
             left=left,
+            shard=self._links.index(link) if link else 0,
             resources=self._meter.latest,
             **counters,
         )

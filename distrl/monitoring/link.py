@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
+from distrl.config.flat import changes, in_words
 from distrl.config.run_spec import RunSpec
 from distrl.core.errors import ConfigError, RunError, differences
 from distrl.monitoring.status import read_document
@@ -68,9 +69,13 @@ class Link:
         theirs = read_document(self.connection, tables.CONFIG, lambda config: "protocol" in config)
         if theirs is None:
             raise Unreachable("it has not published its config")
+        arguments = theirs.pop("arguments", {})
         ours, spaces = self._run_spec.fingerprint(), self._run_spec.flat_spaces()
         if any(theirs.get(key, value) != value for key, value in ours.items() if key not in spaces):
             check_same(address, ours, theirs)
+        found = changes(self._run_spec.arguments(), arguments)
+        if found:
+            raise ConfigError(f"The server at {address} runs another config: {in_words(found, 'there')}. {_SAME_FLAGS}")
         check_same(address, ours, theirs, _SAME_ENV)
 
 

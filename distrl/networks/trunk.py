@@ -1,6 +1,7 @@
 """The front of a network: an encoder for each leaf of the observation, and an optional memory."""
 
 import fnmatch
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -28,7 +29,7 @@ class Trunk:
         self._modules: dict[int, Module] = {}
         self._readers: dict[int, Reader] = {}
         specs = dict(nests.named_leaves(spec, "observation"))
-        for place, (path, encoder) in enumerate(_choose_encoders(specs, encoders or {}).items()):
+        for place, (path, encoder) in enumerate(choose_encoders(specs, encoders or {}).items()):
             if core and isinstance(encoder, Attention):
                 self._readers[place] = encoder.build_reader(f"{name}/{path}", specs[path], core.size)
             else:
@@ -116,7 +117,7 @@ class Trunk:
         return memory.step(ops, weights, row["projected"] + late if self._modules else late, state), answers
 
 
-def _choose_encoders(specs: dict[str, Spec], encoders: Mapping[str, Encoder]) -> dict[str, Encoder]:
+def choose_encoders(specs: dict[str, Spec], encoders: Mapping[str, Encoder]) -> dict[str, Encoder]:
     chosen = {path: default_encoder(leaf) for path, leaf in specs.items()}
     for pattern, encoder in encoders.items():
         paths = [path for path in specs if pattern == path or fnmatch.fnmatchcase(path, pattern)]
@@ -135,7 +136,12 @@ class _Memory:
         widths = {"input": inputs, "late_input": late_inputs}
         self.core = core
         self.inputs = {part: Dense(f"{name}/{part}", n, core.input_size(), gain=2.0) for part, n in widths.items() if n}
-        self._names = {short: f"{name}/{short}" for short in core.initial_weights(np.random.default_rng(0))}
+        self._name = name
+
+    @functools.cached_property
+    def _names(self) -> dict[str, str]:
+        """Not before they are needed, since a core that is too large must be refused before it is drawn."""
+        return {short: f"{self._name}/{short}" for short in self.core.initial_weights(np.random.default_rng(0))}
 
     def initial_weights(self, rng: np.random.Generator) -> Weights:
         weights = {name: array for layer in self.inputs.values() for name, array in layer.initial_weights(rng).items()}

@@ -7,6 +7,7 @@ import threading
 
 from distrl.core import nests
 from distrl.core.algorithm import ReplaySpec
+from distrl.core.threads import start_thread
 from distrl.core.types import Trajectory
 from distrl.replay import tables
 from distrl.replay.client.connection import Connection, NoSuchTable, Unreachable
@@ -52,8 +53,7 @@ class HeldOutReader:
 
     def ask(self) -> None:
         if not (self._thread and self._thread.is_alive()) and self._batches.empty():
-            self._thread = threading.Thread(target=self._sample, name=f"read {self._table}", daemon=True)
-            self._thread.start()
+            self._thread = start_thread(f"read {self._table}", self._sample)
 
     def poll(self) -> Trajectory | None:
         return None if self._batches.empty() else self._batches.get()

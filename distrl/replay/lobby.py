@@ -8,10 +8,10 @@ import http.client
 import http.server
 import json
 import socket
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from distrl.core.threads import start_thread
 from distrl.replay import messages
 from distrl.replay.ports import port_reserved, tie_to_loopback
 
@@ -81,7 +81,7 @@ def serving(port: int, loopback: bool, receive: Callable[[bytes], Answer]) -> It
             pass  # A gRPC client has hung up.
 
     with port_reserved(port), Server(("", port), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.02,), name="lobby", daemon=True).start()
+        start_thread("lobby", server.serve_forever, 0.02)
         try:
             yield
         finally:

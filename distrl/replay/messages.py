@@ -65,6 +65,7 @@ class Heartbeat(Settings):
     outcome: Literal["finished", "diverged"] | None  # Of training, from the learner.
     left: bool
     resources: dict[str, NonNegative] | None = None  # The latest measure of CPU, memory and GPU use.
+    shard: Whole = 0  # Which of the role's servers this goes to.
 
 
 @dataclasses.dataclass(frozen=True)

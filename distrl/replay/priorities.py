@@ -2,12 +2,12 @@
 
 import contextlib
 import queue
-import threading
 from collections.abc import Sequence
 
 import numpy as np
 
 from distrl.core.algorithm import ReplaySpec
+from distrl.core.threads import start_thread
 from distrl.replay import tables
 from distrl.replay.client.connection import Connection, NoSuchTable, Unreachable
 from distrl.replay.client.protocol import key_in_table
@@ -29,7 +29,7 @@ class PriorityWriter:
         self._table = tables.pools(policy, spec)[self._pool]
         self._queues = [queue.Queue(_WAITING_UPDATES) for _ in shards]
         for arguments in zip(shards, self._queues, strict=True):
-            threading.Thread(target=self._run, args=arguments, name=f"prioritize {self._table}", daemon=True).start()
+            start_thread(f"prioritize {self._table}", self._run, *arguments)
 
     def write(self, batch: Batch, priorities: np.ndarray | None) -> None:
         if priorities is None or not self._queues:

@@ -5,7 +5,6 @@ import functools
 import itertools
 import logging
 import math
-import queue
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -13,14 +12,14 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from distrl.core.algorithm import ReplaySpec
+from distrl.core.threads import start_thread
 from distrl.core.types import Trajectory
 from distrl.replay.client.connection import Connection, NoSuchTable, Sample, Unreachable
+from distrl.replay.client.writer import Writer
 from distrl.replay.layout import Layout
 
-# A request outlives a reader that is killed, and swallows what it is given, so none may wait for long. But when one
-# expires, Reverb drops the replies that it has not yet sent, so large items need time to cross a slow link.
 _WAIT_SECONDS = 0.5
-_BATCH_WAIT_SECONDS = 10.0
+_KNOCK = b"knock"
 _RETRY_SECONDS = 0.1
 _REMEMBERED_KEYS = 20_000
 
@@ -59,7 +58,6 @@ class _Reader:
         self,
         connection: Connection,
         table: str,
-        wait: float,
         wanted: Callable[[], int],
         receive: Callable[[list[Sample]], None],
     ) -> None:
@@ -67,12 +65,12 @@ class _Reader:
             while not self._closed.is_set():
                 try:
                     if count := wanted():
-                        for samples in connection.sample(table, count, wait):
+                        for samples in connection.sample(table, count, wait=None):
                             receive(samples)
                 except (Unreachable, NoSuchTable):  # The role's heartbeat explains both.
                     self._closed.wait(_RETRY_SECONDS)
 
-        threading.Thread(target=run, name=f"read {table}", daemon=True).start()
+        start_thread(f"read {table}", run)
 
     def _skipped(self, count: int, reason: str) -> None:
         before, self.malformed = self.malformed, self.malformed + count
@@ -87,21 +85,35 @@ class Mailbox(_Reader, Generic[Message]):
     def __init__(self, connection: Connection, table: str, decode: Callable[[Any], Message]) -> None:
         super().__init__(table)
         self._decode = decode
-        self._messages: queue.SimpleQueue[Message] = queue.SimpleQueue()
-        self._start(connection, table, _WAIT_SECONDS, lambda: 1_000_000, self._receive)
+        # Not a SimpleQueue, whose timed get() can block for ever after a signal handler on Python 3.11.
+        self._messages: collections.deque[Message] = collections.deque()
+        self._arrived = threading.Event()
+        self._knocker = Writer(connection, table)
+        self._start(connection, table, self._knock, self._receive)
 
     def take(self, timeout: float = 0.0) -> list[Message]:
         """All that has arrived, after waiting up to `timeout` s for the first."""
-        try:
-            first = self._messages.get(timeout=timeout)
-        except queue.Empty:
-            return []
-        return [first, *(self._messages.get() for _ in range(self._messages.qsize()))]
+        if timeout and not self._messages:
+            self._arrived.wait(timeout)
+        self._arrived.clear()
+        return [self._messages.popleft() for _ in range(len(self._messages))]
+
+    def close(self) -> None:
+        super().close()
+        self._knocker.close()
+
+    def _knock(self) -> int:
+        """The request of a reader that has gone stays in the server, and swallows the next message. This is that."""
+        if not self._knocker.pending:
+            self._knocker.write_bytes(_KNOCK)
+        return 1_000_000 if self._knocker.flush(_WAIT_SECONDS) else 0
 
     def _receive(self, samples: list[Sample]) -> None:
         for sample in self._seen.only_new(samples):
             try:
-                self._messages.put(self._decode(sample.data))
+                if bytes(sample.data) != _KNOCK:
+                    self._messages.append(self._decode(sample.data))
+                    self._arrived.set()
             except ValueError as error:
                 self._skipped(1, str(error))
 
@@ -139,7 +151,7 @@ class BatchReader(_Reader):
         self._changed = threading.Condition()
         for (shard, connection), (pool, table) in itertools.product(enumerate(shards), enumerate(names)):
             wanted, receive = functools.partial(self._wanted, pool), functools.partial(self._receive, shard, pool)
-            self._start(connection, table, _BATCH_WAIT_SECONDS, wanted, receive)
+            self._start(connection, table, wanted, receive)
 
     @property
     def held(self) -> int:

@@ -6,12 +6,17 @@ and rate limiter.
 
 import collections
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from distrl.core.lazy import tf
 from distrl.replay.client.protocol import key_in_table
+
+
+class Start(NamedTuple):
+    parts: Sequence[Path]  # Oldest first: a whole checkpoint, pieces that each add some items, or both.
+    sizes: Mapping[str, int] = {}  # By table, how many of their items it still had.
 
 
 def _records(path: Path) -> Iterator[bytes]:
@@ -19,7 +24,7 @@ def _records(path: Path) -> Iterator[bytes]:
     yield from tf.compat.v1.io.tf_record_iterator(str(path), options)
 
 
-def fit_checkpoint(source: Path, target: Path, groups: Sequence[Sequence[Any]]) -> int:
+def fit_checkpoint(source: Start, target: Path, groups: Sequence[Sequence[Any]]) -> int:
     """Writes to `target` a checkpoint of only the given tables, with their settings, and returns how many items it has.
 
     The tables of a group share their items. Each gets as many of the newest of the group's first table as fit.
@@ -28,18 +33,21 @@ def fit_checkpoint(source: Path, target: Path, groups: Sequence[Sequence[Any]]) 
     from reverb.cc.checkpointing import checkpoint_pb2
 
     infos = {t.name: schema_pb2.TableInfo.FromString(t.internal_table.info()) for group in groups for t in group}
-    stored = collections.defaultdict(list)
-    for record in _records(source / "items.tfrecord"):  # Oldest first.
+    by_key: dict[str, dict[int, Any]] = collections.defaultdict(dict)
+    for record in (record for part in source.parts for record in _records(part / "items.tfrecord")):
         item = schema_pb2.PrioritizedItem.FromString(record)
-        stored[item.table].append(item)
+        by_key[item.table].setdefault(item.key, item)
+    stored = {name: sorted(by_key[name].values(), key=lambda item: item.inserted_at.ToNanoseconds()) for name in infos}
 
     target.mkdir(parents=True)
-    counts = {}
+    counts: dict[str, int] = {}
+    chunks: set[int] = set()
     with tf.io.TFRecordWriter(str(target / "items.tfrecord"), "ZLIB") as writer:
         for group in groups:
             for index, table in enumerate(group):
                 priorities = {key_in_table(item.key, 0): item.priority for item in stored[table.name]}
-                kept = stored[group[0].name][-infos[table.name].max_size :]
+                room = min(infos[table.name].max_size, source.sizes.get(group[0].name) or math.inf)
+                kept = stored[group[0].name][-int(room) :]
                 counts[table.name] = len(kept)
                 for item in kept:
                     key, priority = key_in_table(item.key, index), priorities.get(item.key, item.priority)
@@ -47,6 +55,9 @@ def fit_checkpoint(source: Path, target: Path, groups: Sequence[Sequence[Any]]) 
                     copy.flat_trajectory.CopyFrom(item.flat_trajectory)
                     copy.inserted_at.CopyFrom(item.inserted_at)
                     writer.write(copy.SerializeToString())
+                    chunks.update(
+                        part.chunk_key for column in item.flat_trajectory.columns for part in column.chunk_slices
+                    )
     with tf.io.TFRecordWriter(str(target / "tables.tfrecord"), "ZLIB") as writer:
         for name, info in infos.items():
             limiter, count = info.rate_limiter_info, counts[name]
@@ -64,6 +75,25 @@ def fit_checkpoint(source: Path, target: Path, groups: Sequence[Sequence[Any]]) 
                 | {"insert_count": count, "sample_count": samples},
             )
             writer.write(table.SerializeToString())
-    (target / "chunks.tfrecord").symlink_to((source / "chunks.tfrecord").resolve())
+    _gather_chunks(source.parts, chunks, target / "chunks.tfrecord")
     (target / "DONE").touch()
     return sum(counts[group[0].name] for group in groups)
+
+
+def uncompressed_writer(path: Path) -> Any:
+    """Reverb reads only ZLIB files. Chunks are compressed already, and a second time runs at 27 MB/s on noise."""
+    return tf.io.TFRecordWriter(str(path), tf.io.TFRecordOptions("ZLIB", compression_level=0))
+
+
+def _gather_chunks(parts: Sequence[Path], wanted: set[int], target: Path) -> None:
+    from reverb.cc import schema_pb2
+
+    if len(parts) == 1:
+        target.symlink_to((parts[0] / target.name).resolve())
+        return
+    with uncompressed_writer(target) as writer:
+        for record in (record for part in parts for record in _records(part / target.name)):
+            key = schema_pb2.ChunkData.FromString(record).chunk_key
+            if key in wanted:
+                wanted.remove(key)
+                writer.write(record)

@@ -43,3 +43,11 @@ def states(policy: str) -> str:
 
 def reports(policy: str) -> str:
     return f"reports/{policy}"
+
+
+def unsaved(policy: str) -> str:
+    return f"unsaved/{policy}"
+
+
+def oldest(policy: str) -> str:
+    return f"oldest/{policy}"

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from distrl.core.errors import ConfigError, differences
 from distrl.core.lazy import tf
 from distrl.core.nests import Nest
 from distrl.core.types import Weights
@@ -14,6 +15,7 @@ from distrl.replay.client.writer import Writer
 from distrl.replay.messages import Publication
 
 _REFRESH_SECONDS = 30.0
+_MOST_MISFITS = 3
 
 log = logging.getLogger(__name__)
 
@@ -70,6 +72,7 @@ class Subscriber:
         self.table = table
         self._connection = connection
         self._shapes = {name: array.shape for name, array in expected.items()}
+        self._misfits = 0  # In a row. One may be a stray item.
         self._seen: tuple[int, int] | None = None
 
     def poll(self, timeout: float = 60.0) -> Publication | None:
@@ -86,9 +89,20 @@ class Subscriber:
         self._seen = (info.id, table.inserts)
         try:
             publication = Publication.decode(data)
-            if {name: array.shape for name, array in publication.weights.items()} != self._shapes:
-                raise ValueError("its weights do not fit this policy")
+            shapes = {name: array.shape for name, array in publication.weights.items()}
+            if shapes != self._shapes:
+                self._note_misfit(shapes)
+        except ConfigError:
+            raise
         except ValueError as error:
             log.warning(f"skipped a malformed item in {self.table}: {error}.")
             return None
+        self._misfits = 0
         return publication
+
+    def _note_misfit(self, shapes: dict[str, tuple[int, ...]]) -> None:
+        self._misfits += 1
+        if self._misfits < _MOST_MISFITS:
+            raise ValueError("its weights do not fit this policy")
+        found = "; ".join(differences(self._shapes, shapes, "from the learner")[:3])
+        raise ConfigError(f"The weights in {self.table} do not fit: {found}. Give every role the same network code.")

@@ -48,4 +48,7 @@ def _combined(results: dict[str, dict[str, Any]]) -> dict[str, Any]:
         "seconds": max(each("seconds")),
         "return_mean": max(each("return_mean"), default=None),
     }
-    return summary | {"policies": {name: {key: result[key] for key in summary} for name, result in results.items()}}
+    # That of the same policy. The best of several fresh returns would be chosen on its seeds again.
+    best = next((result for result in results.values() if result["return_mean"] == summary["return_mean"]), {})
+    summary["fresh_return_mean"] = best.get("fresh_return_mean")
+    return summary | {"policies": {name: {key: result.get(key) for key in summary} for name, result in results.items()}}

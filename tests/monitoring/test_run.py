@@ -8,7 +8,7 @@ import urllib.request
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from distrl.core.process import usable_cores
+from distrl.core.machine import usable_cores
 from distrl.monitoring.metrics import read_rows
 from distrl.replay.ports import claim_port
 from tests.cluster import SMALL_DQN, as_flags

@@ -2,12 +2,14 @@
 
 import contextlib
 import resource
+from pathlib import Path
 
 from distrl.core.algorithm import ReplaySpec
 from distrl.replay import server, tables
 from distrl.replay.client.connection import Connection
 from distrl.replay.client.writer import Writer
 from distrl.replay.ports import claim_port
+from distrl.replay.restore import Start
 from tests.replay.helpers import PATIENCE, eventually
 
 EPISODES = tables.episodes("main")
@@ -47,10 +49,10 @@ def full_disk():
 
 
 @contextlib.contextmanager
-def serving(folder, spec=REPLAY, snapshot=None):
-    port = claim_port()
+def serving(folder, spec=REPLAY, snapshot=None, companions=()):
+    port, start = claim_port(), Start([snapshot]) if isinstance(snapshot, Path) else snapshot
     with (
-        server.serve({"main": spec}, {}, port, True, folder / "scratch", snapshot),
+        server.serve({"main": spec}, {}, port, True, folder / "scratch", start, companions=companions),
         contextlib.closing(Connection(f"127.0.0.1:{port}")) as connection,
     ):
         eventually(connection.info)

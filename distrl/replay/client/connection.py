@@ -7,15 +7,15 @@ protocol through grpcio and does none of that.
 
 import contextlib
 import dataclasses
+import logging
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import grpc
 
 from distrl.core.errors import RunError
-from distrl.core.process import native_output_hidden
 from distrl.replay.client.protocol import MESSAGES, SERVICE, decode_bytes
 
 _CHANNEL_OPTIONS = [
@@ -31,6 +31,17 @@ _CHANNEL_OPTIONS = [
     # Otherwise a new channel would share the dead socket of the one that it replaces.
     ("grpc.use_local_subchannel_pool", 1),
 ]
+_PERMANENT = {
+    grpc.StatusCode.INVALID_ARGUMENT,
+    grpc.StatusCode.FAILED_PRECONDITION,
+    grpc.StatusCode.OUT_OF_RANGE,
+    grpc.StatusCode.UNIMPLEMENTED,
+    grpc.StatusCode.PERMISSION_DENIED,
+    grpc.StatusCode.UNAUTHENTICATED,
+    grpc.StatusCode.RESOURCE_EXHAUSTED,  # A message that is too large, or a full disk.
+}
+
+log = logging.getLogger(__name__)
 
 
 class Unreachable(RunError):
@@ -39,6 +50,10 @@ class Unreachable(RunError):
 
 class NoConnection(Unreachable):
     """Nothing listens at the address, or nothing leads there."""
+
+
+class Refused(RunError):
+    """The server answered that the request is wrong. Trying again would not help."""
 
 
 class NoSuchTable(RunError):
@@ -76,6 +91,7 @@ class Connection:
         self.address = address
         self.answers = True  # As far as whoever watches this server knows.
         self._closed = False
+        self._told: set[grpc.StatusCode] = set()
         self._channel = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
 
     def info(self, timeout: float = 2.0) -> ServerInfo:
@@ -85,6 +101,8 @@ class Connection:
             # A channel that failed to connect takes 5 s or more to notice a server. A new one does at once.
             self.reconnect()
             raise
+        except Refused as error:  # Something else has the port, perhaps only for now.
+            raise Unreachable(str(error)) from None
         tables = {
             table.name: TableInfo(
                 size=table.size,
@@ -105,20 +123,34 @@ class Connection:
             raise self._no_such_table(name)
         return tables[name]
 
-    def sample(self, table: str, count: int, wait: float, timeout: float | None = None) -> Iterator[list[Sample]]:
-        """Yields up to `count` items as they arrive, and ends once the table has had none to give for `wait` s."""
-        # Reverb reads a timeout of 0 as "wait for ever".
-        request = MESSAGES["SampleRequest"](table=table, count=count, timeout={"milliseconds": int(wait * 1000) or 1})
+    def sample(
+        self, table: str, count: int, wait: float | None, timeout: float | None = None
+    ) -> Iterator[list[Sample]]:
+        """Yields up to `count` items as they arrive, and ends once the table has had none to give for `wait` s.
+
+        When `wait` runs out, Reverb drops the items that it has taken and not yet sent. So a table that gives out each
+        item once must be read with None, which waits for ever, or with a `count` of 1.
+        """
+        for reply in self._replies(table, count, wait, timeout):
+            yield [
+                Sample((info := entry.info).item.key, decode_bytes(entry), info.probability * info.table_size)
+                for entry in reply.entries
+                if entry.last
+            ]
+
+    def entries(self, table: str, count: int, timeout: float) -> Iterator[Any]:
+        """Up to `count` items as the server holds them, still compressed. For a table that is known to have them."""
+        for reply in self._replies(table, count, timeout / 2, timeout) if count else ():
+            yield from reply.entries
+
+    def _replies(self, table: str, count: int, wait: float | None, timeout: float | None) -> Iterator[Any]:
+        milliseconds = 0 if wait is None else int(wait * 1000) or 1  # Reverb reads 0 as "for ever".
+        request = MESSAGES["SampleRequest"](table=table, count=count, timeout={"milliseconds": milliseconds})
         deadline = time.monotonic() + (timeout or math.inf)
         with self.translated_errors(table):
             method = self._channel.unary_stream(SERVICE + "SampleStream", None, MESSAGES["SampleResponse"].FromString)
             try:
-                for reply in method(request.SerializeToString(), timeout=timeout):
-                    yield [
-                        Sample((info := entry.info).item.key, decode_bytes(entry), info.probability * info.table_size)
-                        for entry in reply.entries
-                        if entry.last
-                    ]
+                yield from method(request.SerializeToString(), timeout=timeout)
             except grpc.RpcError as error:
                 # The table's wait ends with the same code as the call's own timeout, only sooner.
                 if error.code() != grpc.StatusCode.DEADLINE_EXCEEDED or time.monotonic() >= deadline:
@@ -138,10 +170,12 @@ class Connection:
         updates = [{"key": key, "priority": priority} for key, priority in priorities.items()]
         self._call("MutatePriorities", MESSAGES["PriorityRequest"](table=table, updates=updates), "Empty", timeout=10.0)
 
+    def delete(self, table: str, keys: Sequence[int]) -> None:
+        self._call("MutatePriorities", MESSAGES["PriorityRequest"](table=table, deletes=keys), "Empty", timeout=10.0)
+
     def checkpoint(self) -> str:
         """Makes the server write its tables to its own disk, and returns the folder."""
-        with native_output_hidden():  # The server may be in this process, and announces each one.
-            return str(self._call("Checkpoint", MESSAGES["Empty"](), "CheckpointResponse", timeout=None).path)
+        return str(self._call("Checkpoint", MESSAGES["Empty"](), "CheckpointResponse", timeout=None).path)
 
     def reconnect(self) -> None:
         """Ends every call in progress and dials again. A cut network breaks no socket, so nothing else ends them."""
@@ -154,7 +188,7 @@ class Connection:
 
     @contextlib.contextmanager
     def translated_errors(self, table: str = "") -> Iterator[None]:
-        """Turns grpcio's errors into `Unreachable` and `NoSuchTable`."""
+        """Turns grpcio's errors into `Unreachable`, `Refused` and `NoSuchTable`."""
         channel = self._channel
         try:
             yield
@@ -165,7 +199,14 @@ class Connection:
                 raise NoConnection("no connection") from None
             if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
                 raise Unreachable("no reply in time") from None
-            raise Unreachable(error.details() or error.code().name) from None
+            details = error.details() or error.code().name
+            if error.code() in _PERMANENT:
+                about = f" for {table}" if table else ""
+                raise Refused(f"The server at {self.address} refused a request{about}: {details}") from None
+            if table and error.code() != grpc.StatusCode.CANCELLED and error.code() not in self._told:
+                self._told.add(error.code())
+                log.warning(f"a request for {table} at {self.address} failed, and is tried again: {details}")
+            raise Unreachable(details) from None
         except ValueError:  # What grpcio raises for a call on a closed channel.
             if channel is self._channel and not self._closed:
                 raise

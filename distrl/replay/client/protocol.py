@@ -31,12 +31,12 @@ _MESSAGES = {
     "InsertResponse": ["uint64[] keys 1"],
     "Timeout": ["int64 milliseconds 1"],
     "SampleRequest": ["string table 1", "int64 count 2", "Timeout timeout 3"],
-    "SampledItem": ["uint64 key 1"],
+    "SampledItem": ["uint64 key 1", "string table 2"],
     "SampleInfo": ["SampledItem item 1", "double probability 2", "int64 table_size 3"],
     "Entry": ["SampleInfo info 1", "Chunk[] chunks 2", "bool last 3"],
     "SampleResponse": ["Entry[] entries 1"],
     "Priority": ["uint64 key 1", "double priority 2"],
-    "PriorityRequest": ["string table 1", "Priority[] updates 2"],
+    "PriorityRequest": ["string table 1", "Priority[] updates 2", "uint64[] deletes 3"],
     "Calls": ["int64 completed 2"],
     "Limiter": ["double samples_per_insert 1", "int64 min_size 4", "Calls inserts 5", "Calls samples 6"],
     "TableInfo": ["int64 max_size 3", "Limiter limiter 5", "bytes signature 6", "int64 size 7", "string name 8"],
@@ -51,8 +51,8 @@ KEY_BITS = 62  # The bits above these number the tables that share an item.
 
 
 def key_in_table(key: int, table_index: int) -> int:
-    """The key that an item has in another of its tables."""
-    return key % (1 << KEY_BITS) + (table_index << KEY_BITS)
+    """The key that an item has in another of its tables. Only that in the first has to be unlike the others."""
+    return key % (1 << KEY_BITS) + (min(table_index, 3) << KEY_BITS)
 
 
 def encode_items(

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from distrl.core.errors import RunError, as_run_error
+from distrl.core.threads import start_thread
 from distrl.replay.client.connection import Connection, NoSuchTable, Unreachable
 from distrl.replay.client.protocol import KEY_BITS, encode_items
 
@@ -30,8 +32,8 @@ class Writer:
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._changed = threading.Condition()
         self._closed = threading.Event()
-        self._error: NoSuchTable | None = None
-        threading.Thread(target=self._keep_stream_open, name=f"write {table}", daemon=True).start()
+        self._error: RunError | None = None
+        start_thread(f"write {table}", self._keep_stream_open)
 
     @property
     def pending(self) -> int:
@@ -40,6 +42,8 @@ class Writer:
 
     def write(self, columns: Sequence[np.ndarray], priority: float = 1.0) -> None:
         """Sends one item for each leading index of `columns`."""
+        if self._error and not isinstance(self._error, NoSuchTable):  # Not every caller flushes.
+            raise self._error
         with self._changed:
             items = encode_items(self.table, self._next_key, columns, priority, self._other_tables)
             self._unconfirmed.update(enumerate(items, self._next_key))
@@ -80,9 +84,9 @@ class Writer:
                 self._read_confirmations()
             except Unreachable:
                 self._closed.wait(_RETRY_SECONDS)
-            except NoSuchTable as error:
+            except Exception as error:
                 with self._changed:
-                    self._error = error
+                    self._error = as_run_error(error, f"Writing to {self.table} failed: ")
                     self._changed.notify_all()
 
     def _read_confirmations(self) -> None:

@@ -56,6 +56,7 @@ def _collect_until_stopped(
 ) -> None:
     patience = 0.0
     while not stop.reason:
+        stop.reclaim_signals()
         waits = []
         for index, group in enumerate(groups):
             if not group.driver:

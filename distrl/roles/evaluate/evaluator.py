@@ -6,6 +6,7 @@ import dataclasses
 import logging
 import numbers
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from distrl.core.stop import Stop
 from distrl.envs.batch import Envs
 from distrl.monitoring.heartbeat import HeartbeatSender
 from distrl.monitoring.metrics import Metrics
+from distrl.networks.actor import Actor
 from distrl.population.lineups import Lineup, agents_by_policy
 from distrl.replay import messages, tables
 from distrl.replay.client.connection import Connection
@@ -58,6 +60,7 @@ class Evaluator:
         self._reporters = {name: Writer(connection, tables.reports(name)) for name in run_spec.policies}
         self._observers = {name: _observers(run_spec.experiment, spec, connection, root) for name, spec in policies}
         self._results: dict[str, EvalReport] = {}
+        self._traced: dict[tuple[str, int], Actor] = {}
         self._unseen = set(run_spec.experiment.info_reductions)
 
     @property
@@ -105,14 +108,9 @@ class Evaluator:
             self._report(name, None)
         values: dict[str, dict[str, list[float]]] = collections.defaultdict(lambda: collections.defaultdict(list))
         for lineup in self._run_spec.lineups:
-            if not set(names).isdisjoint(agents := agents_by_policy(lineup)):
-                episodes = self._play(lineup)
-                past = "+".join(name for name in agents if self._run_spec.policies[name].entry.kind == "past")
-                for name, played in agents.items():
-                    for metric, column in (found := columns(episodes, played)).items():
-                        values[name][metric] += column
-                    if past and name in names:
-                        values[name][f"against/{past}/return_mean"] += found.get("return_mean", [])
+            if not set(names).isdisjoint(lineup.values()):
+                for name, metric, column in self._measure(lineup, names):
+                    values[name][metric] += column
         # Before the results, since the last of those ends the run.
         self.videos.film_due(names, self.newest)
         lead = self.newest[names[0]]
@@ -128,6 +126,22 @@ class Evaluator:
 
     def delivered(self) -> bool:
         return all(writer.flush(_POLL_SECONDS) for writer in self._reporters.values())
+
+    def _measure(self, lineup: Lineup, judged: list[str]) -> Iterator[tuple[str, str, list[float]]]:
+        """A policy, a metric, and its value in each episode."""
+        agents, episodes = agents_by_policy(lineup), self._play(lineup)
+        past = "+".join(name for name in agents if self._run_spec.policies[name].entry.kind == "past")
+        for name, played in agents.items():
+            found = columns(episodes, played)
+            yield from ((name, metric, column) for metric, column in found.items())
+            if past and name in judged:
+                yield name, f"against/{past}/return_mean", found.get("return_mean", [])
+        finals = [name for name in agents if name in judged and self.newest[name].final]
+        episodes = self._play(lineup, fresh=True) if finals else []
+        for name in finals:
+            found = columns(episodes, agents[name])
+            for metric in found.keys() & {"return_mean", "team_return_mean"}:
+                yield name, f"fresh_{metric}", found[metric]
 
     def _log(self, name: str, clock: Clock, final: bool, result: dict[str, float]) -> dict[str, float]:
         row = result | {"version": clock.version, "generation": clock.generation, "final": final}
@@ -157,14 +171,13 @@ class Evaluator:
             log.warning(f"Experiment.eval_callback failed, and eval goes on: {cause}\n{traceback.format_exc(-1)}")
             return {}
 
-    def _play(self, lineup: Lineup) -> list[Episode]:
-        agents = agents_by_policy(lineup)
+    def _play(self, lineup: Lineup, fresh: bool = False) -> list[Episode]:
         self._heartbeat.doing(Activity.EVALUATING)
-        seats = [
-            dataclasses.replace(seat, observers=self._observers[name])
-            for name, seat in zip(agents, greedy_seats(self._run_spec, lineup, self.newest), strict=True)
-        ]
-        episodes = self._player.play(seats, until=lambda: self._stop.reason)
+        seats = greedy_seats(self._run_spec, lineup, self.newest, self._traced)
+        if not fresh:
+            watched = zip(agents_by_policy(lineup), seats, strict=True)
+            seats = [dataclasses.replace(seat, observers=self._observers[name]) for name, seat in watched]
+        episodes = self._player.play(seats, until=lambda: self._stop.reason, fresh=fresh)
         self._stop.check()
         return episodes
 

@@ -29,6 +29,7 @@ def evaluate(run_spec: RunSpec, envs: Envs, address: str, root: Path, stop: Stop
         heartbeat.join()
         while not evaluator.done:
             stop.check()
+            stop.reclaim_signals()
             evaluator.pull()
             if names := evaluator.due():
                 evaluator.judge(names)

@@ -13,6 +13,7 @@ from distrl.envs.camera import Camera
 from distrl.envs.places import num_eval_envs
 from distrl.monitoring.clip import Clip
 from distrl.monitoring.metrics import Metrics
+from distrl.networks.actor import Actor
 from distrl.population.lineups import Lineup
 from distrl.replay.messages import Publication
 
@@ -28,6 +29,7 @@ class EvalVideos:
         self._period = run_spec.runtime.video_period
         self._camera: Camera | None = None
         self._filmed: dict[str, tuple[int, bool]] = {}
+        self._traced: dict[tuple[str, int], Actor] = {}
         self._lineups: dict[str, Lineup] = {}
         for lineup in run_spec.lineups:
             if all(run_spec.policies[name].entry.kind != "past" for name in lineup.values()):
@@ -70,7 +72,8 @@ class EvalVideos:
             clip.offer(camera.frame)
             return self._stop.reason
 
-        driver = Driver(camera.envs, greedy_seats(self._run_spec, lineup, newest), eval_seeds(experiment)[:1])
+        seats = greedy_seats(self._run_spec, lineup, newest, self._traced)
+        driver = Driver(camera.envs, seats, eval_seeds(experiment)[:1])
         if driver.run(max_episodes=1, until=shoot):
             height, width, _ = clip.frames[0].shape
             self._metrics.write_gif(lead, "video", clip.gif(camera.fps), width, height, newest[lead].clock.env_steps)

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from distrl.config import limits
 from distrl.config.run_spec import RunSpec
 from distrl.core import files
-from distrl.core.errors import ConfigError, Diverged, Interrupted, RunError
+from distrl.core.errors import Diverged, Interrupted, RunError
 from distrl.core.stop import Ended, Stop
 from distrl.monitoring import explain
 from distrl.monitoring.heartbeat import HeartbeatSender
@@ -19,6 +20,7 @@ from distrl.replay import tables
 from distrl.replay.client.connection import Connection
 from distrl.replay.messages import Activity
 from distrl.replay.variables import Subscriber
+from distrl.roles.train import folder
 from distrl.roles.train.exports import Exports
 from distrl.roles.train.frozen import FrozenPolicy, follow
 from distrl.roles.train.member import Member
@@ -26,7 +28,6 @@ from distrl.roles.train.policy_state import PolicyState
 from distrl.roles.train.train_log import TrainLog
 from distrl.roles.train.trainer import Trainer
 from distrl.saving import summary
-from distrl.saving.checkpoints import saved_policies
 
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 10.0
@@ -40,21 +41,13 @@ def train(run_spec: RunSpec, addresses: Sequence[str], root: Path, stop: Stop, p
     with contextlib.ExitStack() as stack:
         for policy in trained:
             stack.enter_context(files.exclusive(root / "train", "learner", f".lock-{policy}"))
-        _refuse_strangers(run_spec, root)
+        folder.refuse_strangers(run_spec, root)
+        limits.check_learner(run_spec, trained)
         shards = [Connection(address) for address in addresses]
         heartbeat = stack.enter_context(HeartbeatSender(shards, "train", name, run_spec, stop).beating())
         heartbeat.counters = lambda: {"policies": {policy: {} for policy in trained + frozen}}
         states = [PolicyState(run_spec, run_spec.policies[policy], root) for policy in trained + frozen]
         _Learner(run_spec, states, root, shards, heartbeat, stop).run()
-
-
-def _refuse_strangers(run_spec: RunSpec, root: Path) -> None:
-    strangers = [name for name in saved_policies(root) if name not in run_spec.policies]
-    if strangers:
-        raise ConfigError(
-            f"{root} holds checkpoints of {', '.join(strangers)}, but this run has {', '.join(run_spec.policies)}. "
-            "Nothing was changed. Choose another --root_dir; Policies.start_from can begin from these."
-        )
 
 
 class _Learner:
@@ -131,6 +124,7 @@ class _Learner:
         if batch is None:
             return False
         self._heartbeat.doing(Activity.TRAINING)
+        self._heartbeat.updates += 1
         with trainer.log.around_update():
             self._members.get(trainer.state.name, trainer).train(batch)
         return True
@@ -162,14 +156,7 @@ class _Learner:
 
     def _open(self) -> None:
         self._opened_at = time.monotonic()
-        config = self._run_spec.config_text()
-        try:
-            with files.in_turn(self._root / "train"):
-                files.write_text(self._root / "config.gin", config)
-                self._run_spec.env.save(self._root)
-                summary.withdraw(self._root, (state.name for state in self._trained))
-        except OSError as error:
-            raise RunError(f"Cannot write to {self._root}: {error.strerror}.") from None
+        config = folder.take_over(self._run_spec, self._root, self._states)
         for state in self._states:
             state.begin_generation(self._last_generation(state))
             self._serve(state)
@@ -207,7 +194,7 @@ class _Learner:
         if self._has_peers:
             self._announce_end()
             # A server that restarts has nobody else to learn these weights from.
-            self._heartbeat.wait(Activity.FOR_LEARNERS, "", self._all_have_finished)
+            self._await_other_learners()
         if self._run_spec.experiment.has_eval:
             self._await_final_eval()
         for name in self._members:
@@ -217,10 +204,25 @@ class _Learner:
         self._heartbeat.outcome = "finished"
         self._heartbeat.beat_now()
 
-    def _all_have_finished(self) -> bool:
-        self._run_periodic_tasks()
-        status = self._heartbeat.status()
-        return bool(status and status["outcome"] == "finished")
+    def _await_other_learners(self) -> None:
+        """After a restart, the server does not know of those that have finished and left."""
+        patience = self._run_spec.runtime.connect_timeout
+        deadline = time.monotonic() + patience
+
+        def all_have_finished() -> bool:
+            nonlocal deadline
+            self._run_periodic_tasks()
+            status = self._heartbeat.status()
+            if not status or len(explain.alive(status, "train")) > 1:
+                deadline = time.monotonic() + patience
+            if time.monotonic() > deadline:
+                log.warning(
+                    f"no other learner has come for {patience:g} s (Runtime.connect_timeout), so this one ends."
+                )
+                return True
+            return bool(status and status["outcome"] == "finished")
+
+        self._heartbeat.wait(Activity.FOR_LEARNERS, "", all_have_finished)
 
     def _await_final_eval(self) -> None:
         patience = self._run_spec.runtime.final_eval_timeout
@@ -232,7 +234,8 @@ class _Learner:
             if all(trainer.final_eval for trainer in self._trainers.values()):
                 return True
             status = self._heartbeat.status()
-            if status and explain.alive(status, "eval"):
+            # One that waits for the weights of a learner that has left will never play.
+            if status and any(role["activity"] != Activity.FOR_WEIGHTS for role in explain.alive(status, "eval")):
                 deadline = time.monotonic() + patience
             return time.monotonic() > deadline
 
@@ -256,4 +259,5 @@ class _Learner:
 def _result(trainer: Trainer, status: str) -> dict[str, Any]:
     clock, seconds = trainer.state.clock, trainer.state.stopwatch.seconds
     counters = {"env_steps": clock.env_steps, "train_steps": clock.train_steps, "seconds": seconds}
-    return {"status": status, **counters, "return_mean": (trainer.final_eval or {}).get("return_mean")}
+    returns = {name: (trainer.final_eval or {}).get(name) for name in ("return_mean", "fresh_return_mean")}
+    return {"status": status, **counters, **returns}

@@ -11,11 +11,13 @@ import numpy as np
 
 from distrl.acting.driver import draw_seeds
 from distrl.config.run_spec import PolicySpec, RunSpec
+from distrl.config.weights_room import refusing_sizes
 from distrl.core.algorithm import Clock
-from distrl.core.errors import Diverged, RunError
+from distrl.core.errors import Diverged, NotSaved
 from distrl.core.types import Weights
 from distrl.population.policies import best_match
 from distrl.roles.train import resume
+from distrl.roles.train.meaning import meaning_of
 from distrl.saving.checkpoints import Checkpoint, Checkpoints
 
 _SEED_BRANCH = 0
@@ -55,9 +57,17 @@ class PolicyState:
         self._frozen_weights: Weights | None = None  # Kept as they came, since a learner's follow its schedules.
         start_from = None if spec.entry.kind == "past" else run_spec.policy_settings.start_from
         self._origin = best_match(start_from, spec.name, spec.entry.base)
-        self.learner = spec.algorithm.learner(spec.policy, self._seed())
+        self._meaning = meaning_of(run_spec, spec)
+        with refusing_sizes(spec.algorithm):
+            self.learner = spec.algorithm.learner(spec.policy, self._seed())
         self.has_resumed = self._begin()
         self.resumed_at = dataclasses.replace(self.clock)
+
+    @property
+    def has_reached_its_end(self) -> bool:
+        steps, seconds = self.run_spec.experiment.max_env_steps, self.run_spec.experiment.max_seconds
+        out_of_steps = steps is not None and self.clock.env_steps >= steps
+        return out_of_steps or (seconds is not None and self.stopwatch.seconds >= seconds)
 
     def begin_generation(self, last_known: int) -> None:
         self.clock.generation = max(self.clock.generation, last_known) + 1
@@ -95,6 +105,7 @@ class PolicyState:
             origin=self._origin,
             score=self.training_score if self.eval_score is None else self.eval_score,
             lineage=list(self.lineage),
+            meaning=self._meaning,
         )
 
     def save(self, must: bool = False) -> None:
@@ -104,7 +115,7 @@ class PolicyState:
             folder = self.checkpoints.folder
             message = f"Could not save to {folder}: {error.strerror}. The earlier checkpoints are intact."
             if must:
-                raise RunError(message) from None
+                raise NotSaved(message) from None
             log.warning(f"{message} Training goes on.")
 
     def diverged(self, cause: str) -> Diverged:
@@ -122,14 +133,14 @@ class PolicyState:
     def _begin(self) -> bool:
         """Returns whether the policy goes on from its own checkpoint."""
         blank = self.checkpoint(self.spec.blank_weights)
-        saved = resume.resumable(self.checkpoints, blank)
+        saved = resume.resumable(self.run_spec, self.checkpoints, blank)
         if saved:
             self.clock, self.stopwatch, self.lineage = saved.clock, Stopwatch(saved.seconds), list(saved.lineage)
         if saved and self._origin in (None, saved.origin):
             self._resume(saved)
             return True
         if self._origin:
-            source = resume.borrowed(self._origin, self.name, blank)
+            source = resume.borrowed(self.run_spec, self._origin, self.name, blank)
             if source:
                 self.take_over(source)
             if saved:

@@ -4,10 +4,14 @@ import itertools
 import logging
 import re
 from pathlib import Path
+from typing import Any
 
+from distrl.config.flat import in_words
+from distrl.config.run_spec import RunSpec
 from distrl.core.errors import ConfigError, differences
 from distrl.core.specs import Spaces, flat_spaces
 from distrl.learning.training import with_prefix
+from distrl.roles.train.meaning import changed_meaning
 from distrl.saving import checkpoints
 from distrl.saving.checkpoints import Checkpoint, Checkpoints
 from distrl.saving.upgrades import upgraded
@@ -15,7 +19,7 @@ from distrl.saving.upgrades import upgraded
 log = logging.getLogger(__name__)
 
 
-def resumable(store: Checkpoints, blank: Checkpoint) -> Checkpoint | None:
+def resumable(run_spec: RunSpec, store: Checkpoints, blank: Checkpoint) -> Checkpoint | None:
     """The newest whole checkpoint. It must be of the same setup as `blank`."""
     damaged: list[Path] = []
     if not (checkpoint := store.latest(damaged.append)):
@@ -24,7 +28,8 @@ def resumable(store: Checkpoints, blank: Checkpoint) -> Checkpoint | None:
     # Two envs can have the same spaces, and a run on one must not pass for a run on the other.
     ours = _describe(blank) | {"Experiment.env": blank.env}
     theirs = _describe(checkpoint) | {"Experiment.env": checkpoint.env or blank.env}
-    if found := differences(ours, theirs, "in the checkpoint"):
+    changed = changed_meaning(run_spec, blank, checkpoint, store.folder)
+    if found := _phrases(changed, ours, theirs, "in the checkpoint"):
         raise ConfigError(
             f"The checkpoints in {store.folder} are from another setup: {'; '.join(found[:6])}. "
             "Nothing was changed. Go back to the earlier settings, or choose another --root_dir."
@@ -34,7 +39,7 @@ def resumable(store: Checkpoints, blank: Checkpoint) -> Checkpoint | None:
     return checkpoint
 
 
-def borrowed(origin: str, name: str, blank: Checkpoint) -> Checkpoint | None:
+def borrowed(run_spec: RunSpec, origin: str, name: str, blank: Checkpoint) -> Checkpoint | None:
     """What `start_from` gives the policy `name`, or None for fresh weights. The env may differ, but not its spaces."""
     if re.fullmatch(r"fresh(-\w+)?", origin):
         return None
@@ -52,7 +57,8 @@ def borrowed(origin: str, name: str, blank: Checkpoint) -> Checkpoint | None:
     if checkpoint is None:
         raise ConfigError(f"{start}, but the learner finds none there. Give a run's folder, a .npz file, or 'fresh'.")
     checkpoint = upgraded(checkpoint, blank)
-    if found := differences(_describe(blank), _describe(checkpoint), "there"):
+    changed = changed_meaning(run_spec, blank, checkpoint, path)
+    if found := _phrases(changed, _describe(blank), _describe(checkpoint), "there"):
         raise ConfigError(
             f"{start}, which does not fit: {'; '.join(found[:6])}. "
             "Give the policy that run's algorithm and networks, through Policies.algorithms."
@@ -69,6 +75,15 @@ def set_aside(store: Checkpoints) -> None:
     if store.best.exists():
         store.best.rename(folder / store.best.name)
     log.warning(f"Policies.start_from replaces the weights of {store.folder.name}. The old ones are in {folder}.")
+
+
+def _phrases(
+    changed: dict[str, tuple[str, str]], ours: dict[str, Any], theirs: dict[str, Any], where: str
+) -> list[str]:
+    """Another algorithm or other spaces explain any change of meaning. That in turn may explain the shapes."""
+    found = differences(ours, theirs, where)
+    is_only_shapes = all(phrase.startswith("the shape of") for phrase in found)
+    return [in_words(changed, where), *found] if changed and is_only_shapes else found
 
 
 def _describe(checkpoint: Checkpoint) -> dict[str, str | None]:

@@ -49,11 +49,10 @@ class Trainer:
 
     @property
     def done(self) -> bool:
-        state, steps, seconds = self.state, self._experiment.max_env_steps, self._experiment.max_seconds
-        out_of_steps = steps is not None and state.clock.env_steps >= steps
-        out_of_time = seconds is not None and state.stopwatch.seconds >= seconds
         # Training goes on until too high a loss falls or diverges.
-        return state.reached_return is not None or self.retired or ((out_of_steps or out_of_time) and self.is_sound)
+        return (
+            self.state.reached_return is not None or self.retired or (self.state.has_reached_its_end and self.is_sound)
+        )
 
     @property
     def final_eval(self) -> dict[str, float] | None:

@@ -1,0 +1,75 @@
+"""Refuses networks that memory cannot hold, before their first weights have filled it."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from distrl.core.algorithm import Algorithm, Policy
+from distrl.core.errors import ConfigError
+from distrl.core.machine import in_units, memory
+from distrl.core.settings import as_text, name_of
+from distrl.core.types import Weights
+
+MOST_BYTES = 2**31 - 2**20  # Weights travel as one protobuf message.
+_COPIES_WHILE_DRAWN = 6  # An orthogonal kernel is factorised in float64.
+_SIZE_FIELDS = ("hidden_sizes", "lstm_size", "recurrent_core", "encoders", "agent")
+
+
+def first_weights(algorithm: Algorithm, policy: Policy) -> Weights:
+    with refusing_sizes(algorithm):
+        return policy.initial_weights(_CountingGenerator(algorithm))
+
+
+def check_weights(algorithm: Algorithm, count: int, copies: int, free: int | None = None) -> None:
+    """`copies` is how many float32 numbers this process needs for each of `count` weights."""
+    if 4 * count > MOST_BYTES or 4 * count * copies > (memory().free if free is None else free):
+        raise ConfigError(
+            f"{_sizes(algorithm)} at least {count:,} weights, which need about {in_units(4 * count * copies)}, and "
+            f"{memory()}. No policy can have more than {MOST_BYTES // 4:,}. Make the networks smaller."
+        )
+
+
+@contextlib.contextmanager
+def refusing_sizes(algorithm: Algorithm) -> Iterator[None]:
+    """For what is allocated without random numbers, or by TensorFlow."""
+    try:
+        yield
+    except Exception as error:
+        is_overflow = isinstance(error, ValueError) and not isinstance(error, ConfigError) and "too big" in str(error)
+        if not (is_overflow or isinstance(error, MemoryError) or name_of(error) == "ResourceExhaustedError"):
+            raise
+        cause = str(error).partition("\n")[0][:200].rstrip(". ")
+        raise ConfigError(
+            f"{_sizes(algorithm)} too large networks ({cause}), and {memory()}. Make them smaller."
+        ) from None
+
+
+def _sizes(algorithm: Algorithm) -> str:
+    values = {name: getattr(algorithm, name, None) for name in _SIZE_FIELDS}
+    given = [f"{name_of(algorithm)}.{name} = {as_text(value)}" for name, value in values.items() if value]
+    return f"With {' and '.join(given)}, this env's spaces make" if given else f"{name_of(algorithm)} makes"
+
+
+class _CountingGenerator(np.random.Generator):
+    """Each draw is checked before it is made."""
+
+    def __init__(self, algorithm: Algorithm) -> None:
+        super().__init__(np.random.PCG64(0))
+        self._algorithm, self._count, self._free = algorithm, 0, memory().free
+
+    def _counted(self, size: Any) -> Any:
+        self._count += math.prod(map(int, size if isinstance(size, tuple | list) else [size or 1]))
+        check_weights(self._algorithm, self._count, _COPIES_WHILE_DRAWN, self._free)
+        return size
+
+    def uniform(self, low: Any = 0.0, high: Any = 1.0, size: Any = None) -> Any:
+        return super().uniform(low, high, self._counted(size))
+
+    def normal(self, loc: Any = 0.0, scale: Any = 1.0, size: Any = None) -> Any:
+        return super().normal(loc, scale, self._counted(size))
+
+    def standard_normal(self, size: Any = None, *others: Any, **keywords: Any) -> Any:
+        return super().standard_normal(self._counted(size), *others, **keywords)

@@ -1,0 +1,86 @@
+"""The cores and the memory that this process may use, within the limits of its container."""
+
+import contextlib
+import math
+import os
+import resource
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+_CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+# The limit, the use, and the line of memory.stat that counts file cache: in version 2 of cgroups, and in version 1.
+_MEMORY_FILES = (
+    ("memory.max", "memory.current", ("active_file", "inactive_file")),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
+)
+
+
+class Memory(NamedTuple):
+    """In bytes."""
+
+    free: int
+    total: int
+    source: str  # What sets the limit.
+
+    def __str__(self) -> str:
+        return f"{in_units(self.free)} is at hand ({self.source})"
+
+
+def in_units(size: float) -> str:
+    for unit in ("bytes", "kB", "MB", "GB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size = min(size, 1e300) / 1000
+    return f"{size:.3g} TB"
+
+
+def memory() -> Memory:
+    """Under whichever limit leaves the least."""
+    machine = psutil.virtual_memory()
+    return min([Memory(machine.available, machine.total, "on this machine"), *_cgroup_memory(), *_process_memory()])
+
+
+def usable_cores() -> int:
+    if sys.platform != "linux":
+        return os.cpu_count() or 1
+    return min([len(os.sched_getaffinity(0)), *map(math.ceil, _cpu_quotas())])
+
+
+def _cgroup_folders(controller: str) -> Iterator[Path]:
+    """This process's group and those above it, since the limit of each applies."""
+    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            path = Path(group.lstrip("/"))
+            yield from (_CGROUPS / controllers / part for part in (path, *path.parents))
+
+
+def _cpu_quotas() -> Iterator[float]:
+    for folder in _cgroup_folders("cpu"):
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with contextlib.suppress(OSError, ValueError):  # No quota reads "max".
+                quota, period = (int(word) for name in names for word in (folder / name).read_text().split())
+                if quota > 0:
+                    yield quota / period
+
+
+def _cgroup_memory() -> Iterator[Memory]:
+    for folder in _cgroup_folders("memory"):
+        for limit_file, use_file, cache_lines in _MEMORY_FILES:
+            with contextlib.suppress(OSError, ValueError):  # No limit reads "max".
+                limit, use = (int((folder / name).read_text()) for name in (limit_file, use_file))
+                counts = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                cache = sum(int(counts.get(line, 0)) for line in cache_lines)
+                yield Memory(max(0, limit - use + cache), limit, f"under a cgroup limit of {in_units(limit)}")
+
+
+def _process_memory() -> Iterator[Memory]:
+    for kind, counter, flag in ((resource.RLIMIT_DATA, "data", "-d"), (resource.RLIMIT_AS, "vms", "-v")):
+        limit = resource.getrlimit(kind)[0]
+        if limit != resource.RLIM_INFINITY:
+            use = getattr(psutil.Process().memory_info(), counter, 0)
+            yield Memory(max(0, limit - use), limit, f"under a ulimit {flag} of {in_units(limit)}")
