@@ -18,6 +18,7 @@ from distrl.learning import (
     PolicyStep,
     Positive,
     ReplaySpec,
+    RewardUnit,
     Schedule,
     Sequences,
     SettingError,
@@ -45,6 +46,8 @@ from distrl.networks import (
     Weights,
     tf,
 )
+
+_OUTLIERS = 0.01  # The Huber loss shrugs off a few wild rewards, so they need not set the unit.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,7 +102,12 @@ class DQN(OffPolicy):
 
     def replay(self, num_envs: int) -> ReplaySpec:
         spec = super().replay(num_envs)
-        return dataclasses.replace(spec, observer="pad", stride=self.stride) if self.core else spec
+        if not self.core:
+            return spec
+        # A minibatch is whole windows, so an update uses up more steps than `batch_size` says.
+        steps_per_update = spec.batch // self.fused_updates * self.stride
+        ratio = self.updates_per_step * steps_per_update
+        return dataclasses.replace(spec, observer="pad", stride=self.stride, samples_per_insert=ratio)
 
     def batch_items(self) -> int:
         return self.fused_updates * math.ceil(self.batch_size / self.stride) if self.core else super().batch_items()
@@ -129,10 +137,8 @@ class DQNPolicy(NeuralPolicy):
         self._dueling = dueling if config.dueling else None
 
     def initial_weights(self, rng: np.random.Generator) -> Weights:
-        return super().initial_weights(rng) | {
-            "epsilon": np.ones((), np.float32),
-            "warming_up": np.ones((), np.float32),
-        }
+        exploration = {"epsilon": np.ones((), np.float32), "warming_up": np.ones((), np.float32)}
+        return super().initial_weights(rng) | RewardUnit.initial_weights() | exploration
 
     def act(self, ops: Ops, weights: Weights, observation: Nest, state: Nest, greedy: bool) -> PolicyStep:
         features, next_state = self.look(ops, weights, observation, state)
@@ -145,7 +151,7 @@ class DQNPolicy(NeuralPolicy):
 
     def value(self, ops: Ops, weights: Weights, observation: Nest, state: Nest) -> Array:
         values = self.q_values(ops, weights, self.look(ops, weights, observation, state)[0])
-        return ops.pick(values, self.best(ops, values, observation))
+        return RewardUnit.to_env(weights, ops.pick(values, self.best(ops, values, observation)))
 
     def q_values(self, ops: Ops, weights: Weights, features: Array) -> Array:
         outputs = self._network(ops, weights, features)
@@ -163,24 +169,34 @@ class DQNLearner(NeuralLearner):
         self._online, self._target = Trainable("q", weights, config.optimizer), Variables("target", weights)
         self._data = Sequences(config, config.burn_in) if policy.is_recurrent else Transitions(config)
         side_by_side = self._data.size if isinstance(self._data, Sequences) else config.batch_size
-        self.assemble(self._online, self._target, self._data, xla=suits_xla(policy, self._target.size, side_by_side))
+        self._rewards = RewardUnit(self._rescale, _OUTLIERS)
+        xla = suits_xla(policy, self._target.size, side_by_side)
+        self.assemble(self._online, self._target, self._data, self._rewards, xla=xla)
 
     def weights(self, clock: Clock, hyper: dict[str, float]) -> Weights:
         exploration = {"epsilon": hyper["epsilon"] if clock.train_steps else 1.0, "warming_up": not clock.train_steps}
         arrays = {name: np.array(value, np.float32) for name, value in exploration.items()}
-        return super().weights(clock, hyper) | arrays
+        return super().weights(clock, hyper) | self._rewards.weights() | arrays
 
     def update(
         self, items: Trajectory, clock: Clock, hyper: dict[str, float], chances: np.ndarray | None = None
     ) -> Update:
         rng, normalized = self.rng(clock), self.normalized(items, steps_of(items))
-        rows, draws, count = self._data.cut(normalized, hyper, chances, rng) if normalized else ((), {}, 0)
+        if not normalized:
+            return Update(np.zeros(0), {})
+        scaled = self._rewards.scaled(normalized, steps_of(items), hyper["gamma"])
+        rows, draws, count = self._data.cut(scaled, hyper, chances, rng)
         if not count:
             return Update(np.zeros(0), {})
         period = max(1, round(self._config.target_update_period * self._config.updates_per_step))
         copies = (clock.train_steps + 1 + np.arange(self._data.most_updates)) % period == 0
         terms = self.run_steps(rows, hyper, (draws, copies.astype(np.float32)), count)
-        return self._data.outcome(items, draws, terms, "loss/q")
+        update = self._data.outcome(items, draws, terms, "loss/q")
+        return update._replace(metrics=self._rewards.reported(update.metrics))
+
+    def _rescale(self, factor: float, shift: float) -> None:
+        for network in (self._online.weights, self._target):
+            network.rescale("q/output", factor, shift)
 
     def _q(self, weights: Weights, batch: Nest) -> Array:
         return self._policy.q_values(self.ops, weights, self._policy.features(self.ops, weights, batch))

@@ -23,6 +23,7 @@ from distrl.learning import (
     PolicyStep,
     Positive,
     ReplaySpec,
+    RewardUnit,
     Schedule,
     SettingError,
     Terms,
@@ -148,7 +149,7 @@ class PPOPolicy(NeuralPolicy):
         self.layers = [self._actor, self._head, self._critic]
 
     def initial_weights(self, rng: np.random.Generator) -> Weights:
-        return super().initial_weights(rng) | RunningMoments("critic_returns").weights()
+        return super().initial_weights(rng) | RunningMoments("critic_returns").weights() | RewardUnit.initial_weights()
 
     def act(self, ops: Ops, weights: Weights, observation: Nest, state: Nest, greedy: bool) -> PolicyStep:
         features, next_state = self.look(ops, weights, observation, state)
@@ -158,7 +159,7 @@ class PPOPolicy(NeuralPolicy):
 
     def value(self, ops: Ops, weights: Weights, observation: Nest, state: Nest) -> Array:
         unit_value = self.unit_value(ops, weights, self.look(ops, weights, observation, state)[0])
-        return unit_value * weights["critic_returns/std"] + weights["critic_returns/mean"]
+        return RewardUnit.to_env(weights, unit_value * weights["critic_returns/std"] + weights["critic_returns/mean"])
 
     def distribution(self, ops: Ops, weights: Weights, features: Array, observation: Nest) -> Distribution:
         return self._head(ops, weights, self._actor(ops, weights, features), observation)
@@ -187,14 +188,15 @@ class PPOLearner(NeuralLearner):
         weights = policy.network_weights(np.random.default_rng(seed))
         self._network = Trainable("ppo", weights, config.optimizer or Adam(epsilon=1e-5))
         self._returns = RunningMoments("critic_returns")
+        self._rewards = RewardUnit(self._rescale)
         spec = config.replay(1)
         self._minibatch_size = math.ceil(spec.batch * (1 if policy.is_recurrent else spec.length) / config.minibatches)
         xla = suits_xla(policy, self._network.weights.size // 2, self._minibatch_size)
         self._assess = Compiled(self._values_and_log_probs, xla)
-        self.assemble(self._network, self._returns, xla=xla)
+        self.assemble(self._network, self._returns, self._rewards, xla=xla)
 
     def weights(self, clock: Clock, hyper: dict[str, float]) -> Weights:
-        return super().weights(clock, hyper) | self._returns.weights()
+        return super().weights(clock, hyper) | self._returns.weights() | self._rewards.weights()
 
     def update(
         self, items: Trajectory, clock: Clock, hyper: dict[str, float], chances: np.ndarray | None = None
@@ -203,6 +205,7 @@ class PPOLearner(NeuralLearner):
         normalized = self.normalized(items, usable)
         if not normalized:
             return Update(np.zeros(0), metrics)
+        items = self._rewards.scaled(items, usable, hyper["gamma"])
         inputs, values, log_prob = self._start(normalized)
         advantage, target = self._advantages_and_targets(items, usable, values, hyper)
         acted_log_prob = np.where(usable, steps_of(items, items.policy_info["log_prob"]), log_prob)
@@ -211,7 +214,13 @@ class PPOLearner(NeuralLearner):
         draws, count = self._deal(usable, self.rng(clock))
         terms = self.run_steps(rows, hyper, draws, count)
         metrics["policy/log_prob_drift"] = float(np.abs(log_prob - acted_log_prob)[usable].mean())
-        return Update(terms["loss/total"], metrics | averages(terms), None, agent_losses(terms))
+        return Update(terms["loss/total"], self._rewards.reported(metrics | averages(terms)), None, agent_losses(terms))
+
+    def _rescale(self, factor: float, shift: float) -> None:
+        if self._config.normalize_returns:
+            self._returns.rescale(factor, shift)
+        else:
+            self._network.weights.rescale("critic/output", factor, shift)
 
     def _start(self, items: Trajectory) -> tuple[dict[str, Nest], np.ndarray, np.ndarray]:
         """The network's inputs, and at the start of the update its values `[B, L+1]` and log-probs `[B, L]`."""

@@ -15,6 +15,7 @@ from distrl.learning import (
     OffPolicy,
     PolicyStep,
     Positive,
+    RewardUnit,
     Terms,
     Trainable,
     Trajectory,
@@ -39,6 +40,7 @@ from distrl.networks import (
 )
 
 _LOG_STD_RANGE = (-20.0, 2.0)
+_REWARD_SIZE = 5.0  # For rewards that need a unit. At 1, the first temperature would outweigh them for long.
 _UNROLL = 4  # A tenth faster than 1 with the default networks. Each further step is traced, and gains little.
 
 
@@ -48,7 +50,7 @@ class SAC(OffPolicy):
 
     Attributes:
         tau: How far the target critics move towards the trained ones in each update.
-        initial_temperature: The first weight of the entropy bonus.
+        initial_temperature: The first weight of the entropy bonus, in the unit that the learner counts rewards in.
         target_entropy: The entropy that the temperature steers for. None takes minus the action's size.
     """
 
@@ -87,7 +89,7 @@ class SACPolicy(NeuralPolicy):
         self.layers = [self._actor, *self._critics, self._critic_trunk]
 
     def initial_weights(self, rng: np.random.Generator) -> Weights:
-        return super().initial_weights(rng) | {"warming_up": np.ones((), np.float32)}
+        return super().initial_weights(rng) | RewardUnit.initial_weights() | {"warming_up": np.ones((), np.float32)}
 
     def act(self, ops: Ops, weights: Weights, observation: Nest, state: Nest, greedy: bool) -> PolicyStep:
         mean, log_std = self._normal(ops, weights, self.normalizer(ops, weights, observation))
@@ -100,7 +102,8 @@ class SACPolicy(NeuralPolicy):
 
     def value(self, ops: Ops, weights: Weights, observation: Nest, state: Nest) -> Array:
         action = self.act(ops, weights, observation, state, greedy=True).action
-        return ops.minimum(*self.q_values(ops, weights, self.normalizer(ops, weights, observation), action))
+        values = self.q_values(ops, weights, self.normalizer(ops, weights, observation), action)
+        return RewardUnit.to_env(weights, ops.minimum(*values))
 
     def sample(self, ops: Ops, weights: Weights, observation: Nest, noise: Array) -> tuple[Array, Array]:
         """The action that standard normal `noise` leads to, and its log-probability."""
@@ -145,27 +148,39 @@ class SACLearner(NeuralLearner):
         self._critics = Trainable("critic", with_prefix(weights, "critic/"), config.optimizer)
         self._targets = Variables("target", with_prefix(weights, "critic/"))
         self._transitions = Transitions(config)
+        self._rewards = RewardUnit(self._rescale, goal=_REWARD_SIZE)
         self._xla = xla = suits_xla(policy, self._critics.weights.size, config.batch_size)
         # XLA runs on one thread, and convolutions share out by themselves.
         unroll = 1 if xla or policy.is_heavy else min(_UNROLL, config.fused_updates)
-        self.assemble(self._actor, self._critics, self._targets, self._transitions, xla=xla, unroll=unroll)
+        self.assemble(
+            self._actor, self._critics, self._targets, self._transitions, self._rewards, xla=xla, unroll=unroll
+        )
 
     def weights(self, clock: Clock, hyper: dict[str, float]) -> Weights:
         weights = super().weights(clock, hyper) | {"warming_up": np.array(clock.train_steps == 0, np.float32)}
         del weights["log_temperature"]
-        return weights
+        return weights | self._rewards.weights()
 
     def update(
         self, items: Trajectory, clock: Clock, hyper: dict[str, float], chances: np.ndarray | None = None
     ) -> Update:
         rng, normalized = self.rng(clock), self.normalized(items, steps_of(items))
-        rows, draws, count = self._transitions.cut(normalized, hyper, chances, rng) if normalized else ((), {}, 0)
+        if not normalized:
+            return Update(np.zeros(0), {})
+        scaled = self._rewards.scaled(normalized, steps_of(items), hyper["gamma"])
+        rows, draws, count = self._transitions.cut(scaled, hyper, chances, rng)
         if not count:
             return Update(np.zeros(0), {})
         shape = (2, *draws["row"].shape, self._policy.spaces.action.size)
         draws["noise"], draws["next_noise"] = rng.standard_normal(shape, np.float32)
         terms = self.run_steps(rows, hyper, draws, count)
-        return self._transitions.outcome(items, draws, terms, "loss/critic")
+        update = self._transitions.outcome(items, draws, terms, "loss/critic")
+        return update._replace(metrics=self._rewards.reported(update.metrics))
+
+    def _rescale(self, factor: float, shift: float) -> None:
+        for critics in (self._critics.weights, self._targets):
+            for twin in "ab":
+                critics.rescale(f"critic/{twin}/output", factor, shift)
 
     def step(self, rows: Nest, draw: Nest, hyper: Terms) -> Terms:
         ops, policy = self.ops, self._policy

@@ -9,6 +9,7 @@ from distrl.learning.neural import Neural, NeuralLearner, NeuralPolicy, as_seque
 from distrl.learning.off_policy import OffPolicy, Sequences, Transitions
 from distrl.learning.optimizers import Adam, AdamW, Optimizer
 from distrl.learning.returns import advantages, n_step
+from distrl.learning.rewards import RewardUnit
 from distrl.learning.training import (
     Terms,
     Trainable,
@@ -36,6 +37,7 @@ __all__ = [
     "PolicyStep",
     "Positive",
     "ReplaySpec",
+    "RewardUnit",
     "Schedule",
     "Sequences",
     "SettingError",

@@ -10,7 +10,7 @@ from distrl.core import nests
 from distrl.core.algorithm import ReplaySpec, Update
 from distrl.core.nests import Nest
 from distrl.core.settings import Count, Fraction, Positive, Schedule, SettingError, Whole, scheduled
-from distrl.core.types import FIRST, Array, Trajectory, Weights, steps_of
+from distrl.core.types import FIRST, LAST, Array, Trajectory, Weights, steps_of
 from distrl.learning import returns, sizing
 from distrl.learning.fused import averages
 from distrl.learning.neural import Neural, as_sequences
@@ -112,7 +112,7 @@ class Quota:
     """How many updates a batch pays for.
 
     Boundary rows make the number of steps in a batch vary. Minibatches are always full, and what one call uses too much
-    is owed by the next, so that the ratio of updates to steps is exact over time.
+    is owed by the next, as what it leaves is granted to the next, so the ratio of updates to steps is exact over time.
     """
 
     def __init__(self, batch_size: int, most_updates: int) -> None:
@@ -120,8 +120,10 @@ class Quota:
         self._owed = 0
 
     def take(self, steps: int) -> int:
+        if not steps:
+            return 0
         count = min(self.most_updates, max(0, math.ceil((steps - self._owed) / self._batch_size)))
-        self._owed = max(0, self._owed + count * self._batch_size - steps)
+        self._owed += count * self._batch_size - steps
         return count
 
     def state(self) -> Weights:
@@ -204,8 +206,10 @@ class Sequences(Transitions):
     def __init__(self, config: OffPolicy, burn_in: int) -> None:
         super().__init__(config)
         self._burn_in = burn_in
-        self.most_updates = config.fused_updates
         self.size = config.replay(1).batch // config.fused_updates
+        self._batch_size = self.size * config.stride
+        # Windows train on `stride` steps at most on average, but those that open an episode train on more.
+        self.most_updates = math.ceil(config.fused_updates * min(2, config.sequence_length / config.stride))
 
     def cut(
         self, items: Trajectory, hyper: dict[str, float], chances: np.ndarray | None, rng: np.random.Generator
@@ -213,7 +217,7 @@ class Sequences(Transitions):
         valid, rows = steps_of(items), as_sequences(items)
         row, mid_episode = np.arange(items.step_type.shape[1]), ~rows["first"][:, :1]
         trained = self._trained(items)
-        count = self.take(int(trained.sum()))
+        count = self.take(self._steps_paid_for(items, trained, chances))
         if not count:
             return (), {}, 0
         rewards, discounts = steps_of(items, items.reward), steps_of(items, items.discount)
@@ -230,6 +234,16 @@ class Sequences(Transitions):
 
     def minibatch(self, rows: Nest, draw: dict[str, Array]) -> dict[str, Nest]:
         return dict(gather(rows, draw["item"]))
+
+    def _steps_paid_for(self, items: Trajectory, trained: np.ndarray, chances: np.ndarray | None) -> int:
+        """The steps in as many windows drawn uniformly. The rate limiter pays alike for full and empty ones."""
+        if chances is None or not trained.any():
+            return int(trained.sum())
+        # Priorities all but hide windows that are only burn-in, so an episode's last useful window stands in for them.
+        has_ended = items.step_type[:, -1] == LAST
+        windows = np.where(has_ended, np.ceil(steps_of(items).sum(1) / self._config.stride), 1)
+        weights = trained.any(1) / chances
+        return round(len(trained) * float(weights @ trained.sum(1)) / float(weights @ windows))
 
     def _trained(self, items: Trajectory) -> np.ndarray:
         valid = steps_of(items)

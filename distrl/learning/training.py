@@ -87,6 +87,12 @@ class Variables:
             gap = variable.value() - goal[name]
             tf.raw_ops.ResourceApplyGradientDescent(var=variable.handle, alpha=rate, delta=gap)
 
+    def rescale(self, layer: str, factor: float, shift: float) -> None:
+        """Turns each output `x` of the dense `layer` into `x * factor + shift`."""
+        kernel, bias = self.by_name[f"{layer}/kernel"], self.by_name[f"{layer}/bias"]
+        kernel.assign(kernel * factor)
+        bias.assign(bias * factor + shift)
+
     def state(self) -> Weights:
         return {f"{self._kind}/{name}": array for name, array in self.arrays().items()}
 

@@ -16,6 +16,18 @@ class RunningMoments:
     def count(self) -> float:
         return float(self._moments["count"])
 
+    @property
+    def mean(self) -> np.ndarray:
+        return self._moments["mean"]
+
+    @property
+    def variance(self) -> np.ndarray:
+        return self._moments["variance"]
+
+    def rescale(self, factor: float, shift: float) -> None:
+        """As if each row `x` had been `x * factor + shift`."""
+        self._moments |= {"mean": self.mean * factor + shift, "variance": self.variance * factor**2}
+
     def update(self, rows: np.ndarray) -> None:
         if not len(rows):
             return

@@ -16,16 +16,18 @@ class LossGuard:
         self.high_losses = 0  # In a row.
         self._state = state
 
-    def check(self, losses: np.ndarray) -> None:
-        """Raises `Diverged`."""
+    def check(self, losses: np.ndarray, reward_unit: float = 0.0) -> None:
+        """Raises `Diverged`. Losses count in `reward_unit`, which hides absurd rewards, so it has the same limit."""
         if not np.isfinite(losses).all():
             raise self._state.diverged("the loss is NaN or infinite")
         experiment = self._state.run_spec.experiment
         limit, patience = experiment.max_loss, experiment.max_loss_patience
-        for is_high in (np.abs(losses) > (limit or np.inf)).tolist():
+        is_absurd = reward_unit > (limit or np.inf)
+        for is_high in (is_absurd | (np.abs(losses) > (limit or np.inf))).tolist():
             self.high_losses = self.high_losses + 1 if is_high else 0
             if self.high_losses >= patience:
-                cause = f"the loss was above Experiment.max_loss, {limit:g}, for {patience} updates running"
+                what = f"the size of the rewards, {reward_unit:.2g}," if is_absurd else "the loss"
+                cause = f"{what} was above Experiment.max_loss, {limit:g}, for {patience} updates running"
                 raise self._state.diverged(cause)
 
 

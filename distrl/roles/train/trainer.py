@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Sequence
 
 from distrl.core.types import Weights, steps_of
+from distrl.learning.rewards import UNIT_METRIC
 from distrl.replay import tables
 from distrl.replay.client.connection import Connection
 from distrl.replay.messages import CollectReport, EvalReport
@@ -70,7 +71,9 @@ class Trainer:
         clock.train_steps += len(update.losses)
         if state.spec.counts_rows:
             clock.env_steps += int(steps_of(batch.items).sum())
-        self._losses.check(update.losses)
+        # Absurd rewards would stay in replay. A queue forgets them, and PPO takes returns of any size.
+        reward_unit = 0.0 if state.spec.replay.is_queue else update.metrics.get(UNIT_METRIC, 0.0)
+        self._losses.check(update.losses, reward_unit)
         self._staleness.check(update.metrics.get("policy/masked_share", 0.0))
         self.log.add_update(update, batch.items)
         if not len(update.losses):
