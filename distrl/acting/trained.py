@@ -1,6 +1,7 @@
 """Opens the policy in a run's folder."""
 
 import contextlib
+import dataclasses
 import logging
 import os
 import re
@@ -28,6 +29,7 @@ from distrl.population.lineups import MAIN
 from distrl.population.policies import best_match
 from distrl.saving import checkpoints
 from distrl.saving.checkpoints import Checkpoint, Checkpoints, default_policy, saved_policies
+from distrl.saving.upgrades import upgraded_weights
 
 REBUILDING = (
     "Pass the run's algorithm to distrl.load_policy(..., algorithm=...), or use the SavedModel in its policies/ "
@@ -136,7 +138,7 @@ def load_policy(
             yield bind_part(statements, "Experiment.wrappers")[0] or ()
 
     with rebuilt(root, found, algorithm) as networks:
-        return TrainedPolicy(networks, found.weights, wrappers)
+        return TrainedPolicy(networks, fitted(found, networks, algorithm is not None).weights, wrappers)
 
 
 def find_checkpoint(root: Path, policy: str | None = None, which: str = "latest") -> tuple[str, Checkpoint]:
@@ -168,7 +170,6 @@ def rebuilt(root: Path, checkpoint: Checkpoint, algorithm: Algorithm | None = No
     with own_gin_state():
         if algorithm:
             policy = build_policy(algorithm, spaces, base, None)
-            _check_fit(policy, checkpoint)
         else:
             statements = read_statements([root / "config.gin"], [])
             with advising(REBUILDING):
@@ -177,9 +178,17 @@ def rebuilt(root: Path, checkpoint: Checkpoint, algorithm: Algorithm | None = No
         yield policy
 
 
-def _check_fit(policy: Policy, checkpoint: Checkpoint) -> None:
+def fitted(checkpoint: Checkpoint, policy: Policy, is_passed: bool = False) -> Checkpoint:
+    """The checkpoint with weights that `policy` takes. Its algorithm is from `config.gin`, unless it `is_passed`."""
     blank = policy.initial_weights(np.random.default_rng(0))
-    ours, theirs = ({name: np.shape(x) for name, x in weights.items()} for weights in (blank, checkpoint.weights))
-    found = differences(ours, theirs, "in the checkpoint")
+    weights = upgraded_weights(checkpoint, blank)
+    ours, theirs = ({name: np.shape(x) for name, x in arrays.items()} for arrays in (blank, weights))
+    found = "; ".join(differences(ours, theirs, "in the checkpoint")[:3])
+    if found and is_passed:
+        raise ConfigError(f"The algorithm does not fit: {found}. Pass the one that trained.")
     if found:
-        raise ConfigError(f"The algorithm does not fit: {'; '.join(found[:3])}. Pass the one that trained.")
+        raise ConfigError(
+            f"The network that config.gin describes does not fit the checkpoint: {found}. "
+            "Put back the settings and the code of the networks that it trained with."
+        )
+    return dataclasses.replace(checkpoint, weights=weights)

@@ -53,7 +53,7 @@ def _move_to_engine(root: Path) -> None:
 
 
 def _write_saved_model(root: Path, checkpoint: Any, out: Path) -> list[str]:
-    from distrl.acting.trained import rebuilt
+    from distrl.acting.trained import fitted, rebuilt
     from distrl.saving.saved_model import is_export, save_model
 
     if out.resolve() == Path.cwd():
@@ -61,8 +61,9 @@ def _write_saved_model(root: Path, checkpoint: Any, out: Path) -> list[str]:
     if out.exists() and not (out.is_dir() and (not any(out.iterdir()) or is_export(out))):
         raise ConfigError(f"{out} exists and is not just an earlier export, so it stays. Give --out a new folder.")
     with rebuilt(root, checkpoint) as policy:
+        weights = fitted(checkpoint, policy).weights
         try:
-            save_model(policy, checkpoint.weights, checkpoint.clock, out.resolve())
+            save_model(policy, weights, checkpoint.clock, out.resolve())
         except (OSError, ConfigError):
             raise
         except Exception as error:  # A user's own layer or agent can raise anything.
@@ -73,7 +74,7 @@ def _write_saved_model(root: Path, checkpoint: Any, out: Path) -> list[str]:
 
 def _write_onnx(root: Path, checkpoint: Any, out: Path) -> list[str]:
     """Returns a table of the inputs and outputs."""
-    from distrl.acting.trained import rebuilt
+    from distrl.acting.trained import fitted, rebuilt
     from distrl.core import files
     from distrl.tools.export_onnx import to_onnx
 
@@ -82,7 +83,7 @@ def _write_onnx(root: Path, checkpoint: Any, out: Path) -> list[str]:
     if out.exists() and out.suffix != ".onnx":
         raise ConfigError(f"{out} exists and is no .onnx file, so it stays. Give --out a new name.")
     with rebuilt(root, checkpoint) as policy:
-        model = to_onnx(policy, checkpoint.weights)
+        model = to_onnx(policy, fitted(checkpoint, policy).weights)
     with files.replacing(out.resolve()) as file:
         file.write(model.content)
     width = max(map(len, [*model.inputs, *model.outputs]))

@@ -39,8 +39,9 @@ class Neural(Algorithm):
         hidden_sizes: The hidden layers of each actor, critic or Q network, after the encoders.
         activation: What follows each hidden layer.
         encoders: Encoders by field, such as `{'observation/camera': @CNN()}`, in place of the defaults.
-        normalize_observations: `'running'` keeps statistics of every float field. `'warmup'` measures them over the
-            first `normalization_steps` steps, before any training, and then fixes them. True is `'running'`.
+        normalize_observations: `'running'` keeps statistics of every `Box`, except pixels and whole numbers with an
+            encoder of their own. `'warmup'` measures them over the first `normalization_steps` steps, before any
+            training, and then fixes them. True is `'running'`.
         normalization_steps: How many steps `'warmup'` measures.
         observation_statistics: Fixed `(mean, deviation)` by field, each a number or a flat list.
         optimizer: Such as `@AdamW()`. None is Adam; for PPO, with an `epsilon` of 1e-5.
@@ -65,7 +66,7 @@ class NeuralPolicy(abc.ABC):
     ) -> None:
         self.spaces = spaces
         measure = config.normalize_observations not in ("off", False)
-        self.normalizer = Normalizer(spaces.observation, measure, config.observation_statistics)
+        self.normalizer = Normalizer(spaces.observation, measure, config.observation_statistics, config.encoders)
         self.trunk = Trunk(trunk_name, spaces.observation, config.encoders, core)
         self.needs_tensorflow, self.is_recurrent = self.trunk.needs_tensorflow, core is not None
 

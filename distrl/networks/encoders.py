@@ -48,6 +48,16 @@ def default_encoder(spec: Spec) -> Encoder:
     return CNN() if sides and min(spec.shape[axis] for axis in sides) >= least else Flatten()
 
 
+def is_image(spec: Spec) -> bool:
+    """Whether it gets convolutions by default, or is bytes with a height and a width."""
+    sides = _image_axes(spec.shape)
+    if not sides:
+        return False
+    is_wide = min(spec.shape[axis] for axis in sides) >= _LEAST_SIDE
+    is_pixels = spec.dtype == np.uint8 and spec.high.max() == 255 and (is_wide or len(spec.shape) > 2)
+    return bool(is_pixels) or isinstance(default_encoder(spec), CNN)
+
+
 def as_numbers(ops: Ops, spec: Spec, leaf: Array) -> Array:
     """Floats as they are. Whole numbers, such as pixels, from 0 to 1 if their space has real bounds."""
     leaf = ops.cast(leaf, np.float32)
@@ -61,7 +71,7 @@ def as_numbers(ops: Ops, spec: Spec, leaf: Array) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class Flatten(Encoder):
-    """An encoder that passes numbers on as they are. Bounded whole numbers are scaled to run from 0 to 1."""
+    """An encoder that passes numbers on as they are. Bounded whole numbers run from 0 to 1, unless normalised."""
 
     def build(self, name: str, spec: Spec) -> Module:
         return _Flatten(spec)
@@ -72,7 +82,9 @@ class _Flatten(Module):
         self._spec, self.size = spec, spec.size
 
     def __call__(self, ops: Ops, weights: Weights, leaf: Array) -> Array:
-        return ops.reshape(as_numbers(ops, self._spec, leaf), (-1, self.size))
+        # Whole numbers that arrive as floats have been normalised.
+        numbers = leaf if leaf.dtype == np.float32 else as_numbers(ops, self._spec, leaf)
+        return ops.reshape(numbers, (-1, self.size))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,78 +8,167 @@ import numpy as np
 from distrl.core import nests
 from distrl.core.errors import ConfigError, did_you_mean
 from distrl.core.nests import Nest
+from distrl.core.specs import Spec
 from distrl.core.types import MASK_KEY, Weights
+from distrl.networks.encoders import Encoder, Flatten, as_numbers, is_image
 from distrl.networks.ops import Ops
 from distrl.networks.statistics import RunningMoments
+from distrl.networks.trunk import choose_encoders
+
+IS_NORMALIZED = "is_normalized"  # A weight of each measured field of whole numbers. It is 0 if the field `IS_OLD`.
+IS_OLD = "is_format_1"  # In a field's state: it began in a checkpoint of format 1, and keeps the rules of that.
+REACH = "reach"  # In a field's state: how far each entry that was constant in the warm-up has moved since.
 
 _CLIP = np.float32(10)
+# A deviation below these is rounding in float64: as a share of the mean, and about a mean of 0.
+_ROUNDING, _DUST = 1e-9, 1e-15
+
+
+def _takes(path: str, spec: Spec, encoder: Encoder) -> bool:
+    if spec.categorical or path.split("/")[1:2] == [MASK_KEY]:
+        return False
+    # Any other encoder may take whole numbers for categories or for indices.
+    return spec.dtype.kind == "f" or (isinstance(encoder, Flatten) and not is_image(spec))
 
 
 class Normalizer:
-    """Applies to float leaves only. `given` fixes the mean and deviation of some; `measure` takes on all the others."""
+    """`given` fixes the mean and deviation of some fields. `measure` takes on all the others that hold amounts."""
 
-    def __init__(self, spec: Nest, measure: bool, given: Mapping[str, tuple[Any, Any]] | None) -> None:
+    def __init__(
+        self,
+        spec: Nest,
+        measure: bool,
+        given: Mapping[str, tuple[Any, Any]] | None,
+        encoders: Mapping[str, Encoder] | None = None,
+    ) -> None:
         specs = dict(nests.named_leaves(spec, "observation"))
-        floats = {p: s for p, s in specs.items() if s.dtype.kind == "f" and p.split("/")[1:2] != [MASK_KEY]}
-        self._spec, self._paths = spec, list(specs)
+        chosen = choose_encoders(specs, encoders or {})
+        fields = {path: leaf for path, leaf in specs.items() if _takes(path, leaf, chosen[path])}
+        self._spec, self._specs = spec, specs
         self._given: Weights = {}
         for path, (mean, std) in (given or {}).items():
-            if path not in floats:
-                hint = did_you_mean(path, floats) or f" Its float fields are: {', '.join(floats) or 'none'}."
-                raise ConfigError(f"observation_statistics names {path!r}, which is no float field of the env.{hint}")
-            shape = floats[path].shape
-            if any(np.size(x) not in (1, floats[path].size) for x in (mean, std)) or not np.all(np.array(std) > 0):
+            if path not in fields:
+                hint = did_you_mean(path, fields) or f" Those are: {', '.join(fields) or 'none'}."
                 raise ConfigError(
-                    f"observation_statistics for {path} need 1 or {floats[path].size} numbers each, "
+                    f"observation_statistics names {path!r}, which is no float field of the env, nor one of whole "
+                    f"numbers that can be normalised.{hint}"
+                )
+            shape = fields[path].shape
+            if any(np.size(x) not in (1, fields[path].size) for x in (mean, std)) or not np.all(np.array(std) > 0):
+                raise ConfigError(
+                    f"observation_statistics for {path} need 1 or {fields[path].size} numbers each, "
                     "and deviations above 0."
                 )
             self._given |= {
                 f"{path}/{name}": np.resize(np.float32(x), shape) for name, x in (("mean", mean), ("std", std))
             }
-        self.measured = {path: leaf.shape for path, leaf in floats.items() if measure and path not in (given or {})}
+        self.measured = {path: leaf.shape for path, leaf in fields.items() if measure and path not in (given or {})}
+        self.whole = {path for path in self.measured if specs[path].dtype.kind != "f"}
         self._active = {*self.measured, *(given or {})}
 
     def initial_weights(self) -> Weights:
-        return self._given | {
-            k: v for path, shape in self.measured.items() for k, v in RunningMoments(path, shape).weights().items()
-        }
+        weights = dict(self._given)
+        for path, shape in self.measured.items():
+            weights |= _Field(path, shape, path in self.whole).weights()
+        return weights
 
     def __call__(self, ops: Ops, weights: Weights, observation: Nest) -> Nest:
         if not self._active:
             return observation
         leaves = nests.leaves(observation)
-        for index, path in enumerate(self._paths):
-            if path in self._active:
-                scaled = (ops.cast(leaves[index], np.float32) - weights[f"{path}/mean"]) / weights[f"{path}/std"]
-                leaves[index] = ops.minimum(ops.maximum(scaled, -_CLIP), _CLIP)
+        for index, (path, spec) in enumerate(self._specs.items()):
+            if path not in self._active:
+                continue
+            scaled = (ops.cast(leaves[index], np.float32) - weights[f"{path}/mean"]) / weights[f"{path}/std"]
+            scaled = ops.minimum(ops.maximum(scaled, -_CLIP), _CLIP)
+            if path in self.whole:
+                scaled = ops.where(weights[f"{path}/{IS_NORMALIZED}"] > 0, scaled, as_numbers(ops, spec, leaves[index]))
+            leaves[index] = scaled
         return nests.unflatten(self._spec, leaves)
 
 
+class _Field:
+    """The statistics of one field. Nothing is added to a variance, since any amount would presume a unit."""
+
+    def __init__(self, path: str, shape: tuple[int, ...], is_whole: bool) -> None:
+        self.moments = RunningMoments(path, shape)
+        self._path, self._is_whole = path, is_whole
+        self._reach = np.zeros(shape)
+        self._is_old = False
+
+    @property
+    def is_measured(self) -> bool:
+        return not (self._is_old and self._is_whole)
+
+    def watch_constants(self, leaf: np.ndarray, valid: np.ndarray) -> None:
+        """leaf [B, T+1, ...], valid [B, T]. A constant has always been normalised to 0, so it can take any scale."""
+        constant = self._constant()
+        if self._is_old or not constant.any() or not valid.any():
+            return
+        rows, mean = leaf[:, :-1][..., constant][valid], self.moments.mean[constant]
+        reach = np.maximum(rows.max(0) - mean, mean - rows.min(0))
+        self._reach[constant] = np.maximum(self._reach[constant], reach)
+
+    def weights(self) -> Weights:
+        weights = self.moments.weights()
+        if self._is_whole:
+            weights[f"{self._path}/{IS_NORMALIZED}"] = np.array(self.is_measured, np.float32)
+        if not self._is_old:
+            std = np.where(self._constant(), self._reach, np.sqrt(self.moments.variance))
+            guess = np.maximum(np.abs(self.moments.mean), 1)
+            weights[f"{self._path}/std"] = np.asarray(np.where(std > self._rounding(), std, guess), np.float32)
+        return weights
+
+    def state(self) -> Weights:
+        prefix = f"moments/{self._path}"
+        own = {f"{prefix}/{REACH}": self._reach.copy(), f"{prefix}/{IS_OLD}": np.array(self._is_old)}
+        return self.moments.state() | own
+
+    def load(self, state: Weights) -> None:
+        self.moments.load(state)
+        self._reach = np.array(state[f"moments/{self._path}/{REACH}"])
+        self._is_old = bool(state[f"moments/{self._path}/{IS_OLD}"])
+
+    def _rounding(self) -> np.ndarray:
+        return np.asarray(_ROUNDING * np.abs(self.moments.mean) + _DUST)
+
+    def _constant(self) -> np.ndarray:
+        return np.asarray(np.sqrt(self.moments.variance) <= self._rounding())
+
+
 class ObservationStatistics:
-    """The learner's side: it measures, and it alone. With a `limit`, it stops for good after that many rows."""
+    """The learner's side: it measures, and it alone. With a `limit`, it fixes what has varied in that many rows."""
 
     def __init__(self, normalizer: Normalizer, limit: int | None) -> None:
         self._fixed, self._limit = normalizer.initial_weights(), limit
-        self._moments = {path: RunningMoments(path, shape) for path, shape in normalizer.measured.items()}
+        self._fields = {
+            path: _Field(path, shape, path in normalizer.whole) for path, shape in normalizer.measured.items()
+        }
 
     @property
     def settling(self) -> bool:
         """Whether statistics that are to be fixed are still being measured."""
-        return self._limit is not None and any(moments.count < self._limit for moments in self._moments.values())
+        counts = [field.moments.count for field in self._fields.values() if field.is_measured]
+        return self._limit is not None and any(count < self._limit for count in counts)
 
     def update(self, observation: Nest, valid: np.ndarray) -> None:
         """observation [B, T+1, ...], valid [B, T]"""
-        if self._limit is None or self.settling:
-            for path, leaf in nests.named_leaves(observation, "observation"):
-                if path in self._moments:
-                    self._moments[path].update(leaf[:, :-1][valid])
+        is_measuring = self._limit is None or self.settling
+        for path, leaf in nests.named_leaves(observation, "observation"):
+            field = self._fields.get(path)
+            if not field or not field.is_measured:
+                continue
+            if is_measuring:
+                field.moments.update(leaf[:, :-1][valid])
+            else:
+                field.watch_constants(leaf, valid)
 
     def weights(self) -> Weights:
-        return self._fixed | {k: v for moments in self._moments.values() for k, v in moments.weights().items()}
+        return self._fixed | {k: v for field in self._fields.values() for k, v in field.weights().items()}
 
     def state(self) -> Weights:
-        return {k: v for moments in self._moments.values() for k, v in moments.state().items()}
+        return {k: v for field in self._fields.values() for k, v in field.state().items()}
 
     def load(self, state: Weights) -> None:
-        for moments in self._moments.values():
-            moments.load(state)
+        for field in self._fields.values():
+            field.load(state)

@@ -28,7 +28,7 @@ class Trunk:
         self._modules: dict[int, Module] = {}
         self._readers: dict[int, Reader] = {}
         specs = dict(nests.named_leaves(spec, "observation"))
-        for place, (path, encoder) in enumerate(_choose_encoders(specs, encoders or {}).items()):
+        for place, (path, encoder) in enumerate(choose_encoders(specs, encoders or {}).items()):
             if core and isinstance(encoder, Attention):
                 self._readers[place] = encoder.build_reader(f"{name}/{path}", specs[path], core.size)
             else:
@@ -116,7 +116,7 @@ class Trunk:
         return memory.step(ops, weights, row["projected"] + late if self._modules else late, state), answers
 
 
-def _choose_encoders(specs: dict[str, Spec], encoders: Mapping[str, Encoder]) -> dict[str, Encoder]:
+def choose_encoders(specs: dict[str, Spec], encoders: Mapping[str, Encoder]) -> dict[str, Encoder]:
     chosen = {path: default_encoder(leaf) for path, leaf in specs.items()}
     for pattern, encoder in encoders.items():
         paths = [path for path in specs if pattern == path or fnmatch.fnmatchcase(path, pattern)]

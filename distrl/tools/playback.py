@@ -9,7 +9,7 @@ from typing import Any
 
 from distrl.acting.episodes import columns, summarize
 from distrl.acting.evaluation import EvalPlayer, greedy_seats
-from distrl.acting.trained import REBUILDING, find_checkpoint
+from distrl.acting.trained import REBUILDING, find_checkpoint, fitted
 from distrl.config.bindings import Resolved, own_gin_state, resolve_available
 from distrl.config.gin_config import bind, bind_part
 from distrl.config.gin_files import Binding, Statement, read_statements
@@ -95,6 +95,7 @@ def opened(
             changed = differences(ours, flat_spaces(Spaces.from_json(stored.spaces)), "in the checkpoint")
             if changed:
                 raise ConfigError(f"The env has changed since {other!r} trained: {changed[0]}. Use the env as it was.")
+        chosen = {other: fitted(stored, run_spec.policies[other].policy) for other, stored in chosen.items()}
         yield Playback(run_spec, name, lineup, chosen, envs, camera)
 
 

@@ -66,19 +66,20 @@ def test_a_warm_up_measures_before_any_training_and_then_stops(algorithm, action
         assert bench.weights()["critic_returns/mean"] > 1
 
 
-def test_given_statistics_stay_fixed_and_only_floats_outside_the_mask_change():
+def test_given_statistics_stay_fixed_and_masks_choices_and_pixels_do_not_change():
     box = spaces.Box(0, 9, (2,))
     observation = spaces.Dict(
         given=box,
         action_mask=box,
         action_mask_age=box,
         cell=spaces.Discrete(9),
-        pixels=spaces.Box(0, 9, (2,), np.uint8),
+        pixels=spaces.Box(0, 255, (2, 2, 3), np.uint8),
     )
     algorithm = PPO(normalize_observations="running", observation_statistics={"observation/given": (1, [2, 4])})
     policy = algorithm.policy(to_spaces(observation, DISCRETE))
     assert list(policy.normalizer.measured) == ["observation/action_mask_age"]
-    raw = stack(policy.spaces.observation, [dict.fromkeys(observation, (5, 5)) | {"cell": 5}], "observation")
+    others = {"cell": 5, "pixels": np.full((2, 2, 3), 5)}
+    raw = stack(policy.spaces.observation, [dict.fromkeys(observation, (5, 5)) | others], "observation")
     weights = policy.initial_weights(np.random.default_rng(0))
     assert_same_state(policy.normalizer(NumpyOps(), weights, raw), raw | {"given": [[2, 1]]})
 

@@ -46,7 +46,7 @@ def test_a_learner_resumes_from_the_checkpoint(root):
     assert (trainer.clock.env_steps, trainer.clock.train_steps) == (205, 156)
     with np.load(root / "train" / "checkpoints" / "main" / "000000000205.npz") as stored:
         state = {name: stored[name] for name in json.loads(stored["manifest"].tobytes())["state"]}
-    np.testing.assert_equal(trainer.learner.state(), state)
+    np.testing.assert_equal({name: trainer.learner.state()[name] for name in state}, state)
 
 
 def test_the_metrics_and_the_summary_are_read_and_can_be_rewound(root):
