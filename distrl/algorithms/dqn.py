@@ -185,6 +185,7 @@ class DQNLearner(NeuralLearner):
         if not normalized:
             return Update(np.zeros(0), {})
         scaled = self._rewards.scaled(normalized, steps_of(items), hyper["gamma"])
+        self._data.keep_pace(clock)
         rows, draws, count = self._data.cut(scaled, hyper, chances, rng)
         if not count:
             return Update(np.zeros(0), {})

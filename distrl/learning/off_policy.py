@@ -7,7 +7,7 @@ from typing import ClassVar, Literal
 import numpy as np
 
 from distrl.core import nests
-from distrl.core.algorithm import ReplaySpec, Update
+from distrl.core.algorithm import Clock, ReplaySpec, Update
 from distrl.core.nests import Nest
 from distrl.core.settings import Count, Fraction, Positive, Schedule, SettingError, Whole, scheduled
 from distrl.core.types import FIRST, LAST, Array, Trajectory, Weights, steps_of
@@ -17,6 +17,7 @@ from distrl.learning.neural import Neural, as_sequences
 from distrl.learning.training import agent_losses, agents_of, gather
 
 _LEAST_PRIORITY = 1e-4
+_CATCH_UP = 0.1  # The share of overdue updates that one batch makes up for. Env steps are reported in bursts.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,6 +142,9 @@ class Transitions(Quota):
         super().__init__(config.batch_size, math.ceil(spec.batch * spec.length / config.batch_size))
         self._config = config
 
+    def keep_pace(self, clock: Clock) -> None:
+        """Packed windows are always full, so the rate limiter alone holds the ratio."""
+
     def cut(
         self, items: Trajectory, hyper: dict[str, float], chances: np.ndarray | None, rng: np.random.Generator
     ) -> tuple[Nest, dict[str, Nest], int]:
@@ -210,6 +214,16 @@ class Sequences(Transitions):
         self._batch_size = self.size * config.stride
         # Windows train on `stride` steps at most on average, but those that open an episode train on more.
         self.most_updates = math.ceil(config.fused_updates * min(2, config.sequence_length / config.stride))
+        self._most_steps = self.most_updates * self._batch_size
+        self._start: Clock | None = None
+        self._overdue = 0.0  # Updates. Negative if there have been too many.
+
+    def keep_pace(self, clock: Clock) -> None:
+        """Call it before `cut`. When episodes change in length, old windows misjudge how full the new ones are."""
+        if not self._start or self._start.generation != clock.generation:
+            self._start = dataclasses.replace(clock)
+        steps, updates = clock.env_steps - self._start.env_steps, clock.train_steps - self._start.train_steps
+        self._overdue = steps * self._config.updates_per_step - updates if steps > 0 else 0.0
 
     def cut(
         self, items: Trajectory, hyper: dict[str, float], chances: np.ndarray | None, rng: np.random.Generator
@@ -217,7 +231,10 @@ class Sequences(Transitions):
         valid, rows = steps_of(items), as_sequences(items)
         row, mid_episode = np.arange(items.step_type.shape[1]), ~rows["first"][:, :1]
         trained = self._trained(items)
-        count = self.take(self._steps_paid_for(items, trained, chances))
+        steps = self._steps_paid_for(items, trained, chances)
+        if steps and not agents_of(items):  # The clock does not count each agent's steps.
+            steps += round(_CATCH_UP * self._overdue * self._batch_size)
+        count = self.take(min(max(steps, 0), self._most_steps))
         if not count:
             return (), {}, 0
         rewards, discounts = steps_of(items, items.reward), steps_of(items, items.discount)

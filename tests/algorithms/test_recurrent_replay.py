@@ -9,6 +9,7 @@ from distrl.acting.driver import Driver, Seat
 from distrl.algorithms.dqn import DQN
 from distrl.algorithms.tf_agents.stock_agent import StockAgent
 from distrl.core import nests
+from distrl.core.algorithm import Clock
 from distrl.core.types import STATE, steps_of
 from distrl.envs.batch import AGENT, PlainEnvs
 from distrl.learning import Sequences
@@ -59,6 +60,21 @@ def test_what_the_rate_limiter_gives_out_pays_for_the_updates_asked(batch_size, 
         updates += data.cut(nests.take(table, drawn), hyper, chances, rng)[2]
     episodes = batches * spec.batch / spec.samples_per_insert / size
     assert updates / (episodes * episode) == pytest.approx(0.25, rel=0.04)
+
+
+@pytest.mark.parametrize(("old", "new"), [(3, 200), (200, 3)])
+def test_the_ratio_holds_while_replay_is_full_of_episodes_of_another_length(old, new):
+    algorithm = DQN(lstm_size=2, hidden_sizes=[])
+    spec, table, data = algorithm.replay(1), one_episode(algorithm, old), Sequences(algorithm, algorithm.burn_in)
+    steps_per_batch = spec.batch / spec.samples_per_insert * new / len(one_episode(algorithm, new).step_type)
+    clock, rng, hyper = Clock(), np.random.default_rng(0), algorithm.hyperparameters(0, None)
+    counts = []
+    for batch in range(300):
+        clock.env_steps = round(batch * steps_per_batch)
+        data.keep_pace(clock)
+        counts.append(data.cut(nests.take(table, rng.choice(len(table.step_type), spec.batch)), hyper, None, rng)[2])
+        clock.train_steps += counts[-1]
+    assert np.mean(counts[100:]) / steps_per_batch == pytest.approx(0.25, rel=0.02)
 
 
 def test_a_nested_state_is_stored_for_the_first_row_only():
