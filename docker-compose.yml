@@ -16,6 +16,10 @@ x-service: &service
     # Only docker/env.yml uses these, and it empties this, so that they are never ignored in silence.
     DISTRL_UNUSED_ENV_IMAGE: ${DISTRL_ENV_IMAGE:-}${DISTRL_ENV_BASE_IMAGE:-}
   volumes:
+    # Compose takes a bare name for a named volume, and no spelling makes it a folder in 1.29. These two are here only
+    # so that its error gives the way out: 1.29 quotes the target, and later versions the source.
+    - ${DISTRL_RUNS:-./runs}/start DISTRL_RUNS with ./../:/start DISTRL_RUNS with ./ to name a folder:ro
+    - ${DISTRL_CODE:-.}/start DISTRL_CODE with ./../:/start DISTRL_CODE with ./ to name a folder:ro
     - ${DISTRL_RUNS:-./runs}:/runs
     - ${DISTRL_CODE:-.}:/work:ro
   # distrl-service restarts a role after any crash, but not after exit 2 or 3. Docker's policies can't tell them apart.

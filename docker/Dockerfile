@@ -1,12 +1,15 @@
 # Build from the repository root: docker build -f docker/Dockerfile -t distrl .
 
 # Any Linux x86-64 image with Python 3.10 or 3.11, its venv module and its shared library, which Reverb links to.
+# Or an image that was built on this one: its packages stay, and its distrl is replaced.
 ARG BASE_IMAGE=python:3.11-slim
 
 FROM ${BASE_IMAGE} AS base
+USER 0:0
 # HOME is /tmp because the user may have any uid, and the root filesystem may be read-only.
 ENV PATH=/opt/distrl/bin:$PATH HOME=/tmp PYTHONUNBUFFERED=1 PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
-RUN python3 -m venv /opt/distrl && install -d -m 1777 /work
+RUN if [ -d /opt/distrl ]; then pip uninstall --yes distrl; else python3 -m venv /opt/distrl; fi \
+ && install -d -m 1777 /work
 WORKDIR /work
 
 FROM base AS package

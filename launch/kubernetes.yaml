@@ -334,7 +334,7 @@ spec:
   backoffLimitPerIndex: 10
   podFailurePolicy:
     rules:
-    - action: FailJob
+    - action: FailIndex
       onExitCodes:
         operator: In
         values:

@@ -11,8 +11,15 @@ from absl import flags as absl_flags
 from distrl.cli import flags
 from distrl.core.errors import ConfigError
 from distrl.core.process import stdout_to_stderr
-from distrl.launch import manifests
-from distrl.launch.k8s_config import CLUSTER_DEFAULTS, ENV_WORKERS, bound_value, checked_config, has_workers
+from distrl.launch import k8s_sizes, manifests
+from distrl.launch.k8s_config import (
+    CLUSTER_DEFAULTS,
+    ENV_WORKERS,
+    bound_value,
+    checked_config,
+    has_workers,
+    metrics_port,
+)
 
 _LONGEST_NAME = 40  # Pod names add a role and an index, and must fit in 63 characters.
 _LARGEST_CONFIG = 200_000  # `kubectl apply` copies an object into an annotation, which holds 256 KiB.
@@ -30,6 +37,8 @@ def define_flags(values: Any) -> None:
     flags.define_count(values, "num_shards", 1, "Replay servers.", least=1, most=100)
     flags.define_count(values, "num_gpus", 0, "NVIDIA GPUs for each learner.")
     absl_flags.DEFINE_string("volume_size", "10Gi", "Of each volume: every learner's and shard's, and eval's.", values)
+    words = "Each replay server's memory request and limit, such as 8Gi. Default: a request that fits full tables."
+    absl_flags.DEFINE_string("replay_memory", None, words, values)
 
 
 def render(values: Any) -> str:
@@ -38,11 +47,12 @@ def render(values: Any) -> str:
         _check_image("env_image", values.env_image)
     elif values.env_arch != "amd64":
         raise ConfigError(f"--env_arch is {values.env_arch}, but --image runs only on amd64. Add an --env_image.")
-    if not re.fullmatch(r"[1-9][0-9]*[MGT]i?", values.volume_size):
-        raise ConfigError(f"--volume_size is {values.volume_size!r}. Write it like 500Mi or 10Gi.")
+    k8s_sizes.check_flags(values.volume_size, values.replay_memory)
     name = _name(values.name, values.gin_file)
     with stdout_to_stderr():
-        config = checked_config(values.gin_file, flags.bindings(values), values.num_learners)
+        config, run_spec = checked_config(values.gin_file, flags.bindings(values), values.num_learners)
+        replay_memory = k8s_sizes.replay_memory(run_spec, values.replay_memory)
+        k8s_sizes.check_volume(run_spec, values.volume_size)
     if (size := len(json.dumps(config.text()))) > _LARGEST_CONFIG:
         raise ConfigError(f"The config has {size:,} bytes, and {_LARGEST_CONFIG:,} fit. Keep data in the image.")
 
@@ -65,6 +75,9 @@ def render(values: Any) -> str:
         env_image=values.env_image,
         env_arch=None if values.env_arch == "any" else values.env_arch,
         has_eval=bound_value(config, "Experiment.num_eval_envs") != 0,
+        replay_memory=replay_memory,
+        limits_replay=values.replay_memory is not None,
+        metrics_port=metrics_port(config),
     )
     return manifests.to_yaml(manifests.manifests(run))
 
@@ -80,6 +93,10 @@ def _name(given: str | None, gin_files: Sequence[str]) -> str:
         stem = Path(gin_files[-1]).stem.lower() if gin_files else ""
         words = re.sub(r"[^a-z0-9]+", "-", stem).strip("-")
         return (words if words[:1].isalpha() else f"run-{words}")[:_LONGEST_NAME].rstrip("-")
+    return checked_name(given)
+
+
+def checked_name(given: str) -> str:
     if not re.fullmatch(r"[a-z]([a-z0-9-]*[a-z0-9])?", given) or len(given) > _LONGEST_NAME:
         rule = f"up to {_LONGEST_NAME} lower-case letters, digits and inner hyphens, starting with a letter"
         raise ConfigError(f"--name is {given!r}. Kubernetes needs {rule}, such as --name=ppo-2.")

@@ -68,6 +68,13 @@ def _k8s(usage: str, arguments: list[str]) -> int:
     return 0
 
 
+def _fetch(usage: str, arguments: list[str]) -> int:
+    """Copy the results of a run on Kubernetes into one folder, through kubectl, once it has ended."""
+    from distrl.cli import fetch
+
+    return fetch.command(usage, arguments)
+
+
 def _play(usage: str, arguments: list[str]) -> int:
     """Play a trained policy, with no server, and optionally film it."""
     from distrl.cli import play
@@ -107,6 +114,7 @@ _COMMANDS: dict[str, Callable[[str, list[str]], int]] = {
     "plot": _plot,
     "export": _export,
     "k8s": _k8s,
+    "fetch": _fetch,
     "engine": _engine,
 }
 

@@ -12,8 +12,10 @@ from distrl.launch.children import learner_flags
 
 PORT = 8008
 RUN_LABEL, ROLE_LABEL = "app.kubernetes.io/instance", "app.kubernetes.io/component"
+FILES_LABEL = "distrl/files-of"
+ROOT = "/data/run"  # Below the mount point, where a new disk keeps a lost+found that only root can read.
+REPLAY_MEMORY = "2Gi"  # The least that a server requests, unless the user says otherwise.
 _USER = 1000
-_ROOT = "/data/run"  # Below the mount point, where a new disk keeps a lost+found that only root can read.
 _RETRIES = 10
 _LOAD_SECONDS = 1800  # For a role to build its envs, or to load a checkpoint or a snapshot.
 _GPU = "nvidia.com/gpu"
@@ -39,6 +41,9 @@ class Run:
     env_image: str | None = None  # For collect and eval, in place of `image`.
     env_arch: str | None = _REVERB_ARCH  # Of their nodes. None is any.
     has_eval: bool = True
+    replay_memory: str = REPLAY_MEMORY
+    limits_replay: bool = False  # Whether `replay_memory` is a limit as well as a request.
+    metrics_port: int | None = None  # Where Prometheus may scrape each role.
 
     @property
     def shards(self) -> list[str]:
@@ -81,8 +86,11 @@ def _object(run: Run, version: str, kind: str, name: str, part: str, **body: Any
 def _network_policy(run: Run) -> Manifest:
     """Reverb has no authentication, so only the run's own pods may reach it."""
     ours = {"matchLabels": {"app.kubernetes.io/name": "distrl", RUN_LABEL: run.name}}
-    rule = {"from": [{"podSelector": ours}], "ports": [{"protocol": "TCP", "port": PORT}]}
-    spec = {"podSelector": ours, "policyTypes": ["Ingress"], "ingress": [rule]}
+    rules = [{"from": [{"podSelector": ours}], "ports": [{"protocol": "TCP", "port": PORT}]}]
+    if run.metrics_port:
+        # Prometheus may be in any namespace.
+        rules.append({"from": [{"namespaceSelector": {}}], "ports": [{"protocol": "TCP", "port": run.metrics_port}]})
+    spec = {"podSelector": ours, "policyTypes": ["Ingress"], "ingress": rules}
     return _object(run, "networking.k8s.io/v1", "NetworkPolicy", "private", "network", spec=spec)
 
 
@@ -99,13 +107,15 @@ def _service(run: Run, shard: str) -> Manifest:
 def _replay(run: Run, shard: str) -> Manifest:
     """Each shard is a Job, since the pods of an Indexed Job cannot each have a claim that outlives them."""
     answers = ["distrl", "status", f"--server=127.0.0.1:{PORT}", "--probe=server"]
-    container = _role(run, "replay", [f"--port={PORT}", "--listen=all"], cores=1, memory="2Gi") | {
+    container = _role(run, "replay", [f"--port={PORT}", "--listen=all"], cores=1, memory=run.replay_memory) | {
         "ports": [{"name": "grpc", "containerPort": PORT}],
         # No readiness probe: a server that is merely busy must stay in its Service.
         "startupProbe": _probe(answers, period=10, patience=_LOAD_SECONDS),
         # The start counts as done while it waits for the spaces. After that, Reverb is silent as it loads a snapshot.
         "livenessProbe": _probe(answers, period=60, patience=_LOAD_SECONDS),
     }
+    if run.limits_replay:
+        container["resources"]["limits"] = {"memory": run.replay_memory}
     return _job(run, shard, container, grace=300)
 
 
@@ -122,9 +132,10 @@ def _train(run: Run, learner: str, arguments: list[str]) -> Manifest:
 def _collect(run: Run) -> Manifest:
     container = _client(run, "collect", "collect-$JOB_COMPLETION_INDEX", run.env_cores)
     count = run.num_collectors
-    # Retries are counted by index, so that one bad collector does not end the others.
+    # Failures are counted by index, so that one bad collector does not end the others.
     indexed = {"completionMode": "Indexed", "completions": count, "parallelism": count}
-    return _job(run, "collect", container, grace=30, counts=indexed | {"backoffLimitPerIndex": _RETRIES})
+    counts = indexed | {"backoffLimitPerIndex": _RETRIES}
+    return _job(run, "collect", container, grace=30, counts=counts, on_final_exit="FailIndex")
 
 
 def _files(run: Run, part: str) -> Manifest:
@@ -132,7 +143,7 @@ def _files(run: Run, part: str) -> Manifest:
     container = _container(run, "files", ["sleep", "infinity"], {"cpu": "10m", "memory": "32Mi"})
     container["volumeMounts"] = [{"name": "data", "mountPath": "/data", "readOnly": True}]
     template = _pod(run, "files", container, [_data_volume(run, part)], grace=1)
-    template["metadata"]["labels"]["distrl/files-of"] = part
+    template["metadata"]["labels"][FILES_LABEL] = part
     spec = {"replicas": 0, "selector": {"matchLabels": template["metadata"]["labels"]}, "template": template}
     return _object(run, "apps/v1", "Deployment", f"{part}-files", "files", spec=spec)
 
@@ -157,7 +168,7 @@ def _role(run: Run, role: str, arguments: list[str], cores: int, memory: str) ->
     command = [f"distrl-{role}", "--gin_file=/config/config.gin", *arguments]
     mounts = [{"name": "config", "mountPath": "/config", "readOnly": True}, {"name": "tmp", "mountPath": "/tmp"}]
     if role != "collect":
-        command.append(f"--root_dir={_ROOT}")
+        command.append(f"--root_dir={ROOT}")
         mounts.append({"name": "data", "mountPath": "/data"})
     container = _container(run, role, command, {"cpu": str(cores), "memory": memory})
     return container | {"volumeMounts": mounts, "terminationMessagePolicy": "FallbackToLogsOnError"}
@@ -189,7 +200,9 @@ def _pod(run: Run, part: str, container: Manifest, volumes: list[Manifest], grac
     return {"metadata": {"labels": run.labels(part)}, "spec": spec}
 
 
-def _job(run: Run, part: str, container: Manifest, grace: int, counts: Manifest | None = None) -> Manifest:
+def _job(
+    run: Run, part: str, container: Manifest, grace: int, counts: Manifest | None = None, on_final_exit: str = "FailJob"
+) -> Manifest:
     volumes: list[Manifest] = [
         {"name": "config", "configMap": {"name": f"{run.name}-{run.config_name}"}},
         {"name": "tmp", "emptyDir": {}},
@@ -198,12 +211,22 @@ def _job(run: Run, part: str, container: Manifest, grace: int, counts: Manifest 
         volumes.append(_data_volume(run, part))
     template = _pod(run, part, container, volumes, grace)
     template["spec"]["restartPolicy"] = "Never"
+    if run.metrics_port:
+        _offer_metrics(template, run.metrics_port)
+    # With these rules, a pod is replaced only once it is known to have ended. So two never write to one volume.
     rules = [
-        {"action": "FailJob", "onExitCodes": {"operator": "In", "values": [2, 3]}},
+        {"action": on_final_exit, "onExitCodes": {"operator": "In", "values": [2, 3]}},
         {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
     ]
     spec = (counts or {"backoffLimit": _RETRIES}) | {"podFailurePolicy": {"rules": rules}, "template": template}
     return _object(run, "batch/v1", "Job", part, part, spec=spec)
+
+
+def _offer_metrics(template: Manifest, port: int) -> None:
+    """A PodMonitor finds the port by its name, and most other setups of Prometheus by these annotations."""
+    (container,) = template["spec"]["containers"]
+    container.setdefault("ports", []).append({"name": "metrics", "containerPort": port})
+    template["metadata"]["annotations"] = {"prometheus.io/scrape": "true", "prometheus.io/port": str(port)}
 
 
 class _Dumper(yaml.SafeDumper):

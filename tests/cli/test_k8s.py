@@ -12,6 +12,21 @@ from tests.cluster import CHECKOUT, SCRIPTS, TIMEOUT, as_flags
 
 CARTPOLE = ("--gin_file=ppo_cartpole.gin", "--image=distrl:1")
 POPULATION = ("--gin_file=pbt_cartpole.gin", *as_flags("PBT.size=3", "PBT.initial=None"), "--image=distrl:1")
+WIDE = ("--gin_file=dqn.gin", "--env=wide:make", "--image=distrl:1", "--name=a")
+WIDE_ENV = """
+import gin
+import gymnasium
+
+
+def make():
+    env = gymnasium.make("CartPole-v1")
+    return gymnasium.wrappers.TransformObservation(env, lambda x: x.repeat(256), gymnasium.spaces.Box(-9, 9, (1024,)))
+
+
+@gin.configurable
+def layers():
+    raise AssertionError
+"""
 
 
 @pytest.fixture
@@ -37,11 +52,15 @@ def container_of(job):
     return job["spec"]["template"]["spec"]["containers"][0]
 
 
+def imports_of(result):
+    return {line.rpartition("|")[2].strip().partition(".")[0] for line in result.stderr.splitlines()}
+
+
 def test_the_example_is_in_step_and_needs_no_tensorflow(call):
     comment, _, example = (CHECKOUT / "launch" / "kubernetes.yaml").read_text().partition("\n")
     result = call(*comment.removeprefix("# distrl k8s").split(), PYTHONPROFILEIMPORTTIME="1")
     assert result.stdout == example, "Keep the file's first line, and replace the rest with that command's output."
-    imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in result.stderr.splitlines()}
+    imported = imports_of(result)
     assert "gymnasium" in imported
     assert not imported & {"tensorflow", "reverb", "tf_agents"}
 
@@ -125,6 +144,62 @@ def test_learners_are_taken_on_trust_when_only_the_image_has_the_env(call, argum
     assert "--num_learners" in result.stderr
 
 
+def replay_resources(result):
+    return container_of(of_kind(result, "Job")["a-replay-0"])["resources"]
+
+
+def test_replay_requests_what_its_tables_need_and_warns_of_a_small_volume(call, tmp_path):
+    (tmp_path / "wide.py").write_text(WIDE_ENV)
+    result = call(*WIDE, *as_flags("DQN.capacity=1048576"))
+    # 4 GiB of observations, a little for the rest of each item, and 1 GiB for the server itself.
+    assert replay_resources(result) == {"requests": {"cpu": "1", "memory": "6Gi"}}
+    assert "--volume_size is 10Gi" in result.stderr
+    population = as_flags("DQN.capacity=1048576", "Policies.population=@PBT()", "PBT.size=2", "PBT.replaced_share=0")
+    result = call(*WIDE, *population, "--volume_size=1Ti")
+    assert replay_resources(result)["requests"]["memory"] in ("10Gi", "11Gi")
+    assert "--replay_memory" in result.stderr
+    assert "--volume_size" not in result.stderr
+
+
+def test_a_stock_agents_replay_is_sized_without_running_it(call):
+    result = call("--gin_file=td3_pendulum.gin", "--image=distrl:1", "--name=a", *as_flags("StockAgent.capacity=1e8"))
+    assert int(replay_resources(result)["requests"]["memory"].removesuffix("Gi")) > 2
+
+
+def test_a_keras_encoders_replay_is_sized_without_tensorflow(call, tmp_path):
+    (tmp_path / "wide.py").write_text(WIDE_ENV)
+    encoder = as_flags("import wide", "DQN.encoder=@Keras()", "Keras.build=@layers", "DQN.capacity=1048576")
+    result = call(*WIDE, *encoder, PYTHONPROFILEIMPORTTIME="1")
+    assert replay_resources(result)["requests"]["memory"] == "6Gi"
+    assert "tensorflow" not in imports_of(result)
+
+
+def test_replay_memory_is_asked_for_when_only_the_image_has_the_env(call):
+    absent = [*CARTPOLE, "--name=a", "--env=absent_module:Id"]
+    result = call(*absent)
+    assert replay_resources(result) == {"requests": {"cpu": "1", "memory": "2Gi"}}
+    assert "set --replay_memory" in result.stderr
+    result = call(*absent, "--replay_memory=9Gi")
+    assert replay_resources(result) == {"requests": {"cpu": "1", "memory": "9Gi"}, "limits": {"memory": "9Gi"}}
+    assert "--replay_memory" not in result.stderr
+
+
+def test_prometheus_may_reach_the_metrics_and_nothing_else(call):
+    result = call(*CARTPOLE, *as_flags("PORT=9400", "Runtime.prometheus_port=%PORT"))
+    (policy,) = of_kind(result, "NetworkPolicy").values()
+    _, opened = policy["spec"]["ingress"]
+    assert opened == {"from": [{"namespaceSelector": {}}], "ports": [{"protocol": "TCP", "port": 9400}]}
+    assert "Runtime.prometheus_listen = 'all'" in config_of(result)
+    for job in of_kind(result, "Job").values():
+        assert {"name": "metrics", "containerPort": 9400} in container_of(job)["ports"]
+        assert job["spec"]["template"]["metadata"]["annotations"]["prometheus.io/port"] == "9400"
+
+
+def test_metrics_on_loopback_open_no_port(call):
+    result = call(*CARTPOLE, *as_flags("Runtime.prometheus_port=9400", "Runtime.prometheus_listen='loopback'"))
+    assert "9400" not in str(of_kind(result, "NetworkPolicy") | of_kind(result, "Job"))
+
+
 def test_the_longest_names_fit():
     counts = {"num_collectors": 100_000, "num_learners": 1000, "num_shards": 100, "num_gpus": 0}
     run = manifests.Run("x" * 40, "i", "", **counts, volume_size="1Gi", learner_cores=1, env_cores=1, connect_timeout=1)
@@ -180,6 +255,9 @@ def test_what_a_module_prints_stays_out_of_the_manifests(call, tmp_path):
         (["--num_learners=0"], "--num_learners"),
         (["--num_learners=2"], "trains 1 policy"),
         (["--volume_size=10GB"], "500Mi or 10Gi"),
+        (["--replay_memory=8"], "--replay_memory is '8'"),
+        (["--replay_memory=100Mi"], "needs 1Gi or more"),
+        (as_flags("Runtime.prometheus_port=8008"), "Reverb's port"),
         (["--env=CartPol-v1"], "Did you mean 'CartPole-v1'"),
         (["--env=absent_module:Id", *as_flags("PPO.gamma=2")], "PPO.gamma"),
         (as_flags("import theirs", "Experiment.env=@make", "PPO.gamma=2"), "PPO.gamma"),

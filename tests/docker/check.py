@@ -73,13 +73,22 @@ def owners(container: str) -> set[str]:
     return set(docker("top", container, "-o", "uid,pid").split()[2::2])
 
 
+def page(url: str) -> bytes:
+    """Empty while the server starts."""
+    with contextlib.suppress(OSError):
+        return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=30).read()
+    return b""
+
+
 def default_preset_reaches_its_target(cluster: Cluster) -> None:
     cluster.compose("up", "-d")
     roles, (learner, board) = cluster.containers(*ROLES), cluster.containers("train", "tensorboard")
     wait("it trains from a first `up`", lambda: " updates, " in logs(learner))
-    cluster.crash("train", "/opt/distrl/bin/distrl-train")
+    # Frozen, the learner cannot finish while the containers are looked at.
+    docker("exec", f"--user={USER}", learner, "python", "-Ic", FREEZE, "/opt/distrl/bin/distrl-train")
     for container in [*roles, board]:  # A health check is root for its first moments.
         wait("no process is root's", lambda one=container: owners(one) == {str(USER)}, 30)
+    cluster.crash("train", "/opt/distrl/bin/distrl-train")
     assert not any(inspect(one)["HostConfig"]["PortBindings"] for one in roles)
     assert exit_codes(roles) == {0}
     summary = cluster.summary("ppo_cartpole")
@@ -89,8 +98,7 @@ def default_preset_reaches_its_target(cluster: Cluster) -> None:
 
     (port,) = inspect(board)["NetworkSettings"]["Ports"]["6006/tcp"]
     assert port["HostIp"] == "127.0.0.1"
-    direct, url = urllib.request.build_opener(urllib.request.ProxyHandler({})), f"http://127.0.0.1:{port['HostPort']}"
-    wait("TensorBoard shows the run", lambda: b"ppo_cartpole" in direct.open(f"{url}/data/runs", timeout=30).read())
+    wait("TensorBoard shows the run", lambda: b"ppo_cartpole" in page(f"http://127.0.0.1:{port['HostPort']}/data/runs"))
     cluster.compose("down")
     assert {path.stat().st_uid for path in [cluster.runs, *cluster.runs.rglob("*")]} == {USER}
     subprocess.run(["rm", "-r", "runs"], cwd=cluster.checkout, user=USER, check=True)
@@ -99,6 +107,30 @@ def default_preset_reaches_its_target(cluster: Cluster) -> None:
 def bad_config_does_not_loop(cluster: Cluster) -> None:
     cluster.settings = {"BINDINGS": "PPO.gamma=0.9; PPO.gama='a;b'", "COLLECTORS": "1"}
     ends_once_with(cluster, ROLES, 2, "gama")
+
+
+def bare_folder_name_is_explained(cluster: Cluster) -> None:
+    for variable in ("RUNS", "CODE"):
+        variables = os.environ | {f"DISTRL_{variable}": "results"}
+        command = [*cluster.tool, "--project-name", PROJECT, "up", "--no-start"]
+        done = subprocess.run(command, cwd=cluster.checkout, env=variables, text=True, capture_output=True, check=False)
+        assert done.returncode
+        assert f"start DISTRL_{variable} with ./" in done.stderr, done.stderr
+
+
+def own_image_is_built_on_and_kept(cluster: Cluster) -> None:
+    own, built = f"{IMAGE}-own", f"{IMAGE}-built"
+    packages = "$(echo /opt/distrl/lib/*/site-packages)"
+    recipe = f"FROM {IMAGE}\nUSER 0\nRUN touch {packages}/own_package.py\nUSER 1000"
+    subprocess.run(["docker", "build", "--quiet", f"--tag={own}", "-"], input=recipe, text=True, check=True)
+    before = inspect(own)["Id"]
+    cluster.settings = {"BASE_IMAGE": own, "IMAGE": built}
+    try:
+        cluster.compose("build")
+        assert inspect(own)["Id"] == before
+        docker("run", "--rm", built, "python", "-c", "import own_package, distrl.cli.service, reverb")
+    finally:
+        subprocess.run(["docker", "rmi", built, own], capture_output=True, check=False)
 
 
 def wrong_env_ends_every_role(cluster: Cluster) -> None:
@@ -216,6 +248,7 @@ SHORT = [
     default_preset_reaches_its_target,
     bad_config_does_not_loop,
     roles_may_share_a_pid,
+    bare_folder_name_is_explained,
     split.split_trains_on_loopback_and_saves,
 ]
 FULL = [
@@ -225,6 +258,7 @@ FULL = [
     population_trains_on_two_learners,
     one_learners_divergence_is_the_services,
     wrong_env_ends_every_role,
+    own_image_is_built_on_and_kept,
     env_image.env_of_another_image_trains,
     env_image.env_image_is_never_ignored,
     env_image.env_image_keeps_a_package_that_is_too_old,

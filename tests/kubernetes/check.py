@@ -1,17 +1,19 @@
 """Checks the manifests against a real control plane. `.ci/check_k8s.sh` runs it; pytest does not collect it."""
 
 import json
-import shutil
+import re
+import shlex
 import signal
-import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import yaml
 
 import distrl
 from tests.kubernetes.control_plane import call, control_plane, until
+from tests.kubernetes.fetch import fetching
 from tests.kubernetes.node import Node
 
 CHECKOUT = Path(__file__).resolve().parents[2]
@@ -53,6 +55,7 @@ def check_validation(cluster):
     longest = manifests("x" * 40, "--gin_file=dqn_cartpole.gin", "--num_collectors=100000", "--num_shards=11")
     cluster.apply(longest, "--dry-run=server")
     apart = ["--env_image=1e3", "--env_arch=any", "--gin_bindings=Experiment.num_eval_envs=0"]
+    apart += ["--replay_memory=3Gi", "--gin_bindings=Runtime.prometheus_port=9400"]
     cluster.apply(manifests("apart", "--gin_file=ppo_cartpole.gin", *apart), "--dry-run=server")
     cluster.apply(manifests("x" * 40, *TINY_POPULATION, "--num_gpus=1"), "--dry-run=server")
     for right, wrong in (("runAsNonRoot: true", "runAsNonRoot: false"), ("backoffLimit:", "backofLimit:")):
@@ -66,14 +69,14 @@ def check_validation(cluster):
 
 def check_failure_policy(cluster):
     # Unquoted, this name would be a boolean.
-    flags = ["--gin_file=dqn.gin", f"--env={AWKWARD}", "--num_collectors=2", "--num_shards=2", "--num_gpus=1"]
+    flags = ["--gin_file=dqn.gin", f"--env={AWKWARD}", "--num_collectors=3", "--num_shards=2", "--num_gpus=1"]
     cluster.apply(text := manifests("y", *flags))
     cluster.apply(text)
     (config,) = cluster.get("configmaps", "-l=app.kubernetes.io/instance=y")
     assert config["data"] == next(yaml.safe_load_all(text))["data"]
     assert repr(AWKWARD) in config["data"]["config.gin"]
-    pods = pods_of(cluster, "y", 6)
-    assert set(pods) == {"replay-0", "replay-1", "train", "eval", "collect-0", "collect-1"}
+    pods = pods_of(cluster, "y", 7)
+    assert set(pods) == {"replay-0", "replay-1", "train", "eval", "collect-0", "collect-1", "collect-2"}
 
     preempted = [{"type": "DisruptionTarget", "status": "True", "reason": "PreemptionByScheduler"}]
     cluster.end(pods["train"], 3)
@@ -82,15 +85,48 @@ def check_failure_policy(cluster):
     cluster.end(pods["replay-1"], 1)
     cluster.end(pods["collect-0"], 137, preempted)
     cluster.end(pods["collect-1"], 1)
+    cluster.end(pods["collect-2"], 2)
     for job in ("y-train", "y-eval"):
         assert until(f"{job} to fail", lambda job=job: cluster.verdicts(job).get("Failed")) == "PodFailurePolicy"
     pods = pods_of(cluster, "y", 4)
     assert set(pods) == {"replay-0", "replay-1", "collect-0", "collect-1"}
-    failures = [cluster.get("job", f"y-{job}")["status"].get("failed", 0) for job in ("replay-0", "replay-1")]
-    assert failures == [0, 1], failures
+    until("the crash to be counted", lambda: cluster.get("job", "y-replay-1")["status"].get("failed") == 1)
+    assert not cluster.get("job", "y-replay-0")["status"].get("failed")
+    assert cluster.get("job", "y-collect")["status"]["failedIndexes"] == "2"
+    assert not cluster.verdicts("y-collect")
     counted = "batch.kubernetes.io/job-index-failure-count"
     assert [pods[f"collect-{index}"]["metadata"]["annotations"][counted] for index in (0, 1)] == ["0", "1"]
-    say("Jobs make their pods; exits 2 and 3 fail a Job, a crash is retried, and a preemption is retried for free")
+    say("exits 2 and 3 fail a Job or one collector, a crash is retried, and a preemption is retried for free")
+
+
+def check_dead_node(cluster, folder):
+    """Also what a fetch says and does when it cannot have the results."""
+    cluster.apply(manifests("dead", "--gin_file=ppo_cartpole.gin"))
+    pods = pods_of(cluster, "dead", 4)
+    cluster.apply(json.dumps({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "off"}}))
+    cluster.bind(pods["train"], "off")
+    # What Kubernetes does to a pod whose node has been silent for five minutes.
+    cluster.report(pods["train"], phase="Running", conditions=[{"type": "DisruptionTarget", "status": "True"}])
+    cluster.kubectl("delete", "pod", pods["train"]["metadata"]["name"], "--wait=false")
+    until("the pod to be terminating", lambda: cluster.get("job", "dead-train")["status"].get("terminating"))
+
+    with fetching(cluster, "dead", folder, "--namespace=test") as fetch:
+        remedy = re.search(r"`kubectl (.*taint.*)`", fetch.says("is terminating"))[1]
+        assert "train" not in pods_of(cluster, "dead", 3), "Kubernetes now replaces such a pod, so the manual is wrong."
+        cluster.kubectl(*shlex.split(remedy))
+        pods_of(cluster, "dead", 4)
+        assert not cluster.get("job", "dead-train")["status"].get("failed")
+
+        cluster.end(pods["collect-0"], 2)
+        fetch.says("The Job dead-collect has failed")
+        unschedulable = {"type": "PodScheduled", "status": "False", "message": "0/1 nodes are available."}
+        for pod in fetch.pods(2):
+            cluster.report(pod, conditions=[unschedulable])
+        fetch.says("0/1 nodes are available")
+        fetch.process.terminate()
+        fetch.ends_with(143)
+    assert not (folder / "results").exists()
+    say("a dead node's pod is replaced after the remedy that a fetch gives, and a stopped fetch scales back down")
 
 
 def check_probes(node, pods, *roles):
@@ -109,17 +145,13 @@ def complete(cluster, node, run, pods):
     cluster.kubectl("wait", "--for=condition=complete", "jobs", f"-l=app.kubernetes.io/instance={run}")
 
 
-def fetch(cluster, node, run, count, folder):
-    """Copies each volume to `folder/parts/PART`, and all of them to `folder/results`, as the manual does."""
-    cluster.kubectl("scale", "deployments", f"-l=app.kubernetes.io/instance={run}", "--replicas=1")
-    for pod in until("the pods for files", lambda: len(found := cluster.pending(run)) == count and found):
-        node.start(pod)
-        archive = node.execute(pod, "tar", "c", "-C", "/data/run", ".")
-        assert archive.returncode == 0, archive.stderr
-        part = folder / "parts" / pod["metadata"]["labels"]["distrl/files-of"]
-        part.mkdir(parents=True)
-        subprocess.run(["tar", "x", "-C", part], input=archive.stdout, check=True)
-        shutil.copytree(part, folder / "results", dirs_exist_ok=True)
+def complete_and_fetch(cluster, node, run, pods, volumes, folder):
+    with fetching(cluster, run, folder, node=node) as fetch:
+        fetch.says("to end")
+        complete(cluster, node, run, pods)
+        for pod in fetch.pods(volumes):
+            node.start(pod)
+        fetch.ends_with(0)
     return folder / "results"
 
 
@@ -145,12 +177,15 @@ def check_training(cluster, node, image, env_image, folder):
     assert not node.probe(pods["eval"], "startupProbe")
     start("replay-0", "replay-1", "train")
     check_probes(node, pods, "replay-0", "replay-1", "eval", "train")
+    with fetching(cluster, "real", folder, "--now", node=node) as fetch:
+        fetch.ends_with(0)
+        fetch.says(f"from {pods['train']['metadata']['name']}")
+    assert not (folder / "results/summary.json").exists()
     with node.paused(pods["train"]):  # Or training could end before the collectors are probed.
         start("collect-0", "collect-1")
         check_probes(node, pods, "collect-0", "collect-1")
-    complete(cluster, node, "real", pods)
 
-    results = fetch(cluster, node, "real", 2, folder)
+    results = complete_and_fetch(cluster, node, "real", pods, 2, folder)
     summary = finished_summary(results)
     assert (results / "eval/metrics.jsonl").is_file()
     assert (results / "policies/main/greedy/saved_model.pb").is_file()
@@ -167,12 +202,11 @@ def check_population(cluster, node, image, folder):
         node.start(pods[role])
     check_probes(node, pods, "train-1", "train-2", "eval")
     node.start(pods["collect-0"])
-    complete(cluster, node, "pbt", pods)
 
-    results, returns = fetch(cluster, node, "pbt", 3, folder), {}
-    for learner, member in {"train-1": "main_0", "train-2": "main_1"}.items():
-        assert [path.name for path in (folder / "parts" / learner / "train/checkpoints").iterdir()] == [member]
-        returns[member] = finished_summary(folder / "parts" / learner)["return_mean"]
+    results = complete_and_fetch(cluster, node, "pbt", pods, 3, folder)
+    returns = {member: result["return_mean"] for member, result in finished_summary(results)["policies"].items()}
+    rows = [json.loads(line) for line in (results / "train/metrics.jsonl").read_text().splitlines()]
+    assert set(returns) == {row["policy"] for row in rows} == {"main_0", "main_1"}
     assert any('"clone"' in path.read_text() for path in results.glob("train/lineage/*.jsonl")), "Nobody was cloned."
     observation = [0.01, 0.02, 0.03, 0.04]
     best = [member for member, result in returns.items() if result == max(returns.values())]
@@ -185,12 +219,19 @@ def main(image=None, env_image=None):
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
     with tempfile.TemporaryDirectory() as folder, control_plane(Path(folder)) as cluster:
         say(f"Kubernetes {json.loads(cluster.kubectl('get', '--raw=/version'))['gitVersion']}")
-        check_validation(cluster)
-        check_failure_policy(cluster)
-        if image:
-            with Node(cluster, Path(folder)) as node:
-                check_training(cluster, node, image, env_image, Path(folder) / "real")
-                check_population(cluster, node, image, Path(folder) / "population")
+        # These mostly wait for the controllers' timers, so they run beside the training.
+        with ThreadPoolExecutor() as pool:
+            beside = [
+                pool.submit(check_validation, cluster),
+                pool.submit(check_failure_policy, cluster),
+                pool.submit(check_dead_node, cluster, Path(folder) / "dead"),
+            ]
+            if image:
+                with Node(cluster, Path(folder)) as node:
+                    check_training(cluster, node, image, env_image, Path(folder) / "real")
+                    check_population(cluster, node, image, Path(folder) / "population")
+        for check in beside:
+            check.result()
     say("passed")
 
 

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import secrets
+import shlex
 import socket
 import subprocess
 import time
@@ -29,6 +30,7 @@ def until(what, ready, seconds=90):
 class Cluster:
     def __init__(self, folder):
         self._options = [f"--kubeconfig={folder}/kubeconfig", f"--cache-dir={folder}/cache"]
+        self.command = shlex.join([str(TOOLS / "kubectl"), *self._options])
 
     def kubectl(self, *arguments, text=None):
         return call(TOOLS / "kubectl", *self._options, *arguments, text=text)
@@ -52,8 +54,16 @@ class Cluster:
         (container,) = pod["spec"]["containers"]
         state = {"name": container["name"], "image": container["image"], "state": {"terminated": {"exitCode": code}}}
         status = {"phase": "Failed" if code else "Succeeded", "containerStatuses": [state], "conditions": conditions}
+        self.report(pod, **status)
+
+    def report(self, pod, **status):
         patch = json.dumps({"status": status})
         self.kubectl("patch", "pod", pod["metadata"]["name"], "--subresource=status", "--type=merge", "-p", patch)
+
+    def bind(self, pod, node):
+        """As a scheduler would."""
+        binding = {"apiVersion": "v1", "kind": "Binding", "metadata": {"name": pod["metadata"]["name"]}}
+        self.kubectl("create", "-f", "-", text=json.dumps(binding | {"target": {"name": node}}))
 
     def verdicts(self, job):
         """The reason for each condition that holds."""
@@ -98,6 +108,7 @@ def control_plane(folder):
     cluster = Cluster(folder)
     etcd = [
         f"--data-dir={folder}/etcd",
+        "--unsafe-no-fsync",  # A disk that Docker keeps busy would otherwise time requests out.
         f"--listen-client-urls={store}",
         f"--advertise-client-urls={store}",
         f"--listen-peer-urls={peers}",
@@ -122,7 +133,7 @@ def control_plane(folder):
         f"--kubeconfig={folder}/kubeconfig",
         "--secure-port=0",
         "--leader-elect=false",
-        "--controllers=job,deployment,replicaset,serviceaccount,garbagecollector",
+        "--controllers=job,deployment,replicaset,serviceaccount,garbagecollector,podgc",
     ]
     with _process(folder, "etcd", *etcd), _process(folder, "kube-apiserver", *apiserver):
         until("the API server", lambda: cluster.answers("get", "--raw=/readyz"))

@@ -10,11 +10,11 @@ from tests.kubernetes.control_plane import call
 
 class Node:
     def __init__(self, cluster, folder):
-        self._cluster, self._folder, self._prefix = cluster, folder, f"distrl-k8s-{secrets.token_hex(4)}"
+        self._cluster, self._folder, self.prefix = cluster, folder, f"distrl-k8s-{secrets.token_hex(4)}"
         self._containers, self._volumes = [], set()
 
     def __enter__(self):
-        call("docker", "network", "create", "--internal", self._prefix)
+        call("docker", "network", "create", "--internal", self.prefix)
         return self
 
     def __exit__(self, failure, *_):
@@ -23,14 +23,14 @@ class Node:
             subprocess.run(["docker", "logs", "--tail=15", name], check=False)
         for command in (["rm", "-fv", *self._containers], ["volume", "rm", *self._volumes]):
             subprocess.run(["docker", *command], check=False, capture_output=True)
-        call("docker", "network", "rm", self._prefix)
+        call("docker", "network", "rm", self.prefix)
 
     def start(self, pod):
         (container,), user = pod["spec"]["containers"], pod["spec"]["securityContext"]
         security = container["securityContext"]
         assert security["readOnlyRootFilesystem"]
         assert not security["allowPrivilegeEscalation"]
-        options = [f"--name={self._name(pod)}", f"--network={self._prefix}", "--pull=never", "--no-healthcheck"]
+        options = [f"--name={self._name(pod)}", f"--network={self.prefix}", "--pull=never", "--no-healthcheck"]
         options += [f"--user={user['runAsUser']}:{user['runAsGroup']}", "--read-only"]
         options += ["--security-opt=no-new-privileges", *(f"--cap-drop={c}" for c in security["capabilities"]["drop"])]
         options += [f"--env={entry['name']}={_variable(entry, pod)}" for entry in container.get("env", [])]
@@ -42,6 +42,7 @@ class Node:
         assert not any("$" in word for word in command), "A kubelet would expand this command."
         self._containers.append(self._name(pod))
         call("docker", "run", "--detach", *options, f"--entrypoint={program}", container["image"], *arguments)
+        self._cluster.report(pod, phase="Running")
 
     @contextlib.contextmanager
     def paused(self, pod):
@@ -63,7 +64,7 @@ class Node:
         return int(code) if state == "exited" else None
 
     def _name(self, pod):
-        return f"{self._prefix}-{pod['metadata']['name']}"
+        return f"{self.prefix}-{pod['metadata']['name']}"
 
     def _mount(self, pod, mount):
         (volume,) = (volume for volume in pod["spec"]["volumes"] if volume["name"] == mount["name"])
@@ -79,7 +80,7 @@ class Node:
                     (source / name).chmod(volume["configMap"]["defaultMode"])
         else:
             claim = self._cluster.get("pvc", volume["persistentVolumeClaim"]["claimName"])
-            source = f"{self._prefix}-{claim['metadata']['name']}"
+            source = f"{self.prefix}-{claim['metadata']['name']}"
             if source not in self._volumes:
                 self._volumes.add(source)
                 own = f"chown 0:{pod['spec']['securityContext']['fsGroup']} /claim && chmod 2775 /claim"

@@ -1,0 +1,105 @@
+"""Merges the copies of a run's volumes into one folder that is an ordinary `--root_dir`."""
+
+import contextlib
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from distrl.core import files
+from distrl.core.errors import ConfigError, RunError
+from distrl.launch.fetch.archive import inside
+from distrl.saving import summary
+
+_RECORD = ".fetched.json"  # Which run, and which files. Those alone are a later fetch's to replace.
+_STAGING = ".fetching-"
+_METRICS = "train/metrics.jsonl"
+
+
+class Destination:
+    def __init__(self, folder: Path, run: str) -> None:
+        self._folder = folder
+        self._run = run
+        self._earlier = self._read_record()
+
+    @contextlib.contextmanager
+    def staging(self) -> Iterator[Path]:
+        """Inside the folder, so that files are moved and not copied. A fetch that fails leaves the rest as it was."""
+        is_new = not self._folder.exists()
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(prefix=_STAGING, dir=self._folder) as staging:
+                yield Path(staging)
+        except OSError as error:
+            raise RunError(f"Cannot write to {self._folder}: {error}. Make room, or choose another --out.") from None
+        finally:
+            if is_new:
+                with contextlib.suppress(OSError):
+                    self._folder.rmdir()
+
+    def take(self, merged: Path) -> None:
+        """A checkpoint that the cluster no longer has must go, or it could pass for the newest."""
+        names = _files_in(merged)
+        self._write_record([*self._earlier, *names])
+        for name in self._earlier:
+            inside(self._folder, name).unlink(missing_ok=True)
+        _move_files(merged, self._folder)
+        self._write_record(names)
+
+    def _read_record(self) -> list[str]:
+        way_out = "Choose a new folder for --out, or remove this one."
+        try:
+            if not self._folder.exists() or all(path.name.startswith(_STAGING) for path in self._folder.iterdir()):
+                return []
+            record = json.loads((self._folder / _RECORD).read_bytes())
+            run, names = record["run"], record["files"]
+        except (OSError, ValueError, KeyError, TypeError):
+            raise ConfigError(f"{self._folder} is neither an empty folder nor an earlier fetch. {way_out}") from None
+        if run != self._run:
+            raise ConfigError(f"{self._folder} has the results of the run {run}, not of {self._run}. {way_out}")
+        return list(names)
+
+    def _write_record(self, names: Sequence[str]) -> None:
+        files.write_text(self._folder / _RECORD, json.dumps({"run": self._run, "files": names}))
+
+
+def merge(parts: Sequence[Path], merged: Path) -> None:
+    """Moves each volume's files into `merged`. Learners share two names, whose contents are put together."""
+    learners = [part for part in parts if part.name != "eval"]
+    metrics = parts[0].with_name("metrics")
+    with metrics.open("wb") as file:
+        for learner in learners:
+            file.writelines(_whole_lines(learner / _METRICS))
+    summaries = [learner / "summary.json" for learner in learners]
+    ended = [json.loads(path.read_bytes()) for path in summaries if path.is_file()]
+    for part in parts:
+        _move_files(part, merged)
+    if (merged / _METRICS).is_file():
+        shutil.move(metrics, merged / _METRICS)
+    if len(learners) > 1:
+        (merged / "summary.json").unlink(missing_ok=True)
+        if len(ended) == len(learners):
+            trained = sorted(policy for one in ended for policy in one["policies"])
+            summary.add_results(merged, {}, trained, has_eval="return_of" not in ended[0])
+
+
+def _whole_lines(path: Path) -> Iterator[bytes]:
+    """A learner that still runs may be halfway through a row."""
+    if path.is_file():
+        with path.open("rb") as file:
+            yield from (line for line in file if line.endswith(b"\n"))
+
+
+def _files_in(folder: Path) -> list[str]:
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+
+
+def _move_files(source: Path, target: Path) -> None:
+    target.mkdir(exist_ok=True)
+    for path in sorted(source.rglob("*")):
+        moved = target / path.relative_to(source)
+        if path.is_dir():
+            moved.mkdir(exist_ok=True)
+        elif moved != target / _RECORD:
+            path.replace(moved)
