@@ -9,7 +9,7 @@ from absl import flags as absl_flags
 
 import distrl
 from distrl.cli import environment, flags
-from distrl.core.errors import ConfigError, Interrupted, RunError, did_you_mean
+from distrl.core.errors import ConfigError, Interrupted, RunError, did_you_mean, trace_of
 from distrl.core.files import root_dir
 
 
@@ -149,7 +149,7 @@ def run_and_exit(command: Callable[[list[str]], int]) -> None:
     try:
         sys.exit(command(sys.argv[1:]))
     except RunError as error:
-        print(f"distrl: {error}", file=sys.stderr)
+        print(f"{trace_of(error.__cause__).rstrip()}\ndistrl: {error}".lstrip(), file=sys.stderr)
         sys.exit(error.exit_code)
     except KeyboardInterrupt:
         sys.exit(130)

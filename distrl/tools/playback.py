@@ -79,7 +79,8 @@ def opened(
         with env_errors_located(setup):
             # One env plays the episodes in turn for a video, so that no frame has to wait in memory.
             camera = Camera(setup.experiment) if films else None
-            envs = camera.envs if camera else make_plain(setup.experiment, num_eval_envs(setup.experiment) or 1, True)
+            size = num_eval_envs(setup.experiment) or 1
+            envs = camera.envs if camera else make_plain(setup.experiment, size, for_eval=True, tries_first=True)
         stack.callback((camera or envs).close)
         run_spec = run_spec_for(setup, envs)
         lineup = next((lineup for lineup in run_spec.lineups if name in lineup.values()), None)
