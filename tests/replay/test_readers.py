@@ -114,3 +114,19 @@ def test_a_replay_table_holds_its_ratio_and_never_deadlocks(name, replay_address
     assert not writer.flush(0.01)
     lead = (connection.info().tables[table].inserts - plan.min_size) * ratio - 3 * plan.batch
     assert 0 <= lead <= max(plan.slack * ratio, ratio + 2)
+
+
+def test_a_mailbox_gets_every_message_that_was_confirmed_though_an_earlier_reader_has_gone(connection, writer, closing):
+    earlier = Connection(connection.address)
+    gone = Mailbox(earlier, "items", bytes)
+    writer.write_bytes(b"first")
+    assert gone.take(PATIENCE) == [b"first"]
+    gone.close()
+    earlier.close()
+    mailbox, received = closing(Mailbox(connection, "items", bytes)), []
+    eventually(lambda: connection.info().tables["items"].samples >= 3)
+    for number in range(50):
+        writer.write_bytes(bytes([number]))
+        time.sleep(0.011)
+    eventually(lambda: received.extend(mailbox.take(0.1)) or len(received) >= 50)
+    assert received == [bytes([number]) for number in range(50)]

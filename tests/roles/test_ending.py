@@ -1,0 +1,33 @@
+import threading
+import types
+
+from distrl.core import threads
+from distrl.core.experiment import Runtime
+from distrl.core.stop import Stop
+from distrl.roles.replay.ending import Ending
+
+RUN_SPEC = types.SimpleNamespace(runtime=Runtime(connect_timeout=60), env=types.SimpleNamespace(save=lambda _: None))
+
+
+def status(*shards):
+    roles = [{"state": "alive", "heartbeat_age": 0, "shard": shard} for shard in shards]
+    return {"outcome": None, "tables": {}, "roles": roles}
+
+
+def test_a_further_shard_that_has_missed_the_end_leaves_even_after_a_restart(tmp_path):
+    assert not Ending(RUN_SPEC, tmp_path).has_come(status(1), 0)
+    restarted = Ending(RUN_SPEC, tmp_path)
+    assert [restarted.has_come(status(), now) for now in (59, 61)] == [False, True]
+
+
+def test_the_first_server_waits_for_its_roles(tmp_path):
+    ending = Ending(RUN_SPEC, tmp_path)
+    assert not ending.has_come(status(0), 0)
+    assert not ending.has_come(status(), 1e6)
+
+
+def test_a_thread_that_dies_stops_its_role(monkeypatch):
+    monkeypatch.setattr(threading, "excepthook", threading.excepthook)
+    threads.stop_if_one_fails(stop := Stop())
+    threads.start_thread("read items", lambda: 1 / 0).join()
+    assert "The thread 'read items' failed: ZeroDivisionError" in str(stop.reason)
