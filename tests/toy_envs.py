@@ -33,7 +33,7 @@ class Sign(gymnasium.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        if seed is not None:
+        if seed:  # The trial at the start has the seed 0.
             self._note(seed=seed)
         self._steps, self._score = 0, 0.0
         return self._observe(), {}

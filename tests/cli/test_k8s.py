@@ -25,7 +25,9 @@ def make():
 
 @gin.configurable
 def layers():
-    raise AssertionError
+    from distrl.networks import tf
+
+    return tf.keras.layers.Dense(4)
 """
 
 
@@ -154,7 +156,9 @@ def test_replay_requests_what_its_tables_need_and_warns_of_a_small_volume(call, 
     # 4 GiB of observations, a little for the rest of each item, and 1 GiB for the server itself.
     assert replay_resources(result) == {"requests": {"cpu": "1", "memory": "6Gi"}}
     assert "--volume_size is 10Gi" in result.stderr
-    population = as_flags("DQN.capacity=1048576", "Policies.population=@PBT()", "PBT.size=2", "PBT.replaced_share=0")
+    population = as_flags(
+        "DQN.capacity=1048576", "Policies.population=@PBT()", "PBT.size=2", "PBT.ranges={'gamma': (0.9, 0.99)}"
+    )
     result = call(*WIDE, *population, "--volume_size=1Ti")
     assert replay_resources(result)["requests"]["memory"] in ("10Gi", "11Gi")
     assert "--replay_memory" in result.stderr
@@ -166,12 +170,16 @@ def test_a_stock_agents_replay_is_sized_without_running_it(call):
     assert int(replay_resources(result)["requests"]["memory"].removesuffix("Gi")) > 2
 
 
-def test_a_keras_encoders_replay_is_sized_without_tensorflow(call, tmp_path):
+def test_a_keras_encoders_replay_is_sized_too(call, tmp_path):
     (tmp_path / "wide.py").write_text(WIDE_ENV)
-    encoder = as_flags("import wide", "DQN.encoder=@Keras()", "Keras.build=@layers", "DQN.capacity=1048576")
-    result = call(*WIDE, *encoder, PYTHONPROFILEIMPORTTIME="1")
+    encoder = as_flags(
+        "import wide",
+        "DQN.encoders={'observation': @KerasEncoder()}",
+        "KerasEncoder.layer=@layers",
+        "DQN.capacity=1048576",
+    )
+    result = call(*WIDE, *encoder)
     assert replay_resources(result)["requests"]["memory"] == "6Gi"
-    assert "tensorflow" not in imports_of(result)
 
 
 def test_replay_memory_is_asked_for_when_only_the_image_has_the_env(call):

@@ -129,7 +129,7 @@ def test_the_output_is_free_of_library_noise(resumed):
 
 def test_the_last_lines_give_the_result_and_what_to_type_next(resumed):
     result, play, _, _ = resumed.output.splitlines()[-4:]
-    assert result.endswith("Final return: 10.0.")
+    assert result.endswith("Final return: 10.0, on fresh seeds; 10.0 on eval's.")
     assert play.endswith(f"distrl play --root_dir={resumed.root}")
 
 

@@ -134,7 +134,7 @@ def test_a_vector_version_that_resets_on_the_same_step_is_refused(monkeypatch):
     def make(num_envs):
         return gymnasium.vector.SyncVectorEnv([lambda: Counter(2)] * num_envs, autoreset_mode="SameStep")
 
-    spec = gymnasium.envs.registration.EnvSpec("Hasty-v0", vector_entry_point=make)
+    spec = gymnasium.envs.registration.EnvSpec("Hasty-v0", lambda: Counter(2), vector_entry_point=make)
     monkeypatch.setitem(gymnasium.registry, spec.id, spec)
     with pytest.raises(ConfigError, match="not on the next step"):
         make_envs(experiment(spec.id, vectorization="native"), 2)

@@ -1,6 +1,5 @@
 import functools
 
-import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -161,15 +160,12 @@ def test_the_space_check_names_the_agent():
         envs.step({"a": np.array([2]), "b": np.array([0])})
 
 
-def test_wrappers_apply_unless_they_are_gymnasiums():
+def test_a_wrapper_of_parallel_envs_applies():
     def shortened(env):
         env.possible_agents.pop()
         return env
 
     assert list(make_envs(experiment(team_envs.team, wrappers=(shortened,)), 1).spaces) == ["left"]
-    for wrapper in (gymnasium.wrappers.FlattenObservation, functools.partial(gymnasium.wrappers.TimeLimit)):
-        with pytest.raises(ConfigError, match="is for gymnasium envs, and this is a PettingZoo env"):
-            make_envs(experiment(team_envs.team, wrappers=(wrapper,)), 1)
 
 
 @pytest.mark.parametrize("env", [team_envs.team, "tests.team_envs:team"])

@@ -135,6 +135,6 @@ def test_an_action_wrapper_with_a_step_of_its_own_does_not_pass_for_a_frame_stac
     assert not stacks_frames(Twice(gymnasium.wrappers.FrameStackObservation(Canvas(), 2)))
 
 
-def test_a_gymnasium_wrapper_on_a_pettingzoo_env_is_refused_by_name():
-    with pytest.raises(ConfigError, match="FlattenObservation is for gymnasium envs"):
-        planned("tests.team_envs:team", "Experiment.wrappers = [@FlattenObservation]").__enter__()
+def test_a_wrapper_that_cannot_apply_to_each_agent_is_refused_by_name():
+    with pytest.raises(ConfigError, match="AtariPreprocessing is for gymnasium envs"):
+        planned("tests.team_envs:team", "Experiment.wrappers = [@AtariPreprocessing]").__enter__()

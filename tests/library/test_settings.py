@@ -16,7 +16,8 @@ from distrl.config.bindings import own_gin_state
 from distrl.config.from_python import describe
 from distrl.config.gin_config import bind, read_config
 from distrl.core.experiment import Experiment
-from distrl.envs.make import make_plain, wrap
+from distrl.envs.make import make_plain
+from distrl.envs.wrapping import wrap
 from distrl.launch import api
 from distrl.learning import AdamW
 from distrl.networks import CNN, GRU, OneHot

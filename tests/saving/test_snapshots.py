@@ -7,7 +7,7 @@ import pytest
 
 from distrl.core.errors import ConfigError
 from distrl.replay import tables
-from distrl.replay.client.connection import Unreachable
+from distrl.replay.client.connection import Refused
 from distrl.saving import snapshots
 from distrl.saving.snapshots import Snapshots
 from tests.saving.storage import DAMAGE, EPISODES, REPLAY, damage, draw, files_in, flip, full_disk, put, serving
@@ -110,7 +110,7 @@ def test_a_snapshot_of_a_newer_format_is_refused_and_nothing_changes(store, fold
 def test_a_full_disk_keeps_the_earlier_snapshots_and_the_server(store, folder, tmp_path):
     before = files_in(folder)
     with serving(tmp_path, snapshot=store.latest()) as connection:
-        with full_disk(), pytest.raises((Unreachable, OSError)):
+        with full_disk(), pytest.raises((Refused, OSError)):
             snapshot(store, connection)
         assert files_in(folder) == before
         snapshot(store, connection)
