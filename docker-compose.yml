@@ -12,6 +12,8 @@ x-service: &service
     DISTRL_NAME: ${DISTRL_NAME:-}
     DISTRL_LEARNERS: ${DISTRL_LEARNERS:-1}
     DISTRL_SHARDS: ${DISTRL_SHARDS:-1}
+    DISTRL_COLLECTORS: ${DISTRL_COLLECTORS:-2}
+    DISTRL_ENV_HOSTS: ${DISTRL_ENV_HOSTS:-0}
     DISTRL_USER: ${DISTRL_USER:-}
     # Only docker/env.yml uses these, and it empties this, so that they are never ignored in silence.
     DISTRL_UNUSED_ENV_IMAGE: ${DISTRL_ENV_IMAGE:-}${DISTRL_ENV_BASE_IMAGE:-}
@@ -72,6 +74,16 @@ services:
     depends_on: [replay]
     deploy:
       replicas: ${DISTRL_COLLECTORS:-2}
+
+  # For central inference. These never talk to the server, so the collector's health stands for theirs.
+  env:
+    <<: *service
+    command: [distrl-service, env]
+    healthcheck:
+      disable: true
+    depends_on: [collect]
+    deploy:
+      replicas: ${DISTRL_ENV_HOSTS:-0}
 
   eval:
     <<: *service

@@ -42,7 +42,12 @@ setup(
     python_requires=">=3.10",
     packages=[*find_packages(include=["distrl", "distrl.*"]), "distrl.presets"],
     package_dir={"distrl.presets": "gin"},
-    package_data={"distrl": ["py.typed"], "distrl.engine": ["pins.txt"], "distrl.presets": ["*.gin"]},
+    package_data={
+        "distrl": ["py.typed"],
+        "distrl.outside": ["*.proto"],
+        "distrl.engine": ["pins.txt"],
+        "distrl.presets": ["*.gin"],
+    },
     install_requires=[
         "absl-py>=1.4",
         "cloudpickle>=2.2.1",
@@ -74,6 +79,7 @@ setup(
         "atari": ["ale-py>=0.11", "opencv-python-headless>=4.8", *if_whole("opencv-python-headless<4.12")],
         # box2d has no build for Python 3.14. There, as in gymnasium's own extra, box2d-py is compiled with swig.
         "box2d": ['box2d>=2.3.10; python_version < "3.14"', 'box2d-py>=2.3.8; python_version >= "3.14"', *PYGAME],
+        "envpool": ['envpool>=1.2.5; python_version >= "3.11"'],
         # Earlier releases of minigrid and mpe2 need a later pygame than tf-agents pins.
         "minigrid": ["minigrid>=3.1"],
         "mujoco": ["mujoco>=3.1", "imageio>=2.28"],
@@ -108,6 +114,7 @@ setup(
             "distrl-train=distrl.cli.roles:train",
             "distrl-collect=distrl.cli.roles:collect",
             "distrl-eval=distrl.cli.roles:evaluate",
+            "distrl-env=distrl.cli.roles:env",
             "distrl-service=distrl.cli.service:main",
         ],
     },

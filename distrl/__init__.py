@@ -17,7 +17,9 @@ if TYPE_CHECKING:
     from distrl.core.algorithm import Algorithm
     from distrl.core.errors import ConfigError, RunError
     from distrl.core.experiment import Runtime
+    from distrl.envs.external import External
     from distrl.launch.api import run, train
+    from distrl.outside.client import Client
     from distrl.population.pbt import PBT
     from distrl.population.policies import Policies, SelfPlay
     from distrl.replay.observers import EpisodeObserver, RecordingObserver, SequenceObserver
@@ -30,8 +32,10 @@ __all__ = [
     "PPO",
     "SAC",
     "Algorithm",
+    "Client",
     "ConfigError",
     "EpisodeObserver",
+    "External",
     "Policies",
     "Random",
     "RecordingObserver",
@@ -59,7 +63,9 @@ _HOMES = {
     "distrl.core.algorithm": ["Algorithm"],
     "distrl.core.errors": ["ConfigError", "RunError"],
     "distrl.core.experiment": ["Runtime"],
+    "distrl.envs.external": ["External"],
     "distrl.launch.api": ["run", "train"],
+    "distrl.outside.client": ["Client"],
     "distrl.population.pbt": ["PBT"],
     "distrl.population.policies": ["Policies", "SelfPlay"],
     "distrl.replay.observers": ["EpisodeObserver", "RecordingObserver", "SequenceObserver"],

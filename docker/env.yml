@@ -32,3 +32,6 @@ services:
     <<: *with-env
     # So that the image is built before Compose looks for it.
     depends_on: [replay, collect]
+
+  env:
+    <<: *with-env

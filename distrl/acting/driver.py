@@ -1,5 +1,6 @@
 """Runs policies in a batch of envs, for collectors and for eval alike."""
 
+import abc
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from distrl.core import nests, pulse
 from distrl.core.errors import ConfigError
 from distrl.core.types import FIRST, PLAYER, PolicyStep, TimeStep, Trajectory, Transition
 from distrl.envs.batch import AGENT, Envs, Tick
+from distrl.envs.paced import AnyEnvs
 from distrl.networks.actor import Actor
 
 
@@ -21,7 +23,7 @@ class Seat:
     actor: Actor
     agents: Sequence[str] = (AGENT,)
     observers: Sequence[Any] = ()  # Each is called with every row.
-    transition_observers: Sequence[Callable[[Transition], Any]] = ()
+    transition_observers: Sequence[Callable[[Transition], Any]] = ()  # In lockstep only.
 
 
 def draw_seeds(count: int, *path: int) -> list[int]:
@@ -30,34 +32,28 @@ def draw_seeds(count: int, *path: int) -> list[int]:
     return [int(seed) >> 1 for seed in np.random.SeedSequence([len(path), *path]).generate_state(count)]
 
 
-class Driver:
+class BaseDriver(abc.ABC):
     """Episodes and policy state carry on from one call of `run` to the next."""
 
-    def __init__(
-        self, envs: Envs, seats: Sequence[Seat], seeds: Sequence[int], info: Mapping[str, str] | None = None
-    ) -> None:
+    def __init__(self, envs: AnyEnvs, seats: Sequence[Seat], info: Mapping[str, str] | None) -> None:
         """`info` says how to sum up each value that the envs report over an episode."""
         self.env_steps = 0
-        self._envs, self._seats, self._info = envs, seats, info or {}
+        self._size, self._seats, self._info = envs.size, seats, info or {}
+        self._tally: Tally
         agents = list(envs.spaces)
         self._stamps = [
             {PLAYER: np.repeat(np.array([*map(agents.index, seat.agents)], np.int32), envs.size)} if agents[1:] else {}
             for seat in seats
         ]
-        self.reset(seeds)
-
-    def reset(self, seeds: Sequence[int]) -> None:
-        size = self._envs.size
-        with pulse.during(pulse.STEP):
-            self._tick = self._envs.reset(seeds)
-        self.time_steps = [self._time_step(seat, self._tick) for seat in self._seats]
-        self._initial_states = [seat.actor.policy.initial_state(size * len(seat.agents)) for seat in self._seats]
-        self._states = list(self._initial_states)
-        self._tally = Tally(self._tick, self._info)
 
     @property
     def ticks(self) -> int:
         return self._tally.ticks
+
+    @property
+    def mishaps(self) -> dict[str, int]:
+        """Counts since the start, by the names of their metrics."""
+        return {}
 
     def run(
         self, max_steps: int | None = None, max_episodes: int | None = None, until: Callable[[], Any] | None = None
@@ -69,7 +65,7 @@ class Driver:
         """
         if min((budget for budget in (max_steps, max_episodes) if budget is not None), default=0) < 1:
             raise ConfigError("A driver needs a budget: pass max_steps or max_episodes, 1 or more.")
-        size = self._envs.size
+        size = self._size
         shares = [len(range(env, max_episodes, size)) if max_episodes else np.inf for env in range(size)]
         return [episode for _, episode in self.run_shares(shares, max_steps, until)]
 
@@ -80,25 +76,52 @@ class Driver:
         episodes: list[tuple[int, Episode]] = []
         left, wanted, last_step = list(shares), sum(shares), self.env_steps + (max_steps or np.inf)
         while self.env_steps < last_step and len(episodes) < wanted and not (until and until()):
-            for env, episode in self._step():
+            for env, episode in self.step():
                 left[env] -= 1
                 if left[env] >= 0:
                     episodes.append((env, episode))
         return episodes
 
+    @abc.abstractmethod
     def end_episodes(self) -> None:
         """Has the observers store the episodes in progress as truncated ones."""
+
+    @abc.abstractmethod
+    def step(self) -> list[tuple[int, Episode]]:
+        """One tick. Returns the episodes that it completes, each with its env."""
+
+
+class Driver(BaseDriver):
+    """For envs in lockstep, where every agent has a row on every tick."""
+
+    def __init__(
+        self, envs: Envs, seats: Sequence[Seat], seeds: Sequence[int], info: Mapping[str, str] | None = None
+    ) -> None:
+        super().__init__(envs, seats, info)
+        self._envs = envs
+        self.reset(seeds)
+
+    def reset(self, seeds: Sequence[int]) -> None:
+        size = self._envs.size
+        with pulse.during(pulse.STEP):
+            self._tick = self._envs.reset(seeds)
+        self.time_steps = [self._time_step(seat, self._tick) for seat in self._seats]
+        self._initial_states = [seat.actor.policy.initial_state(size * len(seat.agents)) for seat in self._seats]
+        self._states = list(self._initial_states)
+        self._tally = Tally(self._envs.spaces, size, self._info)
+
+    def end_episodes(self) -> None:
         for seat, time_step in zip(self._seats, self.time_steps, strict=True):
             for observer in seat.observers:
                 observer.end_episodes(time_step)
 
-    def _step(self) -> list[tuple[int, Episode]]:
+    def step(self) -> list[tuple[int, Episode]]:
         size, actions, steps = self._envs.size, {}, []
         for seat, time_step, state, initial, stamp in zip(
             self._seats, self.time_steps, self._states, self._initial_states, self._stamps, strict=True
         ):
             if len(initial):
-                state = _restarted(state, initial, time_step)
+                state = restarted(state, initial, time_step)
             step = seat.actor.act(time_step.observation, state, len(time_step.step_type))
             step.info.update(stamp)
             steps.append((step, state))
@@ -139,7 +162,7 @@ class Driver:
         return nests.concatenate([tick.agents[agent] for agent in seat.agents])
 
 
-def _restarted(state: nests.Nest, initial: nests.Nest, time_step: TimeStep) -> nests.Nest:
+def restarted(state: nests.Nest, initial: nests.Nest, time_step: TimeStep) -> nests.Nest:
     def choose(carried: np.ndarray, fresh: np.ndarray) -> np.ndarray:
         return np.where((time_step.step_type == FIRST).reshape(-1, *[1] * (fresh.ndim - 1)), fresh, carried)
 

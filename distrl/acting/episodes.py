@@ -1,12 +1,14 @@
 """What an episode came to, and the metrics that collectors and eval make of that."""
 
+import collections
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 
 from distrl.core.types import LAST
 from distrl.envs.batch import Tick
+from distrl.envs.paced import Handover
 
 
 @dataclasses.dataclass(slots=True)
@@ -22,37 +24,40 @@ class Episode:
 class Tally:
     """Adds up the episodes in progress in a batch of envs. `reductions` says how to sum up each value from `info`."""
 
-    def __init__(self, first: Tick, reductions: Mapping[str, str]) -> None:
-        size = len(first.ended)
+    def __init__(self, agents: Collection[str], size: int, reductions: Mapping[str, str]) -> None:
         self.ticks = 0
         self._began = [0] * size
-        self._returns = {agent: np.zeros(size) for agent in first.agents}
-        self._shaped = {agent: np.zeros(size) for agent in first.own_rewards}
-        self._lengths = {agent: np.zeros(size, np.int64) for agent in first.agents if len(first.agents) > 1}
+        self._returns = {agent: np.zeros(size) for agent in agents}
+        self._shaped: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(size))
+        self._lengths = {agent: np.zeros(size, np.int64) for agent in agents if len(agents) > 1}
         self._reductions = reductions
         self._info = {name: np.zeros((2, size)) for name in reductions}  # The value so far, and how many went into it.
 
     def add(self, before: Tick, after: Tick) -> list[tuple[int, Episode]]:
         """Returns the episodes of the envs that this tick has reset."""
         self.ticks += 1
-        episodes = [(env, self._close(env)) for env in before.ended.nonzero()[0].tolist()]
-        for agent, total in self._returns.items():
-            total += after.own_rewards[agent] if self._shaped else after.agents[agent].reward
-        for agent, total in self._shaped.items():
-            total += after.agents[agent].reward
+        episodes = [
+            (env, self._close(env, self.ticks - 1 - self._began[env])) for env in before.ended.nonzero()[0].tolist()
+        ]
         for agent, length in self._lengths.items():
             length += before.agents[agent].step_type != LAST
-        for name, (value, count) in self._info.items():
-            new, how = after.info[name], self._reductions[name]
-            seen = np.isfinite(new)
-            merged = {"last": new, "max": np.where(count > 0, np.fmax(value, new), new)}.get(how, value + new)
-            value[seen] = merged[seen]
-            count += seen
+        self._add_up(after, slice(None))
         return episodes
 
-    def _close(self, env: int) -> Episode:
+    def _add_up(self, tick: Tick, envs: np.ndarray | slice) -> None:
+        for agent, total in self._returns.items():
+            total[envs] += tick.own_rewards[agent] if tick.own_rewards else tick.agents[agent].reward
+        for agent in tick.own_rewards:
+            self._shaped[agent][envs] += tick.agents[agent].reward
+        for name, totals in self._info.items():
+            (value, count), new, how = totals[:, envs], tick.info[name], self._reductions[name]
+            seen = np.isfinite(new)
+            merged = {"last": new, "max": np.where(count > 0, np.fmax(value, new), new)}.get(how, value + new)
+            totals[:, envs] = np.where(seen, merged, value), count + seen
+
+    def _close(self, env: int, length: int) -> Episode:
         began, self._began[env] = self._began[env], self.ticks
-        episode = Episode(self.ticks - 1 - began, {a: float(x[env]) for a, x in self._returns.items()}, began=began)
+        episode = Episode(length, {agent: float(total[env]) for agent, total in self._returns.items()}, began=began)
         if self._shaped:
             episode.shaped_returns = {agent: float(total[env]) for agent, total in self._shaped.items()}
         if self._lengths:
@@ -66,6 +71,40 @@ class Tally:
         for totals in (*self._returns.values(), *self._shaped.values(), *self._lengths.values(), *self._info.values()):
             totals[..., env] = 0
         return episode
+
+
+class PacedTally(Tally):
+    """For envs that keep their own time. An episode counts as soon as it ends, and only if it was seen whole."""
+
+    def __init__(self, agents: Collection[str], size: int, reductions: Mapping[str, str]) -> None:
+        super().__init__(agents, size, reductions)
+        self.lost = 0  # Episodes.
+        self._rows = np.zeros(size, np.int64)  # Of each env's episode so far. All but the first follow a step.
+        self._resumed: set[int] = set()
+
+    def take(self, handover: Handover) -> tuple[list[tuple[int, Episode]], int]:
+        """Returns the episodes that have ended, and how many env steps were taken."""
+        envs, tick, lost, resumed = handover
+        episodes, steps = [], 0
+        if tick:
+            self.ticks += 1
+            self._resumed.update(resumed)
+            rows = self._rows[envs]
+            self._rows[envs], steps = rows + 1, int(np.count_nonzero(rows))
+            for agent, length in self._lengths.items():
+                length[envs] += tick.agents[agent].step_type < LAST
+            self._add_up(tick, envs)
+            episodes = [(env, episode) for env in envs[tick.ended].tolist() if (episode := self._end(env))]
+        for env in lost:
+            self.lost += bool(self._rows[env])
+            self._end(env)
+        return episodes, steps
+
+    def _end(self, env: int) -> Episode | None:
+        episode, is_whole = self._close(env, int(self._rows[env]) - 1), env not in self._resumed
+        self._rows[env] = 0
+        self._resumed.discard(env)
+        return episode if is_whole else None
 
 
 def policy_returns(episodes: Iterable[Episode], agents: Sequence[str]) -> list[float]:

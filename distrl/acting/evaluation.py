@@ -3,11 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from distrl.acting.driver import Driver, Seat, draw_seeds
+from distrl.acting.driver import BaseDriver, Seat, draw_seeds
 from distrl.acting.episodes import Episode
+from distrl.acting.paced_driver import driver_for
 from distrl.config.run_spec import RunSpec
 from distrl.core.experiment import Experiment
-from distrl.envs.batch import Envs
+from distrl.envs.paced import AnyEnvs
 from distrl.envs.places import eval_streams
 from distrl.networks.actor import Actor
 from distrl.population.lineups import Lineup, agents_by_policy
@@ -28,9 +29,9 @@ def eval_seeds(experiment: Experiment, fresh: bool = False) -> list[int]:
 class EvalPlayer:
     """Plays the same episodes on any number of envs."""
 
-    def __init__(self, experiment: Experiment, envs: Envs) -> None:
+    def __init__(self, experiment: Experiment, envs: AnyEnvs) -> None:
         self._experiment, self._envs = experiment, envs
-        self._driver: Driver | None = None
+        self._driver: BaseDriver | None = None
 
     @property
     def env_steps(self) -> int:
@@ -45,7 +46,7 @@ class EvalPlayer:
             streams = range(first, first + size)
             shares = [len(range(stream, total, len(seeds))) if stream < len(seeds) else 0 for stream in streams]
             turn = [seeds[stream % len(seeds)] for stream in streams]
-            driver = Driver(self._envs, seats, turn, self._experiment.info_reductions)
+            driver = driver_for(self._envs, seats, turn, self._experiment.info_reductions)
             driver.env_steps, self._driver = self.env_steps, driver
             episodes += [episode for _, episode in sorted(driver.run_shares(shares, until=until), key=lambda x: x[0])]
             driver.end_episodes()
@@ -56,15 +57,15 @@ def greedy_seats(
     run_spec: RunSpec,
     lineup: Lineup,
     players: Mapping[str, Publication | Checkpoint],
-    traced: dict[tuple[str, int], Actor] | None = None,
+    traced: dict[str, Actor] | None = None,
 ) -> list[Seat]:
-    """`traced` keeps the actors that TensorFlow runs from one call to the next, for one size of batch."""
+    """`traced` keeps the actors that TensorFlow runs from one call to the next."""
     seats = []
     for name, agents in agents_by_policy(lineup).items():
-        policy, key = run_spec.policies[name].policy, (name, len(agents))
-        actor = (traced or {}).get(key) or Actor(policy, greedy=True, seed=run_spec.experiment.seed)
+        policy = run_spec.policies[name].policy
+        actor = (traced or {}).get(name) or Actor(policy, True, run_spec.experiment.seed, any_batch=True)
         if traced is not None and policy.needs_tensorflow:
-            traced[key] = actor
+            traced[name] = actor
         clock = players[name].clock
         actor.load(players[name].weights, clock.version, clock.generation)
         seats.append(Seat(actor, agents))

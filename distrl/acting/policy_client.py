@@ -1,5 +1,6 @@
 """One policy in one of a collector's groups of envs: weights come in, items and reports go out."""
 
+import collections
 from collections.abc import Sequence
 
 from distrl.acting.episodes import Episode, columns, policy_returns
@@ -20,6 +21,7 @@ class PolicyClient:
         self.publication: Publication | None = None
         self.lag = 0  # How many versions came out during the latest round.
         self.dropping = False  # Its table is stuck, and the other policies in its envs go on without it.
+        self.greedy_returns: collections.deque[float] = collections.deque()  # Another thread adds to it.
         self.subscriber = Subscriber(shards[0], tables.variables(spec.name), spec.blank_acting_weights)
         self.writer = TableWriter(shards, tables.episodes(spec.name), first=task)
         self.observer = observer_for(spec.replay, self.writer)
@@ -56,18 +58,19 @@ class PolicyClient:
             actor.load(weights, clock.version, clock.generation)
             self._loaded = self.publication
 
-    def send(self, env_steps: int, episodes: list[Episode], seconds: dict[str, float]) -> None:
+    def send(self, env_steps: int, episodes: list[Episode], amounts: dict[str, float]) -> None:
+        """`amounts` are added to the metrics of those names."""
         if self.dropping:
             self._dropped += env_steps
         else:
-            self._reporter.write_bytes(messages.encode(self._report(env_steps, episodes, seconds)))
+            self._reporter.write_bytes(messages.encode(self._report(env_steps, episodes, amounts)))
         if self.publication and self.is_wanted and not self.dropping:
             self.writer.send(self.publication.priority)
         else:
             self.writer.discard()
 
-    def _report(self, env_steps: int, episodes: list[Episode], seconds: dict[str, float]) -> CollectReport:
-        totals = seconds | {"collect/overflows": self.observer.overflows - self._overflows}
+    def _report(self, env_steps: int, episodes: list[Episode], amounts: dict[str, float]) -> CollectReport:
+        totals = amounts | {"collect/overflows": self.observer.overflows - self._overflows}
         if self._dropped:
             totals["collect/dropped_steps"] = self._dropped
         self._overflows, self._dropped = self.observer.overflows, 0
@@ -84,4 +87,5 @@ class PolicyClient:
             self._loaded.clock.generation if self._loaded else 0,
             len(returns),
             sum(returns),
+            tuple(self.greedy_returns.popleft() for _ in range(len(self.greedy_returns))),
         )

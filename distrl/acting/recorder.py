@@ -2,11 +2,12 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from distrl.config.run_spec import PolicySpec
-from distrl.core.types import TimeStep, Trajectory
+from distrl.core.types import Lanes, TimeStep, Trajectory
 from distrl.replay.observers import RecordingObserver
 from distrl.replay.recordings import RecordingFile
 
@@ -23,14 +24,21 @@ class Recorder:
             self._observer = RecordingObserver(RecordingFile(self._folder, role, policy_spec.policy.spaces))
 
     def __call__(self, row: Trajectory) -> None:
-        if self._observer:
-            with self._giving_up():
-                self._observer(row)
+        self._record(RecordingObserver.__call__, row)
 
     def end_episodes(self, time_step: TimeStep) -> None:
+        self._record(RecordingObserver.end_episodes, time_step)
+
+    def add_lanes(self, row: Trajectory, lanes: Lanes) -> None:
+        self._record(RecordingObserver.add_lanes, row, lanes)
+
+    def end_lanes(self, observation: Any, lanes: Lanes) -> None:
+        self._record(RecordingObserver.end_lanes, observation, lanes)
+
+    def _record(self, method: Callable[..., None], *arguments: Any) -> None:
         if self._observer:
             with self._giving_up():
-                self._observer.end_episodes(time_step)
+                method(self._observer, *arguments)
 
     @contextlib.contextmanager
     def _giving_up(self) -> Iterator[None]:

@@ -10,11 +10,12 @@ from absl import flags as absl_flags
 
 from distrl.cli import flags
 from distrl.core.errors import ConfigError
+from distrl.core.experiment import Runtime
 from distrl.core.process import stdout_to_stderr
 from distrl.launch import k8s_sizes, manifests
 from distrl.launch.k8s_config import (
     CLUSTER_DEFAULTS,
-    ENV_WORKERS,
+    WORKER_CORES,
     bound_value,
     checked_config,
     has_workers,
@@ -60,6 +61,7 @@ def render(values: Any) -> str:
         value = bound_value(config, f"Runtime.{parameter}")
         return value if isinstance(value, int | float) else otherwise
 
+    takes_clients = bound_value(config, "Runtime.client_listen") == "all"
     run = manifests.Run(
         name=name,
         image=values.image,
@@ -70,14 +72,17 @@ def render(values: Any) -> str:
         num_gpus=values.num_gpus,
         volume_size=values.volume_size,
         learner_cores=int(number("learner_threads", CLUSTER_DEFAULTS["learner_threads"])),
-        env_cores=int(number("env_workers", ENV_WORKERS)) if has_workers(config) else 1,
+        env_cores=int(number("env_workers", WORKER_CORES)) if has_workers(config) else 1,
         connect_timeout=number("connect_timeout", CLUSTER_DEFAULTS["connect_timeout"]),
         env_image=values.env_image,
         env_arch=None if values.env_arch == "any" else values.env_arch,
-        has_eval=bound_value(config, "Experiment.num_eval_envs") != 0,
+        has_eval=bound_value(config, "Experiment.num_eval_envs") != 0 and not (run_spec and run_spec.env.is_external),
         replay_memory=replay_memory,
         limits_replay=values.replay_memory is not None,
         metrics_port=metrics_port(config),
+        client_port=int(number("client_port", Runtime.client_port)) if takes_clients else None,
+        env_hosts=int(number("env_hosts", 0)),
+        infers_on_gpu=bound_value(config, "Runtime.inference_device") == "gpu",
     )
     return manifests.to_yaml(manifests.manifests(run))
 

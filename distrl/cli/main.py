@@ -130,7 +130,7 @@ def _dispatch(arguments: list[str]) -> int:
         return 0
     if name in ("--help", "-h", "help"):
         commands = "\n".join(f"  {name:<10}{_help(command).splitlines()[0]}" for name, command in _COMMANDS.items())
-        roles = "distrl-replay, distrl-train, distrl-collect and distrl-eval each run one role."
+        roles = "distrl-replay, distrl-train, distrl-collect, distrl-eval and distrl-env each run one role."
         print(f"Usage: distrl COMMAND [flags]\n\n{commands}\n\nEach command takes --help.\n{roles}")
         return 0
     if name not in _COMMANDS:

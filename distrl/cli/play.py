@@ -23,6 +23,8 @@ def _define(values: Any) -> None:
     absl_flags.DEFINE_string("policy", None, words, values)
     flags.define_count(values, "seed", None, "Seeds the envs. Default: the run's, which gives eval's episodes.")
     absl_flags.DEFINE_string("video", None, "Film the episodes into this .mp4 or .gif file.", values)
+    words = "Play from each seat against `random`, or against a run's policy, as in runs/a or runs/a@best."
+    absl_flags.DEFINE_string("against", None, words, values)
     absl_flags.DEFINE_bool("json", False, "Print JSON.", values)
 
 
@@ -34,14 +36,24 @@ def command(usage: str, arguments: list[str]) -> int:
         raise ConfigError(f"--video is {values.video!r}. Name a file that ends in .mp4 or .gif.")
     os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     video_path = video and video.absolute()
+    against = (
+        values.against if values.against in (None, "random") else str(Path(values.against).expanduser().absolute())
+    )
     with stdout_to_stderr(), sys_exit_refused():
         from distrl.tools.playback import opened
 
         changes = {"env": values.env, "eval_episodes": values.episodes, "seed": values.seed}
         with opened(root, values.policy, values.checkpoint, changes, films=bool(video)) as playback:
-            results = playback.results(video_path)
+            results = playback.against(against, video_path) if against else playback.results(video_path)
+    about = {"policy": playback.policy, "checkpoint": values.checkpoint, "seed": playback.run_spec.experiment.seed}
+    if against:
+        lines = (
+            f"{playback.policy} as {seat}, against {values.against}: {_record(one)}" for seat, one in results.items()
+        )
+        whole = about | {"against": values.against, "seats": results, "video": video and str(video)}
+        print(json.dumps(whole, indent=2) if values.json else "\n".join(lines))
+        return 0
     if values.json:
-        about = {"policy": playback.policy, "checkpoint": values.checkpoint, "seed": playback.run_spec.experiment.seed}
         rest = {"lineup": playback.lineup, "policies": results, "video": video and str(video)}
         sys.stdout.write(json.dumps(about | results[playback.policy] | rest, indent=2) + "\n")
         return 0
@@ -53,6 +65,11 @@ def command(usage: str, arguments: list[str]) -> int:
     if video:
         print(f"Wrote {video}.")
     return 0
+
+
+def _record(result: dict[str, Any]) -> str:
+    shares = ", ".join(f"{result[kind]:.1%} {kind}" for kind in ("wins", "draws", "losses"))
+    return f"{shares}, over {result['episodes']:,} game{'s' * (result['episodes'] > 1)}."
 
 
 def _describe(name: str, result: dict[str, Any]) -> str:

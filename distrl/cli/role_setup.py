@@ -8,42 +8,51 @@ from typing import Any
 
 from distrl.cli import flags
 from distrl.config import gin_config, handoff, limits
-from distrl.config.gin_files import Statement, read_statements
+from distrl.config.gin_files import Binding, Statement, read_statements
 from distrl.config.imports import modules_named
 from distrl.config.run_spec import RunSpec
-from distrl.config.setup import Setup, env_errors_located, run_spec_for
+from distrl.config.setup import Setup, env_errors_located, run_spec_for, run_spec_without_env
 from distrl.core import tenancy
-from distrl.core.errors import RunError, as_run_error
+from distrl.core.errors import ConfigError, RunError, as_run_error
 from distrl.core.experiment import Runtime
-from distrl.core.lazy import set_tensorflow_threads
+from distrl.core.lazy import is_whole_install, set_tensorflow_threads, tf
 from distrl.core.machine import usable_cores
 from distrl.core.notices import SETUP_VARIABLE, Topic
 from distrl.core.settings import name_of
 from distrl.core.stop import Ended, Stop
 from distrl.engine import python as engine
-from distrl.envs.batch import Envs
 from distrl.envs.make import make_envs
-from distrl.envs.places import num_eval_envs
+from distrl.envs.paced import AnyEnvs
+from distrl.envs.places import first_collector_index, num_eval_envs
 from distrl.learning import NeuralPolicy
 from distrl.monitoring import metrics, prometheus
 from distrl.monitoring.env_watch import EnvWatch, bound_timeout
 from distrl.monitoring.sinks import Sinks
+from distrl.outside.port import Port
+from distrl.roles.collect import clients
+
+_GPUS = "CUDA_VISIBLE_DEVICES"
 
 log = logging.getLogger(__name__)
 
 
 def read_setup(values: Any, role: str, stop: Stop, at_exit: contextlib.ExitStack) -> Setup:
     """On a light install, the server and the learner start again in the engine."""
-    has_env, descriptor = role in ("collect", "eval"), os.environ.pop(SETUP_VARIABLE, None)
+    has_env, descriptor = role not in ("replay", "train"), os.environ.pop(SETUP_VARIABLE, None)
     given = None if descriptor else read_statements(values.gin_file, flags.bindings(values))
     if not has_env and engine.is_needed():
         engine.switch(f"distrl.cli.roles:{role}", modules_named(given or ()), log.info, stop.check)
+    if role == "env" and given is not None:  # It needs no algorithm.
+        given = [*read_statements([], ["Experiment.algorithm = @Random()"]), *given]
+    gpus = os.environ.get(_GPUS)
     if role != "train":
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        os.environ[_GPUS] = ""
     # The user's modules and networks may start TensorFlow at any point, so the counts are set as soon as each is known.
     set_tensorflow_threads(*((usable_cores(), 2) if role == "train" else (1, 1)))
     with contextlib.nullcontext() if has_env else tenancy.folder_kept():
-        setup = _bound(int(descriptor) if descriptor else None, given or [], has_env, stop)
+        setup = _bound(int(descriptor) if descriptor else None, given or [], role, stop)
+    if role == "collect" and setup.runtime.inference_device == "gpu":
+        _use_gpu(gpus)
     stop.reclaim_signals()
     tenancy.revive_logging()
     limits.check_counts(setup.experiment)
@@ -58,13 +67,26 @@ def read_setup(values: Any, role: str, stop: Stop, at_exit: contextlib.ExitStack
     return setup
 
 
-def _bound(descriptor: int | None, statements: Sequence[Statement], has_env: bool, stop: Stop) -> Setup:
+def _bound(descriptor: int | None, statements: Sequence[Statement], role: str, stop: Stop) -> Setup:
     with EnvWatch(Runtime.env_timeout, stop.request).running() as watch, watch.with_backstop():
         given = statements if descriptor is None else handoff.unpack(descriptor)
         if isinstance(given, Setup):
             return given
         watch.timeout = bound_timeout(given)
-        return gin_config.bind(gin_config.checked(given)) if has_env else gin_config.bind_without_env(given)
+        hosts = [one.value for one in given if isinstance(one, Binding) and one.key.endswith("Runtime.env_hosts")]
+        if role in ("replay", "train") or (role == "collect" and hosts and isinstance(hosts[-1], int) and hosts[-1]):
+            return gin_config.bind_without_env(given)
+        return gin_config.bind(gin_config.checked(given))
+
+
+def _use_gpu(visible: str | None) -> None:
+    del os.environ[_GPUS]
+    os.environ.update({} if visible is None else {_GPUS: visible})
+    if not (is_whole_install() and tf.config.list_physical_devices("GPU")):
+        raise ConfigError(
+            "Runtime.inference_device is 'gpu', but this collector's TensorFlow finds none. It needs the whole install "
+            "with the gpu extra, and a GPU that it may use. Or set it to 'cpu'."
+        )
 
 
 def choose_learner_threads(run_spec: RunSpec) -> None:
@@ -76,34 +98,59 @@ def choose_learner_threads(run_spec: RunSpec) -> None:
 
 
 @contextlib.contextmanager
-def with_envs(
-    setup: Setup, size: int, firsts: Sequence[int], for_eval: bool, stop: Stop
-) -> Iterator[tuple[RunSpec, list[Envs]]]:
-    """Makes a batch of envs for each first index, and the `RunSpec` that follows from their spaces."""
+def with_source(setup: Setup, task: int, port: int, stop: Stop) -> Iterator[tuple[RunSpec, list[AnyEnvs] | Port]]:
+    """A collector's envs, or the port at which clients bring theirs, and the `RunSpec` that follows."""
+    with contextlib.ExitStack() as stack:
+        if setup.runtime.env_hosts:
+            opened = stack.enter_context(clients.listening(setup, port, stop))
+            description = clients.await_description(opened, setup.runtime.connect_timeout, stop)
+            yield announced(run_spec_without_env(setup, description), []), opened
+            return
+        batches = stack.enter_context(collectors_envs(setup, task, stop))
+        run_spec = run_spec_for(setup, batches[0])
+        source: list[AnyEnvs] | Port = batches
+        if run_spec.env.is_external:
+            source = stack.enter_context(clients.listening(setup, port, stop))
+        yield announced(run_spec, batches), source
+
+
+def collectors_envs(setup: Setup, task: int, stop: Stop) -> contextlib.AbstractContextManager[list[AnyEnvs]]:
+    size, groups = setup.experiment.num_envs, setup.policies.num_lineups
+    first = first_collector_index(setup.experiment, setup.runtime, task, groups)
+    return with_envs(setup, size, range(first, first + groups * size, size), False, stop)
+
+
+def announced(run_spec: RunSpec, batches: Sequence[AnyEnvs]) -> RunSpec:
+    """Tells the launcher that this config can run."""
+    limits.check_collector(run_spec)
+    trained = {name: name_of(spec.algorithm) for name, spec in run_spec.trained.items()}
+    count = sum(batch.size for batch in batches)
+    words = f"made {count} env{'s' * (count > 1)}." if count else "knows the env's spaces."
+    log.info(words, extra={"topic": Topic.ENVS_MADE, "trained": trained})
+    return run_spec
+
+
+@contextlib.contextmanager
+def with_envs(setup: Setup, size: int, firsts: Sequence[int], for_eval: bool, stop: Stop) -> Iterator[list[AnyEnvs]]:
+    """Makes a batch of envs for each first index."""
     with contextlib.ExitStack() as stack:
         watch, batches = stack.enter_context(EnvWatch(setup.runtime.env_timeout, stop.request).running()), []
         with _naming_the_counts(setup), env_errors_located(setup), watch.with_backstop():
             for first in firsts:
-                workers = setup.runtime.env_workers
-                batches.append(make_envs(setup.experiment, size, workers, for_eval, first, tries_first=True))
+                batches.append(make_envs(setup.experiment, size, setup.runtime, for_eval, first, tries_first=True))
                 stack.callback(_close, batches[-1])
         stop.reclaim_signals()
         tenancy.revive_logging()
-        run_spec = run_spec_for(setup, batches[0])
-        limits.check_collector(run_spec)
-        trained = {name: name_of(spec.algorithm) for name, spec in run_spec.trained.items()}
-        count = size * len(firsts)
-        log.info(f"made {count} env{'s' * (count > 1)}.", extra={"topic": Topic.ENVS_MADE, "trained": trained})
         # With a reason to stop, the role exits even if an env hangs as it closes.
         try:
-            yield run_spec, batches
+            yield batches
         except Exception as error:
             stop.request(as_run_error(error))
             raise
         stop.request(Ended("finished."))
 
 
-def _close(envs: Envs) -> None:
+def _close(envs: AnyEnvs) -> None:
     """The work is done, or has failed for a reason that must not be hidden."""
     try:
         envs.close()

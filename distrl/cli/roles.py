@@ -1,4 +1,4 @@
-"""`distrl-replay`, `distrl-train`, `distrl-collect` and `distrl-eval`."""
+"""`distrl-replay`, `distrl-train`, `distrl-collect`, `distrl-eval` and `distrl-env`."""
 
 import contextlib
 import logging
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from distrl.config.setup import Setup
 
 _STUCK_SECONDS = 4.0
+_FIRST_UNIQUE_TASK = 10**8
 _FIRST_FOLDER = Path.cwd()  # An env may move the process to another.
 
 _PARENT = os.environ.get(PARENT_VARIABLE)
@@ -69,39 +70,74 @@ def train() -> NoReturn:
 
 def collect() -> NoReturn:
     def define(values: Any) -> None:
-        flags.define_count(
-            values, "task", None, "This collector's number. Default: JOB_COMPLETION_INDEX, or a unique one."
-        )
+        _task_flag(values, "collector")
+        words = "Where it takes clients, if the run has any. Default: Runtime.client_port, plus its --task."
+        flags.define_count(values, "client_port", None, words, least=1, most=65535)
 
     def run(values: Any, stop: Stop) -> None:
         task = _task(values.task)
         environment.prepare(f"collect-{task}")
         addresses, setup = flags.servers(values), _setup(values, "collect", stop)
-        from distrl.cli.role_setup import with_envs
-        from distrl.envs.places import first_collector_index
+        from distrl.cli.role_setup import with_source
         from distrl.roles.collect.loop import collect
 
-        size, groups = setup.experiment.num_envs, setup.policies.num_lineups
-        first = first_collector_index(setup.experiment, setup.runtime, task, groups)
-        with with_envs(setup, size, range(first, first + groups * size, size), False, stop) as (run_spec, batches):
-            collect(run_spec, batches, addresses, task, _root(values), stop)
+        port = values.client_port or setup.runtime.client_port + (task if task < _FIRST_UNIQUE_TASK else 0)
+        with with_source(setup, task, port, stop) as (run_spec, source):
+            collect(run_spec, source, addresses, task, _root(values), stop)
 
     _main("collect", "Steps envs with the newest weights, and writes what happens.", [flags.server_flag, define], run)
+
+
+def env() -> NoReturn:
+    def define(values: Any) -> None:
+        words = "HOST:PORT of a collector, or a comma-separated list, which the tasks take in turn. Required."
+        absl_flags.DEFINE_string("collector", None, words, values)
+        absl_flags.DEFINE_bool(
+            "greedy", False, "Ask for greedy actions, for the eval of a distrl.External run.", values
+        )
+        _task_flag(values, "process")
+
+    def run(values: Any, stop: Stop) -> None:
+        task = _task(values.task)
+        environment.prepare(f"env-{task}")
+        if not values.collector:
+            raise ConfigError(
+                "--collector is missing. Give a collector's HOST:PORT, such as --collector=localhost:8100."
+            )
+        addresses, setup = values.collector.split(","), _setup(values, "env", stop)
+        from distrl.cli.role_setup import collectors_envs
+        from distrl.config.env_description import EnvDescription
+        from distrl.roles.env_host import host
+
+        with collectors_envs(setup, task, stop) as (envs, *_):
+            description = EnvDescription.of(setup.experiment, setup.config, envs)
+            address = addresses[task % len(addresses)].strip()
+            host(envs, description, address, values.greedy, setup.runtime.connect_timeout, stop)
+
+    _main("env", "Steps envs, and asks a collector for their actions.", [define], run)
 
 
 def evaluate() -> NoReturn:
     def run(values: Any, stop: Stop) -> None:
         addresses, setup = flags.servers(values), _setup(values, "eval", stop)
-        from distrl.cli.role_setup import with_envs
+        from distrl.cli.role_setup import announced, with_envs
+        from distrl.config.setup import run_spec_for
         from distrl.envs.places import num_eval_envs
         from distrl.roles.evaluate.loop import evaluate
 
         if not setup.experiment.has_eval:
             raise Ended("eval is off (Experiment.num_eval_envs = 0).")
-        with with_envs(setup, num_eval_envs(setup.experiment), [0], True, stop) as (run_spec, batches):
-            evaluate(run_spec, batches[0], addresses[0], _root(values), stop)
+        with with_envs(setup, num_eval_envs(setup.experiment), [0], True, stop) as (envs,):
+            run_spec = run_spec_for(setup, envs)
+            if run_spec.env.is_external:
+                raise Ended("this run's eval is its greedy clients.")
+            evaluate(announced(run_spec, [envs]), envs, addresses[0], _root(values), stop)
 
     _main("eval", "Plays the newest weights greedily, and logs their return.", [flags.server_flag], run)
+
+
+def _task_flag(values: Any, what: str) -> None:
+    flags.define_count(values, "task", None, f"This {what}'s number. Default: JOB_COMPLETION_INDEX, or a unique one.")
 
 
 def _root(values: Any) -> Path:
@@ -118,7 +154,7 @@ def _task(given: int | None) -> int:
                 f"JOB_COMPLETION_INDEX is {index!r}, but must be a whole number. Unset it, or pass --task."
             )
         return int(index)
-    return 10**8 + secrets.randbelow(9 * 10**8)
+    return _FIRST_UNIQUE_TASK + secrets.randbelow(9 * _FIRST_UNIQUE_TASK)
 
 
 def _setup(values: Any, role: str, stop: Stop) -> "Setup":
@@ -157,7 +193,7 @@ def _main(name: str, purpose: str, definitions: list[flags.Define], run: Callabl
     try:
         usage = f"Usage: distrl-{name} [flags]\n\n{purpose} Give every role of a run the same gin flags."
         values, _ = flags.parse(usage, sys.argv[1:], *definitions, flags.config_flags, flags.root_flag)
-        has_env = name in ("collect", "eval")
+        has_env = name not in ("replay", "train")
         threads.start_thread("exit if stuck", _exit_if_stuck, stop, has_env)
         if has_env:
             tenancy.make_exits_failures()
@@ -190,4 +226,4 @@ def _exit(reason: RunError) -> NoReturn:
 
 if __name__ == "__main__":
     _ROLES = {"distrl-replay": replay, "distrl-train": train, "distrl-collect": collect, "distrl-eval": evaluate}
-    _ROLES[sys.argv.pop(1)]()
+    (_ROLES | {"distrl-env": env})[sys.argv.pop(1)]()

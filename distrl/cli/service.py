@@ -26,8 +26,9 @@ from distrl.launch.children import Child, learner_flags
 from distrl.launch.supervisor import TICK_SECONDS, Supervisor
 
 RUNS, CODE = Path("/runs"), Path("/work")
-SERVICES = ("replay", "train", "collect", "eval", "tensorboard")
-_FIRST_PORT, _TENSORBOARD_PORT = 8008, 6006
+SERVICES = ("replay", "train", "collect", "eval", "env", "tensorboard")
+_NUMBERED = ("collect", "env")
+_FIRST_PORT, _CLIENT_PORT, _TENSORBOARD_PORT = 8008, 8100, 6006
 _STRAGGLER_SECONDS, _REFUSAL_SECONDS = 60.0, 5.0
 _TASK_FILE = Path("/tmp/distrl-task")  # Each container has a /tmp of its own.
 
@@ -56,6 +57,8 @@ def gin_flags() -> list[str]:
     pieces = re.findall(r"""(?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|[^;])+""", setting("BINDINGS"))
     # A short run can end before its last collector has started.
     bindings = ["Runtime.linger_seconds = 10", *filter(None, map(str.strip, pieces))]
+    if env_hosts():
+        bindings += [f"Runtime.env_hosts = {env_hosts()}", "Runtime.client_listen = 'all'"]
     return [*(f"--gin_file={name}" for name in gin_files()), *(f"--gin_bindings={binding}" for binding in bindings)]
 
 
@@ -66,11 +69,17 @@ def root_dir() -> Path:
     return RUNS / name
 
 
-def count(name: str) -> int:
-    given = setting(name, "1")
-    if not given.isdecimal() or int(given) < 1:
-        refuse(f"DISTRL_{name} is {given!r}, but must be a whole number, 1 or more.")
+def count(name: str, least: int = 1) -> int:
+    given = setting(name, str(least))
+    if not given.isdecimal() or int(given) < least:
+        refuse(f"DISTRL_{name} is {given!r}, but must be a whole number, {least} or more.")
     return int(given)
+
+
+def env_hosts() -> int:
+    if count("ENV_HOSTS", least=0) and count("COLLECTORS") > 1:
+        refuse("With DISTRL_ENV_HOSTS, one collector acts for all of the envs. Set DISTRL_COLLECTORS=1.")
+    return count("ENV_HOSTS", least=0)
 
 
 def ports() -> range:
@@ -82,18 +91,19 @@ def collectors_dir() -> Path:
 
 
 @contextlib.contextmanager
-def holding_a_task() -> Iterator[None]:
+def holding_a_task(service: str) -> Iterator[None]:
     """Compose doesn't tell a replica its number, so each locks the lowest one that is free in the run's folder."""
+    folder = collectors_dir() / ("" if service == "collect" else service)
     with contextlib.ExitStack() as stack:
         try:
-            collectors_dir().mkdir(parents=True, exist_ok=True)
+            folder.mkdir(parents=True, exist_ok=True)
             for number in itertools.count():
-                if files.try_lock(stack.enter_context((collectors_dir() / str(number)).open("a"))):
+                if files.try_lock(stack.enter_context((folder / str(number)).open("a"))):
                     break
                 stack.close()
         except OSError as error:
             number = zlib.crc32(socket.gethostname().encode()) % 10**9
-            say(f"cannot lock a file in {collectors_dir()} ({error.strerror}), so this collector's task is {number}.")
+            say(f"cannot lock a file in {folder} ({error.strerror}), so this container's task is {number}.")
         _TASK_FILE.write_text(str(number))
         yield
 
@@ -114,9 +124,12 @@ def commands(service: str) -> dict[str, list[str]]:
             f"replay:{port}": ["distrl-replay", "--listen=all", f"--port={port}", f"--root_dir={folder}", *gin_flags()]
             for port, folder in zip(ports(), roots, strict=True)
         }
+    if service == "env":
+        return {service: ["distrl-env", f"--collector=collect:{_CLIENT_PORT}", f"--task={task()}", *gin_flags()]}
     server = ",".join(f"replay:{port}" for port in ports())
     identity = f"--task={task()}" if service == "collect" else f"--root_dir={root}"
     command = [f"distrl-{service}", f"--server={server}", identity]
+    command += [f"--client_port={_CLIENT_PORT}"] if service == "collect" else []
     shares = learner_flags(count("LEARNERS")) if service == "train" else {service: []}
     return {name: [*command, *share, *gin_flags()] for name, share in shares.items()}
 
@@ -189,8 +202,8 @@ class Refusals:
             self._due = math.inf
             if not any(role["role"] == "collect" and role["state"] == "alive" for role in status().get("roles", [])):
                 raise ConfigError(
-                    "a collector has exited with 2, and no other is connected. "
-                    "`docker compose logs collect` has the reason."
+                    "a collector or its envs have exited with 2, and no other is connected. "
+                    "`docker compose logs collect env` has the reason."
                 )
 
     def _stamp(self) -> int | None:
@@ -222,7 +235,7 @@ def supervise(service: str) -> int:
         return next((lead.exit_code for lead in leads if lead.exit_code), 0)
     except RunError as error:
         say(str(error))
-        if service == "collect" and isinstance(error, ConfigError):
+        if service in _NUMBERED and isinstance(error, ConfigError):
             refusals.report()
         return error.exit_code
     finally:
@@ -235,7 +248,7 @@ def wait_for_the_end(supervisor: Supervisor, leads: list[Child], refusals: Refus
     running_at = together_at = time.monotonic()
     while any(lead.exit_code != 0 for lead in leads):
         supervisor.tend()
-        if leads[0].role not in ("collect", "tensorboard"):
+        if leads[0].role not in ("collect", "tensorboard") or (leads[0].role == "collect" and env_hosts()):
             refusals.check()
         if all(lead.exit_code != 0 for lead in leads):
             together_at = time.monotonic()
@@ -271,5 +284,5 @@ def main() -> None:
         os.setuid(uid)
     if probing:
         probe(service)
-    with holding_a_task() if service == "collect" else contextlib.nullcontext():
+    with holding_a_task(service) if service in _NUMBERED else contextlib.nullcontext():
         sys.exit(supervise(service))

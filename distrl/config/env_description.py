@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import json
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,8 @@ from distrl.core.errors import ConfigError
 from distrl.core.experiment import Experiment
 from distrl.core.settings import Settings, as_text
 from distrl.core.specs import Spaces
+from distrl.envs.external import ClientEnvs
+from distrl.envs.paced import AnyEnvs
 
 FORMAT = 1
 _FILE = "spaces.json"
@@ -54,15 +55,17 @@ class EnvDescription(Settings):
     settings: dict[str, str]  # From `env_settings`.
     defaults: tuple[tuple[str, str, str, str], ...] = ()  # Scope, owner, parameter and value, for `config.gin`.
     unknown: tuple[str, ...] = ()  # The names in the config that the env's process could not check.
+    is_external: bool = False  # Its steps come from clients.
 
     @classmethod
-    def of(cls, experiment: Experiment, config: Resolved, spaces: Mapping[str, Spaces]) -> "EnvDescription":
-        """Call it once an env has been made."""
+    def of(cls, experiment: Experiment, config: Resolved, envs: AnyEnvs) -> "EnvDescription":
         ours = {kind.__name__ for kind in SETTINGS}  # The learner knows their defaults itself.
         used = [b for b in defaults_used() if b.key not in config.bindings and b.owner not in ours]
         defaults = [(b.scope, b.owner, b.parameter, repr(b.value)) for b in used]
         name, unknown = as_text(experiment.env), tuple(sorted(config.unknown))
-        return cls(name, dict(spaces), env_settings(config), tuple(defaults), unknown)
+        return cls(
+            name, dict(envs.spaces), env_settings(config), tuple(defaults), unknown, isinstance(envs, ClientEnvs)
+        )
 
     def default_bindings(self, config: Resolved) -> list[Binding]:
         """They may have come over the network, so they can add only plain values, and only to the env's own names."""
@@ -97,13 +100,16 @@ class EnvDescription(Settings):
         files.write_text(root / _FILE, self.encode().decode() + "\n")
 
     @classmethod
+    def stored(cls, root: Path) -> "EnvDescription | None":
+        with contextlib.suppress(OSError):
+            return cls.decode((root / _FILE).read_bytes())
+        return None
+
+    @classmethod
     def load(cls, root: Path, config: Resolved) -> "EnvDescription | None":
         """None unless `root` has one of the env that `config` names. A role with the env can always give another."""
-        with contextlib.suppress(OSError):
-            stored = cls.decode((root / _FILE).read_bytes())
-            if stored and stored.settings == env_settings(config):
-                return stored
-        return None
+        stored = cls.stored(root)
+        return stored if stored and stored.settings == env_settings(config) else None
 
 
 def _env_owners(config: Resolved) -> set[str]:

@@ -1,6 +1,7 @@
 """Where gin and Python meet: both give a `Setup`, and every process builds its `RunSpec` from that."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from distrl.core.algorithm import Algorithm
 from distrl.core.errors import ConfigError, NeedsTensorFlow, did_you_mean
 from distrl.core.experiment import Experiment, Runtime
 from distrl.core.settings import SettingError
-from distrl.envs.batch import Envs
+from distrl.envs.paced import AnyEnvs
 from distrl.population.lineups import agents_by_policy, make_lineups
 from distrl.population.pbt import PBT
 from distrl.population.policies import Policies, best_match
@@ -31,17 +32,22 @@ class Setup(NamedTuple):
 
 def build_run_spec(setup: Setup, env: EnvDescription) -> RunSpec:
     experiment, runtime, settings, config, is_from_python = setup
-    assert experiment.algorithm is not None
+    default = experiment.algorithm
+    assert default is not None
     spaces, statements = env.spaces, None if is_from_python else config.statements()
     with errors_located(config):
+        if env.is_external or runtime.env_hosts:
+            _check_clients(setup, env)
+        if env.is_external:  # Greedy clients are its eval.
+            experiment = dataclasses.replace(experiment, num_eval_envs=0)
         entries, lineups = make_lineups(settings, spaces)
     policies, by_field = {}, runtime.table_format == "columns"
     for name, entry in entries.items():
         widest = max((agents_by_policy(lineup).get(name, []) for lineup in lineups), key=len)
-        algorithm = best_match(settings.algorithms, entry.base) or experiment.algorithm
+        algorithm = best_match(settings.algorithms, entry.base) or default
         with _errors_at(config.origin("Experiment.env"), f"policy {name!r}" if len(spaces) > 1 else None):
             policy = build_policy(algorithm, spaces[widest[0]], entry.base, statements)
-        replay = algorithm.replay(experiment.num_envs * len(widest))
+        replay = algorithm.replay(experiment.num_envs * max(1, runtime.env_hosts) * len(widest))
         policies[name] = PolicySpec(name, algorithm, policy, replay, entry, tuple(spaces), by_field)
         if isinstance(settings.population, PBT) and entry.kind == "member":
             with errors_located(config):
@@ -49,9 +55,9 @@ def build_run_spec(setup: Setup, env: EnvDescription) -> RunSpec:
     return RunSpec(experiment, runtime, settings, policies, lineups, config, env)
 
 
-def run_spec_for(setup: Setup, envs: Envs) -> RunSpec:
+def run_spec_for(setup: Setup, envs: AnyEnvs) -> RunSpec:
     """For a process that has made its envs."""
-    return build_run_spec(setup, EnvDescription.of(setup.experiment, setup.config, envs.spaces))
+    return build_run_spec(setup, EnvDescription.of(setup.experiment, setup.config, envs))
 
 
 def run_spec_without_env(setup: Setup, env: EnvDescription) -> RunSpec:
@@ -86,6 +92,19 @@ def _errors_at(*places: str | None) -> Iterator[None]:
         yield
     except ConfigError as error:
         raise ConfigError(": ".join([*filter(None, places), str(error)])) from error.__cause__
+
+
+def _check_clients(setup: Setup, env: EnvDescription) -> None:
+    experiment, runtime, policies = setup[:3]
+    if env.is_external and runtime.env_hosts:
+        raise SettingError(runtime, "env_hosts", "is set, but a distrl.External has nothing to step. Set it to 0.")
+    if policies.population:
+        raise SettingError(policies, "population", "needs envs in each collector, and these are in clients. Remove it.")
+    if env.is_external and (experiment.held_out_steps or experiment.eval_callback or "eval" in experiment.record):
+        problem = (
+            "is a distrl.External, which has no eval role. Remove held_out_steps, eval_callback and record='eval'."
+        )
+        raise SettingError(experiment, "env", problem)
 
 
 def _check_ranges(pbt: PBT, algorithm: Algorithm) -> None:

@@ -10,6 +10,7 @@ _EXTRAS = {
     "ale_py": "atari",
     "cv2": "atari",
     "Box2D": "box2d",
+    "envpool": "envpool",
     "mujoco": "mujoco",
     "minigrid": "minigrid",
     "lbforaging": "multiagent",

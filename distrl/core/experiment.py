@@ -7,21 +7,24 @@ from typing import Annotated, Any, Literal
 from distrl.core.algorithm import Algorithm
 from distrl.core.settings import Count, NonNegative, Positive, Range, SettingError, Settings, Whole
 
+Port = Annotated[int, Range("from 1 to 65535", lambda x: 0 < x < 65536)]
+
 
 @dataclasses.dataclass(frozen=True)
 class Experiment(Settings):
     """What to train, and for how long.
 
     Attributes:
-        env: A gymnasium id, `module:Id`, `module:function`, or a class or function. That returns a gymnasium env or a
-            PettingZoo parallel env. It gets `distrl_role` and `distrl_index` if it has such parameters.
+        env: A gymnasium id, `module:Id`, `module:function`, or a class or function. That returns a gymnasium env or
+            vector env, an EnvPool pool, a PettingZoo env or a `distrl.External`. It gets `distrl_role`, `distrl_index`,
+            `distrl_num_envs` and `distrl_seed` if it has such parameters.
         env_arguments: Keyword arguments for the env.
         wrappers: Gymnasium wrappers, innermost first, such as `[@TimeLimit, @FrameStackObservation]`.
         check_spaces: Check every observation and action against its space, and name the field that leaves it. Slow.
         algorithm: `@PPO()`, `@DQN()`, `@SAC()`, `@Random()`, `@StockAgent()`, or one of your own.
         seed: Seeds the weights and every env; each role and env draws a stream of its own from it.
         num_envs: Envs in each collector.
-        vectorization: `'plain'` steps the envs in turn, `'subprocess'` spreads them over worker processes, and
+        vectorization: `'plain'` steps the envs in turn, `'subprocess'` lets each go at its own pace in a worker, and
             `'native'` collects from the env's own vector version.
         max_env_steps: Stop after this many env steps, counted across restarts.
         max_seconds: Stop after the learner has run this long, counted across restarts.
@@ -97,7 +100,7 @@ class Runtime(Settings):
 
     Attributes:
         connect_timeout: Seconds without an answer from the server, after which a role gives up.
-        env_timeout: Seconds in one step or reset of one env, after which its role counts it as hung and exits. An
+        env_timeout: Seconds in one step or reset of one env, after which it counts as hung. An
             import or a constructor may take five times as long.
         heartbeat_timeout: Seconds without a heartbeat, after which `distrl run` kills a role and starts it again.
         max_restarts: How often `distrl run` restarts a role that keeps failing before it has worked for a minute.
@@ -108,7 +111,8 @@ class Runtime(Settings):
         table_format: `'packed'` stores an item as one column of bytes. `'columns'` has a column for each field and a
             table of weights, which TF-Agents' `ReverbReplayBuffer` and `ReverbVariableContainer` can read.
         learner_threads: Threads for each of the learner's products. None takes half of the cores, or all for images.
-        env_workers: Processes per role for `vectorization='subprocess'`. None takes one per core.
+        env_workers: Processes per role for `vectorization='subprocess'`. None takes one per env, up to 32 or the
+            number of cores.
         export_seconds: Seconds between exports of the greedy and collect SavedModels. None exports only at the end.
         resource_seconds: Seconds between measures of each role's CPU, memory and GPU use. None is off.
         histogram_period: Env steps between histograms of the weights and gradients in TensorBoard. None is off.
@@ -120,6 +124,12 @@ class Runtime(Settings):
         update_timeout: Seconds in one update, after which the learner counts as hung and exits. None allows an hour
             for the first, and then ten times the longest so far, or 10 minutes if that is more.
         last_snapshot_seconds: Seconds that a server with a large table spends on saving it, when it is stopped.
+        client_port: Where collector 0 takes the clients of a `distrl.External` run. Collector N adds N.
+        client_listen: Who may be a client: this host, or any.
+        max_clients: How many clients' envs one collector takes, and as many greedy ones.
+        env_hosts: For central inference: `distrl-env` processes for each collector. Each has `num_envs` envs, and the
+            collector has none.
+        inference_device: Where collectors run the policy. A GPU pays only for large networks and batches.
     """
 
     connect_timeout: Positive = 600.0
@@ -138,8 +148,13 @@ class Runtime(Settings):
     histogram_period: Count | None = None
     observation_percentiles: bool = False
     video_period: Count | None = None
-    prometheus_port: Annotated[int, Range("from 1 to 65535", lambda x: 0 < x < 65536)] | None = None
+    prometheus_port: Port | None = None
     prometheus_listen: Literal["loopback", "all"] = "loopback"
     metrics_sinks: tuple[Callable, ...] = ()
     update_timeout: Positive | None = None
     last_snapshot_seconds: Positive = 4.0
+    client_port: Port = 8100
+    client_listen: Literal["loopback", "all"] = "loopback"
+    max_clients: Annotated[int, Range("from 1 to 4096", lambda x: 1 <= x <= 4096)] = 256
+    env_hosts: Annotated[int, Range("from 0 to 1024", lambda x: 0 <= x <= 1024)] = 0
+    inference_device: Literal["cpu", "gpu"] = "cpu"

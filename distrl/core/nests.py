@@ -59,6 +59,16 @@ def take(nest: Nest, index: Any) -> Nest:
     return map_leaves(lambda leaf: leaf[index], nest)
 
 
+def put(nest: Nest, index: Any, values: Nest) -> None:
+    for leaf, value in zip(leaves(nest), leaves(values), strict=True):
+        leaf[index] = value
+
+
+def zeros_like_rows(nest: Nest, *batch: int) -> Nest:
+    """`[B, ...]` -> `[*batch, ...]`"""
+    return map_leaves(lambda leaf: np.zeros((*batch, *leaf.shape[1:]), leaf.dtype), nest)
+
+
 def concatenate(parts: Sequence[Nest]) -> Nest:
     """Joins nests of arrays along their first axis."""
     return parts[0] if len(parts) == 1 else map_leaves(lambda *arrays: np.concatenate(arrays), *parts)

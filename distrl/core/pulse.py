@@ -3,12 +3,14 @@
 import contextlib
 import mmap
 from collections.abc import Iterator
+from typing import Any
 
 STEP = "one step"
+START_FACTOR = 5  # A simulator may take this many times `env_timeout` to start.
 
 inside: str | None = None  # Which part of the env has been called, in words.
-# It changes whenever one env has done something. Worker processes share it, and may lose each other's counts.
-beats = memoryview(mmap.mmap(-1, 8)).cast("Q")
+# It changes whenever one env has done something. Worker processes share it until they have made their envs.
+beats: Any = memoryview(mmap.mmap(-1, 8)).cast("Q")
 
 
 @contextlib.contextmanager

@@ -52,6 +52,13 @@ class Transition(NamedTuple):
     next_time_step: TimeStep
 
 
+class Lanes(NamedTuple):
+    """Whose rows these are, when not everyone has one. A lane is one agent in one env."""
+
+    indices: np.ndarray
+    size: int
+
+
 def steps_of(items: Trajectory, values: np.ndarray | None = None) -> np.ndarray:
     """For items of `[B, L+1]` rows: `values` without the last row, which is only there to bootstrap from.
 

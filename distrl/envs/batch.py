@@ -10,17 +10,18 @@ from typing import Any, NamedTuple, Protocol
 import gymnasium
 import numpy as np
 
-from distrl.core import nests, pulse
+from distrl.core import pulse
 from distrl.core.nests import Nest
 from distrl.core.specs import Spaces
 from distrl.core.types import FIRST, LAST, MID, TimeStep
-from distrl.envs.infos import no_infos, plain_infos, vector_infos
+from distrl.envs.infos import no_infos, plain_infos
 from distrl.envs.layers import copy_observations, share_an_array
 from distrl.envs.spaces import FLAG, REWARD, EnvError, conform, stack, to_spaces, unstack
 from distrl.envs.streams import seed_globals
 from distrl.envs.wrappers import stacks_frames
 
 AGENT = "agent"  # The one agent of an ordinary env.
+WAITING = 3  # In place of a step type: it is another agent's turn. No policy and no observer gets such a row.
 _STEP_TYPE = np.array([MID, LAST], np.int32)  # By whether the episode has ended.
 _DISCOUNT = np.array([1, 0], np.float32)  # By whether it has terminated.
 
@@ -37,6 +38,7 @@ class Tick(NamedTuple):
 class Envs(Protocol):
     size: int
     spaces: dict[str, Spaces]  # By agent.
+    takes_turns: bool = False  # Whether an agent's row can be `WAITING`.
 
     def reset(self, seeds: Sequence[int]) -> Tick: ...
 
@@ -45,12 +47,12 @@ class Envs(Protocol):
     def close(self) -> None: ...
 
 
-def _first_tick(observation: Nest, size: int, info_names: Sequence[str]) -> Tick:
+def first_tick(observation: Nest, size: int, info_names: Sequence[str]) -> Tick:
     step = TimeStep(np.full(size, FIRST, np.int32), np.zeros(size, np.float32), np.ones(size, np.float32), observation)
     return Tick({AGENT: step}, np.zeros(size, bool), no_infos(info_names, size))
 
 
-def _next_tick(was_reset: np.ndarray, observation: Nest, reward: Any, terminated: Any, truncated: Any) -> Tick:
+def next_tick(was_reset: np.ndarray, observation: Nest, reward: Any, terminated: Any, truncated: Any) -> Tick:
     size = len(was_reset)
     terminated = conform(FLAG, terminated, size, "terminated")
     ended = terminated | conform(FLAG, truncated, size, "truncated")
@@ -60,7 +62,7 @@ def _next_tick(was_reset: np.ndarray, observation: Nest, reward: Any, terminated
     return Tick({AGENT: step}, ended)
 
 
-class PlainEnvs:
+class PlainEnvs(Envs):
     """Steps each env in turn. Gymnasium's `SyncVectorEnv` does the same at twice the cost of a small env's step."""
 
     def __init__(self, envs: Sequence[gymnasium.Env], info_names: Iterable[str] = ()) -> None:
@@ -77,7 +79,7 @@ class PlainEnvs:
                 copy_observations(env)
             observations = self._reset(seeds)
         self._ended = np.zeros(self.size, bool)
-        return _first_tick(self._stack(observations), self.size, self._info_names)
+        return first_tick(self._stack(observations), self.size, self._info_names)
 
     def step(self, actions: dict[str, Nest]) -> Tick:
         results, beats = [], pulse.beats
@@ -88,7 +90,7 @@ class PlainEnvs:
             observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
         except (ValueError, TypeError):
             raise EnvError("The env's step() must return (observation, reward, terminated, truncated, info).") from None
-        tick = _next_tick(self._ended, self._stack(observations), rewards, terminated, truncated)
+        tick = next_tick(self._ended, self._stack(observations), rewards, terminated, truncated)
         if self._info_names:
             tick = tick._replace(info=plain_infos(self._info_names, infos))
         self._ended = tick.ended
@@ -111,34 +113,3 @@ class PlainEnvs:
 
     def _stack(self, observations: Sequence[Any]) -> Nest:
         return stack(self.spaces[AGENT].observation, observations, "observation")
-
-
-class NativeEnvs:
-    """An env's own vector version, which must reset on the next step, as gymnasium's do by default."""
-
-    def __init__(self, env: gymnasium.vector.VectorEnv, info_names: Iterable[str] = ()) -> None:
-        self.size = env.num_envs
-        self.spaces = {AGENT: to_spaces(env.single_observation_space, env.single_action_space)}
-        self._env = env
-        self._info_names = tuple(info_names)
-        self._ended = np.zeros(self.size, bool)
-
-    def reset(self, seeds: Sequence[int]) -> Tick:
-        self._ended = np.zeros(self.size, bool)
-        seed_globals(seeds[0])
-        return _first_tick(self._conform(self._env.reset(seed=seeds[0])[0]), self.size, self._info_names)
-
-    def step(self, actions: dict[str, Nest]) -> Tick:
-        observation, reward, terminated, truncated, info = self._env.step(actions[AGENT])
-        tick = _next_tick(self._ended, self._conform(observation), reward, terminated, truncated)
-        if self._info_names:
-            tick = tick._replace(info=vector_infos(self._info_names, info, ~self._ended))
-        self._ended = tick.ended
-        return tick
-
-    def close(self) -> None:
-        self._env.close()
-
-    def _conform(self, observation: Nest) -> Nest:
-        spec = self.spaces[AGENT].observation
-        return nests.map_leaves(lambda leaf, values: conform(leaf, values, self.size, "observation"), spec, observation)

@@ -12,8 +12,10 @@ import numpy as np
 from distrl.core import pulse
 from distrl.core.errors import ConfigError, missing_module
 from distrl.core.experiment import Experiment
+from distrl.envs.external import External
 from distrl.envs.make import batch_of, make_wrapped
 from distrl.envs.places import Place
+from distrl.envs.vectors import is_vector
 
 _MODE = "rgb_array"
 _HEADLESS = {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy", "MUJOCO_GL": "egl"}
@@ -29,6 +31,8 @@ class Camera:
         self._name = f"The env {experiment.env!r}" if isinstance(experiment.env, str) else "The env"
         with pulse.during("its constructor"):
             self._env = _make_rendering(experiment, Place("eval", index))
+        if is_vector(self._env) or isinstance(self._env, External):
+            raise self._refusal("it is a batch of envs")
         self.envs = batch_of([self._env], experiment, for_eval=True)
         metadata = getattr(self._env, "metadata", None) or {}
         self.fps = float(metadata.get("render_fps") or _USUAL_FPS)

@@ -13,6 +13,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 from gymnasium import wrappers
+from gymnasium.vector import VectorWrapper
 
 from distrl.core import nests
 from distrl.core.notices import Topic
@@ -31,12 +32,13 @@ log = logging.getLogger(__name__)
 def layers_of(env: Any) -> list[Any]:
     """The env and what it wraps, innermost first."""
     inner = vars(env).get("env") if hasattr(env, "__dict__") else None
-    is_wrapper = isinstance(env, gymnasium.Wrapper) or (is_parallel(env) and inner is not None)
+    is_wrapper = isinstance(env, gymnasium.Wrapper | VectorWrapper) or (is_parallel(env) and inner is not None)
     return [*layers_of(inner), env] if is_wrapper and hasattr(inner, "step") else [env]
 
 
 def can_patch(env: Any) -> bool:
-    return hasattr(env, "__dict__") and (isinstance(env, gymnasium.Env) or is_parallel(env))
+    is_one = isinstance(env, gymnasium.Env) and not isinstance(env, gymnasium.vector.VectorEnv)  # A pool is both.
+    return hasattr(env, "__dict__") and (is_one or is_parallel(env))
 
 
 def kind_of(layer: Any) -> type:

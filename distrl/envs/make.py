@@ -4,24 +4,28 @@ import contextlib
 from typing import Any
 
 import gymnasium
+import numpy as np
 from gymnasium.envs.registration import load_env_creator
 
 from distrl.core import pulse
 from distrl.core.errors import ConfigError, did_you_mean, differences
-from distrl.core.experiment import Experiment
-from distrl.core.machine import usable_cores
+from distrl.core.experiment import Experiment, Runtime
 from distrl.core.specs import flat_spaces
-from distrl.envs.batch import AGENT, Envs, NativeEnvs, PlainEnvs
+from distrl.envs.batch import AGENT, Envs, PlainEnvs
+from distrl.envs.external import ClientEnvs, External
 from distrl.envs.layers import layers_of, play_whole_games, warn_of_statistics
 from distrl.envs.multi_agent import ParallelEnvs
 from distrl.envs.names import resolve
+from distrl.envs.paced import AnyEnvs, PacedEnvs
 from distrl.envs.places import Place
 from distrl.envs.room import EnvGrowth, check_room_for_envs
 from distrl.envs.roster import is_parallel, is_turn_based
 from distrl.envs.scores import Scored, keep_score
+from distrl.envs.spaces import to_spaces
 from distrl.envs.streams import give_own_streams, seed_globals
 from distrl.envs.trial import try_out
 from distrl.envs.tuples import TupleAgents, has_paired_tuples, pays_each_agent
+from distrl.envs.vectors import NativeEnvs, is_vector, vector_batch
 from distrl.envs.workers import SubprocessEnvs
 from distrl.envs.wrappers import SpaceCheck
 from distrl.envs.wrapping import refusing, wrapped_layers
@@ -33,47 +37,78 @@ _LEAST_ENV_BYTES = 500
 def make_envs(
     experiment: Experiment,
     size: int,
-    workers: int | None = None,
+    runtime: Runtime | None = None,
     for_eval: bool = False,
     first_index: int = 0,
     tries_first: bool = False,
-) -> Envs:
-    """Eval never uses a native vector env, which takes neither a time limit nor a seed for each env."""
+) -> AnyEnvs:
+    """Eval never uses an env's vector version, which takes neither a time limit nor a seed for each env."""
     check_room_for_envs(size, size * _LEAST_ENV_BYTES)
     if experiment.vectorization == "native" and not for_eval:
-        return _make_native(experiment, size, Place("collect", first_index))
+        return _make_native(experiment, size, first_index)
+    if experiment.vectorization != "subprocess":
+        return make_plain(experiment, size, for_eval, first_index, tries_first)
 
     def make_share(share: range) -> Envs:
-        return make_plain(experiment, len(share), for_eval, first_index + share.start, tries_first)
+        envs = make_plain(experiment, len(share), for_eval, first_index + share.start, tries_first)
+        if isinstance(envs, PacedEnvs | NativeEnvs):
+            envs.close()
+            raise ConfigError(
+                "The env is a batch already, and needs no workers. Set Experiment.vectorization to 'plain'."
+            )
+        return envs
 
-    if experiment.vectorization == "subprocess":
-        with pulse.during(_STARTING):
-            return SubprocessEnvs(make_share, size, workers or usable_cores())
-    return make_share(range(size))
+    with pulse.during(_STARTING):
+        names = list(experiment.info_reductions)
+        return SubprocessEnvs(make_share, size, runtime or Runtime(), names, for_eval, first_index)
 
 
 def make_plain(
     experiment: Experiment, size: int, for_eval: bool = False, first_index: int = 0, tries_first: bool = False
-) -> Envs:
-    """With `tries_first`, the first env takes a trial step before the others are made."""
-    role, envs, growth = "eval" if for_eval else "collect", [], EnvGrowth(size)
+) -> AnyEnvs:
+    """With `tries_first`, the first env takes a trial step before the others are made.
+
+    A factory that returns a whole batch is called once, and its size stands.
+    """
+    envs: list[Any] = []
+    growth = EnvGrowth(size)
     with contextlib.ExitStack() as unless_all_are_made:
         for number in range(size):
+            place = _place(experiment, for_eval, first_index + number, size)
             with pulse.during(_STARTING):
-                envs.append(make_wrapped(experiment, Place(role, first_index + number)))
+                envs.append(make_wrapped(experiment, place))
+            if isinstance(envs[0], External):
+                return ClientEnvs(to_spaces(envs[0].observation_space, envs[0].action_space))
             unless_all_are_made.callback(_close_quietly, envs[-1])
+            if is_vector(envs[0]):
+                break
             if tries_first and not number:
                 with pulse.during(_TRIAL):
                     try_out(envs[0], batch_of(envs[:1], experiment, for_eval))
             growth.check(len(envs))
-        if len({id(getattr(env, "unwrapped", env)) for env in envs}) < size:
+        if len({id(getattr(env, "unwrapped", env)) for env in envs}) < len(envs):
             raise ConfigError(
                 "Experiment.env returned the same env twice, but each call must make a new one. "
                 "Write lambda: MyEnv(...), and not lambda: env."
             )
-        batch = batch_of(envs, experiment, for_eval)
+        batch = _vector(envs[0], experiment, place) if is_vector(envs[0]) else batch_of(envs, experiment, for_eval)
         unless_all_are_made.pop_all()
     return batch
+
+
+def _place(experiment: Experiment, for_eval: bool, number: int, size: int) -> Place:
+    seed = int(np.random.SeedSequence([experiment.seed, number]).generate_state(1)[0]) >> 2
+    return Place("eval" if for_eval else "collect", number, size, seed)
+
+
+def _vector(env: Any, experiment: Experiment, place: Place) -> AnyEnvs:
+    def remake(seed: int) -> Any:
+        return make_wrapped(experiment, place._replace(seed=seed))
+
+    if experiment.check_spaces:
+        raise ConfigError("Experiment.check_spaces cannot look inside a vector env. Turn it off, or use the plain env.")
+    max_steps = experiment.eval_max_episode_steps if place.role == "eval" else None
+    return vector_batch(env, remake, experiment.info_metrics, max_steps)
 
 
 def _close_quietly(env: Any) -> None:
@@ -90,7 +125,7 @@ def _unscored_batch(envs: list[Any], experiment: Experiment, for_eval: bool) -> 
     # Each one takes the trial step, so that an env's episodes do not depend on its place in a batch.
     if has_paired_tuples(envs[0].observation_space, envs[0].action_space) and all(map(pays_each_agent, envs)):
         envs = [TupleAgents(env) for env in envs]
-    if is_parallel(envs[0]):
+    if is_parallel(envs[0]) or is_turn_based(envs[0]):
         return ParallelEnvs(envs, experiment.info_metrics, max_steps, experiment.check_spaces)
     if experiment.check_spaces:
         envs = [SpaceCheck(env) for env in envs]
@@ -101,14 +136,17 @@ def _unscored_batch(envs: list[Any], experiment: Experiment, for_eval: bool) -> 
 
 def make_wrapped(experiment: Experiment, place: Place) -> Any:
     bare = _make_one(experiment, place)
+    if isinstance(bare, External):
+        if experiment.wrappers:
+            raise ConfigError(
+                "Wrappers cannot reach an outside simulator. Apply them there, not in Experiment.wrappers."
+            )
+        return bare
     layers = wrapped_layers(experiment.wrappers, bare)
     env = layers[-1]
-    if is_turn_based(env):
-        raise ConfigError(
-            "The env is turn-based (PettingZoo's AEC API), but distrl needs agents that act at the same time. Use its "
-            "parallel_env, as in 'module:parallel_env'. If it has none, and every agent acts once in each cycle, "
-            "wrap it in pettingzoo.utils.aec_to_parallel."
-        )
+    if is_vector(env):
+        warn_of_statistics(layers)
+        return env
     warn_of_statistics(layers)
     keep_score(layers, from_factory=len(layers_of(bare)))
     if place.role == "eval":
@@ -132,16 +170,17 @@ def _make_one(experiment: Experiment, place: Place) -> Any:
         if isinstance(source, str):
             return _from_registry(gymnasium.make, source, **{"disable_env_checker": True, **asked, **arguments})
         env = source(**asked | arguments)
-    if not (isinstance(env, gymnasium.Env) or is_parallel(env) or is_turn_based(env)):
+    if not (isinstance(env, gymnasium.Env | External) or is_vector(env) or is_parallel(env) or is_turn_based(env)):
         is_old = any(kind.__module__.partition(".")[0] == "gym" for kind in type(env).__mro__)
         raise ConfigError(
-            f"Experiment.env returned {type(env).__name__}, but must return a gymnasium.Env or a PettingZoo "
-            f"parallel env.{' It is a gym.Env: port it, or convert it with the shimmy package.' * is_old}"
+            f"Experiment.env returned {type(env).__name__}, but must return a gymnasium.Env, a vector env or a "
+            f"PettingZoo env.{' It is a gym.Env: port it, or convert it with the shimmy package.' * is_old}"
         )
     return env
 
 
-def _make_native(experiment: Experiment, size: int, place: Place) -> Envs:
+def _make_native(experiment: Experiment, size: int, first_index: int) -> AnyEnvs:
+    place = _place(experiment, False, first_index, size)
     way_out = "Set Experiment.vectorization to 'plain' or 'subprocess'."
     env_id = resolve_env(experiment.env) if isinstance(experiment.env, str) else None
     if not isinstance(env_id, str):
@@ -158,13 +197,7 @@ def _make_native(experiment: Experiment, size: int, place: Place) -> Envs:
             env = _from_registry(gymnasium.make_vec, env_id, **asked | arguments)
     except ConfigError as error:
         raise ConfigError(f"{error} {way_out}") from None
-    # The metadata is shared between instances, so the attribute is the better witness.
-    mode = getattr(env, "autoreset_mode", env.metadata.get("autoreset_mode", "NextStep"))
-    if getattr(mode, "value", mode) != "NextStep":
-        raise ConfigError(f"The vector version of {experiment.env} resets by {mode}, not on the next step. {way_out}")
-    if has_paired_tuples(env.single_observation_space, env.single_action_space) and pays_each_agent(env):
-        raise ConfigError(f"{experiment.env} has several agents, and a vector version can have only one. {way_out}")
-    batch = NativeEnvs(env, experiment.info_metrics)
+    batch = _vector(env, experiment, place)
     found = differences(flat_spaces(batch.spaces[AGENT]), flat_spaces(plain_spaces[0]), "in the plain env")
     if found:
         batch.close()

@@ -1,7 +1,7 @@
 """A batch of multi-agent envs.
 
 Every possible agent has a row on every tick, so the batch stays rectangular. An agent that is absent repeats its
-boundary row, which the data contract already masks.
+boundary row, which the data contract already masks. One that waits for its turn has a row that says so.
 """
 
 from collections.abc import Iterable, Sequence
@@ -14,16 +14,17 @@ from distrl.core.errors import ConfigError
 from distrl.core.nests import Nest
 from distrl.core.specs import Spaces
 from distrl.core.types import MASK_KEY, TimeStep
-from distrl.envs.batch import Tick
+from distrl.envs.batch import Envs, Tick
 from distrl.envs.infos import no_infos, team_infos
 from distrl.envs.layers import copy_observations, share_an_array
-from distrl.envs.roster import ABSENT, UNSEEN, Outcome, Roster, naming
+from distrl.envs.roster import UNSEEN, Outcome, Roster, is_turn_based, naming
 from distrl.envs.spaces import REWARD, EnvError, conform, stack, to_spaces, unstack
 from distrl.envs.streams import seed_globals
+from distrl.envs.turns import Turns
 
 
-class ParallelEnvs:
-    """Steps each of PettingZoo's parallel envs in turn. At `max_steps`, every agent is truncated."""
+class ParallelEnvs(Envs):
+    """Steps each of PettingZoo's envs, parallel or turn-based, in turn. At `max_steps`, every agent is truncated."""
 
     def __init__(
         self,
@@ -32,8 +33,8 @@ class ParallelEnvs:
         max_steps: int | None = None,
         check_spaces: bool = False,
     ) -> None:
-        self.size = len(envs)
-        self._rosters = [Roster(env, max_steps, check_spaces) for env in envs]
+        self.size, self.takes_turns = len(envs), is_turn_based(envs[0])
+        self._rosters = [(Turns if self.takes_turns else Roster)(env, max_steps, check_spaces) for env in envs]
         self._names = {agent: str(agent) for agent in self._rosters[0].possible}
         self.spaces = {name: _spaces(envs[0], agent) for agent, name in self._names.items()}
         self._info_names = tuple(info_names)
@@ -69,10 +70,10 @@ class ParallelEnvs:
         return [roster.reset(seed) for roster, seed in zip(self._rosters, seeds, strict=True)]
 
     def _tick(self, outcomes: Sequence[dict[Any, Outcome]], info: dict[str, np.ndarray]) -> Tick:
-        steps = {}
+        steps, missing = {}, self._rosters[0].missing
         for agent, name in self._names.items():
             try:
-                steps[name] = self._time_step(name, [by_agent.get(agent, ABSENT) for by_agent in outcomes])
+                steps[name] = self._time_step(name, [by_agent.get(agent, missing) for by_agent in outcomes])
             except EnvError as error:
                 raise naming(agent, error) from None
         return Tick(steps, np.array([not roster.present for roster in self._rosters]), info)

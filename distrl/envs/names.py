@@ -57,11 +57,11 @@ def _member(parent: Any, name: str) -> Any:
 
 def _factory(found: Any, name: str) -> Callable[..., Any]:
     if isinstance(found, ModuleType):
-        # A module with only `env` is turn-based, and is refused as such once the env is made.
+        # A module with only `env` is turn-based.
         found = getattr(found, "parallel_env", None) or getattr(found, "env", None)
     if not callable(found):
         raise ConfigError(
-            f"The env {name!r} is neither a function nor a module with a parallel_env. "
+            f"The env {name!r} is neither a function nor a module with a parallel_env or an env. "
             "Write module:function, or module:Id for an id that the module registers."
         )
     return found

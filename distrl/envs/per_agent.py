@@ -13,7 +13,7 @@ from distrl.envs.spaces import EnvError
 Results = tuple[dict[Any, Any], ...]  # Observations, rewards, terminations, truncations and infos.
 
 
-class _View(gymnasium.Env):
+class View(gymnasium.Env):
     """What one agent's wrapper takes for its env. It gives out that agent's part of a step that has been taken."""
 
     def __init__(self, env: Any, agent: Any) -> None:
@@ -43,7 +43,7 @@ class PerAgent:
     def __init__(self, env: Any, wrapper: Callable[[gymnasium.Env], Any]) -> None:
         self.env, self.possible_agents = env, list(env.possible_agents)
         self.agents: list[Any] = []
-        self._views = {agent: _View(env, agent) for agent in self.possible_agents}
+        self._views = {agent: View(env, agent) for agent in self.possible_agents}
         self._wrappers = {agent: wrapper(view) for agent, view in self._views.items()}
         self.sample_wrapper = one = next(iter(self._wrappers.values()))
         self._repeats = one.num_repeats if isinstance(one, wrappers.RepeatAction) else 1

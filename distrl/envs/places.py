@@ -15,6 +15,8 @@ _LEAST_STREAMS = 10
 class Place(NamedTuple):
     role: str
     number: int
+    num_envs: int = 1  # That the role wants from here on, which a vector env can give all at once.
+    seed: int = 0
 
     def asked_for(self, factory: Any) -> dict[str, Any]:
         """The arguments that `factory` names. One that only has `**keywords` might pass them on, and fail."""
@@ -22,7 +24,7 @@ class Place(NamedTuple):
             parameters = inspect.signature(factory).parameters
         except (TypeError, ValueError):
             return {}
-        offered = {"distrl_role": self.role, "distrl_index": self.number}
+        offered = dict(zip(("distrl_role", "distrl_index", "distrl_num_envs", "distrl_seed"), self, strict=True))
         return {name: value for name, value in offered.items() if name in parameters}
 
 

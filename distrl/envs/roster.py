@@ -23,9 +23,6 @@ class Outcome(NamedTuple):
     observation: Any = UNSEEN
 
 
-ABSENT = Outcome(LAST)
-
-
 def is_parallel(env: Any) -> bool:
     """Goes by shape, so that PettingZoo need not be installed. Its spaces are functions of the agent."""
     return callable(getattr(env, "observation_space", None)) and not is_turn_based(env)
@@ -41,6 +38,8 @@ def naming(agent: Any, error: RunError) -> RunError:
 
 class Roster:
     """Outcomes are by agent, and leave out the agents that are absent."""
+
+    missing = Outcome(LAST)  # What stands in for those.
 
     def __init__(self, env: Any, max_steps: int | None = None, check_spaces: bool = False) -> None:
         self.env = env
@@ -69,7 +68,7 @@ class Roster:
         """Takes the actions of the agents that are present. Returns the outcomes and the env's infos."""
         if self._check_spaces:
             for agent, action in actions.items():
-                _check(agent, self.env.action_space(agent), action, "action")
+                check(agent, self.env.action_space(agent), action, "action")
         result = self.env.step(actions)
         if not (isinstance(result, tuple) and len(result) == 5 and all(isinstance(x, Mapping) for x in result[:4])):
             raise EnvError(
@@ -82,8 +81,8 @@ class Roster:
         present = dict.fromkeys(self.present)
         outcomes = {}
         for agent in present | listed:
-            terminated = _flag(agent, terminations.get(agent, False), "terminated")
-            truncated = _flag(agent, truncations.get(agent, False), "truncated")
+            terminated = flag(agent, terminations.get(agent, False), "terminated")
+            truncated = flag(agent, truncations.get(agent, False), "truncated")
             stays = agent in listed and not terminated and not truncated
             observation = observations.get(agent, UNSEEN)
             if agent in present:
@@ -105,18 +104,18 @@ class Roster:
 
     def _settle(self, outcomes: dict[Any, Outcome]) -> dict[Any, Outcome]:
         pulse.beats[0] += 1
-        self.present = [agent for agent, outcome in outcomes.items() if outcome.step_type != LAST]
+        self.present = [agent for agent, outcome in outcomes.items() if outcome.step_type in (FIRST, MID)]
         for agent, outcome in outcomes.items():
             if outcome.observation is UNSEEN:
-                if outcome.step_type != LAST:
+                if agent in self.present:
                     problem = "The env returned no observation. Return one, or take the agent out of env.agents."
                     raise naming(agent, EnvError(problem))
             elif self._check_spaces:
-                _check(agent, self.env.observation_space(agent), outcome.observation, "observation")
+                check(agent, self.env.observation_space(agent), outcome.observation, "observation")
         return outcomes
 
 
-def _flag(agent: Any, value: Any, path: str) -> bool:
+def flag(agent: Any, value: Any, path: str) -> bool:
     if isinstance(value, bool | np.bool_):
         return bool(value)
     try:
@@ -125,7 +124,7 @@ def _flag(agent: Any, value: Any, path: str) -> bool:
         raise naming(agent, error) from None
 
 
-def _check(agent: Any, space: Any, value: Any, path: str) -> None:
+def check(agent: Any, space: Any, value: Any, path: str) -> None:
     try:
         check_value(space, value, path)
     except EnvError as error:

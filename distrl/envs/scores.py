@@ -11,6 +11,7 @@ import numpy as np
 from distrl.core.nests import Nest
 from distrl.envs.batch import AGENT, Envs, Tick
 from distrl.envs.layers import can_patch, is_stock, kind_of
+from distrl.envs.per_turn import PerTurn
 
 _UNREADABLE = ""
 
@@ -50,7 +51,12 @@ def keep_score(layers: Sequence[Any], from_factory: int) -> None:
     Of those, only reward wrappers count. Any other may be what defines the task.
     """
     for place, (inner, outer) in enumerate(itertools.pairwise(layers), 1):
-        if _shapes_rewards(outer, is_added=place >= from_factory) and can_patch(inner) and can_patch(layers[-1]):
+        if not _shapes_rewards(outer, is_added=place >= from_factory):
+            continue
+        if isinstance(outer, PerTurn):  # It adds up the rewards that it is given.
+            layers[-1]._distrl_score = outer
+            return
+        if can_patch(inner) and can_patch(layers[-1]):
             layers[-1]._distrl_score = Score(inner)
             return
 
@@ -63,11 +69,11 @@ def _shapes_rewards(layer: Any, is_added: bool) -> bool:
     return is_added and not is_stock(layer) and not passes_them_on
 
 
-class Scored:
+class Scored(Envs):
     """A batch whose ticks also have the envs' own rewards."""
 
     def __init__(self, batch: Envs, scores: Sequence[Score]) -> None:
-        self.size, self.spaces = batch.size, batch.spaces
+        self.size, self.spaces, self.takes_turns = batch.size, batch.spaces, batch.takes_turns
         self._batch, self._scores = batch, scores
 
     @classmethod

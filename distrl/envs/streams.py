@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from distrl.envs.layers import can_patch, is_stock
+from distrl.envs.roster import is_turn_based
 
 
 def seed_globals(*path: int) -> None:
@@ -48,6 +49,6 @@ class _InStreams:
 def give_own_streams(layers: Sequence[Any]) -> None:
     """For eval, whose episodes must not depend on which envs share a process. It costs about 20 µs a step."""
     env = layers[-1]
-    if can_patch(env) and not all(map(is_stock, layers)):
+    if (can_patch(env) or is_turn_based(env)) and not all(map(is_stock, layers)):
         streams = _Streams()
         env.reset, env.step = _InStreams(env.reset, streams), _InStreams(env.step, streams)

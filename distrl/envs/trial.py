@@ -47,7 +47,8 @@ def try_out(env: Any, batch: Envs) -> None:
             if "stepping" not in results and not isinstance(error, NotFinite):
                 raise
     observations = [spaces.observation for spaces in batch.spaces.values()]
-    if _has_mask(results.get("reset")) and not any(isinstance(x, dict) and MASK_KEY in x for x in observations):
+    first = (None, getattr(env, "infos", None)) if batch.takes_turns else results.get("reset")
+    if _has_mask(first) and not any(isinstance(x, dict) and MASK_KEY in x for x in observations):
         _warn_of_unused_mask()
 
 

@@ -1,105 +1,238 @@
-"""A batch of envs spread over worker processes."""
+"""A batch of envs in worker processes. Each goes at its own pace, and one that fails is made again."""
 
 import atexit
-import contextlib
-import multiprocessing
-import os
+import dataclasses
+import json
+import logging
+import pickle
+import selectors
 import signal
+import tempfile
+import time
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple
 
 import numpy as np
 
 from distrl.core import nests
-from distrl.core.errors import InAnotherProcess, RunError, trace_of
+from distrl.core.errors import InAnotherProcess
+from distrl.core.experiment import Runtime
+from distrl.core.machine import usable_cores
 from distrl.core.nests import Nest
-from distrl.core.process import die_with_parent
-from distrl.envs.batch import Envs, Tick
+from distrl.core.pulse import START_FACTOR
+from distrl.envs.batch import Envs
+from distrl.envs.nursery import Nursery
+from distrl.envs.paced import POLL_SECONDS, Handover, PacedEnvs
 from distrl.envs.spaces import EnvError
+from distrl.envs.worker import CLOSE, DONE, STEP, Failure, Form, SharedRows, work
+
+_MOST_WORKERS = 32  # By default, unless there are more cores.
+_LONGEST_TICK, _FIRST_WORD_SECONDS, _NEXT_WORD_SECONDS = 1.0, 5.0, 30.0
+_FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS, _STEADY_SECONDS = 0.25, 30.0, 60.0
+
+log = logging.getLogger(__name__)
 
 
-class _Failure(NamedTuple):
-    error: RunError
-    trace: str
+@dataclasses.dataclass(eq=False)
+class _Worker:
+    number: int
+    envs: np.ndarray
+    name: str
+    pipe: Connection | None = None  # None while it waits to be made again.
+    is_made: bool = False
+    is_busy: bool = True  # It owes an answer.
+    reset: bytes | None = None  # The order that is due in place of its next step.
+    seeds: Sequence[int] = ()
+    failures: int = 0  # Since it last finished an episode.
+    started_at: float = 0.0  # Or when it is due to.
+    beats: int = -1
+    silence: float = 0.0
+    word_due: float = _FIRST_WORD_SECONDS
 
 
-class SubprocessEnvs:
-    """Each worker steps a share of the envs, so that a tick costs one message per worker and not one per env.
+class SubprocessEnvs(PacedEnvs):
+    """Make it before the process opens a connection or runs TensorFlow.
 
-    Workers are forked, which lets them use gin bindings and envs defined anywhere. Make them before the process opens
-    a connection or runs TensorFlow.
+    `together` holds rows back until every env has one. The last bits of a policy's output depend on its batch, so only
+    that plays the same episodes each time.
     """
 
-    def __init__(self, make_share: Callable[[range], Envs], size: int, workers: int) -> None:
-        self.size = size
-        shares = np.array_split(np.arange(size), min(workers, size))
-        self._slices = [slice(share[0], share[-1] + 1) for share in shares]
-        self._pipes, self._processes = [], []
-        context = multiprocessing.get_context("fork")
-        for share in shares:
-            ours, theirs = context.Pipe()
-            # Not a daemon, which could start no process of its own.
-            process = context.Process(target=_work, args=(make_share, range(share[0], share[-1] + 1), theirs))
-            process.start()
-            theirs.close()
-            self._pipes.append(ours)
-            self._processes.append(process)
-        # At exit, multiprocessing would wait for the workers for ever.
-        atexit.register(self.close)
+    def __init__(
+        self,
+        make_share: Callable[[range], Envs],
+        size: int,
+        runtime: Runtime,
+        info_names: Sequence[str] = (),
+        together: bool = False,
+        first_index: int = 0,
+    ) -> None:
+        self.size, self._runtime, self._together = size, runtime, together
+        count = min(size, runtime.env_workers or max(usable_cores(), _MOST_WORKERS))
+        shares = enumerate(np.array_split(np.arange(size), count))
+        self._workers = [_Worker(number, envs, _named(envs + first_index)) for number, envs in shares]
+        self._ready: list[_Worker] = []
+        self._asked: tuple[list[_Worker], np.ndarray]
+        self._lost: list[int] = []
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+
+        def attach(form: Form) -> SharedRows:
+            return SharedRows(self._file, form, tuple(info_names), size)
+
+        def run(number: int, pipe: Connection) -> None:
+            share = range(self._workers[number].envs[0], self._workers[number].envs[-1] + 1)
+            work(lambda: make_share(share), share, attach, pipe)
+
+        self._nursery, self._selector = Nursery(run), selectors.DefaultSelector()
+        atexit.register(self.close)  # At exit, multiprocessing would wait for the workers for ever.
         try:
-            self.spaces = self._replies()[0]
+            form = self._make_all()
+            self.spaces, self.takes_turns, self._rows = form.spaces, form.takes_turns, attach(form)
         except BaseException:
             self.close()
             raise
 
-    def reset(self, seeds: Sequence[int]) -> Tick:
-        return self._call("reset", [seeds[share] for share in self._slices])
+    def start(self, seeds: Sequence[int]) -> None:
+        self._ready, self._lost, self._tended_at = [], [], time.monotonic()
+        for worker in self._workers:
+            worker.seeds = [seeds[env] for env in worker.envs]
+            worker.reset = json.dumps(worker.seeds).encode()
+            if not worker.is_busy:
+                self._order(worker)
 
-    def step(self, actions: dict[str, Nest]) -> Tick:
-        return self._call("step", [nests.take(actions, share) for share in self._slices])
+    def receive(self) -> Handover:
+        for key, _ in self._selector.select(POLL_SECONDS):
+            self._hear(key.data)
+        if time.monotonic() > self._tended_at + POLL_SECONDS:
+            self._tend()
+        lost, self._lost = self._lost, []
+        if not self._ready or (self._together and len(self._ready) < len(self._workers)):
+            return Handover(lost=lost)
+        ready, self._ready = sorted(self._ready, key=lambda worker: worker.number), []
+        envs = np.concatenate([worker.envs for worker in ready])
+        self._asked = (ready, envs)
+        return Handover(envs, nests.take(self._rows.tick, envs), lost)
+
+    def send(self, actions: dict[str, Nest]) -> None:
+        workers, envs = self._asked
+        nests.put(self._rows.actions, envs, actions)
+        for worker in workers:
+            self._order(worker)
 
     def close(self) -> None:
         atexit.unregister(self.close)
-        for pipe in self._pipes:
-            with contextlib.suppress(OSError):
-                pipe.send(None)
-        for process in self._processes:
-            process.join(1.0)
-            process.kill()
-            process.join()
+        for worker in self._workers:
+            self._tell(worker, CLOSE)
+        self._nursery.close()
+        self._selector.close()
+        self._file.close()
 
-    def _call(self, method: str, arguments: list[Any]) -> Tick:
-        for pipe, argument in zip(self._pipes, arguments, strict=True):
-            with contextlib.suppress(BrokenPipeError):  # Reading the reply reports it.
-                pipe.send((method, argument))
-        return nests.concatenate(self._replies())
+    def _make_all(self) -> Form:
+        """An env that cannot be made the first time is no accident."""
+        for worker in self._workers:
+            self._launch(worker)
+        answers = []
+        for worker in self._workers:
+            answer = self._answer(worker)
+            if isinstance(answer, Failure):
+                raise answer.error from (InAnotherProcess(answer.trace) if answer.trace else None)
+            worker.is_made, worker.is_busy = True, False
+            answers.append(answer)
+        assert answers[0]
+        return answers[0]
 
-    def _replies(self) -> list[Any]:
+    def _launch(self, worker: _Worker) -> None:
+        worker.pipe, worker.started_at = self._nursery.start(worker.number), time.monotonic()
+        worker.silence, worker.word_due = 0.0, _FIRST_WORD_SECONDS
+        self._selector.register(worker.pipe, selectors.EVENT_READ, worker)
+
+    def _order(self, worker: _Worker) -> None:
+        order, worker.reset, worker.is_busy, worker.beats = worker.reset or STEP, None, True, -1
+        self._tell(worker, order)
+
+    @staticmethod
+    def _tell(worker: _Worker, order: bytes) -> None:
         try:
-            replies = [pipe.recv() for pipe in self._pipes]
+            if worker.pipe:
+                worker.pipe.send_bytes(order)
+        except OSError:  # Reading its answer reports it.
+            pass
+
+    def _answer(self, worker: _Worker) -> Form | Failure | None:
+        """After a failure, the worker has been ended."""
+        assert worker.pipe
+        try:
+            data = worker.pipe.recv_bytes()
         except (EOFError, ConnectionError):
-            raise EnvError("An env's worker process died. Try vectorization='plain' to see why.") from None
-        for reply in replies:
-            if isinstance(reply, _Failure):
-                raise reply.error from (InAnotherProcess(reply.trace) if reply.trace else None)
-        return replies
+            code = self._nursery.exit_code(worker.number)
+            how = f"of {signal.Signals(-code).name}" if -code in set(signal.Signals) else f"with exit code {code}"
+            return Failure(EnvError(f"An env's worker process died {how}."), "")
+        answer = None if data == DONE else pickle.loads(data)  # noqa: S301 - from a process of our own.
+        if isinstance(answer, Failure):
+            self._nursery.end(worker.number)
+        return answer
+
+    def _hear(self, worker: _Worker) -> None:
+        answer = self._answer(worker)
+        if isinstance(answer, Failure):
+            self._fail(worker, answer)
+        elif worker.reset:
+            worker.is_made = True
+            self._order(worker)
+        else:
+            worker.is_busy = False
+            self._ready.append(worker)
+            if worker.failures and self._rows.tick.ended[worker.envs].any():
+                worker.failures = 0
+
+    def _tend(self) -> None:
+        # If this process was frozen or waited for room, that time is no sign of a hung env.
+        now = time.monotonic()
+        elapsed, self._tended_at = min(now - self._tended_at, _LONGEST_TICK), now
+        for worker in self._workers:
+            if not worker.pipe:
+                if now >= worker.started_at:
+                    self._launch(worker)
+            elif (beats := int(self._rows.beats[worker.envs[0]])) != worker.beats or not worker.is_busy:
+                worker.beats, worker.silence, worker.word_due = beats, 0.0, _FIRST_WORD_SECONDS
+            else:
+                worker.silence += elapsed
+                self._check_not_hung(worker)
+
+    def _check_not_hung(self, worker: _Worker) -> None:
+        part = "one step" if worker.is_made else "its constructor"
+        limit = self._runtime.env_timeout * (1 if worker.is_made else START_FACTOR * len(worker.envs))
+        if worker.silence > limit:
+            self._nursery.end(worker.number, is_hung=True)
+            problem = f"The env has been in {part} for {limit:g} s. If it is only slow, raise Runtime.env_timeout."
+            self._fail(worker, Failure(EnvError(problem), ""))
+        elif worker.silence > worker.word_due:
+            worker.word_due += _NEXT_WORD_SECONDS
+            log.warning(f"waiting for {worker.name}, in {part} for {worker.silence:.0f} s; giving up at {limit:g} s.")
+
+    def _fail(self, worker: _Worker, failure: Failure) -> None:
+        assert worker.pipe
+        self._selector.unregister(worker.pipe)
+        worker.pipe.close()
+        has_lasted = time.monotonic() - worker.silence > worker.started_at + _STEADY_SECONDS
+        worker.failures = 1 if has_lasted else worker.failures + 1
+        worker.pipe, worker.is_made, worker.is_busy = None, False, True
+        self._ready = [other for other in self._ready if other is not worker]
+        self._lost += worker.envs.tolist()
+        are_broken = [other.failures > self._runtime.max_restarts for other in self._workers]
+        if any(are_broken) if self._together else all(are_broken):
+            raise failure.error from (InAnotherProcess(failure.trace) if failure.trace else None)
+        # The same seeds could lead to the same failure.
+        worker.seeds = (np.random.SeedSequence(worker.seeds).generate_state(len(worker.envs)) >> 1).tolist()
+        worker.reset = json.dumps(worker.seeds).encode()
+        backoff = min(_FIRST_BACKOFF_SECONDS * (2 ** min(worker.failures - 1, 10) - 1), _LONGEST_BACKOFF_SECONDS)
+        worker.started_at = time.monotonic() + backoff
+        self.rebuilds += 1
+        level = logging.WARNING if self.rebuilds <= 8 or self.rebuilds.bit_count() == 1 else logging.INFO
+        outcome = f"Its episode is cut short, and it is made again (rebuild {self.rebuilds})."
+        log.log(level, f"{worker.name}: {str(failure.error).rstrip('.')}. {outcome}")
+        if failure.trace:
+            log.info(failure.trace.rstrip())
 
 
-def _work(make_share: Callable[[range], Envs], share: range, pipe: Connection) -> None:
-    die_with_parent(signal.SIGKILL)
-    # A signal to the whole process group is the parent's to handle. Ignoring it would pass on to the envs' programs.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: None)
-    os.register_at_fork(after_in_child=pipe.close)  # Or an env's child would hide this worker's death.
-    with contextlib.ExitStack() as stack:
-        try:
-            envs = stack.enter_context(contextlib.closing(make_share(share)))
-            pipe.send(envs.spaces)
-            for method, argument in iter(pipe.recv, None):
-                pipe.send(getattr(envs, method)(argument))
-        except RunError as error:
-            pipe.send(_Failure(error, trace_of(error.__cause__)))
-        except (Exception, SystemExit) as error:
-            message = f"An env failed in its worker process: {type(error).__name__}: {error}"
-            pipe.send(_Failure(EnvError(message), trace_of(error)))
+def _named(indices: np.ndarray) -> str:
+    return f"env {indices[0]}" if len(indices) == 1 else f"one of the envs {indices[0]} to {indices[-1]}"

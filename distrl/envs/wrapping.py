@@ -11,7 +11,9 @@ import gymnasium
 from distrl.core.errors import ConfigError, missing_module
 from distrl.envs.layers import layers_of, protect_kept_observations
 from distrl.envs.per_agent import PerAgent
-from distrl.envs.roster import is_parallel
+from distrl.envs.per_turn import per_turn
+from distrl.envs.roster import is_parallel, is_turn_based
+from distrl.envs.vectors import is_vector
 
 _BAD_ARGUMENTS = (gymnasium.error.Error, TypeError, ValueError, LookupError, AssertionError)
 _NOT_THE_USERS = ("distrl", "gymnasium", "gin", "contextlib", "importlib", "numpy", "ale_py")
@@ -35,13 +37,19 @@ def wrapped_layers(wrappers: Sequence[Callable], env: Any) -> list[Any]:
 def _wrapped(wrapper: Any, env: Any) -> Any:
     kind = getattr(wrapper, "func", wrapper)
     name = getattr(kind, "__name__", repr(kind))
-    if isinstance(kind, type) and issubclass(kind, gymnasium.Wrapper) and not isinstance(env, gymnasium.Env):
-        if not is_parallel(env) or issubclass(kind, gymnasium.wrappers.AtariPreprocessing):
+    is_for_one = isinstance(kind, type) and issubclass(kind, gymnasium.Wrapper)
+    if is_for_one and is_vector(env):
+        raise ConfigError(
+            f"The wrapper {name} is for one env, and this is a vector env. Apply it to each env inside your factory, "
+            "or use one from gymnasium.wrappers.vector."
+        )
+    if is_for_one and not isinstance(env, gymnasium.Env):
+        if not (is_parallel(env) or is_turn_based(env)) or issubclass(kind, gymnasium.wrappers.AtariPreprocessing):
             raise ConfigError(
                 f"The wrapper {name} is for gymnasium envs, and cannot be applied to each agent of this PettingZoo "
                 "env. Take it out of Experiment.wrappers, or use a wrapper that takes a parallel env and returns one."
             )
-        wrapper = functools.partial(PerAgent, wrapper=wrapper)
+        wrapper = functools.partial(PerAgent if is_parallel(env) else per_turn, wrapper=wrapper)
     with refusing(f"The wrapper {name}", "could not be applied", "it does not fit this env's spaces"):
         return wrapper(env)
 

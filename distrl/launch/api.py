@@ -21,6 +21,7 @@ from distrl.core.algorithm import Algorithm
 from distrl.core.errors import ConfigError, Diverged, Interrupted, did_you_mean
 from distrl.core.experiment import Experiment, Runtime
 from distrl.core.settings import as_text, name_of
+from distrl.envs.external import External
 from distrl.envs.make import resolve_env
 from distrl.launch.local import run_config, run_setup
 from distrl.launch.progress import result_words
@@ -43,7 +44,8 @@ def train(
     """Trains as `run` does, with Python values in place of gin, and returns the content of `summary.json`.
 
     Args:
-        env: A gymnasium id, or a class or function that makes a gymnasium env or a PettingZoo parallel env.
+        env: A gymnasium id, or a class or function that makes a gymnasium env, a vector env or a PettingZoo env. Or a
+            `distrl.External`.
         algorithm: Such as `distrl.PPO()`.
         root_dir: The folder for results. An earlier run there is resumed. Default: `runs/<algorithm>_<env>`.
         steps: Env steps to train for, counted across resumes. Default: as many as the algorithm's preset.
@@ -64,7 +66,7 @@ def train(
         env = resolve_env(env)
     if steps is not None:
         experiment = {"max_env_steps": steps} | experiment
-    fields = _preset_fields(algorithm) | experiment
+    fields = _preset_fields(algorithm) | ({"num_eval_envs": 0} if isinstance(env, External) else {}) | experiment
     settings = (
         Experiment(env=env, algorithm=algorithm, seed=seed, **fields),
         runtime or Runtime(),

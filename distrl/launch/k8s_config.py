@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 # A pod can wait minutes for a node and an image, and sees all of its node's cores whatever it has asked for.
 CLUSTER_DEFAULTS = {"connect_timeout": 1800, "final_eval_timeout": 600, "linger_seconds": 300, "learner_threads": 2}
-ENV_WORKERS = 4
+WORKER_CORES = 4  # Unless Runtime.env_workers says how many processes there are.
 
 
 def bound_value(config: "Resolved", key: str) -> Any:
@@ -71,8 +71,8 @@ def checked_config(
 
 def _defaults(config: "Resolved") -> dict[str, Any]:
     defaults: dict[str, Any] = dict(CLUSTER_DEFAULTS)
-    if has_workers(config):
-        defaults["env_workers"] = ENV_WORKERS
+    if bound_value(config, "Runtime.env_hosts"):
+        defaults["client_listen"] = "all"
     if bound_value(config, "Runtime.prometheus_port") is not None:
         defaults["prometheus_listen"] = "all"
     return defaults

@@ -77,12 +77,14 @@ def run_setup(
     for name, count in {"num_collectors": num_collectors, "num_learners": num_learners}.items():
         if not isinstance(count, int) or count < 1:
             raise ConfigError(f"{name} is {count!r}, but must be a whole number, 1 or more.")
-    check_processes(num_collectors)
+    check_processes(num_collectors * (1 + setup.runtime.env_hosts))
     if not containers and engine.is_needed() and not engine.find():
         check_platform()
     packed, port, learners = handoff.pack(setup), claim_port(), learner_flags(num_learners)
     server = f"--server=127.0.0.1:{port}"
     with_env = {f"collect-{task}": [server, f"--task={task}"] for task in range(num_collectors)}
+    if setup.runtime.env_hosts:
+        with_env = _with_env_hosts(with_env, setup.runtime.env_hosts)
     with_env |= {"eval": [server]} if setup.experiment.has_eval else {}
     without_env = {"replay": [f"--port={port}"]} | {name: [server, *share] for name, share in learners.items()}
     with contextlib.ExitStack() as stack:
@@ -111,6 +113,18 @@ def run_setup(
             raise
 
 
+def _with_env_hosts(collectors: dict[str, list[str]], hosts_each: int) -> dict[str, list[str]]:
+    """Free ports, so that two runs can share a machine."""
+    ports: set[int] = set()
+    while len(ports) < len(collectors):
+        ports.add(claim_port())
+    listed = f"--collector={','.join(f'127.0.0.1:{port}' for port in ports)}"
+    hosts = {f"env-{task}": [listed, f"--task={task}"] for task in range(hosts_each * len(ports))}
+    return hosts | {
+        name: [*own, f"--client_port={port}"] for (name, own), port in zip(collectors.items(), ports, strict=True)
+    }
+
+
 @contextlib.contextmanager
 def _claiming(root: Path, setup: Setup) -> Iterator[None]:
     """A mistake that shows before the server has started leaves no new folder behind."""
@@ -133,7 +147,7 @@ def _claiming(root: Path, setup: Setup) -> Iterator[None]:
 
 def _watch(supervisor: Supervisor, watchdog: Watchdog, display: Display, root: Path) -> None:
     children, disk_checked_at = supervisor.children, 0.0
-    children.sort(key=lambda child: ("replay", "train", "eval", "collect").index(child.role))
+    children.sort(key=lambda child: ("replay", "train", "eval", "collect", "env").index(child.role))
     while any(child.exit_code != 0 for child in children if child.role == "train"):
         watchdog.look(children, display.say)
         supervisor.server_is_starting = watchdog.is_starting(children[0])

@@ -20,7 +20,7 @@ _RETRIES = 10
 _LOAD_SECONDS = 1800  # For a role to build its envs, or to load a checkpoint or a snapshot.
 _GPU = "nvidia.com/gpu"
 _REVERB_ARCH = "amd64"  # It has no other wheels.
-_WITH_ENV = ("collect", "eval")
+CLIENT_LABEL = "distrl/client-of"
 
 Manifest = dict[str, Any]
 
@@ -44,6 +44,13 @@ class Run:
     replay_memory: str = REPLAY_MEMORY
     limits_replay: bool = False  # Whether `replay_memory` is a limit as well as a request.
     metrics_port: int | None = None  # Where Prometheus may scrape each role.
+    client_port: int | None = None  # Where every collector takes clients, if other pods may be such.
+    env_hosts: int = 0  # For each collector.
+    infers_on_gpu: bool = False
+
+    @property
+    def with_env(self) -> tuple[str, ...]:
+        return ("env" if self.env_hosts else "collect", "eval")
 
     @property
     def shards(self) -> list[str]:
@@ -73,6 +80,8 @@ def manifests(run: Run) -> list[Manifest]:
         *(_replay(run, shard) for shard in run.shards),
         *(_train(run, learner, flags) for learner, flags in learners.items()),
         _collect(run),
+        *([_collectors_service(run)] if run.client_port else []),
+        *([_env(run)] if run.env_hosts else []),
         *(_job(run, part, _client(run, "eval", "eval", run.env_cores), grace=30) for part in evals),
         *(_files(run, part) for part in (*learners, *evals)),
     ]
@@ -87,6 +96,9 @@ def _network_policy(run: Run) -> Manifest:
     """Reverb has no authentication, so only the run's own pods may reach it."""
     ours = {"matchLabels": {"app.kubernetes.io/name": "distrl", RUN_LABEL: run.name}}
     rules = [{"from": [{"podSelector": ours}], "ports": [{"protocol": "TCP", "port": PORT}]}]
+    if run.client_port:
+        clients = [{"podSelector": ours}, {"podSelector": {"matchLabels": {CLIENT_LABEL: run.name}}}]
+        rules.append({"from": clients, "ports": [{"protocol": "TCP", "port": run.client_port}]})
     if run.metrics_port:
         # Prometheus may be in any namespace.
         rules.append({"from": [{"namespaceSelector": {}}], "ports": [{"protocol": "TCP", "port": run.metrics_port}]})
@@ -122,20 +134,45 @@ def _replay(run: Run, shard: str) -> Manifest:
 def _train(run: Run, learner: str, arguments: list[str]) -> Manifest:
     container = _client(run, "train", learner, run.learner_cores, memory="2Gi")
     container["command"] += arguments
-    job = _job(run, learner, container, grace=120)
-    if run.num_gpus:
-        container["resources"]["limits"] = {_GPU: run.num_gpus}
-        job["spec"]["template"]["spec"]["tolerations"] = [{"key": _GPU, "operator": "Exists", "effect": "NoSchedule"}]
+    return _with_gpus(_job(run, learner, container, grace=120), run.num_gpus)
+
+
+def _with_gpus(job: Manifest, count: int) -> Manifest:
+    if count:
+        pod = job["spec"]["template"]["spec"]
+        pod["containers"][0]["resources"]["limits"] = {_GPU: count}
+        pod["tolerations"] = [{"key": _GPU, "operator": "Exists", "effect": "NoSchedule"}]
     return job
 
 
 def _collect(run: Run) -> Manifest:
-    container = _client(run, "collect", "collect-$JOB_COMPLETION_INDEX", run.env_cores)
-    count = run.num_collectors
-    # Failures are counted by index, so that one bad collector does not end the others.
+    container = _client(run, "collect", "collect-$JOB_COMPLETION_INDEX", 1 if run.env_hosts else run.env_cores)
+    job = _with_gpus(_indexed_job(run, "collect", container, run.num_collectors), int(run.infers_on_gpu))
+    if run.client_port:
+        container["command"].append(f"--client_port={run.client_port}")
+        job["spec"]["template"]["spec"]["subdomain"] = f"{run.name}-collect"
+    return job
+
+
+def _collectors_service(run: Run) -> Manifest:
+    """It gives each collector a name. A collector is not ready until it has joined, for which it may need a client."""
+    spec = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": run.labels("collect")}
+    ports = [{"name": "clients", "port": run.client_port}]
+    return _object(run, "v1", "Service", "collect", "collect", spec=spec | {"ports": ports})
+
+
+def _env(run: Run) -> Manifest:
+    job = f"{run.name}-collect"
+    collectors = ",".join(f"{job}-{index}.{job}:{run.client_port}" for index in range(run.num_collectors))
+    container = _role(run, "env", [f"--collector={collectors}"], run.env_cores, "1Gi")
+    return _indexed_job(run, "env", container, run.env_hosts * run.num_collectors)
+
+
+def _indexed_job(run: Run, part: str, container: Manifest, count: int) -> Manifest:
+    # Failures are counted by index, so that one bad pod does not end the others.
     indexed = {"completionMode": "Indexed", "completions": count, "parallelism": count}
     counts = indexed | {"backoffLimitPerIndex": _RETRIES}
-    return _job(run, "collect", container, grace=30, counts=counts, on_final_exit="FailIndex")
+    return _job(run, part, container, grace=30, counts=counts, on_final_exit="FailIndex")
 
 
 def _files(run: Run, part: str) -> Manifest:
@@ -167,7 +204,7 @@ def _role(run: Run, role: str, arguments: list[str], cores: int, memory: str) ->
     # The user's text stays in the ConfigMap, because Kubernetes would expand $(X) in a command.
     command = [f"distrl-{role}", "--gin_file=/config/config.gin", *arguments]
     mounts = [{"name": "config", "mountPath": "/config", "readOnly": True}, {"name": "tmp", "mountPath": "/tmp"}]
-    if role != "collect":
+    if role not in ("collect", "env"):
         command.append(f"--root_dir={ROOT}")
         mounts.append({"name": "data", "mountPath": "/data"})
     container = _container(run, role, command, {"cpu": str(cores), "memory": memory})
@@ -177,7 +214,7 @@ def _role(run: Run, role: str, arguments: list[str], cores: int, memory: str) ->
 def _container(run: Run, name: str, command: list[str], requests: dict[str, str]) -> Manifest:
     security = {"allowPrivilegeEscalation": False, "readOnlyRootFilesystem": True, "capabilities": {"drop": ["ALL"]}}
     resources = {"requests": requests}
-    image = run.env_image if run.env_image and name in _WITH_ENV else run.image
+    image = run.env_image if run.env_image and name in run.with_env else run.image
     return {"name": name, "image": image, "command": command, "resources": resources, "securityContext": security}
 
 
@@ -187,7 +224,7 @@ def _data_volume(run: Run, part: str) -> Manifest:
 
 def _pod(run: Run, part: str, container: Manifest, volumes: list[Manifest], grace: int) -> Manifest:
     user = {"runAsNonRoot": True, "runAsUser": _USER, "runAsGroup": _USER, "fsGroup": _USER}
-    arch = run.env_arch if part in _WITH_ENV else _REVERB_ARCH
+    arch = run.env_arch if part in run.with_env else _REVERB_ARCH
     spec = {
         "nodeSelector": {"kubernetes.io/os": "linux"} | ({"kubernetes.io/arch": arch} if arch else {}),
         "automountServiceAccountToken": False,
@@ -211,7 +248,7 @@ def _job(
         volumes.append(_data_volume(run, part))
     template = _pod(run, part, container, volumes, grace)
     template["spec"]["restartPolicy"] = "Never"
-    if run.metrics_port:
+    if run.metrics_port and part != "env":
         _offer_metrics(template, run.metrics_port)
     # With these rules, a pod is replaced only once it is known to have ended. So two never write to one volume.
     rules = [

@@ -91,14 +91,16 @@ class Display:
         }
 
     def _evals(self) -> dict[str, Any]:
-        has_eval = self._experiment.has_eval
-        path = self._root / ("eval" if has_eval else "train") / "metrics.jsonl"
+        of_eval, of_train = (self._root / role / "metrics.jsonl" for role in ("eval", "train"))
+        path = of_eval if of_eval.exists() and not self._moment.returns_of.endswith(_COLLECTORS) else of_train
         size = path.stat().st_size if path.exists() else 0
         if size == self._evals_size:
             return {}
         self._evals_size = size
-        returns, whose = leading_returns(read_returns(self._root, has_eval), self._trained)
-        return {"returns": returns, "returns_of": whose if has_eval else f"{whose} {_COLLECTORS}".lstrip()}
+        rows = read_returns(self._root, self._experiment.has_eval)
+        returns, whose = leading_returns(rows, self._trained)
+        is_eval = "from_collectors" not in rows[-1] if rows else self._experiment.has_eval
+        return {"returns": returns, "returns_of": whose if is_eval else f"{whose} {_COLLECTORS}".lstrip()}
 
 
 def leading_returns(rows: Sequence[dict[str, Any]], policies: Sequence[str]) -> tuple[list[float], str]:

@@ -122,7 +122,7 @@ def _replay(status: Status | None) -> Text:
 def _health(name: str, known: str | None, status: Status | None) -> tuple[str, str]:
     """A word for a role's state, and its style."""
     if known:
-        return known, "dim" if known == "done" else "red"
+        return known, {"done": "dim", "ok": "green"}.get(known, "red")
     if name == "replay":
         return ("ok", "green") if status else ("starting", "dim")
     roles = [role for role in status["roles"] if role["name"] == name] if status else []
@@ -136,7 +136,7 @@ def _health(name: str, known: str | None, status: Status | None) -> tuple[str, s
 
 def _roles(moment: Moment, width: int) -> Text:
     states = {name: _health(name, known, moment.status) for name, known in moment.children}
-    for kind in ("collect", "train") if len(states) > _MOST_ROLES else ():
+    for kind in ("collect", "env", "train") if len(states) > _MOST_ROLES else ():
         # The healthy ones are counted, so that those in trouble stand out.
         for state in (("ok", "green"), ("starting", "dim"), ("done", "dim")):
             if len(alike := [name for name, health in states.items() if name.startswith(kind) and health == state]) > 1:

@@ -68,6 +68,8 @@ class Watchdog:
         code, health = child.exit_code, self._of(child)
         if code is not None:
             return "restarting" if code else "done"
+        if child.role == "env":  # It never talks to the server.
+            return "ok"
         if not health.joined:
             return "restarting" if child.failures else None
         return "silent" if child.role == "replay" and health.silence > _LONGEST_TICK else None
@@ -79,6 +81,8 @@ class Watchdog:
         """Returns the seconds that it has been silent. One that is still starting may take its time."""
         if child.role == "replay":
             heard = working = self._answering
+        elif child.role == "env":
+            heard = working = not child.is_stopped
         else:
             roles = self.status["roles"] if self.status and self._answering else []
             beats = [x for x in roles if child.has_sent(x) and x["heartbeat_age"] < _LONGEST_TICK]

@@ -13,9 +13,9 @@ from distrl.config.gin_files import Binding, Statement
 from distrl.core import pulse
 from distrl.core.errors import Hung
 from distrl.core.experiment import Runtime
+from distrl.core.pulse import START_FACTOR
 from distrl.core.threads import start_thread
 
-START_FACTOR = 5  # A simulator may take this many times `env_timeout` to start.
 _TICK_SECONDS, _LONGEST_TICK, _FIRST_WORD_SECONDS, _NEXT_WORD_SECONDS = 0.25, 5.0, 5.0, 10.0
 
 log = logging.getLogger(__name__)

@@ -70,6 +70,8 @@ def about_data(status: Status, table_name: str) -> str:
         return "; ".join([amount, filling, *problems, f"about {max(1, (need - have - in_hand) / rate):,.0f} s left"])
     if not collectors and not problems:
         return f"{amount}; nobody is writing. Start distrl-collect with the same --server and gin flags"
+    if not problems and all(role["activity"] == Activity.FOR_CLIENTS for role in collectors):
+        return f"{amount}; nobody is writing, since no client is connected"
     doing = problems or [f"{role['name']} is {role['activity']}" for role in collectors[:3]]
     return f"{amount}; nobody is writing: {'; '.join(doing)}. If that lasts, restart or add collectors"
 
@@ -80,6 +82,8 @@ def explain_wait(status: Status, activity: str, table: str) -> str:
         return f"waiting for {table}, {about_data(status, table)}."
     if activity == Activity.FOR_WEIGHTS:
         return f"waiting for weights in {table}, which has none yet; {about_learner(status, policy)}."
+    if activity == Activity.FOR_CLIENTS:
+        return f"waiting for clients at {table}. Connect a distrl.Client or a distrl-env there, that is not greedy."
     if activity == Activity.FOR_ROOM:
         info = status["tables"][table]
         length = info["steps_per_item"]
@@ -141,6 +145,8 @@ def bottleneck(status: Status) -> str:
     learners, collectors = alive(status, "train"), alive(status, "collect")
     if any(role["activity"] == Activity.STARTING for role in learners):
         return "The learner is starting, so wait a moment."
+    if all(role["activity"] == Activity.FOR_CLIENTS for role in collectors):
+        return "No client is connected, so start a simulator."
     for name, table in status["tables"].items():
         if not table["queue"] and table["size"] < table["min_size"]:
             return f"Warming up {name}: {about_data(status, name)}."

@@ -72,6 +72,10 @@ class HeartbeatSender:
         """Changes when the first server restarts."""
         return self._links[0].server_id
 
+    @property
+    def activity(self) -> Activity:
+        return self._doing[0]
+
     def doing(self, activity: Activity, table: str = "") -> None:
         before, before_table, since = self._doing
         if (activity, table) != (before, before_table):

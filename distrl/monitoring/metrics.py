@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from distrl.config.env_description import EnvDescription
 from distrl.core.algorithm import Clock
 from distrl.core.files import append, in_turn, write_text
 from distrl.core.tf_formats import DTYPES, SESSION_START, STRING_DTYPE, Event, as_record
@@ -26,6 +27,8 @@ _TAGS = {
     "collect/episodes": "progress/episodes",
     "collect/overflows": "progress/overflows",
     "collect/dropped_steps": "progress/dropped_steps",
+    "collect/lost_episodes": "progress/lost_episodes",
+    "collect/env_rebuilds": "progress/env_rebuilds",
     "eval/generation": "progress/generation",
     "eval/version": "progress/eval_version",
     "eval/episodes": "progress/eval_episodes",
@@ -58,18 +61,20 @@ def read_rows(path: Path) -> list[dict[str, Any]]:
 
 
 def read_returns(root: Path, has_eval: bool) -> list[dict[str, Any]]:
-    """A run's rows of eval. With eval off, the collectors' returns take their place, under eval's names."""
-    if has_eval:
-        rows = read_rows(root / "eval" / "metrics.jsonl")
-    else:
+    """A run's rows of eval. Without any, the collectors' returns take their place, with `from_collectors` set."""
+    rows = read_rows(root / "eval" / "metrics.jsonl")
+    is_external = (env := EnvDescription.stored(root)) and env.is_external
+    if not (has_eval and not is_external) and not (rows and rows[-1].get("from_clients")):
         rows = read_rows(root / "train" / "metrics.jsonl")
-        rows = [{name.removeprefix("collect/"): value for name, value in row.items()} for row in rows]
+        rows = [
+            {name.removeprefix("collect/"): x for name, x in row.items()} | {"from_collectors": True} for row in rows
+        ]
     return [row for row in rows if "return_mean" in row]
 
 
 def has_team_return(rows: list[dict[str, Any]]) -> bool:
-    """In a zero-sum game the team's return is only rounding error."""
-    return any(abs(row.get("team_return_mean", 0)) > 1e-6 for row in rows)
+    """In a zero-sum game the team's return is only rounding error. Nor does it say anything against opponents."""
+    return any("rating" not in row and abs(row.get("team_return_mean", 0)) > 1e-6 for row in rows)
 
 
 def _histogram(values: np.ndarray) -> dict[str, Any]:

@@ -21,9 +21,16 @@ def acting_weights(weights: Weights) -> Weights:
 class Actor:
     """Stamps each step with the version and generation of the weights that chose it."""
 
-    def __init__(self, policy: Policy, greedy: bool, seed: int | None = None, any_batch: bool = False) -> None:
-        """The batch size must not change, unless `any_batch`."""
-        self.policy = policy
+    def __init__(
+        self,
+        policy: Policy,
+        greedy: bool,
+        seed: int | None = None,
+        any_batch: bool = False,
+        in_tensorflow: bool = False,
+    ) -> None:
+        """The batch size must not change, unless `any_batch`. Only TensorFlow can use a GPU."""
+        self.policy, self._in_tensorflow = policy, in_tensorflow or policy.needs_tensorflow
         self._greedy = greedy
         self._ops = NumpyOps(seed)
         self._weights: Weights = {}
@@ -31,7 +38,7 @@ class Actor:
         self._stamps: dict[str, np.ndarray] = {}
         self._act: Callable[[Nest, Nest], PolicyStep] = functools.partial(self._act_on, self._ops)
         self._value: Callable[[Nest, Nest], Array] = functools.partial(self._value_on, self._ops)
-        if policy.needs_tensorflow:
+        if self._in_tensorflow:
             if seed is not None:
                 tf.random.set_seed(seed)
             self._act = Compiled(functools.partial(self._act_on, TensorFlowOps()), any_batch=any_batch)
@@ -39,7 +46,7 @@ class Actor:
 
     def load(self, weights: Weights, version: int = 0, generation: int = 0) -> None:
         self._stamp, self._stamps = {"generation": generation, "version": version}, {}
-        if not self.policy.needs_tensorflow:
+        if not self._in_tensorflow:
             self._weights = weights
             return
         for name, array in weights.items():
@@ -68,6 +75,6 @@ class Actor:
         return self.policy.value(ops, self._values(), observation, state)
 
     def _values(self) -> Weights:
-        if self.policy.needs_tensorflow:
+        if self._in_tensorflow:
             return {name: variable.value() for name, variable in self._weights.items()}
         return self._weights

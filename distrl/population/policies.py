@@ -40,6 +40,8 @@ class Policies(Settings):
         start_from: By policy: another run's folder, a policy's folder of checkpoints, a checkpoint, or `'fresh'`. Each
             value is applied once; to start afresh again, write `'fresh-2'`.
         population: `@SelfPlay()` or `@PBT()`.
+        opponents: Whom eval plays, from each seat: `'random'`, or a run's folder, as in `'runs/a'` or `'runs/a@best'`.
+            The reported return is then the one against them. None is `['random']` in a turn-based game with winners.
     """
 
     assignment: Literal["shared", "independent"] | dict[str, str] | None = None
@@ -47,6 +49,7 @@ class Policies(Settings):
     frozen: tuple[str, ...] = ()
     start_from: dict[str, str] | None = None
     population: SelfPlay | PBT | None = None
+    opponents: tuple[str, ...] | None = None
 
     @property
     def num_lineups(self) -> int:

@@ -30,6 +30,7 @@ class Activity(str, enum.Enum):
     IDLE_UNTIL_EVAL = "idle until the next eval"
     FOR_SERVER = "waiting for the server"
     FOR_WEIGHTS = "waiting for weights"
+    FOR_CLIENTS = "waiting for clients"
     FOR_ROOM = "waiting for room"
     FOR_DATA = "waiting for data"
     FOR_EVAL = "waiting for the final eval"
@@ -43,6 +44,7 @@ class Activity(str, enum.Enum):
         return self in (
             self.FOR_SERVER,
             self.FOR_WEIGHTS,
+            self.FOR_CLIENTS,
             self.FOR_ROOM,
             self.FOR_DATA,
             self.FOR_EVAL,
@@ -80,6 +82,7 @@ class CollectReport(Settings):
     generation: Whole = 0
     own_episodes: Whole = 0  # Those played by that generation from start to end, and the sum of their returns.
     own_returns: float = 0.0
+    greedy_returns: tuple[float, ...] = ()  # Of the episodes that greedy clients have played.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,7 +10,7 @@ import numpy as np
 from distrl.core import nests
 from distrl.core.algorithm import Overflow, ReplaySpec
 from distrl.core.errors import ConfigError, RunError
-from distrl.core.types import PLAYER, Trajectory, steps_of
+from distrl.core.types import PLAYER, Lanes, Trajectory, steps_of
 from distrl.replay.recordings import LENGTH, RecordingFile, without_state
 from distrl.replay.table_writer import BlockingWriter, ItemList, TableWriter
 from distrl.replay.windows import Cutter, EpisodeCutter, PackedCutter, PaddedCutter
@@ -37,6 +37,14 @@ class Observer:
         to learn from, and is left out.
         """
         self._pass_on(self._cutter.finish(None if time_step is None else self._as_batch(time_step.observation)))
+
+    def add_lanes(self, row: Trajectory, lanes: Lanes) -> None:
+        """For distrl's own driver, when envs keep their own time."""
+        self._pass_on(self._cutter.add(row, lanes))
+
+    def end_lanes(self, observation: Any, lanes: Lanes) -> None:
+        """As `end_episodes`, for such a driver."""
+        self._pass_on(self._cutter.finish(observation, lanes))
 
     def _pass_on(self, items: Trajectory | None) -> None:
         if items is not None:
@@ -145,6 +153,9 @@ class RecordingObserver(Observer):
 
     def __call__(self, trajectory: Any) -> None:
         super().__call__(without_state(trajectory))
+
+    def add_lanes(self, row: Trajectory, lanes: Lanes) -> None:
+        super().add_lanes(without_state(row), lanes)
 
     def close(self, time_step: Any = None) -> None:
         """Ends the episodes as `end_episodes` does, and takes no more rows."""

@@ -2,6 +2,7 @@
 
 import abc
 import numbers
+from typing import Any
 
 import numpy as np
 
@@ -9,16 +10,22 @@ from distrl.core import nests
 from distrl.core.algorithm import Overflow
 from distrl.core.errors import ConfigError
 from distrl.core.nests import Nest
-from distrl.core.types import FIRST, LAST, Trajectory
+from distrl.core.types import FIRST, LAST, Lanes, Trajectory
+
+_ALL = slice(None)
+Envs = np.ndarray | slice
 
 
 def blank_item(row: Trajectory, length: int) -> Trajectory:
     """Zeros in the form of one item, given one `[envs, ...]` row."""
-    return nests.map_leaves(lambda leaf: np.zeros((length + 1, *leaf.shape[1:]), leaf.dtype), row)
+    return nests.zeros_like_rows(row, length + 1)
 
 
 class Cutter(abc.ABC):
-    """Takes one `[envs, ...]` row at a time, and returns `[items, L+1, ...]` as they are completed."""
+    """Takes one `[envs, ...]` row at a time, and returns `[items, L+1, ...]` as they are completed.
+
+    Each env has a window of its own. Either every call says which `lanes` it is about, or none does.
+    """
 
     overflows = 0
 
@@ -28,94 +35,104 @@ class Cutter(abc.ABC):
         self._length: int = length
         self._rows: Trajectory  # [envs, L+1, ...]
         self._columns: list[np.ndarray] = []
-        self._open: np.ndarray = np.zeros(0, bool)  # Whose latest row is still waiting for its successor.
-        self._latest: Trajectory | None = None
         self._cut: list[Trajectory] = []
 
-    def add(self, row: Trajectory) -> Trajectory | None:
-        if self._latest is None:
-            self._allocate(row)
-        elif np.count_nonzero(abandoned := self._open & (row.step_type == FIRST)):
-            self._seal(abandoned)
-        self._latest, self._open = row, row.step_type != LAST
-        self._append(row)
-        self._cut_completed()
+    def add(self, row: Trajectory, lanes: Lanes | None = None) -> Trajectory | None:
+        envs: Envs = lanes.indices if lanes else _ALL
+        if not self._columns:
+            self._allocate(row, lanes.size if lanes else len(row.step_type))
+        elif np.count_nonzero(abandoned := self._open[envs] & (row.step_type == FIRST)):
+            self._seal(self._envs[envs][abandoned])
+        self._open[envs] = row.step_type != LAST
+        self._append(row, envs)
+        self._cut_completed(envs)
         return self._collect()
 
-    def finish(self, observation: Nest = None) -> Trajectory | None:
-        """Ends every open episode as if truncated, and returns all that is left.
+    def finish(self, observation: Nest = None, lanes: Lanes | None = None) -> Trajectory | None:
+        """Ends the open episodes as if truncated, and returns all that is left.
 
         `observation` is what followed the latest row. Without it, that row has no successor and becomes the boundary.
         """
-        if self._latest is None:
+        if not self._columns:
             return None
+        envs = lanes.indices if lanes else self._envs
+        is_open = self._open[envs]
+        unfinished = envs[is_open]
         if observation is not None:
-            self._append(self._latest._replace(step_type=np.full(len(self._open), LAST), observation=observation))
-        self._seal(self._open)
-        self._drain()
-        self._latest = None
+            latest = nests.take(self._rows, (unfinished, self._back(unfinished, 1)))
+            self._append(latest._replace(observation=nests.take(observation, is_open)), unfinished)
+        self._seal(unfinished)
+        self._drain(envs)
+        self._open[envs] = False
+        if not lanes:
+            self._columns = []  # The next batch may have another size.
         return self._collect()
 
-    def _allocate(self, row: Trajectory) -> None:
-        size = len(row.step_type)
-        self._rows = nests.map_leaves(lambda leaf: np.repeat(leaf[None], size, 0), blank_item(row, self._length))
+    def _allocate(self, row: Trajectory, size: int) -> None:
+        self._rows = nests.zeros_like_rows(row, size, self._length + 1)
         self._columns = nests.leaves(self._rows)
+        self._envs = np.arange(size)
+        self._seen = np.zeros(size, np.int64)  # Rows since the start of the window, or of the episode.
+        self._open = np.zeros(size, bool)  # Whose latest row is still waiting for its successor.
+
+    def _back(self, envs: Envs, rows: int) -> np.ndarray:
+        """Where each env's latest row is, for 1. An env's buffer is a ring."""
+        return (self._seen[envs] - rows) % (self._length + 1)
+
+    def _append(self, row: Trajectory, envs: Envs) -> None:
+        """Stores a row and cuts nothing, so that the row can still be sealed."""
+        at = self._next_places(envs)
+        for column, leaf in zip(self._columns, nests.leaves(row), strict=True):
+            column[at] = leaf
+        self._seen[envs] += 1
+
+    def _seal(self, envs: np.ndarray) -> None:
+        """Turns the latest row of these envs into a boundary row."""
+        rows, at = self._rows, (envs, self._back(envs, 1))
+        rows.step_type[at], rows.next_step_type[at], rows.reward[at], rows.discount[at] = LAST, FIRST, 0, 1
+        before = self._back(envs, 2)
+        leads_there = (self._seen[envs] > 1) & (rows.step_type[envs, before] != LAST)
+        rows.next_step_type[envs[leads_there], before[leads_there]] = LAST
 
     def _collect(self) -> Trajectory | None:
         cut, self._cut = self._cut, []
         return nests.concatenate(cut) if cut else None
 
-    def _make_boundary(self, envs: np.ndarray, at: np.ndarray | int) -> None:
-        self._rows.step_type[envs, at], self._rows.next_step_type[envs, at] = LAST, FIRST
-        self._rows.reward[envs, at], self._rows.discount[envs, at] = 0, 1
+    @abc.abstractmethod
+    def _next_places(self, envs: Envs) -> tuple[Envs, Any]:
+        """Where the next row of each of these envs goes."""
 
     @abc.abstractmethod
-    def _append(self, row: Trajectory) -> None:
-        """Stores a row and cuts nothing, so that the row can still be sealed."""
-
-    @abc.abstractmethod
-    def _cut_completed(self) -> None:
+    def _cut_completed(self, envs: Envs) -> None:
         """Cuts the windows that the latest row completes."""
 
     @abc.abstractmethod
-    def _seal(self, envs: np.ndarray) -> None:
-        """Turns the latest row of the masked envs into a boundary row."""
-
-    @abc.abstractmethod
-    def _drain(self) -> None:
-        """Cuts the steps that remain once every episode has ended."""
+    def _drain(self, envs: np.ndarray) -> None:
+        """Cuts the steps that remain once the episodes of these envs have ended."""
 
 
 class PackedCutter(Cutter):
-    """Windows of L rows that follow each other, across episode ends."""
+    """Windows of L rows that follow each other, across episode ends. In lockstep, all fill at the same pace."""
 
-    def _allocate(self, row: Trajectory) -> None:
-        super()._allocate(row)
-        self._filled = 0
+    def _next_places(self, envs: Envs) -> tuple[Envs, Any]:
+        return envs, self._seen[0] if envs is _ALL else self._seen[envs]
 
-    def _append(self, row: Trajectory) -> None:
-        for column, leaf in zip(self._columns, nests.leaves(row), strict=True):
-            column[:, self._filled] = leaf
-        self._filled += 1
-
-    def _cut_completed(self) -> None:
-        if self._filled > self._length:
-            self._cut.append(nests.map_leaves(np.copy, self._rows))
+    def _cut_completed(self, envs: Envs) -> None:
+        if envs is _ALL and self._seen[0] <= self._length:
+            return
+        full = self._envs[envs][self._seen[envs] > self._length]
+        if len(full):
+            self._cut.append(nests.take(self._rows, full))
             for column in self._columns:
-                column[:, 0] = column[:, -1]
-            self._filled = 1
+                column[full, 0] = column[full, -1]
+            self._seen[full] = 1
 
-    def _seal(self, envs: np.ndarray) -> None:
-        self._make_boundary(envs, self._filled - 1)
-        if self._filled > 1:
-            before = self._filled - 2
-            self._rows.next_step_type[envs & (self._rows.step_type[:, before] != LAST), before] = LAST
-
-    def _drain(self) -> None:
-        with_steps = np.flatnonzero((self._rows.step_type[:, : self._filled] != LAST).any(1))
-        if len(with_steps):
-            padded = np.minimum(np.arange(self._length + 1), self._filled - 1)
-            self._cut.append(nests.take(self._rows, (with_steps[:, None], padded)))
+    def _drain(self, envs: np.ndarray) -> None:
+        rows = np.minimum(np.arange(self._length + 1), self._seen[envs, None] - 1)
+        has_steps = (self._seen[envs] > 0) & (self._rows.step_type[envs[:, None], rows] != LAST).any(1)
+        if has_steps.any():
+            self._cut.append(nests.take(self._rows, (envs[has_steps, None], rows[has_steps])))
+        self._seen[envs] = 0
 
 
 class PaddedCutter(Cutter):
@@ -127,38 +144,33 @@ class PaddedCutter(Cutter):
         if not 1 <= self._stride <= length:
             raise ConfigError(f"The stride is {stride}, but must be from 1 to the length, {length}, or steps are lost.")
 
-    def _allocate(self, row: Trajectory) -> None:
-        super()._allocate(row)
-        # An env's buffer is a ring. Both of these count rows from the start of its episode.
-        self._seen, self._start = np.zeros((2, len(row.step_type)), np.int64)
-        self._envs = np.arange(len(row.step_type))
+    def _allocate(self, row: Trajectory, size: int) -> None:
+        super()._allocate(row, size)
+        self._start = np.zeros(size, np.int64)  # Of the next window, in rows from the start of its episode.
 
-    def _append(self, row: Trajectory) -> None:
-        at = (self._envs, self._seen % (self._length + 1))
-        for column, leaf in zip(self._columns, nests.leaves(row), strict=True):
-            column[at] = leaf
-        self._seen += 1
+    def _next_places(self, envs: Envs) -> tuple[Envs, Any]:
+        return self._envs[envs], self._back(envs, 0)
 
-    def _cut_completed(self) -> None:
-        self._cut_windows(~self._open)
+    def _cut_completed(self, envs: Envs) -> None:
+        self._cut_windows(self._envs[envs], ~self._open[envs])
 
     def _seal(self, envs: np.ndarray) -> None:
-        envs = envs & (self._seen > 0)
-        self._make_boundary(envs, (self._seen[envs] - 1) % (self._length + 1))
-        self._rows.next_step_type[envs, (self._seen[envs] - 2) % (self._length + 1)] = LAST
-        self._cut_windows(envs)
+        envs = envs[self._seen[envs] > 0]
+        super()._seal(envs)
+        self._cut_windows(envs, np.ones(len(envs), bool))
 
-    def _drain(self) -> None:
+    def _drain(self, envs: np.ndarray) -> None:
         pass
 
-    def _cut_windows(self, ended: np.ndarray) -> None:
+    def _cut_windows(self, envs: np.ndarray, ended: np.ndarray) -> None:
         windows = []
-        for env in np.flatnonzero(ended | (self._seen - self._start > self._length)):
+        for place in np.flatnonzero(ended | (self._seen[envs] - self._start[envs] > self._length)):
+            env = envs[place]
             latest, start = self._seen[env] - 1, self._start[env]
-            starts = range(start, latest, self._stride) if ended[env] else [start]
-            windows += [(env, first, latest) for first in starts if self._keeps(latest, ended[env])]
+            starts = range(start, latest, self._stride) if ended[place] else [start]
+            windows += [(env, first, latest) for first in starts if self._keeps(latest, ended[place])]
             self._start[env] += self._stride
-        self._seen[ended] = self._start[ended] = 0
+        self._seen[envs[ended]] = self._start[envs[ended]] = 0
         if windows:
             env, first, latest = np.array(windows).T[:, :, None]
             rows = np.minimum(first + np.arange(self._length + 1), latest) % (self._length + 1)
@@ -178,10 +190,10 @@ class EpisodeCutter(PaddedCutter):
             raise ConfigError(f"on_overflow is {on_overflow!r}, but must be 'error', 'split' or 'drop'.")
         self._on_overflow = on_overflow
 
-    def add(self, row: Trajectory) -> Trajectory | None:
+    def add(self, row: Trajectory, lanes: Lanes | None = None) -> Trajectory | None:
         """After an overflow's error the cutter is still sound: that episode is dropped and the others go on."""
         before = self.overflows
-        items = super().add(row)
+        items = super().add(row, lanes)
         if self.overflows > before and self._on_overflow == "error":
             self._cut = [items] if items else []
             raise ConfigError(

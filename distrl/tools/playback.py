@@ -3,12 +3,13 @@
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from distrl.acting.episodes import columns, summarize
 from distrl.acting.evaluation import EvalPlayer, greedy_seats
+from distrl.acting.matches import Player, Referee, opponent_named, sides_of
 from distrl.acting.trained import REBUILDING, find_checkpoint, fitted
 from distrl.config.bindings import Resolved, own_gin_state, resolve_available
 from distrl.config.gin_config import bind, bind_part
@@ -18,9 +19,9 @@ from distrl.config.run_spec import RunSpec
 from distrl.config.setup import env_errors_located, run_spec_for
 from distrl.core.errors import ConfigError, differences
 from distrl.core.specs import Spaces, flat_spaces
-from distrl.envs.batch import Envs
 from distrl.envs.camera import Camera
 from distrl.envs.make import make_plain, resolve_env
+from distrl.envs.paced import AnyEnvs
 from distrl.envs.places import num_eval_envs
 from distrl.population.lineups import Lineup, agents_by_policy
 from distrl.saving.checkpoints import Checkpoint, Checkpoints, default_policy, saved_policies
@@ -45,25 +46,44 @@ class Playback:
     policy: str  # The one that was asked for. The others in its lineup play along.
     lineup: Lineup
     checkpoints: dict[str, Checkpoint]
-    envs: Envs
+    envs: AnyEnvs
     camera: Camera | None  # If there is one, `envs` is what it films.
 
     def results(self, video_path: Path | None = None) -> dict[str, dict[str, Any]]:
         """By policy, the values of a row of eval's, and each episode's return. A video needs the camera."""
         player = EvalPlayer(self.run_spec.experiment, self.envs)
         seats = greedy_seats(self.run_spec, self.lineup, self.checkpoints)
-        if video_path and self.camera:
-            frame = self.camera.frame
-            with video.streaming(video_path, self.camera.fps, frame().shape) as add:
-                episodes = player.play(seats, until=lambda: add(frame()))
-        else:
-            episodes = player.play(seats)
+        with self._filming(video_path) as shoot:
+            episodes = player.play(seats, until=shoot)
         results = {}
         for name, agents in agents_by_policy(self.lineup).items():
             found, checkpoint = columns(episodes, agents), self.checkpoints[name]
             about = {"env_steps": checkpoint.clock.env_steps, "frozen": name not in self.run_spec.trained}
             results[name] = about | summarize(found) | {"returns": found.get("return_mean", [])}
         return results
+
+    def against(self, opponent: str, video_path: Path | None = None) -> dict[str, dict[str, float]]:
+        """By the policy's seat: the shares of wins, draws and losses, the mean return, and the number of games."""
+        run_spec, results = self.run_spec, {}
+        if len(run_spec.env.spaces) < 2:
+            raise ConfigError("--against needs an env with several agents, and this has one. Leave it out.")
+        ours = Player(run_spec.policies[self.policy].policy, self.checkpoints[self.policy].weights)
+        theirs = opponent_named(opponent, run_spec.env.spaces)[1]
+        with self._filming(video_path) as shoot:
+            referee = Referee(EvalPlayer(run_spec.experiment, self.envs), run_spec.experiment.seed, shoot)
+            for seat, side in sides_of(run_spec, self.policy).items():
+                match = referee.play(ours, side, theirs)
+                results[seat] = summarize(match.columns() | {"return_mean": match.returns})
+        return results
+
+    @contextlib.contextmanager
+    def _filming(self, path: Path | None) -> Iterator[Callable[[], Any] | None]:
+        if not (path and self.camera):
+            yield None
+            return
+        frame = self.camera.frame
+        with video.streaming(path, self.camera.fps, frame().shape) as add:
+            yield lambda: add(frame())
 
 
 @contextlib.contextmanager
@@ -83,6 +103,10 @@ def opened(
             envs = camera.envs if camera else make_plain(setup.experiment, size, for_eval=True, tries_first=True)
         stack.callback((camera or envs).close)
         run_spec = run_spec_for(setup, envs)
+        if run_spec.env.is_external:
+            raise ConfigError(
+                "This run's env is a distrl.External. Pass --env, or call distrl.load_policy in the simulator."
+            )
         lineup = next((lineup for lineup in run_spec.lineups if name in lineup.values()), None)
         if not lineup:
             choices = ", ".join(run_spec.policies)

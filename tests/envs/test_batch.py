@@ -5,9 +5,10 @@ from gymnasium import spaces
 
 from distrl.core.errors import ConfigError
 from distrl.core.types import FIRST, LAST, MID
-from distrl.envs.batch import AGENT, NativeEnvs, PlainEnvs
+from distrl.envs.batch import AGENT, PlainEnvs
 from distrl.envs.make import make_envs
 from distrl.envs.spaces import EnvError
+from distrl.envs.vectors import NativeEnvs
 from tests.envs.toys import Altered, Counter, experiment
 
 
@@ -128,13 +129,3 @@ def test_eval_truncates_long_episodes(vectorization):
 def test_an_env_that_cannot_be_made_is_a_config_error(env, vectorization, message):
     with pytest.raises(ConfigError, match=message):
         make_envs(experiment(env, vectorization=vectorization), 2)
-
-
-def test_a_vector_version_that_resets_on_the_same_step_is_refused(monkeypatch):
-    def make(num_envs):
-        return gymnasium.vector.SyncVectorEnv([lambda: Counter(2)] * num_envs, autoreset_mode="SameStep")
-
-    spec = gymnasium.envs.registration.EnvSpec("Hasty-v0", lambda: Counter(2), vector_entry_point=make)
-    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
-    with pytest.raises(ConfigError, match="not on the next step"):
-        make_envs(experiment(spec.id, vectorization="native"), 2)

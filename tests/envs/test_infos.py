@@ -2,10 +2,11 @@ import gymnasium
 import numpy as np
 import pytest
 
-from distrl.envs.batch import NativeEnvs, PlainEnvs
+from distrl.envs.batch import PlainEnvs
 from distrl.envs.make import make_envs
 from distrl.envs.multi_agent import ParallelEnvs
 from distrl.envs.spaces import EnvError
+from distrl.envs.vectors import NativeEnvs
 from tests.envs.test_multi_agent import with_part
 from tests.envs.test_workers import in_fresh_interpreter
 from tests.envs.toys import Altered, Counter, Pair, Scripted, experiment, roll

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from distrl.acting.driver import Driver, Seat, draw_seeds
+from distrl.acting.driver import BaseDriver, Seat, draw_seeds
 from distrl.acting.episodes import Episode
+from distrl.acting.paced_driver import driver_for
 from distrl.acting.policy_client import PolicyClient
 from distrl.acting.recorder import Recorder
 from distrl.config.run_spec import RunSpec
-from distrl.envs.batch import Envs
+from distrl.envs.paced import AnyEnvs, PacedEnvs, is_uneven
 from distrl.monitoring import explain
 from distrl.monitoring.heartbeat import HeartbeatSender
 from distrl.networks.actor import Actor
@@ -21,6 +22,7 @@ from distrl.replay.messages import Activity
 
 _PULL_SECONDS = 0.5
 _STUCK_SECONDS = 3.0
+_ROUND_SECONDS = 0.5
 
 log = logging.getLogger(__name__)
 
@@ -29,11 +31,11 @@ class EnvGroup:
     """It works in rounds, each about one item per env."""
 
     def __init__(
-        self, run_spec: RunSpec, lineup: Lineup, envs: Envs, shards: list[Connection], task: int, root: Path
+        self, run_spec: RunSpec, lineup: Lineup, envs: AnyEnvs, shards: list[Connection], task: int, root: Path
     ) -> None:
         seats = agents_by_policy(lineup).items()
         self.clients = [PolicyClient(run_spec.policies[name], agents, shards, task) for name, agents in seats]
-        self.driver: Driver | None = None
+        self.driver: BaseDriver | None = None
         self.reported_steps = 0
         self._run_spec, self._envs, self._task = run_spec, envs, task
         self._recorders = {
@@ -43,6 +45,7 @@ class EnvGroup:
         }
         self._seats: list[Seat] = []
         self._episodes: list[Episode] = []
+        self._mishaps: dict[str, int] = {}  # As they were last reported.
         self._sent_at = self._pulled_at = self._asked_at = time.monotonic()
 
     def start(self, *seed_path: int) -> None:
@@ -51,12 +54,13 @@ class EnvGroup:
         restarts = (sum(first.clock.generation for first in firsts), sum(first.servers for first in firsts))
         seeds = draw_seeds(len(self.clients) + self._envs.size, *seed_path, *restarts)
         for client in self.clients:
-            actor = Actor(client.spec.policy, greedy=False, seed=seeds.pop())
+            on_gpu = self._run_spec.runtime.inference_device == "gpu"
+            actor = Actor(client.spec.policy, False, seeds.pop(), is_uneven(self._envs), in_tensorflow=on_gpu)
             observers: list[Any] = [client.observer] if client.spec.entry.trains else []
             if client in self._recorders:
                 observers.append(self._recorders[client])
             self._seats.append(Seat(actor, client.agents, observers))
-        self.driver = Driver(self._envs, self._seats, seeds, self._run_spec.experiment.info_reductions)
+        self.driver = driver_for(self._envs, self._seats, seeds, self._run_spec.experiment.info_reductions)
         self._sent_at = time.monotonic()
 
     def obstacle(self, timeout: float, heartbeat: HeartbeatSender) -> tuple[Activity, str] | None:
@@ -81,6 +85,10 @@ class EnvGroup:
         for client, seat in zip(self.clients, self._seats, strict=True):
             client.load(seat.actor, self.driver.ticks)
         started, size = time.monotonic(), self._envs.size
+        # Envs that keep their own time may give nothing for long, and weights and reports must not wait for them.
+        deadline = started + _ROUND_SECONDS if isinstance(self._envs, PacedEnvs) else None
+        if deadline:
+            size = min(size, self._run_spec.experiment.num_envs * max(1, self._run_spec.runtime.env_hosts))
         fed = [client for client in self.clients if client.is_wanted and not client.dropping] or self.clients
         quotas = [(client, min(size * len(client.agents), client.spec.replay.batch)) for client in fed]
         # The step budget only matters when episodes are dropped or agents are absent, and no items come.
@@ -90,7 +98,7 @@ class EnvGroup:
             for client, quota in quotas:
                 if client.writer.held >= quota:
                     return True
-            return bool(interrupted())
+            return bool(interrupted() or (deadline and time.monotonic() > deadline))
 
         self._episodes += self.driver.run(max_steps=budget, until=is_over)
         self._send(started)
@@ -130,6 +138,8 @@ class EnvGroup:
         assert self.driver
         now, steps = time.monotonic(), self.driver.env_steps - self.reported_steps
         seconds = {"time/collecting": now - started, "time/collectors_waiting": started - self._sent_at}
+        before, self._mishaps = self._mishaps, self.driver.mishaps
+        amounts = seconds | {name: count - before.get(name, 0) for name, count in self._mishaps.items()}
         for client in self.clients:
-            client.send(steps, self._episodes, seconds)
+            client.send(steps, self._episodes, amounts)
         self.reported_steps, self._episodes, self._sent_at = self.driver.env_steps, [], now

@@ -3,16 +3,18 @@
 import contextlib
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from distrl.config.run_spec import RunSpec
 from distrl.core.stop import Ended, Stop
-from distrl.envs.batch import Envs
+from distrl.envs.paced import AnyEnvs
 from distrl.monitoring.heartbeat import HeartbeatSender
+from distrl.outside.port import Port
 from distrl.replay.client.connection import Connection
 from distrl.replay.messages import Activity
+from distrl.roles.collect.clients import batch_for, serve_greedily
 from distrl.roles.collect.env_group import EnvGroup
 
 _SEED_BRANCH = 1
@@ -23,11 +25,14 @@ log = logging.getLogger(__name__)
 
 
 def collect(
-    run_spec: RunSpec, batches: Sequence[Envs], addresses: Sequence[str], task: int, root: Path, stop: Stop
+    run_spec: RunSpec, source: Sequence[AnyEnvs] | Port, addresses: Sequence[str], task: int, root: Path, stop: Stop
 ) -> None:
-    """`batches` has one batch of envs for each lineup."""
+    """`source` has one batch of envs for each lineup, or is where clients bring theirs."""
     experiment = run_spec.experiment
     with contextlib.ExitStack() as stack:
+        if isinstance(source, Port):
+            training, greedy = (stack.enter_context(contextlib.closing(batch_for(run_spec, source))) for _ in range(2))
+        batches = [training] if isinstance(source, Port) else source
         shards = [Connection(address) for address in addresses]
         groups = [
             EnvGroup(run_spec, lineup, envs, shards, task, root)
@@ -36,9 +41,21 @@ def collect(
         heartbeat = stack.enter_context(HeartbeatSender(shards, "collect", f"collect-{task}", run_spec, stop).beating())
         heartbeat.counters = lambda: _counters(groups)
         heartbeat.stops_on = {"finished", "diverged"}
+        if isinstance(source, Port):
+            source.explain = lambda: heartbeat.activity.value
+            source.open(training, greedy)
+            serve_greedily(run_spec, greedy, groups[0].clients[0])
+
+        def work() -> tuple[Activity, str]:
+            if isinstance(source, Port) and not training.taken:
+                return Activity.FOR_CLIENTS, source.address
+            return Activity.COLLECTING, ""
+
         starts = heartbeat.join()
-        log.info(f"collecting from {experiment.num_envs * len(groups)} envs.")
-        _collect_until_stopped(groups, (experiment.seed, _SEED_BRANCH, task, starts), heartbeat, stop)
+        log.info(
+            f"collecting from {'clients' if isinstance(source, Port) else f'{sum(x.size for x in batches)} envs'}."
+        )
+        _collect_until_stopped(groups, (experiment.seed, _SEED_BRANCH, task, starts), work, heartbeat, stop)
         for group in groups:
             group.end_episodes()
         if not isinstance(stop.reason, Ended):
@@ -52,8 +69,13 @@ def collect(
 
 
 def _collect_until_stopped(
-    groups: list[EnvGroup], seed_path: tuple[int, ...], heartbeat: HeartbeatSender, stop: Stop
+    groups: list[EnvGroup],
+    seed_path: tuple[int, ...],
+    work: Callable[[], tuple[Activity, str]],
+    heartbeat: HeartbeatSender,
+    stop: Stop,
 ) -> None:
+    """`work` says what a round counts as."""
     patience = 0.0
     while not stop.reason:
         stop.reclaim_signals()
@@ -69,7 +91,7 @@ def _collect_until_stopped(
             if obstacle := group.obstacle(patience, heartbeat):
                 waits.append(obstacle)
             else:
-                heartbeat.doing(Activity.COLLECTING)
+                heartbeat.doing(*work())
                 group.collect_round(lambda: stop.reason)
         # A group that has to wait must not hold up one that need not.
         patience = 0.0 if len(waits) < len(groups) else 0.1 if len(groups) == 1 else 0.002

@@ -18,7 +18,7 @@ from distrl.config.run_spec import PolicySpec, RunSpec
 from distrl.core.algorithm import Clock
 from distrl.core.experiment import Experiment
 from distrl.core.stop import Stop
-from distrl.envs.batch import Envs
+from distrl.envs.paced import AnyEnvs
 from distrl.monitoring.heartbeat import HeartbeatSender
 from distrl.monitoring.metrics import Metrics
 from distrl.networks.actor import Actor
@@ -29,6 +29,7 @@ from distrl.replay.client.writer import Writer
 from distrl.replay.held_out import held_out_observer
 from distrl.replay.messages import Activity, EvalReport, Publication
 from distrl.replay.variables import Subscriber
+from distrl.roles.evaluate.games import Games
 from distrl.roles.evaluate.videos import EvalVideos
 
 _POLL_SECONDS = 0.1
@@ -45,13 +46,20 @@ def _observers(experiment: Experiment, spec: PolicySpec, connection: Connection,
 
 class Evaluator:
     def __init__(
-        self, run_spec: RunSpec, envs: Envs, connection: Connection, root: Path, heartbeat: HeartbeatSender, stop: Stop
+        self,
+        run_spec: RunSpec,
+        envs: AnyEnvs,
+        connection: Connection,
+        root: Path,
+        heartbeat: HeartbeatSender,
+        stop: Stop,
     ) -> None:
         self.newest: dict[str, Publication] = {}
         self.unjudged: set[str] = set()
         self._run_spec, self._heartbeat, self._stop = run_spec, heartbeat, stop
         self._player = EvalPlayer(run_spec.experiment, envs)
         self._metrics = Metrics(root / "eval", tag_prefix="eval/")
+        self._games = Games(run_spec, self._player, envs.takes_turns, root / "eval", lambda: stop.reason)
         self.videos = EvalVideos(run_spec, self._metrics, root / "eval", stop)
         policies = run_spec.policies.items()
         self._subscribers = {
@@ -60,7 +68,7 @@ class Evaluator:
         self._reporters = {name: Writer(connection, tables.reports(name)) for name in run_spec.policies}
         self._observers = {name: _observers(run_spec.experiment, spec, connection, root) for name, spec in policies}
         self._results: dict[str, EvalReport] = {}
-        self._traced: dict[tuple[str, int], Actor] = {}
+        self._traced: dict[str, Actor] = {}
         self._unseen = set(run_spec.experiment.info_reductions)
 
     @property
@@ -111,6 +119,11 @@ class Evaluator:
             if not set(names).isdisjoint(lineup.values()):
                 for name, metric, column in self._measure(lineup, names):
                     values[name][metric] += column
+        for name in names if self._games.opponents else ():
+            own, found = values[name], self._games.measure(name, self.newest)
+            self._stop.check()
+            own["lineup_return_mean"] = own["return_mean"]
+            own.update(found)
         # Before the results, since the last of those ends the run.
         self.videos.film_due(names, self.newest)
         lead = self.newest[names[0]]

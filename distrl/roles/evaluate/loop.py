@@ -7,7 +7,7 @@ from pathlib import Path
 from distrl.config.run_spec import RunSpec
 from distrl.core import files
 from distrl.core.stop import Stop
-from distrl.envs.batch import Envs
+from distrl.envs.paced import AnyEnvs
 from distrl.monitoring.heartbeat import HeartbeatSender
 from distrl.replay import tables
 from distrl.replay.client.connection import Connection
@@ -17,7 +17,7 @@ from distrl.roles.evaluate.evaluator import Evaluator
 _POLL_SECONDS = 0.1
 
 
-def evaluate(run_spec: RunSpec, envs: Envs, address: str, root: Path, stop: Stop) -> None:
+def evaluate(run_spec: RunSpec, envs: AnyEnvs, address: str, root: Path, stop: Stop) -> None:
     with contextlib.ExitStack() as stack:
         stack.enter_context(files.exclusive(root / "eval", "distrl-eval"))
         connection = Connection(address)

@@ -4,8 +4,8 @@ import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from distrl.acting.driver import Driver
 from distrl.acting.evaluation import eval_seeds, greedy_seats
+from distrl.acting.paced_driver import driver_for
 from distrl.config.run_spec import RunSpec
 from distrl.core.errors import ConfigError
 from distrl.core.stop import Stop
@@ -29,7 +29,7 @@ class EvalVideos:
         self._period = run_spec.runtime.video_period
         self._camera: Camera | None = None
         self._filmed: dict[str, tuple[int, bool]] = {}
-        self._traced: dict[tuple[str, int], Actor] = {}
+        self._traced: dict[str, Actor] = {}
         self._lineups: dict[str, Lineup] = {}
         for lineup in run_spec.lineups:
             if all(run_spec.policies[name].entry.kind != "past" for name in lineup.values()):
@@ -73,7 +73,7 @@ class EvalVideos:
             return self._stop.reason
 
         seats = greedy_seats(self._run_spec, lineup, newest, self._traced)
-        driver = Driver(camera.envs, seats, eval_seeds(experiment)[:1])
+        driver = driver_for(camera.envs, seats, eval_seeds(experiment)[:1])
         if driver.run(max_episodes=1, until=shoot):
             height, width, _ = clip.frames[0].shape
             self._metrics.write_gif(lead, "video", clip.gif(camera.fps), width, height, newest[lead].clock.env_steps)

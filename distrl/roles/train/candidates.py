@@ -30,6 +30,10 @@ class Candidates:
         report = self.latest_result
         return report.result["return_mean"] if report and report.result else None
 
+    def forget_best(self) -> None:
+        """The returns to come are of another kind."""
+        self._best_return = None
+
     def add(self, checkpoint: Checkpoint) -> None:
         self._by_version[checkpoint.clock.version] = checkpoint
         for version in list(self._by_version)[:-_KEPT]:

@@ -37,8 +37,15 @@ class StalenessGuard:
     def __init__(self, policy: str) -> None:
         self.expects_stale = False  # Until the first batch that is not.
         self._policy, self._masked, self._warned = policy, 0.0, False
+        self._warned_of_slow = False
 
-    def check(self, masked_share: float) -> None:
+    def check(self, masked_share: float, slow_share: float = 0.0) -> None:
+        if slow_share and not self._warned_of_slow:
+            self._warned_of_slow = True
+            log.warning(
+                f"some envs of {self._policy} are so slow that a window's first steps are older than max_policy_lag "
+                "when it is full, and are not trained on. Lower sequence_length, or raise max_policy_lag or batch_size."
+            )
         self.expects_stale &= masked_share > _MOST_MASKED
         if self.expects_stale:
             return

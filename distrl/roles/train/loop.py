@@ -100,7 +100,8 @@ class _Learner:
         finally:
             with contextlib.suppress(OSError):
                 results = {name: _result(trainer, status) for name, trainer in self._trainers.items()}
-                summary.add_results(self._root, results, self._run_spec.trained, self._run_spec.experiment.has_eval)
+                has_eval = all(not one.collected or one.collected.is_greedy for one in self._trainers.values())
+                summary.add_results(self._root, results, self._run_spec.trained, has_eval)
 
     def _train(self) -> None:
         self._run_periodic_tasks()
@@ -173,7 +174,9 @@ class _Learner:
             train_log = TrainLog(state, self._metrics, self._heartbeat)
             self._frozen.append(FrozenPolicy(state, train_log, host, self._shards[0]))
             return
-        trainer = Trainer(state, TrainLog(state, self._metrics, self._heartbeat), self._shards, self._arrived)
+        trainer = Trainer(
+            state, TrainLog(state, self._metrics, self._heartbeat), self._shards, self._arrived, self._root
+        )
         self._trainers[state.name] = trainer
         if state.spec.entry.kind == "member":
             self._members[state.name] = Member(trainer, self._shards[0], self._root)

@@ -80,7 +80,8 @@ class Member:
         steps = self._state.clock.env_steps
         if steps // self._pbt.period > self._period and self.trainer.is_sound:
             self._period = steps // self._pbt.period
-            self._set_score(self._scorecard.close_period())
+            own_games = self._scorecard.close_period()
+            self._set_score(self._state.eval_score if self.trainer.faces_opponents else own_games)
             self._post()
         deciding = self._decided < self._period and steps != self._looked[1]
         has_target = self._state.run_spec.experiment.stop_at_return is not None

@@ -2,8 +2,10 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from distrl.core.types import Weights, steps_of
+from distrl.learning.lag import SLOW_METRIC
 from distrl.learning.rewards import UNIT_METRIC
 from distrl.replay import tables
 from distrl.replay.client.connection import Connection
@@ -24,7 +26,7 @@ class Trainer:
     """`arrived` is set whenever `reader` has a batch."""
 
     def __init__(
-        self, state: PolicyState, log: TrainLog, shards: Sequence[Connection], arrived: threading.Event
+        self, state: PolicyState, log: TrainLog, shards: Sequence[Connection], arrived: threading.Event, root: Path
     ) -> None:
         self.state, self.log, self.channel = state, log, Channel(state, shards[0])
         self.retired = False  # Another policy has ended the run.
@@ -38,9 +40,11 @@ class Trainer:
         self._diagnostics = Diagnostics(state, log, shards[0])
         self._evals = Period(self._experiment.eval_period, state.clock.env_steps)
         self._saves = Period(self._experiment.save_period, state.clock.env_steps)
-        self._collected = CollectedReturns(self._experiment.eval_episodes, state.eval_score)
+        self.collected: CollectedReturns | None = None
         if not self._experiment.has_eval:
-            self.collect_listeners.append(self._collected.add)
+            episodes = self._experiment.eval_episodes
+            self.collected = CollectedReturns(state.name, state.clock, episodes, state.eval_score, root / "eval")
+            self.collect_listeners.append(self.collected.add)
         log.totals["train/empty_batches"] = 0.0
 
     @property
@@ -54,6 +58,12 @@ class Trainer:
         return (
             self.state.reached_return is not None or self.retired or (self.state.has_reached_its_end and self.is_sound)
         )
+
+    @property
+    def faces_opponents(self) -> bool:
+        """Whether eval's return is against fixed opponents, since that of its own games says nothing."""
+        report = self._candidates.latest_result
+        return bool(report and report.result and "rating" in report.result)
 
     @property
     def final_eval(self) -> dict[str, float] | None:
@@ -73,7 +83,7 @@ class Trainer:
         # Absurd rewards would stay in replay. A queue forgets them, and PPO takes returns of any size.
         reward_unit = 0.0 if state.spec.replay.is_queue else update.metrics.get(UNIT_METRIC, 0.0)
         self._losses.check(update.losses, reward_unit)
-        self._staleness.check(update.metrics.get("policy/masked_share", 0.0))
+        self._staleness.check(update.metrics.get("policy/masked_share", 0.0), update.metrics.get(SLOW_METRIC, 0.0))
         self.log.add_update(update, batch.items)
         if not len(update.losses):
             return
@@ -116,8 +126,12 @@ class Trainer:
         checkpoint = self.state.checkpoint()
         self._candidates.add(checkpoint)
         self.channel.publish_candidate(checkpoint.weights, final=self.concluded)
-        if not self._experiment.has_eval and self._collected.mean is not None:
-            self._hear_eval(EvalReport(clock.generation, clock.version, {"return_mean": self._collected.mean}))
+        if self.collected:
+            was_greedy, result = self.collected.is_greedy, self.collected.result(clock, self.concluded)
+            if self.collected.is_greedy != was_greedy:
+                self._candidates.forget_best()
+            if result:
+                self._hear_eval(EvalReport(clock.generation, clock.version, result))
 
     def save(self, must: bool = False) -> None:
         if self.is_sound:

@@ -1,0 +1,127 @@
+"""Games between one side and an opponent. Where one agent's gain is another's loss, nothing else measures skill."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from distrl.acting.driver import Seat
+from distrl.acting.episodes import Episode
+from distrl.acting.evaluation import EvalPlayer
+from distrl.acting.trained import find_checkpoint, fitted, rebuilt
+from distrl.algorithms.baseline import RandomPolicy
+from distrl.config.run_spec import RunSpec
+from distrl.core.algorithm import Policy
+from distrl.core.errors import ConfigError, differences
+from distrl.core.specs import Spaces, flat_spaces
+from distrl.core.types import Weights
+from distrl.networks.actor import Actor
+from distrl.population.lineups import agents_by_policy
+from distrl.population.policies import SelfPlay, matches
+from distrl.saving.checkpoints import saved_policies
+
+RANDOM = "random"
+
+
+class Player:
+    """A policy with its weights. It keeps the actors that TensorFlow has traced."""
+
+    def __init__(self, policy: Policy, weights: Weights, traced: dict[Any, Actor] | None = None) -> None:
+        self._policy, self._weights = policy, weights
+        self._traced = {} if traced is None else traced
+
+    def actor(self, greedy: bool, seed: int, use: str = "") -> Actor:
+        """Two that are in use at once, with the same policy, need a `use` each."""
+        key = (id(self._policy), greedy, use)
+        actor = self._traced.get(key) or Actor(self._policy, greedy, seed, any_batch=True)
+        if self._policy.needs_tensorflow:
+            self._traced[key] = actor
+        actor.load(self._weights)
+        return actor
+
+
+Team = Mapping[str, Player]  # By agent.
+
+
+def opponent_named(name: str, spaces: Mapping[str, Spaces]) -> tuple[str, Team]:
+    """`name` is `random`, or a run's folder with an optional `@checkpoint`. Returns a label for metrics too."""
+    if name == RANDOM:
+        policies = {agent: RandomPolicy(one) for agent, one in spaces.items()}
+        return name, {
+            agent: Player(one, one.initial_weights(np.random.default_rng(0))) for agent, one in policies.items()
+        }
+    folder, _, which = (name, "", "") if Path(name).expanduser().is_dir() else name.rpartition("@")
+    root = Path(folder or name).expanduser()
+    if not root.is_dir():
+        raise ConfigError(
+            f"The opponent {name!r} is no folder. Write 'random', or a run's, as in 'runs/a' or 'runs/a@best'."
+        )
+    by_policy: dict[str | None, Player] = {}
+    team = {}
+    for agent, wanted in spaces.items():
+        policy = agent if agent in saved_policies(root) else None
+        by_policy[policy] = team[agent] = by_policy.get(policy) or _stored(root, policy, which or "latest", wanted)
+    return root.resolve().name + (f"@{which}" if which else ""), team
+
+
+def _stored(root: Path, name: str | None, which: str, wanted: Spaces) -> Player:
+    checkpoint = find_checkpoint(root, name, which)[1]
+    found = differences(flat_spaces(wanted), flat_spaces(Spaces.from_json(checkpoint.spaces)), "in its checkpoint")
+    if found:
+        raise ConfigError(f"The opponent in {root} has played another game: {found[0]}. Choose one from this env.")
+    with rebuilt(root, checkpoint) as policy:
+        player = Player(policy, fitted(checkpoint, policy).weights)
+        # A stock agent is built on first use, from gin bindings that hold only now.
+        player.actor(False, 0, "theirs").act(wanted.zero_observation(1), policy.initial_state(1), 1)
+    return player
+
+
+def sides_of(run_spec: RunSpec, policy: str) -> dict[str, list[str]]:
+    """The seats that a policy can take, by name: each team of self-play, or else each agent."""
+    agents = next(by_policy[policy] for by_policy in map(agents_by_policy, run_spec.lineups) if policy in by_policy)
+    population = run_spec.policy_settings.population
+    if not (isinstance(population, SelfPlay) and population.teams):
+        return {agent: [agent] for agent in agents}
+    sides = ([agent for agent in agents if any(matches(word, agent) for word in team)] for team in population.teams)
+    return {"+".join(side): side for side in sides if side}
+
+
+@dataclasses.dataclass(frozen=True)
+class Match:
+    returns: list[float]
+    scores: list[float]  # 1 for a win, 0.5 for a draw and 0 for a loss.
+
+    def columns(self) -> dict[str, list[float]]:
+        """Their means are shares of the games."""
+        kinds = {"wins": 1.0, "draws": 0.5, "losses": 0.0}
+        return {name: [float(score == value) for score in self.scores] for name, value in kinds.items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class Referee:
+    """Opponents draw their actions as collectors do. If both sides were greedy, every game could be the same."""
+
+    player: EvalPlayer
+    seed: int
+    until: Callable[[], Any] | None = None
+
+    def play(self, ours: Player, side: Sequence[str], theirs: Team, greedy: bool = True, fresh: bool = False) -> Match:
+        seed, others = 2 * self.seed + fresh, [agent for agent in theirs if agent not in side]
+        seats = [Seat(ours.actor(greedy, 2 * seed), side)]
+        for number, opponent in enumerate(dict.fromkeys(theirs[agent] for agent in others)):
+            agents = [agent for agent in others if theirs[agent] is opponent]
+            seats.append(Seat(opponent.actor(False, 2 * (seed + number) + 1, "theirs"), agents))
+        episodes = self.player.play(seats, self.until, fresh)
+        returns = [sum(episode.returns[agent] for agent in side) / len(side) for episode in episodes]
+        best = [max(episode.returns[agent] for agent in others) for episode in episodes]
+        return Match(
+            returns, [0.5 + 0.5 * ((own > other) - (own < other)) for own, other in zip(returns, best, strict=True)]
+        )
+
+
+def is_competitive(episodes: Sequence[Episode]) -> bool:
+    """Whether some of these games had a winner, and the returns in all of those add up to the same."""
+    sums = [sum(one.returns.values()) for one in episodes if len(set(one.returns.values())) > 1]
+    return bool(sums) and max(sums) - min(sums) < 1e-6

@@ -1,0 +1,1 @@
+"""Simulators that own their loop: the port at which a collector takes them, and the client that they call."""

@@ -1,0 +1,139 @@
+"""A client's stream to a collector. It is opened again whenever it breaks, and no wait on it is silent or endless."""
+
+import logging
+import queue
+import re
+import threading
+import time
+from typing import Any
+
+import grpc
+
+from distrl.core.errors import ConfigError, RunError
+from distrl.core.specs import Spaces
+from distrl.outside import protocol
+from distrl.outside.protocol import Reply, Request
+
+_FIRST_WORD_SECONDS, _NEXT_WORD_SECONDS, _RETRY_SECONDS, _WATCH_SECONDS = 5.0, 10.0, 0.2, 0.25
+_SILENT_SECONDS = 10.0  # A collector that keeps a client waiting says why each second.
+_OPTIONS = [*protocol.OPTIONS, ("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
+_ABSENT = (
+    "nothing answers there. Check that the run has started, that this is its Runtime.client_port, and that it has "
+    "Runtime.client_listen = 'all' if it is on another host"
+)
+
+log = logging.getLogger(__name__)
+
+
+class Finished(RunError):
+    """Training is over, so the collector gives no more actions."""
+
+    exit_code = 0
+
+
+class Session:
+    def __init__(self, address: str, hello: dict[str, Any], timeout: float) -> None:
+        match = re.fullmatch(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):(\d{1,5})", address) if isinstance(address, str) else None
+        if not match or not 0 < int(match[2]) < 65536:
+            raise ConfigError(f"The collector's address is {address!r}. Write HOST:PORT, such as 'localhost:8100'.")
+        if not (isinstance(timeout, int | float) and timeout > 0):
+            raise ConfigError(f"timeout is {timeout!r}, but must be a number of seconds above 0.")
+        self.spaces: Spaces | None = None
+        self._address, self._timeout = address, timeout
+        self._hello = Request(hello=hello).SerializeToString()
+        self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._channel: Any = None
+        self._call: Any = None
+        self._cancel_at: float | None = None
+        self._finished: Finished | None = None
+        self.begin_waiting()
+
+    def begin_waiting(self) -> None:
+        """The timeout counts from here."""
+        self._since = time.monotonic()
+        self._word_due = self._since + _FIRST_WORD_SECONDS
+
+    def connect(self) -> None:
+        """Returns once there is a stream, and `spaces` is known."""
+        while not self._call:
+            if self._finished:
+                raise self._finished
+            self._channel, self._requests = grpc.insecure_channel(self._address, _OPTIONS), queue.SimpleQueue()
+            play = self._channel.stream_stream(f"/{protocol.SERVICE}/{protocol.METHOD}")
+            self._call = play(iter(self._requests.get, None))
+            threading.Thread(target=self._watch, args=(self._call,), name="distrl client", daemon=True).start()
+            reply = self._exchange(self._hello, is_hello=True)
+            if reply:
+                self.spaces = protocol.spaces_in(reply)
+                self.observation, self.action = protocol.fields_of(self.spaces)
+
+    def ask(self, request: Any) -> Any:
+        """The actions, as a nest with a batch axis. None if the stream has broken."""
+        data = request.SerializeToString()
+        if len(data) > protocol.MOST_BYTES:
+            limit = f"{protocol.MOST_BYTES >> 20} MiB"
+            raise ConfigError(f"A request has {len(data):,} bytes, and the limit is {limit}. Send fewer envs in each.")
+        reply = self._exchange(data)
+        if reply and reply.error:
+            raise ValueError(reply.error)
+        return self.action.decode(reply.action) if reply else None
+
+    def close(self) -> None:
+        call, self._call = self._call, None
+        if call:
+            self._requests.put(None)
+            call.cancel()
+            self._channel.close()
+
+    def _exchange(self, data: bytes, is_hello: bool = False) -> Any:
+        reason = _ABSENT if is_hello else "its connection has broken"
+        try:
+            self._requests.put(data)
+            while True:
+                self._cancel_at = min(time.monotonic() + _SILENT_SECONDS, self._since + self._timeout)
+                reply = Reply.FromString(next(self._call))
+                self._cancel_at = None
+                if not reply.waiting:
+                    return reply
+                reason = reply.waiting
+                self._keep_waiting(reason)
+        except (grpc.RpcError, StopIteration):
+            code, details = self._call.code(), self._call.details()
+        except BaseException:
+            self.close()  # Or the next request would get this one's reply.
+            raise
+        self.close()
+        self._cancel_at = None
+        if code == grpc.StatusCode.CANCELLED and not reason.startswith("it is"):
+            reason = "it does not answer, so it is frozen or cut off"
+        self._keep_waiting(self._reason_to_retry(code, details) or reason)
+        time.sleep(_RETRY_SECONDS)
+        return None
+
+    def _reason_to_retry(self, code: Any, details: str) -> str | None:
+        if code == grpc.StatusCode.OUT_OF_RANGE:
+            self._finished = Finished(details)
+            raise self._finished
+        if code == grpc.StatusCode.UNIMPLEMENTED:
+            raise ConfigError(f"What answers at {self._address} is no collector. Use the run's Runtime.client_port.")
+        is_full = code == grpc.StatusCode.RESOURCE_EXHAUSTED
+        if is_full and self.spaces:  # Its own earlier place may not be free yet.
+            return details.rstrip(".")
+        if is_full or code == grpc.StatusCode.FAILED_PRECONDITION:
+            raise ConfigError(f"The collector at {self._address} refused this client. {details}")
+        return None
+
+    def _keep_waiting(self, reason: str) -> None:
+        now, deadline = time.monotonic(), self._since + self._timeout
+        if now >= deadline:
+            raise TimeoutError(f"Gave up on the collector at {self._address} after {self._timeout:g} s: {reason}.")
+        if now > self._word_due:
+            self._word_due = now + _NEXT_WORD_SECONDS
+            log.warning(f"waiting for the collector at {self._address}: {reason}; giving up in {deadline - now:.0f} s.")
+
+    def _watch(self, call: Any) -> None:
+        """gRPC has no timeout for one message of a stream."""
+        while self._call is call:
+            time.sleep(_WATCH_SECONDS)
+            if (due := self._cancel_at) and time.monotonic() > due and self._call is call:
+                call.cancel()

@@ -1,0 +1,79 @@
+"""A collector whose envs are elsewhere: outside simulators, or the run's own in `distrl-env`."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Iterator
+
+from distrl.acting.driver import Seat
+from distrl.acting.paced_driver import PacedDriver
+from distrl.acting.policy_client import PolicyClient
+from distrl.config.env_description import EnvDescription, env_settings
+from distrl.config.run_spec import RunSpec
+from distrl.config.setup import Setup
+from distrl.core.errors import RunError
+from distrl.core.stop import Ended, Stop
+from distrl.core.threads import start_thread
+from distrl.envs.batch import AGENT
+from distrl.envs.external import ClientEnvs
+from distrl.networks.actor import Actor
+from distrl.outside.port import Port
+from distrl.replay.messages import Publication
+
+_POLL_SECONDS, _FIRST_WORD_SECONDS, _NEXT_WORD_SECONDS = 0.02, 10.0, 20.0
+
+log = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def listening(setup: Setup, number: int, stop: Stop) -> Iterator[Port]:
+    runtime = setup.runtime
+    most_envs = max(runtime.max_clients, 2 * runtime.env_hosts * setup.experiment.num_envs)
+    settings = env_settings(setup.config) if runtime.env_hosts else None
+    port = Port(number, runtime.client_listen == "loopback", most_envs, settings)
+    log.info(f"taking clients at {port.address}.")
+    try:
+        yield port
+    finally:
+        port.close(str(stop.reason).capitalize() if isinstance(stop.reason, Ended) else None)
+
+
+def await_description(port: Port, timeout: float, stop: Stop) -> EnvDescription:
+    port.explain = lambda: "waiting for the first distrl-env, which knows the env's spaces"
+    started, word_due = time.monotonic(), _FIRST_WORD_SECONDS
+    while not port.offered:
+        stop.check()
+        time.sleep(_POLL_SECONDS)
+        waited = time.monotonic() - started
+        fix = "Start it with this address as its --collector, and the same gin flags."
+        if waited > timeout:
+            raise RunError(f"No distrl-env came to {port.address} in {timeout:g} s (Runtime.connect_timeout). {fix}")
+        if waited > word_due:
+            word_due += _NEXT_WORD_SECONDS
+            log.warning(f"waiting for a distrl-env at {port.address}, for {waited:.0f} s. {fix}")
+    port.explain = lambda: "starting"
+    return port.offered
+
+
+def batch_for(run_spec: RunSpec, port: Port) -> ClientEnvs:
+    return ClientEnvs(run_spec.env.spaces[AGENT], port.most_envs, list(run_spec.experiment.info_reductions))
+
+
+def serve_greedily(run_spec: RunSpec, envs: ClientEnvs, client: PolicyClient) -> None:
+    """In a thread of its own, so that these clients never wait for room in a table. It follows `client`'s weights."""
+    start_thread("greedy clients", _play, run_spec, envs, client)
+
+
+def _play(run_spec: RunSpec, envs: ClientEnvs, client: PolicyClient) -> None:
+    while not (client.publication and envs.taken):
+        time.sleep(_POLL_SECONDS)
+    on_gpu = run_spec.runtime.inference_device == "gpu"
+    actor = Actor(client.spec.policy, greedy=True, any_batch=True, in_tensorflow=on_gpu)
+    driver = PacedDriver(envs, [Seat(actor)], ())
+    loaded: Publication | None = None
+    while True:
+        publication = client.publication
+        if publication is not loaded:
+            actor.load(publication.weights)
+        loaded = publication
+        client.greedy_returns.extend(episode.returns[AGENT] for _, episode in driver.step())

@@ -1,0 +1,66 @@
+"""The role of `distrl-env`: it steps envs, and asks a collector for their actions. It never has weights."""
+
+import logging
+import secrets
+from typing import Any
+
+import numpy as np
+
+from distrl.config.env_description import EnvDescription
+from distrl.core import nests
+from distrl.core.errors import ConfigError, RunError
+from distrl.core.stop import Stop
+from distrl.core.types import LAST
+from distrl.envs.batch import AGENT, Tick
+from distrl.envs.paced import AnyEnvs, PacedEnvs, as_paced
+from distrl.outside.protocol import Request
+from distrl.outside.session import Session
+
+log = logging.getLogger(__name__)
+
+
+def host(envs: AnyEnvs, description: EnvDescription, address: str, greedy: bool, timeout: float, stop: Stop) -> None:
+    if description.is_external:
+        raise ConfigError("The env is a distrl.External, which has nothing to step. Pass the simulator with --env.")
+    if list(envs.spaces) != [AGENT]:
+        raise ConfigError("The env has several agents, and distrl-env takes only one. Set Runtime.env_hosts = 0.")
+    hello = {"num_envs": envs.size, "greedy": greedy, "description": description.encode()}
+    session, paced = Session(address, hello, timeout), as_paced(envs)
+    try:
+        while True:
+            session.begin_waiting()
+            session.connect()
+            log.info(f"stepping {envs.size} env{'s' * (envs.size > 1)} for the collector at {address}.")
+            # Nothing here knows how often it has started before, so seeds from the config would repeat.
+            paced.start([secrets.randbits(31) for _ in range(envs.size)])
+            _step_until_cut_off(paced, session, stop)
+    except TimeoutError as error:
+        raise RunError(str(error)) from None
+    finally:
+        session.close()
+
+
+def _step_until_cut_off(envs: PacedEnvs, session: Session, stop: Stop) -> None:
+    while True:
+        stop.check()
+        # A lost episode needs no word: the collector ends it when that env starts another.
+        which, tick, _, _ = envs.receive()
+        if tick:
+            session.begin_waiting()
+            actions = session.ask(_request(session, which, tick))
+            if actions is None:
+                return
+            envs.send({AGENT: actions})
+
+
+def _request(session: Session, envs: np.ndarray, tick: Tick) -> Any:
+    step = tick.agents[AGENT]
+    return Request(
+        envs=envs.tolist(),
+        # A kind has the number of its step type, but for a truncation, which has the next.
+        kinds=(step.step_type + ((step.step_type == LAST) & (step.discount > 0))).tolist(),
+        rewards=step.reward.tolist(),
+        observation=session.observation.encode(nests.leaves(step.observation)),
+        info=[{"name": name, "data": values.tobytes()} for name, values in tick.info.items()],
+        own_rewards=tick.own_rewards[AGENT].tolist() if tick.own_rewards else (),
+    )
