@@ -56,7 +56,7 @@ class Run:
 
 
 def read_rows(path: Path) -> list[dict]:
-    return [json.loads(line) for line in path.read_text().splitlines()]
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
 
 
 def roles_of(supervisor: int) -> dict[psutil.Process, str]:

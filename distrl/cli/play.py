@@ -77,8 +77,9 @@ def _describe(name: str, result: dict[str, Any]) -> str:
     count = result["episodes"]
     if not count:
         return f"{who}: took part in no episode."
+    shaped = f" Shaped for training: {result['shaped_return_mean']:,.2f}." if "shaped_return_mean" in result else ""
     return (
         f"{who}: return {result['return_mean']:,.2f} ± {result['return_std']:,.2f} "
         f"({result['return_min']:,.2f} to {result['return_max']:,.2f}), length {result['length_mean']:,.1f}, "
-        f"over {count:,} episode{'s' * (count > 1)}."
+        f"over {count:,} episode{'s' * (count > 1)}.{shaped}"
     )

@@ -1,6 +1,7 @@
 """Refuses networks that memory cannot hold, before their first weights have filled it."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -19,6 +20,11 @@ _SIZE_FIELDS = ("hidden_sizes", "lstm_size", "recurrent_core", "encoders", "agen
 
 
 def first_weights(algorithm: Algorithm, policy: Policy) -> Weights:
+    # These come after layers that may take long to draw, and only just fit.
+    hidden, core = getattr(algorithm, "hidden_sizes", None) or (), getattr(algorithm, "recurrent_core", None)
+    memory_size = getattr(algorithm, "lstm_size", None) or getattr(core, "size", None) or 0
+    at_least = sum(map(math.prod, itertools.pairwise(hidden))) + memory_size**2
+    check_weights(algorithm, at_least, _COPIES_WHILE_DRAWN)
     with refusing_sizes(algorithm):
         return policy.initial_weights(_CountingGenerator(algorithm))
 

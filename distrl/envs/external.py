@@ -1,9 +1,9 @@
 """Envs that are not ours to call: each is a place in a batch, which a client fills."""
 
+import contextlib
 import itertools
 import queue
 import threading
-import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +14,6 @@ from distrl.core import nests
 from distrl.core.errors import ConfigError
 from distrl.core.nests import Nest
 from distrl.core.specs import Spaces
-from distrl.core.threads import start_thread
 from distrl.core.types import LAST, TimeStep
 from distrl.envs.batch import AGENT, Tick
 from distrl.envs.paced import POLL_SECONDS, Handover, PacedEnvs
@@ -68,9 +67,10 @@ class ClientEnvs(PacedEnvs):
     def __init__(self, spaces: Spaces, size: int = 0, info_names: Sequence[str] = ()) -> None:
         self.size, self.spaces, self.info_names = size, {AGENT: spaces}, tuple(info_names)
         self._free, self._lock = list(range(size)), threading.Lock()
-        self._inbox: queue.SimpleQueue[Rows | _Lost | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Rows | _Lost] = queue.SimpleQueue()
         self._asked: list[Rows] = []
-        self._is_closed = False
+        # If set, it brings rows in the calling thread, for some seconds at most, and says whether anything happened.
+        self.fetch: Callable[[float], bool] | None = None
 
     @property
     def taken(self) -> int:
@@ -90,16 +90,13 @@ class ClientEnvs(PacedEnvs):
         self._inbox.put(_Lost(envs, are_free))
 
     def start(self, seeds: Sequence[int]) -> None:
-        start_thread("clients' clock", self._tick)
+        pass  # Clients reset their own envs.
 
     def receive(self) -> Handover:
-        self._asked, event = [], self._inbox.get()
-        while not isinstance(event, _Lost):
-            if event:
-                self._asked.append(event)
-            if self._inbox.empty():
-                break
-            event = self._inbox.get()
+        self._asked, event = [], self._next(POLL_SECONDS)
+        while isinstance(event, Rows):
+            self._asked.append(event)
+            event = self._next(0) if len(self._asked) < self.taken else None
         lost = event.envs if isinstance(event, _Lost) else []
         if isinstance(event, _Lost) and event.are_free:
             with self._lock:
@@ -114,7 +111,7 @@ class ClientEnvs(PacedEnvs):
             start = end
 
     def close(self) -> None:
-        self._is_closed = True
+        pass
 
     def _joined(self, requests: list[Rows], lost: list[int]) -> Handover:
         columns: list[Any] = [*zip(*requests, strict=True)][:4]
@@ -130,9 +127,11 @@ class ClientEnvs(PacedEnvs):
             tick = tick._replace(own_rewards={AGENT: own})
         return Handover(envs, tick, lost, [env for rows in requests for env in rows.resumed])
 
-    def _tick(self) -> None:
-        """In place of `get(timeout=)`, which can block for ever in a thread that runs signal handlers."""
-        while not self._is_closed:
-            time.sleep(POLL_SECONDS)
-            if self._inbox.empty():
-                self._inbox.put(None)
+    def _next(self, seconds: float) -> Rows | _Lost | None:
+        if not self.fetch:  # Then this is not the main thread, where a signal can make such a wait endless.
+            with contextlib.suppress(queue.Empty):
+                return self._inbox.get(timeout=seconds)
+        elif self._inbox.empty() and self.fetch(seconds):
+            while self._inbox.empty() and self.fetch(0):
+                pass
+        return None if self._inbox.empty() else self._inbox.get()

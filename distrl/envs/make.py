@@ -172,9 +172,11 @@ def _make_one(experiment: Experiment, place: Place) -> Any:
         env = source(**asked | arguments)
     if not (isinstance(env, gymnasium.Env | External) or is_vector(env) or is_parallel(env) or is_turn_based(env)):
         is_old = any(kind.__module__.partition(".")[0] == "gym" for kind in type(env).__mro__)
+        hint = " It is a gym.Env: port it, or convert it with the shimmy package." * is_old
+        hint = hint or " Make its class extend gymnasium.Env, and follow that API." * hasattr(env, "step")
         raise ConfigError(
             f"Experiment.env returned {type(env).__name__}, but must return a gymnasium.Env, a vector env or a "
-            f"PettingZoo env.{' It is a gym.Env: port it, or convert it with the shimmy package.' * is_old}"
+            f"PettingZoo env.{hint}"
         )
     return env
 
@@ -195,9 +197,9 @@ def _make_native(experiment: Experiment, size: int, first_index: int) -> AnyEnvs
         with _making(experiment.env), pulse.during(_STARTING):
             asked = place.asked_for(_registered(env_id, "vector_entry_point"))
             env = _from_registry(gymnasium.make_vec, env_id, **asked | arguments)
+        batch = _vector(env, experiment, place)
     except ConfigError as error:
         raise ConfigError(f"{error} {way_out}") from None
-    batch = _vector(env, experiment, place)
     found = differences(flat_spaces(batch.spaces[AGENT]), flat_spaces(plain_spaces[0]), "in the plain env")
     if found:
         batch.close()

@@ -1,6 +1,8 @@
 """Envs that come as a batch already: gymnasium's vector envs, in any autoreset mode, and EnvPool's pools."""
 
 import abc
+import logging
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +16,7 @@ from distrl.core.specs import Spaces
 from distrl.core.types import LAST
 from distrl.envs.batch import AGENT, Envs, Tick, first_tick, next_tick
 from distrl.envs.infos import vector_infos
+from distrl.envs.layers import copy_observations
 from distrl.envs.paced import AnyEnvs, Handover, PacedEnvs
 from distrl.envs.spaces import EnvError, conform, stack, to_spaces
 from distrl.envs.streams import seed_globals
@@ -21,6 +24,9 @@ from distrl.envs.tuples import has_paired_tuples, pays_each_agent
 
 _FINAL_KEYS = ("final_obs", "final_observation")
 _STOCK = (gymnasium.vector.SyncVectorEnv, gymnasium.vector.AsyncVectorEnv)
+_SUSPECT_ENDS = 10
+
+log = logging.getLogger(__name__)
 
 
 def is_vector(env: Any) -> bool:
@@ -44,9 +50,13 @@ def vector_batch(
     if _is_pool(env.unwrapped) and env.unwrapped.is_async:
         raise ConfigError("Vector wrappers need every env in each step. Remove them, or the pool's batch_size.")
     if has_paired_tuples(env.single_observation_space, env.single_action_space) and pays_each_agent(env):
-        raise ConfigError("The env has several agents, and a vector env can have only one. Use the plain env.")
+        raise ConfigError("The env has several agents, and a vector env can have only one.")
     if _mode(env) == "NextStep" and not max_steps:
         return NativeEnvs(env, info_names)
+    if _mode(env) == "SameStep":
+        # Gymnasium keeps the final observation as the env gave it, and then lets the reset write over it.
+        for one in getattr(env.unwrapped, "envs", ()):
+            copy_observations(one)
     return VectorEnvs(env, info_names, max_steps)
 
 
@@ -177,6 +187,8 @@ class _Restarting(PacedEnvs):
 
 
 class VectorEnvs(_Restarting):
+    _same_ends = 0.0
+
     def _begin(self, seeds: Sequence[int]) -> None:
         self._mode, never = _mode(self._env), np.zeros(self.size, bool)
         self._result: Any = (_reset(self._env, seeds), np.zeros(self.size), never, never, {})
@@ -198,10 +210,22 @@ class VectorEnvs(_Restarting):
             first = self._env.reset(options={"reset_mask": tick.ended.copy()})[0]
             nests.put(following, tick.ended, nests.take(_observed(self.spaces, first, self.size), tick.ended))
             return True
-        nests.put(tick.agents[AGENT].observation, tick.ended, self._finals(info, tick.ended))
+        finals = self._finals(info, tick.ended)
+        self._watch_for_overwriting(finals, nests.take(following, tick.ended))
+        nests.put(tick.agents[AGENT].observation, tick.ended, finals)
         for name, column in vector_infos(self._info_names, info.get("final_info"), tick.ended).items():
             tick.info[name][tick.ended] = column[tick.ended]
         return True
+
+    def _watch_for_overwriting(self, finals: Nest, firsts: Nest) -> None:
+        """For envs in other processes, whose observations cannot be copied in time."""
+        are_same = all(map(np.array_equal, nests.leaves(finals), nests.leaves(firsts)))
+        self._same_ends = self._same_ends + 1 if are_same else -math.inf
+        if self._same_ends == _SUSPECT_ENDS:
+            log.warning(
+                "each final observation of the vector env is the next episode's first. If its envs reuse an array, "
+                "make them return a copy, or use the autoreset mode NEXT_STEP."
+            )
 
     def _finals(self, info: Any, ended: np.ndarray) -> Nest:
         finals = next((info[key] for key in _FINAL_KEYS if key in info), None)

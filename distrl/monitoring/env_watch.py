@@ -28,9 +28,12 @@ def bound_timeout(statements: Sequence[Statement]) -> float:
 
 
 def main_stack() -> str:
-    """Where the main thread stands, as a traceback."""
-    frame = sys._current_frames()[threading.main_thread().ident or 0]
-    return "Stuck at (most recent call last):\n" + "".join(traceback.format_stack(frame, limit=8))
+    """Where the main thread stands, as a traceback, and then any Python that native threads have called for it."""
+    frames = sys._current_frames()
+    ours = {thread.ident for thread in threading.enumerate() if not isinstance(thread, threading._DummyThread)}
+    shown = [frames[threading.main_thread().ident or 0], *(frames[ident] for ident in frames.keys() - ours)]
+    lines = (line for frame in shown for line in traceback.format_stack(frame, limit=8))
+    return "Stuck at (most recent call last):\n" + "".join(lines)
 
 
 class EnvWatch:

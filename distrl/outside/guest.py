@@ -1,12 +1,9 @@
 """One client, from the collector's side: its requests are checked here, so that a bad one harms nobody else."""
 
 import math
-import queue
 import threading
-from collections.abc import Iterator
 from typing import Any
 
-import grpc
 import numpy as np
 from google.protobuf.message import DecodeError
 
@@ -15,35 +12,38 @@ from distrl.core.types import FIRST, LAST, MID
 from distrl.envs.batch import AGENT
 from distrl.envs.external import ClientEnvs, Rows
 from distrl.envs.spaces import EnvError, conform
-from distrl.outside.protocol import START, STEP, TERMINATED, TRUNCATED, Reply, Request, as_array, fields_of
+from distrl.outside.protocol import START, STEP, TERMINATED, TRUNCATED, Reply, Request, as_array, fields_of, welcome
+from distrl.outside.streams import Stream
 
 _STEP_TYPES = {START: FIRST, STEP: MID, TERMINATED: LAST, TRUNCATED: LAST}
 
 
 class Guest:
-    """`replies` has what to send, and None once there will be no more."""
-
-    def __init__(self, batch: ClientEnvs, envs: list[int]) -> None:
-        self.replies: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        self.unanswered = threading.Lock()  # Held from a request to its reply.
-        self._batch, self._envs = batch, envs
+    def __init__(self, stream: Stream, batch: ClientEnvs, envs: list[int]) -> None:
+        self._stream, self._batch, self._envs = stream, batch, envs
         self._observation, self._action = fields_of(batch.spaces[AGENT])
         self._latest: list[int | None] = [None] * len(envs)  # The step type of each env's latest row.
+        self._looks: int | None = None  # How often its request has been found unanswered.
+        self._lock = threading.Lock()
+        stream.on_message = self._hear
+        self._reply(welcome(batch.spaces[AGENT]))
 
-    def listen(self, requests: Iterator[bytes]) -> None:
+    def say_if_late(self, word: bytes) -> None:
+        with self._lock:
+            if self._looks is not None:
+                self._looks += 1
+                if self._looks > 1:
+                    self._stream.send(word, then_read=False)
+
+    def leave(self) -> None:
+        self._batch.lose(self._envs, are_free=True)
+
+    def _hear(self, data: bytes) -> None:
+        self._looks = 0
         try:
-            for data in requests:
-                self.unanswered.acquire()
-                try:
-                    self._take(Request.FromString(data))
-                except (EnvError, DecodeError) as error:
-                    self._reply(Reply(error=str(error)))
-        except grpc.RpcError:  # It has vanished.
-            pass
-        finally:
-            self._batch.lose(self._envs, are_free=True)
-            with self.unanswered:
-                self.replies.put(None)
+            self._take(Request.FromString(data))
+        except (EnvError, DecodeError) as error:
+            self._reply(Reply(error=f"{error!s:.2000}"))
 
     def _take(self, request: Any) -> None:
         places, kinds, rewards = self._steps(request)
@@ -120,5 +120,6 @@ class Guest:
         self._reply(Reply(action=self._action.encode(actions)))
 
     def _reply(self, reply: Any) -> None:
-        self.replies.put(reply.SerializeToString())
-        self.unanswered.release()
+        with self._lock:
+            self._looks = None
+            self._stream.send(reply.SerializeToString(), then_read=True)

@@ -1,10 +1,8 @@
-"""A collector's gRPC server. It only passes messages: the policy runs in the thread that reads the batch."""
+"""Where a collector takes clients. The thread that acts for them also does the talking, whenever it is free to."""
 
-import concurrent.futures
 import contextlib
-import queue
-import threading
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable
 from typing import Any
 
 import grpc
@@ -19,9 +17,11 @@ from distrl.envs.external import ClientEnvs
 from distrl.outside import protocol
 from distrl.outside.guest import Guest
 from distrl.outside.protocol import Reply, Request
+from distrl.outside.streams import Server, Stream
 
 _WORD_SECONDS, _PARTING_SECONDS = 1.0, 1.0
-_SPARE_STREAMS = 16  # For telling those that come too late why.
+_ABSENCE_SECONDS, _STAND_IN_SECONDS = 0.02, 0.005
+_SPARE_STREAMS = 64
 _OPTIONS = [
     *protocol.OPTIONS,
     ("grpc.so_reuseport", 0),
@@ -32,6 +32,11 @@ _OPTIONS = [
 ]
 
 
+class _Refusal(Exception):
+    def __init__(self, words: str, code: grpc.StatusCode = grpc.StatusCode.FAILED_PRECONDITION) -> None:
+        self.words, self.code = words, code
+
+
 class Port:
     """Clients wait until it is opened. `settings` are those that a `distrl-env` must have, if the run has its own."""
 
@@ -39,100 +44,115 @@ class Port:
         self.address, self.most_envs = f"{'127.0.0.1' if is_loopback else '[::]'}:{number}", most_envs
         self.explain: Callable[[], str] = lambda: "starting"  # What the collector is doing.
         self.offered: EnvDescription | None = None  # By the first `distrl-env`.
-        self._settings, self._opened = settings, threading.Event()
+        self._settings = settings
         self._batches: dict[bool, ClientEnvs] = {}  # By whether they are greedy.
-        self._guests: set[Guest] = set()
-        self._ending: tuple[Any, str] | None = None
-        streams = 2 * most_envs + _SPARE_STREAMS
-        methods = {protocol.METHOD: grpc.stream_stream_rpc_method_handler(self._play)}
-        handlers = [grpc.method_handlers_generic_handler(protocol.SERVICE, methods)]
-        self._server = grpc.server(concurrent.futures.ThreadPoolExecutor(streams), handlers, None, _OPTIONS, streams)
+        self._guests: dict[Stream, Guest | None] = {}  # None until it is welcomed.
+        self._early: dict[Stream, bytes] = {}  # Hellos from before the opening.
+        self._polled_at, self._is_closed = 0.0, False
         try:
-            self._server.add_insecure_port(self.address)
-        except RuntimeError:
+            self._server = Server(self.address, f"/{protocol.SERVICE}/{protocol.METHOD}", _OPTIONS, self._meet)
+        except OSError:
             fix = "Stop what uses that port, or change Runtime.client_port."
             raise ConfigError(f"Cannot take clients at {self.address}. {fix}") from None
-        self._server.start()
+        self._thread = start_thread("clients' port", self._stand_in)
 
     def open(self, training: ClientEnvs, greedy: ClientEnvs) -> None:
-        self._batches = {False: training, True: greedy}
-        self._opened.set()
+        with self._server.turn:
+            self._batches, training.fetch = {False: training, True: greedy}, self._poll
+            early, self._early = self._early, {}
+            for stream, hello in early.items():
+                self._greet(stream, hello)
 
     def close(self, run_ending: str | None = None) -> None:
         """With no `run_ending`, clients wait for the next collector."""
-        away = (grpc.StatusCode.UNAVAILABLE, "the collector has stopped")
-        self._ending = self._ending or ((grpc.StatusCode.OUT_OF_RANGE, run_ending) if run_ending else away)
-        self._opened.set()
-        for guest in self._guests.copy():
-            guest.replies.put(None)
-        self._server.stop(_PARTING_SECONDS).wait(2 * _PARTING_SECONDS)
+        self._is_closed = True
+        self._thread.join()
+        code = grpc.StatusCode.OUT_OF_RANGE if run_ending else grpc.StatusCode.UNAVAILABLE
+        with self._server.turn:
+            for stream in self._guests:
+                stream.end(code, run_ending or "The collector has stopped.")
+            self._server.close(_PARTING_SECONDS)
 
-    def _play(self, requests: Iterator[bytes], context: Any) -> Iterator[bytes]:
-        hello = _hello(requests, context)
-        description = self._description(hello, context)
-        while not self._opened.wait(_WORD_SECONDS):
-            yield self._waiting()
-        if self._ending:
-            context.abort(*self._ending)
-        batch, count = self._batches[hello.greedy], hello.num_envs or 1
-        _check_spaces(batch, description, hello.greedy, context)
-        envs = batch.admit(count)
-        if envs is None:
-            full = f"The collector has {batch.taken} envs, and takes {batch.size}. This client brings {count}."
-            context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, f"{full} Raise Runtime.max_clients, or add collectors.")
-        guest = Guest(batch, envs or [])
-        self._guests.add(guest)
-        start_thread("client", guest.listen, requests)
+    def _poll(self, seconds: float) -> bool:
+        self._polled_at = time.monotonic() + seconds
+        found = self._server.poll(seconds)
+        self._polled_at = time.monotonic()
+        return found
+
+    def _stand_in(self) -> None:
+        """It polls while the acting thread waits for something else, and tells clients why they wait."""
+        word_due = time.monotonic() + _WORD_SECONDS
+        while not self._is_closed:
+            if time.monotonic() < self._polled_at + _ABSENCE_SECONDS:
+                time.sleep(_ABSENCE_SECONDS)
+            elif not self._server.poll(_STAND_IN_SECONDS):
+                time.sleep(_STAND_IN_SECONDS / 10)  # Locks are not fair, and another thread may want a turn.
+            if time.monotonic() > word_due:
+                word_due = time.monotonic() + _WORD_SECONDS
+                word = Reply(waiting=f"it is {self.explain()}").SerializeToString()
+                with self._server.turn:
+                    for stream, guest in self._guests.items():
+                        if guest:
+                            guest.say_if_late(word)
+                        elif stream in self._early:
+                            stream.send(word, then_read=False)
+
+    def _meet(self, stream: Stream) -> None:
+        def part() -> None:
+            self._early.pop(stream, None)
+            if guest := self._guests.pop(stream):
+                guest.leave()
+
+        self._guests[stream] = None
+        stream.on_message, stream.on_close = lambda hello: self._greet(stream, hello), part
+        if len(self._guests) > 2 * self.most_envs + _SPARE_STREAMS:
+            stream.end(grpc.StatusCode.RESOURCE_EXHAUSTED, "It has too many streams. Raise Runtime.max_clients.")
+
+    def _greet(self, stream: Stream, data: bytes) -> None:
         try:
-            yield protocol.welcome(batch.spaces[AGENT]).SerializeToString()
-            yield from self._replies(guest)
-        finally:
-            self._guests.discard(guest)
-        if self._ending:
-            context.abort(*self._ending)
-
-    def _replies(self, guest: Guest) -> Iterator[bytes]:
-        while not self._ending:
-            try:
-                reply = guest.replies.get(timeout=_WORD_SECONDS)
-            except queue.Empty:
-                if guest.unanswered.locked():
-                    yield self._waiting()
-                continue
-            if reply is None:
+            hello = _hello(data)
+            description = self._description(hello)
+            if not self._batches:
+                self._early[stream] = data
                 return
-            yield reply
+            batch = self._batches[hello.greedy]
+            _check_spaces(batch, description, hello.greedy)
+            self._guests[stream] = Guest(stream, batch, _admitted(batch, hello.num_envs or 1))
+        except _Refusal as refusal:
+            stream.end(refusal.code, refusal.words)
 
-    def _waiting(self) -> bytes:
-        return bytes(Reply(waiting=f"it is {self.explain()}").SerializeToString())
-
-    def _description(self, hello: Any, context: Any) -> EnvDescription | None:
+    def _description(self, hello: Any) -> EnvDescription | None:
         description = EnvDescription.decode(hello.description)
         if description and self._settings is not None:
             found = differences(description.settings, self._settings, "in the collector")
             if found or list(description.spaces) != [AGENT]:
                 fix = "Give distrl-env the same gin flags as the other roles."
-                context.abort(
-                    grpc.StatusCode.FAILED_PRECONDITION, f"The run has another env: {'; '.join(found)}. {fix}"
-                )
+                raise _Refusal(f"The run has another env: {'; '.join(found):.1000}. {fix}")
             self.offered = self.offered or description
         return description
 
 
-def _hello(requests: Iterator[bytes], context: Any) -> Any:
+def _hello(data: bytes) -> Any:
     with contextlib.suppress(DecodeError):
-        first = Request.FromString(next(requests, b""))
+        first = Request.FromString(data)
         if first.HasField("hello"):
             return first.hello
-    return context.abort(grpc.StatusCode.FAILED_PRECONDITION, "A stream's first request must have a hello.")
+    raise _Refusal("A stream's first request must have a hello.")
 
 
-def _check_spaces(batch: ClientEnvs, description: EnvDescription | None, greedy: bool, context: Any) -> None:
+def _check_spaces(batch: ClientEnvs, description: EnvDescription | None, greedy: bool) -> None:
     ours = batch.spaces[AGENT]
     if description:
         found = differences(flat_spaces(next(iter(description.spaces.values()))), flat_spaces(ours), "in the run")
         if found:
-            context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"The env has other spaces: {'; '.join(found[:3])}.")
+            raise _Refusal(f"The env has other spaces: {'; '.join(found[:3]):.1000}.")
     elif ours.stacked and not greedy:
-        problem = "This run stores each frame of a stack once, so only its own distrl-env can give it steps."
-        context.abort(grpc.StatusCode.FAILED_PRECONDITION, problem)
+        raise _Refusal("This run stores each frame of a stack once, so only its own distrl-env can give it steps.")
+
+
+def _admitted(batch: ClientEnvs, count: int) -> list[int]:
+    envs = batch.admit(count)
+    if envs is None:
+        full = f"The collector has {batch.taken} envs, and takes {batch.size}. This client brings {count}."
+        raise _Refusal(f"{full} Raise Runtime.max_clients, or add collectors.", grpc.StatusCode.RESOURCE_EXHAUSTED)
+    return envs

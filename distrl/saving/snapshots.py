@@ -100,7 +100,7 @@ class Snapshots:
             origin = f"another env ({found})" if found else "a run that diverged"
             log.warning(
                 f"replay starts empty, since the snapshots in {self._folder} are from {origin}. "
-                f"They will be set aside as {self._spare_name().name}."
+                f"If the run goes on, they are set aside as {self._spare_name().name}."
             )
             return None
         parts = _needed(self._paths(), lambda path: path == newest or self._is_usable(path) or _mark_damaged(path))

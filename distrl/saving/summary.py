@@ -51,4 +51,5 @@ def _combined(results: dict[str, dict[str, Any]]) -> dict[str, Any]:
     # That of the same policy. The best of several fresh returns would be chosen on its seeds again.
     best = next((result for result in results.values() if result["return_mean"] == summary["return_mean"]), {})
     summary["fresh_return_mean"] = best.get("fresh_return_mean")
+    summary |= {key: value for key, value in best.items() if key == "shaped_return_mean"}
     return summary | {"policies": {name: {key: result.get(key) for key in summary} for name, result in results.items()}}

@@ -90,4 +90,4 @@ def test_a_tuple_envs_list_is_averaged(info):
 @in_fresh_interpreter
 def test_values_come_back_from_workers():
     settings = experiment(lambda: Telling(Counter(1), {"x": 2}), info_metrics=("x",), vectorization="subprocess")
-    np.testing.assert_equal(roll(make_envs(settings, 3, 2), 2).info, {"x": [[NAN, 2, NAN]] * 3})
+    np.testing.assert_equal(roll(make_envs(settings, 3, for_eval=True), 2).info, {"x": [[NAN, 2, NAN]] * 3})

@@ -178,7 +178,7 @@ def test_there_is_no_vector_version(env):
 def test_workers_give_the_stream_of_plain_envs():
     for env in (team_envs.mixed, team_envs.duel, "tests.envs.toys:Pair"):
         plain, spread = (
-            make_envs(experiment(env, vectorization=way, info_metrics=("hit",)), 3, 2)
+            make_envs(experiment(env, vectorization=way, info_metrics=("hit",)), 3, for_eval=True)
             for way in ("plain", "subprocess")
         )
         assert list(plain.spaces) == list(spread.spaces)
@@ -213,9 +213,8 @@ def test_a_real_env_gives_the_episode_that_it_gives_alone():
     assert all(types(step) == "FMMLF" and step.discount.all() for step in ticks.agents.values())
 
 
-def test_a_turn_based_env_is_refused_unless_a_wrapper_converts_it():
+def test_a_turn_based_env_takes_turns_unless_a_wrapper_converts_it():
     pytest.importorskip("mpe2")
     name, convert = "mpe2.simple_adversary_v3:env", pytest.importorskip("pettingzoo.utils").aec_to_parallel
-    with pytest.raises(ConfigError, match=r"turn-based.*parallel_env.*aec_to_parallel"):
-        make_envs(experiment(name), 1)
+    assert make_envs(experiment(name), 1).takes_turns
     assert types(roll(make_envs(experiment(name, wrappers=(convert,)), 1), 1).agents["agent_0"]) == "FM"

@@ -67,7 +67,7 @@ def test_an_env_in_a_worker_can_start_a_process():
         child.join()
         return Counter(2 + child.exitcode)
 
-    envs = workers(with_child)
+    envs = workers(with_child, for_eval=True)
     assert roll(envs, 2).ended[:, 2].all()
     envs.close()
 

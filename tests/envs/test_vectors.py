@@ -116,3 +116,14 @@ def test_a_pools_steps_are_those_of_the_plain_env(batch_size):
             ends |= {item.discount[row]} if is_last else set()
     assert ends == {0, 1}
     assert len(evaluate(experiment(make), 6)) == 10
+
+
+def test_final_observations_that_cannot_be_saved_from_the_reset_get_a_warning(caplog):
+    def make():
+        env = vector([Counter(2)], "SameStep")
+        env.step, env.envs = vector(env.envs, "SameStep").step, [Counter(2)]
+        env.reset = env.step.__self__.reset
+        return env
+
+    Stored(make_envs(experiment(make), 1)).driver.run(max_episodes=12)
+    assert caplog.text.count("make them return a copy") == 1

@@ -9,6 +9,7 @@ from gymnasium import spaces
 from distrl.algorithms.ppo import PPO
 from distrl.core import nests
 from distrl.core.experiment import Experiment
+from distrl.envs.paced import as_paced
 
 
 class Counter(gymnasium.Env):
@@ -110,10 +111,19 @@ class Pair(gymnasium.Env):
 
 
 def roll(envs, ticks):
-    """The ticks from a reset on, as one whose fields are `[envs, ticks + 1]`. Every action is the lowest."""
+    """The ticks from a reset on, as one whose fields are `[envs, ticks + 1]`. Every action is the lowest.
+
+    Workers must go together, as those of eval do.
+    """
     actions = {
         agent: nests.map_leaves(lambda spec: np.stack([spec.low] * envs.size), own.action)
         for agent, own in envs.spaces.items()
     }
-    history = [envs.reset(range(envs.size)), *(envs.step(actions) for _ in range(ticks))]
+    paced, history = as_paced(envs), []
+    paced.start(range(envs.size))
+    while len(history) <= ticks:
+        if tick := paced.receive().tick:
+            history.append(tick)
+            if len(history) <= ticks:
+                paced.send(actions)
     return nests.map_leaves(lambda *fields: np.stack(fields, 1), *history)

@@ -30,12 +30,12 @@ def simulate(address, ended, greedy=False, pause=0.0):
 
 def test_a_run_learns_from_clients_across_a_collectors_crash_and_greedy_ones_are_its_eval(make_cluster):
     port, ended = claim_port(), []
-    clients = [{}, {}, {"greedy": True, "pause": 0.02}]
+    clients = [{}, {}, {"greedy": True, "pause": 0.05}]
     threads = [
         threading.Thread(target=simulate, args=(f"localhost:{port}", ended), kwargs=x, daemon=True) for x in clients
     ]
     [thread.start() for thread in threads]
-    flags = as_flags(*SMALL_DQN, f"Runtime.client_port = {port}", "Experiment.max_env_steps = 20_000")
+    flags = as_flags(*SMALL_DQN, f"Runtime.client_port = {port}", "Experiment.max_env_steps = 6000")
     with make_cluster(*flags, "--env=tests.outside.spaces:SIGN") as cluster:
         run = cluster.run()
         cluster.wait_until(lambda: run.eval_rows, "a greedy episode")

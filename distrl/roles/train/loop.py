@@ -263,4 +263,5 @@ def _result(trainer: Trainer, status: str) -> dict[str, Any]:
     clock, seconds = trainer.state.clock, trainer.state.stopwatch.seconds
     counters = {"env_steps": clock.env_steps, "train_steps": clock.train_steps, "seconds": seconds}
     returns = {name: (trainer.final_eval or {}).get(name) for name in ("return_mean", "fresh_return_mean")}
-    return {"status": status, **counters, **returns}
+    shaped = {name: value for name, value in (trainer.final_eval or {}).items() if name == "shaped_return_mean"}
+    return {"status": status, **counters, **returns, **shaped}
