@@ -159,6 +159,15 @@ def roles_may_share_a_pid(_: Cluster) -> None:
     assert exit_codes([server, *clients]) == {0}, "\n".join(map(logs, [server, *clients]))
 
 
+def central_inference_trains(cluster: Cluster) -> None:
+    cluster.settings = {"BINDINGS": "Experiment.max_env_steps=20000", "COLLECTORS": "1", "ENV_HOSTS": "2"}
+    cluster.compose("up", "-d", *ROLES, "env")
+    hosts = cluster.containers("env")
+    assert exit_codes([*cluster.containers(*ROLES), *hosts]) == {0}
+    assert ["envs for the collector" in logs(one) for one in hosts] == [True, True]
+    assert cluster.summary("ppo_cartpole")["status"] == "finished"
+
+
 def own_env_on_two_shards_survives_faults(cluster: Cluster) -> None:
     code = cluster.checkout / "my code"
     code.mkdir()
@@ -249,6 +258,7 @@ SHORT = [
     bad_config_does_not_loop,
     roles_may_share_a_pid,
     bare_folder_name_is_explained,
+    central_inference_trains,
     split.split_trains_on_loopback_and_saves,
 ]
 FULL = [

@@ -215,6 +215,19 @@ def check_population(cluster, node, image, folder):
     say(f"two learners trained a population with a clone, and load_policy found its best member: {returns}")
 
 
+def check_central_inference(cluster, node, image, env_image, folder):
+    flags = ["--gin_file=ppo_cartpole.gin", "--steps=30000", "--num_collectors=2", "--gin_bindings=Runtime.env_hosts=1"]
+    flags += [f"--env_image={env_image}", "--env=simulator:make"] if env_image else []
+    cluster.apply(manifests("seed", *flags, "--gin_bindings=Runtime.linger_seconds=5", image=image))
+    pods = pods_of(cluster, "seed", 7)
+    for role in ("replay-0", "env-0", "env-1", "collect-0", "collect-1", "eval"):
+        node.start(pods[role])
+    check_probes(node, pods, "collect-0", "collect-1")
+    node.start(pods["train"])
+    finished_summary(complete_and_fetch(cluster, node, "seed", pods, 2, folder))
+    say("two collectors without the env acted for an indexed Job of envs")
+
+
 def main(image=None, env_image=None):
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
     with tempfile.TemporaryDirectory() as folder, control_plane(Path(folder)) as cluster:
@@ -230,6 +243,7 @@ def main(image=None, env_image=None):
                 with Node(cluster, Path(folder)) as node:
                     check_training(cluster, node, image, env_image, Path(folder) / "real")
                     check_population(cluster, node, image, Path(folder) / "population")
+                    check_central_inference(cluster, node, image, env_image, Path(folder) / "central")
         for check in beside:
             check.result()
     say("passed")

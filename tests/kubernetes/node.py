@@ -38,6 +38,8 @@ class Node:
         for service in self._cluster.get("services"):
             if service["spec"]["selector"].items() <= pod["metadata"]["labels"].items():
                 options.append(f"--network-alias={service['metadata']['name']}")
+                if service["spec"]["clusterIP"] == "None" and service["metadata"]["name"] == pod["spec"]["subdomain"]:
+                    options.append(f"--network-alias={pod['spec']['hostname']}.{pod['spec']['subdomain']}")
         program, *arguments = command = container["command"] + container.get("args", [])
         assert not any("$" in word for word in command), "A kubelet would expand this command."
         self._containers.append(self._name(pod))
