@@ -60,6 +60,14 @@ def a_team_trains() -> None:
     assert_finished("runs/ppo_spread")
 
 
+def central_inference_trains() -> None:
+    """A collector's port uses what lies beneath grpcio's own server."""
+    call(
+        "run", "--gin_file=ppo_cartpole.gin", "--steps=3000", "--root_dir=central", "--gin_bindings=Runtime.env_hosts=1"
+    )
+    assert_finished("central")
+
+
 def a_run_records_and_serves_metrics() -> None:
     port, served = claim_port(), b""
     bindings = [f"Runtime.prometheus_port={port}", "Runtime.resource_seconds=1", "Experiment.record=['eval']"]
@@ -106,6 +114,7 @@ if __name__ == "__main__":
         every_bound_is_installed,
         the_extras_envs_step,
         a_team_trains,
+        central_inference_trains,
         a_run_records_and_serves_metrics,
         the_tools_write_their_files,
         a_notebook_plays_the_policy,

@@ -132,6 +132,11 @@ def test_export_goes_through_the_engine_and_a_call_that_cannot_says_so(torchy):
     assert "needs TensorFlow in this process" in result.stderr
 
 
+def test_central_inference_works_with_the_newest_grpcio(tmp_path):
+    flags = ["--gin_file=ppo_cartpole.gin", "--steps=3000", "--gin_bindings=Runtime.env_hosts=1"]
+    assert "Finished" in run(tmp_path, DISTRL, "run", *flags).stdout
+
+
 def test_a_keras_network_in_a_module_trains_and_plays_with_an_env_that_the_engine_cannot_import(tmp_path):
     factory = "import gin, IPython\n@gin.configurable\ndef make(pay=1.0, pause=0): return Sign(pay, pause=pause)"
     (tmp_path / "their_env.py").write_text(PRELUDE + factory)
