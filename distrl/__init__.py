@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from distrl.acting.trained import load_policy
     from distrl.algorithms.baseline import Random
     from distrl.algorithms.dqn import DQN
+    from distrl.algorithms.impala import IMPALA
     from distrl.algorithms.ppo import PPO
     from distrl.algorithms.sac import SAC
     from distrl.algorithms.tf_agents.stock_agent import StockAgent
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "DQN",
+    "IMPALA",
     "PBT",
     "PPO",
     "SAC",
@@ -57,6 +59,7 @@ _HOMES = {
     "distrl.acting.trained": ["load_policy"],
     "distrl.algorithms.baseline": ["Random"],
     "distrl.algorithms.dqn": ["DQN"],
+    "distrl.algorithms.impala": ["IMPALA"],
     "distrl.algorithms.ppo": ["PPO"],
     "distrl.algorithms.sac": ["SAC"],
     "distrl.algorithms.tf_agents.stock_agent": ["StockAgent"],

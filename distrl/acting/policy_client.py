@@ -28,7 +28,7 @@ class PolicyClient:
         self._reporter = Writer(shards[0], tables.reports(spec.name))
         self._task, self._overflows, self._dropped = task, 0, 0
         self._loaded: Publication | None = None
-        self._generation_began = 0  # At this tick of the driver.
+        self.generation_began = 0  # At this tick of the driver.
 
     @property
     def is_wanted(self) -> bool:
@@ -50,7 +50,7 @@ class PolicyClient:
         if old and old.clock.generation == clock.generation:
             self.lag = clock.version - old.clock.version
         else:
-            self._generation_began = tick
+            self.generation_began = tick
         if self.publication is not old:
             weights = self.publication.weights
             if self.spec.entry.trains:
@@ -77,7 +77,7 @@ class PolicyClient:
         values = {f"collect/{name}": column for name, column in columns(episodes, self.agents).items()}
         returns = []
         if self.spec.entry.kind == "member":
-            returns = policy_returns((e for e in episodes if e.began >= self._generation_began), self.agents)
+            returns = policy_returns((e for e in episodes if e.began >= self.generation_began), self.agents)
         return CollectReport(
             env_steps,
             len(episodes),

@@ -62,6 +62,9 @@ from distrl.networks import (
 )
 
 _MAX_IMPORTANCE = 2.0
+_USUAL_BATCH = 2048
+
+LogProbs = tuple[np.ndarray, np.ndarray]  # Of the actions: at the start of the update, and for the collector.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +78,8 @@ class PPO(Neural):
         clip_range: How far an update may move the probability of an action, as a share of it.
         entropy_weight: The weight of the entropy bonus.
         anneal: Which of the last three fall in a straight line to 0 at `max_env_steps`.
-        batch_size: Env steps in a batch of packed windows, from all collectors together.
+        batch_size: Env steps in a batch of packed windows, from all collectors together. None is 2,048, or what is nearest, and
+            keeps the lag near one version: with many collectors each uses fewer envs, and then batches double.
         sequence_length: Env steps in a window.
         batch_episodes: If set, a batch is this many whole episodes, in place of windows.
         max_episode_steps: The longest whole episode. Shorter ones are padded to it.
@@ -97,7 +101,7 @@ class PPO(Neural):
     clip_range: Schedule = 0.2
     entropy_weight: Schedule = 0.0
     anneal: tuple[Literal["learning_rate", "clip_range", "entropy_weight"], ...] = ("learning_rate",)
-    batch_size: Count = 2048
+    batch_size: Count | None = None
     sequence_length: Count = 64
     batch_episodes: Count | None = None
     max_episode_steps: Count = 1000
@@ -115,7 +119,7 @@ class PPO(Neural):
     initial_std: Positive = 0.6
 
     def check(self) -> None:
-        if self.batch_episodes is None and self.batch_size % self.sequence_length:
+        if self.batch_episodes is None and (self.batch_size or 0) % self.sequence_length:
             problem = f"is {self.batch_size}, but must be a multiple of PPO.sequence_length, {self.sequence_length}."
             raise SettingError(self, "batch_size", problem, "sequence_length")
         if self.lstm_size and self.recurrent_core:
@@ -124,7 +128,9 @@ class PPO(Neural):
     def replay(self, num_envs: int) -> ReplaySpec:
         if self.batch_episodes:
             return ReplaySpec.queue(self.max_episode_steps, self.batch_episodes, num_envs, "episode", self.on_overflow)
-        return ReplaySpec.queue(self.sequence_length, self.batch_size // self.sequence_length, num_envs)
+        items = max(1, round((self.batch_size or _USUAL_BATCH) / self.sequence_length))
+        spec = ReplaySpec.queue(self.sequence_length, items, num_envs)
+        return dataclasses.replace(spec, is_elastic=self.batch_size is None)
 
     def policy(self, spaces: Spaces) -> "PPOPolicy":
         return PPOPolicy(self, spaces)
@@ -189,9 +195,13 @@ class PPOLearner(NeuralLearner):
         self._network = Trainable("ppo", weights, config.optimizer or Adam(epsilon=1e-5))
         self._returns = RunningMoments("critic_returns")
         self._rewards = RewardUnit(self._rescale)
-        spec = config.replay(1)
-        self._minibatch_size = math.ceil(spec.batch * (1 if policy.is_recurrent else spec.length) / config.minibatches)
-        xla = suits_xla(policy, self._network.weights.size // 2, self._minibatch_size)
+        self._prepare_for(config.replay(1).batch)
+
+    def _prepare_for(self, items: int) -> None:
+        """Batches of another size need graphs of their own."""
+        rows = items * (1 if self._policy.is_recurrent else self._config.replay(1).length)
+        self._items, self._minibatch_size = items, math.ceil(rows / self._config.minibatches)
+        xla = suits_xla(self._policy, self._network.weights.size // 2, self._minibatch_size)
         self._assess = Compiled(self._values_and_log_probs, xla)
         self.assemble(self._network, self._returns, self._rewards, xla=xla)
 
@@ -202,19 +212,27 @@ class PPOLearner(NeuralLearner):
         self, items: Trajectory, clock: Clock, hyper: dict[str, float], chances: np.ndarray | None = None
     ) -> Update:
         usable, metrics = usable_steps(items, clock, self._config.max_policy_lag)
-        normalized = self.normalized(items, usable)
+        if len(usable) != self._items:
+            self._prepare_for(len(usable))
+        normalized = self.normalized(items, usable, self._pace(hyper))
         if not normalized:
             return Update(np.zeros(0), metrics)
         items = self._rewards.scaled(items, usable, hyper["gamma"])
         inputs, values, log_prob = self._start(normalized)
-        advantage, target = self._advantages_and_targets(items, usable, values, hyper)
         acted_log_prob = np.where(usable, steps_of(items, items.policy_info["log_prob"]), log_prob)
-        advantage = advantage * importance_weight(log_prob, acted_log_prob)
-        rows = self._rows(items, inputs, {"log_prob": log_prob, "advantage": advantage, "target": target})
+        advantage, target, weight = self.estimates(items, usable, values, (log_prob, acted_log_prob), hyper)
+        advantage, target = self._standardized(advantage, target, usable)
+        rows = self._rows(items, inputs, {"log_prob": log_prob, "advantage": weight * advantage, "target": target})
         draws, count = self._deal(usable, self.rng(clock))
         terms = self.run_steps(rows, hyper, draws, count)
         metrics["policy/log_prob_drift"] = float(np.abs(log_prob - acted_log_prob)[usable].mean())
         return Update(terms["loss/total"], self._rewards.reported(metrics | averages(terms)), None, agent_losses(terms))
+
+    def _pace(self, hyper: dict[str, float]) -> float:
+        """New statistics change what the policy does, and a small learning rate cannot make up for that."""
+        rate = self._config.learning_rate
+        highest = max(level for _, level in rate) if isinstance(rate, tuple) else rate
+        return min(1.0, hyper["learning_rate"] / highest) ** 2 if highest else 1.0
 
     def _rescale(self, factor: float, shift: float) -> None:
         if self._config.normalize_returns:
@@ -238,13 +256,18 @@ class PPOLearner(NeuralLearner):
         distribution, values, rows = self._outputs(self._network.weights.tensors(), batch)
         return values, distribution.log_prob(rows["action"])
 
-    def _advantages_and_targets(
-        self, items: Trajectory, usable: np.ndarray, values: np.ndarray, hyper: dict[str, float]
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Both `[B, L]` and standardised: the first over this batch, the second by the returns' running statistics."""
+    def estimates(
+        self, items: Trajectory, usable: np.ndarray, values: np.ndarray, log_probs: LogProbs, hyper: dict[str, float]
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each step's advantage, its target for the critic, and its importance weight, all `[B, L]`."""
         rewards, discounts = steps_of(items, items.reward), steps_of(items, items.discount)
         advantage = advantages(rewards, discounts, values, usable, hyper["gamma"], hyper["gae_lambda"])
-        target = advantage + steps_of(items, values)
+        return advantage, advantage + steps_of(items, values), importance_weight(*log_probs)
+
+    def _standardized(
+        self, advantage: np.ndarray, target: np.ndarray, usable: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The first over this batch, the second by the returns' running statistics."""
         if self._config.normalize_returns:
             self._returns.update(target[usable])
         if usable.sum() > 1:

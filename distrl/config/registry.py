@@ -7,6 +7,7 @@ import gin
 
 from distrl.algorithms.baseline import Random
 from distrl.algorithms.dqn import DQN
+from distrl.algorithms.impala import IMPALA
 from distrl.algorithms.ppo import PPO
 from distrl.algorithms.sac import SAC
 from distrl.algorithms.tf_agents.internals import action_spec, observation_spec
@@ -22,7 +23,7 @@ from distrl.networks import CNN, GRU, LSTM, Attention, Flatten, KerasEncoder, On
 from distrl.population.pbt import PBT
 from distrl.population.policies import Policies, SelfPlay
 
-ALGORITHMS = (PPO, DQN, SAC, Random, StockAgent)
+ALGORITHMS = (PPO, DQN, SAC, IMPALA, Random, StockAgent)
 POPULATIONS = (SelfPlay, PBT)
 CORES, OPTIMIZERS = (LSTM, GRU), (Adam, AdamW)
 ENCODERS = (Flatten, OneHot, CNN, Attention, KerasEncoder)

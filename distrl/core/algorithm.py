@@ -42,6 +42,8 @@ class ReplaySpec:
     recent: int = 0
     recent_capacity: int = 1
     held_out: int = 0  # The capacity of the table that eval fills, if there is one.
+    is_elastic: bool = False  # Of a queue: to keep the lag down, collectors may use fewer envs, and batches may double.
+    drops: bool = False  # Of a queue: when it is full, the oldest item goes, and no collector waits.
 
     @classmethod
     def queue(

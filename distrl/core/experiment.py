@@ -21,7 +21,7 @@ class Experiment(Settings):
         env_arguments: Keyword arguments for the env.
         wrappers: Gymnasium wrappers, innermost first, such as `[@TimeLimit, @FrameStackObservation]`.
         check_spaces: Check every observation and action against its space, and name the field that leaves it. Slow.
-        algorithm: `@PPO()`, `@DQN()`, `@SAC()`, `@Random()`, `@StockAgent()`, or one of your own.
+        algorithm: `@PPO()`, `@DQN()`, `@SAC()`, `@IMPALA()`, `@Random()`, `@StockAgent()`, or one of your own.
         seed: Seeds the weights and every env; each role and env draws a stream of its own from it.
         num_envs: Envs in each collector.
         vectorization: `'plain'` steps the envs in turn, `'subprocess'` lets each go at its own pace in a worker, and

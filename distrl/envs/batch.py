@@ -46,6 +46,10 @@ class Envs(Protocol):
 
     def close(self) -> None: ...
 
+    def first(self, count: int) -> "Envs | None":
+        """A batch of so many of these envs, if they can be stepped without the others. It needs a reset."""
+        return None
+
 
 def first_tick(observation: Nest, size: int, info_names: Sequence[str]) -> Tick:
     step = TimeStep(np.full(size, FIRST, np.int32), np.zeros(size, np.float32), np.ones(size, np.float32), observation)
@@ -99,6 +103,9 @@ class PlainEnvs(Envs):
     def close(self) -> None:
         for env in self._envs:
             env.close()
+
+    def first(self, count: int) -> Envs:
+        return PlainEnvs(self._envs[:count], self._info_names)
 
     def _reset(self, seeds: Sequence[int]) -> list[Any]:
         seed_globals(seeds[0])

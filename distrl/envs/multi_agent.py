@@ -4,6 +4,7 @@ Every possible agent has a row on every tick, so the batch stays rectangular. An
 boundary row, which the data contract already masks. One that waits for its turn has a row that says so.
 """
 
+import copy
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -64,6 +65,11 @@ class ParallelEnvs(Envs):
         for roster in self._rosters:
             if hasattr(roster.env, "close"):
                 roster.env.close()
+
+    def first(self, count: int) -> Envs:
+        fewer = copy.copy(self)
+        fewer.size, fewer._rosters = min(count, self.size), self._rosters[:count]
+        return fewer
 
     def _reset(self, seeds: Sequence[int]) -> list[dict[Any, Outcome]]:
         seed_globals(seeds[0])

@@ -30,6 +30,11 @@ class PacedEnvs(abc.ABC):
     takes_turns = False
     rebuilds = 0  # Of envs that have failed.
 
+    @property
+    def taken(self) -> int:
+        """How many of its places have an env."""
+        return self.size
+
     @abc.abstractmethod
     def start(self, seeds: Sequence[int]) -> None:
         """Resets every env. Rows from before are never handed over."""

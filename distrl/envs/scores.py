@@ -100,3 +100,7 @@ class Scored(Envs):
 
     def close(self) -> None:
         self._batch.close()
+
+    def first(self, count: int) -> Envs | None:
+        fewer = self._batch.first(count)
+        return fewer and Scored(fewer, self._scores[:count])

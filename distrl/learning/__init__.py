@@ -8,7 +8,7 @@ from distrl.learning.lag import usable_steps
 from distrl.learning.neural import Neural, NeuralLearner, NeuralPolicy, as_sequences
 from distrl.learning.off_policy import OffPolicy, Sequences, Transitions
 from distrl.learning.optimizers import Adam, AdamW, Optimizer
-from distrl.learning.returns import advantages, n_step
+from distrl.learning.returns import advantages, n_step, v_trace
 from distrl.learning.rewards import RewardUnit
 from distrl.learning.training import (
     Terms,
@@ -60,5 +60,6 @@ __all__ = [
     "steps_of",
     "suits_xla",
     "usable_steps",
+    "v_trace",
     "with_prefix",
 ]

@@ -149,9 +149,12 @@ class NeuralLearner(Composite, abc.ABC):
         """It depends on the clock alone, so a run that resumes draws what it would have drawn."""
         return np.random.default_rng((self._seed, clock.train_steps))
 
-    def normalized(self, items: Trajectory, valid: np.ndarray) -> Trajectory | None:
-        """Takes the valid rows into the statistics. Returns None if there is nothing to train on yet."""
-        self._statistics.update(items.observation, valid)
+    def normalized(self, items: Trajectory, valid: np.ndarray, pace: float = 1.0) -> Trajectory | None:
+        """Takes the valid rows into the statistics. Returns None if there is nothing to train on yet.
+
+        In running statistics, each row counts as `pace` of one.
+        """
+        self._statistics.update(items.observation, valid, pace)
         if self._statistics.settling or not valid.any():
             return None
         return items._replace(observation=self._normalizer(NumpyOps(0), self._statistics.weights(), items.observation))

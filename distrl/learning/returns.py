@@ -24,6 +24,29 @@ def advantages(
     return result.T
 
 
+def v_trace(
+    rewards: np.ndarray,
+    discounts: np.ndarray,
+    values: np.ndarray,
+    valid: np.ndarray,
+    gamma: float,
+    weights: np.ndarray,
+    traces: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Advantages, yet to be weighted, and targets for the values (Espeholt et al., 2018). Both are 0 where not valid.
+
+    `weights` and `traces` are the paper's rho and c, with lambda in the second. Shapes are as for `advantages`.
+    """
+    carried = gamma * np.where(valid, discounts, 0)
+    errors = np.where(valid, np.where(valid, rewards, 0) + carried * values[:, 1:] - values[:, :-1], 0)
+    corrections, ahead = np.zeros(values.shape, np.float32), carried * np.where(valid, traces, 0)
+    corrections[:, :-1] = np.where(valid, weights, 0) * errors
+    for t in reversed(range(valid.shape[1])):
+        corrections[:, t] += ahead[:, t] * corrections[:, t + 1]
+    advantage = (errors + carried * corrections[:, 1:]).astype(np.float32)
+    return advantage, np.where(valid, (values + corrections)[:, :-1], 0).astype(np.float32)
+
+
 class NStep(NamedTuple):
     """The target of step t is `reward + discount * value[row]`."""
 

@@ -25,6 +25,7 @@ from distrl.replay.client.connection import Connection, NoSuchTable, ServerInfo,
 from distrl.replay.messages import Activity, Heartbeat
 
 _BEAT_SECONDS = 0.5
+_NEWS_SECONDS = 0.9
 _POLL_SECONDS = 0.05
 _FIRST_WORD_SECONDS = 5.0
 _NEXT_WORD_SECONDS = 10.0
@@ -65,6 +66,8 @@ class HeartbeatSender:
         self._meter = resources.Meter(run_spec.runtime.resource_seconds, uses_gpu=role == "train")
         self._statuses: dict[Link, Status] = {}
         self._reads_status = False
+        self._news: collections.deque[Status | None] = collections.deque(maxlen=1)
+        self._news_due: float | None = None
         self._status_due = dict.fromkeys(self._links, 0.0)
 
     @property
@@ -102,6 +105,13 @@ class HeartbeatSender:
             return read_status(self._connection)
         except (Unreachable, NoSuchTable):
             return None
+
+    def take_status(self) -> Status | None:
+        """A new one about once a second. Only the first call waits for it, and starts the reading."""
+        if self._news_due is None:
+            self._news_due = time.monotonic() + _NEWS_SECONDS
+            return self.status()
+        return self._news.pop() if self._news else None
 
     def take_resources(self) -> dict[str, float]:
         """The whole run's use of its machines, once for each `resource_seconds`. The first call starts the reading."""
@@ -170,6 +180,9 @@ class HeartbeatSender:
         except Unreachable as error:
             self._lose_server(link, error)
             return
+        if self._news_due and time.monotonic() > self._news_due:
+            self._news_due = time.monotonic() + _NEWS_SECONDS
+            self._news.append(self.status())
         activity, table, _ = self._doing
         if activity.is_wait and self._may_speak(link, self._stalled) and (status := self.status()):
             log.warning(explain.explain_wait(status, activity, table))

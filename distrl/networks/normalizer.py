@@ -151,7 +151,7 @@ class ObservationStatistics:
         counts = [field.moments.count for field in self._fields.values() if field.is_measured]
         return self._limit is not None and any(count < self._limit for count in counts)
 
-    def update(self, observation: Nest, valid: np.ndarray) -> None:
+    def update(self, observation: Nest, valid: np.ndarray, pace: float = 1.0) -> None:
         """observation [B, T+1, ...], valid [B, T]"""
         is_measuring = self._limit is None or self.settling
         for path, leaf in nests.named_leaves(observation, "observation"):
@@ -159,7 +159,7 @@ class ObservationStatistics:
             if not field or not field.is_measured:
                 continue
             if is_measuring:
-                field.moments.update(leaf[:, :-1][valid])
+                field.moments.update(leaf[:, :-1][valid], 1.0 if self._limit else pace)
             else:
                 field.watch_constants(leaf, valid)
 

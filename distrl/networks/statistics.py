@@ -28,14 +28,16 @@ class RunningMoments:
         """As if each row `x` had been `x * factor + shift`."""
         self._moments |= {"mean": self.mean * factor + shift, "variance": self.variance * factor**2}
 
-    def update(self, rows: np.ndarray) -> None:
-        if not len(rows):
+    def update(self, rows: np.ndarray, weight: float = 1.0) -> None:
+        """Each row counts as `weight` of one."""
+        added = weight * len(rows)
+        if not added:
             return
         count, mean, variance = self._moments.values()
         rows = rows.astype(np.float64)
-        share, shift = len(rows) / (count + len(rows)), rows.mean(0) - mean
+        share, shift = added / (count + added), rows.mean(0) - mean
         self._moments = {
-            "count": count + len(rows),
+            "count": count + added,
             "mean": mean + share * shift,
             "variance": (1 - share) * variance + share * rows.var(0) + share * (1 - share) * shift**2,
         }

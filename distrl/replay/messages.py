@@ -141,6 +141,7 @@ class Publication(NamedTuple):
     resumed_at: int = 0  # The env step that this generation started from.
     servers: int = 0  # How many servers the learner has published to, which tells a collector's starts apart.
     priority: float = 1.0  # For new items: the highest that the learner has given lately.
+    most_envs: int = 0  # That each collector should step, if it can leave the others idle. 0 is all.
 
     def encode(self) -> bytes:
         arrays = {name: [array.dtype.str, array.shape] for name, array in self.weights.items()}
@@ -166,7 +167,7 @@ class Publication(NamedTuple):
             raise ValueError("it does not hold weights from a distrl learner") from None
 
     def _check(self) -> None:
-        counts = (*vars(self.clock).values(), self.resumed_at, self.servers)
+        counts = (*vars(self.clock).values(), self.resumed_at, self.servers, self.most_envs)
         if not (isinstance(self.final, bool) and all(isinstance(n, int) and 0 <= n < 2**63 for n in counts)):
             raise ValueError("impossible counters")
         if not 0 < self.priority < math.inf:

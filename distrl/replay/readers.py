@@ -158,6 +158,11 @@ class BatchReader(_Reader):
         """Items of the first pool sampled so far towards the next batch."""
         return len(self._held[0])
 
+    def resize(self, items: int) -> None:
+        """For a queue, from the next batch on."""
+        with self._changed:
+            self._quotas[0] = items
+
     def poll(self) -> Batch | None:
         with self._changed:
             batch, self._batch = self._batch, None

@@ -25,6 +25,9 @@ log = logging.getLogger(__name__)
 
 def limiter_arguments(spec: ReplaySpec) -> dict[str, Any]:
     """Reverb keeps `inserts * samples_per_insert - samples` between `min_diff` and `max_diff`."""
+    if spec.is_queue and spec.drops:
+        most = sys.float_info.max
+        return {"samples_per_insert": 1.0, "min_size_to_sample": 1, "min_diff": -most, "max_diff": most}
     if spec.is_queue:
         return {"samples_per_insert": 1.0, "min_size_to_sample": 1, "min_diff": 0.0, "max_diff": float(spec.capacity)}
     ratio = spec.samples_per_insert * spec.pools[0].batch / spec.batch

@@ -39,7 +39,7 @@ class Cutter(abc.ABC):
 
     def add(self, row: Trajectory, lanes: Lanes | None = None) -> Trajectory | None:
         envs: Envs = lanes.indices if lanes else _ALL
-        if not self._columns:
+        if not self._columns or (lanes and lanes.size != len(self._envs)):
             self._allocate(row, lanes.size if lanes else len(row.step_type))
         elif np.count_nonzero(abandoned := self._open[envs] & (row.step_type == FIRST)):
             self._seal(self._envs[envs][abandoned])

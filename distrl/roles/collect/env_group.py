@@ -43,24 +43,31 @@ class EnvGroup:
             for client in self.clients
             if "collect" in run_spec.experiment.record
         }
+        self._can_idle = not isinstance(envs, PacedEnvs) and envs.first(1) is not None
         self._seats: list[Seat] = []
         self._episodes: list[Episode] = []
         self._mishaps: dict[str, int] = {}  # As they were last reported.
         self._sent_at = self._pulled_at = self._asked_at = time.monotonic()
+
+    def width(self, client: PolicyClient) -> dict[str, float]:
+        """What the learner needs to know of this group's rounds."""
+        envs = self._envs.taken if isinstance(self._envs, PacedEnvs) else self._envs.size
+        return {"envs": envs, "agents": len(client.agents), "can_idle": int(self._can_idle)}
 
     def start(self, *seed_path: int) -> None:
         # A first start always draws the same seeds. Whichever processes restart, one of these counts changes.
         firsts = [client.publication for client in self.clients if client.publication]
         restarts = (sum(first.clock.generation for first in firsts), sum(first.servers for first in firsts))
         seeds = draw_seeds(len(self.clients) + self._envs.size, *seed_path, *restarts)
+        on_gpu = self._run_spec.runtime.inference_device == "gpu"
+        any_batch = is_uneven(self._envs) or any(client.spec.replay.is_elastic for client in self.clients)
         for client in self.clients:
-            on_gpu = self._run_spec.runtime.inference_device == "gpu"
-            actor = Actor(client.spec.policy, False, seeds.pop(), is_uneven(self._envs), in_tensorflow=on_gpu)
+            actor = Actor(client.spec.policy, False, seeds.pop(), any_batch, in_tensorflow=on_gpu)
             observers: list[Any] = [client.observer] if client.spec.entry.trains else []
             if client in self._recorders:
                 observers.append(self._recorders[client])
             self._seats.append(Seat(actor, client.agents, observers))
-        self.driver = driver_for(self._envs, self._seats, seeds, self._run_spec.experiment.info_reductions)
+        self._drive(seeds)
         self._sent_at = time.monotonic()
 
     def obstacle(self, timeout: float, heartbeat: HeartbeatSender) -> tuple[Activity, str] | None:
@@ -80,11 +87,14 @@ class EnvGroup:
         return Activity.FOR_ROOM, full[0].writer.table
 
     def collect_round(self, interrupted: Callable[[], Any]) -> None:
-        assert self.driver
         self._pull()
+        if self._wanted_envs() != self._size:
+            self.end_episodes()
+            self._drive(draw_seeds(self._envs.size, *self._seeds))
+        assert self.driver
         for client, seat in zip(self.clients, self._seats, strict=True):
             client.load(seat.actor, self.driver.ticks)
-        started, size = time.monotonic(), self._envs.size
+        started, size = time.monotonic(), self._size
         # Envs that keep their own time may give nothing for long, and weights and reports must not wait for them.
         deadline = started + _ROUND_SECONDS if isinstance(self._envs, PacedEnvs) else None
         if deadline:
@@ -111,6 +121,20 @@ class EnvGroup:
         """Sends what the observers have cut since the last round."""
         if self.driver:
             self._send(time.monotonic())
+
+    def _wanted_envs(self) -> int:
+        limits = (client.publication.most_envs for client in self.clients if client.publication and self._can_idle)
+        return min((self._envs.size, *filter(None, limits)))
+
+    def _drive(self, seeds: list[int]) -> None:
+        """From a reset of as many envs as the learners want."""
+        envs, self._size, self._seeds = self._envs, self._wanted_envs(), seeds
+        if self._size < envs.size and not isinstance(envs, PacedEnvs):
+            envs = envs.first(self._size) or envs
+        driver = driver_for(envs, self._seats, seeds[: envs.size], self._run_spec.experiment.info_reductions)
+        driver.env_steps, self.driver = self.driver.env_steps if self.driver else 0, driver
+        for client in self.clients:
+            client.generation_began = 0
 
     def _pull(self) -> None:
         self._pulled_at = time.monotonic()

@@ -101,14 +101,16 @@ def _collect_until_stopped(
 
 def _counters(groups: list[EnvGroup]) -> dict[str, Any]:
     steps = {group: group.driver.env_steps if group.driver else 0 for group in groups}
-    policies = {
-        client.name: {
-            "version": client.publication.clock.version,
-            "lag": client.lag,
-            "unsent": steps[group] - group.reported_steps,
-        }
-        for group in groups
-        for client in group.clients
-        if client.publication
-    }
+    policies: dict[str, dict[str, float]] = {}
+    for group in groups:
+        for client in group.clients:
+            # A collector's groups take turns, and a policy has the most agents in its first.
+            policies.setdefault(client.name, group.width(client))
+            if client.publication:
+                unsent = steps[group] - group.reported_steps
+                policies[client.name] |= {
+                    "version": client.publication.clock.version,
+                    "lag": client.lag,
+                    "unsent": unsent,
+                }
     return {"env_steps": sum(steps.values()), "policies": policies}

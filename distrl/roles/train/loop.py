@@ -66,6 +66,7 @@ class _Learner:
         self._shards, self._heartbeat, self._stop = shards, heartbeat, stop
         self._trained = [state for state in states if state.spec.entry.trains]
         self._has_peers = len(self._trained) < len(run_spec.trained)
+        self._has_queues = any(state.spec.replay.is_queue for state in self._trained)
         self._trainers: dict[str, Trainer] = {}
         self._members: dict[str, Member] = {}  # Each stands in for its trainer.
         self._frozen: list[FrozenPolicy] = []
@@ -134,8 +135,11 @@ class _Learner:
         self._stop.check()
         is_new_server = self._server_id != self._heartbeat.server_id
         self._server_id = self._heartbeat.server_id
+        status = self._heartbeat.take_status() if self._has_queues else None
         for name, trainer in self._trainers.items():
             policy = self._members.get(name, trainer)
+            if status:
+                trainer.follow_collectors(status)
             if is_new_server:
                 policy.greet_server()
             policy.run_periodic_tasks()

@@ -7,6 +7,7 @@ from pathlib import Path
 from distrl.core.types import Weights, steps_of
 from distrl.learning.lag import SLOW_METRIC
 from distrl.learning.rewards import UNIT_METRIC
+from distrl.monitoring.status import Status
 from distrl.replay import tables
 from distrl.replay.client.connection import Connection
 from distrl.replay.messages import CollectReport, EvalReport
@@ -19,6 +20,7 @@ from distrl.roles.train.diagnostics import Diagnostics
 from distrl.roles.train.guards import LossGuard, StalenessGuard
 from distrl.roles.train.period import Period
 from distrl.roles.train.policy_state import PolicyState
+from distrl.roles.train.round_fit import RoundFit
 from distrl.roles.train.train_log import TrainLog
 
 
@@ -45,6 +47,7 @@ class Trainer:
             episodes = self._experiment.eval_episodes
             self.collected = CollectedReturns(state.name, state.clock, episodes, state.eval_score, root / "eval")
             self.collect_listeners.append(self.collected.add)
+        self._rounds = RoundFit(state.spec) if replay.is_queue and not replay.drops else None
         log.totals["train/empty_batches"] = 0.0
 
     @property
@@ -94,6 +97,12 @@ class Trainer:
         is_first = clock.train_steps == len(update.losses)
         if self.is_sound and (is_news or is_first):
             self._publish()
+
+    def follow_collectors(self, status: Status) -> None:
+        if self._rounds and not self.done and self._rounds.follow(status):
+            self.reader.resize(self._rounds.fit.batch)
+            if self.channel.variables.latest:
+                self._publish()
 
     def greet_server(self) -> None:
         """Publishes to a server that has just started, or that this learner has just met."""
@@ -162,13 +171,16 @@ class Trainer:
 
     def _publish(self) -> None:
         if self.is_sound or not self.channel.variables.latest:
-            self.channel.publish(final=self.concluded, priority=self._priorities.highest)
+            most_envs = self._rounds.fit.most_envs if self._rounds else 0
+            self.channel.publish(final=self.concluded, priority=self._priorities.highest, most_envs=most_envs)
         else:
             self.channel.variables.publish(self.channel.variables.latest)
 
     def _hear_collector(self, report: CollectReport) -> None:
         if not self.state.spec.counts_rows and not self.done:
             self.state.clock.env_steps += report.env_steps
+        if self.state.spec.replay.drops:
+            self.log.totals["collect/env_steps"] += report.env_steps
         for listener in self.collect_listeners:
             listener(report)
 
