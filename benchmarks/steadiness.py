@@ -27,10 +27,8 @@ def main() -> int:
                 loss = (max(returns) - returns[-1]) / abs(max(returns))
                 missed += loss > MOST_LOSS
                 evals = " ".join(f"{value:.0f}" for value in returns)
-                print(
-                    f"{env}, {count} collectors, seed {seed}: {loss:.0%} below its best, lag {lag:.1f}, {result.seconds:.0f} s ({evals})",
-                    flush=True,
-                )
+                found = f"{loss:.0%} below its best, lag {lag:.1f}, {result.seconds:.0f} s ({evals})"
+                print(f"{env}, {count} collectors, seed {seed}: {found}", flush=True)
     return int(missed > 0)
 
 

@@ -34,5 +34,7 @@ RUN pip install --no-compile --constraint /opt/distrl/constraints.txt --requirem
 
 FROM dependencies
 COPY --from=package /staged/opt/distrl /opt/distrl
+# GKE mounts the NVIDIA driver there, and leaves it to the image to look.
+ENV PATH=$PATH:/usr/local/nvidia/bin LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/usr/local/nvidia/lib64
 USER 1000:1000
 CMD ["distrl", "--help"]

@@ -22,10 +22,11 @@ class PolicyClient:
         self.lag = 0  # How many versions came out during the latest round.
         self.dropping = False  # Its table is stuck, and the other policies in its envs go on without it.
         self.greedy_returns: collections.deque[float] = collections.deque()  # Another thread adds to it.
-        self.subscriber = Subscriber(shards[0], tables.variables(spec.name), spec.blank_acting_weights)
+        self._home = shards[task % len(shards)]
+        self.subscriber = Subscriber(shards[0], tables.variables(spec.name), spec.blank_acting_weights, self._home)
         self.writer = TableWriter(shards, tables.episodes(spec.name), first=task)
         self.observer = observer_for(spec.replay, self.writer)
-        self._reporter = Writer(shards[0], tables.reports(spec.name))
+        self._first, self._reporters = shards[0], dict[Connection, Writer]()
         self._task, self._overflows, self._dropped = task, 0, 0
         self._loaded: Publication | None = None
         self.generation_began = 0  # At this tick of the driver.
@@ -41,7 +42,10 @@ class PolicyClient:
         return room
 
     def pull(self) -> Publication | None:
-        self.publication = self.subscriber.poll() or self.publication
+        new, old = self.subscriber.poll(), self.publication
+        # One shard may be a little behind another.
+        if new and not (old and new.clock.generation == old.clock.generation and new.clock.version < old.clock.version):
+            self.publication = new
         return self.publication
 
     def load(self, actor: Actor, tick: int) -> None:
@@ -63,11 +67,17 @@ class PolicyClient:
         if self.dropping:
             self._dropped += env_steps
         else:
-            self._reporter.write_bytes(messages.encode(self._report(env_steps, episodes, amounts)))
+            self._reporter().write_bytes(messages.encode(self._report(env_steps, episodes, amounts)))
         if self.publication and self.is_wanted and not self.dropping:
             self.writer.send(self.publication.priority)
         else:
             self.writer.discard()
+
+    def _reporter(self) -> Writer:
+        shard = self._home if self._home.answers else self._first
+        if shard not in self._reporters:
+            self._reporters[shard] = Writer(shard, tables.reports(self.name))
+        return self._reporters[shard]
 
     def _report(self, env_steps: int, episodes: list[Episode], amounts: dict[str, float]) -> CollectReport:
         totals = amounts | {"collect/overflows": self.observer.overflows - self._overflows}

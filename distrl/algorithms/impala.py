@@ -95,7 +95,7 @@ class IMPALA(Neural):
 class VTraceLearner(PPOLearner):
     def __init__(self, config: IMPALA, policy: PPOPolicy, seed: int) -> None:
         super().__init__(config.as_ppo(), policy, seed)
-        self._limits = np.log(np.float32([config.max_importance, config.max_trace]))
+        self._limits = np.log(np.array([config.max_importance, config.max_trace], np.float32))
 
     def update(
         self, items: Trajectory, clock: Clock, hyper: dict[str, float], chances: np.ndarray | None = None

@@ -78,8 +78,8 @@ class PPO(Neural):
         clip_range: How far an update may move the probability of an action, as a share of it.
         entropy_weight: The weight of the entropy bonus.
         anneal: Which of the last three fall in a straight line to 0 at `max_env_steps`.
-        batch_size: Env steps in a batch of packed windows, from all collectors together. None is 2,048, or what is nearest, and
-            keeps the lag near one version: with many collectors each uses fewer envs, and then batches double.
+        batch_size: Env steps in a batch of packed windows, from all collectors together. None starts from about 2,048,
+            and keeps the lag near one version: with many collectors each uses fewer envs, and then batches double.
         sequence_length: Env steps in a window.
         batch_episodes: If set, a batch is this many whole episodes, in place of windows.
         max_episode_steps: The longest whole episode. Shorter ones are padded to it.

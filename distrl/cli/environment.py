@@ -22,6 +22,7 @@ _DEFAULTS = {
     # It doubles the speed of convolutions, and TensorFlow turns it on only for CPUs with AVX-512 or AMX.
     "TF_ENABLE_ONEDNN_OPTS": "1",
     "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+    "CUDA_CACHE_MAXSIZE": str(2**32),  # The most that the driver takes. Its default can be too small for TensorFlow.
     "GRPC_VERBOSITY": "NONE",
     "PYGAME_HIDE_SUPPORT_PROMPT": "1",
     "SDL_AUDIODRIVER": "dummy",

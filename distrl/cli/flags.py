@@ -104,14 +104,16 @@ def required_root_dir(values: Any) -> Path:
 
 
 def servers(values: Any) -> list[str]:
-    addresses = [address.strip() for address in (values.server or "").split(",")]
-    for address in addresses:
+    advice = "Give the HOST:PORT of distrl-replay, such as --server=localhost:8008."
+    return addresses("server", values.server, advice, "shard")
+
+
+def addresses(flag: str, text: str | None, advice: str, what: str) -> list[str]:
+    listed = [address.strip() for address in (text or "").split(",")]
+    for address in listed:
         match = re.fullmatch(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):(\d{1,5})", address)
         if not match or not 0 < int(match[2]) < 65536:
-            given = f"is {values.server!r}" if values.server else "is missing"
-            raise ConfigError(
-                f"--server {given}. Give the HOST:PORT of distrl-replay, such as --server=localhost:8008."
-            )
-        if addresses.count(address) > 1:
-            raise ConfigError(f"--server names {address} twice. Name each shard once.")
-    return addresses
+            raise ConfigError(f"--{flag} {f'is {text!r}' if text else 'is missing'}. {advice}")
+        if listed.count(address) > 1:
+            raise ConfigError(f"--{flag} names {address} twice. Name each {what} once.")
+    return listed

@@ -69,7 +69,7 @@ def render(values: Any) -> str:
         num_collectors=values.num_collectors,
         num_learners=values.num_learners,
         num_shards=values.num_shards,
-        num_gpus=values.num_gpus,
+        num_gpus=values.num_gpus or int(number("learner_gpus", 0)),
         volume_size=values.volume_size,
         learner_cores=int(number("learner_threads", CLUSTER_DEFAULTS["learner_threads"])),
         env_cores=int(number("env_workers", WORKER_CORES)) if has_workers(config) else 1,
@@ -83,6 +83,7 @@ def render(values: Any) -> str:
         client_port=int(number("client_port", Runtime.client_port)) if takes_clients else None,
         env_hosts=int(number("env_hosts", 0)),
         infers_on_gpu=bound_value(config, "Runtime.inference_device") == "gpu",
+        workers=int(number("learner_workers", 1)),
     )
     return manifests.to_yaml(manifests.manifests(run))
 

@@ -30,6 +30,9 @@ from distrl.monitoring.env_watch import EnvWatch, bound_timeout
 from distrl.monitoring.sinks import Sinks
 from distrl.outside.port import Port
 from distrl.roles.collect import clients
+from distrl.roles.train.hardware import take_devices
+from distrl.roles.train.workers.peers import Peers
+from distrl.roles.train.workers.place import Place
 
 _GPUS = "CUDA_VISIBLE_DEVICES"
 
@@ -87,6 +90,20 @@ def _use_gpu(visible: str | None) -> None:
             "Runtime.inference_device is 'gpu', but this collector's TensorFlow finds none. It needs the whole install "
             "with the gpu extra, and a GPU that it may use. Or set it to 'cpu'."
         )
+
+
+def take_place(runtime: Runtime, place: Place, stop: Stop) -> tuple[str, Peers | None]:
+    """The name of a learner's devices, and its connections if it has other workers."""
+    if runtime.learner_workers not in (1, place.count):
+        raise ConfigError(
+            f"Runtime.learner_workers is {runtime.learner_workers}, but --workers does not name as many. "
+            "Remove the setting: by hand the flag is enough, and Compose has DISTRL_WORKERS."
+        )
+    device = take_devices(runtime, place)
+    if place.count == 1:
+        return device, None
+    set_tensorflow_threads(runtime.learner_threads or max(1, usable_cores() // place.on_host), inter_op=2)
+    return device, Peers(place, runtime, stop)
 
 
 def choose_learner_threads(run_spec: RunSpec) -> None:

@@ -13,13 +13,14 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from absl import flags as absl_flags
 
-from distrl.cli import environment, flags
+from distrl.cli import environment, flags, workers
 from distrl.core import tenancy, threads
 from distrl.core.errors import ConfigError, Hung, Interrupted, NotSaved, RunError, as_run_error, trace_of
 from distrl.core.files import root_dir
 from distrl.core.notices import PARENT_VARIABLE
 from distrl.core.process import die_with_parent, exit_at_once
 from distrl.core.stop import Ended, Stop
+from distrl.roles.train.workers.place import worker_name
 
 if TYPE_CHECKING:
     from distrl.config.setup import Setup
@@ -49,23 +50,36 @@ def replay() -> NoReturn:
 
 
 def train() -> NoReturn:
+    relaunch = workers.Relaunch()
+
     def define(values: Any) -> None:
         words = "The policies to train, by name (a,b) or as the I-th of N shares (I/N). Default: all."
         absl_flags.DEFINE_string("policies", None, words, values)
 
     def run(values: Any, stop: Stop) -> None:
-        addresses, setup = flags.servers(values), _setup(values, "train", stop)
-        from distrl.cli.role_setup import choose_learner_threads
+        addresses, place, setup = flags.servers(values), workers.place_of(values), _setup(values, "train", stop)
+        from distrl.cli.role_setup import choose_learner_threads, take_place
         from distrl.config.setup import run_spec_without_env
-        from distrl.roles.train.loop import train
         from distrl.roles.train.spaces import await_description
+        from distrl.roles.train.start import train
+        from distrl.roles.train.workers.peers import WorkerLost
 
-        run_spec = run_spec_without_env(setup, await_description(setup, addresses[0], _root(values), stop))
+        description = await_description(setup, addresses[0], _root(values), stop)
+        device, peers = take_place(setup.runtime, place, stop)
+        run_spec = run_spec_without_env(setup, description)
         choose_learner_threads(run_spec)
-        environment.prepare(run_spec.share(values.policies)[0])
-        train(run_spec, addresses, _root(values), stop, values.policies)
+        environment.prepare(worker_name(run_spec.share(values.policies)[0], place.index))
+        try:
+            train(run_spec, addresses, _root(values), stop, values.policies, device, peers)
+        except WorkerLost as error:
+            if not isinstance(stop.reason, WorkerLost):
+                stop.check()
+            log.warning(f"{error} This one starts over from the last checkpoint, once all are back.")
+            _at_exit.close()
+            relaunch()
 
-    _main("train", "Trains on what collectors write, and publishes weights.", [flags.server_flag, define], run)
+    definitions: list[flags.Define] = [flags.server_flag, define, workers.define_flags]
+    _main("train", "Trains on what collectors write, and publishes weights.", definitions, run)
 
 
 def collect() -> NoReturn:

@@ -22,13 +22,13 @@ from typing import Any, NoReturn
 
 from distrl.core import files
 from distrl.core.errors import ConfigError, Interrupted, RunError
-from distrl.launch.children import Child, learner_flags
+from distrl.launch.children import Child, learner_flags, with_workers
 from distrl.launch.supervisor import TICK_SECONDS, Supervisor
 
 RUNS, CODE = Path("/runs"), Path("/work")
 SERVICES = ("replay", "train", "collect", "eval", "env", "tensorboard")
 _NUMBERED = ("collect", "env")
-_FIRST_PORT, _CLIENT_PORT, _TENSORBOARD_PORT = 8008, 8100, 6006
+_FIRST_PORT, _CLIENT_PORT, _FIRST_WORKER_PORT, _TENSORBOARD_PORT = 8008, 8100, 8200, 6006
 _STRAGGLER_SECONDS, _REFUSAL_SECONDS = 60.0, 5.0
 _TASK_FILE = Path("/tmp/distrl-task")  # Each container has a /tmp of its own.
 
@@ -57,6 +57,8 @@ def gin_flags() -> list[str]:
     pieces = re.findall(r"""(?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|[^;])+""", setting("BINDINGS"))
     # A short run can end before its last collector has started.
     bindings = ["Runtime.linger_seconds = 10", *filter(None, map(str.strip, pieces))]
+    if setting("GPUS"):
+        bindings.append(f"Runtime.learner_gpus = {count('GPUS', least=0)}")
     if env_hosts():
         bindings += [f"Runtime.env_hosts = {env_hosts()}", "Runtime.client_listen = 'all'"]
     return [*(f"--gin_file={name}" for name in gin_files()), *(f"--gin_bindings={binding}" for binding in bindings)]
@@ -130,7 +132,10 @@ def commands(service: str) -> dict[str, list[str]]:
     identity = f"--task={task()}" if service == "collect" else f"--root_dir={root}"
     command = [f"distrl-{service}", f"--server={server}", identity]
     command += [f"--client_port={_CLIENT_PORT}"] if service == "collect" else []
-    shares = learner_flags(count("LEARNERS")) if service == "train" else {service: []}
+    shares: dict[str, list[str]] = {service: []}
+    if service == "train":
+        free = itertools.count(_FIRST_WORKER_PORT)
+        shares = with_workers(learner_flags(count("LEARNERS")), count("WORKERS"), lambda _: f"127.0.0.1:{next(free)}")
     return {name: [*command, *share, *gin_flags()] for name, share in shares.items()}
 
 

@@ -1,10 +1,11 @@
 """`distrl status`: what a run is doing, as its replay server sees it."""
 
+import collections
 import json
 import signal
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rich.console import Console, Group, RenderableType
@@ -14,12 +15,14 @@ from rich.text import Text
 
 from distrl.core.errors import RunError
 from distrl.monitoring import explain
+from distrl.monitoring.explain import Role
 from distrl.monitoring.status import Status, read_status
 from distrl.replay import lobby
 from distrl.replay.client.connection import Connection, NoConnection, NoSuchTable, Unreachable
 
 HEALTHY, NO_SERVER, UNHEALTHY = 0, 1, 4
 _WATCH_SECONDS = 1.0
+_MOST_ROWS = 8  # Of collectors.
 
 
 class _NoTablesYet(RunError):
@@ -45,17 +48,29 @@ def _read(connection: Connection) -> Status:
 
 def report(shards: Sequence[Connection]) -> Status:
     """The first server's status, the other shards' tables, and the conclusions that follow."""
-    status = _read(shards[0])
-    problems, bottleneck = explain.problems(status), explain.bottleneck(status)
+    status, lost, others = _read(shards[0]), [], {}
     for shard in shards[1:]:
         try:
-            status["tables"] |= {f"{name} at {shard.address}": table for name, table in _read(shard)["tables"].items()}
+            others[shard.address] = _read(shard)
         except RunError:
-            if not status["outcome"]:
-                problems.append(f"the shard at {shard.address} does not answer")
-                bottleneck = f"Not healthy: {'; '.join(problems[:3])}; start, resume or restart what is missing."
+            lost += [] if status["outcome"] else [f"the shard at {shard.address} does not answer"]
+    status["roles"] = _as_their_homes_know_them(status["roles"], others.values())
+    problems, bottleneck = explain.problems(status) + lost, explain.bottleneck(status)
+    if lost:
+        bottleneck = f"Not healthy: {'; '.join(problems[:3])}; start, resume or restart what is missing."
+    for address, other in others.items():
+        status["tables"] |= {f"{name} at {address}": table for name, table in other["tables"].items()}
     verdict = {"healthy": not problems, "problems": problems, "bottleneck": bottleneck}
     return {"server": shards[0].address, **verdict, "policy_lag": explain.policy_lags(status), **status}
+
+
+def _as_their_homes_know_them(roles: list[Role], shards: Iterable[Status]) -> list[Role]:
+    """In a large run, the first server hears from most collectors only now and then."""
+    known = {role["instance"]: role for role in roles}
+    for role in (role for shard in shards for role in shard["roles"]):
+        if role["instance"] in known and role["period"] < known[role["instance"]]["period"]:
+            known[role["instance"]] = role
+    return list(known.values())
 
 
 def _grid(*headings: str) -> Table:
@@ -72,19 +87,32 @@ def render(status: Status) -> RenderableType:
         ratio, lag = table["actual_samples_per_insert"], status["policy_lag"][table["policy"]]
         ratios = f"{'-' if ratio is None else f'{ratio:.3g}'} ({table['samples_per_insert']:g})"
         tables.add_row(name, *(f"{count:,.0f}" for count in steps), ratios, "-" if lag is None else f"{lag:.1f}")
-    roles = _grid("role", "doing", "heartbeat", "steps", "steps/s", "updates/s")
-    for role in status["roles"]:
-        doing = role["activity"] if role["state"] == "alive" else role["state"]
+    roles = _grid("role", "doing", "heartbeat", "steps", "steps/s", "updates/s", "device")
+    for name, alike in _rows(status["roles"]):
+        role = max(alike, key=lambda role: role["heartbeat_age"])
+        steps = (f"{sum(one[key] for one in alike):,.0f}" for key in ("env_steps", "env_steps_per_second"))
         updates = f"{role['updates_per_second']:,.0f}" if role["role"] == "train" else ""
-        numbers = (
-            f"{role['heartbeat_age']:.1f} s ago",
-            f"{role['env_steps']:,}",
-            f"{role['env_steps_per_second']:,.0f}",
-        )
-        roles.add_row(
-            Text(role["name"]), Text(doing), *numbers, updates, style="red" if explain.trouble(role) else None
-        )
+        cells = (name, _doing(role), f"{role['heartbeat_age']:.1f} s ago", *steps, updates, role["device"] or "")
+        roles.add_row(*map(Text, cells), style="red" if explain.trouble(role) else None)
     return Group(tables, "", roles, "", Text(status["bottleneck"]))
+
+
+def _doing(role: Role) -> str:
+    return str(role["activity"] if role["state"] == "alive" else role["state"])
+
+
+def _rows(roles: list[Role]) -> list[tuple[str, list[Role]]]:
+    """Many collectors are summed by what they are doing, but the first few in trouble keep their own rows."""
+    collectors = [role for role in roles if role["role"] == "collect"]
+    if len(collectors) <= _MOST_ROWS:
+        return [(role["name"], [role]) for role in roles]
+    named = {role["instance"] for role in list(filter(explain.trouble, collectors))[:_MOST_ROWS]}
+    groups = collections.defaultdict(list)
+    for role in collectors:
+        if role["instance"] not in named:
+            groups[_doing(role), bool(explain.trouble(role))].append(role)
+    summed = [(f"collect x{len(alike):,}", alike) for _, alike in sorted(groups.items())]
+    return summed + [(x["name"], [x]) for x in roles if x["role"] != "collect" or x["instance"] in named]
 
 
 def _exit_code(status: Status, probe: str) -> int:

@@ -130,6 +130,9 @@ class Runtime(Settings):
         env_hosts: For central inference: `distrl-env` processes for each collector. Each has `num_envs` envs, and the
             collector has none.
         inference_device: Where collectors run the policy. A GPU pays only for large networks and batches.
+        learner_gpus: GPUs for each learner or worker, which fails without them. 0 is the CPU. None takes one if it can.
+        learner_workers: Processes that `distrl run` and `distrl k8s` start for each learner, to share its minibatches.
+        xla: Whether XLA compiles the update. None is yes on a GPU, and for small networks on a CPU.
     """
 
     connect_timeout: Positive = 600.0
@@ -158,3 +161,6 @@ class Runtime(Settings):
     max_clients: Annotated[int, Range("from 1 to 4096", lambda x: 1 <= x <= 4096)] = 256
     env_hosts: Annotated[int, Range("from 0 to 1024", lambda x: 0 <= x <= 1024)] = 0
     inference_device: Literal["cpu", "gpu"] = "cpu"
+    learner_gpus: Whole | None = None
+    learner_workers: Annotated[int, Range("from 1 to 256", lambda x: 1 <= x <= 256)] = 1
+    xla: bool | None = None

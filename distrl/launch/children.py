@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -19,6 +19,7 @@ from distrl.core import notices
 from distrl.core.errors import ConfigError
 from distrl.core.notices import Notice
 from distrl.engine.python import Command
+from distrl.roles.train.workers.place import worker_name
 
 _LOG_TAIL_BYTES = 1 << 16
 
@@ -30,12 +31,24 @@ def learner_flags(count: int) -> dict[str, list[str]]:
     return {f"train-{number}": [f"--policies={number}/{count}"] for number in range(1, count + 1)}
 
 
+def with_workers(learners: dict[str, list[str]], count: int, address: Callable[[str], str]) -> dict[str, list[str]]:
+    """The same for each learner's workers. `address` gives a worker's, by its name."""
+    if count == 1:
+        return learners
+    flags: dict[str, list[str]] = {}
+    for learner, own in learners.items():
+        names = [worker_name(learner, index) for index in range(count)]
+        listed = f"--workers={','.join(map(address, names))}"
+        flags |= {name: [*own, f"--worker={index}", listed] for index, name in enumerate(names)}
+    return flags
+
+
 def check_num_learners(count: int, trained: Collection[str]) -> None:
     if count > len(trained):
         policies = "1 policy" if len(trained) == 1 else f"{len(trained)} policies"
         raise ConfigError(
             f"num_learners is {count}, but this config trains {policies}, and learners cannot share one. "
-            f"Lower it to {len(trained)}, or train more policies."
+            f"Lower it to {len(trained)}, or train more policies. Runtime.learner_workers shares out one's updates."
         )
 
 

@@ -21,7 +21,7 @@ from distrl.core.errors import ConfigError, Diverged, Hung, InAnotherProcess, In
 from distrl.core.tenancy import folder_kept
 from distrl.engine import python as engine
 from distrl.engine.install import check_platform
-from distrl.launch.children import Child, check_num_learners, learner_flags
+from distrl.launch.children import Child, check_num_learners, learner_flags, with_workers
 from distrl.launch.containers import Project
 from distrl.launch.progress import Display, open_display
 from distrl.launch.roles import Starter
@@ -29,7 +29,7 @@ from distrl.launch.supervisor import TICK_SECONDS, Supervisor, failure
 from distrl.launch.watchdog import Watchdog
 from distrl.monitoring.env_watch import EnvWatch, bound_timeout
 from distrl.replay.client.connection import Connection
-from distrl.replay.ports import claim_port
+from distrl.replay.ports import claim_ports
 from distrl.saving.summary import write_summary
 
 _PARTING_SECONDS = 5.0
@@ -80,11 +80,17 @@ def run_setup(
     check_processes(num_collectors * (1 + setup.runtime.env_hosts))
     if not containers and engine.is_needed() and not engine.find():
         check_platform()
-    packed, port, learners = handoff.pack(setup), claim_port(), learner_flags(num_learners)
+    workers = setup.runtime.learner_workers
+    if containers and workers > 1:
+        raise ConfigError(
+            "launch/split.py starts no workers. Leave Runtime.learner_workers at 1, or use Compose alone."
+        )
+    packed, (port, *ports) = handoff.pack(setup), claim_ports(1 + num_collectors + num_learners * workers)
+    learners = with_workers(learner_flags(num_learners), workers, lambda _: f"127.0.0.1:{ports.pop()}")
     server = f"--server=127.0.0.1:{port}"
     with_env = {f"collect-{task}": [server, f"--task={task}"] for task in range(num_collectors)}
     if setup.runtime.env_hosts:
-        with_env = _with_env_hosts(with_env, setup.runtime.env_hosts)
+        with_env = _with_env_hosts(with_env, setup.runtime.env_hosts, ports[:num_collectors])
     with_env |= {"eval": [server]} if setup.experiment.has_eval else {}
     without_env = {"replay": [f"--port={port}"]} | {name: [server, *share] for name, share in learners.items()}
     with contextlib.ExitStack() as stack:
@@ -113,11 +119,8 @@ def run_setup(
             raise
 
 
-def _with_env_hosts(collectors: dict[str, list[str]], hosts_each: int) -> dict[str, list[str]]:
+def _with_env_hosts(collectors: dict[str, list[str]], hosts_each: int, ports: list[int]) -> dict[str, list[str]]:
     """Free ports, so that two runs can share a machine."""
-    ports: set[int] = set()
-    while len(ports) < len(collectors):
-        ports.add(claim_port())
     listed = f"--collector={','.join(f'127.0.0.1:{port}' for port in ports)}"
     hosts = {f"env-{task}": [listed, f"--task={task}"] for task in range(hosts_each * len(ports))}
     return hosts | {

@@ -8,9 +8,9 @@ from typing import Any
 
 import yaml
 
-from distrl.launch.children import learner_flags
+from distrl.launch.children import learner_flags, with_workers
 
-PORT = 8008
+PORT, WORKER_PORT = 8008, 8200
 RUN_LABEL, ROLE_LABEL = "app.kubernetes.io/instance", "app.kubernetes.io/component"
 FILES_LABEL = "distrl/files-of"
 ROOT = "/data/run"  # Below the mount point, where a new disk keeps a lost+found that only root can read.
@@ -20,7 +20,7 @@ _RETRIES = 10
 _LOAD_SECONDS = 1800  # For a role to build its envs, or to load a checkpoint or a snapshot.
 _GPU = "nvidia.com/gpu"
 _REVERB_ARCH = "amd64"  # It has no other wheels.
-CLIENT_LABEL = "distrl/client-of"
+CLIENT_LABEL, _WORKER_LABEL = "distrl/client-of", "distrl/worker-of"
 
 Manifest = dict[str, Any]
 
@@ -47,6 +47,7 @@ class Run:
     client_port: int | None = None  # Where every collector takes clients, if other pods may be such.
     env_hosts: int = 0  # For each collector.
     infers_on_gpu: bool = False
+    workers: int = 1  # For each learner.
 
     @property
     def with_env(self) -> tuple[str, ...]:
@@ -72,13 +73,15 @@ class Run:
 def manifests(run: Run) -> list[Manifest]:
     config = _object(run, "v1", "ConfigMap", run.config_name, "config", immutable=True, data={"config.gin": run.config})
     learners, evals = learner_flags(run.num_learners), ["eval"] if run.has_eval else []
+    workers = with_workers(learners, run.workers, lambda name: f"{run.name}-{name}:{WORKER_PORT}")
     return [
         config,
         _network_policy(run),
-        *(_claim(run, part) for part in (*run.shards, *learners, *evals)),
+        *(_claim(run, part) for part in (*run.shards, *(workers if run.num_gpus else learners), *evals)),
         *(_service(run, shard) for shard in run.shards),
         *(_replay(run, shard) for shard in run.shards),
-        *(_train(run, learner, flags) for learner, flags in learners.items()),
+        *(_workers_service(run, name) for name in workers if run.workers > 1),
+        *(_train(run, name, flags, name in learners) for name, flags in workers.items()),
         _collect(run),
         *([_collectors_service(run)] if run.client_port else []),
         *([_env(run)] if run.env_hosts else []),
@@ -99,6 +102,8 @@ def _network_policy(run: Run) -> Manifest:
     if run.client_port:
         clients = [{"podSelector": ours}, {"podSelector": {"matchLabels": {CLIENT_LABEL: run.name}}}]
         rules.append({"from": clients, "ports": [{"protocol": "TCP", "port": run.client_port}]})
+    if run.workers > 1:  # NCCL picks ports of its own.
+        rules.append({"from": [{"podSelector": {"matchLabels": {_WORKER_LABEL: run.name}}}]})
     if run.metrics_port:
         # Prometheus may be in any namespace.
         rules.append({"from": [{"namespaceSelector": {}}], "ports": [{"protocol": "TCP", "port": run.metrics_port}]})
@@ -131,10 +136,24 @@ def _replay(run: Run, shard: str) -> Manifest:
     return _job(run, shard, container, grace=300)
 
 
-def _train(run: Run, learner: str, arguments: list[str]) -> Manifest:
-    container = _client(run, "train", learner, run.learner_cores, memory="2Gi")
-    container["command"] += arguments
-    return _with_gpus(_job(run, learner, container, grace=120), run.num_gpus)
+def _train(run: Run, name: str, arguments: list[str], leads: bool) -> Manifest:
+    container = _client(run, "train", name, run.learner_cores, memory="2Gi")
+    container["command"] += [*arguments, *["--listen=all"] * (run.workers > 1)]
+    if run.num_gpus:
+        container["command"].append(f"--gin_bindings=Runtime.learner_gpus={run.num_gpus}")
+        container["env"] = [{"name": "CUDA_CACHE_PATH", "value": "/data/cuda-cache"}]
+    elif not leads:  # It keeps nothing.
+        container["volumeMounts"] = [mount for mount in container["volumeMounts"] if mount["name"] != "data"]
+    job = _with_gpus(_job(run, name, container, grace=120), run.num_gpus)
+    if run.workers > 1:
+        job["spec"]["template"]["metadata"]["labels"][_WORKER_LABEL] = run.name
+    return job
+
+
+def _workers_service(run: Run, name: str) -> Manifest:
+    ports = [{"name": "workers", "port": WORKER_PORT}]
+    spec = {"publishNotReadyAddresses": True, "selector": run.labels(name), "ports": ports}
+    return _object(run, "v1", "Service", name, name, spec=spec)
 
 
 def _with_gpus(job: Manifest, count: int) -> Manifest:

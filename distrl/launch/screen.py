@@ -119,14 +119,12 @@ def _replay(status: Status | None) -> Text:
     return Text(f"{_short(size)} of {_short(room)} steps ({size / room:.0%} full){lag}")
 
 
-def _health(name: str, known: str | None, status: Status | None) -> tuple[str, str]:
+def _health(name: str, known: str | None, role: explain.Role | None, has_status: bool) -> tuple[str, str]:
     """A word for a role's state, and its style."""
     if known:
         return known, {"done": "dim", "ok": "green"}.get(known, "red")
     if name == "replay":
-        return ("ok", "green") if status else ("starting", "dim")
-    roles = [role for role in status["roles"] if role["name"] == name] if status else []
-    role = min(roles, key=lambda role: role["heartbeat_age"], default=None)
+        return ("ok", "green") if has_status else ("starting", "dim")
     if role is None or role["activity"] == Activity.STARTING:
         return "starting", "dim"
     if explain.trouble(role):
@@ -135,11 +133,14 @@ def _health(name: str, known: str | None, status: Status | None) -> tuple[str, s
 
 
 def _roles(moment: Moment, width: int) -> Text:
-    states = {name: _health(name, known, moment.status) for name, known in moment.children}
+    by_age = sorted(moment.status["roles"] if moment.status else (), key=lambda role: -role["heartbeat_age"])
+    latest = {role["name"]: role for role in by_age}
+    states = {name: _health(name, known, latest.get(name), bool(moment.status)) for name, known in moment.children}
     for kind in ("collect", "env", "train") if len(states) > _MOST_ROLES else ():
-        # The healthy ones are counted, so that those in trouble stand out.
-        for state in (("ok", "green"), ("starting", "dim"), ("done", "dim")):
-            if len(alike := [name for name, health in states.items() if name.startswith(kind) and health == state]) > 1:
+        # The healthy ones are counted, so that those in trouble stand out, unless there are many of those too.
+        for state in dict.fromkeys(states.values()):
+            alike = {name for name, health in states.items() if name.startswith(kind) and health == state}
+            if len(alike) > (_MOST_ROLES if state[1] == "red" else 1):
                 states = {name: health for name, health in states.items() if name not in alike}
                 states[f"{kind} x{len(alike)}"] = state
     lines = [Text()]

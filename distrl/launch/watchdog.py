@@ -85,7 +85,7 @@ class Watchdog:
             heard = working = not child.is_stopped
         else:
             roles = self.status["roles"] if self.status and self._answering else []
-            beats = [x for x in roles if child.has_sent(x) and x["heartbeat_age"] < _LONGEST_TICK]
+            beats = [x for x in roles if child.has_sent(x) and x["heartbeat_age"] < _LONGEST_TICK + x["period"]]
             heard, working = bool(beats), any(not explain.trouble(role) for role in beats)
         health = self._of(child)
         health.worked += elapsed * working

@@ -1,41 +1,100 @@
-"""Where a learner computes. TensorFlow uses one GPU by itself; this spreads a minibatch over several devices."""
+"""Where a learner computes. One all-reduce joins the shares of a minibatch, across devices and workers alike."""
 
-import functools
+import itertools
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from distrl.core import nests
 from distrl.core.lazy import tf
 from distrl.core.nests import Nest
+from distrl.core.types import Array
+
+CPU = "/device:CPU:0"
+_GROUP = 1
 
 
 class Devices:
-    """Weights and their optimizer stay on the first device, and each device computes a share of the gradient."""
+    """`names` are this worker's, and every worker has as many. Each keeps the weights and optimizer on its first.
 
-    def __init__(self, names: Sequence[str]) -> None:
-        self.count = max(1, len(names))
-        self.has_gpu = any("GPU" in name for name in names)
-        self._strategy = tf.distribute.MirroredStrategy(list(names)) if self.count > 1 else None
+    All workers hold the same minibatches, and trace the same functions in the same order.
+    """
 
-    def split(self, function: Callable[[Nest], tuple[Nest, Nest]], batch: Nest) -> tuple[Nest, Nest]:
-        """`function(batch)` returns sums over the batch, and values for each of its rows."""
-        strategy, rows = self._strategy, nests.leaves(batch)[0].shape[0]
-        if strategy is None or rows < self.count:
+    def __init__(self, names: Sequence[str], worker: int = 0, workers: int = 1, xla: bool | None = None) -> None:
+        self.names, self.xla = list(names), xla
+        self.count = len(names) * workers
+        self.has_gpu = "GPU" in names[0]
+        self._first = worker * len(names)
+        self._keys = itertools.count(1)
+        self._tokens: dict[str, Array] = {}
+
+    def split(self, function: Callable[[Nest], tuple[Nest, Nest]], batch: Nest, xla: bool) -> tuple[Nest, Nest]:
+        """`function(batch)` returns float32 sums over the batch, and values for each of its rows."""
+        if self.count == 1:
             return function(batch)
+        rows, key, totals = nests.leaves(batch)[0].shape[0], next(self._keys), []
+        for index, name in enumerate(self.names, self._first):
+            start, end = index * rows // self.count, (index + 1) * rows // self.count
+            # With fewer rows than devices, one that has none goes through the motions on another's.
+            share = nests.take(batch, slice(start, max(end, start + 1)))
+            with tf.device(name):
+                sums, values = _compiled(function, share) if xla else function(share)
+                parts = (sums, nests.map_leaves(_placer(start, max(end, start + 1), rows), values))
+                flat = tf.concat([tf.reshape(leaf, [-1]) for leaf in nests.leaves(parts)], 0)
+                totals.append(self._all_reduce(flat if end > start else tf.zeros_like(flat), name, key))
+        shapes = [leaf.shape for leaf in nests.leaves(parts)]
+        with tf.control_dependencies(totals):
+            pieces = tf.split(totals[0], [math.prod(shape) for shape in shapes])
+        sums, values = nests.unflatten(parts, list(map(tf.reshape, pieces, shapes)))
+        return sums, values
 
-        def share(context: Any) -> Nest:
-            index = context.replica_id_in_sync_group
-            return nests.take(batch, slice(index * rows // self.count, (index + 1) * rows // self.count))
+    def _all_reduce(self, flat: Array, name: str, key: int) -> Array:
+        if name not in self._tokens:
+            with tf.init_scope(), tf.device(name):
+                self._tokens[name] = tf.Variable(0.0)
+        return tf.raw_ops.CollectiveReduceV2(
+            input=flat,
+            group_size=self.count,
+            group_key=_GROUP,
+            instance_key=key,
+            ordering_token=[self._tokens[name].handle],  # NCCL hangs unless every device starts them in one order.
+            merge_op="Add",
+            final_op="Id",
+            communication_hint="nccl" if self.has_gpu else "ring",
+        )
 
-        sums, values = strategy.run(function, (strategy.experimental_distribute_values_from_function(share),))
-        joined = nests.map_leaves(lambda leaf: tf.concat(strategy.experimental_local_results(leaf), 0), values)
-        return nests.map_leaves(lambda leaf: strategy.reduce("SUM", leaf, axis=None), sums), joined
+
+def _compiled(function: Callable[[Nest], Nest], share: Nest) -> Nest:
+    """XLA cannot hold the all-reduce, so it gets what comes before."""
+    structures = []
+
+    def on_leaves(*leaves: Array) -> list[Array]:
+        structures.append(function(nests.unflatten(share, list(leaves))))
+        return nests.leaves(structures[-1])
+
+    leaves = tf.function(on_leaves, autograph=False, jit_compile=True)(*nests.leaves(share))
+    return nests.unflatten(structures[-1], leaves)
 
 
-@functools.cache
+def _placer(start: int, end: int, rows: int) -> Callable[[Array], Array]:
+    """Surrounds the values of some rows with zeros for the others, so that a sum joins them."""
+
+    def place(leaf: Array) -> Array:
+        each = leaf.shape[0] // (end - start)
+        return tf.pad(leaf, [[start * each, (rows - end) * each], *[[0, 0]] * (leaf.shape.rank - 1)])
+
+    return place
+
+
+_chosen: list[Devices] = []
+
+
+def use_devices(devices: Devices) -> None:
+    """For the learners that are made from now on."""
+    _chosen[:] = [devices]
+
+
 def visible_devices() -> Devices:
-    """Every GPU that CUDA_VISIBLE_DEVICES leaves, or else the CPU."""
-    # A process has one logical CPU unless it has asked for more.
-    return Devices(
-        [device.name for device in tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")]
-    )
+    """Unless others were chosen, the first GPU, or else the CPU."""
+    if not _chosen:
+        use_devices(Devices(["/device:GPU:0" if tf.config.list_physical_devices("GPU") else CPU]))
+    return _chosen[0]

@@ -131,6 +131,9 @@ class NeuralLearner(Composite, abc.ABC):
         self._trainables = [part for part in parts if isinstance(part, Trainable)]
         stores = [*parts, *(inner for trainable in self._trainables for inner in trainable.parts)]
         variables = [x for store in stores if isinstance(store, Variables) for x in store.by_name.values()]
+        for trainable in self._trainables:
+            trainable.compiles_shares = xla
+        xla &= visible_devices().count == 1
         on_cpu = xla and not visible_devices().has_gpu
 
         def step(rows: Nest, draw: Nest, hyper: Terms) -> Terms:

@@ -108,6 +108,7 @@ class Trainable(Composite):
         trained = {key: array for key, array in weights.items() if not key.endswith(NON_TRAINABLE)}
         self.weights = Variables("weights", weights)
         self.gradients: Weights = {}  # Of the latest call of `minimize`, after clipping.
+        self.compiles_shares = False  # With XLA, where several devices keep it from the whole step.
         self._trained, self._optimizer = list(trained), optimizer or Adam()
         self._slots = {kind: Variables(kind, x) for kind, x in self._optimizer.initial_slots(trained, name).items()}
         self.parts = [self.weights, *self._slots.values()]
@@ -145,7 +146,7 @@ class Trainable(Composite):
             dense = {name: tf.convert_to_tensor(x) for name, x in gradients.items()}  # An embedding's is sparse.
             return (means, dense, {name: fraction * value for name, value in weights.moved.items()}), each
 
-        (means, gradients, moved), each = visible_devices().split(differentiate, (batch, mask))
+        (means, gradients, moved), each = visible_devices().split(differentiate, (batch, mask), self.compiles_shares)
         if max_norm is not None:
             scale = max_norm / tf.maximum(tf.linalg.global_norm(list(gradients.values())), max_norm)
             gradients = {name: scale * gradient for name, gradient in gradients.items()}

@@ -18,8 +18,8 @@ _XLA_LIMIT = 5_000_000  # Weights times rows in a minibatch.
 def suits_xla(policy: "NeuralPolicy", weights: int, rows: int) -> bool:
     """`rows` counts those that pass through the network side by side."""
     devices = visible_devices()
-    is_small = weights * rows <= _XLA_LIMIT and not policy.is_heavy
-    return devices.count == 1 and (devices.has_gpu or is_small)
+    is_small = weights * rows / devices.count <= _XLA_LIMIT and not policy.is_heavy
+    return (devices.has_gpu or is_small) if devices.xla is None else devices.xla
 
 
 class CpuXlaOps(TensorFlowOps):

@@ -98,6 +98,9 @@ def explain_wait(status: Status, activity: str, table: str) -> str:
     if activity == Activity.FOR_LEARNERS:
         behind = [table["policy"] for table in status["tables"].values() if not table["outcome"]]
         return f"{activity} to finish {', '.join(behind)}; {about_learner(status, behind[0]) if behind else 'done'}."
+    if activity == Activity.FOR_WORKERS:
+        fix = "Start distrl-train there with the same --workers, and with --listen=all if they are on several hosts"
+        return f"waiting for {table}, which does not answer. {fix}."
     return f"{activity} to acknowledge this role."
 
 
@@ -113,6 +116,9 @@ def problems(status: Status) -> list[str]:
     trained = {policy for role in present(status, "train") for policy in role["policies"]}
     if untrained := [table["policy"] for table in status["tables"].values() if table["policy"] not in trained]:
         found.insert(0, "no learner is connected" + (f" for {', '.join(untrained)}" if trained else ""))
+    found += [
+        f"{x['name']} is {x['activity']}" for x in alive(status, "train") if x["activity"] == Activity.FOR_WORKERS
+    ]
     if not present(status, "collect"):
         found.append("no collector is connected")
     return found

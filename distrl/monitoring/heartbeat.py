@@ -17,11 +17,12 @@ from distrl.core.notices import Topic
 from distrl.core.stop import Ended, Stop
 from distrl.core.threads import start_thread
 from distrl.monitoring import explain, prometheus, resources
+from distrl.monitoring.crowd import Crowd
 from distrl.monitoring.env_watch import main_stack
 from distrl.monitoring.link import Link, giving_up, waiting
 from distrl.monitoring.status import Status, read_document, read_status
 from distrl.replay import messages, tables
-from distrl.replay.client.connection import Connection, NoSuchTable, ServerInfo, Unreachable
+from distrl.replay.client.connection import Connection, NoSuchTable, Unreachable
 from distrl.replay.messages import Activity, Heartbeat
 
 _BEAT_SECONDS = 0.5
@@ -47,14 +48,18 @@ class HeartbeatSender:
         name: str,
         run_spec: RunSpec,
         stop: Stop,
+        home: int | None = None,
     ) -> None:
+        """A collector has a `home` shard, which alone hears from it often when the run is large."""
         self.counters: Callable[[], dict[str, Any]] = dict
         self.outcome: Literal["finished", "diverged"] | None = None  # The learner sets it.
+        self.device: str | None = None  # And this.
         self.updates = 0  # Calls that the learner has begun.
         self.stops_on: set[str] = set()  # The outcomes of training that leave this role nothing to do.
         self._role, self._name, self._run_spec, self._stop = role, name, run_spec, stop
         self._links = [Link(shard, run_spec) for shard in shards]
-        self._connection = shards[0]
+        self._connection, self._home = shards[0], home
+        self._crowd = Crowd()
         self._instance = secrets.token_hex(8)
         self._seconds: dict[str, float] = collections.defaultdict(float)
         self._doing = (Activity.STARTING, "", time.monotonic())
@@ -102,9 +107,12 @@ class HeartbeatSender:
 
     def status(self) -> Status | None:
         try:
-            return read_status(self._connection)
+            status = read_status(self._connection)
         except (Unreachable, NoSuchTable):
             return None
+        if status:
+            self._crowd = Crowd(len(status["roles"]))
+        return status
 
     def take_status(self) -> Status | None:
         """A new one about once a second. Only the first call waits for it, and starts the reading."""
@@ -129,6 +137,7 @@ class HeartbeatSender:
         """Waits until the server knows this role, and returns how often it has seen one of this name start before."""
 
         def own_entry() -> list[dict[str, Any]]:
+            time.sleep(_POLL_SECONDS * (self._crowd.patience - 1))
             status = self.status() if self.server_id is not None else None
             return [role for role in status["roles"] if role["instance"] == self._instance] if status else []
 
@@ -149,6 +158,7 @@ class HeartbeatSender:
             for link in self._links:
                 beat = self._beat if link is self._links[0] else self._beat_shard
                 start_thread("heartbeat", self._run, link, beat)
+            start_thread("await the end", self._await_ending)
             try:
                 yield self
             finally:
@@ -175,16 +185,16 @@ class HeartbeatSender:
         self._progress = progress
         self._check_not_hung()
         try:
-            if self._greet(link, elapsed).tables[tables.ENDED].size and self.stops_on:
-                self._check_ending()
+            self._greet(link, elapsed)
         except Unreachable as error:
             self._lose_server(link, error)
             return
         if self._news_due and time.monotonic() > self._news_due:
-            self._news_due = time.monotonic() + _NEWS_SECONDS
+            self._news_due = time.monotonic() + _NEWS_SECONDS + self._crowd.home_period
             self._news.append(self.status())
         activity, table, _ = self._doing
-        if activity.is_wait and self._may_speak(link, self._stalled) and (status := self.status()):
+        patience = 1.0 if self._home is None else self._crowd.patience
+        if activity.is_wait and self._may_speak(link, self._stalled, patience=patience) and (status := self.status()):
             log.warning(explain.explain_wait(status, activity, table))
 
     def _beat_shard(self, link: Link, elapsed: float) -> None:
@@ -197,16 +207,20 @@ class HeartbeatSender:
                     f"going on without the replay shard at {address}: {error}. It is used again once it answers."
                 )
 
-    def _greet(self, link: Link, elapsed: float) -> ServerInfo:
+    def _greet(self, link: Link, elapsed: float) -> None:
         was_missed = link.unreachable >= _FIRST_WORD_SECONDS
-        info = link.watch(elapsed)
+        link.watch(elapsed)
         if was_missed:
             log.warning(
                 f"reached the replay server at {link.connection.address} again.", extra={"topic": Topic.SERVER_FOUND}
             )
         if not self._closed:
-            link.beat(lambda: messages.encode(self._heartbeat(left=False, link=link)))
-        return info
+            link.beat(lambda: messages.encode(self._heartbeat(left=False, link=link)), self._period(link))
+
+    def _period(self, link: Link) -> float:
+        if self._home is None:
+            return 0.0
+        return self._crowd.home_period if link is self._links[self._home] else self._crowd.away_period
 
     def _read_status(self, link: Link) -> None:
         period = self._run_spec.runtime.resource_seconds
@@ -240,9 +254,18 @@ class HeartbeatSender:
             fix = "If it is only slow, raise Runtime.update_timeout."
             raise Hung(f"This role has been in one {call} for {limit:g} s. {fix}", main_stack())
 
+    def _await_ending(self) -> None:
+        """The table is empty until training first ends, and a request for it waits in the server."""
+        while not (self._closed or self._stop.reason):
+            with contextlib.suppress(Unreachable, NoSuchTable):
+                if self.stops_on and self.server_id is not None:
+                    list(self._connection.sample(tables.ENDED, 1, wait=None))
+                    self._check_ending()
+            time.sleep(_BEAT_SECONDS + self._crowd.home_period)
+
     def _check_ending(self) -> None:
         ended = read_document(self._connection, tables.ENDED, lambda ended: isinstance(ended["outcome"], str))
-        if ended and ended["outcome"] in self.stops_on:
+        if ended and ended["outcome"] in self.stops_on and self._connection.info().id == self.server_id:
             self._stop.request(Ended(f"training has {ended['outcome']}."))
 
     def _lose_server(self, link: Link, error: Unreachable) -> None:
@@ -252,8 +275,9 @@ class HeartbeatSender:
         if self._may_speak(link, link.unreachable):
             log.warning(waiting(address, error, limit - link.absent), extra={"topic": Topic.SERVER_LOST})
 
-    def _may_speak(self, link: Link, waited: float, every: float = _NEXT_WORD_SECONDS) -> bool:
-        if waited < _FIRST_WORD_SECONDS or time.monotonic() < self._explained.get(link, 0.0) + min(waited, every):
+    def _may_speak(self, link: Link, waited: float, every: float = _NEXT_WORD_SECONDS, patience: float = 1.0) -> bool:
+        due = self._explained.get(link, 0.0) + min(waited, every * patience)
+        if waited < _FIRST_WORD_SECONDS * patience or time.monotonic() < due:
             return False
         self._explained[link] = time.monotonic()
         return not self._stop.reason
@@ -273,5 +297,7 @@ class HeartbeatSender:
             left=left,
             shard=self._links.index(link) if link else 0,
             resources=self._meter.latest,
+            device=self.device,
+            period=self._period(link) if link else 0.0,
             **counters,
         )

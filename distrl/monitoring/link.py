@@ -1,6 +1,7 @@
 """One role's watch on one server: whether it answers, whether it runs the same config, and heartbeats to it."""
 
 import contextlib
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,7 @@ from distrl.replay import lobby, tables
 from distrl.replay.client.connection import Connection, NoConnection, NoSuchTable, ServerInfo, Unreachable
 from distrl.replay.client.writer import Writer
 
-_REDIAL_SECONDS = 10.0
+_REDIAL_SECONDS, _CONFIRM_SECONDS = 10.0, 0.25
 _SAME_FLAGS = "Give every role the same gin flags."
 _SAME_ENV = (
     "Give every role the same gin flags and the same env. If the env has changed since the run in the server's or the "
@@ -29,15 +30,27 @@ class Link:
         self.absent = 0.0  # Seconds since it or its lobby did.
         self._run_spec, self._offer = run_spec, run_spec.env.encode()
         self._heartbeats: Writer | None = None
-        self._redialled = 0.0
+        self._redialled = self._sent_at = 0.0
+        self._trusted_stream = 0
 
-    def watch(self, elapsed: float) -> ServerInfo:
+    @property
+    def is_sound(self) -> bool:
+        """Heartbeats that are confirmed, on a stream that has never broken, show that it is the same live server."""
+        writer = self._heartbeats
+        if not writer or self.unreachable or writer.streams != self._trusted_stream:
+            return False
+        return not writer.pending or time.monotonic() < self._sent_at + _CONFIRM_SECONDS
+
+    def watch(self, elapsed: float) -> None:
         """Raises `Unreachable`, or `ConfigError` if the server belongs to another run."""
+        if self.is_sound:
+            return
+        self._trusted_stream = self._heartbeats.streams if self._heartbeats else 0
         try:
             info = self.connection.info()
             if info.id != self.server_id:
                 self._check_config(info)
-                self.server_id = info.id
+                self.server_id, self._sent_at = info.id, 0.0
                 self._heartbeats = self._heartbeats or Writer(self.connection, tables.HEARTBEATS)
         except Unreachable as error:
             self.connection.answers = False
@@ -50,10 +63,10 @@ class Link:
             raise reason from None
         self.connection.answers = True
         self.unreachable = self.absent = self._redialled = 0.0
-        return info
 
-    def beat(self, heartbeat: Callable[[], bytes]) -> None:
-        if self._heartbeats and not self._heartbeats.pending:
+    def beat(self, heartbeat: Callable[[], bytes], period: float) -> None:
+        if self._heartbeats and not self._heartbeats.pending and time.monotonic() >= self._sent_at + period:
+            self._sent_at = time.monotonic()
             self._heartbeats.write_bytes(heartbeat())
 
     def part(self, heartbeat: bytes) -> None:

@@ -118,7 +118,7 @@ class StatusTracker:
 
     def _describe(self, role: _Role, now: float) -> dict[str, Any]:
         heartbeat, age = role.heartbeat, now - role.heard
-        state = "left" if heartbeat.left else "silent" if age > SILENT_SECONDS else "alive"
+        state = "left" if heartbeat.left else "silent" if age > SILENT_SECONDS + heartbeat.period else "alive"
         rates = role.rates.of if state == "alive" else lambda name: 0.0
         described = {key: value for key, value in vars(heartbeat).items() if key not in ("seconds", "left", "outcome")}
         return described | {

@@ -8,6 +8,7 @@ from distrl.core import nests
 from distrl.core.lazy import tf
 from distrl.core.nests import Nest
 from distrl.core.process import native_output_hidden
+from distrl.networks.staging import as_tensor
 
 
 @functools.cache
@@ -28,7 +29,7 @@ class Compiled:
         self._traced: Any = None
 
     def __call__(self, *arguments: Nest) -> Any:
-        flat = [tf.constant(leaf) for leaf in nests.leaves(arguments)]
+        flat = [as_tensor(leaf) for leaf in nests.leaves(arguments)]
         if self._traced is None:
             if self._xla:
                 _start_xla_quietly()

@@ -28,6 +28,7 @@ class Activity(str, enum.Enum):
     IN_CALLBACK = "in Experiment.eval_callback"
     IDLE_UNTIL_END = "idle until training ends"
     IDLE_UNTIL_EVAL = "idle until the next eval"
+    IDLE_UNTIL_UPDATE = "idle until the next update"
     FOR_SERVER = "waiting for the server"
     FOR_WEIGHTS = "waiting for weights"
     FOR_CLIENTS = "waiting for clients"
@@ -35,21 +36,14 @@ class Activity(str, enum.Enum):
     FOR_DATA = "waiting for data"
     FOR_EVAL = "waiting for the final eval"
     FOR_LEARNERS = "waiting for the other learners"
+    FOR_WORKERS = "waiting for the other workers"
 
     def __str__(self) -> str:
         return self.value
 
     @property
     def is_wait(self) -> bool:
-        return self in (
-            self.FOR_SERVER,
-            self.FOR_WEIGHTS,
-            self.FOR_CLIENTS,
-            self.FOR_ROOM,
-            self.FOR_DATA,
-            self.FOR_EVAL,
-            self.FOR_LEARNERS,
-        )
+        return self.name.startswith("FOR_")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,6 +62,8 @@ class Heartbeat(Settings):
     left: bool
     resources: dict[str, NonNegative] | None = None  # The latest measure of CPU, memory and GPU use.
     shard: Whole = 0  # Which of the role's servers this goes to.
+    device: str | None = None  # What a learner trains on.
+    period: NonNegative = 0.0  # Seconds until the next heartbeat to this server, if that is longer than usual.
 
 
 @dataclasses.dataclass(frozen=True)

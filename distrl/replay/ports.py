@@ -9,7 +9,7 @@ import psutil
 from distrl.core.errors import ConfigError, RunError
 
 
-def claim_port(port: int = 0) -> int:
+def claim_port(port: int = 0, flag: str = "--port") -> int:
     """Checks that nobody listens on `port`, or finds a free one. Two Reverb servers would share it in silence."""
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -17,13 +17,20 @@ def claim_port(port: int = 0) -> int:
             probe.bind(("", port))
         except OSError as error:
             raise ConfigError(
-                f"Cannot listen on port {port}: {error.strerror}. Stop its user, or change --port."
+                f"Cannot listen on port {port}: {error.strerror}. Stop its user, or change {flag}."
             ) from None
         return int(probe.getsockname()[1])
 
 
+def claim_ports(count: int) -> list[int]:
+    ports: set[int] = set()
+    while len(ports) < count:
+        ports.add(claim_port())
+    return list(ports)
+
+
 def shut_out_other_hosts(port: int) -> None:
-    """Reverb listens on every interface and has no option for it, so this ties its socket to the loopback device."""
+    """Reverb and TensorFlow can only listen on every interface, so this ties their socket to the loopback device."""
     connections = psutil.Process().net_connections("tcp")
     listeners = [c for c in connections if c.status == psutil.CONN_LISTEN and c.laddr.port == port]
     if not listeners:

@@ -141,10 +141,14 @@ class BatchReader(_Reader):
         spec: ReplaySpec,
         layout: Layout,
         arrived: threading.Event,
+        share_of: Callable[[int], int] = int,
+        prepare: Callable[[Trajectory], Trajectory] | None = None,
     ) -> None:
+        """`share_of` says how many of a pool's items in a batch are this reader's. `prepare` runs in its threads."""
         super().__init__(names[0])
         self._spec, self._layout, self._arrived, self._shards = spec, layout, arrived, shards
-        self._quotas = [pool.batch for pool in spec.pools]
+        self._share_of, self._prepare = share_of, prepare
+        self._quotas = [share_of(pool.batch) for pool in spec.pools]
         self._held: list[list[tuple[int, Sample]]] = [[] for _ in names]
         self._batch: Batch | None = None
         self._asked = False
@@ -158,10 +162,15 @@ class BatchReader(_Reader):
         """Items of the first pool sampled so far towards the next batch."""
         return len(self._held[0])
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether its share is nothing, so that it never has a batch."""
+        return not any(self._quotas)
+
     def resize(self, items: int) -> None:
         """For a queue, from the next batch on."""
         with self._changed:
-            self._quotas[0] = items
+            self._quotas[0] = self._share_of(items)
 
     def poll(self) -> Batch | None:
         with self._changed:
@@ -193,12 +202,13 @@ class BatchReader(_Reader):
 
     def _assemble(self) -> None:
         pools = list(zip(self._held, self._quotas, strict=True))
-        if not self._asked or any(len(held) < quota for held, quota in pools):
+        if not self._asked or self.is_idle or any(len(held) < quota for held, quota in pools):
             return
         shards, samples = zip(*(entry for held, quota in pools for entry in held[:quota]), strict=True)
         keys, buffers, chances = zip(*samples, strict=True)
         items, bad = self._layout.unpack(buffers)
         self._skipped(bad, "it holds NaN, infinity or an unknown step type")
+        items = self._prepare(items) if self._prepare else items
         self._held = [held[quota:] for held, quota in pools]
         self._batch, self._asked = Batch(items, np.array(shards), keys, np.array(chances)), False
         self._arrived.set()

@@ -1,8 +1,10 @@
 """The two ends of a variable container: a table that holds the newest weights."""
 
+import contextlib
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +16,7 @@ from distrl.replay.client.connection import Connection, NoSuchTable, Unreachable
 from distrl.replay.client.writer import Writer
 from distrl.replay.messages import Publication
 
-_REFRESH_SECONDS = 30.0
+_REFRESH_SECONDS, _RETRY_SECONDS = 30.0, 0.05
 _MOST_MISFITS = 3
 
 log = logging.getLogger(__name__)
@@ -65,28 +67,51 @@ class Publisher:
         self._writer.close()
 
 
-class Subscriber:
-    """Downloads weights only when there are new ones, and accepts only those shaped like `expected`."""
+class ShardedPublisher:
+    """Publishes to every shard, and waits for none that the run has lost."""
 
-    def __init__(self, connection: Connection, table: str, expected: Weights) -> None:
+    def __init__(self, shards: Sequence[Connection], table: str) -> None:
+        self._shards, self._publishers = shards, [Publisher(shard, table) for shard in shards]
+
+    @property
+    def latest(self) -> Publication | None:
+        return self._publishers[0].latest
+
+    def publish(self, publication: Publication) -> None:
+        for publisher in self._publishers:
+            publisher.publish(publication)
+
+    def flush(self, timeout: float) -> bool:
+        needed = [True, *(shard.answers for shard in self._shards[1:])]
+        done = [one.flush(timeout * need) or not need for one, need in zip(self._publishers, needed, strict=True)]
+        return all(done)
+
+
+class Subscriber:
+    """Downloads weights only when there are new ones, and accepts only those shaped like `expected`.
+
+    It asks `home` first, as long as that answers and has any.
+    """
+
+    def __init__(self, connection: Connection, table: str, expected: Weights, home: Connection | None = None) -> None:
         self.table = table
-        self._connection = connection
+        self._connection, self._home = connection, None if home is connection else home
         self._shapes = {name: array.shape for name, array in expected.items()}
         self._misfits = 0  # In a row. One may be a stray item.
         self._seen: tuple[int, int] | None = None
 
+    def wait(self, seconds: float) -> None:
+        """Until the table has its first weights, at most."""
+        started = time.monotonic()
+        with contextlib.suppress(Unreachable, NoSuchTable):
+            if seconds:
+                list(self._sources()[0].sample(self.table, 1, wait=seconds, timeout=seconds + 1))
+        time.sleep(max(0.0, min(seconds, _RETRY_SECONDS) - (time.monotonic() - started)))
+
     def poll(self, timeout: float = 60.0) -> Publication | None:
-        try:
-            info = self._connection.info()
-            table = info.tables.get(self.table)
-            if table is None or table.size == 0 or (info.id, table.inserts) == self._seen:
-                return None
-            data = self._connection.newest(self.table, timeout)
-        except (Unreachable, NoSuchTable):  # The role's heartbeat explains both.
-            return None
+        data = self._download(timeout)
         if data is None:
             return None
-        self._seen = (info.id, table.inserts)
         try:
             publication = Publication.decode(data)
             shapes = {name: array.shape for name, array in publication.weights.items()}
@@ -99,6 +124,22 @@ class Subscriber:
             return None
         self._misfits = 0
         return publication
+
+    def _sources(self) -> list[Connection]:
+        return [self._home, self._connection] if self._home and self._home.answers else [self._connection]
+
+    def _download(self, timeout: float) -> Any | None:
+        for source in self._sources():
+            with contextlib.suppress(Unreachable, NoSuchTable):  # The role's heartbeat explains both.
+                info = source.info()
+                if not (table := info.tables.get(self.table)) or not table.size:
+                    continue
+                if (info.id, table.inserts) == self._seen:
+                    return None
+                data = source.newest(self.table, timeout)
+                self._seen = self._seen if data is None else (info.id, table.inserts)
+                return data
+        return None
 
     def _note_misfit(self, shapes: dict[str, tuple[int, ...]]) -> None:
         self._misfits += 1

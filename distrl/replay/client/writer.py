@@ -26,6 +26,7 @@ class Writer:
     def __init__(self, connection: Connection, table: str, other_tables: Sequence[str] = ()) -> None:
         """Items go into `other_tables` too, which must never block."""
         self.table, self._other_tables = table, other_tables
+        self.streams = 0  # How many it has opened.
         self._connection = connection
         self._next_key = secrets.randbits(KEY_BITS - 1) + 1
         self._unconfirmed: dict[int, bytes] = {}
@@ -78,7 +79,7 @@ class Writer:
                 if self._closed.is_set():
                     return
                 self._outbox.put(None)
-                self._outbox = queue.SimpleQueue()
+                self._outbox, self.streams = queue.SimpleQueue(), self.streams + 1
                 self._send(list(self._unconfirmed.values()))
             try:
                 self._read_confirmations()

@@ -76,7 +76,8 @@ class EnvGroup:
         full = [client for client in wanted if not client.has_room(timeout)]
         if wanted and not full:
             return None
-        if time.monotonic() > self._pulled_at + _PULL_SECONDS:  # A policy may have finished, or started again.
+        # One policy of several may have finished, and a finished one may have started again.
+        if (len(self._run_spec.trained) > 1 or not wanted) and time.monotonic() > self._pulled_at + _PULL_SECONDS:
             self._pull()
         if not wanted:
             time.sleep(timeout)

@@ -19,7 +19,7 @@ from distrl.roles.collect.env_group import EnvGroup
 
 _SEED_BRANCH = 1
 _PARTING_SECONDS = 1.0
-_WEIGHTS_SECONDS = 0.05
+_WEIGHTS_SECONDS = 1.0
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,8 @@ def collect(
             EnvGroup(run_spec, lineup, envs, shards, task, root)
             for lineup, envs in zip(run_spec.lineups, batches, strict=True)
         ]
-        heartbeat = stack.enter_context(HeartbeatSender(shards, "collect", f"collect-{task}", run_spec, stop).beating())
+        heartbeat = HeartbeatSender(shards, "collect", f"collect-{task}", run_spec, stop, home=task % len(shards))
+        stack.enter_context(heartbeat.beating())
         heartbeat.counters = lambda: _counters(groups)
         heartbeat.stops_on = {"finished", "diverged"}
         if isinstance(source, Port):
@@ -84,7 +85,7 @@ def _collect_until_stopped(
             if not group.driver:
                 if missing := [client for client in group.clients if not client.pull()]:
                     waits.append((Activity.FOR_WEIGHTS, missing[0].subscriber.table))
-                    time.sleep(min(patience, _WEIGHTS_SECONDS))
+                    missing[0].subscriber.wait(patience and (_WEIGHTS_SECONDS if len(groups) == 1 else patience))
                     continue
                 heartbeat.doing(Activity.COLLECTING)
                 group.start(*seed_path, index)

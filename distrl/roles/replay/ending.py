@@ -22,7 +22,8 @@ class Ending:
         self._running_at = self._visited_at = 0.0
 
     def has_come(self, status: Status, now: float) -> bool:
-        here = [role for role in status["roles"] if role["state"] != "left" and role["heartbeat_age"] < _GONE_SECONDS]
+        present = (role for role in status["roles"] if role["state"] != "left")
+        here = [role for role in present if role["heartbeat_age"] < _GONE_SECONDS + role["period"]]
         if here:
             self._visited_at = now
             self._note_place(any(role["shard"] for role in here))

@@ -15,6 +15,7 @@ from distrl.core.lazy import tf
 from distrl.core.nests import Nest
 from distrl.core.stop import Stop
 from distrl.monitoring import explain, prometheus
+from distrl.monitoring.crowd import Crowd
 from distrl.monitoring.resources import Meter
 from distrl.monitoring.status import StatusTracker
 from distrl.replay import lobby, messages, server, tables
@@ -101,7 +102,7 @@ def _publish_status(
         table: Writer(connection, table) for table in (tables.CONFIG, tables.SPACES, tables.STATUS, tables.ENDED)
     }
     spaces, spaces_due = run_spec.env.encode(), 0.0
-    now, status_due, word_due = 0.0, 0.0, _EXPLAIN_SECONDS / 2
+    now, status_due, news_due, word_due = 0.0, 0.0, 0.0, _EXPLAIN_SECONDS / 2
     before = time.monotonic()
     while True:
         received = [beat for beat in heartbeats.take(_STATUS_SECONDS / 2) if isinstance(beat, Heartbeat)]
@@ -109,7 +110,8 @@ def _publish_status(
         now, before = now + min(time.monotonic() - before, _LONGEST_TICK), time.monotonic()
         news = [tracker.hear(beat, now) for beat in received]
         stop.check()  # After those, since one may say how training ended.
-        if not any(news) and now < status_due:
+        status_due = min(status_due, news_due) if any(news) else status_due
+        if now < status_due:
             continue
         try:
             status = tracker.status(connection.info(), now, meter.latest)
@@ -124,7 +126,8 @@ def _publish_status(
         ended = {tables.ENDED: {"outcome": tracker.outcome or "running"}} if has_ended else {}
         for table, document in {tables.CONFIG: config, tables.STATUS: status, **ended}.items():
             writers[table].write_bytes(json.dumps(document).encode())
-        status_due = now + _STATUS_SECONDS
+        news_due = now + Crowd(len(status["roles"])).home_period
+        status_due = max(news_due, now + _STATUS_SECONDS)
         if ending.has_come(status, now):
             return
         if not (problems := explain.problems(status)):

@@ -1,6 +1,7 @@
 """A policy's tables, from the learner's side: weights go out, and reports come in."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 from distrl.core.types import Weights
@@ -9,37 +10,40 @@ from distrl.replay import messages, tables
 from distrl.replay.client.connection import Connection
 from distrl.replay.messages import Publication
 from distrl.replay.readers import Mailbox
-from distrl.replay.variables import Publisher, as_stock_variables
+from distrl.replay.variables import Publisher, ShardedPublisher, as_stock_variables
 from distrl.roles.train.policy_state import PolicyState
 
 
 class Channel:
-    def __init__(self, state: PolicyState, connection: Connection) -> None:
-        self.variables = Publisher(connection, tables.variables(state.name))
+    def __init__(self, state: PolicyState, shards: Sequence[Connection]) -> None:
+        connection = shards[0]
+        self.variables = ShardedPublisher(shards, tables.variables(state.name))
         self.candidates = Publisher(connection, tables.candidates(state.name))
         self.servers = 0  # How many it has published to.
         self._state = state
         self._stock: Publisher | None = None
         if state.spec.by_field:
             self._stock = Publisher(connection, tables.variable_container(state.name), as_stock_variables)
-        self._reports = Mailbox(connection, tables.reports(state.name), messages.decode)
+        self._reports = [Mailbox(shard, tables.reports(state.name), messages.decode) for shard in shards]
 
     def publish(self, **fields: Any) -> None:
         """Gives collectors the weights as they stand, as a new version."""
         weights = acting_weights(self._state.weights())
         self._state.clock.version += 1
         publication = self._publication(weights, **fields)
-        for publisher in filter(None, (self.variables, self._stock)):
-            publisher.publish(publication)
+        self.variables.publish(publication)
+        if self._stock:
+            self._stock.publish(publication)
 
     def publish_candidate(self, weights: Weights, final: bool = False) -> None:
         self.candidates.publish(self._publication(weights, final=final))
 
     def take_reports(self) -> list[Any]:
         """Also sends what was waiting for the server."""
-        for publisher in filter(None, (self.variables, self.candidates, self._stock)):
+        self.variables.flush(0)
+        for publisher in filter(None, (self.candidates, self._stock)):
             publisher.flush(0)
-        return self._reports.take()
+        return [report for mailbox in self._reports for report in mailbox.take()]
 
     def _publication(self, weights: Weights, **fields: Any) -> Publication:
         clock, resumed_at = dataclasses.replace(self._state.clock), self._state.resumed_at.env_steps

@@ -18,9 +18,9 @@ def follow(state: PolicyState, host: PolicyState) -> None:
 class FrozenPolicy:
     """The past versions in a pool take the host's weights in turn, one each period."""
 
-    def __init__(self, state: PolicyState, log: TrainLog, host: Trainer, connection: Connection) -> None:
+    def __init__(self, state: PolicyState, log: TrainLog, host: Trainer, shards: list[Connection]) -> None:
         self.state, self.log = state, log
-        self._host, self._channel = host, Channel(state, connection)
+        self._host, self._channel = host, Channel(state, shards)
         state.resumed_at.env_steps = state.clock.env_steps
         self._turns = self._turns_had()
         if state.spec.entry.kind == "past" and not state.has_resumed:

@@ -4,13 +4,10 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from distrl.config import limits
 from distrl.config.run_spec import RunSpec
-from distrl.core import files
 from distrl.core.errors import Diverged, Interrupted, RunError
 from distrl.core.stop import Ended, Stop
 from distrl.monitoring import explain
@@ -27,6 +24,7 @@ from distrl.roles.train.member import Member
 from distrl.roles.train.policy_state import PolicyState
 from distrl.roles.train.train_log import TrainLog
 from distrl.roles.train.trainer import Trainer
+from distrl.roles.train.workers.peers import WorkerLost
 from distrl.saving import summary
 
 _POLL_SECONDS = 0.1
@@ -35,22 +33,7 @@ _GRACE_SECONDS = 10.0
 log = logging.getLogger(__name__)
 
 
-def train(run_spec: RunSpec, addresses: Sequence[str], root: Path, stop: Stop, policies: str | None = None) -> None:
-    name, trained = run_spec.share(policies)
-    frozen = [other for other in run_spec.frozen if run_spec.host_of(other) in trained]
-    with contextlib.ExitStack() as stack:
-        for policy in trained:
-            stack.enter_context(files.exclusive(root / "train", "learner", f".lock-{policy}"))
-        folder.refuse_strangers(run_spec, root)
-        limits.check_learner(run_spec, trained)
-        shards = [Connection(address) for address in addresses]
-        heartbeat = stack.enter_context(HeartbeatSender(shards, "train", name, run_spec, stop).beating())
-        heartbeat.counters = lambda: {"policies": {policy: {} for policy in trained + frozen}}
-        states = [PolicyState(run_spec, run_spec.policies[policy], root) for policy in trained + frozen]
-        _Learner(run_spec, states, root, shards, heartbeat, stop).run()
-
-
-class _Learner:
+class LearnerLoop:
     """`states` has the trained policies first."""
 
     def __init__(
@@ -93,7 +76,8 @@ class _Learner:
                         trainer.save()
             raise
         except RunError as error:
-            for trainer in self._trainers.values():
+            may_be_torn = type(error) is WorkerLost
+            for trainer in () if may_be_torn else self._trainers.values():
                 trainer.save(must=True)
                 trainer.log.write()
             status = {Interrupted: "interrupted", Ended: "diverged"}.get(type(error), "failed")
@@ -176,7 +160,7 @@ class _Learner:
             host = self._trainers[self._run_spec.host_of(state.name)]
             follow(state, host.state)
             train_log = TrainLog(state, self._metrics, self._heartbeat)
-            self._frozen.append(FrozenPolicy(state, train_log, host, self._shards[0]))
+            self._frozen.append(FrozenPolicy(state, train_log, host, self._shards))
             return
         trainer = Trainer(
             state, TrainLog(state, self._metrics, self._heartbeat), self._shards, self._arrived, self._root
@@ -220,7 +204,7 @@ class _Learner:
             nonlocal deadline
             self._run_periodic_tasks()
             status = self._heartbeat.status()
-            if not status or len(explain.alive(status, "train")) > 1:
+            if not status or sum(bool(role["policies"]) for role in explain.alive(status, "train")) > 1:
                 deadline = time.monotonic() + patience
             if time.monotonic() > deadline:
                 log.warning(

@@ -43,6 +43,16 @@ class Stopwatch:
         self._earlier, self._started = self.seconds, None
 
 
+def _origin_of(run_spec: RunSpec, spec: PolicySpec) -> str | None:
+    start_from = None if spec.entry.kind == "past" else run_spec.policy_settings.start_from
+    return best_match(start_from, spec.name, spec.entry.base)
+
+
+def seed_of(run_spec: RunSpec, spec: PolicySpec) -> int:
+    origin = [zlib.crc32(name.encode())] if (name := _origin_of(run_spec, spec)) else []
+    return draw_seeds(1, run_spec.experiment.seed, _SEED_BRANCH, list(run_spec.policies).index(spec.name), *origin)[0]
+
+
 class PolicyState:
     """It begins from the policy's newest checkpoint, or from where `Policies.start_from` says."""
 
@@ -55,11 +65,10 @@ class PolicyState:
         self.training_score: float | None = None
         self.lineage: list[dict[str, Any]] = []  # Only a member of a population adds to it.
         self._frozen_weights: Weights | None = None  # Kept as they came, since a learner's follow its schedules.
-        start_from = None if spec.entry.kind == "past" else run_spec.policy_settings.start_from
-        self._origin = best_match(start_from, spec.name, spec.entry.base)
+        self._origin = _origin_of(run_spec, spec)
         self._meaning = meaning_of(run_spec, spec)
         with refusing_sizes(spec.algorithm):
-            self.learner = spec.algorithm.learner(spec.policy, self._seed())
+            self.learner = spec.algorithm.learner(spec.policy, seed_of(run_spec, spec))
         self.has_resumed = self._begin()
         self.resumed_at = dataclasses.replace(self.clock)
 
@@ -124,11 +133,6 @@ class PolicyState:
             f"Policy {self.name!r} diverged at {self.clock.env_steps:,} steps: {cause}. The last good checkpoint is in "
             f"{self.checkpoints.folder}. Lower the learning rate or scale the rewards, and run again to resume from it."
         )
-
-    def _seed(self) -> int:
-        origin = [zlib.crc32(self._origin.encode())] if self._origin else []
-        place = list(self.run_spec.policies).index(self.name)
-        return draw_seeds(1, self.run_spec.experiment.seed, _SEED_BRANCH, place, *origin)[0]
 
     def _begin(self) -> bool:
         """Returns whether the policy goes on from its own checkpoint."""

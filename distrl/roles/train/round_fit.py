@@ -55,7 +55,7 @@ class RoundFit:
         """Returns whether `fit` has changed."""
         spec, before = self._spec, self.fit
         told = [role["policies"].get(spec.name, {}) for role in explain.alive(status, "collect")]
-        collectors = [Collector(*(int(one[key]) for key in Collector._fields)) for one in told if "envs" in one]
+        collectors = [Collector(int(x["envs"]), int(x["agents"]), bool(x["can_idle"])) for x in told if "envs" in x]
         if not collectors:
             return False
         if spec.replay.is_elastic:

@@ -5,9 +5,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from distrl.core.types import Weights, steps_of
+from distrl.learning.devices import visible_devices
 from distrl.learning.lag import SLOW_METRIC
+from distrl.learning.neural import NeuralLearner
 from distrl.learning.rewards import UNIT_METRIC
 from distrl.monitoring.status import Status
+from distrl.networks.staging import stage
 from distrl.replay import tables
 from distrl.replay.client.connection import Connection
 from distrl.replay.messages import CollectReport, EvalReport
@@ -22,6 +25,20 @@ from distrl.roles.train.period import Period
 from distrl.roles.train.policy_state import PolicyState
 from distrl.roles.train.round_fit import RoundFit
 from distrl.roles.train.train_log import TrainLog
+from distrl.roles.train.workers.leader import SharedLearner, SharedReader
+
+
+def _reader_for(
+    state: PolicyState, shards: Sequence[Connection], arrived: threading.Event
+) -> BatchReader | SharedReader:
+    spec, learner, devices = state.spec, state.learner, visible_devices()
+    source = (shards, tables.pools(state.name, spec.replay), spec.replay, spec.layout, arrived)
+    if isinstance(learner, SharedLearner):
+        return SharedReader(learner, BatchReader(*source, learner.peers.place.share_of), arrived)
+    # A queue is not sampled ahead, so there is no update for its copy to overlap.
+    if devices.has_gpu and isinstance(learner, NeuralLearner) and not spec.replay.is_queue:
+        return BatchReader(*source, prepare=lambda items: stage(items, devices.names[0]))
+    return BatchReader(*source)
 
 
 class Trainer:
@@ -30,12 +47,12 @@ class Trainer:
     def __init__(
         self, state: PolicyState, log: TrainLog, shards: Sequence[Connection], arrived: threading.Event, root: Path
     ) -> None:
-        self.state, self.log, self.channel = state, log, Channel(state, shards[0])
+        self.state, self.log, self.channel = state, log, Channel(state, shards)
         self.retired = False  # Another policy has ended the run.
         self.concluded = False
         self.collect_listeners: list[Callable[[CollectReport], None]] = [log.add_collected]
         replay, self._experiment = state.spec.replay, state.run_spec.experiment
-        self.reader = BatchReader(shards, tables.pools(state.name, replay), replay, state.spec.layout, arrived)
+        self.reader = _reader_for(state, shards, arrived)
         self._priorities = PriorityWriter(shards, state.name, replay)
         self._losses, self._staleness = LossGuard(state), StalenessGuard(state.name)
         self._candidates = Candidates(state.checkpoints.best, state.has_resumed)

@@ -1,0 +1,65 @@
+"""Which devices a learner takes, and what it says about them."""
+
+import logging
+import os
+import shutil
+from collections.abc import Sequence
+from typing import Any
+
+from distrl.core.errors import ConfigError
+from distrl.core.experiment import Runtime
+from distrl.core.lazy import tf
+from distrl.learning.devices import CPU, Devices, use_devices
+from distrl.roles.train.workers.place import Place
+
+_FIRST_WITHOUT_KERNELS = (9, 0)  # The compute capability. TensorFlow 2.15 has only PTX for it.
+_HOW_TO_GET_ONE = "It needs distrl's gpu extra, an NVIDIA driver, and a GPU that CUDA_VISIBLE_DEVICES leaves it."
+
+log = logging.getLogger(__name__)
+
+
+def take_devices(runtime: Runtime, place: Place) -> str:
+    """Call it before TensorFlow runs anything. Returns their name, for people."""
+    found = tf.config.list_physical_devices("GPU")
+    gpus = own_gpus(found, runtime.learner_gpus, place)
+    try:
+        tf.config.set_visible_devices(gpus, "GPU")
+    except RuntimeError:
+        if not gpus or gpus[0] != found[0]:
+            raise ConfigError(f"Cannot choose this learner's GPUs. {Place.STARTED_EARLY}") from None
+    names = [f"/device:GPU:{index}" for index in range(len(gpus))]
+    use_devices(Devices(names or [CPU], place.index, place.count, runtime.xla))
+    if not gpus:
+        _explain_cpu(runtime, len(found))
+        return "CPU"
+    details = tf.config.experimental.get_device_details(gpus[0])
+    name = f"{len(gpus)} x " * (len(gpus) > 1) + details.get("device_name", "GPU")
+    log.info(f"training on {name}.")
+    if details.get("compute_capability", (0, 0)) >= _FIRST_WITHOUT_KERNELS:
+        log.warning(
+            f"TensorFlow 2.15 has no machine code for {name}, so the first updates wait, perhaps for minutes, while "
+            f"the driver compiles it. Later starts find it in {os.environ.get('CUDA_CACHE_PATH', '~/.nv')} "
+            "(CUDA_CACHE_PATH)."
+        )
+    return str(name)
+
+
+def own_gpus(found: Sequence[Any], asked: int | None, place: Place) -> list[Any]:
+    """The workers on one host take theirs in turn."""
+    each = int(len(found) >= place.on_host) if asked is None else asked
+    if each * place.on_host > len(found):
+        among = f" for each of {place.on_host} workers on this host" * (place.on_host > 1)
+        raise ConfigError(
+            f"Runtime.learner_gpus is {each}{among}, but TensorFlow finds {len(found) or 'none'}. {_HOW_TO_GET_ONE} "
+            "Or lower the setting; 0 is the CPU."
+        )
+    return list(found[place.index_on_host * each :][:each])
+
+
+def _explain_cpu(runtime: Runtime, found: int) -> None:
+    is_meant = runtime.learner_gpus == 0 or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if is_meant or not (found or shutil.which("nvidia-smi")):
+        log.info("training on the CPU.")
+        return
+    why = "fewer GPUs than workers." if found else f"an NVIDIA driver, and TensorFlow finds no GPU. {_HOW_TO_GET_ONE}"
+    log.warning(f"training on the CPU: this host has {why} Runtime.learner_gpus = 0 says that this is meant.")

@@ -1,0 +1,143 @@
+"""The workers' connections: TensorFlow's collectives, and a watch that ends those when a worker has gone.
+
+`MultiWorkerMirroredStrategy` makes the same calls, but then waits for the others in silence, with its port open to all.
+"""
+
+import contextlib
+import logging
+import os
+import time
+from collections.abc import Iterator
+
+import numpy as np
+
+from distrl.core.errors import ConfigError, RunError
+from distrl.core.experiment import Runtime
+from distrl.core.lazy import tf
+from distrl.core.stop import Stop
+from distrl.core.threads import start_thread
+from distrl.learning.devices import CPU
+from distrl.monitoring.heartbeat import HeartbeatSender
+from distrl.replay.messages import Activity
+from distrl.replay.ports import claim_port, shut_out_other_hosts
+from distrl.roles.train.workers.place import Place
+
+_GROUP, _FIRST_KEY = 2, 1 << 30  # Apart from those of `Devices`.
+_SHORT_WORDS = 64  # A message of up to this many int64, its length included, takes one round.
+_LOOK_SECONDS = 1.0
+
+log = logging.getLogger(__name__)
+
+
+class WorkerLost(RunError):
+    """TensorFlow cannot form a group again, so every worker starts over in a new process."""
+
+
+class WorkerLeft(WorkerLost):
+    """It said so between two updates, so the learner's state is sound."""
+
+
+class Peers:
+    """Make it before TensorFlow runs anything."""
+
+    def __init__(self, place: Place, runtime: Runtime, stop: Stop) -> None:
+        from tensorflow.python.eager.context import context
+
+        self.place, self._runtime, self._stop, self._context = place, runtime, stop, context()
+        self._others = [index for index in range(place.count) if index != place.index]
+        self._lost: WorkerLost | None = None
+        claim_port(place.port, "--workers")
+        os.environ["no_grpc_proxy"] = ",".join(place.hosts)  # noqa: SIM112
+        try:
+            self._context.configure_collective_ops(_task(0), (), device_filters=(_task(place.index),))
+        except RuntimeError:
+            raise ConfigError(f"Cannot join the other workers. {Place.STARTED_EARLY}") from None
+        cluster = tf.train.ClusterSpec({"worker": list(place.addresses)}).as_cluster_def()
+        own = {"job_name": "worker", "task_index": place.index, "default_session_config": self._context.config}
+        self._context.enable_collective_ops(tf.train.ServerDef(cluster=cluster, protocol="grpc", **own))
+        self._context.ensure_initialized()
+        if place.is_loopback:
+            shut_out_other_hosts(place.port)
+        else:
+            log.warning(
+                f"listening for workers on every interface. TensorFlow has no authentication: whoever reaches port "
+                f"{place.port} can run code as this process. Keep it on a private network."
+            )
+
+    def join(self, heartbeat: HeartbeatSender) -> None:
+        limit = self._runtime.connect_timeout
+        deadline = time.monotonic() + limit
+        for index in self._others:
+
+            def answers(index: int = index) -> bool:
+                if time.monotonic() > deadline:
+                    raise RunError(f"Gave up on {self._name(index)} after {limit:g} s (Runtime.connect_timeout).")
+                return not self._trouble(index)
+
+            heartbeat.wait(Activity.FOR_WORKERS, self._name(index), answers)
+        heartbeat.doing(Activity.STARTING)
+        # The first watches all, and the others watch the first, which starts over if any is lost.
+        start_thread("watch workers", self._watch, [0] if self.place.index else self._others)
+
+    def exchange(self, message: bytes = b"") -> list[bytes]:
+        """Every worker calls it, and gets all of their messages."""
+        framed = len(message).to_bytes(8, "little") + message
+        rows = self._gather(framed[: 8 * _SHORT_WORDS], _SHORT_WORDS)
+        longest = 1 + -(-int(rows[:, 0].max()) // 8)
+        if longest > _SHORT_WORDS:
+            # TensorFlow remembers each size for good, so there are only eight to a doubling.
+            step = 1 << longest.bit_length() - 4
+            rows = self._gather(framed, -(-longest // step) * step)
+        return [row[1:].view(np.uint8)[: row[0]].tobytes() for row in rows]
+
+    @contextlib.contextmanager
+    def losses_named(self) -> Iterator[None]:
+        """Around any collective."""
+        try:
+            yield
+        except tf.errors.OpError as error:
+            if not self._lost and "ollective" not in error.message:
+                raise
+            time.sleep(0 if self._lost else 2 * _LOOK_SECONDS)  # The watch can tell which.
+            raise self._lost or WorkerLost("a worker has broken off.") from None
+
+    def _gather(self, data: bytes, words: int) -> np.ndarray:
+        key = _FIRST_KEY + (words.bit_length() << 4) + (words >> words.bit_length() - 4)
+        with self.losses_named(), tf.device(CPU):
+            gathered = tf.raw_ops.CollectiveGatherV2(
+                input=np.frombuffer(data.ljust(8 * words, b"\0"), np.int64),
+                group_size=self.place.count,
+                group_key=_GROUP,
+                instance_key=key,
+                ordering_token=[],
+            )
+            return np.asarray(gathered).reshape(self.place.count, words)
+
+    def _watch(self, watched: list[int]) -> None:
+        silent = dict.fromkeys(watched, 0.0)
+        while not self._lost:
+            time.sleep(_LOOK_SECONDS / 2)
+            for index in watched:
+                trouble = self._trouble(index)
+                is_slow = isinstance(trouble, tf.errors.DeadlineExceededError)
+                silent[index] = silent[index] + 1.5 * _LOOK_SECONDS if is_slow else 0.0
+                limit = 2 * _LOOK_SECONDS if self._stop.reason else self._runtime.heartbeat_timeout
+                if trouble and (not is_slow or silent[index] > limit):
+                    what = f"been silent for {limit:g} s (Runtime.heartbeat_timeout)" if is_slow else "gone"
+                    self._lost = WorkerLost(f"{self._name(index)} has {what}.")
+        self._context.abort_collective_ops(tf.errors.UNAVAILABLE, str(self._lost))
+
+    def _trouble(self, index: int) -> Exception | None:
+        try:
+            self._context.check_collective_ops_peer_health(_task(index), int(1000 * _LOOK_SECONDS))
+        except tf.errors.OpError as error:
+            trouble: Exception = error
+            return trouble
+        return None
+
+    def _name(self, index: int) -> str:
+        return f"worker {index} at {self.place.addresses[index]}"
+
+
+def _task(index: int) -> str:
+    return f"/job:worker/replica:0/task:{index}"

@@ -1,0 +1,15 @@
+# Gives the learner this host's GPUs, through the NVIDIA Container Toolkit:
+#   DISTRL_EXTRAS=gpu docker compose -f docker-compose.yml -f docker/gpu.yml up --build
+
+services:
+  train:
+    environment:
+      DISTRL_GPUS: ${DISTRL_GPUS:-1}
+      CUDA_CACHE_PATH: /runs/.cuda-cache
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - driver: nvidia
+              count: all
+              capabilities: [gpu]
