@@ -19,6 +19,7 @@ ALGORITHM_OF = {
     "pbt_cartpole.gin": "ppo",
     "r2d2_cartpole.gin": "dqn",
     "reinforce_cartpole.gin": "stockagent",
+    "selfplay.gin": "ppo",
     "td3_pendulum.gin": "stockagent",
 }
 MODULE_OF = {
@@ -35,6 +36,7 @@ GENERAL_PRESETS = {
     "ppo.gin": "CartPole-v1",
     "dqn.gin": "CartPole-v1",
     "sac.gin": "Pendulum-v1",
+    "selfplay.gin": "tests.turn_envs:Nim",
 }
 COMMON_FLAGS = ("--gin_file", "--gin_bindings", "--gin_param", "--root_dir", "--env", "--steps", "--seed")
 

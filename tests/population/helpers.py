@@ -46,7 +46,7 @@ def serving(run_spec, folder):
         def start(state):
             root = state.checkpoints.folder.parents[2]
             state.begin_generation(0)
-            trainer = Trainer(state, TrainLog(state, None, None), [connection], threading.Event())
+            trainer = Trainer(state, TrainLog(state, None, None), [connection], threading.Event(), root)
             trainer.reader.close()  # Tests hand it its batches.
             policy = Member(trainer, connection, root) if state.name in run_spec.members else trainer
             policy.greet_server()

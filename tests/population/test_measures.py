@@ -49,7 +49,7 @@ def test_an_info_value_is_summed_up_over_the_steps_that_have_it(how, expected):
         return Tick({"a": step}, np.array([ended]), {"x": np.array([value])})
 
     ticks = [*map(tick, [np.nan, -2, -1, -3]), tick(np.nan, True), tick(np.nan), tick(np.nan, True), tick(np.nan)]
-    tally = Tally(ticks[0], {"x": how})
+    tally = Tally(["a"], 1, {"x": how})
     episodes = [episode for pair in itertools.pairwise(ticks) for _, episode in tally.add(*pair)]
     assert [(episode.length, episode.info, episode.began) for episode in episodes] == [
         (4, {"x": expected}, 0),
