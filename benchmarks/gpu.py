@@ -1,13 +1,25 @@
-"""Each algorithm's steady rate with its learner on the GPU, and then on the same machine's CPUs."""
+"""Checks each algorithm's update on the GPU against the CPU's, and then times whole runs on both."""
 
 import argparse
+import multiprocessing
 import os
-from unittest import mock
+import sys
+from concurrent.futures import ProcessPoolExecutor
+
+import numpy as np
 
 from benchmarks.runs import run
+from distrl.config.gin_config import read_config
+from distrl.config.setup import make_run_spec
+from distrl.core.lazy import tf
+from distrl.envs.make import make_wrapped
+from distrl.envs.places import Place
+from distrl.networks.staging import stage
+from distrl.testing.bench import Bench
 
 WORKLOADS = {
     "ppo": ("bench_ppo",),
+    "impala": ("impala", "Experiment.env='CartPole-v1'"),
     "dqn": ("bench_dqn",),
     "sac": ("bench_sac",),
     "sac_wide": ("bench_sac", "SAC.hidden_sizes=[1024, 1024]", "SAC.batch_size=1024", "SAC.fused_updates=16"),
@@ -19,11 +31,41 @@ WORKLOADS = {
     "reinforce": ("reinforce_cartpole",),
 }
 ENDLESS = ("Experiment.max_env_steps=None", "Experiment.stop_at_return=None", "Experiment.eval_period=100_000_000")
+TOLERANCE = 1e-3  # Of the first loss, as a share of it.
 
 
-def measure(workload: str, seconds: float) -> str:
+def update_once(workload: str, on_gpu: bool, given: tuple | None = None) -> tuple:
+    """In a process of its own. Returns the state before, the items, the losses and the weights' change."""
+    if not on_gpu:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    elif not tf.config.list_physical_devices("GPU"):
+        raise RuntimeError("TensorFlow finds no GPU.")
+    tf.config.experimental.enable_tensor_float_32_execution(False)  # It rounds products to 10 bits.
     preset, *flags = WORKLOADS[workload]
-    result = run(preset, *ENDLESS, f"Experiment.max_seconds={seconds}", "Experiment.eval_episodes=1", *flags)
+    experiment = make_run_spec(read_config([preset], [x for x in flags if not x.startswith("--")])).experiment
+    bench = Bench(experiment.algorithm, lambda: make_wrapped(experiment, Place("collect", 0, 1, 0)))
+    state, items = given or (bench.learner.state(), bench.collect())
+    bench.learner.load(state)
+    staged = stage(items, "/device:GPU:0") if on_gpu else items
+    before, losses, after = bench.weights(), bench.update(staged).losses, bench.weights()
+    return state, items, losses, np.concatenate([np.ravel(after[name] - before[name]) for name in before])
+
+
+def check(workload: str, on_gpu: bool) -> tuple[bool, str]:
+    """Later losses drift apart, since each update amplifies the rounding in the one before."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        state, items, losses, change = pool.submit(update_once, workload, False).result()
+        *_, theirs, their_change = pool.submit(update_once, workload, on_gpu, (state, items)).result()
+    error = abs(theirs[0] - losses[0]) / max(abs(losses[0]), 1e-6)
+    likeness = change @ their_change / np.linalg.norm(change) / np.linalg.norm(their_change)
+    is_same = len(theirs) == len(losses) and error < TOLERANCE and likeness > 0.95
+    return is_same, f"first loss off by {error:.1e}, cosine {likeness:.4f} between the changes of {len(losses)} updates"
+
+
+def measure(workload: str, seconds: float, gpus: int) -> str:
+    preset, *flags = WORKLOADS[workload]
+    flags += [f"Experiment.max_seconds={seconds}", "Experiment.eval_episodes=1", f"Runtime.learner_gpus={gpus}"]
+    result = run(preset, *ENDLESS, *flags)
     if len(result.updated_rows) < 2:
         return "too few updates for a rate; raise --seconds"
     first = result.updated_rows[0]["time"] - result.started
@@ -31,16 +73,20 @@ def measure(workload: str, seconds: float) -> str:
     return f"{rates}, first update after {first:.0f} s"
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
-    parser.add_argument("--seconds", type=float, default=60, help="Of each run, its first compilation included.")
-    arguments = parser.parse_args()
+    parser.add_argument("--seconds", type=float, default=120, help="Of each run, compilation included. 0 only checks.")
+    parser.add_argument("--gpus", type=int, default=1, help="For the runs. 0 checks the CPU against itself.")
+    arguments, wrong = parser.parse_args(), 0
     for workload in arguments.workloads:
-        print(f"{workload} on the GPU: {measure(workload, arguments.seconds)}", flush=True)
-        with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):
-            print(f"{workload} on the CPU: {measure(workload, arguments.seconds)}", flush=True)
+        is_same, words = check(workload, arguments.gpus > 0)
+        wrong += not is_same
+        print(f"{workload} {'agrees with' if is_same else 'DIFFERS from'} the CPU: {words}", flush=True)
+        for gpus in dict.fromkeys((arguments.gpus, 0)) if arguments.seconds else ():
+            print(f"{workload} on {gpus} GPUs: {measure(workload, arguments.seconds, gpus)}", flush=True)
+    return int(wrong > 0)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -1,111 +1,74 @@
-"""How the rate grows with collectors when cores are not the limit, and what one server's work costs."""
+"""Time to a solved policy as collectors are added, on an env so slow that cores are not the limit."""
 
 import argparse
 import contextlib
-import subprocess
+import signal
+import statistics
 import sys
-import tempfile
 import time
-from pathlib import Path
 
-import gymnasium
-import numpy as np
 import psutil
 
-from benchmarks.runs import DISTRL, run
-from distrl.replay import tables
-from distrl.replay.client.connection import Connection, Unreachable
-from distrl.replay.client.writer import Writer
-from distrl.replay.ports import claim_port
+from benchmarks.peers.launch import SETTINGS, run_peer
+from benchmarks.peers.workloads import GOALS
+from benchmarks.runs import run
 
-FLOOR = 0.85
+GOAL, LEAST_GAIN = GOALS["sleepy"], 8
 
 
-class Sleepy(gymnasium.Wrapper):
-    metadata = {}  # noqa: RUF012 - gymnasium reads it from the class.
+def solve(preset: str, collectors: int, seed: int, *bindings: str) -> tuple[float, int]:
+    """Seconds and env steps. Starting many on a few cores takes long, so the learner is held until all have joined."""
+    released = []
 
-    def __init__(self) -> None:
-        super().__init__(gymnasium.make("CartPole-v1"))
+    def hold_the_learner(roles: dict[psutil.Process, str], root) -> None:
+        if released:
+            return
+        logs = (path.read_text() for path in root.glob("logs/collect-*.log"))
+        is_ready = sum("collecting from" in text for text in logs) == collectors
+        for process in (process for process, role in roles.items() if role == "train"):
+            with contextlib.suppress(psutil.Error):
+                process.send_signal(signal.SIGCONT if is_ready else signal.SIGSTOP)
+            released.extend([time.time()] * is_ready)
 
-    def step(self, action):
-        if any(word.startswith("--task=") for word in sys.argv):  # Collectors only.
-            time.sleep(0.005)
-        return self.env.step(action)
-
-
-gymnasium.register("Sleepy-v0", Sleepy)
-
-
-def rate(collectors: int) -> float:
-    """PPO's trained steps a second. Every run has the same work per step, and the same number of batches."""
-    flags = ["--env=benchmarks.scaling:Sleepy-v0", f"--num_collectors={collectors}", f"--steps={4096 * collectors}"]
-    batch = [f"PPO.batch_size={128 * collectors}", "PPO.sequence_length=32", "Experiment.num_envs=4"]
-    return run("bench_ppo", *flags, *batch).steady_rate
-
-
-@contextlib.contextmanager
-def server():
-    port = claim_port()
-    with tempfile.TemporaryDirectory() as root:
-        flags = [
-            "--gin_file=bench_dqn",
-            "--gin_bindings=DQN.updates_per_step=1e6",
-            "--gin_bindings=DQN.slack_steps=1e9",
-        ]
-        flags += ["--gin_bindings=DQN.capacity=100000", "--gin_bindings=Runtime.snapshot_replay=False"]
-        command = [Path(DISTRL).with_name("distrl-replay"), *flags, f"--port={port}", f"--root_dir={root}"]
-        with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
-            try:
-                connection = Connection(f"127.0.0.1:{port}")
-                while process.poll() is None:
-                    with contextlib.suppress(Unreachable):
-                        connection.info()
-                        break
-                    time.sleep(0.2)
-                yield connection, psutil.Process(process.pid)
-            finally:
-                process.kill()
+    flags = ["--env=benchmarks.sleepy:Sleepy", f"--num_collectors={collectors}", f"--seed={seed}", *bindings]
+    flags += [f"Experiment.stop_at_return={GOAL.mean_return}", f"Experiment.eval_period={GOAL.eval_period}"]
+    result = run(preset, *flags, "Runtime.heartbeat_timeout=600", on_tick=hold_the_learner)
+    solved = next(row for row in result.eval_rows if row["return_mean"] >= GOAL.mean_return)
+    # The first eval is of the first weights, which is when the collectors can begin.
+    return solved["time"] - result.eval_rows[0]["time"], solved["env_steps"]
 
 
-def server_costs() -> None:
-    """CPU time of the server alone. It never looks inside an item, so random bytes of the right size will do."""
-    with server() as (connection, process):
-
-        def microseconds(action, repeats: int, each: int = 1) -> str:
-            before = sum(process.cpu_times()[:2])
-            for _ in range(repeats):
-                action()
-            return f"{(sum(process.cpu_times()[:2]) - before) / repeats / each * 1e6:,.0f} µs"
-
-        def write(writer: Writer, items: np.ndarray) -> None:
-            writer.write([items])
-            writer.flush(60)
-
-        rng, table = np.random.default_rng(0), tables.episodes("main")
-        episodes, variables = Writer(connection, table), Writer(connection, tables.variables("main"))
-        for size, rounds in ((3_000, 2000), (60_000, 300)):
-            items = rng.integers(0, 256, (16, size), np.uint8)
-            insert = microseconds(lambda items=items: write(episodes, items), rounds, 16)
-            sample = microseconds(lambda: list(connection.sample(table, 64, wait=10)), rounds // 2, 64)
-            print(f"An item of {size // 1000} kB: {insert} to insert, in rounds of 16; {sample} to sample")
-        print(f"A check for new weights: {microseconds(connection.info, 5000)}")
-        for size, pulls in ((20_000, 3000), (1_000_000, 500), (7_000_000, 100)):
-            write(variables, rng.integers(0, 256, (1, size), np.uint8))
-            print(
-                f"A pull of {size // 1000:,} kB: {microseconds(lambda: connection.newest(variables.table, 60), pulls)}"
-            )
-        heartbeat, writer = np.frombuffer(b" " * 500, np.uint8)[None], Writer(connection, tables.reports("main"))
-        print(f"A report or a heartbeat: {microseconds(lambda: write(writer, heartbeat), 3000)}")
+def told(name: str, results: list[tuple[float, int]]) -> float:
+    seconds, steps = zip(*results, strict=True)
+    each = ", ".join(f"{value:.1f}" for value in seconds)
+    print(f"{name}: {statistics.median(seconds):.1f} s ({each}), {statistics.median(steps):,.0f} steps", flush=True)
+    return statistics.median(seconds)
 
 
 def main() -> int:
-    argparse.ArgumentParser(description=__doc__).parse_args()
-    one, many = rate(1), rate(16)
-    print(
-        f"1 collector: {one:,.0f} steps/s; 16: {many:,.0f} steps/s, {many / one / 16:.0%} of linear, floor {FLOOR:.0%}"
-    )
-    server_costs()
-    return int(many / one / 16 < FLOOR)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("bindings", nargs="*")
+    parser.add_argument("--presets", nargs="*", default=["ppo", "impala"])
+    parser.add_argument("--collectors", nargs="+", type=int, default=[1, 4, 16, 64])
+    parser.add_argument("--sb3_envs", nargs="*", type=int, default=[1, 16])
+    parser.add_argument("--seeds", type=int, default=3)
+    arguments, is_met = parser.parse_args(), True
+    seeds = range(arguments.seeds)
+    for preset in arguments.presets:
+        took = {
+            count: told(f"{preset}, {count} collectors", [solve(preset, count, x, *arguments.bindings) for x in seeds])
+            for count in arguments.collectors
+        }
+        if {1, 16, 64} <= took.keys():
+            print(
+                f"{preset}: 16 are {took[1] / took[16]:.1f} times as fast as 1, and 64 {took[1] / took[64]:.1f} times"
+            )
+            is_met &= took[1] / took[16] >= LEAST_GAIN and took[64] <= took[16]
+    for count in arguments.sb3_envs:
+        results = [run_peer("sb3", "sleepy", x, 900, SETTINGS["sleepy"]["sb3"] | {"envs": count}) for x in seeds]
+        found = [((one["value"] or float("inf")) - one["start_up"], one["env_steps"]) for one in results]
+        told(f"Stable-Baselines3, {count} subprocess envs", found)
+    return int(not is_met)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
 from benchmarks.peers import workloads
 from benchmarks.peers.workloads import GOALS, THROUGHPUT, Job, Meter, OffPolicy, OnPolicy
+from benchmarks.sleepy import Sleepy
 
 FOREVER = 10**9
 MODULES = {"sb3": "stable_baselines3", "sbx": "sbx"}
@@ -114,17 +115,22 @@ def measure(job: Job, library) -> None:
 
 
 def solve(job: Job, library) -> None:
-    name, num_envs, arguments = ZOO[job.workload]
+    if count := job.settings.get("envs"):  # As untuned as `ppo.gin`: the defaults, and their steps in a batch.
+        name, arguments = "PPO", {"n_steps": 2048 // count}
+        envs = SubprocVecEnv([Sleepy] * count, start_method="fork")
+    else:
+        name, count, arguments = ZOO[job.workload]
+        envs = vector_env(GOALS[job.workload].env, count)
     if job.settings.get("fused_adam"):
         # Given any arguments, PPO's Adam loses its usual epsilon.
         adam = {"fused": True, "eps": 1e-5 if name == "PPO" else 1e-8}
         arguments = arguments | {"policy_kwargs": {"optimizer_kwargs": adam}}
     if train_freq := job.settings.get("train_freq"):
         arguments = arguments | {"train_freq": train_freq, "gradient_steps": train_freq}
-    envs, callback = vector_env(GOALS[job.workload].env, num_envs), Solve(job)
-    model = getattr(library, name)("MlpPolicy", envs, seed=job.seed, **arguments)
+    model, callback = getattr(library, name)("MlpPolicy", envs, seed=job.seed, **arguments), Solve(job)
+    start_up = time.time() - job.launched
     model.learn(FOREVER, callback, log_interval=None)
-    job.report(callback.solved_after, *PACKAGES[job.peer], env_steps=model.num_timesteps)
+    job.report(callback.solved_after, *PACKAGES[job.peer], env_steps=model.num_timesteps, start_up=start_up)
 
 
 def main() -> None:

@@ -58,6 +58,7 @@ SETTINGS: dict[str, dict[str, dict]] = {
     },
     "lunarlander": {"sbx": _OLDER_JAX, "sb3": _SMALL_TORCH},
     "pendulum": {"sbx": _JAX | {"train_freq": 8}, "sb3": _LARGE_TORCH},
+    "sleepy": {"sb3": _SMALL_TORCH},
 }
 _GRACE_SECONDS = 180
 

@@ -51,7 +51,11 @@ THROUGHPUT = {
     "sac": OffPolicy("Pendulum-v1", 16, (256, 256), batch_size=256, updates_per_step=1, learning_rate=3e-4),
     "pong": OnPolicy(PONG, 8, (), 1024, 4, 4, learning_rate=2.5e-4, clip_range=0.1, entropy_weight=0.01),
 }
-GOALS = {"lunarlander": Goal("LunarLander-v3", 200, 25_000), "pendulum": Goal("Pendulum-v1", -200, 1000)}
+GOALS = {
+    "lunarlander": Goal("LunarLander-v3", 200, 25_000),
+    "pendulum": Goal("Pendulum-v1", -200, 1000),
+    "sleepy": Goal("CartPole-v1", 475, 2000),  # Its training envs are slow.
+}
 DQN_TARGET_PERIOD, DQN_EXPLORATION_STEPS = 500, 20_000
 
 

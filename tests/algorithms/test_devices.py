@@ -1,5 +1,8 @@
-"""Logical devices can only be made before TensorFlow starts, so the comparison runs in a process of its own."""
+"""Several devices and several workers. TensorFlow takes either only as it starts, so each has a process of its own."""
 
+import contextlib
+import dataclasses
+import gc
 import subprocess
 import sys
 
@@ -10,45 +13,123 @@ import pytest
 from distrl.algorithms.dqn import DQN
 from distrl.algorithms.ppo import PPO
 from distrl.algorithms.sac import SAC
+from distrl.core import nests
+from distrl.core.errors import ConfigError
+from distrl.core.experiment import Runtime
 from distrl.core.lazy import tf
+from distrl.core.stop import Stop
 from distrl.core.types import LAST
-from distrl.learning import neural, training, xla
-from distrl.learning.devices import Devices, visible_devices
-from distrl.testing.bench import Bench
-from tests.cluster import CHECKOUT
+from distrl.learning.devices import CPU, Devices, use_devices, visible_devices
+from distrl.learning.xla import suits_xla
+from distrl.networks import staging
+from distrl.replay.ports import claim_ports
+from distrl.replay.readers import Batch
+from distrl.roles.train.hardware import own_gpus
+from distrl.roles.train.workers import orders
+from distrl.roles.train.workers.peers import Peers
+from distrl.roles.train.workers.place import Place
+from distrl.testing.bench import Bench, assert_same_state
+from tests.cluster import CHECKOUT, TIMEOUT
 
 SMALL = {"hidden_sizes": [8], "sequence_length": 8}
+OFF_POLICY = SMALL | {"batch_size": 7, "fused_updates": 4, "normalize_observations": "running"}
 CASES = [
     (PPO(**SMALL, batch_size=40, epochs=2, minibatches=2), "CartPole-v1"),
-    (DQN(**SMALL, batch_size=7, fused_updates=4, prioritized=True), "CartPole-v1"),
-    (SAC(**SMALL, batch_size=7, fused_updates=4), "Pendulum-v1"),
+    (PPO(**SMALL, batch_size=16, epochs=1, minibatches=2, lstm_size=4), "CartPole-v1"),  # Fewer rows than devices.
+    (DQN(**OFF_POLICY, prioritized=True), "CartPole-v1"),
+    (SAC(**OFF_POLICY), "Pendulum-v1"),
 ]
 
 
-def update_once(algorithm, env):
-    bench = Bench(algorithm, lambda: gymnasium.make(env))
-    items = bench.collect()
-    items.step_type[1:, 2:] = LAST  # Leaves PPO's second device almost nothing but masked rows.
-    return bench.update(items), bench.learner.state()
+def bench_on(devices, algorithm, env):
+    use_devices(devices)
+    return Bench(algorithm, lambda: gymnasium.make(env))
 
 
-def compare():
+def compare(worker, addresses, each, xla):
+    """On `each` logical devices, as one of the workers at `addresses`."""
     cpu = tf.config.list_physical_devices("CPU")[0]
-    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
-    assert visible_devices().count == 2
-    on_two = [update_once(*case) for case in CASES]
-    training.visible_devices = neural.visible_devices = xla.visible_devices = lambda: Devices([])
-    for case, (update, state) in zip(CASES, on_two, strict=True):
-        expected, expected_state = update_once(*case)
-        np.testing.assert_allclose(update.losses, expected.losses, rtol=1e-4)
+    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * each)
+    place = Place(worker, addresses)
+    peers = Peers(place, Runtime(), Stop()) if place.count > 1 else None
+    shared = Devices([f"/device:CPU:{index}" for index in range(each)], worker, place.count, xla)
+
+    def joined(items):
+        if not peers:
+            return items
+        share = nests.take(items, np.array_split(np.arange(len(items.step_type)), place.count)[worker])
+        zeros = np.zeros(len(share.step_type), int)
+        return orders.pass_batch(peers, items, Batch(share, zeros, zeros, zeros)).items
+
+    for case in CASES:
+        alone = bench_on(Devices([CPU], xla=False), *case)
+        items = alone.collect()
+        items.step_type[1:, 2:] = LAST  # Leaves the later devices almost nothing but masked rows.
+        expected = alone.update(items)
+        together = bench_on(shared, *case)
+        update = together.update(joined(items))
+        np.testing.assert_allclose(update.losses, expected.losses, rtol=1e-4, atol=1e-6)
         if expected.priorities is not None:
             np.testing.assert_allclose(update.priorities, expected.priorities, rtol=1e-4)
-        for name, array in state.items():
-            np.testing.assert_allclose(array, expected_state[name], atol=1e-5, err_msg=name)
+        for name, array in together.learner.state().items():
+            np.testing.assert_allclose(array, alone.learner.state()[name], atol=1e-5, err_msg=name)
+    while peers and together.clock.train_steps < 1000:
+        alone.actor.load(together.weights())
+        together.update(joined(alone.collect()))
+    if peers:
+        assert_same_state(*orders.pass_arrays(peers, together.learner.state()))
+        peers.exchange()
 
 
 @pytest.mark.slow
-def test_an_update_on_two_devices_equals_the_update_on_one():
-    command = [sys.executable, "-c", f"from {__name__} import compare; compare()"]
-    result = subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stderr
+@pytest.mark.parametrize(("workers", "each", "xla"), [(1, 2, True), (2, 1, None), (2, 2, False)])
+def test_a_shared_update_equals_that_of_one_device_and_workers_stay_identical(workers, each, xla):
+    addresses = tuple(f"127.0.0.1:{port}" for port in claim_ports(workers))
+    with contextlib.ExitStack() as stack:
+        processes = []
+        for worker in range(workers):
+            code = f"from {__name__} import compare; compare{worker, addresses, each, xla}"
+            process = subprocess.Popen([sys.executable, "-c", code], cwd=CHECKOUT, stderr=subprocess.PIPE, text=True)
+            processes.append(stack.enter_context(process))
+            stack.callback(process.kill)
+        for process in processes:
+            assert "Traceback" not in process.communicate(timeout=TIMEOUT)[1]
+            assert process.returncode == 0
+
+
+def test_the_workers_on_a_host_take_its_gpus_in_turn():
+    place = Place(2, ("a:1", "b:1", "b:2"))
+    assert [own_gpus("wxyz", asked, place) for asked in (None, 0, 2)] == [["x"], [], ["y", "z"]]
+    assert (own_gpus("wxyz", None, Place()), own_gpus("w", None, place)) == (["w"], [])
+    with pytest.raises(
+        ConfigError, match="learner_gpus is 3 for each of 2 workers on this host, but TensorFlow finds 4"
+    ):
+        own_gpus("wxyz", 3, place)
+
+
+def test_the_xla_setting_overrules_the_size():
+    policy, usual = Bench(PPO(), lambda: gymnasium.make("CartPole-v1")).policy, visible_devices()
+    try:
+        for setting, expected in {None: [True, False], False: [False, False], True: [True, True]}.items():
+            use_devices(Devices([CPU], xla=setting))
+            assert [suits_xla(policy, weights, 64) for weights in (10, 10**9)] == expected
+    finally:
+        use_devices(usual)
+
+
+def test_staged_images_are_not_copied_again_and_are_forgotten_with_their_batch():
+    images = np.random.default_rng(0).integers(0, 256, (8, 5, 84, 84, 2), np.uint8)[..., 0]
+    staged = staging.stage(images, CPU)
+    np.testing.assert_array_equal(staging.as_tensor(staged[:4]), images[:4])
+    staged.flags.writeable = True
+    staged[:] = 0  # Only the copy still has the images.
+    np.testing.assert_array_equal(staging.as_tensor(nests.merge_axes(staged)), images.reshape(40, 84, 84))
+    del staged
+    gc.collect()
+    assert not staging._staged
+
+
+def test_shares_make_up_the_batch():
+    place = Place(0, ("a:1", "a:2", "a:3"))
+    for items in range(8):
+        assert sum(dataclasses.replace(place, index=index).share_of(items) for index in range(3)) == items

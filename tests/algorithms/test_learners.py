@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from distrl.algorithms.dqn import DQN
+from distrl.algorithms.impala import IMPALA
 from distrl.algorithms.ppo import PPO
 from distrl.algorithms.sac import SAC
 from distrl.core import nests
@@ -25,6 +26,7 @@ SMALL = {
 OFF_POLICY = SMALL | {"batch_size": 32, "fused_updates": 8, "n_step": 3}
 ALGORITHMS = {
     "ppo": (PPO(**SMALL, batch_size=128, epochs=4, minibatches=2), DISCRETE),
+    "impala": (IMPALA(**SMALL, batch_size=128), DISCRETE),
     "dqn": (DQN(**OFF_POLICY, target_update_period=20), DISCRETE),
     "sac": (SAC(**OFF_POLICY, tau=0.2, initial_temperature=1e-4, target_entropy=-1000), CONTINUOUS),
 }

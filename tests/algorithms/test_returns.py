@@ -54,3 +54,27 @@ def test_advantages_are_the_lambda_weighted_mean_of_n_step_returns(seed, length,
 def test_advantages_bootstrap_from_the_last_row():
     ones = np.ones((1, 2))
     assert returns.advantages(0 * ones, ones, np.array([[1, 2, 10]]), ones > 0, 1, 1).tolist() == [[9, 8]]
+
+
+def test_v_trace_by_hand_across_a_truncation_and_a_termination():
+    """Two steps that are truncated, a boundary row, and two steps that terminate. Gamma is 0.5."""
+    valid = np.array([[True, True, False, True, True]])
+    rewards, discounts = np.array([[1, 2, np.nan, 3, 4]]), np.array([[1, 1, np.nan, 1, 0]])
+    values = np.array([[2.0, 4, 10, 6, 8, 100]])
+    weights, traces = np.array([[0.5, 1, np.nan, 1, 0.25]]), np.array([[0.4, 1, np.nan, 0.5, 0.25]])
+    advantage, target = returns.v_trace(rewards, discounts, values, valid, 0.5, weights, traces)
+    # The TD errors are 1 + 2 - 2 = 1, 2 + 5 - 4 = 3, 3 + 4 - 6 = 1 and 4 - 8 = -4.
+    # v1 = 4 + 3 and v0 = 2 + 0.5 * 1 + 0.5 * 0.4 * 3. v4 = 8 + 0.25 * -4 and v3 = 6 + 1 + 0.5 * 0.5 * -1.
+    np.testing.assert_allclose(target, [[3.1, 7, 0, 6.75, 7]], atol=1e-6)
+    # The reward and half of the next target, less the value: 1 + 3.5 - 2, 2 + 5 - 4, 3 + 3.5 - 6 and 4 - 8.
+    np.testing.assert_allclose(advantage, [[2.5, 3, 0, 0.5, -4]], atol=1e-6)
+
+
+@seeded
+@given(st.integers(0, 10**6), st.integers(1, 12), shares, shares)
+def test_on_policy_the_v_trace_target_is_the_lambda_return(seed, length, gamma, lam):
+    rewards, discounts, values, valid = random_item(seed, length)
+    ones = np.ones((1, length))
+    _, target = returns.v_trace(rewards, discounts, values, valid, gamma, ones, lam * ones)
+    expected = returns.advantages(rewards, discounts, values, valid, gamma, lam) + values[:, :-1]
+    np.testing.assert_allclose(target[valid], expected[valid], atol=1e-4)

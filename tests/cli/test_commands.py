@@ -34,6 +34,7 @@ MODULE_OF = {
 GENERAL_PRESETS = {
     "random.gin": "CartPole-v1",
     "ppo.gin": "CartPole-v1",
+    "impala.gin": "CartPole-v1",
     "dqn.gin": "CartPole-v1",
     "sac.gin": "Pendulum-v1",
     "selfplay.gin": "tests.turn_envs:Nim",

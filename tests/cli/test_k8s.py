@@ -103,6 +103,28 @@ def test_each_learner_has_its_own_share_probes_volume_and_gpus(call):
             assert owner["spec"]["template"]["spec"]["volumes"][-1]["persistentVolumeClaim"] == {"claimName": name}
 
 
+def test_each_worker_has_a_job_and_a_name_that_only_workers_may_reach(call):
+    result = call(*CARTPOLE, "--name=a", "--gin_bindings=Runtime.learner_workers=2")
+    jobs, names = of_kind(result, "Job"), ["a-train", "a-train-worker-1"]
+    for index, name in enumerate(names):
+        flags = {f"--worker={index}", "--workers=a-train:8200,a-train-worker-1:8200", "--listen=all"}
+        assert flags <= set(container_of(jobs[name])["command"])
+        labels = jobs[name]["spec"]["template"]["metadata"]["labels"]
+        assert of_kind(result, "Service")[name]["spec"]["selector"].items() <= labels.items()
+    assert list(of_kind(result, "PersistentVolumeClaim")) == ["a-replay-0", "a-train", "a-eval"]
+    _, between_workers = of_kind(result, "NetworkPolicy")["a-private"]["spec"]["ingress"]
+    allowed = between_workers["from"][0]["podSelector"]["matchLabels"].items()
+    assert [
+        name for name, job in jobs.items() if allowed <= job["spec"]["template"]["metadata"]["labels"].items()
+    ] == names
+
+
+def test_a_learner_with_gpus_insists_on_them_and_keeps_what_the_driver_compiles(call):
+    container = container_of(of_kind(call(*CARTPOLE, "--name=a", "--num_gpus=2"), "Job")["a-train"])
+    assert "--gin_bindings=Runtime.learner_gpus=2" in container["command"]
+    assert container["env"] == [{"name": "CUDA_CACHE_PATH", "value": "/data/cuda-cache"}]
+
+
 def pods_of(result):
     owners = of_kind(result, "Job") | of_kind(result, "Deployment")
     return {name: owner["spec"]["template"]["spec"] for name, owner in owners.items()}

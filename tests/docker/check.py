@@ -159,12 +159,14 @@ def roles_may_share_a_pid(_: Cluster) -> None:
     assert exit_codes([server, *clients]) == {0}, "\n".join(map(logs, [server, *clients]))
 
 
-def central_inference_trains(cluster: Cluster) -> None:
+def central_inference_trains_two_workers(cluster: Cluster) -> None:
     cluster.settings = {"BINDINGS": "Experiment.max_env_steps=20000", "COLLECTORS": "1", "ENV_HOSTS": "2"}
+    cluster.settings["WORKERS"] = "2"
     cluster.compose("up", "-d", *ROLES, "env")
     hosts = cluster.containers("env")
     assert exit_codes([*cluster.containers(*ROLES), *hosts]) == {0}
     assert ["envs for the collector" in logs(one) for one in hosts] == [True, True]
+    assert "train-worker-1: training has finished" in logs(*cluster.containers("train"))
     assert cluster.summary("ppo_cartpole")["status"] == "finished"
 
 
@@ -258,7 +260,7 @@ SHORT = [
     bad_config_does_not_loop,
     roles_may_share_a_pid,
     bare_folder_name_is_explained,
-    central_inference_trains,
+    central_inference_trains_two_workers,
     split.split_trains_on_loopback_and_saves,
 ]
 FULL = [

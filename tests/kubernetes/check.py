@@ -228,6 +228,16 @@ def check_central_inference(cluster, node, image, env_image, folder):
     say("two collectors without the env acted for an indexed Job of envs")
 
 
+def check_workers(cluster, node, image, folder):
+    flags = ["--gin_file=ppo_cartpole.gin", "--steps=10000", "--gin_bindings=Runtime.learner_workers=2"]
+    cluster.apply(manifests("pair", *flags, "--gin_bindings=Runtime.linger_seconds=5", image=image))
+    pods = pods_of(cluster, "pair", 5)
+    for pod in pods.values():
+        node.start(pod)
+    finished_summary(complete_and_fetch(cluster, node, "pair", pods, 2, folder))
+    say("two workers in pods of their own shared one learner")
+
+
 def main(image=None, env_image=None):
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
     with tempfile.TemporaryDirectory() as folder, control_plane(Path(folder)) as cluster:
@@ -244,6 +254,7 @@ def main(image=None, env_image=None):
                     check_training(cluster, node, image, env_image, Path(folder) / "real")
                     check_population(cluster, node, image, Path(folder) / "population")
                     check_central_inference(cluster, node, image, env_image, Path(folder) / "central")
+                    check_workers(cluster, node, image, Path(folder) / "workers")
         for check in beside:
             check.result()
     say("passed")

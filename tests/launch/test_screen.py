@@ -98,3 +98,9 @@ def test_the_closing_commands_can_be_pasted(tmp_path, status, steps):
     assert shlex.split(play)[1:] == ["distrl", "play", f"--root_dir={root}"]
     assert shlex.split(plot)[1:4] == ["distrl", "plot", str(root)]
     assert shlex.split(resume)[1:] == ["distrl", "run", "--gin_bindings=PPO.gamma = 0.9", steps]
+
+
+def test_a_thousand_collectors_in_trouble_are_counted_too():
+    text = drawn(moment(role("train"), *(role(f"collect-{task}", state="silent") for task in range(1000))))
+    assert "collect x1000 silent" in text
+    assert len(text.splitlines()) < 15

@@ -103,3 +103,16 @@ def test_a_local_run_refuses_other_hosts(hosts, cluster):
     with cluster.braked():
         port = port_in(cluster, cluster.run().root / "logs" / "replay.log")
         assert (away.connect(SERVER, port), home.connect("127.0.0.1", port)) == ("ECONNREFUSED", "connected")
+
+
+@pytest.mark.slow
+def test_a_worker_refuses_other_hosts_unless_asked(hosts, cluster):
+    home, away = hosts
+    cluster.start("replay"), cluster.start("eval")
+    listed = "--workers=127.0.0.1:8200,127.0.0.1:8201,127.0.0.1:8202"
+    closed = cluster.start("train", listed, "--worker=0")
+    opened = cluster.start("train", listed, "--worker=1", "--listen=all", name="second")
+    cluster.wait_until(lambda: all("waiting for worker 2" in one.output for one in (closed, opened)), "both workers")
+    assert (away.connect(SERVER, 8200), home.connect("127.0.0.1", 8200)) == ("ECONNREFUSED", "connected")
+    assert away.connect(SERVER, 8201) == "connected"
+    assert ["can run code" in one.output for one in (closed, opened)] == [False, True]
