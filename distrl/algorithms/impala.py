@@ -112,3 +112,7 @@ class VTraceLearner(PPOLearner):
         rewards, discounts = steps_of(items, items.reward), steps_of(items, items.discount)
         estimates = v_trace(rewards, discounts, values, usable, hyper["gamma"], weights, hyper["trace_lambda"] * traces)
         return *estimates, weights
+
+    def scaled_advantage(self, advantage: np.ndarray, usable: np.ndarray, return_std: np.ndarray) -> np.ndarray:
+        """Not by the batch's own deviation: once all goes well that is noise, and nothing here clips the update."""
+        return np.asarray(advantage / return_std)

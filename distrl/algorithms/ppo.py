@@ -267,13 +267,16 @@ class PPOLearner(NeuralLearner):
     def _standardized(
         self, advantage: np.ndarray, target: np.ndarray, usable: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The first over this batch, the second by the returns' running statistics."""
+        """The target is in units of the returns' running statistics."""
         if self._config.normalize_returns:
             self._returns.update(target[usable])
-        if usable.sum() > 1:
-            advantage = (advantage - advantage[usable].mean()) / (advantage[usable].std() + np.float32(1e-8))
         mean, std = self._returns.weights().values()
-        return advantage, (target - mean) / std
+        return self.scaled_advantage(advantage, usable, std), (target - mean) / std
+
+    def scaled_advantage(self, advantage: np.ndarray, usable: np.ndarray, return_std: np.ndarray) -> np.ndarray:
+        if usable.sum() == 1:
+            return advantage
+        return np.asarray((advantage - advantage[usable].mean()) / (advantage[usable].std() + np.float32(1e-8)))
 
     def _rows(self, items: Trajectory, inputs: dict[str, Nest], columns: dict[str, np.ndarray]) -> dict[str, Nest]:
         """What minibatches are dealt from: steps, or for a recurrent policy whole items."""
