@@ -70,7 +70,10 @@ def _stored(root: Path, name: str | None, which: str, wanted: Spaces) -> Player:
     checkpoint = find_checkpoint(root, name, which)[1]
     found = differences(flat_spaces(wanted), flat_spaces(Spaces.from_json(checkpoint.spaces)), "in its checkpoint")
     if found:
-        raise ConfigError(f"The opponent in {root} has played another game: {found[0]}. Choose one from this env.")
+        raise ConfigError(
+            f"The opponent in {root} has trained with other spaces: {found[0]}. "
+            "Choose one from this env, with the same wrappers."
+        )
     with rebuilt(root, checkpoint) as policy:
         player = Player(policy, fitted(checkpoint, policy).weights)
         # A stock agent is built on first use, from gin bindings that hold only now.
@@ -80,7 +83,9 @@ def _stored(root: Path, name: str | None, which: str, wanted: Spaces) -> Player:
 
 def sides_of(run_spec: RunSpec, policy: str) -> dict[str, list[str]]:
     """The seats that a policy can take, by name: each team of self-play, or else each agent."""
-    agents = next(by_policy[policy] for by_policy in map(agents_by_policy, run_spec.lineups) if policy in by_policy)
+    entry = run_spec.policies[policy].entry
+    seated = entry.base if entry.kind == "past" else policy  # A past version's own lineup gives it only one side.
+    agents = next(by_policy[seated] for by_policy in map(agents_by_policy, run_spec.lineups) if seated in by_policy)
     population = run_spec.policy_settings.population
     if not (isinstance(population, SelfPlay) and population.teams):
         return {agent: [agent] for agent in agents}

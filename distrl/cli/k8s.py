@@ -36,7 +36,7 @@ def define_flags(values: Any) -> None:
     flags.define_count(values, "num_collectors", 1, "Collector pods.", least=1, most=100_000)
     flags.define_count(values, "num_learners", 1, "Learner pods, which divide the policies.", least=1, most=1000)
     flags.define_count(values, "num_shards", 1, "Replay servers.", least=1, most=100)
-    flags.define_count(values, "num_gpus", 0, "NVIDIA GPUs for each learner.")
+    flags.define_count(values, "num_gpus", 0, "NVIDIA GPUs for each learner, or for each of its workers.")
     absl_flags.DEFINE_string("volume_size", "10Gi", "Of each volume: every learner's and shard's, and eval's.", values)
     words = "Each replay server's memory request and limit, such as 8Gi. Default: a request that fits full tables."
     absl_flags.DEFINE_string("replay_memory", None, words, values)
@@ -61,6 +61,8 @@ def render(values: Any) -> str:
         value = bound_value(config, f"Runtime.{parameter}")
         return value if isinstance(value, int | float) else otherwise
 
+    if values.num_gpus and (bound := number("learner_gpus", values.num_gpus)) != values.num_gpus:
+        raise ConfigError(f"--num_gpus is {values.num_gpus}, but Runtime.learner_gpus is {bound}. Give only one.")
     takes_clients = bound_value(config, "Runtime.client_listen") == "all"
     run = manifests.Run(
         name=name,

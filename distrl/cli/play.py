@@ -47,9 +47,11 @@ def command(usage: str, arguments: list[str]) -> int:
             results = playback.against(against, video_path) if against else playback.results(video_path)
     about = {"policy": playback.policy, "checkpoint": values.checkpoint, "seed": playback.run_spec.experiment.seed}
     if against:
-        lines = (
+        lines = [
             f"{playback.policy} as {seat}, against {values.against}: {_record(one)}" for seat, one in results.items()
-        )
+        ]
+        if against != "random":
+            lines.append("The policy is greedy and its opponent draws its actions, so to compare two, swap them too.")
         whole = about | {"against": values.against, "seats": results, "video": video and str(video)}
         print(json.dumps(whole, indent=2) if values.json else "\n".join(lines))
         return 0

@@ -230,7 +230,7 @@ def _exit(reason: RunError) -> NoReturn:
             os.write(2, trace.encode(errors="backslashreplace"))
         _at_exit.close()  # First, so that the reason stays the last line of the log.
         tenancy.revive_logging()
-        level = logging.INFO if isinstance(reason, Ended | Interrupted) else logging.ERROR
+        level = logging.INFO if reason.exit_code == 0 or isinstance(reason, Interrupted) else logging.ERROR
         log.log(level, reason, extra={"traceback": trace})
         sys.stdout.flush()
         sys.stderr.flush()

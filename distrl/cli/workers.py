@@ -10,7 +10,7 @@ from absl import flags as absl_flags
 
 from distrl.cli import flags
 from distrl.core.errors import ConfigError
-from distrl.core.notices import SETUP_VARIABLE
+from distrl.core.notices import NOTICES_VARIABLE, SETUP_VARIABLE
 from distrl.roles.train.workers.place import Place
 
 
@@ -38,14 +38,16 @@ class Relaunch:
 
     def __init__(self) -> None:
         self._environment, self._folder = dict(os.environ), os.getcwd()  # noqa: PTH109
-        self._setup: int | None = None
-        if descriptor := os.environ.get(SETUP_VARIABLE):
-            self._setup = fcntl.fcntl(int(descriptor), fcntl.F_DUPFD_CLOEXEC, 3)
-            self._environment[SETUP_VARIABLE] = str(self._setup)
+        self._descriptors = {
+            variable: fcntl.fcntl(int(os.environ[variable]), fcntl.F_DUPFD_CLOEXEC, 3)
+            for variable in (SETUP_VARIABLE, NOTICES_VARIABLE)
+            if variable in os.environ
+        }
+        self._environment |= {variable: str(copy) for variable, copy in self._descriptors.items()}
 
     def __call__(self) -> NoReturn:
-        if self._setup is not None:
-            os.set_inheritable(self._setup, True)
+        for descriptor in self._descriptors.values():
+            os.set_inheritable(descriptor, True)
         with contextlib.suppress(OSError):
             os.chdir(self._folder)
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], self._environment)

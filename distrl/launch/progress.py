@@ -14,6 +14,7 @@ from typing import Any
 from rich.console import Console, RenderableType
 from rich.live import Live
 
+from distrl.config.env_description import EnvDescription
 from distrl.core.experiment import Experiment
 from distrl.core.settings import name_of
 from distrl.launch import screen
@@ -163,7 +164,8 @@ def result_words(root: Path, summary: dict[str, Any]) -> str:
         fresh = next(
             (row.get("fresh_team_return_mean") for row in rows[::-1] if row.get("team_return_mean") == usual), None
         )
-    label = f" ({whose})" if whose else ""
+    notes = [whose, "against its opponents" if any("lineup_return_mean" in row for row in rows) else ""]
+    label = f" ({', '.join(filter(None, notes))})" if any(notes) else ""
     if fresh is None:
         return f"Finished {done}. Final return: {screen.number(usual)}{label}."
     both = f"{screen.number(fresh)}{label}, on fresh seeds; {screen.number(usual)} on eval's"
@@ -187,6 +189,10 @@ def closing_words(root: Path, arguments: Sequence[str]) -> str:
         "Plot": ["distrl", "plot", str(root), "--out=curves.png"],
         "Resume": resume,
     }
+    if any("against/random/return_mean" in row for row in read_returns(root, has_eval=True)):
+        commands["Play"].append("--against=random")  # Against itself, its return would say nothing.
+    if (env := EnvDescription.stored(root)) and env.is_external:
+        del commands["Play"]
     if not saved_policies(root):
         commands = {"Resume": resume}
     return "\n".join([words, *(f"  {name:<8}{shlex.join(command)}" for name, command in commands.items())])

@@ -94,13 +94,13 @@ def explain_wait(status: Status, activity: str, table: str) -> str:
         absent = (
             "no eval role is connected. Start distrl-eval, or the run ends without it after Runtime.final_eval_timeout"
         )
-        return f"waiting for the final eval of {table}; {'; '.join(doing) or absent}."
+        return f"waiting for the final eval of {policy}; {'; '.join(doing) or absent}."
     if activity == Activity.FOR_LEARNERS:
         behind = [table["policy"] for table in status["tables"].values() if not table["outcome"]]
         return f"{activity} to finish {', '.join(behind)}; {about_learner(status, behind[0]) if behind else 'done'}."
     if activity == Activity.FOR_WORKERS:
-        fix = "Start distrl-train there with the same --workers, and with --listen=all if they are on several hosts"
-        return f"waiting for {table}, which does not answer. {fix}."
+        fix = "Start every distrl-train with the same --workers in the same order, and with a --worker of its own"
+        return f"waiting for {table}. {fix}. On several hosts they need --listen=all."
     return f"{activity} to acknowledge this role."
 
 

@@ -155,6 +155,11 @@ def test_one_learner_takes_a_whole_population(call):
     assert "--policies" not in str(jobs["a-train"])
 
 
+def test_two_counts_of_gpus_are_refused(call):
+    result = call(*CARTPOLE, "--num_gpus=1", *as_flags("Runtime.learner_gpus = 2"))
+    assert (result.returncode, "Runtime.learner_gpus is 2" in result.stderr) == (2, True)
+
+
 def test_more_learners_than_members_are_refused(call):
     result = call(*POPULATION, "--num_learners=4")
     assert (result.returncode, result.stdout) == (2, "")

@@ -69,11 +69,27 @@ def test_a_local_run_outlives_its_first_worker_stops_saved_and_resumes_with_anot
             run.send(signal.SIGINT)
             cluster.wait()
         stopped = run.summary
+        assert "train-worker-1 exited" not in run.output  # It has started over by itself.
         assert (run.exit_code, stopped["status"]) == (130, "interrupted")
         resumed = cluster.run()
         cluster.wait()
         assert f"from {stopped['env_steps']:,} steps" in resumed.output
         assert (resumed.exit_code, resumed.summary["return_mean"]) == (0, 10)
+
+
+@pytest.mark.slow
+def test_workers_that_each_list_themselves_first_say_so_and_can_be_stopped(make_cluster):
+    with make_cluster(*as_flags(*SMALL_DQN)) as cluster:
+        a, b = (f"127.0.0.1:{port}" for port in claim_ports(2))
+        cluster.start("replay"), cluster.start("collect")
+        workers = [
+            cluster.start("train", f"--workers={listed}", "--worker=0", name=f"worker-{index}")
+            for index, listed in enumerate([f"{a},{b}", f"{b},{a}"])
+        ]
+        assert "the same --workers in the same order" in cluster.wait_for_words(workers[0], "have not joined")
+        workers[0].send(signal.SIGTERM)
+        cluster.wait_until(lambda: workers[0].exit_code is not None, "its exit")
+        assert workers[0].exit_code == 128 + signal.SIGTERM
 
 
 @pytest.mark.parametrize(

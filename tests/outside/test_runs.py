@@ -47,6 +47,7 @@ def test_a_run_learns_from_clients_across_a_collectors_crash_and_greedy_ones_are
     assert "collect-0 was ended by SIGKILL" in run.output
     assert run.summary["return_mean"] == run.eval_rows[-1]["return_mean"] == EPISODE_STEPS
     assert "return_of" not in run.summary
+    assert "distrl play" not in run.output
     assert distrl.load_policy(run.root, checkpoint="best").act([0.5]) != distrl.load_policy(run.root).act([-0.5])
 
 

@@ -8,6 +8,7 @@ import pytest
 import distrl
 from distrl.acting.episodes import Episode
 from distrl.acting.matches import is_competitive
+from distrl.launch.progress import closing_words
 from distrl.population.ratings import likeliest_rating
 from tests.cluster import CHECKOUT, SCRIPTS, TIMEOUT, Results
 
@@ -42,6 +43,17 @@ def test_play_pits_two_policies(run):
     assert seats["second"]["losses"] > 0.6
     assert "main as first, against random: 100.0% wins, 0.0% draws, 0.0% losses" in play(run, "--against=random").stdout
     assert "is no folder" in play(run, "--against=randm").stderr
+
+
+def test_a_past_version_plays_from_every_seat(run):
+    seats = json.loads(play(run, "--policy=main_past_0", "--against=random", "--json").stdout)["seats"]
+    assert list(seats) == ["first", "second"]
+
+
+def test_the_closing_words_lead_to_games_against_an_opponent(run):
+    result, command, *_ = closing_words(run.root, []).splitlines()
+    assert "against its opponents" in result
+    assert command.endswith("--against=random")
 
 
 @pytest.mark.slow

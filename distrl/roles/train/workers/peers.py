@@ -3,11 +3,13 @@
 `MultiWorkerMirroredStrategy` makes the same calls, but then waits for the others in silence, with its port open to all.
 """
 
+import concurrent.futures
 import contextlib
+import functools
 import logging
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -67,17 +69,24 @@ class Peers:
     def join(self, heartbeat: HeartbeatSender) -> None:
         limit = self._runtime.connect_timeout
         deadline = time.monotonic() + limit
-        for index in self._others:
 
-            def answers(index: int = index) -> bool:
+        def wait(what: str, is_ready: Callable[[], bool]) -> None:
+            def in_time() -> bool:
                 if time.monotonic() > deadline:
-                    raise RunError(f"Gave up on {self._name(index)} after {limit:g} s (Runtime.connect_timeout).")
-                return not self._trouble(index)
+                    raise RunError(f"Gave up after {limit:g} s (Runtime.connect_timeout) on {what}.")
+                return is_ready()
 
-            heartbeat.wait(Activity.FOR_WORKERS, self._name(index), answers)
-        heartbeat.doing(Activity.STARTING)
+            heartbeat.wait(Activity.FOR_WORKERS, what, in_time)
+
+        for index in self._others:
+            wait(f"{self._name(index)}, which does not answer", functools.partial(self._answers, index))
         # The first watches all, and the others watch the first, which starts over if any is lost.
         start_thread("watch workers", self._watch, [0] if self.place.index else self._others)
+        # Workers whose lists differ may answer each other, and yet their first collective never returns.
+        greeting = concurrent.futures.ThreadPoolExecutor(1).submit(self.exchange)
+        wait("the other workers, which answer but have not joined this one", greeting.done)
+        greeting.result()
+        heartbeat.doing(Activity.STARTING)
 
     def exchange(self, message: bytes = b"") -> list[bytes]:
         """Every worker calls it, and gets all of their messages."""
@@ -126,6 +135,9 @@ class Peers:
                     what = f"been silent for {limit:g} s (Runtime.heartbeat_timeout)" if is_slow else "gone"
                     self._lost = WorkerLost(f"{self._name(index)} has {what}.")
         self._context.abort_collective_ops(tf.errors.UNAVAILABLE, str(self._lost))
+
+    def _answers(self, index: int) -> bool:
+        return not self._trouble(index)
 
     def _trouble(self, index: int) -> Exception | None:
         try:
