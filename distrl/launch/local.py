@@ -18,11 +18,13 @@ from distrl.config.limits import check_processes
 from distrl.config.setup import Setup
 from distrl.core import files
 from distrl.core.errors import ConfigError, Diverged, Hung, InAnotherProcess, Interrupted, NotSaved, RunError
+from distrl.core.machine import usable_cores
 from distrl.core.tenancy import folder_kept
 from distrl.engine import python as engine
 from distrl.engine.install import check_platform
 from distrl.launch.children import Child, check_num_learners, learner_flags, with_workers
 from distrl.launch.containers import Project
+from distrl.launch.priority import Priorities
 from distrl.launch.progress import Display, open_display
 from distrl.launch.roles import Starter
 from distrl.launch.supervisor import TICK_SECONDS, Supervisor, failure
@@ -151,7 +153,9 @@ def _claiming(root: Path, setup: Setup) -> Iterator[None]:
 def _watch(supervisor: Supervisor, watchdog: Watchdog, display: Display, root: Path) -> None:
     children, disk_checked_at = supervisor.children, 0.0
     children.sort(key=lambda child: ("replay", "train", "eval", "collect", "env").index(child.role))
+    priorities = Priorities(children, usable_cores())
     while any(child.exit_code != 0 for child in children if child.role == "train"):
+        priorities.tend()
         watchdog.look(children, display.say)
         supervisor.server_is_starting = watchdog.is_starting(children[0])
         supervisor.tend()
