@@ -19,8 +19,7 @@ import psutil
 
 from benchmarks.runs import DISTRL
 from distrl.acting.policy_client import PolicyClient
-from distrl.config.gin_config import read_config
-from distrl.config.setup import make_run_spec
+from distrl.config.gin_config import make_run_spec, read_config
 from distrl.core import nests
 from distrl.core.algorithm import Clock
 from distrl.core.stop import Stop
