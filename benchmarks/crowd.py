@@ -14,6 +14,7 @@ import threading
 import time
 from pathlib import Path
 
+import grpc._common
 import numpy as np
 import psutil
 
@@ -34,6 +35,7 @@ from distrl.replay.readers import BatchReader, Mailbox
 from distrl.replay.variables import ShardedPublisher
 
 IN_A_PROCESS, ITEMS_IN_A_ROUND = 50, 16
+_JOIN_SECONDS = 0.15  # Between two collectors, which share this machine's cores with the servers.
 
 
 def bindings(width: int) -> list[str]:
@@ -67,10 +69,12 @@ def collect(run_spec, addresses: list[str], task: int, period: float, rounds) ->
 
 
 def host(width: int, addresses: list[str], tasks: range, period: float, rounds) -> None:
+    # Each of gRPC's waiting threads wakes ten times a second. The server never hears of that, but it fills two cores.
+    grpc._common.MAXIMUM_WAIT_TIMEOUT = 30
     run_spec = spec_of(width)
     for task in tasks:
         threading.Thread(target=collect, args=(run_spec, addresses, task, period, rounds)).start()
-        time.sleep(0.2)
+        time.sleep(_JOIN_SECONDS)
 
 
 def learn(width: int, addresses: list[str]) -> None:
@@ -112,7 +116,7 @@ def measure(collectors: int, shards: int, width: int, period: float, seconds: fl
             process = context.Process(target=target, args=(width, addresses, *own))
             process.start()
             stack.callback(process.kill)
-            time.sleep(5 if target is learn else 1)
+            time.sleep(5 if target is learn else IN_A_PROCESS * _JOIN_SECONDS)
         connections, deadline = [Connection(address) for address in addresses], time.monotonic() + 300
         while (count := alive(connections[0])) < collectors:
             if time.monotonic() > deadline:
@@ -146,8 +150,8 @@ def main() -> None:
     parser.add_argument("--collectors", type=int, default=1000)
     parser.add_argument("--shards", type=int, default=1)
     parser.add_argument("--width", type=int, default=64, help="Of the two hidden layers. 1320 makes 7 MB of weights.")
-    parser.add_argument("--period", type=float, default=10, help="Seconds in a collector's round.")
-    parser.add_argument("--seconds", type=float, default=30)
+    parser.add_argument("--period", type=float, default=20, help="Seconds in a collector's round.")
+    parser.add_argument("--seconds", type=float, default=40)
     measure(**vars(parser.parse_args()))
 
 

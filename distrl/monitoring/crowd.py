@@ -10,7 +10,7 @@ class Crowd:
     @property
     def home_period(self) -> float:
         """Seconds between a collector's heartbeats to its own shard, and between statuses. 0 is as often as usual."""
-        return min(2.0, self.roles / 500) if self.roles > 250 else 0.0
+        return min(5.0, self.roles / 150) if self.roles > 75 else 0.0
 
     @property
     def away_period(self) -> float:

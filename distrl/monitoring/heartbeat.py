@@ -32,6 +32,7 @@ _FIRST_WORD_SECONDS = 5.0
 _NEXT_WORD_SECONDS = 10.0
 _NEXT_SHARD_WORD_SECONDS = 60.0
 _LONGEST_TICK = 5.0
+_FIRST_COUNT_SECONDS, _LONGEST_COUNT_SECONDS = 15.0, 600.0
 _LEAST_UPDATE_SECONDS, _FIRST_UPDATE_SECONDS = 600.0, 3600.0  # The first also traces and compiles.
 _ACTING = (Activity.COLLECTING, Activity.EVALUATING)
 
@@ -59,7 +60,8 @@ class HeartbeatSender:
         self._role, self._name, self._run_spec, self._stop = role, name, run_spec, stop
         self._links = [Link(shard, run_spec) for shard in shards]
         self._connection, self._home = shards[0], home
-        self._crowd = Crowd()
+        self._crowd, self._born = Crowd(), time.monotonic()
+        self._count_due = self._born + _FIRST_COUNT_SECONDS
         self._instance = secrets.token_hex(8)
         self._seconds: dict[str, float] = collections.defaultdict(float)
         self._doing = (Activity.STARTING, "", time.monotonic())
@@ -176,7 +178,9 @@ class HeartbeatSender:
                 self._read_status(link)
             except RunError as error:
                 self._stop.request(error)
-            self._wake.wait(2 * _POLL_SECONDS if link.server_id is None else _BEAT_SECONDS)
+            # A late answer from a busy server is followed by a question. Fewer of those let it catch up.
+            pause = max(_BEAT_SECONDS, self._crowd.home_period if self._home is not None else 0.0)
+            self._wake.wait(2 * _POLL_SECONDS if link.server_id is None else pause)
             self._wake.clear()
 
     def _beat(self, link: Link, elapsed: float) -> None:
@@ -192,10 +196,18 @@ class HeartbeatSender:
         if self._news_due and time.monotonic() > self._news_due:
             self._news_due = time.monotonic() + _NEWS_SECONDS + self._crowd.home_period
             self._news.append(self.status())
+        if self._home is not None:
+            self._count_the_crowd()
         activity, table, _ = self._doing
         patience = 1.0 if self._home is None else self._crowd.patience
         if activity.is_wait and self._may_speak(link, self._stalled, patience=patience) and (status := self.status()):
             log.warning(explain.explain_wait(status, activity, table))
+
+    def _count_the_crowd(self) -> None:
+        """The first collectors join a small run. They look again, ever less often, since a large status is dear."""
+        if (now := time.monotonic()) > self._count_due:
+            self._count_due = now + min(now - self._born, _LONGEST_COUNT_SECONDS)
+            self.status()
 
     def _beat_shard(self, link: Link, elapsed: float) -> None:
         try:
