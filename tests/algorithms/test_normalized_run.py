@@ -39,6 +39,7 @@ gymnasium.register("Levels-v0", Levels)
 BINDINGS = [f"Experiment.env = '{__name__}:Levels-v0'", "Experiment.num_envs = 2", "Experiment.eval_period = 200"]
 BINDINGS += ["PPO.batch_size = 64", "PPO.sequence_length = 8", "PPO.epochs = 2", "PPO.minibatches = 2"]
 BINDINGS += ["PPO.hidden_sizes = [8]", "PPO.learning_rate = 0.02", "PPO.gamma = 0.0", "PPO.max_policy_lag = 1000"]
+BINDINGS += ["PPO.anneal = []"]  # Or later steps would count less.
 
 
 @pytest.fixture(scope="module")

@@ -9,8 +9,7 @@ from rich.console import Console
 
 from distrl.cli import status as status_command
 from distrl.config.bindings import own_gin_state
-from distrl.config.gin_config import read_config
-from distrl.config.setup import make_run_spec
+from distrl.config.gin_config import make_run_spec, read_config
 from distrl.core.stop import Stop
 from distrl.monitoring.heartbeat import HeartbeatSender
 from distrl.replay import messages, tables
@@ -67,10 +66,10 @@ def test_in_a_crowd_a_collector_beats_rarely_to_other_shards_and_polls_none(run,
         def period(shard):
             return next(x["period"] for x in status_command.report(shard)["roles"] if x["name"] == "collect-3")
 
-        cluster.wait_until(lambda: (period(shards[:1]), period(shards)) == (20, 2), "slower heartbeats")
+        cluster.wait_until(lambda: (period(shards[:1]), period(shards)) == (20, 5), "slower heartbeats")
         for shard in own:
             monkeypatch.setattr(shard, "info", lambda info=shard.info: polls.append(1) or info())
-        time.sleep(4)
+        time.sleep(6)
     assert len(polls) < 4  # A heartbeat that is confirmed late costs one.
 
 

@@ -10,7 +10,7 @@ RUN_SPEC = types.SimpleNamespace(runtime=Runtime(connect_timeout=60), env=types.
 
 
 def status(*shards):
-    roles = [{"state": "alive", "heartbeat_age": 0, "shard": shard} for shard in shards]
+    roles = [{"state": "alive", "heartbeat_age": 0, "period": 0, "shard": shard} for shard in shards]
     return {"outcome": None, "tables": {}, "roles": roles}
 
 
