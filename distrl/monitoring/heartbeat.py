@@ -179,7 +179,7 @@ class HeartbeatSender:
             except RunError as error:
                 self._stop.request(error)
             # A late answer from a busy server is followed by a question. Fewer of those let it catch up.
-            pause = max(_BEAT_SECONDS, self._crowd.home_period if self._home is not None else 0.0)
+            pause = max(_BEAT_SECONDS, min(self._crowd.home_period, link.period))
             self._wake.wait(2 * _POLL_SECONDS if link.server_id is None else pause)
             self._wake.clear()
 

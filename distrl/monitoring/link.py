@@ -28,6 +28,7 @@ class Link:
         self.server_id: int | None = None  # Of the server that was last found to run the same config.
         self.unreachable = 0.0  # Seconds since it last answered.
         self.absent = 0.0  # Seconds since it or its lobby did.
+        self.period = 0.0  # As the last heartbeat gave it. The server expects the next by then.
         self._run_spec, self._offer = run_spec, run_spec.env.encode()
         self._heartbeats: Writer | None = None
         self._redialled = self._sent_at = 0.0
@@ -65,8 +66,9 @@ class Link:
         self.unreachable = self.absent = self._redialled = 0.0
 
     def beat(self, heartbeat: Callable[[], bytes], period: float) -> None:
-        if self._heartbeats and not self._heartbeats.pending and time.monotonic() >= self._sent_at + period:
-            self._sent_at = time.monotonic()
+        is_due = time.monotonic() >= self._sent_at + min(period, self.period)
+        if self._heartbeats and not self._heartbeats.pending and is_due:
+            self._sent_at, self.period = time.monotonic(), period
             self._heartbeats.write_bytes(heartbeat())
 
     def part(self, heartbeat: bytes) -> None:

@@ -58,6 +58,12 @@ def test_the_statistics_are_those_of_the_collected_steps_across_a_restart(run):
     np.testing.assert_allclose(np.ravel(moments), [np.mean(LEVELS), np.var(LEVELS)], rtol=1e-9)
 
 
+def test_later_steps_count_less_as_the_learning_rate_anneals(tmp_path):
+    distrl.run("ppo.gin", [*BINDINGS[:-1], "Experiment.max_env_steps = 1200"], tmp_path)
+    count = Checkpoints(tmp_path, "main").latest().state["moments/observation/level/count"]
+    assert count == pytest.approx(1200 / 3, rel=0.15)  # The mean of a square that falls from 1 to 0.
+
+
 def test_eval_a_loaded_policy_and_the_export_choose_the_same_actions(run):
     policy, model = distrl.load_policy(run.root), tf.saved_model.load(str(run.root / "policies" / "main" / "greedy"))
     step = TimeStep(tf.zeros(3, tf.int32), tf.zeros(3), tf.ones(3), {"level": tf.constant(LEVELS)[:, None]})

@@ -64,7 +64,9 @@ def test_in_a_crowd_a_collector_beats_rarely_to_other_shards_and_polls_none(run,
         heartbeat.join()
 
         def period(shard):
-            return next(x["period"] for x in status_command.report(shard)["roles"] if x["name"] == "collect-3")
+            role = next(x for x in status_command.report(shard)["roles"] if x["name"] == "collect-3")
+            assert role["state"] == "alive"  # It says that it will slow down before it does.
+            return role["period"]
 
         cluster.wait_until(lambda: (period(shards[:1]), period(shards)) == (20, 5), "slower heartbeats")
         for shard in own:
