@@ -9,8 +9,8 @@ from concurrent.futures import ProcessPoolExecutor
 import numpy as np
 
 from benchmarks.runs import run
-from distrl.config.gin_config import read_config
-from distrl.config.setup import make_run_spec
+from distrl.config.gin_config import make_run_spec, read_config
+from distrl.core.algorithm import Clock
 from distrl.core.lazy import tf
 from distrl.envs.make import make_wrapped
 from distrl.envs.places import Place
@@ -44,7 +44,10 @@ def update_once(workload: str, on_gpu: bool, given: tuple | None = None) -> tupl
     preset, *flags = WORKLOADS[workload]
     experiment = make_run_spec(read_config([preset], [x for x in flags if not x.startswith("--")])).experiment
     bench = Bench(experiment.algorithm, lambda: make_wrapped(experiment, Place("collect", 0, 1, 0)))
+    while not given and not len(bench.update(bench.collect()).losses):
+        pass  # It is still measuring the observations.
     state, items = given or (bench.learner.state(), bench.collect())
+    bench.clock = Clock()
     bench.learner.load(state)
     staged = stage(items, "/device:GPU:0") if on_gpu else items
     before, losses, after = bench.weights(), bench.update(staged).losses, bench.weights()

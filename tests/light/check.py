@@ -58,6 +58,8 @@ depth.layers = 2
 PPO.batch_size = 64
 PPO.sequence_length = 8
 PPO.gamma = 0.0
+PPO.epochs = 2
+PPO.minibatches = 2
 PPO.learning_rate = 0.02
 """
 
