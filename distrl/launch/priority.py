@@ -30,7 +30,8 @@ class Priorities:
             try:
                 # Outside a container, Linux first divides the cores among sessions, and each child is one.
                 Path(f"/proc/{pid}/autogroup").write_text(str(self._nice))
-            except OSError as error:
-                if isinstance(error, BlockingIOError):
-                    return
+            except BlockingIOError:
+                return
+            except OSError:
+                pass  # This system has no such groups.
             self._lowered.add(pid)
