@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from distrl.acting.trained import load_policy
     from distrl.algorithms.baseline import Random
     from distrl.algorithms.dqn import DQN
+    from distrl.algorithms.dreamer.settings import Dreamer
     from distrl.algorithms.impala import IMPALA
     from distrl.algorithms.ppo import PPO
     from distrl.algorithms.sac import SAC
@@ -36,6 +37,7 @@ __all__ = [
     "Algorithm",
     "Client",
     "ConfigError",
+    "Dreamer",
     "EpisodeObserver",
     "External",
     "Policies",
@@ -59,6 +61,7 @@ _HOMES = {
     "distrl.acting.trained": ["load_policy"],
     "distrl.algorithms.baseline": ["Random"],
     "distrl.algorithms.dqn": ["DQN"],
+    "distrl.algorithms.dreamer.settings": ["Dreamer"],
     "distrl.algorithms.impala": ["IMPALA"],
     "distrl.algorithms.ppo": ["PPO"],
     "distrl.algorithms.sac": ["SAC"],

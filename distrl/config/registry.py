@@ -7,6 +7,7 @@ import gin
 
 from distrl.algorithms.baseline import Random
 from distrl.algorithms.dqn import DQN
+from distrl.algorithms.dreamer.settings import Dreamer
 from distrl.algorithms.impala import IMPALA
 from distrl.algorithms.ppo import PPO
 from distrl.algorithms.sac import SAC
@@ -18,14 +19,14 @@ from distrl.core.errors import ConfigError, did_you_mean
 from distrl.core.experiment import Experiment, Runtime
 from distrl.core.settings import name_of
 from distrl.envs.wrappers import WRAPPERS
-from distrl.learning import Adam, AdamW
+from distrl.learning import Adam, AdamW, LaProp
 from distrl.networks import CNN, GRU, LSTM, Attention, Flatten, KerasEncoder, OneHot
 from distrl.population.pbt import PBT
 from distrl.population.policies import Policies, SelfPlay
 
-ALGORITHMS = (PPO, DQN, SAC, IMPALA, Random, StockAgent)
+ALGORITHMS = (PPO, DQN, SAC, IMPALA, Dreamer, Random, StockAgent)
 POPULATIONS = (SelfPlay, PBT)
-CORES, OPTIMIZERS = (LSTM, GRU), (Adam, AdamW)
+CORES, OPTIMIZERS = (LSTM, GRU), (Adam, AdamW, LaProp)
 ENCODERS = (Flatten, OneHot, CNN, Attention, KerasEncoder)
 SETTINGS: tuple[Any, ...] = (Experiment, Runtime, *ALGORITHMS, Policies, *POPULATIONS, *ENCODERS, *CORES, *OPTIMIZERS)
 

@@ -18,9 +18,13 @@ Overflow = Literal["error", "split", "drop"]
 class Pool(NamedTuple):
     """One table that batches draw from."""
 
-    kind: Literal["queue", "uniform", "prioritized", "recent"]
+    kind: Literal["queue", "uniform", "prioritized", "recent", "fresh"]
     batch: int
     capacity: int
+
+    @property
+    def is_served_once(self) -> bool:
+        return self.kind in ("queue", "fresh")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +48,7 @@ class ReplaySpec:
     held_out: int = 0  # The capacity of the table that eval fills, if there is one.
     is_elastic: bool = False  # Of a queue: to keep the lag down, collectors may use fewer envs, and batches may double.
     drops: bool = False  # Of a queue: when it is full, the oldest item goes, and no collector waits.
+    fresh: int = 0  # Of a ratio: this many of the newest items can wait to be served once, ahead of any sample.
 
     @classmethod
     def queue(
@@ -61,13 +66,14 @@ class ReplaySpec:
 
     @property
     def pools(self) -> list[Pool]:
-        """Every item goes into each. The first one has the rate limiter."""
+        """Every item goes into each. The first one has the rate limiter, and gives up its places to fresh items."""
         pools = [
             Pool("queue" if self.is_queue else "uniform", self.batch - self.prioritized - self.recent, self.capacity),
             Pool("prioritized", self.prioritized, self.capacity),
             Pool("recent", self.recent, self.recent_capacity),
         ]
-        return [pool for pool in pools if pool.batch]
+        fresh = [Pool("fresh", 0, self.fresh)] if self.fresh and not self.is_queue else []
+        return [pool for pool in pools if pool.batch] + fresh
 
     @property
     def is_queue(self) -> bool:
@@ -137,6 +143,14 @@ class ShowsGradients(Protocol):
         self, items: Trajectory, clock: Clock, hyper: dict[str, float], chances: np.ndarray | None = None
     ) -> Weights:
         """Those of the first step that `update` would take, by weight. Empty if it would take none. Changes nothing."""
+
+
+@runtime_checkable
+class ShowsRollouts(Protocol):
+    """A learner with a model of the env. What it predicts goes to TensorBoard each `eval_period`."""
+
+    def rollouts(self, items: Trajectory) -> dict[str, np.ndarray]:
+        """By tag, single numbers, and videos as bytes `[frames, height, width, 3]`. Changes nothing."""
 
 
 @dataclasses.dataclass(frozen=True)

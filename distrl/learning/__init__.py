@@ -6,8 +6,8 @@ from distrl.core.types import PolicyStep, Trajectory, steps_of
 from distrl.learning.fused import averages
 from distrl.learning.lag import usable_steps
 from distrl.learning.neural import Neural, NeuralLearner, NeuralPolicy, as_sequences
-from distrl.learning.off_policy import OffPolicy, Sequences, Transitions
-from distrl.learning.optimizers import Adam, AdamW, Optimizer
+from distrl.learning.off_policy import OffPolicy, Sequences, Transitions, Windows
+from distrl.learning.optimizers import Adam, AdamW, LaProp, Optimizer
 from distrl.learning.returns import advantages, n_step, v_trace
 from distrl.learning.rewards import RewardUnit
 from distrl.learning.training import (
@@ -18,6 +18,7 @@ from distrl.learning.training import (
     agents_of,
     flatten_time,
     gather,
+    scan,
     with_prefix,
 )
 from distrl.learning.xla import suits_xla
@@ -28,6 +29,7 @@ __all__ = [
     "Clock",
     "Count",
     "Fraction",
+    "LaProp",
     "Neural",
     "NeuralLearner",
     "NeuralPolicy",
@@ -48,6 +50,7 @@ __all__ = [
     "Update",
     "Variables",
     "Whole",
+    "Windows",
     "advantages",
     "agent_losses",
     "agents_of",
@@ -56,6 +59,7 @@ __all__ = [
     "flatten_time",
     "gather",
     "n_step",
+    "scan",
     "scheduled",
     "steps_of",
     "suits_xla",

@@ -27,17 +27,19 @@ class Devices:
         self._keys = itertools.count(1)
         self._tokens: dict[str, Array] = {}
 
-    def split(self, function: Callable[[Nest], tuple[Nest, Nest]], batch: Nest, xla: bool) -> tuple[Nest, Nest]:
+    def split(
+        self, function: Callable[[Nest], tuple[Nest, Nest]], batch: Nest, xla: bool, threads: int = 1
+    ) -> tuple[Nest, Nest]:
         """`function(batch)` returns float32 sums over the batch, and values for each of its rows."""
         if self.count == 1:
-            return function(batch)
+            return function(batch) if threads == 1 else _side_by_side(function, batch, threads)
         rows, key, totals = nests.leaves(batch)[0].shape[0], next(self._keys), []
         for index, name in enumerate(self.names, self._first):
             start, end = index * rows // self.count, (index + 1) * rows // self.count
             # With fewer rows than devices, one that has none goes through the motions on another's.
             share = nests.take(batch, slice(start, max(end, start + 1)))
             with tf.device(name):
-                sums, values = _compiled(function, share) if xla else function(share)
+                sums, values = compiled(function)(share) if xla else function(share)
                 parts = (sums, nests.map_leaves(_placer(start, max(end, start + 1), rows), values))
                 flat = tf.concat([tf.reshape(leaf, [-1]) for leaf in nests.leaves(parts)], 0)
                 totals.append(self._all_reduce(flat if end > start else tf.zeros_like(flat), name, key))
@@ -63,16 +65,30 @@ class Devices:
         )
 
 
-def _compiled(function: Callable[[Nest], Nest], share: Nest) -> Nest:
-    """XLA cannot hold the all-reduce, so it gets what comes before."""
-    structures = []
+def compiled(function: Callable[[Nest], Nest]) -> Callable[[Nest], Nest]:
+    """A part of a step under XLA, which can hold neither an all-reduce nor threads. One trace for each shape."""
+    structures: dict[str, Nest] = {}
 
     def on_leaves(*leaves: Array) -> list[Array]:
-        structures.append(function(nests.unflatten(share, list(leaves))))
-        return nests.leaves(structures[-1])
+        structures["result"] = function(nests.unflatten(structures["argument"], list(leaves)))
+        return nests.leaves(structures["result"])
 
-    leaves = tf.function(on_leaves, autograph=False, jit_compile=True)(*nests.leaves(share))
-    return nests.unflatten(structures[-1], leaves)
+    traced = tf.function(on_leaves, autograph=False, jit_compile=True)
+
+    def call(argument: Nest) -> Nest:
+        structures["argument"] = argument
+        leaves = traced(*nests.leaves(argument))
+        return nests.unflatten(structures["result"], leaves)
+
+    return call
+
+
+def _side_by_side(function: Callable[[Nest], tuple[Nest, Nest]], batch: Nest, threads: int) -> tuple[Nest, Nest]:
+    """XLA's code for a CPU runs on one thread, but TensorFlow can run it on several shares at once."""
+    rows, on_share = nests.leaves(batch)[0].shape[0], compiled(function)
+    edges = sorted({index * rows // threads for index in range(threads + 1)})
+    sums, values = zip(*(on_share(nests.take(batch, slice(*pair))) for pair in itertools.pairwise(edges)), strict=True)
+    return nests.map_leaves(lambda *x: tf.add_n(x), *sums), nests.map_leaves(lambda *x: tf.concat(x, 0), *values)
 
 
 def _placer(start: int, end: int, rows: int) -> Callable[[Array], Array]:

@@ -125,19 +125,23 @@ class NeuralLearner(Composite, abc.ABC):
     def step(self, rows: Nest, draw: Nest, hyper: Terms) -> Terms:
         """One optimizer update, which returns its metrics. It is traced once."""
 
-    def assemble(self, *parts: Stateful, xla: bool = False, unroll: int = 1) -> None:
-        """`parts` is all that training depends on. Each has `state()` and `load(state)`, as a `Trainable` does."""
+    def assemble(self, *parts: Stateful, xla: bool = False, unroll: int = 1, threads: int = 1) -> None:
+        """`parts` is all that training depends on. Each has `state()` and `load(state)`, as a `Trainable` does.
+
+        Under XLA on a CPU, `threads` take a share of each minibatch. That pays if an update takes milliseconds.
+        """
         self.parts = [*parts, self._statistics]
         self._trainables = [part for part in parts if isinstance(part, Trainable)]
         stores = [*parts, *(inner for trainable in self._trainables for inner in trainable.parts)]
         variables = [x for store in stores if isinstance(store, Variables) for x in store.by_name.values()]
+        on_cpu = xla and visible_devices().count == 1 and not visible_devices().has_gpu
+        threads = threads if on_cpu else 1
         for trainable in self._trainables:
-            trainable.compiles_shares = xla
-        xla &= visible_devices().count == 1
-        on_cpu = xla and not visible_devices().has_gpu
+            trainable.compiles_shares, trainable.threads = xla, threads
+        xla &= visible_devices().count == 1 and threads == 1
 
         def step(rows: Nest, draw: Nest, hyper: Terms) -> Terms:
-            if on_cpu:
+            if on_cpu and xla:
                 dislodge(variables, never=hyper["learning_rate"] < 0)
             return self.step(rows, draw, hyper)
 

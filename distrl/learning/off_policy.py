@@ -1,4 +1,4 @@
-"""What DQN and SAC share: a rate-limited table of windows, and transitions cut from them."""
+"""What off-policy algorithms share: a rate-limited table of windows, and transitions cut from them."""
 
 import dataclasses
 import math
@@ -268,3 +268,35 @@ class Sequences(Transitions):
 
     def _item_of_each_error(self, items: Trajectory, draws: dict[str, Nest]) -> np.ndarray:
         return np.where(draws["mask"], draws["item"][..., None], -1).ravel()
+
+
+class Windows(Sequences):
+    """Deals packed windows into minibatches, for a model of the env: it learns from boundary rows too.
+
+    The first `burn_in + 1` rows only bring the stored state up to date, and are the last of the window before. A
+    minibatch has `as_sequences`' entries, and these of the `T` rows that follow, all `[B, T]`:
+
+        reward, discount: Of the step that led to the row. They are 0 and 1 in an episode's first.
+        last: Whether the row is a boundary row.
+    """
+
+    def cut(
+        self, items: Trajectory, hyper: dict[str, float], chances: np.ndarray | None, rng: np.random.Generator
+    ) -> tuple[Nest, dict[str, Nest], int]:
+        trained, valid = self._trained(items), steps_of(items)
+        if not trained.any():
+            return (), {}, 0
+        arrivals = {
+            "reward": np.where(valid, steps_of(items, items.reward), np.float32(0)),
+            "discount": np.where(valid, steps_of(items, items.discount), np.float32(1)),
+            "last": items.step_type[:, 1:] == LAST,
+        }
+        rows = as_sequences(items) | nests.take(arrivals, np.s_[:, self._burn_in :]) | agents_of(items)
+        rows["weight"] = _importance(chances, hyper, len(valid))
+        count = self._config.fused_updates
+        chosen = np.resize(rng.permutation(np.flatnonzero(trained.any(1))), (count, self.size))
+        return rows, {"item": chosen.astype(np.int32), "mask": trained[chosen]}, count
+
+    def _trained(self, items: Trajectory) -> np.ndarray:
+        """Which of the `T` rows are no padding."""
+        return np.asarray(steps_of(items) | (items.step_type[:, 1:] == FIRST))[:, self._burn_in :]

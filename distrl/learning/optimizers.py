@@ -13,6 +13,8 @@ from distrl.core.types import Array, Weights
 Decay = Annotated[float, Range("0 or more, and below 1", lambda x: 0 <= x < 1)]
 Named = dict[str, Any]  # Of `tf.Variable`.
 
+_LEAST_NORM = 1e-3  # Or an array that starts at zero could never move.
+
 
 @dataclasses.dataclass(frozen=True)
 class Optimizer(Settings, abc.ABC):
@@ -43,15 +45,10 @@ class Adam(Optimizer):
 
     def initial_slots(self, weights: Weights, group: str) -> dict[str, Weights]:
         zeros = {name: np.zeros_like(array) for name, array in weights.items()}
-        # The running products of the two decay rates stand in for a step count.
         return {"adam_mean": zeros, "adam_variance": zeros, "adam_decayed": {group: np.ones(2)}}
 
     def apply(self, variables: Named, slots: dict[str, Named], gradients: Weights, learning_rate: Array) -> None:
-        (powers,) = slots["adam_decayed"].values()
-        decayed = powers * (self.beta_1, self.beta_2)
-        # Left to shrink for ever they would become denormal numbers, which are slow.
-        powers.assign(tf.maximum(decayed, 1e-20))
-        first_power, second_power = tf.unstack(decayed)
+        first_power, second_power = _advance(slots["adam_decayed"], self.beta_1, self.beta_2)
         for name, gradient in gradients.items():
             tf.raw_ops.ResourceApplyAdam(
                 var=variables[name].handle,
@@ -82,3 +79,48 @@ class AdamW(Adam):
             if variables[name].shape.rank > 1:
                 variables[name].assign_sub(learning_rate * self.weight_decay * variables[name], read_value=False)
         super().apply(variables, slots, gradients, learning_rate)
+
+
+@dataclasses.dataclass(frozen=True)
+class LaProp(Optimizer):
+    """Adam with its two stages swapped (Ziyin et al., 2020): it divides by the root mean square, and then averages.
+
+    Attributes:
+        beta_1: The decay of the divided gradients' running mean.
+        beta_2: The decay of the gradients' running mean square.
+        epsilon: Added to the root of that, before dividing by it.
+        adaptive_clip: Each array's gradient has at most this times the array's own norm (Brock et al., 2021).
+    """
+
+    beta_1: Decay = 0.9
+    beta_2: Decay = 0.999
+    epsilon: Positive = 1e-20
+    adaptive_clip: Positive | None = 0.3
+
+    def initial_slots(self, weights: Weights, group: str) -> dict[str, Weights]:
+        zeros = {name: np.zeros_like(array) for name, array in weights.items()}
+        return {"laprop_mean": zeros, "laprop_square": zeros, "laprop_decayed": {group: np.ones(2)}}
+
+    def apply(self, variables: Named, slots: dict[str, Named], gradients: Weights, learning_rate: Array) -> None:
+        first_power, second_power = _advance(slots["laprop_decayed"], self.beta_1, self.beta_2)
+        for name, gradient in gradients.items():
+            weight, mean, square = variables[name], slots["laprop_mean"][name], slots["laprop_square"][name]
+            if self.adaptive_clip:
+                limit = self.adaptive_clip * tf.maximum(tf.norm(weight), _LEAST_NORM)
+                gradient = gradient * (limit / tf.maximum(tf.norm(gradient), limit))
+            new_square = self.beta_2 * square + (1 - self.beta_2) * tf.square(gradient)
+            # The root is never below this bound, unless the square of a tiny gradient has been flushed to zero.
+            root = tf.maximum(tf.sqrt(new_square / (1 - second_power)), (1 - self.beta_2) ** 0.5 * tf.abs(gradient))
+            new_mean = self.beta_1 * mean + (1 - self.beta_1) * gradient / (root + self.epsilon)
+            square.assign(new_square, read_value=False)
+            mean.assign(new_mean, read_value=False)
+            weight.assign_sub(learning_rate / (1 - first_power) * new_mean, read_value=False)
+
+
+def _advance(slot: Named, *decays: float) -> list[Array]:
+    """The running products of the decay rates stand in for a step count."""
+    (powers,) = slot.values()
+    decayed = powers * decays
+    # Left to shrink for ever they would become denormal numbers, which are slow.
+    powers.assign(tf.maximum(decayed, 1e-20))
+    return list(tf.unstack(decayed))

@@ -9,7 +9,7 @@ from distrl.core import nests
 from distrl.core.lazy import tf
 from distrl.core.nests import Nest
 from distrl.core.types import PLAYER, Array, Trajectory, Weights
-from distrl.learning.devices import visible_devices
+from distrl.learning.devices import compiled, visible_devices
 from distrl.learning.optimizers import Adam, Optimizer
 from distrl.networks.training_pass import NON_TRAINABLE, TrainingWeights
 
@@ -29,6 +29,24 @@ def gather(nest: Nest, index: Array) -> Nest:
 def flatten_time(nest: Nest) -> Nest:
     """`[B, T, ...]` -> `[B * T, ...]`, for tensors."""
     return nests.map_leaves(lambda leaf: tf.reshape(leaf, (-1, *leaf.shape[2:])), nest)
+
+
+def scan(step: Callable[[Nest, Nest], tuple[Nest, Nest]], state: Nest, inputs: Nest) -> tuple[Nest, Nest]:
+    """Calls `state, output = step(state, row)` for each row of `inputs [T, ...]`: the last state, and `[T, ...]`."""
+    length, start = nests.leaves(inputs)[0].shape[0], nests.map_leaves(tf.TensorSpec.from_tensor, state)
+    row = nests.map_leaves(lambda x: tf.TensorSpec(x.shape[1:], x.dtype), inputs)
+    traced = tf.function(step, autograph=False).get_concrete_function(start, row)
+    outputs = traced.structured_outputs[1]
+
+    def turn(index: Array, state: Nest, arrays: list[Array]) -> tuple[Array, Nest, list[Array]]:
+        state, output = traced(state, gather(inputs, index))
+        return index + 1, state, [array.write(index, x) for array, x in zip(arrays, nests.leaves(output), strict=True)]
+
+    arrays = [tf.TensorArray(x.dtype, length, element_shape=x.shape) for x in nests.leaves(outputs)]
+    _, state, arrays = tf.while_loop(
+        lambda index, *_: index < length, turn, (0, state, arrays), None, 1, maximum_iterations=length
+    )
+    return state, nests.unflatten(outputs, [tf.ensure_shape(x.stack(), (length, *x.element_shape)) for x in arrays])
 
 
 def with_prefix(weights: Weights, prefix: str | tuple[str, ...]) -> Weights:
@@ -109,6 +127,7 @@ class Trainable(Composite):
         self.weights = Variables("weights", weights)
         self.gradients: Weights = {}  # Of the latest call of `minimize`, after clipping.
         self.compiles_shares = False  # With XLA, where several devices keep it from the whole step.
+        self.threads = 1  # That each take a share of a minibatch.
         self._trained, self._optimizer = list(trained), optimizer or Adam()
         self._slots = {kind: Variables(kind, x) for kind, x in self._optimizer.initial_slots(trained, name).items()}
         self.parts = [self.weights, *self._slots.values()]
@@ -146,13 +165,19 @@ class Trainable(Composite):
             dense = {name: tf.convert_to_tensor(x) for name, x in gradients.items()}  # An embedding's is sparse.
             return (means, dense, {name: fraction * value for name, value in weights.moved.items()}), each
 
-        (means, gradients, moved), each = visible_devices().split(differentiate, (batch, mask), self.compiles_shares)
+        shared = visible_devices().split(differentiate, (batch, mask), self.compiles_shares, self.threads)
+        (means, gradients, moved), each = shared
         if max_norm is not None:
             scale = max_norm / tf.maximum(tf.linalg.global_norm(list(gradients.values())), max_norm)
             gradients = {name: scale * gradient for name, gradient in gradients.items()}
         self.gradients = gradients
         slots = {kind: variables.by_name for kind, variables in self._slots.items()}
-        self._optimizer.apply(self.weights.by_name, slots, gradients, learning_rate)
+
+        def descend(gradients: Weights) -> Nest:
+            self._optimizer.apply(self.weights.by_name, slots, gradients, learning_rate)
+            return ()
+
+        (descend if self.threads == 1 else compiled(descend))(gradients)
         for name, value in moved.items():
             self.weights.by_name[name].assign(value, read_value=False)
         return means | each

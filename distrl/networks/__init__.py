@@ -8,7 +8,7 @@ from distrl.core.types import Array, Weights
 from distrl.networks.actions import ActionHead, Distribution, Legality, normal_log_prob
 from distrl.networks.attention import Attention
 from distrl.networks.compiled import Compiled
-from distrl.networks.encoders import CNN, Encoder, Flatten, Module, OneHot
+from distrl.networks.encoders import CNN, ChannelsLast, Encoder, Flatten, Module, OneHot, is_image
 from distrl.networks.keras_encoder import KerasEncoder
 from distrl.networks.layers import MLP, Activation, Dense
 from distrl.networks.ops import Ops
@@ -25,6 +25,7 @@ __all__ = [
     "Activation",
     "Array",
     "Attention",
+    "ChannelsLast",
     "Compiled",
     "Dense",
     "Distribution",
@@ -42,6 +43,7 @@ __all__ = [
     "Spec",
     "Trunk",
     "Weights",
+    "is_image",
     "nests",
     "normal_log_prob",
     "tf",

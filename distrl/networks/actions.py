@@ -74,7 +74,7 @@ class Legality:
 
 
 class _Part(Protocol):
-    def sample(self, greedy: bool) -> Array: ...
+    def sample(self, greedy: bool, noise: Array | None) -> Array: ...
 
     def log_prob(self, action: Array) -> Array: ...
 
@@ -89,10 +89,10 @@ class _Categorical:
         logits = ops.reshape(outputs, (-1, spec.size, depth))
         self._ops, self._spec, self._log_probs = ops, spec, ops.log_softmax(logits)
 
-    def sample(self, greedy: bool) -> Array:
+    def sample(self, greedy: bool, noise: Array | None) -> Array:
         ops, scores = self._ops, self._log_probs
-        if not greedy:
-            scores = scores + ops.gumbel_like(scores)  # The Gumbel-max trick.
+        if not greedy:  # The Gumbel-max trick.
+            scores = scores + (ops.gumbel_like(scores) if noise is None else ops.reshape(noise, scores.shape))
         return ops.reshape(ops.argmax(scores), (-1, *self._spec.shape))
 
     def log_prob(self, action: Array) -> Array:
@@ -106,9 +106,10 @@ class _Normal:
     def __init__(self, ops: Ops, spec: Spec, mean: Array, log_std: Array) -> None:
         self._ops, self._spec, self._mean, self._log_std = ops, spec, mean, log_std
 
-    def sample(self, greedy: bool) -> Array:
-        ops = self._ops
-        action = self._mean if greedy else self._mean + ops.normal_like(self._mean) * ops.exp(self._log_std)
+    def sample(self, greedy: bool, noise: Array | None) -> Array:
+        ops, action = self._ops, self._mean
+        if not greedy:
+            action = action + (ops.normal_like(action) if noise is None else noise) * ops.exp(self._log_std)
         return ops.reshape(action, (-1, *self._spec.shape))
 
     def log_prob(self, action: Array) -> Array:
@@ -125,8 +126,12 @@ class Distribution:
     def __init__(self, action_spec: Nest, parts: list[_Part]) -> None:
         self._spec, self._parts = action_spec, parts
 
-    def sample(self, greedy: bool) -> Nest:
-        return nests.unflatten(self._spec, [part.sample(greedy) for part in self._parts])
+    def sample(self, greedy: bool, noise: Nest = None) -> Nest:
+        """With the head's `noise`, it draws nothing itself."""
+        noises = [None] * len(self._parts) if noise is None else noise
+        return nests.unflatten(
+            self._spec, [part.sample(greedy, x) for part, x in zip(self._parts, noises, strict=True)]
+        )
 
     def log_prob(self, action: Nest) -> Array:
         first, *rest = (part.log_prob(leaf) for part, leaf in zip(self._parts, nests.leaves(action), strict=True))
@@ -138,20 +143,35 @@ class Distribution:
 
 
 class ActionHead:
-    """Reads `size` network outputs as a distribution over any action space. Standard deviations are plain weights."""
+    """Reads `size` network outputs as a distribution over any action space.
 
-    def __init__(self, name: str, spaces: Spaces, initial_std: float = 1.0) -> None:
+    Standard deviations are plain weights. With a `std_range` they are outputs too, and means keep within the bounds.
+    """
+
+    def __init__(
+        self, name: str, spaces: Spaces, initial_std: float = 1.0, std_range: tuple[float, float] | None = None
+    ) -> None:
         self._name, self._spec, self._initial_std, self._legality = name, spaces.action, initial_std, Legality(spaces)
+        self._std_range = std_range
         self._parts: list[tuple[str, Spec, slice]] = []
         self.size = 0
         for path, spec in nests.named_leaves(spaces.action):
-            width = spec.size * (int(spec.choices.max()) if spec.categorical else 1)
+            width = spec.size * (int(spec.choices.max()) if spec.categorical else 2 if std_range else 1)
             self._parts.append((path, spec, slice(self.size, self.size + width)))
             self.size += width
 
     def initial_weights(self, rng: np.random.Generator) -> Weights:
-        sizes = {self._log_std(path): spec.size for path, spec, _ in self._parts if not spec.categorical}
-        return {name: np.full(size, math.log(self._initial_std), np.float32) for name, size in sizes.items()}
+        plain = [(path, spec.size) for path, spec, _ in self._parts if not (spec.categorical or self._std_range)]
+        return {self._log_std(path): np.full(size, math.log(self._initial_std), np.float32) for path, size in plain}
+
+    def noise(self, rng: np.random.Generator, *batch: int) -> Nest:
+        """For `Distribution.sample`, in a learner that must draw the same after a resume."""
+        return tuple(
+            rng.gumbel(size=(*batch, columns.stop - columns.start)).astype(np.float32)
+            if spec.categorical
+            else rng.standard_normal((*batch, spec.size), np.float32)
+            for _, spec, columns in self._parts
+        )
 
     def __call__(self, ops: Ops, weights: Weights, outputs: Array, observation: Nest) -> Distribution:
         parts: list[_Part] = []
@@ -159,6 +179,10 @@ class ActionHead:
             leaf_outputs = outputs if len(self._parts) == 1 else outputs[:, columns]
             if spec.categorical:
                 parts.append(_Categorical(ops, spec, self._legality.restrict(ops, leaf_outputs, observation, path)))
+            elif self._std_range:
+                (mean, spread), (least, most) = ops.split(leaf_outputs, 2), self._std_range
+                std = least + (most - least) * ops.sigmoid(spread + 2)  # It starts near the top.
+                parts.append(_Normal(ops, spec, ops.where(spec.bounded.ravel(), ops.tanh(mean), mean), ops.log(std)))
             else:
                 parts.append(_Normal(ops, spec, leaf_outputs, weights[self._log_std(path)]))
         return Distribution(self._spec, parts)

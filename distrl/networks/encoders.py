@@ -139,16 +139,26 @@ def _image_axes(shape: tuple[int, ...]) -> tuple[int, int] | None:
     return first, first + 1
 
 
+class ChannelsLast:
+    """Turns an image `[B, *spec.shape]`, with channels first or last, stacked or not, into `[B, *shape]`."""
+
+    def __init__(self, name: str, spec: Spec) -> None:
+        if not (sides := _image_axes(spec.shape)):
+            raise ConfigError(f"Convolutions need an image, but {name} has shape {spec.shape}. Use Flatten.")
+        self._order = [0, *(axis + 1 for axis in (*sides, *(a for a in range(len(spec.shape)) if a not in sides)))]
+        height, width = (spec.shape[axis] for axis in sides)
+        self.shape = (height, width, spec.size // (height * width))
+
+    def __call__(self, ops: Ops, leaf: Array) -> Array:
+        return ops.reshape(ops.transpose(leaf, self._order), (-1, *self.shape))
+
+
 class Convolutions:
     """`[B, *shape]` -> `[B, height, width, filters]`"""
 
     def __init__(self, name: str, spec: Spec, layers: tuple[tuple[int, int, int], ...] | None) -> None:
-        if not (sides := _image_axes(spec.shape)):
-            raise ConfigError(f"Convolutions need an image, but {name} has shape {spec.shape}. Use Flatten.")
-        self.name, self._spec = name, spec
-        self._order = [0, *(axis + 1 for axis in (*sides, *(a for a in range(len(spec.shape)) if a not in sides)))]
-        height, width = (spec.shape[axis] for axis in sides)
-        self._image = (height, width, spec.size // (height * width))
+        self.name, self._spec, self._image = name, spec, ChannelsLast(name, spec)
+        height, width, _ = self._image.shape
         self.is_large = min(height, width) >= _NATURE_LEAST_SIDE
         small = ((16, 3, 1 if min(height, width) < 16 else 2), (32, 3, 1 if min(height, width) < 12 else 2))
         self._layers = layers or (_NATURE_LAYERS if self.is_large else small)
@@ -161,7 +171,7 @@ class Convolutions:
         self.shape = (height, width, self._layers[-1][0])
 
     def initial_weights(self, rng: np.random.Generator) -> Weights:
-        weights, channels = {}, self._image[-1]
+        weights, channels = {}, self._image.shape[-1]
         for index, (filters, size, _) in enumerate(self._layers):
             kernel = initial_kernel(rng, size * size * channels, filters, math.sqrt(2))
             weights[f"{self.name}/{index}/kernel"] = kernel.reshape(size, size, channels, filters)
@@ -171,7 +181,7 @@ class Convolutions:
 
     def __call__(self, ops: Ops, weights: Weights, leaf: Array) -> Array:
         # Bytes are cheaper to move about than floats.
-        x = as_numbers(ops, self._spec, ops.reshape(ops.transpose(leaf, self._order), (-1, *self._image)))
+        x = as_numbers(ops, self._spec, self._image(ops, leaf))
         for index, (_, _, stride) in enumerate(self._layers):
             layer = f"{self.name}/{index}"
             x = ops.relu(ops.conv2d(x, weights[f"{layer}/kernel"], weights[f"{layer}/bias"], stride))

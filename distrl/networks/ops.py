@@ -35,9 +35,9 @@ def _in_strips(x: np.ndarray, kernel: np.ndarray) -> np.ndarray:
 
 class NumpyOps:
     def __init__(self, seed: Any = None) -> None:
-        self.tanh, self.exp, self.where = np.tanh, np.exp, np.where
+        self.tanh, self.exp, self.log, self.where = np.tanh, np.exp, np.log, np.where
         self.minimum, self.maximum = np.minimum, np.maximum
-        self.matmul, self.transpose = np.matmul, np.transpose
+        self.matmul, self.transpose, self.pad = np.matmul, np.transpose, np.pad
         self._rng = np.random.default_rng(seed)
 
     def normal_like(self, x: Array) -> Array:
@@ -69,8 +69,24 @@ class NumpyOps:
         result += bias
         return result
 
+    def block_dense(self, x: Array, kernel: Array, bias: Array) -> Array:
+        """`x [B, G * I]`, `kernel [G, I, O]` -> `[B, G * O]`: a dense layer whose matrix is block-diagonal."""
+        blocks = x.reshape(len(x), *kernel.shape[:2]).swapaxes(0, 1)
+        return (blocks @ kernel).swapaxes(0, 1).reshape(len(x), -1) + bias
+
+    def max_pool(self, x: Array) -> Array:
+        """`[B, H, W, C]` -> `[B, H / 2, W / 2, C]`, for even sides."""
+        rows = np.maximum(x[:, ::2], x[:, 1::2])
+        return np.maximum(rows[:, :, ::2], rows[:, :, 1::2])
+
+    def rms_norm(self, x: Array, epsilon: float) -> Array:
+        return x / np.sqrt(np.add.reduce(x * x, -1, keepdims=True) / np.float32(x.shape[-1]) + np.float32(epsilon))
+
     def relu(self, x: Array) -> Array:
         return np.maximum(x, 0)
+
+    def silu(self, x: Array) -> Array:
+        return x * self.sigmoid(x)
 
     def softplus(self, x: Array) -> Array:
         return np.logaddexp(x, 0)
@@ -120,7 +136,7 @@ class TensorFlowOps:
     """Draws its random numbers from TensorFlow's global generator."""
 
     def __init__(self) -> None:
-        self.tanh, self.exp, self.where = tf.tanh, tf.exp, tf.where
+        self.tanh, self.exp, self.log, self.where, self.pad = tf.tanh, tf.exp, tf.math.log, tf.where, tf.pad
         self.minimum, self.maximum, self.relu, self.softplus = tf.minimum, tf.maximum, tf.nn.relu, tf.nn.softplus
         self.log_softmax, self.cast, self.reshape = tf.nn.log_softmax, tf.cast, tf.reshape
         self.sigmoid, self.softmax, self.matmul, self.transpose = tf.sigmoid, tf.nn.softmax, tf.matmul, tf.transpose
@@ -142,6 +158,20 @@ class TensorFlowOps:
 
     def conv2d(self, x: Array, kernel: Array, bias: Array, stride: int) -> Array:
         return tf.nn.bias_add(tf.nn.conv2d(x, kernel, stride, "VALID"), bias)
+
+    def block_dense(self, x: Array, kernel: Array, bias: Array) -> Array:
+        count, inputs, outputs = kernel.shape
+        blocks = tf.transpose(tf.reshape(x, (-1, count, inputs)), (1, 0, 2))
+        return tf.reshape(tf.transpose(blocks @ kernel, (1, 0, 2)), (-1, count * outputs)) + bias
+
+    def max_pool(self, x: Array) -> Array:
+        return tf.nn.max_pool2d(x, 2, 2, "VALID")
+
+    def rms_norm(self, x: Array, epsilon: float) -> Array:
+        return x * tf.math.rsqrt(tf.reduce_mean(tf.square(x), -1, keepdims=True) + epsilon)
+
+    def silu(self, x: Array) -> Array:
+        return x * tf.sigmoid(x)
 
     def sum(self, x: Array) -> Array:
         return tf.reduce_sum(x, -1)

@@ -46,6 +46,11 @@ class Trunk:
         parts: list[Any] = [*self._modules.values(), *self._readers.values(), self._memory]
         return {name: array for part in parts if part for name, array in part.initial_weights(rng).items()}
 
+    @property
+    def modules(self) -> list[Module]:
+        """The encoders, in the order of the leaves, for a network that joins their features in a way of its own."""
+        return list(self._modules.values())
+
     def initial_state(self, batch: int) -> Nest:
         sizes = self._memory.core.state_sizes() if self._memory else ()
         return nests.map_leaves(lambda size: np.zeros((batch, size), np.float32), sizes)

@@ -104,7 +104,7 @@ class SequenceObserver(TableObserver):
         table: The table to write to. If it has a signature, items are checked against that, field by field.
         sequence_length: Steps in an item.
         mode: With `"pack"`, the next episode follows in the same item. With `"pad"`, no item spans two episodes.
-        stride: With `"pad"`, the steps from one item's start to the next. The default is `sequence_length`.
+        stride: The rows from one item's start to the next. The default is `sequence_length`.
     """
 
     def __init__(
@@ -118,10 +118,7 @@ class SequenceObserver(TableObserver):
     ) -> None:
         if mode not in ("pack", "pad"):
             raise ConfigError(f"mode is {mode!r}, but must be 'pack' or 'pad'.")
-        if mode == "pack" and stride not in (None, sequence_length):
-            raise ConfigError(f"Packed items cannot overlap, so a stride of {stride} needs mode='pad'.")
-        cutter = PackedCutter(sequence_length) if mode == "pack" else PaddedCutter(sequence_length, stride)
-        super().__init__(server, table, cutter)
+        super().__init__(server, table, (PackedCutter if mode == "pack" else PaddedCutter)(sequence_length, stride))
 
 
 class EpisodeObserver(TableObserver):

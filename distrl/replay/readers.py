@@ -150,6 +150,7 @@ class BatchReader(_Reader):
         self._share_of, self._prepare = share_of, prepare
         self._quotas = [share_of(pool.batch) for pool in spec.pools]
         self._held: list[list[tuple[int, Sample]]] = [[] for _ in names]
+        self._fresh = len(names) - 1 if spec.pools[-1].kind == "fresh" else None
         self._batch: Batch | None = None
         self._asked = False
         self._changed = threading.Condition()
@@ -184,6 +185,8 @@ class BatchReader(_Reader):
         """Each shard is asked for its share of what is missing, so one that has nothing holds up nothing."""
 
         def missing() -> int:
+            if pool == self._fresh:  # No batch waits for these, so they are taken as they come.
+                return max(0, self._quotas[0] - len(self._held[pool]))
             return max(0, self._quotas[pool] - len(self._held[pool])) if self._asked else 0
 
         with self._changed:
@@ -193,8 +196,10 @@ class BatchReader(_Reader):
     def _receive(self, shard: int, pool: int, samples: list[Sample]) -> None:
         size = self._layout.item_bytes
         with self._changed:
-            if self._spec.is_queue:
+            if self._spec.is_queue or pool == self._fresh:
                 samples = self._seen.only_new(samples)
+            if pool == self._fresh:
+                samples = [sample._replace(chance=1.0) for sample in samples]
             sound = [(shard, sample) for sample in samples if len(sample.data) == size]
             self._skipped(len(samples) - len(sound), f"it does not hold {size} bytes")
             self._held[pool] += sound
@@ -204,11 +209,18 @@ class BatchReader(_Reader):
         pools = list(zip(self._held, self._quotas, strict=True))
         if not self._asked or self.is_idle or any(len(held) < quota for held, quota in pools):
             return
-        shards, samples = zip(*(entry for held, quota in pools for entry in held[:quota]), strict=True)
+        entries = [entry for held, quota in pools for entry in held[:quota]]
+        self._held = [held[quota:] for held, quota in pools]
+        if self._fresh is not None:
+            # The samples that they push out have been paid for, so the rate limiter's ratio holds.
+            fresh = self._held[self._fresh][: self._quotas[0]]
+            entries[: len(fresh)] = fresh
+            del self._held[self._fresh][: len(fresh)]
+            self._changed.notify_all()
+        shards, samples = zip(*entries, strict=True)
         keys, buffers, chances = zip(*samples, strict=True)
         items, bad = self._layout.unpack(buffers)
         self._skipped(bad, "it holds NaN, infinity or an unknown step type")
         items = self._prepare(items) if self._prepare else items
-        self._held = [held[quota:] for held, quota in pools]
         self._batch, self._asked = Batch(items, np.array(shards), keys, np.array(chances)), False
         self._arrived.set()

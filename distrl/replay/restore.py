@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from distrl.core.lazy import tf
 from distrl.replay.client.protocol import key_in_table
+from distrl.replay.tables import FRESH
 
 
 class Start(NamedTuple):
@@ -27,7 +28,8 @@ def _records(path: Path) -> Iterator[bytes]:
 def fit_checkpoint(source: Start, target: Path, groups: Sequence[Sequence[Any]]) -> int:
     """Writes to `target` a checkpoint of only the given tables, with their settings, and returns how many items it has.
 
-    The tables of a group share their items. Each gets as many of the newest of the group's first table as fit.
+    The tables of a group share their items. Each gets as many of the newest of the group's first table as fit, but
+    that of fresh items gets none, since they may have been served already.
     """
     from reverb.cc import schema_pb2
     from reverb.cc.checkpointing import checkpoint_pb2
@@ -47,7 +49,7 @@ def fit_checkpoint(source: Start, target: Path, groups: Sequence[Sequence[Any]])
             for index, table in enumerate(group):
                 priorities = {key_in_table(item.key, 0): item.priority for item in stored[table.name]}
                 room = min(infos[table.name].max_size, source.sizes.get(group[0].name) or math.inf)
-                kept = stored[group[0].name][-int(room) :]
+                kept = [] if table.name.endswith(FRESH) else stored[group[0].name][-int(room) :]
                 counts[table.name] = len(kept)
                 for item in kept:
                     key, priority = key_in_table(item.key, index), priorities.get(item.key, item.priority)

@@ -64,7 +64,7 @@ def _make_tables(
     def sampler(pool: Pool, spec: ReplaySpec) -> Any:
         if pool.kind == "prioritized":
             return reverb.selectors.Prioritized(spec.priority_exponent)
-        return reverb.selectors.Fifo() if spec.is_queue else reverb.selectors.Uniform()
+        return reverb.selectors.Fifo() if pool.is_served_once else reverb.selectors.Uniform()
 
     newest, mailboxes, made = [tables.CONFIG, tables.SPACES, tables.STATUS, tables.ENDED], [tables.HEARTBEATS], []
     for policy in (*specs, *frozen):
@@ -74,7 +74,7 @@ def _make_tables(
         mailboxes += [tables.reports(policy)]
     for policy, spec in specs.items():
         for name, pool in zip(tables.pools(policy, spec), spec.pools, strict=True):
-            limiter = reverb.rate_limiters.MinSize(min(spec.min_size, pool.capacity))
+            limiter = reverb.rate_limiters.MinSize(1 if pool.is_served_once else min(spec.min_size, pool.capacity))
             if pool == spec.pools[0]:
                 limiter = reverb.rate_limiters.RateLimiter(**limiter_arguments(spec))
             table = reverb.Table(
@@ -83,7 +83,7 @@ def _make_tables(
                 remover=reverb.selectors.Fifo(),
                 max_size=min(pool.capacity, _MOST_ITEMS),
                 rate_limiter=limiter,
-                max_times_sampled=int(spec.is_queue),
+                max_times_sampled=int(pool.is_served_once),
                 signature=signatures.get(name),
             )
             made.append(table)

@@ -7,6 +7,7 @@ SPACES = "spaces"
 HEARTBEATS = "heartbeats"
 STATUS = "status"
 ENDED = "ended"
+FRESH = "/fresh"  # Ends the name of that pool's table.
 
 
 def episodes(policy: str) -> str:

@@ -29,10 +29,13 @@ class Cutter(abc.ABC):
 
     overflows = 0
 
-    def __init__(self, length: int) -> None:
+    def __init__(self, length: int, stride: int | None = None) -> None:
         if not isinstance(length, numbers.Integral) or length < 1:
             raise ConfigError(f"An item must hold 1 step or more, not {length!r}.")
         self._length: int = length
+        self._stride = length if stride is None else stride
+        if not 1 <= self._stride <= length:
+            raise ConfigError(f"The stride is {stride}, but must be from 1 to the length, {length}, or steps are lost.")
         self._rows: Trajectory  # [envs, L+1, ...]
         self._columns: list[np.ndarray] = []
         self._cut: list[Trajectory] = []
@@ -112,7 +115,7 @@ class Cutter(abc.ABC):
 
 
 class PackedCutter(Cutter):
-    """Windows of L rows that follow each other, across episode ends. In lockstep, all fill at the same pace."""
+    """Windows that start every `stride` rows, across episode ends. In lockstep, all fill at the same pace."""
 
     def _next_places(self, envs: Envs) -> tuple[Envs, Any]:
         return envs, self._seen[0] if envs is _ALL else self._seen[envs]
@@ -123,9 +126,10 @@ class PackedCutter(Cutter):
         full = self._envs[envs][self._seen[envs] > self._length]
         if len(full):
             self._cut.append(nests.take(self._rows, full))
+            shared = self._length + 1 - self._stride
             for column in self._columns:
-                column[full, 0] = column[full, -1]
-            self._seen[full] = 1
+                column[full, :shared] = column[full, -shared:]
+            self._seen[full] = shared
 
     def _drain(self, envs: np.ndarray) -> None:
         rows = np.minimum(np.arange(self._length + 1), self._seen[envs, None] - 1)
@@ -137,12 +141,6 @@ class PackedCutter(Cutter):
 
 class PaddedCutter(Cutter):
     """Windows that start every `stride` steps of an episode, up to its last step, and never leave it."""
-
-    def __init__(self, length: int, stride: int | None = None) -> None:
-        super().__init__(length)
-        self._stride = length if stride is None else stride
-        if not 1 <= self._stride <= length:
-            raise ConfigError(f"The stride is {stride}, but must be from 1 to the length, {length}, or steps are lost.")
 
     def _allocate(self, row: Trajectory, size: int) -> None:
         super()._allocate(row, size)

@@ -1,0 +1,3 @@
+class Rollouts:
+    def __init__(self, *a):
+        pass
