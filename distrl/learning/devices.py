@@ -39,7 +39,7 @@ class Devices:
             # With fewer rows than devices, one that has none goes through the motions on another's.
             share = nests.take(batch, slice(start, max(end, start + 1)))
             with tf.device(name):
-                sums, values = compiled(function)(share) if xla else function(share)
+                sums, values = _compiled(function)(share) if xla else function(share)
                 parts = (sums, nests.map_leaves(_placer(start, max(end, start + 1), rows), values))
                 flat = tf.concat([tf.reshape(leaf, [-1]) for leaf in nests.leaves(parts)], 0)
                 totals.append(self._all_reduce(flat if end > start else tf.zeros_like(flat), name, key))
@@ -65,7 +65,7 @@ class Devices:
         )
 
 
-def compiled(function: Callable[[Nest], Nest]) -> Callable[[Nest], Nest]:
+def _compiled(function: Callable[[Nest], Nest]) -> Callable[[Nest], Nest]:
     """A part of a step under XLA, which can hold neither an all-reduce nor threads. One trace for each shape."""
     structures: dict[str, Nest] = {}
 
@@ -85,7 +85,7 @@ def compiled(function: Callable[[Nest], Nest]) -> Callable[[Nest], Nest]:
 
 def _side_by_side(function: Callable[[Nest], tuple[Nest, Nest]], batch: Nest, threads: int) -> tuple[Nest, Nest]:
     """XLA's code for a CPU runs on one thread, but TensorFlow can run it on several shares at once."""
-    rows, on_share = nests.leaves(batch)[0].shape[0], compiled(function)
+    rows, on_share = nests.leaves(batch)[0].shape[0], _compiled(function)
     edges = sorted({index * rows // threads for index in range(threads + 1)})
     sums, values = zip(*(on_share(nests.take(batch, slice(*pair))) for pair in itertools.pairwise(edges)), strict=True)
     return nests.map_leaves(lambda *x: tf.add_n(x), *sums), nests.map_leaves(lambda *x: tf.concat(x, 0), *values)

@@ -19,6 +19,7 @@ from distrl.learning.fused import Fused
 from distrl.learning.optimizers import Optimizer
 from distrl.learning.training import Composite, Stateful, Terms, Trainable, Variables, with_prefix
 from distrl.learning.xla import CpuXlaOps, dislodge
+from distrl.networks.compiled import start_xla_quietly
 from distrl.networks.encoders import Encoder
 from distrl.networks.layers import Activation
 from distrl.networks.normalizer import Normalizer, ObservationStatistics
@@ -136,6 +137,8 @@ class NeuralLearner(Composite, abc.ABC):
         variables = [x for store in stores if isinstance(store, Variables) for x in store.by_name.values()]
         on_cpu = xla and visible_devices().count == 1 and not visible_devices().has_gpu
         threads = threads if on_cpu else 1
+        if xla:
+            start_xla_quietly()
         for trainable in self._trainables:
             trainable.compiles_shares, trainable.threads = xla, threads
         xla &= visible_devices().count == 1 and threads == 1

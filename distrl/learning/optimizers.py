@@ -98,23 +98,31 @@ class LaProp(Optimizer):
     adaptive_clip: Positive | None = 0.3
 
     def initial_slots(self, weights: Weights, group: str) -> dict[str, Weights]:
-        zeros = {name: np.zeros_like(array) for name, array in weights.items()}
+        # One vector for all weights, in the order of their names, takes a third of the operations.
+        zeros = {group: np.zeros(sum(map(np.size, weights.values())))}
         return {"laprop_mean": zeros, "laprop_square": zeros, "laprop_decayed": {group: np.ones(2)}}
 
     def apply(self, variables: Named, slots: dict[str, Named], gradients: Weights, learning_rate: Array) -> None:
         first_power, second_power = _advance(slots["laprop_decayed"], self.beta_1, self.beta_2)
-        for name, gradient in gradients.items():
-            weight, mean, square = variables[name], slots["laprop_mean"][name], slots["laprop_square"][name]
-            if self.adaptive_clip:
-                limit = self.adaptive_clip * tf.maximum(tf.norm(weight), _LEAST_NORM)
-                gradient = gradient * (limit / tf.maximum(tf.norm(gradient), limit))
-            new_square = self.beta_2 * square + (1 - self.beta_2) * tf.square(gradient)
-            # The root is never below this bound, unless the square of a tiny gradient has been flushed to zero.
-            root = tf.maximum(tf.sqrt(new_square / (1 - second_power)), (1 - self.beta_2) ** 0.5 * tf.abs(gradient))
-            new_mean = self.beta_1 * mean + (1 - self.beta_1) * gradient / (root + self.epsilon)
-            square.assign(new_square, read_value=False)
-            mean.assign(new_mean, read_value=False)
-            weight.assign_sub(learning_rate / (1 - first_power) * new_mean, read_value=False)
+        (mean,), (square,) = slots["laprop_mean"].values(), slots["laprop_square"].values()
+        weights, parts = ([side[name] for name in sorted(gradients)] for side in (variables, gradients))
+        if self.adaptive_clip:
+            limits = self.adaptive_clip * tf.maximum(_norms(weights), _LEAST_NORM)
+            parts = list(map(tf.multiply, parts, tf.unstack(limits / tf.maximum(_norms(parts), limits))))
+        gradient = tf.concat([tf.reshape(part, [-1]) for part in parts], 0)
+        new_square = self.beta_2 * square + (1 - self.beta_2) * tf.square(gradient)
+        # The root is never below this bound, unless the square of a tiny gradient has been flushed to zero.
+        root = tf.maximum(tf.sqrt(new_square / (1 - second_power)), (1 - self.beta_2) ** 0.5 * tf.abs(gradient))
+        new_mean = self.beta_1 * mean + (1 - self.beta_1) * gradient / (root + self.epsilon)
+        square.assign(new_square, read_value=False)
+        mean.assign(new_mean, read_value=False)
+        steps = tf.split(learning_rate / (1 - first_power) * new_mean, [x.shape.num_elements() for x in weights])
+        for weight, step in zip(weights, steps, strict=True):
+            weight.assign_sub(tf.reshape(step, weight.shape), read_value=False)
+
+
+def _norms(arrays: list[Array]) -> Array:
+    return tf.sqrt(2 * tf.stack(list(map(tf.nn.l2_loss, arrays))))
 
 
 def _advance(slot: Named, *decays: float) -> list[Array]:

@@ -9,7 +9,7 @@ from distrl.core import nests
 from distrl.core.lazy import tf
 from distrl.core.nests import Nest
 from distrl.core.types import PLAYER, Array, Trajectory, Weights
-from distrl.learning.devices import compiled, visible_devices
+from distrl.learning.devices import visible_devices
 from distrl.learning.optimizers import Adam, Optimizer
 from distrl.networks.training_pass import NON_TRAINABLE, TrainingWeights
 
@@ -172,12 +172,7 @@ class Trainable(Composite):
             gradients = {name: scale * gradient for name, gradient in gradients.items()}
         self.gradients = gradients
         slots = {kind: variables.by_name for kind, variables in self._slots.items()}
-
-        def descend(gradients: Weights) -> Nest:
-            self._optimizer.apply(self.weights.by_name, slots, gradients, learning_rate)
-            return ()
-
-        (descend if self.threads == 1 else compiled(descend))(gradients)
+        self._optimizer.apply(self.weights.by_name, slots, gradients, learning_rate)
         for name, value in moved.items():
             self.weights.by_name[name].assign(value, read_value=False)
         return means | each

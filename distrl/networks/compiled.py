@@ -12,7 +12,7 @@ from distrl.networks.staging import as_tensor
 
 
 @functools.cache
-def _start_xla_quietly() -> None:
+def start_xla_quietly() -> None:
     """XLA announces its first compilation, whatever the log level."""
     with native_output_hidden():
         tf.function(tf.negative, autograph=False, jit_compile=True)(tf.zeros(()))
@@ -32,7 +32,7 @@ class Compiled:
         flat = [as_tensor(leaf) for leaf in nests.leaves(arguments)]
         if self._traced is None:
             if self._xla:
-                _start_xla_quietly()
+                start_xla_quietly()
             structure = nests.map_leaves(lambda _: None, arguments)
             function = tf.function(
                 lambda *leaves: self._function(*nests.unflatten(structure, list(leaves))),

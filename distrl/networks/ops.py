@@ -162,7 +162,10 @@ class TensorFlowOps:
     def block_dense(self, x: Array, kernel: Array, bias: Array) -> Array:
         count, inputs, outputs = kernel.shape
         blocks = tf.transpose(tf.reshape(x, (-1, count, inputs)), (1, 0, 2))
-        return tf.reshape(tf.transpose(blocks @ kernel, (1, 0, 2)), (-1, count * outputs)) + bias
+        return tf.reshape(tf.transpose(self._blocks_product(blocks, kernel), (1, 0, 2)), (-1, count * outputs)) + bias
+
+    def _blocks_product(self, blocks: Array, kernel: Array) -> Array:
+        return blocks @ kernel
 
     def max_pool(self, x: Array) -> Array:
         return tf.nn.max_pool2d(x, 2, 2, "VALID")
