@@ -89,7 +89,7 @@ setup(
         "onnx": ["onnxruntime>=1.17", *if_whole("onnx>=1.15,<1.18", "tf2onnx>=1.17")],
         "plot": ["matplotlib>=3.7"],
         "prometheus": ["prometheus-client>=0.20"],
-        "video": ["imageio>=2.28", "imageio-ffmpeg>=0.4.9", *PYGAME],
+        "video": ["imageio>=2.28", "imageio-ffmpeg>=0.4.9", "pillow>=8.3.2", *PYGAME],
         "dev": [
             "build",
             "hypothesis",

@@ -36,6 +36,18 @@ PIP_WITHOUT_DEPENDENCIES = ("sample-factory==2.1.1",)
 # The last JAX with XLA's older CPU runtime, which is quicker on small networks. A run opts in through PYTHONPATH.
 OLDER_JAX = ("jax==0.6.2", "jaxlib==0.6.2", "flax==0.10.7", "optax==0.2.5", "chex==0.1.90", "toolz==1.2.0")
 OLDER_JAX_PATH = PREFIX / "older-jax"
+# What the authors' DreamerV3 imports, with the JAX that it pins.
+DREAMER = ("jax==0.4.33", "numpy<2", "chex", "einops", "elements", "ninjax", "optax", "portal", "ruamel.yaml", "scope")
+
+
+def dreamer_python() -> str:
+    folder = PREFIX.with_name("dreamer")
+    python, stamp = str(folder / "bin" / "python"), folder / "pins.txt"
+    if not (stamp.exists() and stamp.read_text() == "\n".join(DREAMER)):
+        subprocess.run([sys.executable, "-m", "venv", "--clear", str(folder)], check=True)
+        subprocess.run([python, "-m", "pip", "install", "--quiet", *DREAMER], check=True)
+        stamp.write_text("\n".join(DREAMER))
+    return python
 
 
 def peers_python() -> str:

@@ -16,7 +16,7 @@ from distrl.core.types import Weights
 
 MOST_BYTES = 2**31 - 2**20  # Weights travel as one protobuf message.
 _COPIES_WHILE_DRAWN = 6  # An orthogonal kernel is factorised in float64.
-_SIZE_FIELDS = ("hidden_sizes", "lstm_size", "recurrent_core", "encoders", "agent")
+_SIZE_FIELDS = ("hidden_sizes", "lstm_size", "memory_size", "latents", "classes", "recurrent_core", "encoders", "agent")
 
 
 def first_weights(algorithm: Algorithm, policy: Policy) -> Weights:

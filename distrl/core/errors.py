@@ -22,7 +22,7 @@ _EXTRAS = {
     "matplotlib": "plot",
     "prometheus_client": "prometheus",
     "pygame": "video",
-    "imageio": "video",
+    "PIL": "video",
     "imageio_ffmpeg": "video",
 }
 

@@ -21,7 +21,7 @@ class Experiment(Settings):
         env_arguments: Keyword arguments for the env.
         wrappers: Gymnasium wrappers, innermost first, such as `[@TimeLimit, @FrameStackObservation]`.
         check_spaces: Check every observation and action against its space, and name the field that leaves it. Slow.
-        algorithm: `@PPO()`, `@DQN()`, `@SAC()`, `@IMPALA()`, `@Random()`, `@StockAgent()`, or one of your own.
+        algorithm: `@PPO()`, `@DQN()`, `@SAC()`, `@IMPALA()`, `@Dreamer()`, `@Random()`, `@StockAgent()`, or your own.
         seed: Seeds the weights and every env; each role and env draws a stream of its own from it.
         num_envs: Envs in each collector.
         vectorization: `'plain'` steps the envs in turn, `'subprocess'` lets each go at its own pace in a worker, and
@@ -107,7 +107,7 @@ class Runtime(Settings):
         final_eval_timeout: Seconds that a finished run waits for an eval role, if none is running.
         linger_seconds: Seconds that the server stays after training ends, to tell roles that start late.
         keep_checkpoints: How many of the newest checkpoints to keep, besides the best.
-        snapshot_replay: Save the experience of DQN and SAC each `save_period` and on shutdown, and resume with it.
+        snapshot_replay: Save the experience in replay each `save_period` and on shutdown, and resume with it.
         table_format: `'packed'` stores an item as one column of bytes. `'columns'` has a column for each field and a
             table of weights, which TF-Agents' `ReverbReplayBuffer` and `ReverbVariableContainer` can read.
         learner_threads: Threads for each of the learner's products. None takes half of the cores, or all for images.

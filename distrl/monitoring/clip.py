@@ -1,6 +1,7 @@
-"""A small video in memory, for TensorBoard. It needs the `video` extra."""
+"""A small video in memory, for TensorBoard. It needs Pillow, which TF-Agents and the `video` extra bring."""
 
-from collections.abc import Callable
+import io
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -15,10 +16,9 @@ class Clip:
 
     def __init__(self) -> None:
         try:
-            import imageio.v3
+            import PIL  # noqa: F401
         except ImportError as error:
             raise missing_module("Runtime.video_period", error) from None
-        self._encode = imageio.v3.imwrite
         self.frames: list[np.ndarray] = []
         self._offered, self._stride = 0, 1
 
@@ -35,7 +35,15 @@ class Clip:
 
     def gif(self, fps: float) -> bytes:
         milliseconds = np.clip(1000 * self._stride / fps, 20, max(100, 1000 / fps))
-        return bytes(self._encode("<bytes>", self.frames, extension=".gif", duration=int(milliseconds), loop=0))
+        return as_gif(self.frames, int(milliseconds))
+
+
+def as_gif(frames: Iterable[np.ndarray], milliseconds: int) -> bytes:
+    from PIL import Image
+
+    (first, *rest), file = map(Image.fromarray, frames), io.BytesIO()
+    first.save(file, "GIF", save_all=True, append_images=rest, duration=milliseconds, loop=0)
+    return file.getvalue()
 
 
 def resized(frame: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

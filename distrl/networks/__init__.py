@@ -11,7 +11,7 @@ from distrl.networks.compiled import Compiled
 from distrl.networks.encoders import CNN, ChannelsLast, Encoder, Flatten, Module, OneHot, is_image
 from distrl.networks.keras_encoder import KerasEncoder
 from distrl.networks.layers import MLP, Activation, Dense
-from distrl.networks.ops import Ops
+from distrl.networks.ops import Ops, TensorFlowOps
 from distrl.networks.recurrent import GRU, LSTM, RecurrentCore
 from distrl.networks.statistics import RunningMoments
 from distrl.networks.trunk import Trunk
@@ -41,6 +41,7 @@ __all__ = [
     "RunningMoments",
     "Spaces",
     "Spec",
+    "TensorFlowOps",
     "Trunk",
     "Weights",
     "is_image",

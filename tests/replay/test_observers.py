@@ -168,7 +168,7 @@ def test_a_dead_server_is_explained(start_server):
     [
         (distrl.SequenceObserver, 0, {}, "1 step or more, not 0"),
         (distrl.SequenceObserver, 4, {"mode": "wrap"}, "'pack' or 'pad'"),
-        (distrl.SequenceObserver, 4, {"stride": 2}, "needs mode='pad'"),
+        (distrl.SequenceObserver, 4, {"stride": 5}, "steps are lost"),
         (distrl.SequenceObserver, 4, {"mode": "pad", "stride": 5}, "steps are lost"),
         (distrl.SequenceObserver, 4, {"mode": "pad", "stride": 0}, "stride is 0"),
         (distrl.EpisodeObserver, -1, {}, "1 step or more"),

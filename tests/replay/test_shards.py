@@ -114,3 +114,21 @@ def test_each_part_of_a_mixture_follows_its_own_distribution(start):
     assert_drawn_with(uniform, np.full(40, 1 / 40))
     assert_drawn_with(prioritized, by_priority)
     assert_drawn_with(recent, (np.arange(40) >= 30) / 10)
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_each_fresh_item_is_served_once_ahead_of_the_samples(start, shards):
+    # The only samples are of the newest item on each shard, so any other can only have come as a fresh one.
+    plan = ReplaySpec("pack", 1, batch=8, capacity=100, recent=8, fresh=50, **UNLIMITED)
+    connections, reader = start(plan, shards, items=20)
+    sampled, served = {9, 19} if shards == 2 else {19}, []
+
+    def all_have_come():
+        served.extend(number for number in draw(reader, 1)[0] if number not in sampled)
+        return len(served) >= 20 - len(sampled)
+
+    eventually(all_have_come)
+    assert sorted(served) == sorted(set(range(20)) - sampled)
+    assert shards > 1 or served == sorted(served)
+    assert set(draw(reader, 3).ravel()) <= sampled
+    assert [connection.info().tables["episodes/p/fresh"].size for connection in connections] == [0] * shards

@@ -48,7 +48,7 @@ def test_a_long_and_wide_episode_is_shrunk_and_shown_to_its_end(tmp_path):
 @pytest.mark.parametrize("trouble", ["cannot render", "the bulb blew", ".[video]", "died while it was filming"])
 def test_trouble_is_warned_of_once_and_costs_only_the_videos(tmp_path, monkeypatch, trouble):
     if "video" in trouble:
-        monkeypatch.setitem(sys.modules, "imageio.v3", None)
+        monkeypatch.setitem(sys.modules, "PIL", None)
     if "died" in trouble:
         (tmp_path / ".filming").touch()
     env = "team_envs:team" if "render" in trouble else LAMP

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from distrl.algorithms.dreamer.layers import BlockLinear, Convolution, Network, Norm, Stack
-from distrl.algorithms.dreamer.maths import symexp, symlog
+from distrl.algorithms.dreamer.maths import symlog
 from distrl.networks import Array, ChannelsLast, Encoder, Module, Ops, Spec, Weights, tf
 
 _WIDTHS = (2, 3, 4, 4)  # Each stage's channels, in depths.
@@ -32,9 +32,6 @@ class Pyramid:
         """`[N, height, width, channels]`, from 0 to 1 if the space has bounds, and otherwise in symlog."""
         x = ops.cast(self._channels_last(ops, leaf), np.float32)
         return (x - self._low) * np.float32(1 / self._span) if self.is_bounded else symlog(ops, x)
-
-    def in_units(self, numbers: np.ndarray) -> np.ndarray:
-        return np.asarray(numbers * self._span + self._low) if self.is_bounded else symexp(numbers)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,14 +18,16 @@ from distrl.learning import (
     Variables,
     Windows,
     steps_of,
+    suits_xla,
     with_prefix,
 )
-from distrl.networks import Nest, Weights
+from distrl.networks import Nest, TensorFlowOps, Weights
 
 if TYPE_CHECKING:
     from distrl.algorithms.dreamer.settings import Dreamer
 
 _PERCENTILES, _PERCENTILE_RATE = (5, 95), 0.01
+_THREADS = 2  # As many as TensorFlow runs side by side in a learner.
 
 
 class ReturnScale:
@@ -55,8 +57,9 @@ class DreamerLearner(NeuralLearner):
         self._network = Trainable("dreamer", weights, config.optimizer or LaProp())
         self._slow_critic = Variables("target", with_prefix(weights, CRITIC))
         self._windows, self._scale = Windows(config, config.burn_in), ReturnScale()
-        self._rollouts = Rollouts(config, policy)
-        self.assemble(self._network, self._slow_critic, self._scale, xla=not policy.needs_tensorflow, threads=2)
+        self._rollouts = Rollouts(config, policy, TensorFlowOps())
+        xla = suits_xla(policy, 0, 0)  # With a share for each thread, it does at any size.
+        self.assemble(self._network, self._slow_critic, self._scale, xla=xla, threads=_THREADS)
 
     def update(
         self, items: Trajectory, clock: Clock, hyper: dict[str, float], chances: np.ndarray | None = None

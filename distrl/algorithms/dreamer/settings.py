@@ -44,7 +44,7 @@ class Dreamer(OffPolicy):
 
     gamma: Fraction = 0.997
     learning_rate: Schedule = 1e-3
-    updates_per_step: Positive = 0.25
+    updates_per_step: Positive = 0.125
     warmup_steps: Whole = 500
     sequence_length: Count = 20
     fused_updates: Count = 1
@@ -57,7 +57,7 @@ class Dreamer(OffPolicy):
     latents: Count = 16
     classes: Count = 4
     cnn_depth: Count = 4
-    bins: Count = 255
+    bins: Count = 101
     horizon: Count = 15
     trace_lambda: Fraction = 0.95
     entropy_weight: Schedule = 3e-4

@@ -4,7 +4,7 @@ import copy
 
 import numpy as np
 
-from distrl.core.algorithm import Clock, Learner, ShowsGradients, Update
+from distrl.core.algorithm import Clock, Learner, ShowsGradients, ShowsRollouts, Update
 from distrl.core.types import Trajectory, Weights
 from distrl.replay.client.connection import Connection
 from distrl.replay.held_out import HeldOutReader
@@ -14,11 +14,12 @@ from distrl.roles.train.train_log import TrainLog
 
 
 class Diagnostics:
-    """Histograms, and the loss on held-out items."""
+    """Histograms, a model's rollouts, and the loss on held-out items."""
 
     def __init__(self, state: PolicyState, log: TrainLog, connection: Connection) -> None:
         self._state, self._log = state, log
         self._histograms = Period(state.run_spec.runtime.histogram_period)
+        self._rollouts = Period(state.run_spec.experiment.eval_period, state.clock.env_steps)
         self._held_out = HeldOutReader(connection, state.name, state.spec.replay, state.spec.layout)
 
     def before_update(self, items: Trajectory, chances: np.ndarray | None) -> None:
@@ -28,6 +29,9 @@ class Diagnostics:
             if arrays:
                 self._histograms.done_at = state.clock.env_steps
                 self._log.write_histograms(arrays)
+        if isinstance(state.learner, ShowsRollouts) and self._rollouts.is_due(state.clock):
+            self._rollouts.done_at = state.clock.env_steps
+            self._log.add_rollouts(state.learner.rollouts(items))
 
     def ask_for_held_out_items(self) -> None:
         if self._state.run_spec.experiment.held_out_steps:

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 from distrl.core.algorithm import Update
 from distrl.core.types import Trajectory, Weights
+from distrl.monitoring.clip import as_gif
 from distrl.monitoring.heartbeat import HeartbeatSender
 from distrl.monitoring.metrics import Averages, Metrics
 from distrl.monitoring.percentiles import observation_percentiles
@@ -18,6 +19,7 @@ from distrl.roles.train.policy_state import PolicyState
 
 _ROW_SECONDS = 2.0
 _LATEST_ROW_SECONDS = 4.0
+_FRAME_MILLISECONDS = 200
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +53,14 @@ class TrainLog:
     def add_held_out(self, update: Update) -> None:
         metrics = self._metrics_of(update).items()
         self._averages.add({f"held_out/{name}": value for name, value in metrics if "loss" in name})
+
+    def add_rollouts(self, arrays: Weights) -> None:
+        self._averages.add({name: float(array) for name, array in arrays.items() if not array.ndim})
+        for name, video in arrays.items():
+            if video.ndim:
+                gif, (height, width) = as_gif(video, _FRAME_MILLISECONDS), video.shape[1:3]
+                with self._lock:
+                    self._metrics.write_gif(self._state.name, name, gif, width, height, self._state.clock.env_steps)
 
     def take_values(self) -> dict[str, float]:
         """What has been added since the last row."""

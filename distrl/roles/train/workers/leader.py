@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from distrl.config.run_spec import PolicySpec
-from distrl.core.algorithm import Clock, Update
+from distrl.core.algorithm import Clock, ShowsRollouts, Update
 from distrl.core.types import Trajectory, Weights
 from distrl.replay.readers import Batch, BatchReader
 from distrl.roles.train.workers import orders
@@ -20,6 +20,8 @@ class SharedLearner:
     def __init__(self, peers: Peers, spec: PolicySpec, learner: Any) -> None:
         self.peers, self._spec, self._learner = peers, spec, learner
         self.weights, self.state = learner.weights, learner.state
+        if isinstance(learner, ShowsRollouts):
+            self.rollouts = learner.rollouts
         self._joined: Batch | None = None  # The latest that every worker has.
         self.load(learner.state())
 
