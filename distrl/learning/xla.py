@@ -73,16 +73,18 @@ def _turned(matrix: Array) -> Array:
 
 def _product(left: Array, right: Array) -> Array:
     """Transposing is slow, so each product of the gradient turns whichever of its factors is smaller."""
+    rows = left.shape[-2]
+    may_turn_result = left.shape.rank == 2  # XLA aborts on some batched products whose results are transposed.
 
     def by_left(upstream: Array) -> Array:
-        if left.shape[-2] <= _FEW_ROWS and left.shape[-2] % 4 == 0:
+        if may_turn_result and rows <= _FEW_ROWS and rows % 4 == 0:
             return tf.linalg.matrix_transpose(_apart(right @ _turned(upstream)))
         return upstream @ _turned(right)
 
     def by_right(upstream: Array) -> Array:
-        if left.shape[-2] > _MANY_ROWS:
+        if rows > _MANY_ROWS:
             return tf.matmul(left, upstream, transpose_a=True)
-        if left.shape[-2] > _FEW_ROWS and upstream.shape[-1] < left.shape[-1]:
+        if may_turn_result and rows > _FEW_ROWS and upstream.shape[-1] < left.shape[-1]:
             return tf.linalg.matrix_transpose(_apart(_turned(upstream) @ left))
         return _turned(left) @ upstream
 
