@@ -19,7 +19,7 @@ from distrl.core.lazy import set_tensorflow_threads, tf
 from distrl.testing.bench import Bench
 
 GFLOP = 29  # In one update's matrix products.
-SIDE = 2048
+SIDE = 2048  # Of the two products, one on each core, that set the limit.
 PEER_WAYS = [(dtype, runtime) for dtype in ("float32", "bfloat16") for runtime in ("newer", "older")]
 
 
@@ -36,13 +36,10 @@ class Walker(gymnasium.Env):
         return self.observation_space.sample(), float(action[0]), False, False, {}
 
 
-def median_seconds(work) -> float:
-    seconds = []
-    for _ in range(2 + peer.UPDATES):
-        start = time.perf_counter()
-        work()
-        seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds[2:])
+def timed(work) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
 
 
 def peer_seconds(checkout: str, dtype: str, runtime: str) -> float:
@@ -54,23 +51,25 @@ def peer_seconds(checkout: str, dtype: str, runtime: str) -> float:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer", type=Path, help="a checkout of github.com/danijar/dreamerv3")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=60)
     arguments = parser.parse_args()
     prepare("benchmark")
-    set_tensorflow_threads(len(os.sched_getaffinity(0)), inter_op=2)
+    set_tensorflow_threads(1, inter_op=2)  # As in a learner on 2 cores.
     experiment = make_run_spec(read_config(["dreamer_1m.gin"], ["Experiment.env = 'Pendulum-v1'"])).experiment
-    bench, matrix = Bench(experiment.algorithm, Walker), tf.constant(np.ones((SIDE, SIDE), np.float32))
-    items, shares = bench.collect(), []
-    for _ in range(arguments.rounds):
-        rate = 2e-9 * SIDE**3 / median_seconds(lambda: matrix @ matrix)
-        seconds = median_seconds(lambda: bench.update(items))
-        shares.append(GFLOP / rate / seconds)
-        print(f"distrl: {seconds:.3f} s; large products run at {rate:.0f} GFLOP/s, so {shares[-1]:.0%} of the limit")
+    bench, matrices = Bench(experiment.algorithm, Walker), [tf.random.normal((SIDE, SIDE)) for _ in range(2)]
+    items, products = bench.collect(), tf.function(lambda *both: [x @ x for x in both])
+    works = (lambda: bench.update(items), lambda: products(*matrices))
+    seconds, product_seconds = np.array([[*map(timed, works)] for _ in range(2 + arguments.rounds)])[2:].T
+    rates = 4e-9 * SIDE**3 / product_seconds
+    shares = GFLOP / rates / seconds
+    print(f"An update takes {np.median(seconds):.3f} s, and large products run at {np.median(rates):.0f} GFLOP/s.")
+    print("Of the limit: {:.0%} (quartiles {:.0%} and {:.0%})".format(*np.percentile(shares, (50, 25, 75))), flush=True)
     leads = []
     for way in PEER_WAYS if arguments.peer else ():
-        theirs, ours = peer_seconds(str(arguments.peer), *way), median_seconds(lambda: bench.update(items))
+        theirs = peer_seconds(str(arguments.peer), *way)
+        ours = statistics.median(timed(works[0]) for _ in range(peer.UPDATES))
         leads.append(theirs / ours)
-        print(f"authors', {' '.join(way)}: {theirs:.3f} s against {ours:.3f} s, {leads[-1]:.2f} times", flush=True)
+        print(f"The authors', {' '.join(way)}: {theirs:.3f} s against {ours:.3f} s, {leads[-1]:.2f} times", flush=True)
     return int(statistics.median(shares) < 0.5 or min(leads, default=1) < 1)
 
 

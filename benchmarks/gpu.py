@@ -27,6 +27,8 @@ WORKLOADS = {
     "dqn_pong": ("dqn_atari", "DQN.warmup_steps=1000", "DQN.capacity=50_000", "Experiment.eval_max_episode_steps=100"),
     "ppo_lstm": ("ppo_lstm_cartpole",),
     "r2d2": ("r2d2_cartpole",),
+    "dreamer": ("dreamer_1m", "Experiment.env='Pendulum-v1'"),
+    "dreamer_pixels": ("dreamer_12m", "Experiment.env='benchmarks.dreamer_envs:Catch'"),
     "td3": ("td3_pendulum",),
     "reinforce": ("reinforce_cartpole",),
 }

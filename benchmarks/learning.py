@@ -10,6 +10,7 @@ from benchmarks.runs import run
 
 ONLY_FINAL_EVAL = ("Experiment.eval_episodes=100", "Experiment.eval_period=1e9")
 RANDOM = ("Experiment.algorithm=@Random()", "--steps=1000")
+HIDDEN_VELOCITIES = ("Experiment.wrappers=[@SelectObservation]", "SelectObservation.indices=[0, 2]")
 
 
 class Goal:
@@ -34,6 +35,10 @@ GOALS = {
     "ppo_spread": Goal(lambda base: 0.8 * base, "ppo_spread", baseline=RANDOM),
     "ppo_foraging": Goal(lambda _: 0.8, "ppo_foraging", baseline=RANDOM),
     "pbt_cartpole": Goal(lambda base: max(475, 1.5 * base), "pbt_cartpole", baseline=("PBT.replaced_share=0",)),
+    "dreamer_cartpole": Goal(450, "dreamer", "--env=CartPole-v1"),
+    "dreamer_pendulum": Goal(-200, "dreamer", "--env=Pendulum-v1"),
+    "dreamer_hidden": Goal(400, "dreamer", "--env=CartPole-v1", "--steps=40000", *HIDDEN_VELOCITIES),
+    "dreamer_catch": Goal(0.9, "dreamer", "--env=benchmarks.dreamer_envs:Catch", "--steps=12000"),
     # The untuned presets, on envs that they were not chosen for.
     "ppo_acrobot": Goal(-100, "ppo", "--env=Acrobot-v1", "--steps=200000"),
     "ppo_pendulum": Goal(-250, "ppo", "--env=Pendulum-v1", "--steps=500000"),
