@@ -91,7 +91,7 @@ class Experiment(Settings):
             raise SettingError(self, "env", "is not set. Pass an env, such as --env=CartPole-v1.")
         if self.prefill and self.algorithm.replay(self.num_envs).is_queue:
             problem = f"is set, but {type(self.algorithm).__name__} is on-policy and keeps no replay to fill."
-            raise SettingError(self, "prefill", f"{problem} Remove it, or use dqn.gin or sac.gin.")
+            raise SettingError(self, "prefill", f"{problem} Remove it, or use dqn.gin, sac.gin or dreamer.gin.")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """Dreamer's settings."""
 
 import dataclasses
-import math
 from typing import Literal
 
 from distrl.algorithms.dreamer.learner import DreamerLearner
@@ -93,7 +92,7 @@ class Dreamer(OffPolicy):
 
     def replay(self, num_envs: int) -> ReplaySpec:
         spec = super().replay(num_envs)
-        waiting = math.ceil(spec.min_size + spec.slack + spec.batch) if self.fresh_first else 0
+        waiting = spec.min_size + spec.slack + spec.batch if self.fresh_first else 0
         return dataclasses.replace(spec, stride=self.stride, fresh=waiting)
 
     def policy(self, spaces: Spaces) -> DreamerPolicy:
