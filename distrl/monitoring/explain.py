@@ -45,6 +45,8 @@ def about_learner(status: Status, policy: str) -> str:
     learner = min(learners, key=lambda role: role["heartbeat_age"])
     if words := trouble(learner):
         return f"{words}. Resume or restart it"
+    if learner["activity"] == Activity.TRAINING and learner["stalled"] > SILENT_SECONDS:
+        return f"{learner['name']} has been in one update for {learner['stalled']:.0f} s; the first also compiles"
     return f"{learner['name']} is {learner['activity']}, at {learner['updates_per_second']:,.0f} updates/s"
 
 

@@ -139,7 +139,7 @@ class StatusTracker:
             "policy": policy,
             "outcome": self._outcomes[policy],
             "queue": spec.is_queue,
-            "steps_per_item": spec.length,
+            "steps_per_item": spec.stride or spec.length,
             "batch": spec.pools[0].batch,
             "inserts_per_second": rates.of("inserts"),
             "samples_per_second": rates.of("samples"),

@@ -33,7 +33,7 @@ class Cutter(abc.ABC):
         if not isinstance(length, numbers.Integral) or length < 1:
             raise ConfigError(f"An item must hold 1 step or more, not {length!r}.")
         self._length: int = length
-        self._stride = length if stride is None else stride
+        self._stride: int = length if stride is None else stride
         if not 1 <= self._stride <= length:
             raise ConfigError(f"The stride is {stride}, but must be from 1 to the length, {length}, or steps are lost.")
         self._rows: Trajectory  # [envs, L+1, ...]

@@ -32,8 +32,8 @@ class Rollouts:
         shown, errors = {}, {"reward": np.abs(reward[:, seen:] - steps_of(items, items.reward)[:, seen - 1 :])}
         for path, spec in decoder.specs.items():
             if path in decoder.images:
-                longest = np.argsort(-unbroken.sum(1), kind="stable")[:_FILMED]
-                shown[f"imagined/{path}"] = _video(real[path][longest], predicted[path][longest], seen)
+                filmed = np.argsort(-unbroken.sum(1), kind="stable")[:_FILMED]
+                shown[f"imagined/{path}"] = _video(real[path][filmed], predicted[path][filmed], seen)
             elif spec.categorical:  # The chance of a wrong choice.
                 errors[path] = 1 - (real[path] * np.exp(predicted[path]))[:, seen:].sum(-1) / spec.size
             else:
@@ -53,7 +53,7 @@ class Rollouts:
         filtered = policy.rssm.observe(ops, weights, policy.embedding(ops, weights, observation), batch)[:2]
 
         def step(state: Nest, row: Nest) -> tuple[Nest, Nest]:
-            memory = policy.rssm.advance(ops, weights, *state, row[0])
+            memory = policy.rssm.advance(ops, weights, state[0], state[1], row[0])
             after = memory, sample_latents(ops, policy.rssm.prior(ops, weights, memory), row[1])
             return after, after
 

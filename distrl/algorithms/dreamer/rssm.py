@@ -33,7 +33,7 @@ class RSSM(Network):
 
         self.project = Linear("posterior/embedding", embedding, width, fan_in=memory + embedding)
         self._recall = Linear("posterior/memory", memory, width, fan_in=memory + embedding)
-        self._posterior = [Norm("posterior", width, activation), Linear("posterior/output", width, latent)]
+        self._posterior = Norm("posterior", width, activation), Linear("posterior/output", width, latent)
         self._prior = Stack(f"{HIDDEN}prior", memory, [width, width], activation, latent)
         core = (*self._inputs, self._shared, self._own, self._norm, *self._gates)
         self.parts = [*core, self.project, self._recall, *self._posterior, self._prior]
