@@ -80,6 +80,8 @@ setup(
         # box2d has no build for Python 3.14. There, as in gymnasium's own extra, box2d-py is compiled with swig.
         "box2d": ['box2d>=2.3.10; python_version < "3.14"', 'box2d-py>=2.3.8; python_version >= "3.14"', *PYGAME],
         "envpool": ['envpool>=1.2.5; python_version >= "3.11"'],
+        # A light install's engine has it. Later releases need NumPy 2.
+        "minari": if_whole("minari>=0.5.3,<0.5.4"),
         # Earlier releases of minigrid and mpe2 need a later pygame than tf-agents pins.
         "minigrid": ["minigrid>=3.1"],
         "mujoco": ["mujoco>=3.1", "imageio>=2.28"],
@@ -89,6 +91,8 @@ setup(
         "onnx": ["onnxruntime>=1.17", *if_whole("onnx>=1.15,<1.18", "tf2onnx>=1.17")],
         "plot": ["matplotlib>=3.7"],
         "prometheus": ["prometheus-client>=0.20"],
+        # Its Fetch envs cannot be built on MuJoCo 4.
+        "robotics": ["gymnasium-robotics>=1.4.2", "mujoco>=3.3,<3.4"],
         "video": ["imageio>=2.28", "imageio-ffmpeg>=0.4.9", "pillow>=8.3.2", *PYGAME],
         "dev": [
             "build",

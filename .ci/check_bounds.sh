@@ -25,8 +25,9 @@ else
   python=3.10 # uv fetches it.
 fi
 
-# All but dev, which has no bounds, and gpu, whose 2 GB of CUDA libraries TensorFlow pins itself.
-extras=(atari box2d minigrid mujoco multiagent notebook onnx plot prometheus video)
+# All but dev, which has no bounds, gpu, whose 2 GB of CUDA libraries TensorFlow pins itself, and robotics, which would
+# hide the bound of the mujoco extra.
+extras=(atari box2d minari minigrid mujoco multiagent notebook onnx plot prometheus video)
 uv venv --quiet --no-project --python "$python" "$scratch/venv"
 install=(uv pip install --quiet --python "$scratch/venv/bin/python")
 # Only what a requirements file names counts as direct.

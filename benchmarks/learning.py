@@ -11,14 +11,30 @@ from benchmarks.runs import run
 ONLY_FINAL_EVAL = ("Experiment.eval_episodes=100", "Experiment.eval_period=1e9")
 RANDOM = ("Experiment.algorithm=@Random()", "--steps=1000")
 HIDDEN_VELOCITIES = ("Experiment.wrappers=[@SelectObservation]", "SelectObservation.indices=[0, 2]")
+OWN = "--env=benchmarks.problem_envs:"
+NO_HINDSIGHT = ("DQN.hindsight=False", "Experiment.info_metrics=['is_success']")
+INDEPENDENT = ("Experiment.wrappers=[]", "PPO.critic_only=[]")
+NO_LUCK = ("Experiment.wrappers=[@FilterObservation]", "FilterObservation.filter_keys=['cue']", "SAC.critic_only=[]")
 
 
 class Goal:
-    """With the flags of a `baseline`, that is run too, and `target` is a function of its median."""
+    """With the flags of a `baseline`, that is run too, and `target` is a function of its median.
 
-    def __init__(self, target: float | Callable[[float], float], *command: str, baseline: tuple[str, ...] = ()) -> None:
-        self.target = target
-        self.commands = [command, (*command, *baseline)] if baseline else [command]
+    A `control` is run on one seed, and only shown. `metric` takes the place of the return.
+    """
+
+    def __init__(
+        self,
+        target: float | Callable[[float], float],
+        *command: str,
+        baseline: tuple[str, ...] = (),
+        control: tuple[str, ...] = (),
+        metric: str = "team_return_mean",
+    ) -> None:
+        self.target, self.metric = target, metric
+        self.commands = {"": command} | {
+            name: (*command, *x) for name, x in {"baseline": baseline, "control": control}.items() if x
+        }
 
 
 GOALS = {
@@ -39,6 +55,22 @@ GOALS = {
     "dreamer_pendulum": Goal(-200, "dreamer", "--env=Pendulum-v1"),
     "dreamer_hidden": Goal(400, "dreamer", "--env=CartPole-v1", "--steps=40000", *HIDDEN_VELOCITIES),
     "dreamer_catch": Goal(0.9, "dreamer", "--env=benchmarks.dreamer_envs:Catch", "--steps=12000"),
+    "her_bits": Goal(0.9, "her_dqn", f"{OWN}BitFlip", "--steps=100000", control=NO_HINDSIGHT, metric="success_rate"),
+    "her_fetch": Goal(0.95, "her", "--env=FetchReach-v4", metric="success_rate"),
+    "mappo_luck": Goal(10, "mappo", f"{OWN}LuckyTeam", "--steps=60000", control=INDEPENDENT),
+    "mappo_spread": Goal(
+        -42,
+        "ppo_spread",
+        "Experiment.wrappers=[@TeamState]",
+        "PPO.critic_only=['observation/team']",
+        control=INDEPENDENT,
+    ),
+    "sac_luck": Goal(
+        -0.15, "sac_pendulum", f"{OWN}Lucky", "--steps=6000", "SAC.critic_only=['observation/luck']", control=NO_LUCK
+    ),
+    "sac_lstm_pendulum": Goal(-250, "sac_lstm_pendulum", control=("SAC.recurrent_core=None",)),
+    "ppo_set": Goal(0.9, "ppo_sets", f"{OWN}Heaviest", "Experiment.max_items=8", "--steps=50000"),
+    "ppo_graph": Goal(0.9, "ppo_sets", f"{OWN}Successor", "Experiment.max_items=8", "--steps=50000"),
     # The untuned presets, on envs that they were not chosen for.
     "ppo_acrobot": Goal(-100, "ppo", "--env=Acrobot-v1", "--steps=200000"),
     "ppo_pendulum": Goal(-250, "ppo", "--env=Pendulum-v1", "--steps=500000"),
@@ -48,10 +80,10 @@ GOALS = {
 }
 
 
-def outcome(command: tuple[str, ...], seed: int) -> tuple[float, float]:
+def outcome(command: tuple[str, ...], seed: int, metric: str) -> tuple[float, float]:
     """The final return of the policy, the team or the best member, and the run's seconds."""
     result = run(*command, f"--seed={seed}", *ONLY_FINAL_EVAL)
-    return result.eval_rows[-1].get("team_return_mean", result.summary["return_mean"]), result.seconds
+    return result.eval_rows[-1].get(metric, result.summary["return_mean"]), result.seconds
 
 
 def median_of(label: str, runs: list[Future]) -> float:
@@ -72,12 +104,19 @@ def main() -> int:
     missed, seeds = False, range(arguments.seeds)
     with ThreadPoolExecutor(arguments.jobs) as pool:
         started = {
-            name: [[pool.submit(outcome, command, seed) for seed in seeds] for command in GOALS[name].commands]
+            name: {
+                kind: [
+                    pool.submit(outcome, command, seed, GOALS[name].metric)
+                    for seed in ([0] if kind == "control" else seeds)
+                ]
+                for kind, command in GOALS[name].commands.items()
+            }
             for name in arguments.names
         }
-        for name, (own, *baseline) in started.items():
-            median, target = median_of(name, own), GOALS[name].target
-            target = target(median_of("  baseline", *baseline)) if baseline else target
+        for name, runs in started.items():
+            medians = {kind: median_of(f"  {kind}" if kind else name, each) for kind, each in runs.items()}
+            median, target = medians[""], GOALS[name].target
+            target = target(medians["baseline"]) if "baseline" in medians else target
             missed |= median < target
             print(f"  target {target:.4g}: {'MISSED' if median < target else 'met'}", flush=True)
     return int(missed)

@@ -10,9 +10,11 @@ if TYPE_CHECKING:
     from distrl import learning, networks, testing
     from distrl.acting.trained import load_policy
     from distrl.algorithms.baseline import Random
+    from distrl.algorithms.bc import BC
     from distrl.algorithms.dqn import DQN
     from distrl.algorithms.dreamer.settings import Dreamer
     from distrl.algorithms.impala import IMPALA
+    from distrl.algorithms.iql import IQL
     from distrl.algorithms.ppo import PPO
     from distrl.algorithms.sac import SAC
     from distrl.algorithms.tf_agents.stock_agent import StockAgent
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     from distrl.core.errors import ConfigError, RunError
     from distrl.core.experiment import Runtime
     from distrl.envs.external import External
+    from distrl.envs.team_state import TeamState
     from distrl.launch.api import run, train
     from distrl.outside.client import Client
     from distrl.population.pbt import PBT
@@ -29,8 +32,10 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "BC",
     "DQN",
     "IMPALA",
+    "IQL",
     "PBT",
     "PPO",
     "SAC",
@@ -48,6 +53,7 @@ __all__ = [
     "SelfPlay",
     "SequenceObserver",
     "StockAgent",
+    "TeamState",
     "learning",
     "load_policy",
     "load_recording",
@@ -60,9 +66,11 @@ __all__ = [
 _HOMES = {
     "distrl.acting.trained": ["load_policy"],
     "distrl.algorithms.baseline": ["Random"],
+    "distrl.algorithms.bc": ["BC"],
     "distrl.algorithms.dqn": ["DQN"],
     "distrl.algorithms.dreamer.settings": ["Dreamer"],
     "distrl.algorithms.impala": ["IMPALA"],
+    "distrl.algorithms.iql": ["IQL"],
     "distrl.algorithms.ppo": ["PPO"],
     "distrl.algorithms.sac": ["SAC"],
     "distrl.algorithms.tf_agents.stock_agent": ["StockAgent"],
@@ -70,6 +78,7 @@ _HOMES = {
     "distrl.core.errors": ["ConfigError", "RunError"],
     "distrl.core.experiment": ["Runtime"],
     "distrl.envs.external": ["External"],
+    "distrl.envs.team_state": ["TeamState"],
     "distrl.launch.api": ["run", "train"],
     "distrl.outside.client": ["Client"],
     "distrl.population.pbt": ["PBT"],

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from distrl.core.types import LAST
+from distrl.core.types import LAST, SUCCESS_KEYS
 from distrl.envs.batch import Tick
 from distrl.envs.paced import Handover
 
@@ -127,6 +127,8 @@ def columns(episodes: Sequence[Episode], agents: Sequence[str]) -> dict[str, lis
     for episode in episodes:
         for name, value in (episode.info or {}).items():
             found.setdefault(f"info/{name}", []).append(value)
+        if successes := [value for name, value in (episode.info or {}).items() if name in SUCCESS_KEYS]:
+            found.setdefault("success_rate", []).append(successes[0])
         if episode.lengths is not None:
             found.setdefault("team_return_mean", []).append(sum(episode.returns.values()))
             for agent in filter(episode.lengths.get, agents):

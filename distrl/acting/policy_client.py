@@ -9,6 +9,7 @@ from distrl.networks.actor import Actor
 from distrl.replay import messages, tables
 from distrl.replay.client.connection import Connection
 from distrl.replay.client.writer import Writer
+from distrl.replay.hindsight import Goals
 from distrl.replay.messages import CollectReport, Publication
 from distrl.replay.observers import observer_for
 from distrl.replay.table_writer import TableWriter
@@ -16,7 +17,9 @@ from distrl.replay.variables import Subscriber
 
 
 class PolicyClient:
-    def __init__(self, spec: PolicySpec, agents: Sequence[str], shards: list[Connection], task: int) -> None:
+    def __init__(
+        self, spec: PolicySpec, agents: Sequence[str], shards: list[Connection], task: int, goals: Goals | None = None
+    ) -> None:
         self.spec, self.name, self.agents = spec, spec.name, agents
         self.publication: Publication | None = None
         self.lag = 0  # How many versions came out during the latest round.
@@ -25,7 +28,7 @@ class PolicyClient:
         self._home = shards[task % len(shards)]
         self.subscriber = Subscriber(shards[0], tables.variables(spec.name), spec.blank_acting_weights, self._home)
         self.writer = TableWriter(shards, tables.episodes(spec.name), first=task)
-        self.observer = observer_for(spec.replay, self.writer)
+        self.observer = observer_for(spec.replay, self.writer, goals, seed=task)
         self._first, self._reporters = shards[0], dict[Connection, Writer]()
         self._task, self._overflows, self._dropped = task, 0, 0
         self._loaded: Publication | None = None

@@ -24,7 +24,7 @@ from distrl.core.specs import Spaces
 from distrl.core.types import Weights
 from distrl.envs.spaces import EnvError, conform_batch, stack, unstack
 from distrl.envs.wrapping import wrap
-from distrl.networks.actor import Actor
+from distrl.networks.actor import Actor, acting_spaces
 from distrl.population.lineups import MAIN
 from distrl.population.policies import best_match
 from distrl.saving import checkpoints
@@ -49,11 +49,12 @@ class TrainedPolicy:
         self, policy: Policy, weights: Weights, wrappers: Wrappers = lambda: contextlib.nullcontext(())
     ) -> None:
         self._policy, self._weights, self._wrappers = policy, weights, wrappers
+        self._seen = acting_spaces(policy)
         self._actors: dict[bool, Actor] = {}
         self._state: Nest = None  # Until the first step, when the size of the batch shows.
         if policy.needs_tensorflow:
             # Stock agents are built on first use, from gin bindings that hold only now.
-            self._actor(greedy=True).act(policy.spaces.zero_observation(1), policy.initial_state(1), 1)
+            self._actor(greedy=True).act(self._seen.zero_observation(1), policy.initial_state(1), 1)
 
     def reset(self, rows: Any = None) -> None:
         """Forgets the episode so far. Call it whenever the env is reset. `rows` is a mask or indices of a batch."""
@@ -66,15 +67,16 @@ class TrainedPolicy:
 
     def act(self, observation: Any, greedy: bool = True) -> Any:
         """The action to pass to `env.step`. Unless `greedy`, it is drawn as a collector would draw it."""
-        return unstack(self._act(self._checked(stack, [observation]), greedy))[0]
+        return unstack(self._act(_checked(stack, self._seen, [observation]), greedy))[0]
 
     def act_batch(self, observations: Any, greedy: bool = True) -> Any:
         """As `act`, with a leading batch axis on every field, as a vector env has. Each row has a memory of its own."""
-        return self._act(self._checked(conform_batch, observations), greedy)
+        return self._act(_checked(conform_batch, self._seen, observations), greedy)
 
     def value(self, observation: Any) -> float:
         """The discounted return that the policy expects from here. It leaves the policy's memory as it is."""
-        return float(self._actor(greedy=True).value(self._checked(stack, [observation]), self._state_for(1))[0])
+        batch = _checked(stack, self._policy.spaces, [observation])
+        return float(self._actor(greedy=True).value(batch, self._state_for(1))[0])
 
     def wrap(self, env: Any) -> Any:
         """Puts the run's `Experiment.wrappers` around a bare env."""
@@ -104,11 +106,12 @@ class TrainedPolicy:
                 raise ValueError(f"The policy remembers a batch of {len(leaf)}, and got {size}. Call reset() first.")
         return self._state
 
-    def _checked(self, convert: Callable[[Nest, Any, str], Nest], observations: Any) -> Nest:
-        try:
-            return convert(self._policy.spaces.observation, observations, "observation")
-        except EnvError as error:
-            raise ValueError(f"{error} Pass an observation alone, without its info, from the wrapped env.") from None
+
+def _checked(convert: Callable[[Nest, Any, str], Nest], spaces: Spaces, observations: Any) -> Nest:
+    try:
+        return convert(spaces.observation, observations, "observation")
+    except EnvError as error:
+        raise ValueError(f"{error} Pass an observation alone, without its info, from the wrapped env.") from None
 
 
 def load_policy(

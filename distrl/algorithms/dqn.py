@@ -2,7 +2,6 @@
 2016) and n-step returns."""
 
 import dataclasses
-import math
 from typing import Literal
 
 import numpy as np
@@ -14,10 +13,9 @@ from distrl.learning import (
     Fraction,
     NeuralLearner,
     NeuralPolicy,
-    OffPolicy,
     PolicyStep,
     Positive,
-    ReplaySpec,
+    QLearning,
     RewardUnit,
     Schedule,
     Sequences,
@@ -25,10 +23,8 @@ from distrl.learning import (
     Terms,
     Trainable,
     Trajectory,
-    Transitions,
     Update,
     Variables,
-    Whole,
     flatten_time,
     steps_of,
     suits_xla,
@@ -51,7 +47,7 @@ _OUTLIERS = 0.01  # The Huber loss shrugs off a few wild rewards, so they need n
 
 
 @dataclasses.dataclass(frozen=True)
-class DQN(OffPolicy):
+class DQN(QLearning):
     """Off-policy, for one Discrete action.
 
     Attributes:
@@ -62,9 +58,7 @@ class DQN(OffPolicy):
         max_grad_norm: The limit on the gradient.
         collector_epsilons: If set, collector `task` uses entry `task` modulo their number, in place of `epsilon`, as in
             Ape-X (Horgan et al., 2018).
-        recurrent_core: A memory after the encoders, such as `@GRU()`. Minibatches are then whole windows, as in R2D2.
         lstm_size: Short for an `LSTM` of this size as the `recurrent_core`.
-        burn_in: With a memory, the steps at a window's start that only bring its stored state up to date.
     """
 
     more_hyperparameters = ("epsilon",)
@@ -80,37 +74,16 @@ class DQN(OffPolicy):
     max_grad_norm: Positive | None = 10.0
     hidden_sizes: tuple[Count, ...] = (128, 128)
     collector_epsilons: tuple[Fraction, ...] = ()
-    recurrent_core: RecurrentCore | None = None
     lstm_size: Count | None = None
-    burn_in: Whole = 8
 
     def check(self) -> None:
         if self.lstm_size and self.recurrent_core:
             raise SettingError(self, "recurrent_core", "is set, and so is DQN.lstm_size. Set that to None.")
-        if self.core and self.burn_in >= self.sequence_length:
-            problem = f"is {self.burn_in}, but must be below DQN.sequence_length, {self.sequence_length}."
-            raise SettingError(self, "burn_in", problem, "sequence_length")
         super().check()
 
     @property
     def core(self) -> RecurrentCore | None:
         return LSTM(self.lstm_size) if self.lstm_size else self.recurrent_core
-
-    @property
-    def stride(self) -> int:
-        return self.sequence_length - (self.burn_in if self.core else 0)
-
-    def replay(self, num_envs: int) -> ReplaySpec:
-        spec = super().replay(num_envs)
-        if not self.core:
-            return spec
-        # A minibatch is whole windows, so an update uses up more steps than `batch_size` says.
-        steps_per_update = spec.batch // self.fused_updates * self.stride
-        ratio = self.updates_per_step * steps_per_update
-        return dataclasses.replace(spec, observer="pad", stride=self.stride, samples_per_insert=ratio)
-
-    def batch_items(self) -> int:
-        return self.fused_updates * math.ceil(self.batch_size / self.stride) if self.core else super().batch_items()
 
     def for_collector(self, weights: Weights, task: int) -> Weights:
         if not self.collector_epsilons or weights["warming_up"]:
@@ -167,7 +140,7 @@ class DQNLearner(NeuralLearner):
         self._config, self._policy = config, policy
         weights = policy.network_weights(np.random.default_rng(seed))
         self._online, self._target = Trainable("q", weights, config.optimizer), Variables("target", weights)
-        self._data = Sequences(config, config.burn_in) if policy.is_recurrent else Transitions(config)
+        self._data = config.minibatches()
         side_by_side = self._data.size if isinstance(self._data, Sequences) else config.batch_size
         self._rewards = RewardUnit(self._rescale, _OUTLIERS)
         xla = suits_xla(policy, self._target.size, side_by_side)
@@ -181,7 +154,8 @@ class DQNLearner(NeuralLearner):
     def update(
         self, items: Trajectory, clock: Clock, hyper: dict[str, float], chances: np.ndarray | None = None
     ) -> Update:
-        rng, normalized = self.rng(clock), self.normalized(items, steps_of(items))
+        rng = self.rng(clock)
+        normalized = self.normalized(self._data.relabelled(items, rng), steps_of(items))
         if not normalized:
             return Update(np.zeros(0), {})
         scaled = self._rewards.scaled(normalized, steps_of(items), hyper["gamma"])

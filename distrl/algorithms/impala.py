@@ -49,6 +49,7 @@ class IMPALA(Neural):
         value_weight: The weight of the critic's loss, which matters where it shares encoders or a recurrent core.
         recurrent_core: A memory after the encoders, such as `@LSTM()`.
         initial_std: The first standard deviation of continuous actions, whose bounds lie at -1 and 1.
+        critic_only: Fields that the critic gets and the actor does not, such as `['observation/goal']`.
     """
 
     gamma: Fraction = 0.99
@@ -67,6 +68,7 @@ class IMPALA(Neural):
     activation: Activation = "tanh"
     normalize_observations: Literal["off", "running", "warmup"] | bool = "running"
     initial_std: Positive = 0.6
+    critic_only: tuple[str, ...] = ()
 
     def check(self) -> None:
         if self.batch_size % self.sequence_length:

@@ -42,6 +42,7 @@ from distrl.learning import (
     steps_of,
     suits_xla,
     usable_steps,
+    with_prefix,
 )
 from distrl.networks import (
     LSTM,
@@ -56,6 +57,7 @@ from distrl.networks import (
     RecurrentCore,
     RunningMoments,
     Spaces,
+    Trunk,
     Weights,
     nests,
     tf,
@@ -93,6 +95,9 @@ class PPO(Neural):
         recurrent_core: A memory after the encoders, such as `@GRU()`. Minibatches are then whole items.
         lstm_size: Short for an `LSTM` of this size as the `recurrent_core`.
         initial_std: The first standard deviation of continuous actions, whose bounds lie at -1 and 1.
+        critic_only: Fields that the critic gets and the actor does not, such as `['observation/goal']`.
+        bounded_mean: Keep the means of continuous actions within their bounds, with tanh, as `BC` does.
+        actor_delay: Env steps in which only the critic learns, so that it does not spoil an actor from `start_from`.
     """
 
     gamma: Fraction = 0.99
@@ -117,6 +122,9 @@ class PPO(Neural):
     activation: Activation = "tanh"
     normalize_observations: Literal["off", "running", "warmup"] | bool = "running"
     initial_std: Positive = 0.6
+    critic_only: tuple[str, ...] = ()
+    bounded_mean: bool = False
+    actor_delay: Whole = 0
 
     def check(self) -> None:
         if self.batch_episodes is None and (self.batch_size or 0) % self.sequence_length:
@@ -144,15 +152,21 @@ class PPO(Neural):
 
 
 class PPOPolicy(NeuralPolicy):
-    """The actor and the critic share the trunk, which for plain numbers has no weights."""
+    """The actor and the critic share the trunk, which for plain numbers has no weights.
+
+    The fields that only the critic gets have another.
+    """
 
     def __init__(self, config: PPO, spaces: Spaces) -> None:
-        super().__init__(config, spaces, core=LSTM(config.lstm_size) if config.lstm_size else config.recurrent_core)
-        self._head = ActionHead("actor", spaces, config.initial_std)
+        core = LSTM(config.lstm_size) if config.lstm_size else config.recurrent_core
+        super().__init__(config, spaces, core=core, critic_only=config.critic_only)
+        self._head = ActionHead("actor", spaces, config.initial_std, bounded_mean=config.bounded_mean)
+        self._critic_trunk = Trunk("critic/trunk", spaces.observation, config.encoders, only=self.hidden)
+        self.needs_tensorflow |= self._critic_trunk.needs_tensorflow
         inputs, hidden = self.trunk.size, config.hidden_sizes
         self._actor = MLP("actor", inputs, hidden, self._head.size, config.activation, output_gain=0.01)
-        self._critic = MLP("critic", inputs, hidden, 1, config.activation, output_gain=1.0)
-        self.layers = [self._actor, self._head, self._critic]
+        self._critic = MLP("critic", inputs + self._critic_trunk.size, hidden, 1, config.activation, output_gain=1.0)
+        self.layers = [self._actor, self._head, self._critic, self._critic_trunk]
 
     def initial_weights(self, rng: np.random.Generator) -> Weights:
         return super().initial_weights(rng) | RunningMoments("critic_returns").weights() | RewardUnit.initial_weights()
@@ -164,14 +178,23 @@ class PPOPolicy(NeuralPolicy):
         return self.policy_step(action, state, next_state, log_prob=distribution.log_prob(action))
 
     def value(self, ops: Ops, weights: Weights, observation: Nest, state: Nest) -> Array:
-        unit_value = self.unit_value(ops, weights, self.look(ops, weights, observation, state)[0])
+        observation = self.normalizer(ops, weights, observation)
+        unit_value = self.unit_value(ops, weights, self.trunk(ops, weights, observation, state)[0], observation)
         return RewardUnit.to_env(weights, unit_value * weights["critic_returns/std"] + weights["critic_returns/mean"])
+
+    def actor_from(self, offline: Weights) -> Weights:
+        """The weights that make its greedy actions those of a `BC` or `IQL` policy."""
+        weights = {name.replace("actor/trunk/", "trunk/", 1): array for name, array in offline.items()}
+        columns = ActionHead("actor", self.spaces, std_range=(0, 1)).locations
+        return weights | {name: array[..., columns] for name, array in with_prefix(weights, "actor/output/").items()}
 
     def distribution(self, ops: Ops, weights: Weights, features: Array, observation: Nest) -> Distribution:
         return self._head(ops, weights, self._actor(ops, weights, features), observation)
 
-    def unit_value(self, ops: Ops, weights: Weights, features: Array) -> Array:
+    def unit_value(self, ops: Ops, weights: Weights, features: Array, observation: Nest) -> Array:
         """The value in units of the returns' running statistics."""
+        if self.hidden:
+            features = ops.concat([features, self._critic_trunk(ops, weights, observation)[0]])
         return ops.reshape(self._critic(ops, weights, features), (-1,))
 
 
@@ -222,6 +245,8 @@ class PPOLearner(NeuralLearner):
         acted_log_prob = np.where(usable, steps_of(items, items.policy_info["log_prob"]), log_prob)
         advantage, target, weight = self.estimates(items, usable, values, (log_prob, acted_log_prob), hyper)
         advantage, target = self._standardized(advantage, target, usable)
+        if clock.env_steps < self._config.actor_delay:
+            advantage, hyper = np.zeros_like(advantage), hyper | {"entropy_weight": 0.0}
         rows = self._rows(items, inputs, {"log_prob": log_prob, "advantage": weight * advantage, "target": target})
         draws, count = self._deal(usable, self.rng(clock))
         terms = self.run_steps(rows, hyper, draws, count)
@@ -330,4 +355,4 @@ class PPOLearner(NeuralLearner):
         if self._policy.is_recurrent:
             batch = flatten_time({name: value for name, value in batch.items() if name != "state"})
         distribution = self._policy.distribution(self.ops, weights, features, batch["observation"])
-        return distribution, self._policy.unit_value(self.ops, weights, features), batch
+        return distribution, self._policy.unit_value(self.ops, weights, features, batch["observation"]), batch

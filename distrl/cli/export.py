@@ -8,13 +8,14 @@ from absl import flags as absl_flags
 from distrl.cli import flags
 from distrl.core.errors import ConfigError, RunError, did_you_mean
 
-_FORMATS = ("saved_model", "onnx")
+_FORMATS = ("saved_model", "onnx", "minari")
 
 
 def _define(values: Any) -> None:
     absl_flags.DEFINE_string("root_dir", None, "The folder of a run. Required.", values)
-    absl_flags.DEFINE_string("out", None, "The folder of the SavedModel, or the .onnx file. Required.", values)
-    absl_flags.DEFINE_string("format", None, "saved_model or onnx. Default: onnx if --out ends in .onnx.", values)
+    absl_flags.DEFINE_string("out", None, "The folder to write, or the .onnx file. Required.", values)
+    formats = "saved_model or onnx, or minari for the run's recordings. Default: onnx if --out ends in .onnx."
+    absl_flags.DEFINE_string("format", None, formats, values)
     absl_flags.DEFINE_string("policy", None, "Which policy, if the run has several.", values)
     absl_flags.DEFINE_string("checkpoint", "latest", "best, latest, or a checkpoint's env steps.", values)
 
@@ -28,7 +29,12 @@ def command(usage: str, arguments: list[str]) -> int:
     out = Path(values.out).expanduser()
     kind = values.format or ("onnx" if out.suffix == ".onnx" else "saved_model")
     if kind not in _FORMATS:
-        raise ConfigError(f"--format is {kind!r}, but must be saved_model or onnx.{did_you_mean(kind, _FORMATS)}")
+        raise ConfigError(
+            f"--format is {kind!r}, but must be saved_model, onnx or minari.{did_you_mean(kind, _FORMATS)}"
+        )
+    if kind == "minari":
+        print(_write_minari(root, values.policy, out))
+        return 0
     from distrl.acting.trained import find_checkpoint
 
     name, checkpoint = find_checkpoint(root, values.policy, values.checkpoint)
@@ -41,15 +47,33 @@ def command(usage: str, arguments: list[str]) -> int:
     return 0
 
 
-def _move_to_engine(root: Path) -> None:
+def _move_to_engine(root: Path | None) -> None:
     from distrl.cli.engine import say
     from distrl.config.gin_files import read_statements
     from distrl.config.imports import modules_named
     from distrl.engine import python as engine
 
     if engine.is_needed():
-        modules = modules_named(read_statements([root / "config.gin"], []))
+        modules = modules_named(read_statements([root / "config.gin"], []) if root else ())
         engine.switch("distrl.cli.main:main", modules, say, lambda: None)
+
+
+def _write_minari(root: Path, policy: str | None, out: Path) -> str:
+    """`root` may be a recording itself."""
+    _move_to_engine(None)
+    from distrl.tools.export_minari import write_minari
+
+    if out.exists():
+        raise ConfigError(f"{out} exists, so it stays. Give --out a new folder.")
+    folder = root / "recordings" if (root / "recordings").is_dir() else root
+    names = [path.name for path in folder.glob("*/") if any(path.glob("*.tfrecord"))]
+    if not policy and len(names) > 1:
+        raise ConfigError(f"{folder} has the recordings of several policies. Pass --policy: {', '.join(names)}.")
+    try:
+        episodes, steps = write_minari(folder / policy if policy else folder, out.absolute())
+    except OSError as error:
+        raise RunError(f"Cannot write {out}: {error.strerror or error}. Choose another --out.") from None
+    return f"Wrote {episodes:,} episodes, with {steps:,} steps, to {out}."
 
 
 def _write_saved_model(root: Path, checkpoint: Any, out: Path) -> list[str]:

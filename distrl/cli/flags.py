@@ -38,6 +38,7 @@ def config_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_multi_string("gin_bindings", [], "A binding, such as PPO.gamma=0.9. Repeatable.", values)
     flags.DEFINE_alias("gin_param", "gin_bindings", values)
     flags.DEFINE_string("env", None, "A gymnasium id or module:Id. Sets Experiment.env.", values)
+    flags.DEFINE_string("dataset", None, "A recording or a Minari dataset. Sets Experiment.dataset.", values)
     define_count(values, "steps", None, "Env steps to train for. Sets Experiment.max_env_steps.", least=1)
     define_count(values, "seed", None, "Sets Experiment.seed.")
 
@@ -90,7 +91,7 @@ def _help(usage: str, values: flags.FlagValues) -> str:
 
 
 def bindings(values: Any) -> list[str]:
-    shortcuts = {"env": values.env, "max_env_steps": values.steps, "seed": values.seed}
+    shortcuts = {"env": values.env, "dataset": values.dataset, "max_env_steps": values.steps, "seed": values.seed}
     return [
         *values.gin_bindings,
         *(f"Experiment.{key} = {value!r}" for key, value in shortcuts.items() if value is not None),

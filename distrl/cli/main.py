@@ -90,7 +90,7 @@ def _plot(usage: str, arguments: list[str]) -> int:
 
 
 def _export(usage: str, arguments: list[str]) -> int:
-    """Write a trained policy as a SavedModel or an ONNX file."""
+    """Write a trained policy as a SavedModel or an ONNX file, or a recording as a Minari dataset."""
     from distrl.cli import export
 
     return export.command(usage, arguments)

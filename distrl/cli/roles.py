@@ -95,6 +95,8 @@ def collect() -> NoReturn:
         from distrl.cli.role_setup import with_source
         from distrl.roles.collect.loop import collect
 
+        if setup.experiment.is_offline:
+            raise Ended("this run learns from Experiment.dataset, and needs no collector.")
         port = values.client_port or setup.runtime.client_port + (task if task < _FIRST_UNIQUE_TASK else 0)
         with with_source(setup, task, port, stop) as (run_spec, source):
             collect(run_spec, source, addresses, task, _root(values), stop)
@@ -140,7 +142,9 @@ def evaluate() -> NoReturn:
         from distrl.roles.evaluate.loop import evaluate
 
         if not setup.experiment.has_eval:
-            raise Ended("eval is off (Experiment.num_eval_envs = 0).")
+            raise Ended(
+                "eval is off (Experiment.num_eval_envs = 0)." if setup.experiment.env else "this run has no env."
+            )
         with with_envs(setup, num_eval_envs(setup.experiment), [0], True, stop) as (envs,):
             run_spec = run_spec_for(setup, envs)
             if run_spec.env.is_external:

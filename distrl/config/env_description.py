@@ -18,8 +18,11 @@ from distrl.core.errors import ConfigError
 from distrl.core.experiment import Experiment
 from distrl.core.settings import Settings, as_text
 from distrl.core.specs import Spaces
+from distrl.datasets.opening import open_dataset
+from distrl.envs.batch import AGENT
 from distrl.envs.external import ClientEnvs
 from distrl.envs.paced import AnyEnvs
+from distrl.population.lineups import MAIN
 
 FORMAT = 1
 _FILE = "spaces.json"
@@ -45,6 +48,8 @@ def env_settings(config: Resolved) -> dict[str, str]:
 
     values = {"Experiment.env": None, "Experiment.env_arguments": None, "Experiment.wrappers": ()}
     values |= {key: config.bindings[key].value for key in values.keys() & config.bindings.keys()}
+    if (most := config.bindings.get("Experiment.max_items")) and most.value is not None:
+        values[most.key] = most.value
     return {key: as_text(map_values(named, value)) for key, value in values.items()}
 
 
@@ -66,6 +71,14 @@ class EnvDescription(Settings):
         return cls(
             name, dict(envs.spaces), env_settings(config), tuple(defaults), unknown, isinstance(envs, ClientEnvs)
         )
+
+    @classmethod
+    def of_dataset(cls, experiment: Experiment, config: Resolved) -> "EnvDescription":
+        """For a run in which no role makes an env. It has no name, so that a resume can add one."""
+        spaces = open_dataset(str(experiment.dataset), MAIN).spaces
+        if not spaces:
+            raise ConfigError(f"Experiment.dataset: {experiment.dataset} does not say what its spaces are. Pass --env.")
+        return cls("", {AGENT: spaces}, env_settings(config))
 
     def default_bindings(self, config: Resolved) -> list[Binding]:
         """They may have come over the network, so they can add only plain values, and only to the env's own names."""

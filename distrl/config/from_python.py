@@ -10,9 +10,8 @@ import numpy as np
 from distrl.config.bindings import Resolved
 from distrl.config.gin_files import Binding, Reference, is_literal
 from distrl.config.python_objects import is_importable, locate
-from distrl.config.registry import SETTINGS, find_configurable, stored_name
+from distrl.config.registry import SETTINGS, WRAPPERS, find_configurable, stored_name
 from distrl.core.settings import Settings
-from distrl.envs.wrappers import WRAPPERS
 
 _LONGEST_VALUE = 10_000  # Characters. Anything longer is data, which a config has no room for.
 

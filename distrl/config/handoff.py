@@ -34,7 +34,8 @@ def pack(setup: Setup) -> Handoff:
     # A notebook's cells are in no file, and tracebacks would lack their lines.
     cells = {name: entry for name, entry in linecache.cache.items() if len(entry) == 4 and entry[1] is None}
     with_env = pickling.for_this_python((setup, list(_registered_envs(setup.experiment.env)), cells), setup[:3])
-    bare = setup._replace(experiment=dataclasses.replace(setup.experiment, **WITHOUT_ENV))
+    stand_ins = {field: value for field, value in WITHOUT_ENV.items() if getattr(setup.experiment, field) is not None}
+    bare = setup._replace(experiment=dataclasses.replace(setup.experiment, **stand_ins))
     return Handoff(with_env, *pickling.for_engine((bare, [], cells), bare[:3]))
 
 

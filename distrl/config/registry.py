@@ -4,11 +4,14 @@ import dataclasses
 from typing import Any
 
 import gin
+from gymnasium import wrappers
 
 from distrl.algorithms.baseline import Random
+from distrl.algorithms.bc import BC
 from distrl.algorithms.dqn import DQN
 from distrl.algorithms.dreamer.settings import Dreamer
 from distrl.algorithms.impala import IMPALA
+from distrl.algorithms.iql import IQL
 from distrl.algorithms.ppo import PPO
 from distrl.algorithms.sac import SAC
 from distrl.algorithms.tf_agents.internals import action_spec, observation_spec
@@ -18,17 +21,37 @@ from distrl.config.python_objects import python_object
 from distrl.core.errors import ConfigError, did_you_mean
 from distrl.core.experiment import Experiment, Runtime
 from distrl.core.settings import name_of
-from distrl.envs.wrappers import WRAPPERS
+from distrl.envs.team_state import TeamState
+from distrl.envs.wrappers import MaskFromInfo, SelectObservation
 from distrl.learning import Adam, AdamW, LaProp
-from distrl.networks import CNN, GRU, LSTM, Attention, Flatten, KerasEncoder, OneHot
+from distrl.networks import CNN, GRU, LSTM, Attention, Flatten, KerasEncoder, MessagePassing, OneHot, SetAttention
 from distrl.population.pbt import PBT
 from distrl.population.policies import Policies, SelfPlay
 
-ALGORITHMS = (PPO, DQN, SAC, IMPALA, Dreamer, Random, StockAgent)
+ALGORITHMS = (PPO, DQN, SAC, IMPALA, Dreamer, BC, IQL, Random, StockAgent)
 POPULATIONS = (SelfPlay, PBT)
 CORES, OPTIMIZERS = (LSTM, GRU), (Adam, AdamW, LaProp)
-ENCODERS = (Flatten, OneHot, CNN, Attention, KerasEncoder)
+ENCODERS = (Flatten, OneHot, CNN, Attention, SetAttention, MessagePassing, KerasEncoder)
 SETTINGS: tuple[Any, ...] = (Experiment, Runtime, *ALGORITHMS, Policies, *POPULATIONS, *ENCODERS, *CORES, *OPTIMIZERS)
+WRAPPERS = (
+    MaskFromInfo,
+    SelectObservation,
+    TeamState,
+    wrappers.AtariPreprocessing,
+    wrappers.ClipAction,
+    wrappers.ClipReward,
+    wrappers.DiscretizeAction,
+    wrappers.FilterObservation,
+    wrappers.FlattenObservation,
+    wrappers.FrameStackObservation,
+    wrappers.GrayscaleObservation,
+    wrappers.RepeatAction,
+    wrappers.RescaleAction,
+    wrappers.RescaleObservation,
+    wrappers.ResizeObservation,
+    wrappers.TimeAwareObservation,
+    wrappers.TimeLimit,
+)
 
 # From Python, a class has the values of its preset. A config that includes no preset has always had these.
 GIN_DEFAULTS: dict[type, dict[str, Any]] = {PPO: {"anneal": (), "normalize_observations": "off"}, DQN: {"anneal": ()}}

@@ -21,6 +21,7 @@ from distrl.networks.actor import Actor, acting_weights
 from distrl.population.lineups import Entry, Lineup
 from distrl.population.policies import Policies
 from distrl.replay import tables
+from distrl.replay.hindsight import no_goals
 from distrl.replay.layout import Layout
 from distrl.replay.signatures import RunSignature
 from distrl.replay.windows import blank_item
@@ -64,6 +65,8 @@ class PolicySpec:
         step = actor.act(observation, self.policy.initial_state(1), 1)
         kind, number = np.zeros(1, np.int32), np.zeros(1, np.float32)
         info = step.info | ({PLAYER: kind} if len(self.env_agents) > 1 else {})
+        if self.replay.hindsight:
+            info |= no_goals(observation, self.replay.hindsight, 1)
         row = Trajectory(kind, observation, step.action, info, kind, number, number)
         return Layout(blank_item(row, self.replay.length), self.policy.spaces.stacked, self.by_field)
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from distrl.config.bindings import Resolved
+from distrl.config.data_checks import check_data
 from distrl.config.env_description import EnvDescription
 from distrl.config.policies import build_policy
 from distrl.config.python_objects import Unavailable
@@ -52,7 +53,10 @@ def build_run_spec(setup: Setup, env: EnvDescription) -> RunSpec:
         if isinstance(settings.population, PBT) and entry.kind == "member":
             with errors_located(config):
                 _check_ranges(settings.population, algorithm)
-    return RunSpec(experiment, runtime, settings, policies, lineups, config, env)
+    run_spec = RunSpec(experiment, runtime, settings, policies, lineups, config, env)
+    with errors_located(config):
+        check_data(run_spec)
+    return run_spec
 
 
 def run_spec_for(setup: Setup, envs: AnyEnvs) -> RunSpec:

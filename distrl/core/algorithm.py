@@ -35,13 +35,14 @@ class ReplaySpec:
     length: int  # Env steps in an item.
     batch: int  # Items in one call of `Learner.update`.
     capacity: int
-    limiter: Literal["queue", "ratio"] = "queue"  # A queue gives out each item once. A ratio holds the next field.
+    # A queue gives out each item once. A ratio holds the next field. A dataset takes the place of replay.
+    limiter: Literal["queue", "ratio", "dataset"] = "queue"
     samples_per_insert: float = 1.0
     min_size: int = 1
     slack: int = 2  # How far inserts may run ahead of `samples_per_insert`.
     stride: int | None = None
     on_overflow: Overflow = "error"
-    prioritized: int = 0  # Of a batch. What is neither prioritized nor recent is uniform.
+    prioritized: int = 0  # Of a batch. What has no other source is uniform.
     priority_exponent: float = 1.0
     recent: int = 0
     recent_capacity: int = 1
@@ -49,6 +50,8 @@ class ReplaySpec:
     is_elastic: bool = False  # Of a queue: to keep the lag down, collectors may use fewer envs, and batches may double.
     drops: bool = False  # Of a queue: when it is full, the oldest item goes, and no collector waits.
     fresh: int = 0  # Of a ratio: this many of the newest items can wait to be served once, ahead of any sample.
+    demonstrations: int = 0  # Of a ratio's batch: these come from `Experiment.dataset`, after the rest.
+    hindsight: int = 0  # Collectors store this many other goals with each step.
 
     @classmethod
     def queue(
@@ -67,8 +70,10 @@ class ReplaySpec:
     @property
     def pools(self) -> list[Pool]:
         """Every item goes into each. The first one has the rate limiter, and gives up its places to fresh items."""
+        if self.is_offline:
+            return [Pool("uniform", self.batch, 1)]  # It stays empty.
         pools = [
-            Pool("queue" if self.is_queue else "uniform", self.batch - self.prioritized - self.recent, self.capacity),
+            Pool("queue" if self.is_queue else "uniform", self.uniform, self.capacity),
             Pool("prioritized", self.prioritized, self.capacity),
             Pool("recent", self.recent, self.recent_capacity),
         ]
@@ -78,6 +83,19 @@ class ReplaySpec:
     @property
     def is_queue(self) -> bool:
         return self.limiter == "queue"
+
+    @property
+    def is_offline(self) -> bool:
+        return self.limiter == "dataset"
+
+    @property
+    def uniform(self) -> int:
+        return self.batch - self.prioritized - self.recent - self.demonstrations
+
+    @property
+    def from_dataset(self) -> int:
+        """Of a batch."""
+        return self.batch if self.is_offline else self.demonstrations
 
 
 @dataclasses.dataclass

@@ -12,6 +12,8 @@ _EXTRAS = {
     "Box2D": "box2d",
     "envpool": "envpool",
     "mujoco": "mujoco",
+    "gymnasium_robotics": "robotics",
+    "minari": "minari",
     "minigrid": "minigrid",
     "lbforaging": "multiagent",
     "mpe2": "multiagent",

@@ -5,9 +5,11 @@ from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 from distrl.core.algorithm import Algorithm
-from distrl.core.settings import Count, NonNegative, Positive, Range, SettingError, Settings, Whole
+from distrl.core.settings import Count, NonNegative, Positive, Range, SettingError, Settings, Whole, name_of
+from distrl.core.types import SUCCESS_KEYS
 
 Port = Annotated[int, Range("from 1 to 65535", lambda x: 0 < x < 65536)]
+Items = Annotated[int, Range("from 1 to 65536", lambda x: 1 <= x <= 65536)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +23,8 @@ class Experiment(Settings):
         env_arguments: Keyword arguments for the env.
         wrappers: Gymnasium wrappers, innermost first, such as `[@TimeLimit, @FrameStackObservation]`.
         check_spaces: Check every observation and action against its space, and name the field that leaves it. Slow.
-        algorithm: `@PPO()`, `@DQN()`, `@SAC()`, `@IMPALA()`, `@Dreamer()`, `@Random()`, `@StockAgent()`, or your own.
+        algorithm: `@PPO()`, `@DQN()`, `@SAC()`, `@IMPALA()`, `@Dreamer()`, `@BC()`, `@IQL()`, `@Random()`,
+            `@StockAgent()`, or your own.
         seed: Seeds the weights and every env; each role and env draws a stream of its own from it.
         num_envs: Envs in each collector.
         vectorization: `'plain'` steps the envs in turn, `'subprocess'` lets each go at its own pace in a worker, and
@@ -38,12 +41,16 @@ class Experiment(Settings):
         max_loss: A loss above this counts as diverging. NaN and infinity always do.
         max_loss_patience: How many updates running may exceed `max_loss` before the run stops as diverged.
         record: The roles that write their steps to `recordings/` as TFRecord files: `['collect']`, `['eval']` or both.
-        prefill: A recording, as a file or a folder, that replay starts with if it has no snapshot. Off-policy only.
+        prefill: A recording or a Minari dataset that replay starts with if it has no snapshot. Off-policy only.
         held_out_steps: Keep this many of eval's newest steps, and report the loss on them after each eval. 0 is off.
         info_metrics: Keys of the env's `info` to log for each episode: a list, for their last values, or a dict that
             says `'last'`, `'sum'`, `'mean'` or `'max'` for each.
         eval_callback: An @reference to `function(policy, row)`, called after each eval with what `load_policy` would
             return and the row of metrics. The numbers in a dict that it returns join the row.
+        dataset: What `BC` and `IQL` learn from, or the `demonstrations` of another algorithm: a recording, or the
+            folder or id of a Minari dataset. With `BC` and `IQL`, `env` is optional, and env steps count updates.
+        max_items: The most items that a `Sequence` in the observation can have, and nodes or edges that a `Graph` can.
+            A dict has one for each, such as `{'observation/graph/nodes': 20, 'observation/graph/edges': 90}`.
     """
 
     env: str | Callable | None = None
@@ -69,28 +76,52 @@ class Experiment(Settings):
     info_metrics: tuple[str, ...] | dict[str, Literal["last", "sum", "mean", "max"]] = ()
     eval_callback: Callable | None = None
     num_eval_envs: Whole | None = None
+    dataset: str | None = None
+    max_items: Items | dict[str, Items] | None = None
 
     @property
     def info_reductions(self) -> dict[str, str]:
-        metrics = self.info_metrics
-        return dict(metrics) if isinstance(metrics, dict) else dict.fromkeys(metrics, "last")
+        metrics, has_goals = self.info_metrics, self.algorithm and self.algorithm.replay(1).hindsight
+        named = dict(metrics) if isinstance(metrics, dict) else dict.fromkeys(metrics, "last")
+        return {**dict.fromkeys(SUCCESS_KEYS if has_goals else (), "last"), **named}
 
     @property
     def has_eval(self) -> bool:
-        return self.num_eval_envs != 0
+        return self.num_eval_envs != 0 and self.env is not None
+
+    @property
+    def is_offline(self) -> bool:
+        return bool(self.algorithm and self.algorithm.replay(1).is_offline)
+
+    @property
+    def has_envs(self) -> bool:
+        """Whether any role makes one. If not, the spaces are the dataset's."""
+        return self.has_eval or not self.is_offline
 
     def check(self) -> None:
+        if self.algorithm is None:
+            raise SettingError(self, "algorithm", "is not set. Pass a preset, such as --gin_file=ppo.gin.")
+        if self.env is None and not self.is_offline:
+            raise SettingError(self, "env", "is not set. Pass an env, such as --env=CartPole-v1.")
         needs_eval = {"held_out_steps": self.held_out_steps, "eval_callback": self.eval_callback}
-        for field, value in (needs_eval | {"record": "eval" in self.record}).items():
+        needs_eval |= {
+            "record": "eval" in self.record,
+            "stop_at_return": self.is_offline and self.stop_at_return is not None,
+        }
+        for field, value in needs_eval.items():
+            if value and self.env is None:
+                raise SettingError(self, field, "needs eval, which needs an env. Remove it, or pass --env.")
             if value and not self.has_eval:
                 problem = "needs eval, which Experiment.num_eval_envs = 0 turns off. Remove one of the two."
                 raise SettingError(self, field, problem, "num_eval_envs")
-        if self.algorithm is None:
-            raise SettingError(self, "algorithm", "is not set. Pass a preset, such as --gin_file=ppo.gin.")
-        if self.env is None:
-            raise SettingError(self, "env", "is not set. Pass an env, such as --env=CartPole-v1.")
-        if self.prefill and self.algorithm.replay(self.num_envs).is_queue:
-            problem = f"is set, but {type(self.algorithm).__name__} is on-policy and keeps no replay to fill."
+        replay, name = self.algorithm.replay(self.num_envs), name_of(self.algorithm)
+        if replay.is_offline and not self.dataset:
+            problem = f"is not set, and {name} learns from nothing else. Pass a recording or a Minari dataset"
+            raise SettingError(self, "dataset", f"{problem}, such as --dataset=runs/expert/recordings.")
+        if self.prefill and replay.limiter != "ratio":
+            problem = (
+                f"is set, but {name} is {'on-policy' if replay.is_queue else 'offline'} and keeps no replay to fill."
+            )
             raise SettingError(self, "prefill", f"{problem} Remove it, or use dqn.gin, sac.gin or dreamer.gin.")
 
 

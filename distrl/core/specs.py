@@ -19,6 +19,7 @@ class Spec:
     dtype: np.dtype
     low: np.ndarray
     high: np.ndarray
+    marks_padding: bool = False  # It is the `present` of a set or a graph: see `core.fields`.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -55,6 +56,10 @@ class Spec:
 
     def zeros(self, *batch: int) -> np.ndarray:
         return np.zeros((*batch, *self.shape), self.stored_dtype)
+
+    def nearest_zeros(self, *batch: int) -> np.ndarray:
+        """As `zeros`, within the bounds."""
+        return self.zeros(*batch).clip(self.low, self.high).astype(self.stored_dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,7 +102,7 @@ def _to_json(nest: Nest) -> dict[str, Any]:
         "shape": "x".join(map(str, nest.shape)),
         "low": _bound_to_json(nest.low),
         "high": _bound_to_json(nest.high),
-    }
+    } | ({"marks_padding": True} if nest.marks_padding else {})
 
 
 def _from_json(data: dict[str, Any]) -> Nest:
@@ -109,4 +114,4 @@ def _from_json(data: dict[str, Any]) -> Nest:
     parsers: dict[str, Any] = {"f": float, "b": "True".__eq__}
     parse = parsers.get(dtype.kind, int)
     low, high = (np.resize(np.array([*map(parse, data[end].split())], dtype), shape) for end in ("low", "high"))
-    return Spec(data["categorical"], dtype, low, high)
+    return Spec(data["categorical"], dtype, low, high, bool(data.get("marks_padding")))

@@ -3,7 +3,7 @@
 The field numbers are those of `event.proto`, `summary.proto`, `example.proto` and `struct.proto` in TensorFlow 2.15.
 """
 
-from typing import Any
+from typing import Any, BinaryIO
 
 import google_crc32c
 import numpy as np
@@ -66,6 +66,15 @@ def as_record(data: bytes) -> bytes:
     return b"".join([length, _checksum(length), data, _checksum(data)])
 
 
+def read_record(file: BinaryIO) -> bytes:
+    """The entry at the file's position. Raises `ValueError` if it is damaged."""
+    length = file.read(8)
+    data = file.read(int.from_bytes(length, "little")) if file.read(4) == _checksum(length) else None
+    if data is None or file.read(4) != _checksum(data):
+        raise ValueError("wrong checksum")
+    return data
+
+
 def _checksum(data: bytes) -> bytes:
     crc = google_crc32c.value(data)
     return int((((crc >> 15) | (crc << 17)) + 0xA282EAD8) % 2**32).to_bytes(4, "little")
@@ -83,6 +92,18 @@ def encode_example(arrays: Nest) -> bytes:
         else:
             feature.bytes_list.value.append(array.tobytes())
     return bytes(example.SerializeToString())
+
+
+def decode_example(data: bytes, dtypes: dict[str, np.dtype]) -> dict[str, np.ndarray]:
+    """Flat arrays, for the paths in `dtypes`."""
+
+    def decoded(feature: Any, dtype: np.dtype) -> np.ndarray:
+        if feature.HasField("bytes_list"):
+            return np.frombuffer(feature.bytes_list.value[0], dtype)
+        return np.array(feature.float_list.value or feature.int64_list.value, dtype)
+
+    features = {one.key: one.value for one in _MESSAGES["Example"].FromString(data).features.feature}
+    return {path: decoded(features[path], dtype) for path, dtype in dtypes.items()}
 
 
 def encode_spec(arrays: Nest) -> bytes:

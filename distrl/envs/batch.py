@@ -16,6 +16,7 @@ from distrl.core.specs import Spaces
 from distrl.core.types import FIRST, LAST, MID, TimeStep
 from distrl.envs.infos import no_infos, plain_infos
 from distrl.envs.layers import copy_observations, share_an_array
+from distrl.envs.padding import MaxItems
 from distrl.envs.spaces import FLAG, REWARD, EnvError, conform, stack, to_spaces, unstack
 from distrl.envs.streams import seed_globals
 from distrl.envs.wrappers import stacks_frames
@@ -50,6 +51,10 @@ class Envs(Protocol):
         """A batch of so many of these envs, if they can be stepped without the others. It needs a reset."""
         return None
 
+    def one_env(self) -> gymnasium.Env | None:
+        """One of them, if they are gymnasium's and in this process."""
+        return None
+
 
 def first_tick(observation: Nest, size: int, info_names: Sequence[str]) -> Tick:
     step = TimeStep(np.full(size, FIRST, np.int32), np.zeros(size, np.float32), np.ones(size, np.float32), observation)
@@ -69,10 +74,13 @@ def next_tick(was_reset: np.ndarray, observation: Nest, reward: Any, terminated:
 class PlainEnvs(Envs):
     """Steps each env in turn. Gymnasium's `SyncVectorEnv` does the same at twice the cost of a small env's step."""
 
-    def __init__(self, envs: Sequence[gymnasium.Env], info_names: Iterable[str] = ()) -> None:
+    def __init__(
+        self, envs: Sequence[gymnasium.Env], info_names: Iterable[str] = (), max_items: MaxItems = None
+    ) -> None:
         self.size = len(envs)
-        self.spaces = {AGENT: to_spaces(envs[0].observation_space, envs[0].action_space, stacks_frames(envs[0]))}
-        self._envs = envs
+        one = envs[0]
+        self.spaces = {AGENT: to_spaces(one.observation_space, one.action_space, stacks_frames(one), max_items)}
+        self._envs, self._max_items = envs, max_items
         self._info_names = tuple(info_names)
         self._ended = np.zeros(self.size, bool)
 
@@ -105,7 +113,10 @@ class PlainEnvs(Envs):
             env.close()
 
     def first(self, count: int) -> Envs:
-        return PlainEnvs(self._envs[:count], self._info_names)
+        return PlainEnvs(self._envs[:count], self._info_names, self._max_items)
+
+    def one_env(self) -> gymnasium.Env:
+        return self._envs[0]
 
     def _reset(self, seeds: Sequence[int]) -> list[Any]:
         seed_globals(seeds[0])

@@ -34,7 +34,7 @@ class External:
                 raise ConfigError(
                     f"{name} is {space!r:.80}, but must be a space, such as gymnasium.spaces.Discrete(2)."
                 )
-        to_spaces(observation_space, action_space)
+        to_spaces(observation_space, action_space, max_items=1)
         self.observation_space, self.action_space = observation_space, action_space
 
     def __call__(self) -> "External":

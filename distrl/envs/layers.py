@@ -18,9 +18,12 @@ from gymnasium.vector import VectorWrapper
 from distrl.core import nests
 from distrl.core.notices import Topic
 from distrl.envs.roster import is_parallel
+from distrl.envs.team_state import TeamState
+from distrl.envs.tuples import TupleAgents
 from distrl.envs.wrappers import MaskFromInfo, SelectObservation
 
 _KEEPERS = (wrappers.FrameStackObservation, wrappers.DelayObservation, wrappers.MaxAndSkipObservation)
+_OURS = (MaskFromInfo, SelectObservation, TeamState, TupleAgents)
 _STATISTICS = {
     "obs_rms": "normalize_observations = 'running' on the algorithm, as ppo.gin has it",
     "return_rms": "nothing in its place, since the algorithms scale rewards themselves",
@@ -52,7 +55,7 @@ def kind_of(layer: Any) -> type:
 def is_stock(layer: Any) -> bool:
     """Whether what it does is known."""
     kind = kind_of(layer)
-    return kind.__module__.startswith(("gymnasium.", "ale_py.")) or kind in (MaskFromInfo, SelectObservation)
+    return kind.__module__.startswith(("gymnasium.", "ale_py.")) or kind in _OURS
 
 
 class _Copying:

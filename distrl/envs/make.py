@@ -78,7 +78,9 @@ def make_plain(
             with pulse.during(_STARTING):
                 envs.append(make_wrapped(experiment, place))
             if isinstance(envs[0], External):
-                return ClientEnvs(to_spaces(envs[0].observation_space, envs[0].action_space))
+                return ClientEnvs(
+                    to_spaces(envs[0].observation_space, envs[0].action_space, False, experiment.max_items)
+                )
             unless_all_are_made.callback(_close_quietly, envs[-1])
             if is_vector(envs[0]):
                 break
@@ -108,7 +110,7 @@ def _vector(env: Any, experiment: Experiment, place: Place) -> AnyEnvs:
     if experiment.check_spaces:
         raise ConfigError("Experiment.check_spaces cannot look inside a vector env. Turn it off, or use the plain env.")
     max_steps = experiment.eval_max_episode_steps if place.role == "eval" else None
-    return vector_batch(env, remake, experiment.info_metrics, max_steps)
+    return vector_batch(env, remake, experiment.info_reductions, max_steps)
 
 
 def _close_quietly(env: Any) -> None:
@@ -126,12 +128,12 @@ def _unscored_batch(envs: list[Any], experiment: Experiment, for_eval: bool) -> 
     if has_paired_tuples(envs[0].observation_space, envs[0].action_space) and all(map(pays_each_agent, envs)):
         envs = [TupleAgents(env) for env in envs]
     if is_parallel(envs[0]) or is_turn_based(envs[0]):
-        return ParallelEnvs(envs, experiment.info_metrics, max_steps, experiment.check_spaces)
+        return ParallelEnvs(envs, experiment.info_reductions, max_steps, experiment.check_spaces, experiment.max_items)
     if experiment.check_spaces:
         envs = [SpaceCheck(env) for env in envs]
     if max_steps:
         envs = [gymnasium.wrappers.TimeLimit(env, max_steps) for env in envs]
-    return PlainEnvs(envs, experiment.info_metrics)
+    return PlainEnvs(envs, experiment.info_reductions, experiment.max_items)
 
 
 def make_wrapped(experiment: Experiment, place: Place) -> Any:

@@ -18,6 +18,7 @@ from distrl.core.types import MASK_KEY, TimeStep
 from distrl.envs.batch import Envs, Tick
 from distrl.envs.infos import no_infos, team_infos
 from distrl.envs.layers import copy_observations, share_an_array
+from distrl.envs.padding import MaxItems
 from distrl.envs.roster import UNSEEN, Outcome, Roster, is_turn_based, naming
 from distrl.envs.spaces import REWARD, EnvError, conform, stack, to_spaces, unstack
 from distrl.envs.streams import seed_globals
@@ -33,11 +34,12 @@ class ParallelEnvs(Envs):
         info_names: Iterable[str] = (),
         max_steps: int | None = None,
         check_spaces: bool = False,
+        max_items: MaxItems = None,
     ) -> None:
         self.size, self.takes_turns = len(envs), is_turn_based(envs[0])
         self._rosters = [(Turns if self.takes_turns else Roster)(env, max_steps, check_spaces) for env in envs]
         self._names = {agent: str(agent) for agent in self._rosters[0].possible}
-        self.spaces = {name: _spaces(envs[0], agent) for agent, name in self._names.items()}
+        self.spaces = {name: _spaces(envs[0], agent, max_items) for agent, name in self._names.items()}
         self._info_names = tuple(info_names)
         self._observations: dict[str, Nest] = {}
 
@@ -94,16 +96,16 @@ class ParallelEnvs(Envs):
         return TimeStep(np.array(step_types, np.int32), reward, np.array(discounts, np.float32), observation)
 
 
-def _spaces(env: Any, agent: Any) -> Spaces:
+def _spaces(env: Any, agent: Any, max_items: MaxItems) -> Spaces:
     try:
-        return to_spaces(env.observation_space(agent), env.action_space(agent))
+        return to_spaces(env.observation_space(agent), env.action_space(agent), max_items=max_items)
     except ConfigError as error:
         raise naming(agent, error) from None
 
 
 def _filler(spec: Nest, size: int) -> Nest:
     """The observation nearest to zero. Its mask allows every action, since a policy acts on it all the same."""
-    filler = nests.map_leaves(lambda leaf: leaf.zeros(size).clip(leaf.low, leaf.high).astype(leaf.stored_dtype), spec)
+    filler = nests.map_leaves(lambda leaf: leaf.nearest_zeros(size), spec)
     if isinstance(filler, dict) and MASK_KEY in filler:
         filler[MASK_KEY] = nests.map_leaves(np.ones_like, filler[MASK_KEY])
     return filler

@@ -14,6 +14,7 @@ from distrl.core.scripts import import_module
 
 # The modules that register well-known ids.
 _HOMES = {"ALE/": "ale_py", "MiniGrid-": "minigrid", "Foraging-": "lbforaging"}
+_HOMES |= dict.fromkeys(("FetchReach", "FetchPush", "FetchSlide", "FetchPickAndPlace"), "gymnasium_robotics")
 # The releases of mpe2 for Python 3.10 have this env under its earlier name. It plays the same.
 _EARLIER_NAMES = {"simple_spread_v4": "simple_spread_v3"}
 

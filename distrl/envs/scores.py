@@ -104,3 +104,6 @@ class Scored(Envs):
     def first(self, count: int) -> Envs | None:
         fewer = self._batch.first(count)
         return fewer and Scored(fewer, self._scores[:count])
+
+    def one_env(self) -> gymnasium.Env | None:
+        return self._batch.one_env()

@@ -10,9 +10,12 @@ from gymnasium import spaces
 
 from distrl.core import nests
 from distrl.core.errors import ConfigError, RunError
+from distrl.core.fields import is_padded
 from distrl.core.nests import Nest
 from distrl.core.notices import Topic
 from distrl.core.specs import Spaces, Spec
+from distrl.envs import padding
+from distrl.envs.padding import MaxItems
 
 REWARD = Spec(False, np.dtype(np.float32), np.array(-np.inf), np.array(np.inf))
 FLAG = Spec(False, np.dtype(bool), np.array(False), np.array(True))
@@ -28,8 +31,11 @@ class NotFinite(EnvError):
     """Unlike a wrong form, it may not happen again."""
 
 
-def to_spaces(observation_space: spaces.Space, action_space: spaces.Space, stacked: bool = False) -> Spaces:
-    specs = Spaces(_to_spec(observation_space, "observation"), _to_spec(action_space, "action"), stacked)
+def to_spaces(
+    observation_space: spaces.Space, action_space: spaces.Space, stacked: bool = False, max_items: MaxItems = None
+) -> Spaces:
+    observation = to_spec(observation_space, "observation", max_items)
+    specs = Spaces(observation, to_spec(action_space, "action"), stacked)
     if not nests.leaves(specs.observation) or not nests.leaves(specs.action):
         raise ConfigError("The env's observation or action has no numbers in it, so there is nothing to train on.")
     return specs
@@ -44,17 +50,19 @@ def _mention_text(path: str) -> None:
     log.info(f"leaving out {path}, which is text.", extra={"topic": Topic.ABOUT_ENV})
 
 
-def _to_spec(space: spaces.Space, path: str) -> Nest:
+def to_spec(space: spaces.Space, path: str, max_items: MaxItems = None) -> Nest:
     if is_text(space) and path.startswith("observation"):
         _mention_text(path)
         return ()
     if isinstance(space, spaces.Dict):
         if not all(isinstance(key, str) for key in space):
             raise ConfigError(f"The env's {path} has keys that are not strings: {list(space)}. Rename them.")
-        parts = {key: _to_spec(space[key], f"{path}/{key}") for key in sorted(space)}
+        parts = {key: to_spec(space[key], f"{path}/{key}", max_items) for key in sorted(space)}
         return {key: part for key, part in parts.items() if nests.leaves(part)}
     if isinstance(space, spaces.Tuple):
-        return tuple(_to_spec(part, f"{path}/{index}") for index, part in enumerate(space))
+        return tuple(to_spec(part, f"{path}/{index}", max_items) for index, part in enumerate(space))
+    if isinstance(space, spaces.Sequence | spaces.Graph) and path.startswith("observation"):
+        return padding.padded_spec(space, path, max_items, to_spec)
     if isinstance(space, spaces.Box):
         low, high = space.low, space.high
     elif isinstance(space, spaces.Discrete):
@@ -76,6 +84,8 @@ def stack(spec: Nest, values: Sequence[Any], path: str) -> Nest:
     """Stacks one value from each env into a nest of `[envs, ...]` arrays."""
     if isinstance(spec, Spec):
         return conform(spec, values, len(values), path)
+    if is_padded(spec):
+        values = [value if padding.has_form(spec, value) else _padded(spec, value, path) for value in values]
     parts = {}
     for key in spec if isinstance(spec, dict) else range(len(spec)):
         try:
@@ -86,6 +96,15 @@ def stack(spec: Nest, values: Sequence[Any], path: str) -> Nest:
     return parts if isinstance(spec, dict) else tuple(parts.values())
 
 
+def _padded(spec: Nest, value: Any, path: str) -> Nest:
+    try:
+        return padding.pad(spec, value, path, stack)
+    except RunError:
+        raise
+    except (ValueError, TypeError, LookupError) as error:
+        raise EnvError(f"The env's {path} is {value!r:.200}, which does not fit its space: {error}.") from None
+
+
 def conform_batch(spec: Nest, batch: Any, path: str) -> Nest:
     """Copies a nest of arrays that have a batch axis already."""
 
@@ -94,8 +113,17 @@ def conform_batch(spec: Nest, batch: Any, path: str) -> Nest:
             raise EnvError(f"The {path} has shape {np.shape(values)}, but needs a batch axis before {leaf.shape}.")
         return conform(leaf, values, len(values), path)
 
+    def walk(part: Nest, values: Any) -> Nest:
+        if isinstance(part, Spec):
+            return convert(part, values)
+        if is_padded(part) and not padding.has_form(part, values):  # A vector env lists each env's own.
+            return stack(part, values, path)
+        if isinstance(part, dict):
+            return {key: walk(inner, values[key]) for key, inner in part.items()}
+        return tuple(walk(inner, values[index]) for index, inner in enumerate(part))
+
     try:
-        return nests.map_leaves(convert, spec, batch)
+        return walk(spec, batch)
     except (LookupError, TypeError):
         fields = ", ".join(name for name, _ in nests.named_leaves(spec, path))
         raise EnvError(f"A batch needs an array for each of {fields}, with a batch axis of its own.") from None

@@ -67,7 +67,10 @@ def _mode(env: Any) -> str:
 
 
 def _spaces(env: Any) -> dict[str, Spaces]:
-    return {AGENT: to_spaces(env.single_observation_space, env.single_action_space)}
+    spaces = to_spaces(env.single_observation_space, env.single_action_space, max_items=1)
+    if any(leaf.marks_padding for leaf in nests.leaves(spaces.observation)):
+        raise ConfigError("A vector env cannot have a Sequence or a Graph in its observation. Use the plain env.")
+    return {AGENT: spaces}
 
 
 def _observed(spaces: dict[str, Spaces], observation: Nest, count: int) -> Nest:

@@ -1,4 +1,4 @@
-"""The wrappers that gin can name: gymnasium's own, and the few that it lacks."""
+"""The few wrappers that gymnasium lacks."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -68,7 +68,7 @@ def check_value(space: Any, value: Any, path: str) -> None:
                 raise EnvError(f"The env's {path} has no {key!r}, which its space declares.") from None
             check_value(subspace, part, f"{path}/{key}")
     elif not is_text(space) and not space.contains(value):
-        kind = f"{np.asarray(value).dtype} of shape {np.shape(value)}"
+        kind = type(value).__name__ if space.shape is None else f"{np.asarray(value).dtype} of shape {np.shape(value)}"
         raise EnvError(f"The env's {path} is {value!r:.200} ({kind}), which is not in its space, {space}.")
 
 
@@ -87,23 +87,3 @@ def stacks_frames(env: gymnasium.Env) -> bool:
     while isinstance(env, _BLIND) and any(type(env).step is kind.step for kind in _BLIND):
         env = env.env
     return type(env) is wrappers.FrameStackObservation and env.padding_type == "reset"
-
-
-WRAPPERS = (
-    MaskFromInfo,
-    SelectObservation,
-    wrappers.AtariPreprocessing,
-    wrappers.ClipAction,
-    wrappers.ClipReward,
-    wrappers.DiscretizeAction,
-    wrappers.FilterObservation,
-    wrappers.FlattenObservation,
-    wrappers.FrameStackObservation,
-    wrappers.GrayscaleObservation,
-    wrappers.RepeatAction,
-    wrappers.RescaleAction,
-    wrappers.RescaleObservation,
-    wrappers.ResizeObservation,
-    wrappers.TimeAwareObservation,
-    wrappers.TimeLimit,
-)

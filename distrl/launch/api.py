@@ -29,7 +29,7 @@ from distrl.population.policies import Policies
 
 
 def train(
-    env: str | Callable[..., Any],
+    env: str | Callable[..., Any] | None,
     algorithm: Algorithm,
     *,
     root_dir: str | os.PathLike[str] | None = None,
@@ -45,7 +45,7 @@ def train(
 
     Args:
         env: A gymnasium id, or a class or function that makes a gymnasium env, a vector env or a PettingZoo env. Or a
-            `distrl.External`.
+            `distrl.External`. With `BC` or `IQL` it is only for eval, and can be None.
         algorithm: Such as `distrl.PPO()`.
         root_dir: The folder for results. An earlier run there is resumed. Default: `runs/<algorithm>_<env>`.
         steps: Env steps to train for, counted across resumes. Default: as many as the algorithm's preset.
@@ -72,7 +72,11 @@ def train(
         runtime or Runtime(),
         policies or Policies(),
     )
-    root = Path(root_dir).expanduser() if root_dir else Path("runs", _folder_name(env, algorithm))
+    root = (
+        Path(root_dir).expanduser()
+        if root_dir
+        else Path("runs", _folder_name(env or Path(fields["dataset"]).name, algorithm))
+    )
     try:
         run_setup(Setup(*settings, describe(*settings), is_from_python=True), root, num_collectors, num_learners)
     except (Interrupted, Diverged) as error:

@@ -81,7 +81,8 @@ def _defaults(config: "Resolved") -> dict[str, Any]:
 def _check_env(config: "Resolved", num_learners: int) -> "RunSpec | None":
     from distrl.config.gin_config import bind, make_run_spec
 
-    bind(config)
+    if not bind(config).experiment.has_envs:  # The dataset is where the learner runs.
+        return None
     try:
         run_spec = make_run_spec(config)
     except Exception as error:

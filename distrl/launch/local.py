@@ -19,6 +19,7 @@ from distrl.config.setup import Setup
 from distrl.core import files
 from distrl.core.errors import ConfigError, Diverged, Hung, InAnotherProcess, Interrupted, NotSaved, RunError
 from distrl.core.machine import usable_cores
+from distrl.core.settings import name_of
 from distrl.core.tenancy import folder_kept
 from distrl.engine import python as engine
 from distrl.engine.install import check_platform
@@ -30,6 +31,7 @@ from distrl.launch.roles import Starter
 from distrl.launch.supervisor import TICK_SECONDS, Supervisor, failure
 from distrl.launch.watchdog import Watchdog
 from distrl.monitoring.env_watch import EnvWatch, bound_timeout
+from distrl.population.lineups import MAIN
 from distrl.replay.client.connection import Connection
 from distrl.replay.ports import claim_ports
 from distrl.saving.summary import write_summary
@@ -93,6 +95,8 @@ def run_setup(
     with_env = {f"collect-{task}": [server, f"--task={task}"] for task in range(num_collectors)}
     if setup.runtime.env_hosts:
         with_env = _with_env_hosts(with_env, setup.runtime.env_hosts, ports[:num_collectors])
+    if setup.experiment.is_offline:
+        with_env = {}
     with_env |= {"eval": [server]} if setup.experiment.has_eval else {}
     without_env = {"replay": [f"--port={port}"]} | {name: [server, *share] for name, share in learners.items()}
     with contextlib.ExitStack() as stack:
@@ -107,7 +111,7 @@ def run_setup(
         stack.callback(supervisor.on_signals())
         stack.callback(supervisor.shut_down)
         try:
-            trained = starter.start_with_env(with_env)
+            trained = starter.start_with_env(with_env) if with_env else {MAIN: name_of(setup.experiment.algorithm)}
             check_num_learners(num_learners, trained)
             if containers:
                 stack.enter_context(containers.running(supervisor, display.say, port, learners))

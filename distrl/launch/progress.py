@@ -39,7 +39,8 @@ class Display:
         self._console, self._draw, self._experiment, self._root = console, draw, experiment, root
         self._trained: list[str] = []
         self._moment = Moment(
-            max_env_steps=experiment.max_env_steps, returns_of="" if experiment.has_eval else _COLLECTORS
+            max_env_steps=experiment.max_env_steps,
+            returns_of="" if experiment.has_eval or experiment.is_offline else _COLLECTORS,
         )
         self._shown_at = 0.0
         self._evals_size = 0
@@ -50,7 +51,7 @@ class Display:
 
     def announce(self, trained: dict[str, str], address: str) -> None:
         """`trained` has the name of each policy's algorithm."""
-        self._trained, env, root = list(trained), self._experiment.env, self._root
+        self._trained, env, root = list(trained), self._experiment.env or self._experiment.dataset, self._root
         self._shown_at = 0.0 if self._draw else time.monotonic()
         what = f"{' and '.join(dict.fromkeys(trained.values()))} on {env if isinstance(env, str) else name_of(env)}"
         self.say(f"Training {what}; replay server at {address}.", f"Logs are in {root / 'logs'}.")
@@ -100,7 +101,9 @@ class Display:
         self._evals_size = size
         rows = read_returns(self._root, self._experiment.has_eval)
         returns, whose = leading_returns(rows, self._trained)
-        is_eval = "from_collectors" not in rows[-1] if rows else self._experiment.has_eval
+        is_eval = (
+            "from_collectors" not in rows[-1] if rows else self._experiment.has_eval or self._experiment.is_offline
+        )
         return {"returns": returns, "returns_of": whose if is_eval else f"{whose} {_COLLECTORS}".lstrip()}
 
 
@@ -193,6 +196,9 @@ def closing_words(root: Path, arguments: Sequence[str]) -> str:
         commands["Play"].append("--against=random")  # Against itself, its return would say nothing.
     if (env := EnvDescription.stored(root)) and env.is_external:
         del commands["Play"]
+    if env and not env.name:  # It had only a dataset.
+        commands["Play"] += ["--checkpoint=best", "--env=ENV"]
+        del commands["Plot"]
     if not saved_policies(root):
         commands = {"Resume": resume}
     return "\n".join([words, *(f"  {name:<8}{shlex.join(command)}" for name, command in commands.items())])

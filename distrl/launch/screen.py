@@ -113,6 +113,8 @@ def _returns(moment: Moment, ascii_only: bool) -> Text:
 def _replay(status: Status | None) -> Text:
     if not status:
         return Text("starting", "dim")
+    if explain.is_offline(status):
+        return Text("none: the learner reads the dataset", "dim")
     size, room = (sum(t[key] * t["steps_per_item"] for t in status["tables"].values()) for key in ("size", "max_size"))
     lags = [lag for lag in explain.policy_lags(status).values() if lag is not None]
     lag = f"   policy lag {max(lags):.1f}" if lags else ""

@@ -5,9 +5,12 @@ from distrl.core.settings import Count, Fraction, Positive, Schedule, SettingErr
 from distrl.core.types import PolicyStep, Trajectory, steps_of
 from distrl.learning.fused import averages
 from distrl.learning.lag import usable_steps
+from distrl.learning.minibatches import Sequences, Transitions, Windows
 from distrl.learning.neural import Neural, NeuralLearner, NeuralPolicy, as_sequences
-from distrl.learning.off_policy import OffPolicy, Sequences, Transitions, Windows
+from distrl.learning.off_policy import OffPolicy
+from distrl.learning.offline import Offline
 from distrl.learning.optimizers import Adam, AdamW, LaProp, Optimizer
+from distrl.learning.q_learning import QLearning
 from distrl.learning.returns import advantages, n_step, v_trace
 from distrl.learning.rewards import RewardUnit
 from distrl.learning.training import (
@@ -34,10 +37,12 @@ __all__ = [
     "NeuralLearner",
     "NeuralPolicy",
     "OffPolicy",
+    "Offline",
     "Optimizer",
     "Overflow",
     "PolicyStep",
     "Positive",
+    "QLearning",
     "ReplaySpec",
     "RewardUnit",
     "Schedule",

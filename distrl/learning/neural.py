@@ -10,10 +10,12 @@ import numpy as np
 
 from distrl.core import nests
 from distrl.core.algorithm import Algorithm, Clock, Update
+from distrl.core.errors import ConfigError
+from distrl.core.fields import fields_of, without
 from distrl.core.nests import Nest
-from distrl.core.settings import Count
+from distrl.core.settings import Count, name_of
 from distrl.core.specs import Spaces
-from distrl.core.types import FIRST, STATE, Array, PolicyStep, Trajectory, Weights
+from distrl.core.types import FIRST, MASK_KEY, STATE, Array, PolicyStep, Trajectory, Weights
 from distrl.learning.devices import visible_devices
 from distrl.learning.fused import Fused
 from distrl.learning.optimizers import Optimizer
@@ -25,7 +27,7 @@ from distrl.networks.layers import Activation
 from distrl.networks.normalizer import Normalizer, ObservationStatistics
 from distrl.networks.ops import NumpyOps, Ops, TensorFlowOps
 from distrl.networks.recurrent import RecurrentCore
-from distrl.networks.trunk import Trunk
+from distrl.networks.trunk import Trunk, fields_named
 
 _GRADIENT = "each/gradient/"
 
@@ -58,23 +60,39 @@ class Neural(Algorithm):
 
 
 class NeuralPolicy(abc.ABC):
-    """A normaliser and a trunk, followed by the `layers` that a subclass sets. Only `look` takes raw observations."""
+    """A normaliser and a trunk, followed by the `layers` that a subclass sets. Only `look` takes raw observations.
+
+    The trunk leaves out the fields that `critic_only` names, whose paths are then in `hidden`.
+    """
 
     layers: Sequence[Any] = ()  # Each has `initial_weights(rng)`.
 
     def __init__(
-        self, config: Neural, spaces: Spaces, trunk_name: str = "trunk", core: RecurrentCore | None = None
+        self,
+        config: Neural,
+        spaces: Spaces,
+        trunk_name: str = "trunk",
+        core: RecurrentCore | None = None,
+        critic_only: Sequence[str] = (),
     ) -> None:
+        paths, setting = fields_of(spaces.observation).keys(), f"{name_of(config)}.critic_only"
+        self.hidden = {path for pattern in critic_only for path in fields_named(pattern, paths, f"{setting} names")}
+        if self.hidden == paths or any(path.split("/")[1:2] == [MASK_KEY] for path in self.hidden):
+            raise ConfigError(
+                f"{setting} takes {', '.join(sorted(self.hidden))} from the actor, which needs some field, and any "
+                f"{MASK_KEY}. Name fewer fields of a Dict observation."
+            )
         self.spaces = spaces
+        self.acting_spaces = dataclasses.replace(spaces, observation=without(spaces.observation, self.hidden))
         measure = config.normalize_observations not in ("off", False)
         self.normalizer = Normalizer(spaces.observation, measure, config.observation_statistics, config.encoders)
-        self.trunk = Trunk(trunk_name, spaces.observation, config.encoders, core)
+        self.trunk = Trunk(trunk_name, spaces.observation, config.encoders, core, only=paths - self.hidden)
         self.needs_tensorflow, self.is_recurrent = self.trunk.needs_tensorflow, core is not None
 
     @property
     def is_heavy(self) -> bool:
         """Whether it has convolutions or the like, which a learner gives more threads and keeps from XLA on a CPU."""
-        return self.needs_tensorflow or self.trunk.is_heavy
+        return self.needs_tensorflow or any(isinstance(x, Trunk) and x.is_heavy for x in (self.trunk, *self.layers))
 
     @abc.abstractmethod
     def act(self, ops: Ops, weights: Weights, observation: Nest, state: Nest, greedy: bool) -> PolicyStep: ...

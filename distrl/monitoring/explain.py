@@ -19,6 +19,10 @@ def alive(status: Status, kind: str) -> list[Role]:
     return [role for role in present(status, kind) if role["state"] == "alive"]
 
 
+def is_offline(status: Status) -> bool:
+    return any(table.get("offline") for table in status["tables"].values())
+
+
 def trouble(role: Role) -> str | None:
     """What is wrong with a role, if anything."""
     if role["state"] == "silent":
@@ -80,6 +84,8 @@ def about_data(status: Status, table_name: str) -> str:
 
 def explain_wait(status: Status, activity: str, table: str) -> str:
     policy = table.partition("/")[2]
+    if activity == Activity.FOR_DATA and is_offline(status):
+        return "reading Experiment.dataset, until all of it or the algorithm's capacity is in memory."
     if activity == Activity.FOR_DATA:
         return f"waiting for {table}, {about_data(status, table)}."
     if activity == Activity.FOR_WEIGHTS:
@@ -121,7 +127,7 @@ def problems(status: Status) -> list[str]:
     found += [
         f"{x['name']} is {x['activity']}" for x in alive(status, "train") if x["activity"] == Activity.FOR_WORKERS
     ]
-    if not present(status, "collect"):
+    if not present(status, "collect") and not is_offline(status):
         found.append("no collector is connected")
     return found
 
@@ -153,6 +159,8 @@ def bottleneck(status: Status) -> str:
     learners, collectors = alive(status, "train"), alive(status, "collect")
     if any(role["activity"] == Activity.STARTING for role in learners):
         return "The learner is starting, so wait a moment."
+    if is_offline(status):
+        return f"The learner is {learners[0]['activity']}, from Experiment.dataset. Its steps count updates."
     if all(role["activity"] == Activity.FOR_CLIENTS for role in collectors):
         return "No client is connected, so start a simulator."
     for name, table in status["tables"].items():

@@ -139,6 +139,7 @@ class StatusTracker:
             "policy": policy,
             "outcome": self._outcomes[policy],
             "queue": spec.is_queue,
+            "offline": spec.is_offline,
             "steps_per_item": spec.stride or spec.length,
             "batch": spec.pools[0].batch,
             "inserts_per_second": rates.of("inserts"),

@@ -13,6 +13,7 @@ from distrl.networks.keras_encoder import KerasEncoder
 from distrl.networks.layers import MLP, Activation, Dense
 from distrl.networks.ops import Ops, TensorFlowOps
 from distrl.networks.recurrent import GRU, LSTM, RecurrentCore
+from distrl.networks.sets import MessagePassing, SetAttention
 from distrl.networks.statistics import RunningMoments
 from distrl.networks.trunk import Trunk
 
@@ -33,12 +34,14 @@ __all__ = [
     "Flatten",
     "KerasEncoder",
     "Legality",
+    "MessagePassing",
     "Module",
     "Nest",
     "OneHot",
     "Ops",
     "RecurrentCore",
     "RunningMoments",
+    "SetAttention",
     "Spaces",
     "Spec",
     "TensorFlowOps",

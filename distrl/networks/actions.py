@@ -145,14 +145,20 @@ class Distribution:
 class ActionHead:
     """Reads `size` network outputs as a distribution over any action space.
 
-    Standard deviations are plain weights. With a `std_range` they are outputs too, and means keep within the bounds.
+    Standard deviations are plain weights. With a `std_range` they are outputs too. With that or `bounded_mean`, means
+    keep within the bounds.
     """
 
     def __init__(
-        self, name: str, spaces: Spaces, initial_std: float = 1.0, std_range: tuple[float, float] | None = None
+        self,
+        name: str,
+        spaces: Spaces,
+        initial_std: float = 1.0,
+        std_range: tuple[float, float] | None = None,
+        bounded_mean: bool = False,
     ) -> None:
         self._name, self._spec, self._initial_std, self._legality = name, spaces.action, initial_std, Legality(spaces)
-        self._std_range = std_range
+        self._std_range, self._bounded_mean = std_range, bounded_mean or bool(std_range)
         self._parts: list[tuple[str, Spec, slice]] = []
         self.size = 0
         for path, spec in nests.named_leaves(spaces.action):
@@ -163,6 +169,15 @@ class ActionHead:
     def initial_weights(self, rng: np.random.Generator) -> Weights:
         plain = [(path, spec.size) for path, spec, _ in self._parts if not (spec.categorical or self._std_range)]
         return {self._log_std(path): np.full(size, math.log(self._initial_std), np.float32) for path, size in plain}
+
+    @property
+    def locations(self) -> list[int]:
+        """Which of the outputs are logits or means."""
+        return [
+            column
+            for _, spec, columns in self._parts
+            for column in range(columns.start, columns.stop if spec.categorical else columns.start + spec.size)
+        ]
 
     def noise(self, rng: np.random.Generator, *batch: int) -> Nest:
         """For `Distribution.sample`, in a learner that must draw the same after a resume."""
@@ -182,10 +197,13 @@ class ActionHead:
             elif self._std_range:
                 (mean, spread), (least, most) = ops.split(leaf_outputs, 2), self._std_range
                 std = least + (most - least) * ops.sigmoid(spread + 2)  # It starts near the top.
-                parts.append(_Normal(ops, spec, ops.where(spec.bounded.ravel(), ops.tanh(mean), mean), ops.log(std)))
+                parts.append(_Normal(ops, spec, self._mean(ops, spec, mean), ops.log(std)))
             else:
-                parts.append(_Normal(ops, spec, leaf_outputs, weights[self._log_std(path)]))
+                parts.append(_Normal(ops, spec, self._mean(ops, spec, leaf_outputs), weights[self._log_std(path)]))
         return Distribution(self._spec, parts)
+
+    def _mean(self, ops: Ops, spec: Spec, outputs: Array) -> Array:
+        return ops.where(spec.bounded.ravel(), ops.tanh(outputs), outputs) if self._bounded_mean else outputs
 
     def _log_std(self, path: str) -> str:
         return f"{self._name}/log_std/{path}".rstrip("/")

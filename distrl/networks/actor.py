@@ -8,6 +8,7 @@ import numpy as np
 from distrl.core.algorithm import Policy
 from distrl.core.lazy import tf
 from distrl.core.nests import Nest
+from distrl.core.specs import Spaces
 from distrl.core.types import Array, PolicyStep, Weights
 from distrl.networks.actions import to_env
 from distrl.networks.compiled import Compiled
@@ -16,6 +17,11 @@ from distrl.networks.ops import NumpyOps, Ops, TensorFlowOps
 
 def acting_weights(weights: Weights) -> Weights:
     return {name: array for name, array in weights.items() if not name.startswith("critic")}
+
+
+def acting_spaces(policy: Policy) -> Spaces:
+    """Without the fields that only its critic gets."""
+    return getattr(policy, "acting_spaces", policy.spaces)
 
 
 class Actor:

@@ -35,7 +35,7 @@ class Attention(Encoder):
     def build(self, name: str, spec: Spec) -> Module:
         raise ConfigError(
             f"Attention takes its queries from a recurrent core, but {name} has none after it. "
-            "Set PPO.recurrent_core or DQN.recurrent_core, or use CNN. SAC has no such core, so it needs CNN."
+            "Set the algorithm's recurrent_core, or use CNN."
         )
 
     def build_reader(self, name: str, spec: Spec, memory_size: int) -> "Reader":

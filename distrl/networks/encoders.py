@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import math
+from typing import ClassVar
 
 import numpy as np
 
@@ -35,6 +36,8 @@ class Module(abc.ABC):
 @dataclasses.dataclass(frozen=True)
 class Encoder(Settings, abc.ABC):
     """`build` fits it to one field. The names of its weights must start with `name`."""
+
+    takes_padded: ClassVar[bool] = False  # Whether it is for sets or graphs, whose spec and value are dicts.
 
     @abc.abstractmethod
     def build(self, name: str, spec: Spec) -> Module: ...

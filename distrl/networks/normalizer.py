@@ -7,9 +7,10 @@ import numpy as np
 
 from distrl.core import nests
 from distrl.core.errors import ConfigError, did_you_mean
+from distrl.core.fields import presences, unsized
 from distrl.core.nests import Nest
 from distrl.core.specs import Spec
-from distrl.core.types import MASK_KEY, Weights
+from distrl.core.types import MASK_KEY, Array, Weights
 from distrl.networks.encoders import Encoder, Flatten, as_numbers, is_image
 from distrl.networks.ops import Ops
 from distrl.networks.statistics import RunningMoments
@@ -24,7 +25,7 @@ _CLIP = np.float32(10)
 _ROUNDING, _DUST = 1e-9, 1e-15
 
 
-def _takes(path: str, spec: Spec, encoder: Encoder) -> bool:
+def _takes(path: str, spec: Spec, encoder: Encoder | None) -> bool:
     if spec.categorical or path.split("/")[1:2] == [MASK_KEY]:
         return False
     # Any other encoder may take whole numbers for categories or for indices.
@@ -41,10 +42,10 @@ class Normalizer:
         given: Mapping[str, tuple[Any, Any]] | None,
         encoders: Mapping[str, Encoder] | None = None,
     ) -> None:
-        specs = dict(nests.named_leaves(spec, "observation"))
-        chosen = choose_encoders(specs, encoders or {})
-        fields = {path: leaf for path, leaf in specs.items() if _takes(path, leaf, chosen[path])}
-        self._spec, self._specs = spec, specs
+        self.presences = presences(spec)  # The items of a set share their statistics.
+        specs, chosen = dict(nests.named_leaves(unsized(spec), "observation")), choose_encoders(spec, encoders)
+        fields = {path: leaf for path, leaf in specs.items() if _takes(path, leaf, chosen.get(path))}
+        self._paths, self._specs = nests.unflatten(spec, list(specs)), specs
         self._given: Weights = {}
         for path, (mean, std) in (given or {}).items():
             if path not in fields:
@@ -73,18 +74,20 @@ class Normalizer:
         return weights
 
     def __call__(self, ops: Ops, weights: Weights, observation: Nest) -> Nest:
-        if not self._active:
-            return observation
-        leaves = nests.leaves(observation)
-        for index, (path, spec) in enumerate(self._specs.items()):
+        """The observation may lack some fields."""
+
+        def normalize(leaf: Array, path: str) -> Array:
             if path not in self._active:
-                continue
-            scaled = (ops.cast(leaves[index], np.float32) - weights[f"{path}/mean"]) / weights[f"{path}/std"]
+                return leaf
+            scaled = (ops.cast(leaf, np.float32) - weights[f"{path}/mean"]) / weights[f"{path}/std"]
             scaled = ops.minimum(ops.maximum(scaled, -_CLIP), _CLIP)
             if path in self.whole:
-                scaled = ops.where(weights[f"{path}/{IS_NORMALIZED}"] > 0, scaled, as_numbers(ops, spec, leaves[index]))
-            leaves[index] = scaled
-        return nests.unflatten(self._spec, leaves)
+                return ops.where(
+                    weights[f"{path}/{IS_NORMALIZED}"] > 0, scaled, as_numbers(ops, self._specs[path], leaf)
+                )
+            return scaled
+
+        return nests.map_leaves(normalize, observation, self._paths) if self._active else observation
 
 
 class _Field:
@@ -140,7 +143,7 @@ class ObservationStatistics:
     """The learner's side: it measures, and it alone. With a `limit`, it fixes what has varied in that many rows."""
 
     def __init__(self, normalizer: Normalizer, limit: int | None) -> None:
-        self._fixed, self._limit = normalizer.initial_weights(), limit
+        self._fixed, self._limit, self._presences = normalizer.initial_weights(), limit, normalizer.presences
         self._fields = {
             path: _Field(path, shape, path in normalizer.whole) for path, shape in normalizer.measured.items()
         }
@@ -149,7 +152,7 @@ class ObservationStatistics:
     def settling(self) -> bool:
         """Whether statistics that are to be fixed are still being measured."""
         counts = [field.moments.count for field in self._fields.values() if field.is_measured]
-        return self._limit is not None and any(count < self._limit for count in counts)
+        return self._limit is not None and max(counts, default=self._limit) < self._limit
 
     def update(self, observation: Nest, valid: np.ndarray, pace: float = 1.0) -> None:
         """observation [B, T+1, ...], valid [B, T]"""
@@ -158,10 +161,13 @@ class ObservationStatistics:
             field = self._fields.get(path)
             if not field or not field.is_measured:
                 continue
+            counted = valid
+            if path in self._presences:
+                counted = valid[..., None] & self._presences[path].of(observation)[:, :-1]
             if is_measuring:
-                field.moments.update(leaf[:, :-1][valid], 1.0 if self._limit else pace)
+                field.moments.update(leaf[:, :-1][counted], 1.0 if self._limit else pace)
             else:
-                field.watch_constants(leaf, valid)
+                field.watch_constants(leaf, counted)
 
     def weights(self) -> Weights:
         return self._fixed | {k: v for field in self._fields.values() for k, v in field.weights().items()}

@@ -1,39 +1,51 @@
-"""The front of a network: an encoder for each leaf of the observation, and an optional memory."""
+"""The front of a network: an encoder for each field of the observation, and an optional memory."""
 
-import fnmatch
 import functools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
 from distrl.core import nests
 from distrl.core.errors import ConfigError, did_you_mean
+from distrl.core.fields import ITEMS, fields_of, is_padded, matching
 from distrl.core.lazy import tf
 from distrl.core.nests import Nest
-from distrl.core.specs import Spec
+from distrl.core.settings import name_of
 from distrl.core.types import Array, Weights
 from distrl.networks.attention import Attention, Reader
 from distrl.networks.encoders import Encoder, Module, default_encoder
 from distrl.networks.layers import Dense
 from distrl.networks.ops import Ops
 from distrl.networks.recurrent import RecurrentCore
+from distrl.networks.sets import MessagePassing, SetAttention
 
 
 class Trunk:
-    """`encoders` maps paths such as `observation/camera`, or patterns, to the encoders that replace the defaults."""
+    """`encoders` maps paths such as `observation/camera`, or patterns, to the encoders that replace the defaults.
+
+    With `only`, it reads the fields at those paths, and an observation need have no others.
+    """
 
     def __init__(
-        self, name: str, spec: Nest, encoders: Mapping[str, Encoder] | None = None, core: RecurrentCore | None = None
+        self,
+        name: str,
+        spec: Nest,
+        encoders: Mapping[str, Encoder] | None = None,
+        core: RecurrentCore | None = None,
+        only: Collection[str] | None = None,
     ) -> None:
         self._modules: dict[int, Module] = {}
         self._readers: dict[int, Reader] = {}
-        specs = dict(nests.named_leaves(spec, "observation"))
-        for place, (path, encoder) in enumerate(choose_encoders(specs, encoders or {}).items()):
+        chosen = choose_encoders(spec, encoders)
+        fields = {path: field for path, field in fields_of(spec).items() if only is None or path in only}
+        self._fields = list(fields.values())
+        for place, (path, field) in enumerate(fields.items()):
+            encoder = chosen[path]
             if core and isinstance(encoder, Attention):
-                self._readers[place] = encoder.build_reader(f"{name}/{path}", specs[path], core.size)
+                self._readers[place] = encoder.build_reader(f"{name}/{path}", field.spec, core.size)
             else:
-                self._modules[place] = encoder.build(f"{name}/{path}", specs[path])
+                self._modules[place] = encoder.build(f"{name}/{path}", field.spec)
         modules = self._modules.values()
         self.needs_tensorflow = any(module.needs_tensorflow for module in modules)
         self.is_heavy = self.needs_tensorflow or bool(self._readers) or any(module.is_heavy for module in modules)
@@ -48,7 +60,7 @@ class Trunk:
 
     @property
     def modules(self) -> list[Module]:
-        """The encoders, in the order of the leaves, for a network that joins their features in a way of its own."""
+        """The encoders, in the order of the fields, for a network that joins their features in a way of its own."""
         return list(self._modules.values())
 
     def initial_state(self, batch: int) -> Nest:
@@ -57,7 +69,7 @@ class Trunk:
 
     def __call__(self, ops: Ops, weights: Weights, observation: Nest, state: Nest = ()) -> tuple[Array, Nest]:
         """observation [B, ...] -> features [B, size], and the next state."""
-        leaves = nests.leaves(observation)
+        leaves = [field.of(observation) for field in self._fields]
         if not self._memory:
             return self._encode(ops, weights, leaves), state
         features, row = self._prepare(ops, weights, leaves)
@@ -72,7 +84,8 @@ class Trunk:
         """
         assert self._memory
         batch, length = sequences["first"].shape
-        leaves = [tf.reshape(leaf, (-1, *leaf.shape[2:])) for leaf in nests.leaves(sequences["observation"])]
+        fields = [field.of(sequences["observation"]) for field in self._fields]
+        leaves = list(nests.map_leaves(lambda leaf: tf.reshape(leaf, (-1, *leaf.shape[2:])), fields))
         features, rows = self._prepare(ops, weights, leaves)
         rows |= {name: tf.reshape(sequences[name], (-1, 1)) for name in ("first", "detach") if name in sequences}
 
@@ -122,15 +135,33 @@ class Trunk:
         return memory.step(ops, weights, row["projected"] + late if self._modules else late, state), answers
 
 
-def choose_encoders(specs: dict[str, Spec], encoders: Mapping[str, Encoder]) -> dict[str, Encoder]:
-    chosen = {path: default_encoder(leaf) for path, leaf in specs.items()}
-    for pattern, encoder in encoders.items():
-        paths = [path for path in specs if pattern == path or fnmatch.fnmatchcase(path, pattern)]
-        if not paths:
-            hint = did_you_mean(pattern, specs) or f" It has {', '.join(specs)}."
-            raise ConfigError(f"There is an encoder for {pattern!r}, but the env has no such field.{hint}")
-        chosen |= dict.fromkeys(paths, encoder)
+def choose_encoders(spec: Nest, encoders: Mapping[str, Encoder] | None) -> dict[str, Encoder]:
+    """By the path of each field."""
+    specs = {path: field.spec for path, field in fields_of(spec).items()}
+    chosen = {path: _default(field) for path, field in specs.items()}
+    for pattern, encoder in (encoders or {}).items():
+        chosen |= dict.fromkeys(fields_named(pattern, specs, "There is an encoder for"), encoder)
+    for path, encoder in chosen.items():
+        if encoder.takes_padded != is_padded(specs[path]):
+            size = "varies in size" if is_padded(specs[path]) else "has a fixed size"
+            raise ConfigError(
+                f"{path} {size}, so {name_of(encoder)} cannot encode it. Use {name_of(_default(specs[path]))}."
+            )
     return chosen
+
+
+def fields_named(pattern: str, paths: Collection[str], user: str) -> list[str]:
+    found = matching(pattern, paths)
+    if not found:
+        hint = did_you_mean(pattern, paths) or f" It has {', '.join(paths)}."
+        raise ConfigError(f"{user} {pattern!r}, but the env has no such field.{hint}")
+    return found
+
+
+def _default(spec: Nest) -> Encoder:
+    if is_padded(spec):
+        return SetAttention() if ITEMS in spec else MessagePassing()
+    return default_encoder(spec)
 
 
 class _Memory:

@@ -11,6 +11,7 @@ from distrl.core import nests
 from distrl.core.algorithm import Overflow, ReplaySpec
 from distrl.core.errors import ConfigError, RunError
 from distrl.core.types import PLAYER, Lanes, Trajectory, steps_of
+from distrl.replay.hindsight import Goals, HindsightCutter
 from distrl.replay.recordings import LENGTH, RecordingFile, without_state
 from distrl.replay.table_writer import BlockingWriter, ItemList, TableWriter
 from distrl.replay.windows import Cutter, EpisodeCutter, PackedCutter, PaddedCutter
@@ -161,8 +162,12 @@ class RecordingObserver(Observer):
             self.end_episodes(time_step)
 
 
-def observer_for(spec: ReplaySpec, writer: TableWriter | ItemList) -> TableObserver:
-    """The observer that an algorithm asks for, writing through `writer`."""
+def observer_for(
+    spec: ReplaySpec, writer: TableWriter | ItemList, goals: Goals | None = None, seed: Any = 0
+) -> TableObserver:
+    """The observer that an algorithm asks for, writing through `writer`. Without `goals`, there is no hindsight."""
+    if spec.hindsight and goals:
+        return TableObserver(writer, writer.table, HindsightCutter(spec, goals, seed))
     if spec.observer == "episode":
         return EpisodeObserver(writer, writer.table, spec.length, on_overflow=spec.on_overflow)
     return SequenceObserver(writer, writer.table, spec.length, mode=spec.observer, stride=spec.stride)

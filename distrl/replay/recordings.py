@@ -13,8 +13,9 @@ from distrl.core import files, nests
 from distrl.core.errors import ConfigError, RunError
 from distrl.core.lazy import import_tf_agents, tf
 from distrl.core.specs import Spaces
-from distrl.core.tf_formats import as_record, encode_example, encode_spec
+from distrl.core.tf_formats import as_record, decode_example, encode_example, encode_spec, read_record
 from distrl.core.types import STATE, Trajectory
+from distrl.replay.signatures import Field, read_fields
 
 FORMAT = 1
 LENGTH = 64  # Steps in a window that a role records.
@@ -61,24 +62,31 @@ class Recording(NamedTuple):
     """One file, as far as it was whole when it was found."""
 
     path: Path
-    windows: int
-    spec: Trajectory
+    offsets: list[int]  # Of its windows.
+    fields: dict[str, Field]  # By path.
     spaces: Spaces | None  # None if it was not recorded by a role.
 
-    def dataset(self) -> Any:
-        return _decoded([self])
+    def window(self, index: int) -> dict[str, np.ndarray]:
+        """`[steps + 1, ...]` by path, without TensorFlow."""
+        try:
+            with self.path.open("rb") as file:
+                file.seek(self.offsets[index])
+                flat = decode_example(read_record(file), {path: field.dtype for path, field in self.fields.items()})
+            return {path: flat[path].reshape(field.shape or ()) for path, field in self.fields.items()}
+        except (OSError, ValueError, LookupError) as error:
+            raise ConfigError(f"{self.path} is damaged ({error}). Move it away.") from None
 
 
 def find_recordings(path: Path) -> list[Recording]:
     """The file at `path`, or those at any depth below it, in the order of their names."""
     paths = [path] if path.is_file() else sorted(path.rglob("*.tfrecord"))
-    counts = {file: _whole_records(file) for file in paths if Path(f"{file}.json").exists()}
-    if not any(counts.values()):
+    offsets = {file: _whole_records(file) for file in paths if Path(f"{file}.json").exists()}
+    if not any(offsets.values()):
         raise ConfigError(
             f"There is no recording at {path}. Name a .tfrecord file that has its .json and .spec files beside it, or "
             "a folder of them. A run writes them to <root_dir>/recordings if Experiment.record is set."
         )
-    return [_describe(file, count) for file, count in counts.items() if count]
+    return [_describe(file, found) for file, found in offsets.items() if found]
 
 
 def load_recording(path: str | os.PathLike[str]) -> Any:
@@ -90,44 +98,41 @@ def load_recording(path: str | os.PathLike[str]) -> Any:
     """
     first, *others = recordings = find_recordings(Path(path))
     for other in others:
-        ours, theirs = dict(nests.named_leaves(first.spec)), dict(nests.named_leaves(other.spec))
+        ours, theirs = first.fields, other.fields
         if names := [name for name in ours | theirs if ours.get(name) != theirs.get(name)]:
             raise ConfigError(f"{first.path} and {other.path} differ in {', '.join(names)}. Load them one by one.")
-    stock = import_tf_agents("trajectories.trajectory").Trajectory
-    return _decoded(recordings).map(lambda window: stock(*window))
-
-
-def _decoded(recordings: list[Recording]) -> Any:
-    sizes = tf.data.Dataset.from_tensor_slices(
-        ([str(file.path) for file in recordings], np.array([file.windows for file in recordings], np.int64))
+    spec = import_tf_agents("utils.example_encoding_dataset").parse_encoded_spec_from_file(f"{first.path}.spec")
+    sizes = [str(file.path) for file in recordings], np.array([len(file.offsets) for file in recordings], np.int64)
+    records = tf.data.Dataset.from_tensor_slices(sizes).flat_map(
+        lambda x, count: tf.data.TFRecordDataset(x).take(count)
     )
-    records = sizes.flat_map(lambda path, count: tf.data.TFRecordDataset(path).take(count))
-    return records.map(import_tf_agents("utils.example_encoding").get_example_decoder(recordings[0].spec))
+    windows = records.map(import_tf_agents("utils.example_encoding").get_example_decoder(Trajectory(*spec)))
+    stock = import_tf_agents("trajectories.trajectory").Trajectory
+    return windows.map(lambda window: stock(*window))
 
 
-def _describe(path: Path, windows: int) -> Recording:
-    stock = import_tf_agents("utils.example_encoding_dataset")
+def _describe(path: Path, offsets: list[int]) -> Recording:
     try:
         manifest = json.loads(Path(f"{path}.json").read_text())
         if manifest["format"] > FORMAT:
             raise ConfigError(f"{path} has format {manifest['format']}, from a newer distrl. Upgrade distrl.")
-        spec = Trajectory(*stock.parse_encoded_spec_from_file(f"{path}.spec"))
-        return Recording(path, windows, spec, Spaces.from_json(manifest["spaces"]) if manifest["spaces"] else None)
+        with Path(f"{path}.spec").open("rb") as file:
+            fields = read_fields(read_record(file))
+        return Recording(path, offsets, fields, Spaces.from_json(manifest["spaces"]) if manifest["spaces"] else None)
     except RunError:
         raise
-    except (OSError, ValueError, KeyError, TypeError, StopIteration, tf.errors.OpError) as error:
+    except (OSError, ValueError, KeyError, TypeError) as error:
         raise ConfigError(
             f"The .json or .spec file of {path} is missing or damaged ({error}). Restore it, or move the file away."
         ) from None
 
 
-def _whole_records(path: Path) -> int:
+def _whole_records(path: Path) -> list[int]:
     """TensorFlow raises the same error for a torn end, which is harmless, as for damage, which must not be hidden."""
-    size, end, count = path.stat().st_size, 0, 0
+    size, ends = path.stat().st_size, [0]
     with path.open("rb", buffering=0) as file:
-        while True:
-            file.seek(end)
-            end += int.from_bytes(file.read(_LENGTH_BYTES), "little") + _LENGTH_BYTES + 2 * _CHECKSUM_BYTES
-            if end > size:
-                return count
-            count += 1
+        while ends[-1] <= size:
+            file.seek(ends[-1])
+            length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+            ends.append(ends[-1] + length + _LENGTH_BYTES + 2 * _CHECKSUM_BYTES)
+    return ends[:-2]

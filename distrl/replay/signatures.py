@@ -16,7 +16,7 @@ from distrl.core.lazy import import_tf_agents, tf
 from distrl.core.nests import Nest
 from distrl.core.specs import Spaces, Spec
 from distrl.core.tf_formats import DTYPES, Structure
-from distrl.core.types import SAMPLED_ACTION, UNKNOWN, Trajectory, steps_of
+from distrl.core.types import HINDSIGHT, SAMPLED_ACTION, UNKNOWN, Trajectory, steps_of
 from distrl.replay.layout import Layout
 
 _MARK = "distrl:"
@@ -76,6 +76,9 @@ class RunSignature:
         if is_outside:
             stamps = dict.fromkeys(("version", "generation"), np.full(items.step_type.shape, UNKNOWN))
             items = items._replace(action=info.get(SAMPLED_ACTION, items.action), policy_info={**info, **stamps})
+        if HINDSIGHT in self.layout.blank.policy_info and HINDSIGHT not in info:  # Only collectors relabel.
+            blank = nests.map_leaves(lambda x: x[None].repeat(len(items.step_type), 0), self.layout.blank.policy_info)
+            items = items._replace(policy_info={**items.policy_info, HINDSIGHT: blank[HINDSIGHT]})
         fields = {name: Field(x.dtype, x.shape) for name, x in nests.named_leaves(self.layout.blank)}
         items = nests.unflatten(self.layout.blank, _by_name(fields, dict(nests.named_leaves(items))))
         if is_outside and SAMPLED_ACTION not in info:
@@ -98,6 +101,11 @@ class RunSignature:
         return import_tf_agents("trajectories").Trajectory(*specs)
 
 
+def read_fields(data: bytes) -> dict[str, Field]:
+    """By path, from an encoded nest of `TensorSpec`s."""
+    return {path: _field(spec) for path, spec in _tensor_specs(Structure.FromString(data))}
+
+
 def read_signature(data: bytes) -> PlainSignature | RunSignature:
     specs = dict(_tensor_specs(Structure.FromString(data)))
     name = next((spec.name for spec in specs.values()), "")
@@ -105,7 +113,7 @@ def read_signature(data: bytes) -> PlainSignature | RunSignature:
         described = json.loads(name.removeprefix(_MARK))
         layout, action = Layout.from_json(described["layout"]), Spaces.from_json(described["action"]).action
         return RunSignature(**described | {"layout": layout, "action": action})
-    return PlainSignature({path: _field(spec) for path, spec in specs.items()})
+    return PlainSignature(read_fields(data))
 
 
 def as_sampled(action_spec: Nest, items: Trajectory) -> Nest:

@@ -17,7 +17,7 @@ from distrl.core.nests import Nest
 from distrl.core.specs import Spec
 from distrl.core.types import SAMPLED_ACTION, PolicyStep, Weights
 from distrl.networks.actions import to_env
-from distrl.networks.actor import acting_weights
+from distrl.networks.actor import acting_spaces, acting_weights
 from distrl.networks.ops import TensorFlowOps
 
 _GRAPH_FILES = ("saved_model.pb", "policy_specs.pbtxt")
@@ -39,7 +39,7 @@ def _named(specs: Any, prefix: str) -> Any:
 
 def _tf_policy(policy: Policy, weights: Weights, greedy: bool, with_info: bool) -> Any:
     trajectories, specs = import_tf_agents("trajectories"), import_tf_agents("specs")
-    spaces = policy.spaces
+    spaces = policy.spaces if with_info else acting_spaces(policy)  # A collector has the critic's fields too.
 
     def bounded(spec: Spec) -> Any:
         return specs.BoundedTensorSpec(spec.shape, spec.dtype, spec.low, spec.high)

@@ -11,7 +11,9 @@ from distrl.core import nests
 from distrl.core.algorithm import Algorithm, Clock, Update
 from distrl.core.types import Trajectory, Weights
 from distrl.envs.batch import AGENT, PlainEnvs
+from distrl.envs.padding import MaxItems
 from distrl.networks.actor import Actor, acting_weights
+from distrl.replay.hindsight import Goals
 from distrl.replay.observers import observer_for
 from distrl.replay.table_writer import ItemList
 
@@ -36,13 +38,21 @@ class Constant(gymnasium.Env):
 class Bench:
     """Each batch is collected with the newest weights, and trained on once."""
 
-    def __init__(self, algorithm: Algorithm, make_env: Callable[[], Any], num_envs: int = 4, seed: int = 0) -> None:
-        envs = PlainEnvs([make_env() for _ in range(num_envs)])
+    def __init__(
+        self,
+        algorithm: Algorithm,
+        make_env: Callable[[], Any],
+        num_envs: int = 4,
+        seed: int = 0,
+        max_items: MaxItems = None,
+    ) -> None:
+        envs = PlainEnvs([make_env() for _ in range(num_envs)], max_items=max_items)
         self.algorithm, self.replay, self.clock = algorithm, algorithm.replay(num_envs), Clock()
         self.policy = algorithm.policy(envs.spaces[AGENT])
         self.learner = algorithm.learner(self.policy, seed)
         self.actor, self.cut = Actor(self.policy, greedy=False, seed=seed), ItemList()
-        seat = Seat(self.actor, observers=[observer_for(self.replay, self.cut)])
+        goals = Goals(envs.one_env()) if self.replay.hindsight else None
+        seat = Seat(self.actor, observers=[observer_for(self.replay, self.cut, goals)])
         self.driver = Driver(envs, [seat], range(num_envs))
 
     @property

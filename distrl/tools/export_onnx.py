@@ -14,7 +14,7 @@ from distrl.core.lazy import tf
 from distrl.core.process import native_output_hidden
 from distrl.core.types import Weights
 from distrl.networks.actions import to_env
-from distrl.networks.actor import acting_weights
+from distrl.networks.actor import acting_spaces, acting_weights
 from distrl.networks.ops import TensorFlowOps
 
 OPSET = 17
@@ -38,7 +38,8 @@ def to_onnx(policy: Policy, weights: Weights) -> Converted:
     """Raises `ConfigError` unless the result runs in onnxruntime."""
     require_extra()
     onnxruntime = importlib.import_module("onnxruntime")
-    observation = nests.map_leaves(lambda spec: np.zeros((2, *spec.shape), spec.dtype), policy.spaces.observation)
+    seen = acting_spaces(policy).observation
+    observation = nests.map_leaves(lambda spec: np.zeros((2, *spec.shape), spec.dtype), seen)
     state = policy.initial_state(2)
     inputs = dict((*nests.named_leaves(observation, "observation"), *nests.named_leaves(state, "state")))
     named = (*nests.named_leaves(policy.spaces.action, "action"), *nests.named_leaves(state, "next_state"))

@@ -32,7 +32,7 @@ _NEEDED = [
     *(f"Experiment.{name}" for name in ("env", "env_arguments", "wrappers", "algorithm", "seed", "num_envs")),
     *(f"Experiment.{name}" for name in ("eval_episodes", "eval_max_episode_steps", "info_metrics", "check_spaces")),
     *(f"Policies.{name}" for name in ("assignment", "algorithms", "frozen", "population")),
-    "Experiment.num_eval_envs",
+    *(f"Experiment.{name}" for name in ("num_eval_envs", "max_items", "dataset")),
 ]
 
 _ENV_PATH = "env/distrl.python_object.path"
@@ -96,6 +96,8 @@ def opened(
     with own_gin_state(), contextlib.ExitStack() as stack:
         with advising(REBUILDING):
             setup = bind(config)
+        if setup.experiment.env is None:
+            raise ConfigError("This run learned from a dataset, and has no env. Pass one, such as --env=CartPole-v1.")
         with env_errors_located(setup):
             # One env plays the episodes in turn for a video, so that no frame has to wait in memory.
             camera = Camera(setup.experiment) if films else None

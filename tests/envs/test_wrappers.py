@@ -10,13 +10,14 @@ from gymnasium import spaces
 from distrl.acting.driver import Driver, Seat
 from distrl.config.bindings import own_gin_state
 from distrl.config.gin_config import make_run_spec, read_config
+from distrl.config.registry import WRAPPERS
 from distrl.core import nests
 from distrl.core.errors import ConfigError
 from distrl.core.lazy import import_tf_agents
 from distrl.envs.batch import AGENT
 from distrl.envs.make import make_plain
 from distrl.envs.spaces import EnvError
-from distrl.envs.wrappers import WRAPPERS, stacks_frames
+from distrl.envs.wrappers import stacks_frames
 from distrl.networks.actor import Actor
 
 

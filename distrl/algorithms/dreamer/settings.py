@@ -3,10 +3,11 @@
 import dataclasses
 from typing import Literal
 
+from distrl import ConfigError
 from distrl.algorithms.dreamer.learner import DreamerLearner
 from distrl.algorithms.dreamer.policy import DreamerPolicy
 from distrl.learning import Count, Fraction, OffPolicy, Positive, ReplaySpec, Schedule, SettingError, Whole
-from distrl.networks import Spaces
+from distrl.networks import Spaces, nests
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,6 +97,8 @@ class Dreamer(OffPolicy):
         return dataclasses.replace(spec, stride=self.stride, fresh=waiting)
 
     def policy(self, spaces: Spaces) -> DreamerPolicy:
+        if any(leaf.marks_padding for leaf in nests.leaves(spaces.observation)):
+            raise ConfigError("Dreamer cannot predict a Sequence or a Graph. Use PPO, DQN or SAC.")
         return DreamerPolicy(self, spaces)
 
     def learner(self, policy: DreamerPolicy, seed: int) -> DreamerLearner:

@@ -21,7 +21,7 @@ from distrl.core.types import MASK_KEY, Array, PolicyStep, Trajectory, Weights, 
 from distrl.learning import sizing
 from distrl.learning.fused import Fused, averages
 from distrl.learning.lag import usable_steps
-from distrl.learning.off_policy import Quota
+from distrl.learning.minibatches import Quota
 from distrl.learning.training import Terms, gather
 from distrl.networks.keras_layers import seeded
 from distrl.networks.ops import Ops

@@ -12,12 +12,14 @@ from distrl.acting.paced_driver import driver_for
 from distrl.acting.policy_client import PolicyClient
 from distrl.acting.recorder import Recorder
 from distrl.config.run_spec import RunSpec
+from distrl.envs.make import make_plain
 from distrl.envs.paced import AnyEnvs, PacedEnvs, is_uneven
 from distrl.monitoring import explain
 from distrl.monitoring.heartbeat import HeartbeatSender
 from distrl.networks.actor import Actor
 from distrl.population.lineups import Lineup, agents_by_policy
 from distrl.replay.client.connection import Connection
+from distrl.replay.hindsight import Goals
 from distrl.replay.messages import Activity
 
 _PULL_SECONDS = 0.5
@@ -27,6 +29,13 @@ _ROUND_SECONDS = 0.5
 log = logging.getLogger(__name__)
 
 
+def _one_env(run_spec: RunSpec, envs: AnyEnvs) -> Any:
+    """Those in workers are out of reach, so then it is one more, which is never stepped."""
+    if run_spec.experiment.vectorization == "subprocess":
+        envs = make_plain(run_spec.experiment, 1)
+    return None if isinstance(envs, PacedEnvs) else envs.one_env()
+
+
 class EnvGroup:
     """It works in rounds, each about one item per env."""
 
@@ -34,7 +43,8 @@ class EnvGroup:
         self, run_spec: RunSpec, lineup: Lineup, envs: AnyEnvs, shards: list[Connection], task: int, root: Path
     ) -> None:
         seats = agents_by_policy(lineup).items()
-        self.clients = [PolicyClient(run_spec.policies[name], agents, shards, task) for name, agents in seats]
+        goals = Goals(_one_env(run_spec, envs)) if any(x.replay.hindsight for x in run_spec.trained.values()) else None
+        self.clients = [PolicyClient(run_spec.policies[name], agents, shards, task, goals) for name, agents in seats]
         self.driver: BaseDriver | None = None
         self.reported_steps = 0
         self._run_spec, self._envs, self._task = run_spec, envs, task

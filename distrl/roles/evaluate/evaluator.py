@@ -69,7 +69,7 @@ class Evaluator:
         self._observers = {name: _observers(run_spec.experiment, spec, connection, root) for name, spec in policies}
         self._results: dict[str, EvalReport] = {}
         self._traced: dict[str, Actor] = {}
-        self._unseen = set(run_spec.experiment.info_reductions)
+        self._unseen = set(run_spec.experiment.info_metrics)
 
     @property
     def done(self) -> bool:

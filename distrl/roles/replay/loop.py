@@ -47,7 +47,7 @@ def serve(setup: Setup, port: int, loopback: bool, root: Path, stop: Stop) -> No
             "listening on every interface. Reverb has no authentication: whoever reaches this port can read and "
             "change the run's data and weights. Keep it on a private network."
         )
-    reception = Reception(setup.config)
+    reception = Reception(setup.config, setup.experiment.has_envs)
     with contextlib.ExitStack() as stack:
         stack.enter_context(files.exclusive(root / "replay", "distrl-replay"))
         with lobby.serving(port, loopback, reception.receive):
@@ -140,11 +140,7 @@ def _publish_status(
 def _prefills(run_spec: RunSpec, stop: Stop) -> dict[str, Prefill]:
     if not (path := run_spec.experiment.prefill):
         return {}
-    return {
-        name: Prefill(Path(path).expanduser(), spec, stop)
-        for name, spec in run_spec.trained.items()
-        if not spec.replay.is_queue
-    }
+    return {name: Prefill(path, spec, stop) for name, spec in run_spec.trained.items() if not spec.replay.is_queue}
 
 
 def _with_companions(spec: PolicySpec, companions: list[str]) -> RunSignature:

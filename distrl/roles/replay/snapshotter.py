@@ -35,7 +35,7 @@ def snapshots_of(run_spec: RunSpec, root: Path) -> Snapshots | None:
     """A queue is not worth keeping: after a restart, its items are too old to train on."""
     contents: dict[str, Any] = {}
     for name, spec in run_spec.trained.items():
-        if not spec.replay.is_queue:
+        if spec.replay.limiter == "ratio":
             contents[f"{name}: env"] = run_spec.env.name
             contents[f"{name}: algorithm"] = type(spec.algorithm).__name__
             contents[f"{name}: sequence_length"] = spec.replay.length

@@ -11,12 +11,14 @@ from distrl.core.stop import Stop
 from distrl.replay.lobby import Answer
 
 _POLL_SECONDS, _FIRST_WORD_SECONDS, _NEXT_WORD_SECONDS = 0.1, 3.0, 10.0
+_START_COLLECTOR = "no collector is connected. Start distrl-collect or distrl-eval"
 
 log = logging.getLogger(__name__)
 
 
 class Reception:
-    def __init__(self, config: Resolved) -> None:
+    def __init__(self, config: Resolved, has_envs: bool = True) -> None:
+        self._advice = _START_COLLECTOR if has_envs else "they come from the dataset. Start distrl-train"
         self._config, self._settings = config, env_settings(config)
         self._offers: list[EnvDescription] = []
         self._arrived = threading.Event()
@@ -38,10 +40,8 @@ class Reception:
             stop.check()
             if time.monotonic() > word_due:
                 word_due = time.monotonic() + _NEXT_WORD_SECONDS
-                log.warning(
-                    "waiting for the env's spaces, which the tables are made from; no collector is connected. "
-                    "Start distrl-collect or distrl-eval with the same gin flags."
-                )
+                advice = f"{self._advice} with the same gin flags"
+                log.warning(f"waiting for the env's spaces, which the tables are made from; {advice}.")
         return self._offers[0]
 
     def _take(self, offer: EnvDescription) -> None:

@@ -51,8 +51,12 @@ class Candidates:
         checkpoint = dataclasses.replace(self._by_version.pop(report.version), eval_return=mean)
         if self._best_return is None or mean >= self._best_return:
             self._best_return = mean
-            try:
-                checkpoints.write(self._best_path, checkpoint)
-            except OSError as error:
-                log.warning(f"could not save {self._best_path}: {error.strerror}. Training goes on.")
+            save_best(self._best_path, checkpoint)
         return checkpoint
+
+
+def save_best(path: Path, checkpoint: Checkpoint) -> None:
+    try:
+        checkpoints.write(path, checkpoint)
+    except OSError as error:
+        log.warning(f"could not save {path}: {error.strerror}. Training goes on.")

@@ -7,13 +7,13 @@ from distrl.config.flat import Flat, arguments_of, changes, flat_settings
 from distrl.config.history import stored_bindings
 from distrl.config.policies import ALGORITHM_KEYS
 from distrl.config.run_spec import PolicySpec, RunSpec
-from distrl.core import nests
 from distrl.core.settings import as_text, name_of
 from distrl.learning import Neural
 from distrl.networks.trunk import choose_encoders
 from distrl.saving.checkpoints import Checkpoint
 
 _IN_ARGUMENTS = re.compile(r"\.\w*(activation|normali[sz]e_obs|preprocessing)\w*$")
+_IF_SET = ("critic_only", "bounded_mean")
 _IN_OLD_CONFIGS = re.compile(r"\.\w*(activation\w*|observation_statistics)$|^(CNN|Attention|KerasEncoder)\b")
 
 
@@ -24,14 +24,14 @@ def meaning_of(run_spec: RunSpec, spec: PolicySpec) -> Flat:
         arguments = arguments_of(run_spec.config.bindings.values(), ALGORITHM_KEYS)
         found = {key: text for key, text in arguments.items() if _IN_ARGUMENTS.search(key)}
     if isinstance(algorithm, Neural):
-        fields = dict(nests.named_leaves(spec.policy.spaces.observation, "observation"))
-        encoders = choose_encoders(fields, algorithm.encoders or {})
+        encoders = choose_encoders(spec.policy.spaces.observation, algorithm.encoders)
         values = {
             "activation": algorithm.activation,
             # Running statistics can be fixed later, or the other way round.
             "normalize_observations": "off" if algorithm.normalize_observations in ("off", False) else "on",
             "observation_statistics": algorithm.observation_statistics or None,
             **{f"encoders[{path!r}]": encoder for path, encoder in encoders.items()},
+            **{name: value for name in _IF_SET if (value := getattr(algorithm, name, None))},
         }
         found |= {f"{name_of(algorithm)}.{name}": as_text(value) for name, value in values.items()}
     return found

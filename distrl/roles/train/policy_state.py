@@ -15,6 +15,8 @@ from distrl.config.weights_room import refusing_sizes
 from distrl.core.algorithm import Clock
 from distrl.core.errors import Diverged, NotSaved
 from distrl.core.types import Weights
+from distrl.datasets.dataset import Dataset
+from distrl.datasets.opening import open_dataset
 from distrl.population.policies import best_match
 from distrl.roles.train import resume
 from distrl.roles.train.meaning import meaning_of
@@ -67,6 +69,9 @@ class PolicyState:
         self._frozen_weights: Weights | None = None  # Kept as they came, since a learner's follow its schedules.
         self._origin = _origin_of(run_spec, spec)
         self._meaning = meaning_of(run_spec, spec)
+        self.dataset: Dataset | None = None
+        if spec.entry.trains and spec.replay.from_dataset:
+            self.dataset = open_dataset(str(run_spec.experiment.dataset), spec.entry.base, spec.policy.spaces)
         with refusing_sizes(spec.algorithm):
             self.learner = spec.algorithm.learner(spec.policy, seed_of(run_spec, spec))
         self.has_resumed = self._begin()

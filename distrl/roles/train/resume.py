@@ -9,9 +9,11 @@ from typing import Any
 from distrl.config.flat import in_words
 from distrl.config.run_spec import RunSpec
 from distrl.core.errors import ConfigError, differences
+from distrl.core.fields import unsized
 from distrl.core.specs import Spaces, flat_spaces
 from distrl.learning.training import with_prefix
 from distrl.roles.train.meaning import changed_meaning
+from distrl.roles.train.offline_start import can_take_actor, settings_needed, with_actor
 from distrl.saving import checkpoints
 from distrl.saving.checkpoints import Checkpoint, Checkpoints
 from distrl.saving.upgrades import upgraded
@@ -56,6 +58,11 @@ def borrowed(run_spec: RunSpec, origin: str, name: str, blank: Checkpoint) -> Ch
         checkpoint = Checkpoints.at(path).latest()
     if checkpoint is None:
         raise ConfigError(f"{start}, but the learner finds none there. Give a run's folder, a .npz file, or 'fresh'.")
+    spec = run_spec.policies[name]
+    if can_take_actor(spec.policy, checkpoint) and _spaces_of(checkpoint) == _spaces_of(blank):
+        if needed := settings_needed(spec, blank, checkpoint):
+            raise ConfigError(f"{start}, whose actor needs other settings here. Set: {'; '.join(needed)}")
+        checkpoint = with_actor(blank, spec.policy, checkpoint)
     checkpoint = upgraded(checkpoint, blank)
     changed = changed_meaning(run_spec, blank, checkpoint, path)
     if found := _phrases(changed, _describe(blank), _describe(checkpoint), "there"):
@@ -86,8 +93,13 @@ def _phrases(
     return [in_words(changed, where), *found] if changed and is_only_shapes else found
 
 
-def _describe(checkpoint: Checkpoint) -> dict[str, str | None]:
+def _describe(checkpoint: Checkpoint) -> dict[str, Any]:
     # Fixed observation statistics are among the weights only.
     arrays = checkpoint.state | with_prefix(checkpoint.weights, "observation")
     shapes = {f"the shape of {name}": str(array.shape) for name, array in arrays.items()}
-    return {"Experiment.algorithm": checkpoint.algorithm} | flat_spaces(Spaces.from_json(checkpoint.spaces)) | shapes
+    return {"Experiment.algorithm": checkpoint.algorithm} | _spaces_of(checkpoint) | shapes
+
+
+def _spaces_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    spaces = Spaces.from_json(checkpoint.spaces)
+    return flat_spaces(Spaces(unsized(spaces.observation), spaces.action))

@@ -23,6 +23,8 @@ def await_description(setup: Setup, address: str, root: Path, stop: Stop) -> Env
     """The server's comes first: if the env has changed, the learner refuses its checkpoints and changes nothing."""
     tf.nest  # noqa: B018 - the import takes seconds, and the server needs as long.
     settings, stored = env_settings(setup.config), EnvDescription.load(root, setup.config)
+    if not setup.experiment.has_envs:
+        stored = EnvDescription.of_dataset(setup.experiment, setup.config)
     offer, limit = stored.encode() if stored else b"", setup.runtime.connect_timeout
     absent, before = 0.0, time.monotonic()
     word_due = before + _FIRST_WORD_SECONDS

@@ -58,6 +58,8 @@ def train(
 
 
 def _refuse_unshareable(run_spec: RunSpec, trained: list[str]) -> None:
+    if run_spec.experiment.dataset:
+        raise ConfigError("Workers cannot share Experiment.dataset. Use one worker.")
     for algorithm in (run_spec.policies[name].algorithm for name in trained):
         if not isinstance(algorithm, Neural):
             raise ConfigError(

@@ -19,8 +19,10 @@ from distrl.replay.readers import Batch, BatchReader
 from distrl.roles.train.candidates import Candidates
 from distrl.roles.train.channel import Channel
 from distrl.roles.train.collected_returns import CollectedReturns
+from distrl.roles.train.dataset_reader import DatasetReader
 from distrl.roles.train.diagnostics import Diagnostics
 from distrl.roles.train.guards import LossGuard, StalenessGuard
+from distrl.roles.train.held_out_choice import HeldOutChoice
 from distrl.roles.train.period import Period
 from distrl.roles.train.policy_state import PolicyState
 from distrl.roles.train.round_fit import RoundFit
@@ -30,9 +32,11 @@ from distrl.roles.train.workers.leader import SharedLearner, SharedReader
 
 def _reader_for(
     state: PolicyState, shards: Sequence[Connection], arrived: threading.Event
-) -> BatchReader | SharedReader:
+) -> BatchReader | SharedReader | DatasetReader:
     spec, learner, devices = state.spec, state.learner, visible_devices()
     source = (shards, tables.pools(state.name, spec.replay), spec.replay, spec.layout, arrived)
+    if state.dataset:
+        return DatasetReader(state, state.dataset, arrived, None if spec.replay.is_offline else BatchReader(*source))
     if isinstance(learner, SharedLearner):
         return SharedReader(learner, BatchReader(*source, learner.peers.place.share_of), arrived)
     # A queue is not sampled ahead, so there is no update for its copy to overlap.
@@ -60,7 +64,9 @@ class Trainer:
         self._evals = Period(self._experiment.eval_period, state.clock.env_steps)
         self._saves = Period(self._experiment.save_period, state.clock.env_steps)
         self.collected: CollectedReturns | None = None
-        if not self._experiment.has_eval:
+        held_out = self.reader.held_out if isinstance(self.reader, DatasetReader) else None
+        self._choice = HeldOutChoice(state, log, held_out) if held_out else None
+        if not self._experiment.has_eval and not replay.is_offline:
             episodes = self._experiment.eval_episodes
             self.collected = CollectedReturns(state.name, state.clock, episodes, state.eval_score, root / "eval")
             self.collect_listeners.append(self.collected.add)
@@ -100,12 +106,14 @@ class Trainer:
         clock.train_steps += len(update.losses)
         if state.spec.counts_rows:
             clock.env_steps += int(steps_of(batch.items).sum())
+        elif state.spec.replay.is_offline:
+            clock.env_steps += len(update.losses)
         # Absurd rewards would stay in replay. A queue forgets them, and PPO takes returns of any size.
         reward_unit = 0.0 if state.spec.replay.is_queue else update.metrics.get(UNIT_METRIC, 0.0)
         self._losses.check(update.losses, reward_unit)
         self._staleness.check(update.metrics.get("policy/masked_share", 0.0), update.metrics.get(SLOW_METRIC, 0.0))
         self.log.add_update(update, batch.items)
-        if not len(update.losses):
+        if not len(update.losses) or state.spec.replay.is_offline:
             return
         self._priorities.write(batch, update.priorities)
         # Off-policy collectors pull once a round, so publishing more often than they report would be wasted.
@@ -117,6 +125,7 @@ class Trainer:
 
     def follow_collectors(self, status: Status) -> None:
         if self._rounds and not self.done and self._rounds.follow(status):
+            assert not isinstance(self.reader, DatasetReader)
             self.reader.resize(self._rounds.fit.batch)
             if self.channel.variables.latest:
                 self._publish()
@@ -152,6 +161,8 @@ class Trainer:
         checkpoint = self.state.checkpoint()
         self._candidates.add(checkpoint)
         self.channel.publish_candidate(checkpoint.weights, final=self.concluded)
+        if self._choice:
+            self._choice.judge(checkpoint)
         if self.collected:
             was_greedy, result = self.collected.is_greedy, self.collected.result(clock, self.concluded)
             if self.collected.is_greedy != was_greedy:

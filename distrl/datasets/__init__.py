@@ -1,0 +1,1 @@
+"""Logged steps, from recordings and from Minari, as a learner's items."""

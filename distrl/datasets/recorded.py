@@ -1,0 +1,59 @@
+"""A dataset of distrl's own recordings."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from distrl.core import nests
+from distrl.core.errors import ConfigError
+from distrl.core.specs import Spaces, Spec, flat_spaces
+from distrl.core.types import Trajectory
+from distrl.datasets.dataset import Dataset, check_same, other_spaces, shapes_of
+from distrl.replay.packer import sealed
+from distrl.replay.recordings import Recording, find_recordings
+from distrl.replay.signatures import as_sampled
+
+
+class Recorded(Dataset):
+    def __init__(self, path: Path) -> None:
+        self.recordings = find_recordings(path)
+        self._ends = np.cumsum([len(recording.offsets) for recording in self.recordings])
+        self.size = int(self._ends[-1])
+        self.spaces = next((recording.spaces for recording in self.recordings if recording.spaces), None)
+
+    def check(self, spaces: Spaces) -> None:
+        for recording in self.recordings:
+            stored = {path: x for path, x in recording.fields.items() if path.startswith(("observation", "action"))}
+            ours, theirs = (
+                shapes_of(spaces),
+                {f"the shape of {path}": str((x.shape or ())[1:]) for path, x in stored.items()},
+            )
+            if recording.spaces:
+                ours, theirs = ours | flat_spaces(spaces), theirs | flat_spaces(recording.spaces)
+            check_same(recording.path, ours, theirs, "in the recording")
+
+    def pieces(self, indices: Sequence[int], spaces: Spaces) -> Iterator[Trajectory]:
+        """A window's last row is the next one's first, so here it is only a boundary."""
+        for index, place in zip(indices, np.searchsorted(self._ends, indices, "right"), strict=True):
+            yield sealed(window_of(self.recordings[place], index - self._ends[place], spaces))
+
+
+def window_of(recording: Recording, index: int, spaces: Spaces) -> Trajectory:
+    def clipped(spec: Spec, leaf: np.ndarray) -> np.ndarray:
+        return leaf if spec.categorical else spec.clip_unit(leaf)  # The env saw that, and a learner should too.
+
+    arrays = recording.window(index)
+    form = Trajectory(*[None] * len(Trajectory._fields))._replace(  # type: ignore[arg-type]
+        observation=spaces.observation, action=spaces.action, policy_info=()
+    )
+    rows = nests.unflatten(form, [arrays[path] for path, _ in nests.named_leaves(form)])
+    # A recording's observations may have dtypes that stand in for the real ones.
+    observation = nests.map_leaves(lambda spec, x: x.astype(spec.stored_dtype), spaces.observation, rows.observation)
+    if recording.spaces:
+        return rows._replace(observation=observation, action=nests.map_leaves(clipped, spaces.action, rows.action))
+    try:  # An observer on its own records the env's actions.
+        action = nests.take(as_sampled(spaces.action, nests.take(rows, None)), 0)
+    except ConfigError as error:
+        raise other_spaces(recording.path, str(error)) from None
+    return rows._replace(observation=observation, action=action)

@@ -1,0 +1,108 @@
+"""Writes recordings out as a Minari dataset."""
+
+import collections
+import importlib.metadata
+import re
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from distrl.core import nests
+from distrl.core.errors import ConfigError
+from distrl.core.nests import Nest
+from distrl.core.specs import Spaces, Spec
+from distrl.core.types import LAST, Trajectory
+from distrl.datasets.minari_dataset import import_minari
+from distrl.datasets.recorded import Recorded, window_of
+from distrl.networks.actions import to_env
+from distrl.networks.ops import NumpyOps
+from distrl.replay.recordings import Recording
+
+
+def write_minari(source: Path, out: Path) -> tuple[int, int]:
+    """Returns the numbers of episodes and steps. `out` appears whole or not at all."""
+    recorded = Recorded(source)
+    spaces = recorded.spaces
+    if not spaces:
+        raise ConfigError(f"{source} does not say what its spaces are. Export what Experiment.record has written.")
+    recorded.check(spaces)
+    kind = import_minari("dataset.minari_storage").MinariStorage
+    name = re.sub(r"[^\w-]", "_", out.name)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=out.parent) as scratch:
+        folder = Path(scratch, "dataset")
+        folder.mkdir()
+        storage = kind.new(folder / "data", _space(spaces.observation), _space(spaces.action))
+        dataset_id = name if re.search(r".-v\d+$", name) else f"{name}-v0"
+        storage.update_metadata({"dataset_id": dataset_id, "minari_version": importlib.metadata.version("minari")})
+        storage.update_episodes(
+            _buffer(rows, spaces) for file in recorded.recordings for rows in episodes(file, spaces)
+        )
+        counts = storage.total_episodes, storage.total_steps
+        folder.rename(out)
+    return counts
+
+
+def episodes(recording: Recording, spaces: Spaces) -> Iterator[Trajectory]:
+    """The windows of several envs take turns in a file. Each begins with the row that the one before ended with."""
+    waiting: dict[bytes, collections.deque[list[Trajectory]]] = collections.defaultdict(collections.deque)
+    for index in range(len(recording.offsets)):
+        rows = window_of(recording, index, spaces)
+        parts, start, last = [], 0, len(rows.step_type) - 1
+        if (key := _key(rows, 0)) in waiting:
+            parts, start = waiting[key].popleft(), 1
+            if not waiting[key]:
+                del waiting[key]
+        for end in np.flatnonzero(rows.step_type == LAST):
+            if parts or end > start:
+                yield nests.concatenate([*parts, nests.take(rows, slice(start, end + 1))])
+            parts, start = [], end + 1
+        if start <= last:
+            waiting[_key(rows, last)].append([*parts, nests.take(rows, slice(start, None))])
+    unfinished = (nests.concatenate(parts) for alike in waiting.values() for parts in alike)
+    yield from (rows for rows in unfinished if len(rows.step_type) > 1)
+
+
+def _key(rows: Trajectory, row: int) -> bytes:
+    return b"".join(leaf[row].tobytes() for leaf in nests.leaves(rows))
+
+
+def _buffer(rows: Trajectory, spaces: Spaces) -> Any:
+    def stored(specs: Nest, values: Nest) -> Nest:
+        return nests.map_leaves(lambda spec, leaf: leaf.astype(_dtype(spec)), specs, values)
+
+    steps = nests.take(rows, slice(-1))
+    terminations, truncations = steps.discount == 0, np.zeros(len(steps.discount), bool)
+    truncations[-1] = not terminations[-1]
+    return import_minari("data_collector").EpisodeBuffer(
+        observations=stored(spaces.observation, rows.observation),
+        actions=stored(spaces.action, to_env(NumpyOps(), spaces.action, steps.action)),
+        rewards=steps.reward,
+        terminations=terminations,
+        truncations=truncations,
+        infos={},
+    )
+
+
+def _dtype(spec: Spec) -> np.dtype:
+    """Minari would store bytes as JPEG, which changes them."""
+    return np.dtype(np.int16) if spec.dtype == np.uint8 else spec.dtype
+
+
+def _space(spec: Nest) -> gymnasium.Space:
+    if isinstance(spec, dict):
+        return gymnasium.spaces.Dict({key: _space(part) for key, part in spec.items()})
+    if isinstance(spec, tuple):
+        return gymnasium.spaces.Tuple(map(_space, spec))
+    dtype: Any = _dtype(spec)
+    if not spec.categorical:
+        return gymnasium.spaces.Box(spec.low.astype(dtype), spec.high.astype(dtype), dtype=dtype)
+    if not spec.shape:
+        return gymnasium.spaces.Discrete(int(spec.choices[0]), start=int(spec.low))
+    if spec.dtype == bool or (spec.dtype == np.int8 and not spec.low.any() and (spec.high == 1).all()):
+        return gymnasium.spaces.MultiBinary(list(spec.shape))
+    return gymnasium.spaces.MultiDiscrete(spec.choices.reshape(spec.shape), dtype, start=spec.low)
