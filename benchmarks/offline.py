@@ -81,7 +81,8 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
     arguments = parser.parse_args()
     with ThreadPoolExecutor(arguments.jobs) as pool:
-        return int(not all([compare(arguments.root, task, arguments.seeds, pool) for task in arguments.tasks]))
+        met = [compare(arguments.root, task, arguments.seeds, pool) for task in arguments.tasks]
+    return int(not all(met))
 
 
 if __name__ == "__main__":
