@@ -140,7 +140,7 @@ class DQNLearner(NeuralLearner):
         self._config, self._policy = config, policy
         weights = policy.network_weights(np.random.default_rng(seed))
         self._online, self._target = Trainable("q", weights, config.optimizer), Variables("target", weights)
-        self._data = config.minibatches()
+        self._data = config.cutter()
         side_by_side = self._data.size if isinstance(self._data, Sequences) else config.batch_size
         self._rewards = RewardUnit(self._rescale, _OUTLIERS)
         xla = suits_xla(policy, self._target.size, side_by_side)

@@ -171,7 +171,7 @@ class SACLearner(NeuralLearner):
         self._actor = Trainable("actor", with_prefix(weights, "actor/") | log_temperature, config.optimizer)
         self._critics = Trainable("critic", with_prefix(weights, "critic/"), config.optimizer)
         self._targets = Variables("target", with_prefix(weights, "critic/"))
-        self._data = config.minibatches()
+        self._data = config.cutter()
         self._rewards = RewardUnit(self._rescale, goal=_REWARD_SIZE)
         side_by_side = self._data.size if isinstance(self._data, Sequences) else config.batch_size
         self._xla = xla = suits_xla(policy, self._critics.weights.size, side_by_side)

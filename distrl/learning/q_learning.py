@@ -57,6 +57,6 @@ class QLearning(OffPolicy):
     def batch_items(self) -> int:
         return self.fused_updates * math.ceil(self.batch_size / self.stride) if self.core else super().batch_items()
 
-    def minibatches(self) -> Transitions:
-        """What cuts a learner's batches."""
+    def cutter(self) -> Transitions:
+        """What cuts a learner's batches into minibatches."""
         return Sequences(self, self.burn_in) if self.core else Transitions(self)

@@ -98,8 +98,8 @@ def test_what_hindsight_cannot_work_with_is_named():
         Bench(DQN, lambda: gymnasium.make("CartPole-v1"))
     with pytest.raises(distrl.ConfigError, match=r"Set SAC.n_step to 1"):
         distrl.SAC(hindsight=True, n_step=3)
-    with pytest.raises(distrl.ConfigError, match=r"DQN.hindsight needs a Dict observation with achieved_goal"):
-        spec_of("problems.helpers:Steer", "Experiment.algorithm=@DQN()", "DQN.hindsight=True")
+    with pytest.raises(distrl.ConfigError, match=r"SAC.hindsight needs a Dict observation with achieved_goal"):
+        spec_of("problems.helpers:Steer", "Experiment.algorithm=@SAC()", "SAC.hindsight=True")
 
 
 @pytest.mark.slow
