@@ -3,13 +3,14 @@
 import contextlib
 import itertools
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from distrl.config.bindings import Resolved
-from distrl.config.flat import changes, flat_settings
+from distrl.config.flat import changes, flat_settings, in_words
 from distrl.config.gin_files import Binding, read_statements
 from distrl.core import files
-from distrl.core.errors import ConfigError
+from distrl.core.errors import ConfigError, OtherSetup
 
 # These say when to stop, or what to measure and keep. What has been learned does not depend on them.
 _ABOUT_THE_RUN = (
@@ -36,6 +37,20 @@ def changed_since(root: Path, config: Resolved) -> dict[str, tuple[str, str]]:
 
 def bearing_on_training(found: dict[str, tuple[str, str]]) -> dict[str, tuple[str, str]]:
     return {key: values for key, values in found.items() if not key.startswith(_ABOUT_THE_RUN)}
+
+
+@contextlib.contextmanager
+def naming_changes(root: Path, config: Resolved) -> Iterator[None]:
+    """Stored arrays that do not fit cannot say which setting is why, but the folder's config can."""
+    try:
+        yield
+    except OtherSetup as error:
+        changed = {
+            key: pair for key, pair in bearing_on_training(changed_since(root, config)).items() if key not in str(error)
+        }
+        if changed:
+            raise ConfigError(f"{error} What has changed: {in_words(changed, 'before')}.") from None
+        raise
 
 
 def replace_config(root: Path, text: str) -> Path | None:

@@ -45,6 +45,10 @@ class NeedsTensorFlow(ConfigError):
     """This process is of the light install, and was asked for something that only the engine has."""
 
 
+class OtherSetup(ConfigError):
+    """What a run's folder holds was made with other settings."""
+
+
 class Diverged(RunError):
     """The loss or the weights blew up."""
 

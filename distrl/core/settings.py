@@ -176,6 +176,8 @@ def _instances(base: type) -> str:
     kinds = [base]
     for kind in kinds:
         kinds += kind.__subclasses__()
-    ours = {kind.__name__ for kind in kinds if kind.__module__.startswith("distrl.") and not inspect.isabstract(kind)}
+    # An algorithm's own encoders, for one, are not public.
+    home = "distrl." if base.__module__.startswith("distrl.core.") else base.__module__.rpartition(".")[0]
+    ours = {kind.__name__ for kind in kinds if kind.__module__.startswith(home) and not inspect.isabstract(kind)}
     examples = f", such as {' or '.join(f'{name}()' for name in sorted(ours))}" if ours - {base.__name__} else ""
     return f"an instance of distrl's {base.__name__}{examples}"

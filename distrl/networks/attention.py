@@ -35,7 +35,7 @@ class Attention(Encoder):
     def build(self, name: str, spec: Spec) -> Module:
         raise ConfigError(
             f"Attention takes its queries from a recurrent core, but {name} has none after it. "
-            "Set the algorithm's recurrent_core, or use CNN."
+            "Set the algorithm's recurrent_core, or if it has no such setting, use CNN."
         )
 
     def build_reader(self, name: str, spec: Spec, memory_size: int) -> "Reader":

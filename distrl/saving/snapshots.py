@@ -15,7 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from distrl.core.errors import ConfigError, differences
+from distrl.core.errors import ConfigError, OtherSetup, differences
 from distrl.core.files import sync, write_text
 from distrl.replay.restore import Start
 
@@ -128,7 +128,7 @@ class Snapshots:
         if manifest["format"] > FORMAT:
             raise ConfigError(f"{path} has format {manifest['format']}, from a newer distrl. Upgrade distrl.")
         if found := differences(self._contents, manifest["contents"], "in the snapshot"):
-            raise ConfigError(
+            raise OtherSetup(
                 f"The experience in {self._folder} is from another setup: {'; '.join(found[:6])}. Nothing was "
                 "changed. Go back to the earlier settings, or move that folder away to start with an empty replay."
             )

@@ -15,8 +15,9 @@ class Dreamer(OffPolicy):
     """Learns a model of the env, and trains in that. For any spaces. It needs few env steps, and much time for each.
 
     Attributes:
-        batch_size: Replayed steps in one update: some windows, less their burn-in.
+        batch_size: Replayed steps in one update: whole windows, less their burn-in.
         updates_per_step: Updates for each stored row after the warm-up. Times `batch_size`, it is the train ratio.
+        sequence_length: Env steps in a stored window: 2 or more besides the burn-in.
         n_step: Must be 1. `trace_lambda` takes its place.
         prioritized: The share of each batch that is sampled by the model's loss. True is all of it.
         hidden_sizes: The hidden layers of the actor, the critic, and the encoder and decoder of vectors. The first is
@@ -24,12 +25,12 @@ class Dreamer(OffPolicy):
         optimizer: None is `@LaProp()`.
         burn_in: The steps at a window's start that only bring its stored state up to date.
         fresh_first: Train on each new window once, ahead of any sample.
-        memory_size: The size of the model's recurrent state, the paper's h.
+        memory_size: The size of the model's recurrent state, the paper's h. A multiple of `blocks`.
         blocks: Into how many blocks the recurrent weights are divided.
         latents: How many categorical variables the model samples at each step, the paper's z.
-        classes: The classes of each.
+        classes: The classes of each, 2 or more.
         cnn_depth: The convolutions of images have 2, 3, 4 and 4 times as many channels.
-        bins: How many values rewards and returns are predicted as a mixture of. An odd number.
+        bins: How many values rewards and returns are predicted as a mixture of. An odd number from 3 on.
         horizon: Steps that are imagined from each replayed one.
         trace_lambda: How far returns look ahead: 0 is one step, 1 is to the horizon.
         entropy_weight: The weight of the entropy bonus, against returns that are scaled to a range of 1.

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from distrl.config.flat import Flat, changes, flat_settings, in_words
-from distrl.config.history import stored_bindings
+from distrl.config.history import naming_changes, stored_bindings
 from distrl.config.limits import most_items
 from distrl.config.run_spec import ENV_SOURCE_KEYS, RunSpec
 from distrl.core.errors import RunError
@@ -59,7 +59,8 @@ def starting_point(run_spec: RunSpec, snapshots: Snapshots, root: Path) -> Start
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         if json.loads((root / "summary.json").read_bytes())["status"] == "diverged":
             snapshots.mark_diverged(is_over=True)
-    return snapshots.start(what_differs)
+    with naming_changes(root, run_spec.config):
+        return snapshots.start(what_differs)
 
 
 def saved_in_pieces(run_spec: RunSpec) -> list[str]:

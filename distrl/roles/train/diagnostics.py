@@ -38,7 +38,9 @@ class Diagnostics:
             self._held_out.ask()
 
     def report_held_out_loss(self) -> None:
-        state, items = self._state, self._held_out.poll()
+        """Not before the first update, which is when the learner says that it compiles."""
+        state = self._state
+        items = self._held_out.poll() if state.clock.train_steps > state.resumed_at.train_steps else None
         if items:
             self._log.add_held_out(dry_update(state.learner, items, state.clock, state.hyperparameters()))
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from distrl.acting.driver import draw_seeds
+from distrl.config.history import naming_changes
 from distrl.config.run_spec import PolicySpec, RunSpec
 from distrl.config.weights_room import refusing_sizes
 from distrl.core.algorithm import Clock
@@ -74,7 +75,8 @@ class PolicyState:
             self.dataset = open_dataset(str(run_spec.experiment.dataset), spec.entry.base, spec.policy.spaces)
         with refusing_sizes(spec.algorithm):
             self.learner = spec.algorithm.learner(spec.policy, seed_of(run_spec, spec))
-        self.has_resumed = self._begin()
+        with naming_changes(root, run_spec.config):
+            self.has_resumed = self._begin()
         self.resumed_at = dataclasses.replace(self.clock)
 
     @property

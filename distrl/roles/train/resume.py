@@ -8,7 +8,7 @@ from typing import Any
 
 from distrl.config.flat import in_words
 from distrl.config.run_spec import RunSpec
-from distrl.core.errors import ConfigError, differences
+from distrl.core.errors import ConfigError, OtherSetup, differences
 from distrl.core.fields import unsized
 from distrl.core.specs import Spaces, flat_spaces
 from distrl.learning.training import with_prefix
@@ -32,7 +32,7 @@ def resumable(run_spec: RunSpec, store: Checkpoints, blank: Checkpoint) -> Check
     theirs = _describe(checkpoint) | {"Experiment.env": checkpoint.env or blank.env}
     changed = changed_meaning(run_spec, blank, checkpoint, store.folder)
     if found := _phrases(changed, ours, theirs, "in the checkpoint"):
-        raise ConfigError(
+        raise OtherSetup(
             f"The checkpoints in {store.folder} are from another setup: {'; '.join(found[:6])}. "
             "Nothing was changed. Go back to the earlier settings, or choose another --root_dir."
         )
