@@ -119,8 +119,9 @@ def test_sac_pays_for_entropy_in_its_targets_and_in_its_actor():
     bench.learner.load(state | values)  # The actor is a standard normal, and the critics are 3 and 4 everywhere.
     ones = np.ones((1, 4), np.float32)
     draws = {"row": np.zeros((1, 4), np.int32), "next_row": np.ones((1, 4), np.int32), "weight": ones}
-    draws |= {"reward": ones, "discount": 0.5 * ones, "noise": ones[..., None], "next_noise": 0 * ones[..., None]}
-    terms = bench.learner.run_steps((np.ones((2, 1), np.float32),) * 2, bench.hyper, draws)
+    draws |= {"reward": ones, "discount": 0.5 * ones}
+    noises, hyper = {"noise": ones[..., None], "next_noise": 0 * ones[..., None]}, bench.hyper | {"actor_rate": 0.0}
+    terms = bench.learner.run_steps((np.ones((2, 1), np.float32),) * 2, hyper, (draws, noises))
     # log N(0) = -0.918939. log N(1) - log(1 - tanh(1)^2) = -1.418939 + 0.867562 = -0.551377.
     target = 1 + 0.5 * (3 + 2 * 0.918939)
     assert terms["loss/critic"][0] == pytest.approx(0.5 * ((3 - target) ** 2 + (4 - target) ** 2), abs=1e-5)

@@ -14,7 +14,17 @@ from tests.cluster import CHECKOUT, SCRIPTS, TIMEOUT
 
 PRESETS = sorted(path.name for path in (CHECKOUT / "gin").glob("*.gin"))
 # The presets whose names don't say their algorithm, and those that need an extra.
+GENERAL_PRESETS |= dict.fromkeys(
+    ("dreamer.gin", "dreamer_1m.gin", "dreamer_12m.gin", "bc.gin", "iql.gin"), "CartPole-v1"
+)
+GENERAL_PRESETS |= {
+    "her.gin": "tests.problems.helpers:Reach",
+    "her_dqn.gin": "benchmarks.problem_envs:BitFlip",
+    "mappo.gin": "benchmarks.problem_envs:LuckyTeam",
+    "ppo_sets.gin": "benchmarks.problem_envs:Heaviest",
+}
 ALGORITHM_OF = {
+    "her.gin": "sac",
     "bench_pong.gin": "ppo",
     "pbt_cartpole.gin": "ppo",
     "r2d2_cartpole.gin": "dqn",
@@ -88,6 +98,7 @@ def test_every_preset_makes_a_plan(name):
     if module := MODULE_OF.get(name.removesuffix(".gin").rpartition("_")[2]):
         pytest.importorskip(module)
     env = [f"Experiment.env = {GENERAL_PRESETS[name]!r}"] if name in GENERAL_PRESETS else []
+    env += ["Experiment.dataset = 'data'"] * (name in ("bc.gin", "iql.gin"))
     with own_gin_state():
         run_spec = make_run_spec(read_config([name], env))
         assert all(own.layout.item_bytes > 0 for own in run_spec.policies.values())

@@ -26,8 +26,8 @@ def test_discrete_spaces_keep_their_ranges(space, low, high, choices):
 
 
 def test_an_unusable_space_is_named_by_its_path():
-    with pytest.raises(ConfigError, match="observation/goal/1 is Sequence"):
-        spec_of(spaces.Dict(goal=spaces.Tuple([spaces.Discrete(2), spaces.Sequence(spaces.Discrete(2))])))
+    with pytest.raises(ConfigError, match="observation/goal/1 is OneOf"):
+        spec_of(spaces.Dict(goal=spaces.Tuple([spaces.Discrete(2), spaces.OneOf([spaces.Discrete(2)])])))
     with pytest.raises(ConfigError, match="action/say is Text"):
         to_spaces(spaces.Discrete(2), spaces.Dict(say=spaces.Text(5)))
 

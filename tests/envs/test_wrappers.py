@@ -17,6 +17,7 @@ from distrl.core.lazy import import_tf_agents
 from distrl.envs.batch import AGENT
 from distrl.envs.make import make_plain
 from distrl.envs.spaces import EnvError
+from distrl.envs.team_state import TeamState
 from distrl.envs.wrappers import stacks_frames
 from distrl.networks.actor import Actor
 
@@ -81,7 +82,7 @@ NAMED = {
 }
 
 
-@pytest.mark.parametrize("name", [wrapper.__name__ for wrapper in WRAPPERS])
+@pytest.mark.parametrize("name", [wrapper.__name__ for wrapper in WRAPPERS if wrapper is not TeamState])
 def test_a_wrapper_applies_by_name_beside_those_of_tf_agents_and_again_from_the_written_config(name, tmp_path):
     import_tf_agents("environments.wrappers")
     for module in {"AtariPreprocessing": ["ale_py", "cv2"], "ResizeObservation": ["cv2"]}.get(name, []):

@@ -155,9 +155,7 @@ def test_it_learns_where_a_spot_is(name):
 
 @pytest.mark.parametrize(("algorithm", "action"), [(PPO, DISCRETE), (DQN, DISCRETE), (SAC, CONTINUOUS)])
 def test_it_is_refused_without_an_lstm(algorithm, action):
-    with pytest.raises(
-        ConfigError, match=r"observation has none.*Set PPO\.recurrent_core or DQN\.recurrent_core, or use CNN"
-    ):
+    with pytest.raises(ConfigError, match=r"observation has none.*Set the algorithm's recurrent_core.*use CNN"):
         algorithm(encoders={"observation": Attention()}).policy(to_spaces(IMAGE, action))
 
 

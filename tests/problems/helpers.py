@@ -65,6 +65,13 @@ class Steer(gymnasium.Env):
         return self.position, reward, terminated, self.steps == 5, {}
 
 
+class Reach(gymnasium.Env):
+    """Only its spaces are used."""
+
+    action_space = Steer.action_space
+    observation_space = gymnasium.spaces.Dict(achieved_goal=action_space, desired_goal=action_space)
+
+
 def play(env, act, count):
     """Episodes as Minari has them."""
     episodes = []

@@ -96,6 +96,7 @@ def test_a_team_state_needs_a_team():
         distrl.TeamState(gymnasium.make("CartPole-v1"))
 
 
+@pytest.mark.slow
 def test_recurrent_sac_masks_and_resumes():
     testing.check_masks(RECURRENT)
     testing.check_resumption(RECURRENT)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from distrl.config.gin_config import make_run_spec, read_config
+from distrl.core import nests
 from distrl.core.algorithm import Clock
 from distrl.core.errors import ConfigError
 from distrl.core.stop import Stop
@@ -44,7 +45,7 @@ def prefilled(path, own, scratch):
 
 
 def items_of(path, own):
-    (items,) = Prefill(path, own, Stop())._items()
+    items = nests.concatenate(list(Prefill(str(path), own, Stop())._items()))
     return own.layout.unpack(own.layout.pack(items))[0]
 
 

@@ -22,7 +22,7 @@ def run_of(file):
     """Every setting in use. The parts of a stock agent only show theirs once it is built."""
     config = read_config([file], [])
     if "Experiment.env" not in config.bindings or config.bindings["Experiment.env"].value is None:
-        config = read_config([file], ["Experiment.env = 'CartPole-v1'"])
+        config = read_config([file], ["Experiment.env = 'CartPole-v1'", "Experiment.dataset = 'data'"])
     with own_gin_state():
         settings = [part.to_json() for part in bind(config)[:3]]
         if "StockAgent.agent" in config.bindings:

@@ -34,9 +34,8 @@ class Prefill:
 
     def write(self, connection: Connection) -> None:
         writer = TableWriter([connection], tables.episodes(self._policy_spec.name))
-        blank = nests.take(self._policy_spec.layout.blank.policy_info, None)
         for items in self._items():
-            writer.add(items._replace(policy_info=nests.take(blank, [0] * len(items.step_type))))
+            writer.add(items)
             if writer.held >= _ITEMS_AT_ONCE:
                 self._send(writer)
         self._send(writer)
@@ -50,10 +49,11 @@ class Prefill:
 
     def _items(self) -> Iterator[Trajectory]:
         spec = self._policy_spec
-        room = spec.replay.pools[0].capacity
+        room, blank = spec.replay.pools[0].capacity, nests.take(spec.layout.blank.policy_info, None)
         for items in self._dataset.items(range(self._dataset.size), spec.policy.spaces, spec.replay):
             self._stop.check()
-            yield nests.take(items, slice(room))
+            kept = nests.take(items, slice(room))
+            yield kept._replace(policy_info=nests.take(blank, [0] * len(kept.step_type)))
             room -= len(items.step_type)
             if room <= 0:
                 return
