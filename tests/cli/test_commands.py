@@ -14,15 +14,6 @@ from tests.cluster import CHECKOUT, SCRIPTS, TIMEOUT
 
 PRESETS = sorted(path.name for path in (CHECKOUT / "gin").glob("*.gin"))
 # The presets whose names don't say their algorithm, and those that need an extra.
-GENERAL_PRESETS |= dict.fromkeys(
-    ("dreamer.gin", "dreamer_1m.gin", "dreamer_12m.gin", "bc.gin", "iql.gin"), "CartPole-v1"
-)
-GENERAL_PRESETS |= {
-    "her.gin": "tests.problems.helpers:Reach",
-    "her_dqn.gin": "benchmarks.problem_envs:BitFlip",
-    "mappo.gin": "benchmarks.problem_envs:LuckyTeam",
-    "ppo_sets.gin": "benchmarks.problem_envs:Heaviest",
-}
 ALGORITHM_OF = {
     "her.gin": "sac",
     "bench_pong.gin": "ppo",
@@ -48,6 +39,15 @@ GENERAL_PRESETS = {
     "dqn.gin": "CartPole-v1",
     "sac.gin": "Pendulum-v1",
     "selfplay.gin": "tests.turn_envs:Nim",
+}
+GENERAL_PRESETS |= dict.fromkeys(
+    ("dreamer.gin", "dreamer_1m.gin", "dreamer_12m.gin", "bc.gin", "iql.gin"), "CartPole-v1"
+)
+GENERAL_PRESETS |= {
+    "her.gin": "tests.problems.helpers:Reach",
+    "her_dqn.gin": "benchmarks.problem_envs:BitFlip",
+    "mappo.gin": "benchmarks.problem_envs:LuckyTeam",
+    "ppo_sets.gin": "benchmarks.problem_envs:Heaviest",
 }
 COMMON_FLAGS = ("--gin_file", "--gin_bindings", "--gin_param", "--root_dir", "--env", "--steps", "--seed")
 
