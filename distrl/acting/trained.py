@@ -111,7 +111,10 @@ def _checked(convert: Callable[[Nest, Any, str], Nest], spaces: Spaces, observat
     try:
         return convert(spaces.observation, observations, "observation")
     except EnvError as error:
-        raise ValueError(f"{error} Pass an observation alone, without its info, from the wrapped env.") from None
+        advice = "Pass an observation alone, without its info, from the wrapped env."
+        if isinstance(spaces.observation, dict):
+            advice += f" This call takes a dict with {', '.join(spaces.observation)}."
+        raise ValueError(f"{error} {advice}") from None
 
 
 def load_policy(

@@ -11,14 +11,12 @@ def check_data(run_spec: RunSpec) -> None:
     has_clients = run_spec.env.is_external or runtime.env_hosts
     readers = [spec for spec in specs if spec.replay.from_dataset]
     if experiment.dataset and not readers:
-        fix = "Use bc.gin or iql.gin, or give an off-policy algorithm a share, such as SAC.demonstrations = 0.25."
-        raise SettingError(
-            experiment, "dataset", f"is set, but {name_of(experiment.algorithm)} would not read it. {fix}"
-        )
+        name = name_of(experiment.algorithm)
+        fix = f"Set {name}.demonstrations" if hasattr(experiment.algorithm, "demonstrations") else "Use BC or IQL"
+        raise SettingError(experiment, "dataset", f"is set, but {name} would not read it. {fix}, or remove it.")
     if readers and not experiment.dataset:
-        raise SettingError(
-            experiment, "dataset", f"is not set, but {name_of(readers[0].algorithm)} needs it. Pass --dataset."
-        )
+        problem = "needs Experiment.dataset, which is not set. Name a recording or a Minari dataset there."
+        raise SettingError(readers[0].algorithm, "demonstrations", problem)
     if any(spec.replay.is_offline != experiment.is_offline for spec in specs):
         problem = "mixes offline algorithms with others. Train them in runs of their own, and use Policies.start_from."
         raise SettingError(run_spec.policy_settings, "algorithms", problem)

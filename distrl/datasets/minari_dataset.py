@@ -18,6 +18,7 @@ from distrl.replay.packer import sealed
 from distrl.replay.signatures import as_sampled
 
 METADATA = "metadata.json"
+_BYTES_ADVICE = " Minari 0.5.3 garbles a uint8 field that is no image as it writes it, so write that as int16."
 
 
 def import_minari(module: str) -> Any:
@@ -56,9 +57,9 @@ class MinariDataset(Dataset):
                         yield _rows(episode, spaces)
                 except EnvError as error:
                     problem = str(error).replace("The env's", "its").partition(" Nothing from")[0].rstrip(".")
-                    raise ConfigError(
-                        f"Episode {episode['id']} of {self._folder}: {problem}. Mend or remove it."
-                    ) from None
+                    has_bytes = any(spec.dtype == np.uint8 for spec in nests.leaves(self.spaces.observation))
+                    fix = "Mend or remove it." + _BYTES_ADVICE * has_bytes
+                    raise ConfigError(f"Episode {episode['id']} of {self._folder}: {problem}. {fix}") from None
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:

@@ -69,13 +69,13 @@ def pad(spec: Nest, value: Any, path: str, stack: Callable[[Nest, Sequence[Any],
         if count > most:
             where = path if name == ITEMS else f"{path}/{NODES if name == NODES else EDGES}"
             raise ConfigError(
-                f"The env's {where} has {count} items, but Experiment.max_items allows {most}. Raise that, and run "
-                "again: the policy's weights fit any maximum."
+                f"The env's {where} has {count} items, but Experiment.max_items allows {most}. Raise that, and "
+                "resume the run: the policy's weights fit any maximum."
             )
         padded[PRESENCE_OF[name]] = np.arange(most) < count
         padded[name] = nests.map_leaves(lambda leaf: _blank(leaf).copy(), spec[name])
         if count:
-            nests.put(padded[name], slice(count), stack(nests.map_leaves(_one, spec[name]), items, f"{path}/{name}"))
+            nests.put(padded[name], slice(count), stack(nests.map_leaves(_one, spec[name]), items, f"{path}/{name}[i]"))
     return padded
 
 

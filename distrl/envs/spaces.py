@@ -102,28 +102,25 @@ def _padded(spec: Nest, value: Any, path: str) -> Nest:
     except RunError:
         raise
     except (ValueError, TypeError, LookupError) as error:
-        raise EnvError(f"The env's {path} is {value!r:.200}, which does not fit its space: {error}.") from None
+        raise EnvError(f"The env's {path} ({type(value).__name__}) does not fit its space: {error}.") from None
 
 
 def conform_batch(spec: Nest, batch: Any, path: str) -> Nest:
     """Copies a nest of arrays that have a batch axis already."""
 
-    def convert(leaf: Spec, values: Any) -> np.ndarray:
-        if np.ndim(values) <= leaf.low.squeeze().ndim:
-            raise EnvError(f"The {path} has shape {np.shape(values)}, but needs a batch axis before {leaf.shape}.")
-        return conform(leaf, values, len(values), path)
-
-    def walk(part: Nest, values: Any) -> Nest:
+    def walk(part: Nest, values: Any, at: str) -> Nest:
         if isinstance(part, Spec):
-            return convert(part, values)
+            if np.ndim(values) <= part.low.squeeze().ndim:
+                raise EnvError(f"The {at} has shape {np.shape(values)}, but needs a batch axis before {part.shape}.")
+            return conform(part, values, len(values), at)
         if is_padded(part) and not padding.has_form(part, values):  # A vector env lists each env's own.
-            return stack(part, values, path)
+            return stack(part, values, at)
         if isinstance(part, dict):
-            return {key: walk(inner, values[key]) for key, inner in part.items()}
-        return tuple(walk(inner, values[index]) for index, inner in enumerate(part))
+            return {key: walk(inner, values[key], f"{at}/{key}") for key, inner in part.items()}
+        return tuple(walk(inner, values[index], f"{at}/{index}") for index, inner in enumerate(part))
 
     try:
-        return walk(spec, batch)
+        return walk(spec, batch, path)
     except (LookupError, TypeError):
         fields = ", ".join(name for name, _ in nests.named_leaves(spec, path))
         raise EnvError(f"A batch needs an array for each of {fields}, with a batch axis of its own.") from None

@@ -15,7 +15,7 @@ from multiprocessing.connection import Connection
 import numpy as np
 
 from distrl.core import nests
-from distrl.core.errors import InAnotherProcess
+from distrl.core.errors import ConfigError, InAnotherProcess
 from distrl.core.experiment import Runtime
 from distrl.core.machine import usable_cores
 from distrl.core.nests import Nest
@@ -173,6 +173,8 @@ class SubprocessEnvs(PacedEnvs):
 
     def _hear(self, worker: _Worker) -> None:
         answer = self._answer(worker)
+        if isinstance(answer, Failure) and isinstance(answer.error, ConfigError) and worker.is_made:
+            raise answer.error  # A new env would meet the same setting.
         if isinstance(answer, Failure):
             self._fail(worker, answer)
         elif worker.reset:

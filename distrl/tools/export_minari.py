@@ -25,20 +25,20 @@ from distrl.replay.recordings import Recording
 
 def write_minari(source: Path, out: Path) -> tuple[int, int]:
     """Returns the numbers of episodes and steps. `out` appears whole or not at all."""
+    if not re.fullmatch(r"[\w-]+-v\d+", out.name):
+        raise ConfigError(f"Minari needs a name with a version, such as pendulum-v0, and --out ends in {out.name!r}.")
     recorded = Recorded(source)
     spaces = recorded.spaces
     if not spaces:
         raise ConfigError(f"{source} does not say what its spaces are. Export what Experiment.record has written.")
     recorded.check(spaces)
     kind = import_minari("dataset.minari_storage").MinariStorage
-    name = re.sub(r"[^\w-]", "_", out.name)
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out.parent) as scratch:
         folder = Path(scratch, "dataset")
         folder.mkdir()
         storage = kind.new(folder / "data", _space(spaces.observation), _space(spaces.action))
-        dataset_id = name if re.search(r".-v\d+$", name) else f"{name}-v0"
-        storage.update_metadata({"dataset_id": dataset_id, "minari_version": importlib.metadata.version("minari")})
+        storage.update_metadata({"dataset_id": out.name, "minari_version": importlib.metadata.version("minari")})
         storage.update_episodes(
             _buffer(rows, spaces) for file in recorded.recordings for rows in episodes(file, spaces)
         )

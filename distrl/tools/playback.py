@@ -121,6 +121,8 @@ def opened(
             ours = flat_spaces(run_spec.policies[other].policy.spaces)
             changed = differences(ours, flat_spaces(Spaces.from_json(stored.spaces)), "in the checkpoint")
             if changed:
+                if stored.env == "":
+                    raise ConfigError(f"This env does not fit the run's dataset: {changed[0]}. Pass the dataset's env.")
                 raise ConfigError(f"The env has changed since {other!r} trained: {changed[0]}. Use the env as it was.")
         chosen = {other: fitted(stored, run_spec.policies[other].policy) for other, stored in chosen.items()}
         yield Playback(run_spec, name, lineup, chosen, envs, camera)

@@ -149,8 +149,10 @@ def test_pixels_and_choices_survive_the_export(tmp_path):
 
     pytest.importorskip("minari")
     items, _ = record(tmp_path / "recording", Noise)
-    export.command("", [f"--root_dir={tmp_path / 'recording'}", "--format=minari", f"--out={tmp_path / 'noise'}"])
-    read = items_of(tmp_path / "noise", to_spaces(Noise.observation_space, Noise.action_space))
+    with pytest.raises(distrl.ConfigError, match="needs a name with a version"):
+        export.command("", [f"--root_dir={tmp_path / 'recording'}", "--format=minari", f"--out={tmp_path / 'x'}"])
+    export.command("", [f"--root_dir={tmp_path / 'recording'}", "--format=minari", f"--out={tmp_path / 'noise-v0'}"])
+    read = items_of(tmp_path / "noise-v0", to_spaces(Noise.observation_space, Noise.action_space))
     images = [{image.tobytes() for image in nests.merge_axes(x.observation["image"])} for x in (items, read)]
     assert images[0] == images[1]
     assert (read.action - 1 == read.reward)[read.step_type != LAST].all()

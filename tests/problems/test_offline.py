@@ -64,7 +64,7 @@ def test_iql_finds_the_best_action_in_random_data():
     [
         (["Experiment.algorithm = @BC()"], "Experiment.dataset is not set, and BC learns from nothing else"),
         (["Experiment.algorithm = @PPO()", "Experiment.dataset = 'x'"], "PPO would not read it"),
-        (["Experiment.algorithm = @SAC()", "SAC.demonstrations = 0.5"], "SAC needs it. Pass --dataset"),
+        (["Experiment.algorithm = @SAC()", "SAC.demonstrations = 0.5"], "SAC.demonstrations needs Experiment.dataset"),
         (["Experiment.algorithm = @SAC()", "SAC.demonstrations = 1"], "leaves no part of a batch"),
         (["Experiment.algorithm = @IQL()", "Experiment.dataset = 'x'", "Experiment.prefill = 'x'"], "IQL is offline"),
     ],
@@ -102,7 +102,7 @@ def test_a_cloned_actor_starts_another_algorithm_and_waits_for_its_critic(name, 
     start = [f"Experiment.algorithm = @{name}()", f"Policies.start_from = {{'main': {str(tmp_path / 'bc')!r}}}"]
     with pytest.raises(distrl.ConfigError) as refusal:
         state_of(tmp_path / "next", *start)
-    assert str(refusal.value).endswith(f"Set: {needed}")
+    assert str(refusal.value).splitlines()[1:] == needed.split("; ")
     state = state_of(
         tmp_path / "next", *start, *needed.split("; "), f"{name}.actor_delay = 10", f"{name}.batch_size = 64"
     )

@@ -97,8 +97,8 @@ def test_a_loaded_policy_takes_the_envs_own_values_alone_or_as_a_batch():
         (scene(0, 1, 2, 9), distrl.ConfigError, "observation/map/edges has 9 items, but Experiment.max_items"),
         (SCENES[0] | {"map": (np.zeros((2, 2)), [0], [[0, 2]])}, EnvError, "indices of its 2 nodes"),
         (SCENES[0] | {"map": (np.zeros((2, 2)), None, [[0, 1]])}, EnvError, "0 edges and 1 edge_links"),
-        (SCENES[0] | {"things": 3}, EnvError, "observation/things is 3"),
-        (SCENES[0] | {"things": [{"at": [0, 0]}]}, EnvError, "no observation/things/items/kind"),
+        (SCENES[0] | {"things": 3}, EnvError, "observation/things \\(int\\) does not fit"),
+        (SCENES[0] | {"things": [{"at": [0, 0]}]}, EnvError, "no observation/things/items\\[i\\]/kind"),
     ],
 )
 def test_a_value_that_does_not_fit_names_its_field(value, error, words):
@@ -160,7 +160,7 @@ def test_a_run_that_outgrows_its_maximum_says_so_and_resumes_with_a_larger_one(t
     settings = {"root_dir": tmp_path, "steps": 1500, "num_envs": 2, "save_period": 100, "num_eval_envs": 0}
     algorithm = distrl.PPO(batch_size=64, sequence_length=8, epochs=1, minibatches=1)
     with pytest.raises(distrl.ConfigError, match=r"has 5 items, but Experiment\.max_items allows 3"):
-        distrl.train(Growing, algorithm, max_items=3, **settings)
+        distrl.train(Growing, algorithm, max_items=3, vectorization="subprocess", **settings)
     assert distrl.train(Growing, algorithm, max_items=5, **settings)["status"] == "finished"
     assert "resuming main from" in (tmp_path / "logs" / "train.log").read_text()
     assert distrl.load_policy(tmp_path).act(np.zeros((5, 2))) in (0, 1)

@@ -61,7 +61,7 @@ def borrowed(run_spec: RunSpec, origin: str, name: str, blank: Checkpoint) -> Ch
     spec = run_spec.policies[name]
     if can_take_actor(spec.policy, checkpoint) and _spaces_of(checkpoint) == _spaces_of(blank):
         if needed := settings_needed(spec, blank, checkpoint):
-            raise ConfigError(f"{start}, whose actor needs other settings here. Set: {'; '.join(needed)}")
+            raise ConfigError("\n".join([f"{start}, whose actor needs these settings here:", *needed]))
         checkpoint = with_actor(blank, spec.policy, checkpoint)
     checkpoint = upgraded(checkpoint, blank)
     changed = changed_meaning(run_spec, blank, checkpoint, path)
