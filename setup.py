@@ -84,6 +84,7 @@ setup(
         "minari": if_whole("minari>=0.5.3,<0.5.4"),
         # Earlier releases of minigrid and mpe2 need a later pygame than tf-agents pins.
         "minigrid": ["minigrid>=3.1"],
+        "mlflow": ["mlflow-skinny>=3.5.1"],
         "mujoco": ["mujoco>=3.1", "imageio>=2.28"],
         # mpe2 allows PettingZoo 1.24.3, then fails on import.
         "multiagent": ["lbforaging>=2.0", "mpe2>=1.1", "pettingzoo>=1.24.4"],
@@ -93,7 +94,9 @@ setup(
         "prometheus": ["prometheus-client>=0.20"],
         # Its Fetch envs cannot be built on MuJoCo 4.
         "robotics": ["gymnasium-robotics>=1.4.2", "mujoco>=3.3,<3.4"],
+        "sweep": ["matplotlib>=3.7", "optuna>=5.1"],
         "video": ["imageio>=2.28", "imageio-ffmpeg>=0.4.9", "pillow>=8.3.2", *PYGAME],
+        "wandb": ["wandb>=0.19.11"],
         "dev": [
             "build",
             "hypothesis",

@@ -24,11 +24,13 @@ if TYPE_CHECKING:
     from distrl.envs.external import External
     from distrl.envs.team_state import TeamState
     from distrl.launch.api import run, train
+    from distrl.launch.callbacks import Callback
     from distrl.outside.client import Client
     from distrl.population.pbt import PBT
     from distrl.population.policies import Policies, SelfPlay
     from distrl.replay.observers import EpisodeObserver, RecordingObserver, SequenceObserver
     from distrl.replay.recordings import load_recording
+    from distrl.sweeps.api import sweep
 
 __version__ = "0.1.0"
 __all__ = [
@@ -40,6 +42,7 @@ __all__ = [
     "PPO",
     "SAC",
     "Algorithm",
+    "Callback",
     "Client",
     "ConfigError",
     "Dreamer",
@@ -59,6 +62,7 @@ __all__ = [
     "load_recording",
     "networks",
     "run",
+    "sweep",
     "testing",
     "train",
 ]
@@ -80,6 +84,8 @@ _HOMES = {
     "distrl.envs.external": ["External"],
     "distrl.envs.team_state": ["TeamState"],
     "distrl.launch.api": ["run", "train"],
+    "distrl.launch.callbacks": ["Callback"],
+    "distrl.sweeps.api": ["sweep"],
     "distrl.outside.client": ["Client"],
     "distrl.population.pbt": ["PBT"],
     "distrl.population.policies": ["Policies", "SelfPlay"],

@@ -37,9 +37,8 @@ def _notice_handlers() -> list[logging.Handler]:
     return [NoticeHandler(int(descriptor))] if descriptor else []
 
 
-def prepare(name: str) -> None:
-    """Quiets the libraries, sends distrl's log to stderr, and lets `--env=module:Id` find a module in this folder."""
-    faulthandler.enable(2, all_threads=False)  # A crash in a simulator's native code then shows who called it.
+def set_defaults() -> None:
+    """Quiets the libraries, and lets `--env=module:Id` find a module in this folder."""
     for variable, value in _DEFAULTS.items():
         os.environ.setdefault(variable, value)
     if XLA_FLAGS not in (given := os.environ.get("XLA_FLAGS", "")):
@@ -48,6 +47,12 @@ def prepare(name: str) -> None:
         warnings.filterwarnings("ignore", module=r"(gym|gymnasium|pygame|pkg_resources|tensorflow|tf_agents|keras)\b")
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
+
+
+def prepare(name: str) -> None:
+    """Also sends distrl's log to stderr."""
+    faulthandler.enable(2, all_threads=False)  # A crash in a simulator's native code then shows who called it.
+    set_defaults()
     for library in ("absl", "tensorflow"):
         logging.getLogger(library).addFilter(lambda record: record.levelno >= logging.ERROR)
     # On a descriptor of its own, the log gets through while a library's output is hidden.

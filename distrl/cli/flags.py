@@ -47,6 +47,11 @@ def root_flag(values: flags.FlagValues) -> None:
     flags.DEFINE_string("root_dir", None, "The folder for results. Default: runs/<name of the last gin file>.", values)
 
 
+def process_flags(values: flags.FlagValues) -> None:
+    define_count(values, "num_collectors", 1, "Collector processes.", least=1)
+    define_count(values, "num_learners", 1, "Learner processes, which divide the policies.", least=1)
+
+
 def server_flag(values: flags.FlagValues) -> None:
     flags.DEFINE_string(
         "server",

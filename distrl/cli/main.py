@@ -15,12 +15,7 @@ from distrl.core.files import root_dir
 
 def _run(usage: str, arguments: list[str]) -> int:
     """Train with all four roles on this machine."""
-
-    def define(values: Any) -> None:
-        flags.define_count(values, "num_collectors", 1, "Collector processes.", least=1)
-        flags.define_count(values, "num_learners", 1, "Learner processes, which divide the policies.", least=1)
-
-    values, _ = flags.parse(usage, arguments, flags.config_flags, flags.root_flag, define)
+    values, _ = flags.parse(usage, arguments, flags.config_flags, flags.root_flag, flags.process_flags)
     from distrl.launch.local import run_config
     from distrl.launch.progress import closing_words
 
@@ -96,6 +91,20 @@ def _export(usage: str, arguments: list[str]) -> int:
     return export.command(usage, arguments)
 
 
+def _sweep(usage: str, arguments: list[str]) -> int:
+    """Train with many settings and seeds, and rank them. The same command resumes."""
+    from distrl.cli import sweep
+
+    return sweep.command(usage, arguments)
+
+
+def _track(usage: str, arguments: list[str]) -> int:
+    """Send a run to Weights & Biases or MLflow, or what they still lack of it."""
+    from distrl.cli import track
+
+    return track.command(usage, arguments)
+
+
 def _engine(usage: str, arguments: list[str]) -> int:
     """Build, find or remove the engine, which runs the server and the learner for a light install.
 
@@ -108,11 +117,13 @@ def _engine(usage: str, arguments: list[str]) -> int:
 
 _COMMANDS: dict[str, Callable[[str, list[str]], int]] = {
     "run": _run,
+    "sweep": _sweep,
     "presets": _presets,
     "status": _status,
     "play": _play,
     "plot": _plot,
     "export": _export,
+    "track": _track,
     "k8s": _k8s,
     "fetch": _fetch,
     "engine": _engine,
@@ -153,3 +164,7 @@ def run_and_exit(command: Callable[[list[str]], int]) -> None:
         sys.exit(error.exit_code)
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()

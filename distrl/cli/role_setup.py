@@ -1,6 +1,7 @@
 """What a role does between its flags and its loop: it reads its settings, and makes its envs if it has any."""
 
 import contextlib
+import dataclasses
 import logging
 import os
 from collections.abc import Iterator, Sequence
@@ -13,12 +14,13 @@ from distrl.config.imports import modules_named
 from distrl.config.run_spec import RunSpec
 from distrl.config.setup import Setup, env_errors_located, run_spec_for, run_spec_without_env
 from distrl.core import tenancy
-from distrl.core.errors import ConfigError, RunError, as_run_error
-from distrl.core.experiment import Runtime
+from distrl.core.errors import ConfigError, RunError, as_run_error, differences
+from distrl.core.experiment import Experiment, Runtime
 from distrl.core.lazy import is_whole_install, set_tensorflow_threads, tf
 from distrl.core.machine import usable_cores
 from distrl.core.notices import SETUP_VARIABLE, Topic
 from distrl.core.settings import name_of
+from distrl.core.specs import flat_spaces
 from distrl.core.stop import Ended, Stop
 from distrl.engine import python as engine
 from distrl.envs.make import make_envs
@@ -137,6 +139,38 @@ def collectors_envs(setup: Setup, task: int, stop: Stop) -> contextlib.AbstractC
     return with_envs(setup, size, range(first, first + groups * size, size), False, stop)
 
 
+@contextlib.contextmanager
+def with_eval_envs(setup: Setup, stop: Stop) -> Iterator[tuple[RunSpec, dict[str, AnyEnvs]]]:
+    """A batch for each of `Experiment.eval_envs()`."""
+    experiment, size, batches = setup.experiment, num_eval_envs(setup.experiment), dict[str, AnyEnvs]()
+    with contextlib.ExitStack() as stack:
+        for place, (name, own) in enumerate(experiment.eval_envs().items()):
+            made = with_envs(
+                setup._replace(experiment=own), size, [place * size], True, stop, _eval_setting(experiment)
+            )
+            (batches[name],) = stack.enter_context(made)
+        (first, envs), *others = batches.items()
+        for name, other in others:
+            if found := differences(_flat(other), _flat(envs), f"in {first!r}"):
+                raise ConfigError(
+                    f"Experiment.eval_env {name!r} has other spaces: {'; '.join(found[:6])}. Give all the same."
+                )
+        run_spec = run_spec_for(setup, envs)
+        if run_spec.env.is_external:
+            raise Ended("this run's eval is its greedy clients.")
+        has_own = bool(experiment.eval_env or experiment.eval_env_arguments)
+        yield announced(dataclasses.replace(run_spec, has_eval_env=has_own), [*batches.values()]), batches
+
+
+def _eval_setting(experiment: Experiment) -> str:
+    return next((name for name in ("eval_env", "eval_env_arguments") if getattr(experiment, name)), "env")
+
+
+def _flat(envs: AnyEnvs) -> dict[str, Any]:
+    prefixes = {agent: f"{agent}/" * (len(envs.spaces) > 1) for agent in envs.spaces}
+    return {path: x for agent, one in envs.spaces.items() for path, x in flat_spaces(one, prefixes[agent]).items()}
+
+
 def announced(run_spec: RunSpec, batches: Sequence[AnyEnvs]) -> RunSpec:
     """Tells the launcher that this config can run."""
     limits.check_collector(run_spec)
@@ -148,11 +182,13 @@ def announced(run_spec: RunSpec, batches: Sequence[AnyEnvs]) -> RunSpec:
 
 
 @contextlib.contextmanager
-def with_envs(setup: Setup, size: int, firsts: Sequence[int], for_eval: bool, stop: Stop) -> Iterator[list[AnyEnvs]]:
+def with_envs(
+    setup: Setup, size: int, firsts: Sequence[int], for_eval: bool, stop: Stop, setting: str = "env"
+) -> Iterator[list[AnyEnvs]]:
     """Makes a batch of envs for each first index."""
     with contextlib.ExitStack() as stack:
         watch, batches = stack.enter_context(EnvWatch(setup.runtime.env_timeout, stop.request).running()), []
-        with _naming_the_counts(setup), env_errors_located(setup), watch.with_backstop():
+        with _naming_the_counts(setup), env_errors_located(setup, setting), watch.with_backstop():
             for first in firsts:
                 batches.append(make_envs(setup.experiment, size, setup.runtime, for_eval, first, tries_first=True))
                 stack.callback(_close, batches[-1])

@@ -136,20 +136,15 @@ def env() -> NoReturn:
 def evaluate() -> NoReturn:
     def run(values: Any, stop: Stop) -> None:
         addresses, setup = flags.servers(values), _setup(values, "eval", stop)
-        from distrl.cli.role_setup import announced, with_envs
-        from distrl.config.setup import run_spec_for
-        from distrl.envs.places import num_eval_envs
+        from distrl.cli.role_setup import with_eval_envs
         from distrl.roles.evaluate.loop import evaluate
 
         if not setup.experiment.has_eval:
             raise Ended(
                 "eval is off (Experiment.num_eval_envs = 0)." if setup.experiment.env else "this run has no env."
             )
-        with with_envs(setup, num_eval_envs(setup.experiment), [0], True, stop) as (envs,):
-            run_spec = run_spec_for(setup, envs)
-            if run_spec.env.is_external:
-                raise Ended("this run's eval is its greedy clients.")
-            evaluate(announced(run_spec, [envs]), envs, addresses[0], _root(values), stop)
+        with with_eval_envs(setup, stop) as (run_spec, envs):
+            evaluate(run_spec, envs, addresses[0], _root(values), stop)
 
     _main("eval", "Plays the newest weights greedily, and logs their return.", [flags.server_flag], run)
 

@@ -13,7 +13,7 @@ from distrl.config.gin_files import Binding, Reference, Statement, is_literal, r
 from distrl.config.imports import Importer, import_all, import_without_env
 from distrl.config.references import ENV_KEYS, ROOTS, WITHOUT_ENV, values_in
 from distrl.config.registry import ALGORITHMS, CORES, OPTIMIZERS, POPULATIONS, find_configurable, stored_name
-from distrl.config.run_spec import RunSpec
+from distrl.config.run_spec import ENV_SOURCE_KEYS, RunSpec
 from distrl.config.setup import Setup, env_errors_located, errors_located, run_spec_for
 from distrl.core.errors import ConfigError
 from distrl.envs.make import make_plain
@@ -49,7 +49,7 @@ def bind_without_env(statements: Sequence[Statement]) -> Setup:
     config = checked(statements, import_without_env)
     bindings = dict(config.bindings)
     for key in ENV_KEYS:
-        if key in bindings and not is_literal(bindings[key].value):
+        if key in bindings and not (key in ENV_SOURCE_KEYS and is_literal(bindings[key].value)):
             bindings[key] = dataclasses.replace(bindings[key], value=WITHOUT_ENV[key.partition(".")[2]])
     return bind(dataclasses.replace(config, bindings=bindings))._replace(config=config)
 

@@ -16,7 +16,7 @@ from distrl.core.errors import ConfigError, OtherSetup
 _ABOUT_THE_RUN = (
     "Runtime.",
     *(f"Experiment.{start}" for start in ("max_", "stop_at_return", "eval_", "num_eval_envs", "save_period", "record")),
-    *(f"Experiment.{start}" for start in ("held_out_steps", "info_metrics", "check_spaces")),
+    *(f"Experiment.{start}" for start in ("held_out_steps", "info_metrics", "check_spaces", "best_eval_env")),
 )
 
 

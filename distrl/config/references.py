@@ -8,6 +8,7 @@ from distrl.config.gin_files import Binding, Import, Macro, Reference, Statement
 ROOTS = ("Experiment", "Runtime", "Policies")  # Everything that a run uses hangs from these.
 # The fields of `Experiment` that only the roles with the env need, and what the others have in their place.
 WITHOUT_ENV: dict[str, Any] = {"env": "elsewhere", "env_arguments": None, "wrappers": (), "eval_callback": None}
+WITHOUT_ENV |= dict.fromkeys(("eval_env", "eval_env_arguments", "best_eval_env"))
 ENV_KEYS = tuple(f"Experiment.{field}" for field in WITHOUT_ENV)
 
 

@@ -91,6 +91,7 @@ class RunSpec:
     lineups: list[Lineup]
     config: Resolved
     env: EnvDescription
+    has_eval_env: bool = False  # This is eval, and `env` describes an env of its own.
 
     @property
     def trained(self) -> dict[str, PolicySpec]:

@@ -72,8 +72,9 @@ def run_spec_without_env(setup: Setup, env: EnvDescription) -> RunSpec:
     return build_run_spec(setup, env)
 
 
-def env_errors_located(setup: Setup) -> contextlib.AbstractContextManager[None]:
-    return _errors_at(setup.config.origin("Experiment.env"))
+def env_errors_located(setup: Setup, setting: str = "env") -> contextlib.AbstractContextManager[None]:
+    origin = setup.config.origin(f"Experiment.{setting}")
+    return _errors_at(origin or (None if setting == "env" else f"Experiment.{setting}"))
 
 
 @contextlib.contextmanager
@@ -104,10 +105,13 @@ def _check_clients(setup: Setup, env: EnvDescription) -> None:
         raise SettingError(runtime, "env_hosts", "is set, but a distrl.External has nothing to step. Set it to 0.")
     if policies.population:
         raise SettingError(policies, "population", "needs envs in each collector, and these are in clients. Remove it.")
-    if env.is_external and (experiment.held_out_steps or experiment.eval_callback or "eval" in experiment.record):
-        problem = (
-            "is a distrl.External, which has no eval role. Remove held_out_steps, eval_callback and record='eval'."
-        )
+    if experiment.env_parameters:
+        raise SettingError(experiment, "env_parameters", "needs envs in each collector, and these are in clients.")
+    if env.is_external and (
+        experiment.eval_env or experiment.held_out_steps or experiment.eval_callback or "eval" in experiment.record
+    ):
+        problem = "is a distrl.External, which has no eval role. Remove eval_env, held_out_steps, eval_callback and "
+"record='eval'."
         raise SettingError(experiment, "env", problem)
 
 

@@ -1,10 +1,12 @@
 """The settings of a run that belong to no algorithm."""
 
 import dataclasses
+import re
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 from distrl.core.algorithm import Algorithm
+from distrl.core.curriculum import check_parameters
 from distrl.core.settings import Count, NonNegative, Positive, Range, SettingError, Settings, Whole, name_of
 from distrl.core.types import SUCCESS_KEYS
 
@@ -51,6 +53,13 @@ class Experiment(Settings):
             folder or id of a Minari dataset. With `BC` and `IQL`, `env` is optional, and env steps count updates.
         max_items: The most items that a `Sequence` in the observation can have, and nodes or edges that a `Graph` can.
             A dict has one for each, such as `{'observation/graph/nodes': 20, 'observation/graph/edges': 90}`.
+        eval_env: What eval plays in place of `env`, with the same wrappers. A dict names several, each with its curve,
+            and None there is `env`.
+        eval_env_arguments: Keyword arguments for it, which add to `env_arguments` if it is the same env. With several,
+            this may be a dict by their names.
+        best_eval_env: Which of several gives `return_mean`, and so picks the best checkpoint. None is the first.
+        env_parameters: What a curriculum changes in the env, by name: plain data, or a list of (env_steps, value)
+            points. Each reset gets them as `options`, and as attributes if the env has such. A callback can set them.
     """
 
     env: str | Callable | None = None
@@ -78,6 +87,10 @@ class Experiment(Settings):
     num_eval_envs: Whole | None = None
     dataset: str | None = None
     max_items: Items | dict[str, Items] | None = None
+    eval_env: str | Callable | dict[str, str | Callable | None] | None = None
+    eval_env_arguments: dict[str, Any] | None = None
+    best_eval_env: str | None = None
+    env_parameters: dict[str, Any] | None = None
 
     @property
     def info_reductions(self) -> dict[str, str]:
@@ -98,16 +111,53 @@ class Experiment(Settings):
         """Whether any role makes one. If not, the spaces are the dataset's."""
         return self.has_eval or not self.is_offline
 
+    def eval_envs(self) -> dict[str, "Experiment"]:
+        """By name, the settings of each of eval's envs. The one that picks the best is first. A lone one is ''."""
+        envs = self.eval_env if isinstance(self.eval_env, dict) else {"": self.eval_env}
+        given = self.eval_env_arguments or {}
+        is_by_name = bool(given.keys() & envs.keys())
+        made = {}
+        for name in sorted(envs, key=lambda name: name != self.best_eval_env):
+            env, arguments = envs[name] or self.env, (given.get(name) or {}) if is_by_name else given
+            changes: dict[str, Any] = dict.fromkeys(("eval_env", "eval_env_arguments", "best_eval_env"))
+            if envs[name] or arguments:
+                inherited = self.env_arguments if env == self.env else None
+                changes |= {"env": env, "env_arguments": (inherited or {}) | arguments, "env_parameters": None}
+            made[name] = dataclasses.replace(self, **changes)
+        return made
+
+    def _check_eval_envs(self) -> None:
+        if not isinstance(self.eval_env, dict):
+            if self.best_eval_env:
+                raise SettingError(self, "best_eval_env", "needs a dict of several as Experiment.eval_env. Remove it.")
+            return
+        names, given = list(self.eval_env), self.eval_env_arguments or {}
+        if not names or not all(re.fullmatch(r"\w[\w .-]*", name) for name in names):
+            raise SettingError(
+                self, "eval_env", f"has the names {names}, but needs some, of letters, digits and spaces."
+            )
+        if self.best_eval_env not in (None, *names):
+            raise SettingError(self, "best_eval_env", f"is {self.best_eval_env!r}, but must be one of {names}.")
+        if given.keys() & names and not all(key in names and isinstance(x, dict | None) for key, x in given.items()):
+            problem = f"has {list(given)}. Give it a dict of arguments for each of {names}, or arguments for them all."
+            raise SettingError(self, "eval_env_arguments", problem)
+
     def check(self) -> None:
+        self._check_eval_envs()
+        try:
+            check_parameters(self.env_parameters or {})
+        except ValueError as error:
+            raise SettingError(self, "env_parameters", f"{error}") from None
         if self.algorithm is None:
             raise SettingError(self, "algorithm", "is not set. Pass a preset, such as --gin_file=ppo.gin.")
         if self.env is None and not self.is_offline:
             raise SettingError(self, "env", "is not set. Pass an env, such as --env=CartPole-v1.")
-        needs_eval = {"held_out_steps": self.held_out_steps, "eval_callback": self.eval_callback}
+        needs_eval: dict[str, Any] = {"held_out_steps": self.held_out_steps, "eval_callback": self.eval_callback}
         needs_eval |= {
             "record": "eval" in self.record,
             "stop_at_return": self.is_offline and self.stop_at_return is not None,
         }
+        needs_eval |= {"eval_env": self.eval_env, "eval_env_arguments": self.eval_env_arguments}
         for field, value in needs_eval.items():
             if value and self.env is None:
                 raise SettingError(self, field, "needs eval, which needs an env. Remove it, or pass --env.")
@@ -152,6 +202,7 @@ class Runtime(Settings):
         prometheus_port: Each role serves Prometheus metrics on the first free port from this one on. None is off.
         prometheus_listen: Who may read those metrics: this host, or any.
         metrics_sinks: @references to functions that the learner and eval call as `function(role, row)` with each row.
+            One that has a `close` method is closed at the end.
         update_timeout: Seconds in one update, after which the learner counts as hung and exits. None allows an hour
             for the first, and then ten times the longest so far, or 10 minutes if that is more.
         last_snapshot_seconds: Seconds that a server with a large table spends on saving it, when it is stopped.
@@ -164,6 +215,8 @@ class Runtime(Settings):
         learner_gpus: GPUs for each learner or worker, which fails without them. 0 is the CPU. None takes one if it can.
         learner_workers: Processes that `distrl run` and `distrl k8s` start for each learner, to share its minibatches.
         xla: Whether XLA compiles the update. None is yes on a GPU, and for small networks on a CPU.
+        wandb_project: Send the run to this project of Weights & Biases, as `PROJECT` or `ENTITY/PROJECT`.
+        mlflow_experiment: Send the run to this experiment of MLflow, at `MLFLOW_TRACKING_URI`.
     """
 
     connect_timeout: Positive = 600.0
@@ -195,3 +248,5 @@ class Runtime(Settings):
     learner_gpus: Whole | None = None
     learner_workers: Annotated[int, Range("from 1 to 256", lambda x: 1 <= x <= 256)] = 1
     xla: bool | None = None
+    wandb_project: str | None = None
+    mlflow_experiment: str | None = None

@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium.envs.registration import load_env_creator
 
 from distrl.core import pulse
+from distrl.core.curriculum import parameters_at
 from distrl.core.errors import ConfigError, did_you_mean, differences
 from distrl.core.experiment import Experiment, Runtime
 from distrl.core.specs import flat_spaces
@@ -17,6 +18,7 @@ from distrl.envs.layers import layers_of, play_whole_games, warn_of_statistics
 from distrl.envs.multi_agent import ParallelEnvs
 from distrl.envs.names import resolve
 from distrl.envs.paced import AnyEnvs, PacedEnvs
+from distrl.envs.parameters import ResetWithParameters
 from distrl.envs.places import Place
 from distrl.envs.room import EnvGrowth, check_room_for_envs
 from distrl.envs.roster import is_parallel, is_turn_based
@@ -107,8 +109,9 @@ def _vector(env: Any, experiment: Experiment, place: Place) -> AnyEnvs:
     def remake(seed: int) -> Any:
         return make_wrapped(experiment, place._replace(seed=seed))
 
-    if experiment.check_spaces:
-        raise ConfigError("Experiment.check_spaces cannot look inside a vector env. Turn it off, or use the plain env.")
+    for field in ("check_spaces", "env_parameters"):
+        if getattr(experiment, field):
+            raise ConfigError(f"Experiment.{field} cannot look inside a vector env. Turn it off, or use the plain env.")
     max_steps = experiment.eval_max_episode_steps if place.role == "eval" else None
     return vector_batch(env, remake, experiment.info_reductions, max_steps)
 
@@ -146,10 +149,11 @@ def make_wrapped(experiment: Experiment, place: Place) -> Any:
         return bare
     layers = wrapped_layers(experiment.wrappers, bare)
     env = layers[-1]
-    if is_vector(env):
-        warn_of_statistics(layers)
-        return env
     warn_of_statistics(layers)
+    if is_vector(env):
+        return env
+    if experiment.env_parameters:
+        ResetWithParameters(layers, parameters_at(experiment.env_parameters, 0))
     keep_score(layers, from_factory=len(layers_of(bare)))
     if place.role == "eval":
         play_whole_games(layers)

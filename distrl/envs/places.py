@@ -44,4 +44,4 @@ def num_eval_envs(experiment: Experiment) -> int:
 def first_collector_index(experiment: Experiment, runtime: Runtime, task: int, groups: int) -> int:
     """Each collector has `groups` batches of envs. Videos take an env of their own in eval."""
     films = experiment.has_eval and runtime.video_period is not None
-    return num_eval_envs(experiment) + films + task * groups * experiment.num_envs
+    return num_eval_envs(experiment) * len(experiment.eval_envs()) + films + task * groups * experiment.num_envs

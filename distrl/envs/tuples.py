@@ -52,8 +52,8 @@ class TupleAgents:
     def action_space(self, agent: str) -> spaces.Space:
         return self._env.action_space[self.possible_agents.index(agent)]
 
-    def reset(self, seed: int | None = None) -> tuple[dict[str, Any], Any]:
-        result = self._env.reset(seed=seed)
+    def reset(self, seed: int | None = None, **options: Any) -> tuple[dict[str, Any], Any]:
+        result = self._env.reset(seed=seed, **options)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise EnvError("The env's reset() must return (observation, info), as gymnasium defines it.")
         self.agents = list(self.possible_agents)

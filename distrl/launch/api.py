@@ -23,6 +23,7 @@ from distrl.core.experiment import Experiment, Runtime
 from distrl.core.settings import as_text, name_of
 from distrl.envs.external import External
 from distrl.envs.make import resolve_env
+from distrl.launch.callbacks import Callback
 from distrl.launch.local import run_config, run_setup
 from distrl.launch.progress import result_words
 from distrl.population.policies import Policies
@@ -39,6 +40,7 @@ def train(
     num_learners: int = 1,
     runtime: Runtime | None = None,
     policies: Policies | None = None,
+    callbacks: Sequence[Callback] = (),
     **experiment: Any,
 ) -> dict[str, Any]:
     """Trains as `run` does, with Python values in place of gin, and returns the content of `summary.json`.
@@ -54,6 +56,7 @@ def train(
         num_learners: Learner processes, which divide the trained policies among them.
         runtime: How the processes run.
         policies: For several agents, self-play or a population.
+        callbacks: They get each row of metrics in this process. What one raises is raised here, once the run has saved.
         **experiment: Other fields of `Experiment`, such as `wrappers` or `num_envs`.
 
     Raises:
@@ -61,24 +64,10 @@ def train(
         RunError: A role kept failing. The message ends with its traceback.
     """
     scripts.halt_if_imported()
-    _check_arguments(env, algorithm, experiment, {"runtime": (runtime, Runtime), "policies": (policies, Policies)})
-    if isinstance(env, str) and env.startswith("__main__:"):  # A role's own __main__ is another.
-        env = resolve_env(env)
-    if steps is not None:
-        experiment = {"max_env_steps": steps} | experiment
-    fields = _preset_fields(algorithm) | ({"num_eval_envs": 0} if isinstance(env, External) else {}) | experiment
-    settings = (
-        Experiment(env=env, algorithm=algorithm, seed=seed, **fields),
-        runtime or Runtime(),
-        policies or Policies(),
-    )
-    root = (
-        Path(root_dir).expanduser()
-        if root_dir
-        else Path("runs", _folder_name(env or Path(fields["dataset"]).name, algorithm))
-    )
+    setup = setup_of(env, algorithm, steps, seed, runtime, policies, experiment)
+    root = folder_of(setup, root_dir)
     try:
-        run_setup(Setup(*settings, describe(*settings), is_from_python=True), root, num_collectors, num_learners)
+        run_setup(setup, root, num_collectors, num_learners, callbacks=callbacks)
     except (Interrupted, Diverged) as error:
         if error.exit_code == 128 + signal.SIGTERM:  # It was meant for the whole program, and the run has saved.
             signal.raise_signal(signal.SIGTERM)
@@ -94,6 +83,7 @@ def run(
     *,
     num_collectors: int = 1,
     num_learners: int = 1,
+    callbacks: Sequence[Callback] = (),
 ) -> dict[str, Any]:
     """Trains as `distrl run` does, and returns the content of `summary.json`.
 
@@ -105,6 +95,7 @@ def run(
         root_dir: The folder for results. An earlier run there is resumed. Default: `runs/<name of the last gin file>`.
         num_collectors: Collector processes.
         num_learners: Learner processes, which divide the trained policies among them. At most one for each.
+        callbacks: As for `train`.
 
     Raises:
         ConfigError: The config, the env's spaces or the folder cannot be used.
@@ -115,11 +106,44 @@ def run(
     bindings = [gin_bindings] if isinstance(gin_bindings, str) else list(gin_bindings or ())
     root = files.root_dir(root_dir, names)
     with contextlib.suppress(Interrupted, Diverged):
-        run_config(names, bindings, root, num_collectors, num_learners)
+        run_config(names, bindings, root, num_collectors, num_learners, callbacks)
     return _summary(root)
 
 
-def _folder_name(env: Any, algorithm: Algorithm) -> str:
+def setup_of(
+    env: Any,
+    algorithm: Algorithm,
+    steps: int | None,
+    seed: int,
+    runtime: Runtime | None,
+    policies: Policies | None,
+    experiment: dict[str, Any],
+) -> Setup:
+    """From the arguments of `train`."""
+    _check_arguments(env, algorithm, experiment, {"runtime": (runtime, Runtime), "policies": (policies, Policies)})
+    if isinstance(env, str) and env.startswith("__main__:"):  # A role's own __main__ is another.
+        env = resolve_env(env)
+    if steps is not None:
+        experiment = {"max_env_steps": steps} | experiment
+    fields = _preset_fields(algorithm) | ({"num_eval_envs": 0} if isinstance(env, External) else {}) | experiment
+    settings = (
+        Experiment(env=env, algorithm=algorithm, seed=seed, **fields),
+        runtime or Runtime(),
+        policies or Policies(),
+    )
+    return Setup(*settings, describe(*settings), is_from_python=True)
+
+
+def folder_of(setup: Setup, root_dir: str | os.PathLike[str] | None, suffix: str = "") -> Path:
+    if root_dir:
+        return Path(root_dir).expanduser()
+    experiment = setup.experiment
+    return Path(
+        "runs", _folder_name(experiment.env or Path(str(experiment.dataset)).name, experiment.algorithm) + suffix
+    )
+
+
+def _folder_name(env: Any, algorithm: Any) -> str:
     name = env if isinstance(env, str) else name_of(env)
     if name == "<lambda>":  # Two lambdas must not resume each other's runs.
         code, cells = env.__code__, [cell.cell_contents for cell in env.__closure__ or ()]

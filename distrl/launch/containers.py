@@ -102,7 +102,7 @@ class Container(Child):
 
     def close(self) -> None:
         self.send(signal.SIGKILL)
-        self.process.kill()
+        self.send(signal.SIGKILL)
         super().close()
 
 

@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from distrl.config import handoff
 from distrl.config.bindings import own_gin_state
@@ -20,34 +21,54 @@ from distrl.core import files
 from distrl.core.errors import ConfigError, Diverged, Hung, InAnotherProcess, Interrupted, NotSaved, RunError
 from distrl.core.machine import usable_cores
 from distrl.core.settings import name_of
+from distrl.core.stop import Stop
 from distrl.core.tenancy import folder_kept
 from distrl.engine import python as engine
 from distrl.engine.install import check_platform
+from distrl.launch.callbacks import Callback, Callbacks
 from distrl.launch.children import Child, check_num_learners, learner_flags, with_workers
 from distrl.launch.containers import Project
+from distrl.launch.forks import ForkServer
 from distrl.launch.priority import Priorities
 from distrl.launch.progress import Display, open_display
 from distrl.launch.roles import Starter
 from distrl.launch.supervisor import TICK_SECONDS, Supervisor, failure
+from distrl.launch.trackers import Trackers
 from distrl.launch.watchdog import Watchdog
 from distrl.monitoring.env_watch import EnvWatch, bound_timeout
 from distrl.population.lineups import MAIN
 from distrl.replay.client.connection import Connection
 from distrl.replay.ports import claim_ports
+from distrl.saving.record import record_start
 from distrl.saving.summary import write_summary
 
 _PARTING_SECONDS = 5.0
 _DISK_SECONDS, _LEAST_FREE_BYTES = 10.0, 1 << 20
 
 
+class Shared(NamedTuple):
+    """What the runs of a sweep have in common."""
+
+    stop: Stop
+    forks: ForkServer
+
+
 def run_config(
-    gin_files: Sequence[str], bindings: Sequence[str], root: Path, num_collectors: int, num_learners: int
+    gin_files: Sequence[str],
+    bindings: Sequence[str],
+    root: Path,
+    num_collectors: int,
+    num_learners: int,
+    callbacks: Sequence[Callback] = (),
 ) -> None:
     """Returns if training finishes, and raises the reason if it does not."""
+    run_setup(read_setup(gin_files, bindings), root, num_collectors, num_learners, callbacks=callbacks)
+
+
+def read_setup(gin_files: Sequence[str], bindings: Sequence[str]) -> Setup:
     statements = read_statements(gin_files, bindings)
     with own_gin_state(), folder_kept(), _watching_imports(bound_timeout(statements)):
-        setup = bind(checked(statements))
-    run_setup(setup, root, num_collectors, num_learners)
+        return bind(checked(statements))
 
 
 @contextlib.contextmanager
@@ -72,15 +93,22 @@ def _watching_imports(timeout: float) -> Iterator[None]:
 
 
 def run_setup(
-    setup: Setup, root: Path, num_collectors: int, num_learners: int, containers: Project | None = None
+    setup: Setup,
+    root: Path,
+    num_collectors: int,
+    num_learners: int,
+    containers: Project | None = None,
+    callbacks: Sequence[Callback] = (),
+    sweep: Shared | None = None,
 ) -> None:
     """As `run_config`, for settings that are read. This process never makes an env.
 
-    With `containers`, the server and the learners run there.
+    With `containers`, the server and the learners run there. A run of a `sweep` keeps its words to its log.
     """
     for name, count in {"num_collectors": num_collectors, "num_learners": num_learners}.items():
         if not isinstance(count, int) or count < 1:
             raise ConfigError(f"{name} is {count!r}, but must be a whole number, 1 or more.")
+    calls, trackers = Callbacks(callbacks, setup.experiment.env_parameters or (), root), Trackers(setup.runtime, root)
     check_processes(num_collectors * (1 + setup.runtime.env_hosts))
     if not containers and engine.is_needed() and not engine.find():
         check_platform()
@@ -103,11 +131,16 @@ def run_setup(
         stack.enter_context(_claiming(root, setup))
         connection = stack.enter_context(contextlib.closing(Connection(f"127.0.0.1:{port}")))
         watchdog = Watchdog(setup, connection, learners)
-        stack.enter_context(_recording_the_end(root, watchdog))
-        display = stack.enter_context(open_display(setup.experiment, root))
-        supervisor = Supervisor(display.say, setup.runtime.max_restarts, watchdog.is_forgiven)
+        display = stack.enter_context(open_display(setup.experiment, root, in_log=bool(sweep)))
+        supervisor = Supervisor(
+            display.say, setup.runtime.max_restarts, watchdog.is_forgiven, sweep.stop if sweep else None
+        )
         supervisor.server_is_starting = True
-        starter = stack.enter_context(contextlib.closing(Starter(supervisor, packed, root, display.say)))
+        stack.enter_context(calls.running(supervisor, display.say))
+        stack.callback(trackers.finish, display.say)
+        stack.enter_context(_recording_the_end(root, watchdog))
+        starter = Starter(supervisor, packed, root, display.say, sweep.forks if sweep else None)
+        stack.callback(starter.close)
         stack.callback(supervisor.on_signals())
         stack.callback(supervisor.shut_down)
         try:
@@ -118,7 +151,10 @@ def run_setup(
             else:
                 starter.start_without_env(without_env)
             display.announce(trained, connection.address)
-            _watch(supervisor, watchdog, display, root)
+            calls.connect(connection, trained)
+            trackers.start()
+            record_start(root, "launcher")
+            _watch(supervisor, watchdog, display, root, trackers)
         except Interrupted:
             supervisor.shut_down()
             _check_saved(supervisor.children)
@@ -154,7 +190,7 @@ def _claiming(root: Path, setup: Setup) -> Iterator[None]:
             raise
 
 
-def _watch(supervisor: Supervisor, watchdog: Watchdog, display: Display, root: Path) -> None:
+def _watch(supervisor: Supervisor, watchdog: Watchdog, display: Display, root: Path, trackers: Trackers) -> None:
     children, disk_checked_at = supervisor.children, 0.0
     children.sort(key=lambda child: ("replay", "train", "eval", "collect", "env").index(child.role))
     priorities = Priorities(children, usable_cores())
@@ -163,6 +199,7 @@ def _watch(supervisor: Supervisor, watchdog: Watchdog, display: Display, root: P
         watchdog.look(children, display.say)
         supervisor.server_is_starting = watchdog.is_starting(children[0])
         supervisor.tend()
+        trackers.tend(display.say)
         if time.monotonic() > disk_checked_at + _DISK_SECONDS:
             disk_checked_at = time.monotonic()
             _check_disk(root, display)

@@ -120,7 +120,11 @@ def leading_returns(rows: Sequence[dict[str, Any]], policies: Sequence[str]) -> 
 
 
 @contextlib.contextmanager
-def open_display(experiment: Experiment, root: Path) -> Iterator[Display]:
+def open_display(experiment: Experiment, root: Path, in_log: bool = False) -> Iterator[Display]:
+    if in_log:
+        with (root / "logs" / "launch.log").open("a") as file:
+            yield Display(Console(file=file, force_jupyter=False), None, experiment, root)
+        return
     console = Console(stderr=True, force_jupyter=False)
     with _drawing(console) as draw:
         yield Display(console, draw, experiment, root)

@@ -12,6 +12,7 @@ from distrl.config.handoff import Handoff
 from distrl.core.errors import ConfigError, InAnotherProcess, RunError
 from distrl.engine import python as engine
 from distrl.launch.children import Child, role_command
+from distrl.launch.forks import ForkServer
 from distrl.launch.supervisor import TICK_SECONDS, Supervisor, failure
 
 _FIRST_WORD_SECONDS, _NEXT_WORD_SECONDS = 10.0, 20.0
@@ -21,7 +22,15 @@ _CRASHES = {128 + number for number in (signal.SIGSEGV, signal.SIGABRT, signal.S
 class Starter:
     """Each `flags` has a role's own flags by its name."""
 
-    def __init__(self, supervisor: Supervisor, handoff: Handoff, root: Path, say: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        handoff: Handoff,
+        root: Path,
+        say: Callable[[str], None],
+        forks: ForkServer | None = None,
+    ) -> None:
+        self._forks = forks
         self._supervisor, self._handoff, self._root, self._say = supervisor, handoff, root, say
         self._files = contextlib.ExitStack()
 
@@ -58,7 +67,8 @@ class Starter:
             if python:
                 words = [f"distrl-{role}", *arguments]
                 command = engine.command(python, f"distrl.cli.roles:{role}", words, self._handoff.modules)
-            self._supervisor.children.append(Child(name, role, command, self._root / "logs" / f"{name}.log", file))
+            log, forks = self._root / "logs" / f"{name}.log", self._forks if role in ("replay", "train") else None
+            self._supervisor.children.append(Child(name, role, command, log, file, forks))
 
 
 def _refuse_first_failure(child: Child) -> None:

@@ -24,23 +24,29 @@ def _has_lasted(child: Child) -> bool:
 
 
 class Supervisor(Stop):
-    """`is_forgiven` says of a child that has just failed whether it had got somewhere since its earlier failures."""
+    """`is_forgiven` says of a child that has just failed whether it had got somewhere since its earlier failures.
+
+    It also stops when `outer` does.
+    """
 
     def __init__(
         self,
         say: Callable[[str], None],
         max_restarts: int | None = None,
         is_forgiven: Callable[[Child], bool] = _has_lasted,
+        outer: Stop | None = None,
     ) -> None:
         super().__init__()
         self.children: list[Child] = []
         self.server_is_starting = False
         self._say, self._max_restarts, self._is_forgiven = say, max_restarts, is_forgiven
+        self._outer = outer or Stop()
         self._said: set[str] = set()
         self._cut_off: set[Child] = set()  # Those that the user has seen waiting for the server.
 
     def tend(self, on_failure: Callable[[Child], None] = lambda child: None) -> None:
         """One look at every child. Raises if the run cannot go on, or was told to stop."""
+        self._outer.check()
         self.check()
         for child in self.children:
             code = child.exit_code

@@ -29,7 +29,10 @@ class Link:
         self.unreachable = 0.0  # Seconds since it last answered.
         self.absent = 0.0  # Seconds since it or its lobby did.
         self.period = 0.0  # As the last heartbeat gave it. The server expects the next by then.
-        self._run_spec, self._offer = run_spec, run_spec.env.encode()
+        self._run_spec = run_spec
+        # The tables are made for the collectors' env, so it is eval's that must fit.
+        is_second = run_spec.has_eval_env and not run_spec.experiment.is_offline
+        self._offer = b"" if is_second else run_spec.env.encode()
         self._heartbeats: Writer | None = None
         self._redialled = self._sent_at = 0.0
         self._trusted_stream = 0
@@ -91,6 +94,9 @@ class Link:
         found = changes(self._run_spec.arguments(), arguments)
         if found:
             raise ConfigError(f"The server at {address} runs another config: {in_words(found, 'there')}. {_SAME_FLAGS}")
+        unlike = differences(ours, theirs, "in the collectors' env") if self._run_spec.has_eval_env else []
+        if unlike:
+            raise ConfigError(f"Experiment.eval_env has other spaces: {'; '.join(unlike[:6])}. Give both the same.")
         check_same(address, ours, theirs, _SAME_ENV)
 
 

@@ -10,13 +10,14 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import numpy as np
 
 from distrl.config.env_description import EnvDescription
 from distrl.core.algorithm import Clock
-from distrl.core.files import append, in_turn, write_text
-from distrl.core.tf_formats import DTYPES, SESSION_START, STRING_DTYPE, Event, as_record
+from distrl.core.files import append, in_turn, replacing, write_text
+from distrl.core.tf_formats import DTYPES, SESSION_START, STRING_DTYPE, Event, as_record, read_record
 
 FORMAT = 1
 _BUCKETS = 30
@@ -49,10 +50,19 @@ def listening(listener: Callable[[Row], None]) -> Iterator[None]:
         _listeners.remove(listener)
 
 
+def is_number(value: Any) -> bool:
+    """A row can also hold flags, and env parameters of any kind."""
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
 def read_rows(path: Path) -> list[dict[str, Any]]:
     """The whole rows of a metrics file. A hard kill can tear the last one."""
+    return parse_rows(path.read_bytes() if path.exists() else b"")
+
+
+def parse_rows(data: bytes) -> list[Row]:
     rows = []
-    for line in path.read_bytes().splitlines() if path.exists() else ():
+    for line in data.splitlines():
         try:
             rows.append(json.loads(line))
         except ValueError:
@@ -88,6 +98,10 @@ def _histogram(values: np.ndarray) -> dict[str, Any]:
     return {"dtype": DTYPES["float64"], "tensor_shape": shape, "double_val": buckets.ravel().tolist()}
 
 
+def _new_events_name() -> str:
+    return f"events.out.tfevents.{time.time_ns() // 1000}.{os.getpid()}"
+
+
 class Averages:
     """Means of named values since the last row."""
 
@@ -113,17 +127,17 @@ class Metrics:
     def __init__(self, folder: Path, tag_prefix: str = "") -> None:
         self._folder, self._tag_prefix = folder, tag_prefix
         self._path = folder / "metrics.jsonl"
-        self._events = f"events.out.tfevents.{time.time_ns() // 1000}.{os.getpid()}"
+        self._events: dict[str, str] = collections.defaultdict(_new_events_name)  # By policy.
         self._failing = False
 
     def write(self, policy: str, clock: Clock, values: Mapping[str, Any]) -> None:
         # JSON has no NaN.
-        values = {name: value for name, value in values.items() if math.isfinite(value)}
+        values = {name: x for name, x in values.items() if not isinstance(x, float) or math.isfinite(x)}
         row = {"time": time.time(), "policy": policy, "env_steps": clock.env_steps, "train_steps": clock.train_steps}
         row |= values | {"format": FORMAT}
         with self._in_turn():
             self._append(self._path, json.dumps(row).encode() + b"\n")
-        tagged = {self._tag(name): value for name, value in values.items() if not isinstance(value, bool)}
+        tagged = {self._tag(name): value for name, value in values.items() if is_number(value)}
         tagged["progress/updates"] = clock.train_steps
         scalars = [{"tag": tag, "simple_value": value} for tag, value in tagged.items()]
         self._event(policy, clock.env_steps, summary={"value": scalars})
@@ -151,6 +165,11 @@ class Metrics:
     def write_gif(self, policy: str, tag: str, gif: bytes, width: int, height: int, env_steps: int) -> None:
         image = {"width": width, "height": height, "colorspace": 3, "encoded_image_string": gif}
         self._event(policy, env_steps, summary={"value": [{"tag": self._tag_prefix + tag, "image": image}]})
+        with (
+            contextlib.suppress(OSError),
+            replacing(self._folder / policy / "videos" / f"{env_steps}.{quote(tag, '')}.gif") as file,
+        ):
+            file.write(gif)
 
     def last_generation(self, policy: str) -> int:
         return max((row.get("generation", 0) for row in read_rows(self._path) if row["policy"] == policy), default=0)
@@ -165,13 +184,24 @@ class Metrics:
                 (lost if beyond and row.get("generation", 0) < generation else kept).append(json.dumps(row) + "\n")
             if lost:
                 self._append(self._folder / "abandoned.jsonl", "".join(lost).encode())
-                self._event(
-                    policy, env_steps + 1, session_log={"status": SESSION_START}
-                )  # TensorBoard drops later steps.
             try:
+                if lost:
+                    self._rewind_events(policy, env_steps)
                 write_text(self._path, "".join(kept))
             except OSError as error:
                 self._warn(error)
+
+    def _rewind_events(self, policy: str, env_steps: int) -> None:
+        """A TensorBoard that is running drops what follows a second start. Its faster loader needs the files mended."""
+        for path in (self._folder / policy).glob("events.out.tfevents.*"):
+            with path.open("rb") as old, replacing(path) as new, contextlib.suppress(ValueError):  # At its end.
+                while True:
+                    record = read_record(old)
+                    if Event.FromString(record).step <= env_steps:
+                        new.write(as_record(record))
+        self._events.pop(policy, None)
+        for _ in range(2):
+            self._event(policy, env_steps + 1, session_log={"status": SESSION_START})
 
     def _tag(self, name: str) -> str:
         tag = self._tag_prefix + name
@@ -185,7 +215,7 @@ class Metrics:
             yield
 
     def _event(self, policy: str, step: int, **content: Any) -> None:
-        path = self._folder / policy / self._events
+        path = self._folder / policy / self._events[policy]
         events = [Event(wall_time=time.time(), step=step, **content)]
         if not path.exists():
             events.insert(0, Event(wall_time=time.time(), file_version="brain.Event:2"))

@@ -27,24 +27,31 @@ class Sinks:
             sink.offer(dict(row))
 
     def drain(self) -> None:
-        """Waits a few seconds at most for the rows that are still on their way."""
+        """Waits a few seconds at most for the rows that are still on their way, and for the sinks to close."""
+        for sink in self._sinks:
+            sink.close()
         deadline = time.monotonic() + _PARTING_SECONDS
         for sink in self._sinks:
             sink.drain(deadline)
 
 
 class _Sink:
-    def __init__(self, role: str, function: Callable[[str, Row], Any]) -> None:
+    def __init__(self, role: str, function: Any) -> None:
         self._role, self._function = role, function
         self._name = f"the metrics sink {getattr(function, '__name__', type(function).__name__)}"
-        self._rows: collections.deque[Row] = collections.deque(maxlen=_MOST_ROWS)
+        self._rows: collections.deque[Row | None] = collections.deque(maxlen=_MOST_ROWS)
         self._changed = threading.Condition()
         self._called_at: float | None = None  # None between calls.
         self._quiet_until = 0.0
         # Not before the first row: eval forks its env workers, which is safest with no other thread.
         self._thread = threading.Thread(target=self._run, name="metrics sink", daemon=True)
 
-    def offer(self, row: Row) -> None:
+    def close(self) -> None:
+        if hasattr(self._function, "close"):
+            self.offer(None)
+
+    def offer(self, row: Row | None) -> None:
+        """None closes it."""
         with self._changed:
             if self._thread.ident is None:
                 self._thread.start()
@@ -74,7 +81,10 @@ class _Sink:
                 self._changed.wait_for(lambda: self._rows)
                 row, self._called_at = self._rows.popleft(), time.monotonic()
             try:
-                self._function(self._role, row)
+                if row is None:
+                    self._function.close()
+                else:
+                    self._function(self._role, row)
             except BaseException as error:  # Even sys.exit() would otherwise end this thread without a word.
                 cause = f"{type(error).__name__}: {error}".splitlines()[0]
                 place = traceback.extract_tb(error.__traceback__)[-1]

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from distrl.core.algorithm import Clock
+from distrl.core.curriculum import as_json
 from distrl.core.settings import NonNegative, SettingError, Settings, Whole
 from distrl.core.types import Weights
 
@@ -88,6 +89,7 @@ class EvalReport(Settings):
     generation: Whole
     version: Whole
     result: dict[str, float] | None
+    env_parameters: dict[str, Any] | None = None  # If eval's env follows them.
 
     def check(self) -> None:
         if self.result is not None and "return_mean" not in self.result:
@@ -104,7 +106,15 @@ class Standing(Settings):
     solved: bool  # It has reached `stop_at_return`.
 
 
-_KINDS = {kind.__name__: kind for kind in (Heartbeat, CollectReport, EvalReport, Standing)}
+@dataclasses.dataclass(frozen=True)
+class Request(Settings):
+    """All that the caller's callbacks have asked of the learner so far. It may come any number of times."""
+
+    finish: bool
+    env_parameters: dict[str, Any]
+
+
+_KINDS = {kind.__name__: kind for kind in (Heartbeat, CollectReport, EvalReport, Standing, Request)}
 
 
 def encode(message: Settings) -> bytes:
@@ -138,6 +148,7 @@ class Publication(NamedTuple):
     servers: int = 0  # How many servers the learner has published to, which tells a collector's starts apart.
     priority: float = 1.0  # For new items: the highest that the learner has given lately.
     most_envs: int = 0  # That each collector should step, if it can leave the others idle. 0 is all.
+    env_parameters: dict[str, Any] = {}  # noqa: RUF012
 
     def encode(self) -> bytes:
         arrays = {name: [array.dtype.str, array.shape] for name, array in self.weights.items()}
@@ -166,6 +177,7 @@ class Publication(NamedTuple):
         counts = (*vars(self.clock).values(), self.resumed_at, self.servers, self.most_envs)
         if not (isinstance(self.final, bool) and all(isinstance(n, int) and 0 <= n < 2**63 for n in counts)):
             raise ValueError("impossible counters")
+        as_json({**self.env_parameters})
         if not 0 < self.priority < math.inf:
             raise ValueError("impossible priority")
         if not all(array.dtype.kind in "biuf" and np.isfinite(array).all() for array in self.weights.values()):

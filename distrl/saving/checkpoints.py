@@ -42,6 +42,8 @@ class Checkpoint:
     score: float | None = None  # This generation's latest return in eval, or else in training.
     lineage: Sequence[dict[str, Any]] = ()
     meaning: dict[str, str] | None = None  # The settings that say what the weights mean. Format 1 has none.
+    env_parameters: dict[str, Any] | None = None
+    chosen_parameters: Sequence[str] = ()  # Those of them that a callback has set.
     format: int = FORMAT  # Of the file that it was read from.
 
 

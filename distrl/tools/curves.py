@@ -29,7 +29,7 @@ class Curve(NamedTuple):
 class Run:
     root: Path
     settings: dict[str, str]  # Those that bear on learning, but for the seed.
-    returns: dict[str, Curve]  # By policy, and in self-play by opponent too.
+    returns: dict[str, Curve]  # By policy, and by eval env or opponent if there are several.
     team: Curve | None
     lineages: dict[str, Rows]  # By member, if it is a population.
 
@@ -77,6 +77,9 @@ def read_run(root: Path) -> Run:
         returns[name] = _curve(policy_rows, "return_mean", clock)
         for key in sorted({key for row in policy_rows for key in row if key.startswith("against/")}):
             returns[f"{name} against {key.split('/')[1]}"] = _curve(policy_rows, key, clock)
+        for key in sorted({key for row in policy_rows for key in row if re.fullmatch("envs/[^/]+/return_mean", key)}):
+            returns.pop(name, None)  # It is one of these.
+            returns[f"{name} on {key.split('/')[1]}"] = _curve(policy_rows, key, clock)
         if has_team_return(policy_rows):
             teams[name] = _curve(policy_rows, "team_return_mean", clock)
     # Policies that play together log the same sum, but each member has a team of its own.

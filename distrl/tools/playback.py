@@ -32,8 +32,9 @@ _NEEDED = [
     *(f"Experiment.{name}" for name in ("env", "env_arguments", "wrappers", "algorithm", "seed", "num_envs")),
     *(f"Experiment.{name}" for name in ("eval_episodes", "eval_max_episode_steps", "info_metrics", "check_spaces")),
     *(f"Policies.{name}" for name in ("assignment", "algorithms", "frozen", "population")),
-    *(f"Experiment.{name}" for name in ("num_eval_envs", "max_items", "dataset")),
+    *(f"Experiment.{name}" for name in ("num_eval_envs", "max_items", "dataset", "env_parameters")),
 ]
+_OF_EVAL = [f"Experiment.{name}" for name in ("eval_env", "eval_env_arguments", "best_eval_env")]
 
 _ENV_PATH = "env/distrl.python_object.path"
 
@@ -98,11 +99,15 @@ def opened(
             setup = bind(config)
         if setup.experiment.env is None:
             raise ConfigError("This run learned from a dataset, and has no env. Pass one, such as --env=CartPole-v1.")
+        played = next(iter(setup.experiment.eval_envs().values()))
+        if played.env_parameters:  # As they stood, each as a level schedule, since a value may look like one.
+            standing = {key: [(0, value), (1, value)] for key, value in (checkpoint.env_parameters or {}).items()}
+            played = dataclasses.replace(played, env_parameters=played.env_parameters | standing)
         with env_errors_located(setup):
             # One env plays the episodes in turn for a video, so that no frame has to wait in memory.
-            camera = Camera(setup.experiment) if films else None
+            camera = Camera(played) if films else None
             size = num_eval_envs(setup.experiment) or 1
-            envs = camera.envs if camera else make_plain(setup.experiment, size, for_eval=True, tries_first=True)
+            envs = camera.envs if camera else make_plain(played, size, for_eval=True, tries_first=True)
         stack.callback((camera or envs).close)
         run_spec = run_spec_for(setup, envs)
         if run_spec.env.is_external:
@@ -155,7 +160,7 @@ def _config(root: Path, changes: Mapping[str, Any]) -> Resolved:
     statements = read_statements([root / "config.gin"], [f"Experiment.{k} = {v!r}" for k, v in changes.items()])
     if "env" in changes:
         statements = _with_env(statements, changes["env"])
-    needed = list(_NEEDED)
+    needed = _NEEDED + _OF_EVAL * ("env" not in changes)
     for key in ("Experiment.env", "Experiment.env_arguments", "Experiment.wrappers"):
         try:
             with own_gin_state():

@@ -14,6 +14,7 @@ from distrl.acting.recorder import Recorder
 from distrl.config.run_spec import RunSpec
 from distrl.envs.make import make_plain
 from distrl.envs.paced import AnyEnvs, PacedEnvs, is_uneven
+from distrl.envs.parameters import set_parameters
 from distrl.monitoring import explain
 from distrl.monitoring.heartbeat import HeartbeatSender
 from distrl.networks.actor import Actor
@@ -77,6 +78,7 @@ class EnvGroup:
             if client in self._recorders:
                 observers.append(self._recorders[client])
             self._seats.append(Seat(actor, client.agents, observers))
+        self._pass_on_parameters()
         self._drive(seeds)
         self._sent_at = time.monotonic()
 
@@ -151,6 +153,13 @@ class EnvGroup:
         self._pulled_at = time.monotonic()
         for client in self.clients:
             client.pull()
+        self._pass_on_parameters()
+
+    def _pass_on_parameters(self) -> None:
+        """Of several policies, they follow the one that is furthest on."""
+        if self._run_spec.experiment.env_parameters:
+            known = [client.publication for client in self.clients if client.publication and client.spec.entry.trains]
+            set_parameters(max(known, key=lambda publication: publication.clock.env_steps).env_parameters)
 
     def _drop_if_others_starve(
         self, full: list[PolicyClient], others: list[PolicyClient], heartbeat: HeartbeatSender

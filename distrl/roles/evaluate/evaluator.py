@@ -19,6 +19,7 @@ from distrl.core.algorithm import Clock
 from distrl.core.experiment import Experiment
 from distrl.core.stop import Stop
 from distrl.envs.paced import AnyEnvs
+from distrl.envs.parameters import set_parameters
 from distrl.monitoring.heartbeat import HeartbeatSender
 from distrl.monitoring.metrics import Metrics
 from distrl.networks.actor import Actor
@@ -48,7 +49,7 @@ class Evaluator:
     def __init__(
         self,
         run_spec: RunSpec,
-        envs: AnyEnvs,
+        envs: dict[str, AnyEnvs],
         connection: Connection,
         root: Path,
         heartbeat: HeartbeatSender,
@@ -57,9 +58,11 @@ class Evaluator:
         self.newest: dict[str, Publication] = {}
         self.unjudged: set[str] = set()
         self._run_spec, self._heartbeat, self._stop = run_spec, heartbeat, stop
-        self._player = EvalPlayer(run_spec.experiment, envs)
+        self._players = {name: EvalPlayer(run_spec.experiment, batch) for name, batch in envs.items()}
+        first = next(iter(envs))
+        self._player, self._follows = self._players[first], bool(run_spec.experiment.eval_envs()[first].env_parameters)
         self._metrics = Metrics(root / "eval", tag_prefix="eval/")
-        self._games = Games(run_spec, self._player, envs.takes_turns, root / "eval", lambda: stop.reason)
+        self._games = Games(run_spec, self._player, envs[first].takes_turns, root / "eval", lambda: stop.reason)
         self.videos = EvalVideos(run_spec, self._metrics, root / "eval", stop)
         policies = run_spec.policies.items()
         self._subscribers = {
@@ -78,7 +81,7 @@ class Evaluator:
 
     def counters(self) -> dict[str, float]:
         """Filmed steps count too, or a slow video would pass for a hung env."""
-        return {"env_steps": self._player.env_steps + self.videos.env_steps}
+        return {"env_steps": sum(player.env_steps for player in self._players.values()) + self.videos.env_steps}
 
     def pull(self) -> None:
         for name, subscriber in self._subscribers.items():
@@ -114,6 +117,7 @@ class Evaluator:
         """A policy's result is over all of its lineups. Frozen policies get one whenever they have played."""
         for name in names:
             self._report(name, None)
+        set_parameters(self.newest[names[0]].env_parameters)
         values: dict[str, dict[str, list[float]]] = collections.defaultdict(lambda: collections.defaultdict(list))
         for lineup in self._run_spec.lineups:
             if not set(names).isdisjoint(lineup.values()):
@@ -149,6 +153,10 @@ class Evaluator:
             yield from ((name, metric, column) for metric, column in found.items())
             if past and name in judged:
                 yield name, f"against/{past}/return_mean", found.get("return_mean", [])
+        for env, player in self._players.items():
+            played_there = episodes if player is self._player else self._play(lineup, player=player)
+            for name, played in agents.items() if env else ():
+                yield from ((name, f"envs/{env}/{x}", column) for x, column in columns(played_there, played).items())
         finals = [name for name in agents if name in judged and self.newest[name].final]
         episodes = self._play(lineup, fresh=True) if finals else []
         for name in finals:
@@ -158,6 +166,7 @@ class Evaluator:
 
     def _log(self, name: str, clock: Clock, final: bool, result: dict[str, float]) -> dict[str, float]:
         row = result | {"version": clock.version, "generation": clock.generation, "final": final}
+        row |= {f"env_parameters/{key}": value for key, value in self.newest[name].env_parameters.items()}
         self._metrics.write(name, clock, self._call_back(name, clock, row) | row)
         spread = f"{result['return_mean']:,.2f} ± {result['return_std']:,.2f}"
         log.info(f"{name} at {clock.env_steps:,} steps{' (final)' if final else ''}: return {spread}.")
@@ -184,17 +193,18 @@ class Evaluator:
             log.warning(f"Experiment.eval_callback failed, and eval goes on: {cause}\n{traceback.format_exc(-1)}")
             return {}
 
-    def _play(self, lineup: Lineup, fresh: bool = False) -> list[Episode]:
+    def _play(self, lineup: Lineup, fresh: bool = False, player: EvalPlayer | None = None) -> list[Episode]:
+        """Observers see only the usual episodes of the first env."""
         self._heartbeat.doing(Activity.EVALUATING)
         seats = greedy_seats(self._run_spec, lineup, self.newest, self._traced)
-        if not fresh:
+        if not (fresh or player):
             watched = zip(agents_by_policy(lineup), seats, strict=True)
             seats = [dataclasses.replace(seat, observers=self._observers[name]) for name, seat in watched]
-        episodes = self._player.play(seats, until=lambda: self._stop.reason, fresh=fresh)
+        episodes = (player or self._player).play(seats, until=lambda: self._stop.reason, fresh=fresh)
         self._stop.check()
         return episodes
 
     def _report(self, name: str, result: dict[str, float] | None) -> None:
-        clock = self.newest[name].clock
-        self._results[name] = EvalReport(clock.generation, clock.version, result)
+        clock, parameters = self.newest[name].clock, self.newest[name].env_parameters if self._follows else None
+        self._results[name] = EvalReport(clock.generation, clock.version, result, parameters)
         self._reporters[name].write_bytes(messages.encode(self._results[name]))

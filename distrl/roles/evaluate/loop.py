@@ -17,7 +17,7 @@ from distrl.roles.evaluate.evaluator import Evaluator
 _POLL_SECONDS = 0.1
 
 
-def evaluate(run_spec: RunSpec, envs: AnyEnvs, address: str, root: Path, stop: Stop) -> None:
+def evaluate(run_spec: RunSpec, envs: dict[str, AnyEnvs], address: str, root: Path, stop: Stop) -> None:
     with contextlib.ExitStack() as stack:
         stack.enter_context(files.exclusive(root / "eval", "distrl-eval"))
         connection = Connection(address)

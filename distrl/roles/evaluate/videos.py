@@ -65,7 +65,8 @@ class EvalVideos:
 
     def _film(self, lead: str, lineup: Lineup, newest: Mapping[str, Publication]) -> None:
         clip, experiment = Clip(), self._run_spec.experiment
-        camera = self._camera = self._camera or Camera(experiment, num_eval_envs(experiment))
+        envs = list(experiment.eval_envs().values())
+        camera = self._camera = self._camera or Camera(envs[0], len(envs) * num_eval_envs(experiment))
 
         def shoot() -> object:
             self.env_steps += 1

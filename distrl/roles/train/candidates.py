@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import logging
 from pathlib import Path
+from typing import Any
 
 from distrl.replay.messages import EvalReport
 from distrl.saving import checkpoints
@@ -19,11 +20,13 @@ class Candidates:
         self.latest_result: EvalReport | None = None
         self._best_path = best
         self._best_return: float | None = None
+        self._best_parameters: dict[str, Any] | None = None
         self._by_version: dict[int, Checkpoint] = {}
         self._playing: int | None = None
         if has_resumed:
             with contextlib.suppress(FileNotFoundError, checkpoints.Damaged):
-                self._best_return = checkpoints.read(best).eval_return
+                stored = checkpoints.read(best)
+                self._best_return, self._best_parameters = stored.eval_return, stored.env_parameters
 
     @property
     def latest_return(self) -> float | None:
@@ -49,8 +52,10 @@ class Candidates:
         if report.version not in self._by_version:
             return None
         checkpoint = dataclasses.replace(self._by_version.pop(report.version), eval_return=mean)
-        if self._best_return is None or mean >= self._best_return:
-            self._best_return = mean
+        # A return from an easier stage of a curriculum must not stand against those from the present one.
+        has_moved_on = report.env_parameters not in (None, self._best_parameters)
+        if self._best_return is None or mean >= self._best_return or has_moved_on:
+            self._best_return, self._best_parameters = mean, checkpoint.env_parameters
             save_best(self._best_path, checkpoint)
         return checkpoint
 

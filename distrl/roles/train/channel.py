@@ -47,4 +47,11 @@ class Channel:
 
     def _publication(self, weights: Weights, **fields: Any) -> Publication:
         clock, resumed_at = dataclasses.replace(self._state.clock), self._state.resumed_at.env_steps
-        return Publication(clock, weights, resumed_at=resumed_at, servers=self.servers, **fields)
+        return Publication(
+            clock,
+            weights,
+            resumed_at=resumed_at,
+            servers=self.servers,
+            env_parameters=self._state.env_parameters(),
+            **fields,
+        )

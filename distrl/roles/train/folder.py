@@ -12,6 +12,7 @@ from distrl.core.errors import ConfigError, RunError
 from distrl.roles.train.policy_state import PolicyState
 from distrl.saving import summary
 from distrl.saving.checkpoints import Checkpoints, saved_policies
+from distrl.saving.record import record_start
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +42,7 @@ def take_over(run_spec: RunSpec, root: Path, states: Sequence[PolicyState]) -> s
                 files.clear_partial(folder)
     except OSError as error:
         raise RunError(f"Cannot write to {root}: {error.strerror}.") from None
+    record_start(root, "train")
     if changed:
         level = logging.INFO if changed.keys() == {"Experiment.max_env_steps"} else logging.WARNING
         words = in_words(changed, "in the run so far", most=30)

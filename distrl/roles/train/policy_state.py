@@ -14,6 +14,7 @@ from distrl.config.history import naming_changes
 from distrl.config.run_spec import PolicySpec, RunSpec
 from distrl.config.weights_room import refusing_sizes
 from distrl.core.algorithm import Clock
+from distrl.core.curriculum import parameters_at
 from distrl.core.errors import Diverged, NotSaved
 from distrl.core.types import Weights
 from distrl.datasets.dataset import Dataset
@@ -67,6 +68,7 @@ class PolicyState:
         self.eval_score: float | None = None
         self.training_score: float | None = None
         self.lineage: list[dict[str, Any]] = []  # Only a member of a population adds to it.
+        self.chosen_parameters: dict[str, Any] = {}  # By a callback.
         self._frozen_weights: Weights | None = None  # Kept as they came, since a learner's follow its schedules.
         self._origin = _origin_of(run_spec, spec)
         self._meaning = meaning_of(run_spec, spec)
@@ -91,6 +93,10 @@ class PolicyState:
 
     def hyperparameters(self) -> dict[str, float]:
         return self.algorithm.hyperparameters(self.clock.env_steps, self.run_spec.experiment.max_env_steps)
+
+    def env_parameters(self) -> dict[str, Any]:
+        planned = parameters_at(self.run_spec.experiment.env_parameters, self.clock.env_steps)
+        return {name: self.chosen_parameters.get(name, value) for name, value in planned.items()}
 
     def weights(self) -> Weights:
         weights = self._frozen_weights or self.learner.weights(self.clock, self.hyperparameters())
@@ -122,6 +128,8 @@ class PolicyState:
             score=self.training_score if self.eval_score is None else self.eval_score,
             lineage=list(self.lineage),
             meaning=self._meaning,
+            env_parameters=self.env_parameters(),
+            chosen_parameters=list(self.chosen_parameters.keys() & self.env_parameters().keys()),
         )
 
     def save(self, must: bool = False) -> None:
@@ -147,6 +155,7 @@ class PolicyState:
         saved = resume.resumable(self.run_spec, self.checkpoints, blank)
         if saved:
             self.clock, self.stopwatch, self.lineage = saved.clock, Stopwatch(saved.seconds), list(saved.lineage)
+            self.chosen_parameters = {name: (saved.env_parameters or {})[name] for name in saved.chosen_parameters}
         if saved and self._origin in (None, saved.origin):
             self._resume(saved)
             return True

@@ -30,6 +30,7 @@ class TrainLog:
         self.totals: dict[str, float] = collections.defaultdict(float)  # Every row has these.
         self.lag: float | None = None  # Of the latest batch, if the algorithm measures it.
         self._averages = Averages()
+        self._used: dict[str, float] = {}  # The hyperparameters of the latest update.
         self._latest_items: Trajectory | None = None  # Kept if the next row is to have their percentiles.
         self._written_at = self._measured_at = time.monotonic()
         self._measured = dataclasses.replace(state.clock)
@@ -43,7 +44,8 @@ class TrainLog:
         for name, value in (report.totals | {"collect/episodes": report.episodes}).items():
             self.totals[name] += value
 
-    def add_update(self, update: Update, items: Trajectory) -> None:
+    def add_update(self, update: Update, items: Trajectory, hyper: dict[str, float]) -> None:
+        self._used = hyper
         self._averages.add(self._metrics_of(update))
         self.lag = update.metrics.get("policy/lag")
         self.totals["train/empty_batches"] += not len(update.losses)
@@ -69,7 +71,9 @@ class TrainLog:
             values |= observation_percentiles(self._latest_items)
             self._latest_items = None
         if self._state.spec.entry.trains:
-            values |= {f"hyperparameters/{name}": value for name, value in self._state.hyperparameters().items()}
+            used = self._used or self._state.hyperparameters()
+            values |= {f"hyperparameters/{name}": value for name, value in used.items()}
+            values |= {f"env_parameters/{name}": value for name, value in self._state.env_parameters().items()}
         return values
 
     @contextlib.contextmanager

@@ -13,7 +13,7 @@ from distrl.monitoring.status import Status
 from distrl.networks.staging import stage
 from distrl.replay import tables
 from distrl.replay.client.connection import Connection
-from distrl.replay.messages import CollectReport, EvalReport
+from distrl.replay.messages import CollectReport, EvalReport, Request
 from distrl.replay.priorities import PriorityWriter
 from distrl.replay.readers import Batch, BatchReader
 from distrl.roles.train.candidates import Candidates
@@ -52,7 +52,7 @@ class Trainer:
         self, state: PolicyState, log: TrainLog, shards: Sequence[Connection], arrived: threading.Event, root: Path
     ) -> None:
         self.state, self.log, self.channel = state, log, Channel(state, shards)
-        self.retired = False  # Another policy has ended the run.
+        self.retired = False  # Another policy, or a callback, has ended the run.
         self.concluded = False
         self.collect_listeners: list[Callable[[CollectReport], None]] = [log.add_collected]
         replay, self._experiment = state.spec.replay, state.run_spec.experiment
@@ -102,7 +102,8 @@ class Trainer:
         state, clock = self.state, self.state.clock
         chances = batch.chances if state.spec.replay.prioritized else None
         self._diagnostics.before_update(batch.items, chances)
-        update = state.learner.update(batch.items, clock, state.hyperparameters(), chances)
+        hyper = state.hyperparameters()
+        update = state.learner.update(batch.items, clock, hyper, chances)
         clock.train_steps += len(update.losses)
         if state.spec.counts_rows:
             clock.env_steps += int(steps_of(batch.items).sum())
@@ -112,7 +113,7 @@ class Trainer:
         reward_unit = 0.0 if state.spec.replay.is_queue else update.metrics.get(UNIT_METRIC, 0.0)
         self._losses.check(update.losses, reward_unit)
         self._staleness.check(update.metrics.get("policy/masked_share", 0.0), update.metrics.get(SLOW_METRIC, 0.0))
-        self.log.add_update(update, batch.items)
+        self.log.add_update(update, batch.items, hyper)
         if not len(update.losses) or state.spec.replay.is_offline:
             return
         self._priorities.write(batch, update.priorities)
@@ -145,6 +146,8 @@ class Trainer:
                 self._hear_collector(report)
             elif isinstance(report, EvalReport) and report.generation == self.state.clock.generation:
                 self._hear_eval(report)
+            elif isinstance(report, Request) and not self.done:
+                self._hear_callbacks(report)
         if self.done:
             return
         self._diagnostics.report_held_out_loss()
@@ -211,6 +214,13 @@ class Trainer:
             self.log.totals["collect/env_steps"] += report.env_steps
         for listener in self.collect_listeners:
             listener(report)
+
+    def _hear_callbacks(self, request: Request) -> None:
+        before = self.state.env_parameters()
+        self.retired = request.finish
+        self.state.chosen_parameters |= request.env_parameters
+        if self.state.env_parameters() != before:
+            self._publish()
 
     def _hear_eval(self, report: EvalReport) -> None:
         checkpoint = self._candidates.hear(report)

@@ -1,0 +1,136 @@
+"""`distrl.Callback`, and what calls it."""
+
+import contextlib
+import json
+import queue
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from distrl.core.curriculum import as_json
+from distrl.core.errors import ConfigError, RunError, did_you_mean
+from distrl.core.stop import Stop
+from distrl.monitoring.metrics import Row
+from distrl.monitoring.tail import Tail
+from distrl.replay import messages, tables
+from distrl.replay.client.connection import Connection
+from distrl.replay.client.writer import Writer
+
+_POLL_SECONDS, _REPEAT_SECONDS, _WORD_SECONDS = 0.05, 1.0, 5.0
+
+
+class Callback:
+    """Extend it, and pass an instance in `callbacks`. It runs in your process, one call at a time, beside training."""
+
+    _run: "Callbacks | None" = None
+
+    def on_train(self, row: dict[str, Any]) -> None:
+        """Gets each row of `train/metrics.jsonl`."""
+
+    def on_eval(self, row: dict[str, Any]) -> bool | None:
+        """Gets each row of `eval/metrics.jsonl`. Returning True finishes the run."""
+
+    def on_end(self, summary: dict[str, Any]) -> None:
+        """Is called after the last row, however the run has ended."""
+
+    def set_env_parameters(self, **values: Any) -> None:
+        """Gives some of `Experiment.env_parameters` new values, for good: a resume keeps them too."""
+        if not self._run:
+            raise ConfigError("set_env_parameters needs a run. Call it from on_train or on_eval.")
+        self._run.choose(values)
+
+
+class Callbacks:
+    """One thread reads rows, before a restart can take them away. Another makes the calls, however long they take."""
+
+    def __init__(self, callbacks: Sequence[Callback], parameters: Collection[str], root: Path) -> None:
+        if not isinstance(callbacks, Sequence) or not all(isinstance(one, Callback) for one in callbacks):
+            raise ConfigError(
+                f"callbacks is {callbacks!r}, but must be a list of instances of a distrl.Callback subclass."
+            )
+        self._callbacks, self._parameters, self._root = callbacks, parameters, root
+        self._request = messages.Request(finish=False, env_parameters={})
+        self._rows: queue.SimpleQueue[tuple[str, Row] | None] = queue.SimpleQueue()
+        self._error: BaseException | None = None
+        self._writers: list[Writer] = []
+
+    def choose(self, values: dict[str, Any]) -> None:
+        for name in values.keys() - set(self._parameters):
+            hint = did_you_mean(name, self._parameters) or " Give it a first value there."
+            raise ConfigError(f"set_env_parameters got {name!r}, which Experiment.env_parameters does not have.{hint}")
+        try:
+            chosen = json.loads(as_json(self._request.env_parameters | values))
+        except ValueError as error:
+            raise ConfigError(f"set_env_parameters {error}") from None
+        self._request = messages.Request(self._request.finish, chosen)
+
+    def connect(self, connection: Connection, policies: Collection[str]) -> None:
+        self._writers = [Writer(connection, tables.reports(name)) for name in policies if self._callbacks]
+
+    @contextlib.contextmanager
+    def running(self, stop: Stop, say: Callable[[str], None]) -> Iterator[None]:
+        """The roles must have left, and the summary be written, by the end of the block."""
+        if not self._callbacks:
+            yield
+            return
+        tail, closing, started = Tail(self._root), threading.Event(), time.time()
+        tail.read()  # Those of earlier runs.
+        for callback in self._callbacks:
+            callback._run = self
+        caller = threading.Thread(target=self._call, args=(stop,), name="callbacks", daemon=True)
+        threading.Thread(target=self._read, args=(tail, closing), name="rows", daemon=True).start()
+        caller.start()
+        try:
+            yield
+        finally:
+            closing.set()
+            try:
+                caller.join(_WORD_SECONDS)
+                if caller.is_alive():
+                    say(f"Waiting for the callbacks, which are {self._rows.qsize():,} rows behind. Ctrl-C skips those.")
+                    caller.join()
+            finally:
+                self._end(started)
+
+    def _read(self, tail: Tail, closing: threading.Event) -> None:
+        sent, sent_at, is_last = self._request, 0.0, False
+        with contextlib.closing(tail):
+            while not is_last:
+                is_last = closing.wait(_POLL_SECONDS)
+                for entry in tail.read():
+                    self._rows.put(entry)
+                request = self._request
+                # Again and again, since the server or the learner may restart.
+                is_due = request is not sent or time.monotonic() > sent_at + _REPEAT_SECONDS
+                if is_due and (request.finish or request.env_parameters):
+                    sent, sent_at = request, time.monotonic()
+                    for writer in (writer for writer in self._writers if not writer.pending):
+                        writer.write_bytes(messages.encode(request))
+        self._rows.put(None)
+        for writer in self._writers:
+            writer.close()
+
+    def _call(self, stop: Stop) -> None:
+        try:
+            for role, row in iter(self._rows.get, None):
+                for callback in (one for one in self._callbacks if one._run is self):
+                    if role == "train":
+                        callback.on_train(dict(row))
+                    elif callback.on_eval(dict(row)):
+                        self._request = messages.Request(True, self._request.env_parameters)
+        except BaseException as error:
+            self._error = error
+            stop.request(RunError("A callback has failed."))
+
+    def _end(self, started: float) -> None:
+        path = self._root / "summary.json"
+        is_ours = path.exists() and path.stat().st_mtime >= started - 1
+        summary = json.loads(path.read_text()) if is_ours else {"status": "failed", "env_steps": 0, "return_mean": None}
+        with contextlib.ExitStack() as stack:  # So that each is called, whatever another raises.
+            for callback in reversed(self._callbacks):
+                callback._run = None
+                stack.callback(callback.on_end, dict(summary))
+        if self._error:
+            raise self._error from self._error.__cause__

@@ -1,0 +1,1 @@
+"""Many runs under one folder, on Optuna."""

@@ -1,0 +1,161 @@
+"""What a sweep ends with: a ranked table, `results.csv`, `results.png`, `best.gin`, and `best`, a link to a run."""
+
+import ast
+import contextlib
+import csv
+import importlib
+import io
+import math
+import re
+import statistics
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from distrl.core import files
+from distrl.core.errors import missing_module
+from distrl.sweeps.space import Values
+from distrl.sweeps.study import Study
+
+Row = dict[str, Any]
+
+_ORDER = ("finished", "pruned", "unfinished", "diverged", "failed")
+_STUDENT = (
+    12.706,
+    4.303,
+    3.182,
+    2.776,
+    2.571,
+    2.447,
+    2.365,
+    2.306,
+    2.262,
+    2.228,
+)  # At 97.5%, from 1 degree of freedom.
+_MOST_SHOWN = 30
+
+
+def require_plots() -> Any:
+    try:
+        return importlib.import_module("matplotlib.figure").Figure
+    except ImportError as error:
+        raise missing_module("A sweep", error) from None
+
+
+def interval(scores: list[float]) -> tuple[float | None, float | None]:
+    """Student's 95% interval of their mean."""
+    freedom = len(scores) - 1
+    if freedom < 1:
+        return None, None
+    factor = _STUDENT[freedom - 1] if freedom <= len(_STUDENT) else 1.96 + 2.6 / freedom
+    half = factor * statistics.stdev(scores) / math.sqrt(len(scores))
+    return statistics.mean(scores) - half, statistics.mean(scores) + half
+
+
+def shown(value: Any) -> str:
+    return "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def write(root: Path, study: Study, metric: str, config_of: Callable[[Values], str]) -> list[Row]:
+    """Returns the rows, best first."""
+    ranked = sorted(
+        ((_row(study, trial, metric), trial) for trial in study.trials()), key=lambda x: _rank(x[0], metric)
+    )
+    rows = [row for row, _ in ranked]
+    if not rows:
+        return rows
+    names = list(ranked[0][1].params)
+    with files.in_turn(root):
+        files.write_text(root / "results.csv", as_csv(rows))
+        _plot(root / "results.png", [row for row in rows if row["status"] == "finished"], names, metric)
+        if rows[0]["status"] == "finished":
+            files.write_text(root / "best.gin", config_of(study.values(ranked[0][1])))
+            if (root / "best").is_symlink():
+                (root / "best").unlink()
+            with contextlib.suppress(OSError):
+                if rows[0]["root_dir"]:
+                    (root / "best").symlink_to(Path(rows[0]["root_dir"]).relative_to(root))
+    _print(rows, names, metric)
+    return rows
+
+
+def as_csv(rows: list[Row]) -> str:
+    """A spreadsheet would take some text for a formula or a number, unless an apostrophe leads it."""
+
+    def cell(value: Any) -> Any:
+        return f"'{value}" if isinstance(value, str) and re.match(r"\s*[-=+@.\d]|[\t\r]", value) else value
+
+    text = io.StringIO()
+    csv.writer(text).writerows([map(cell, rows[0]), *(map(cell, row.values()) for row in rows)])
+    return text.getvalue()
+
+
+def _row(study: Study, trial: Any, metric: str) -> Row:
+    scores, outcome = trial.user_attrs.get("scores", []), trial.user_attrs.get("outcome", "unfinished")
+    runs = (
+        sorted(study.folder(trial).glob("seed-*"), key=lambda path: (len(path.name), path))
+        if study.is_here(trial)
+        else []
+    )
+    low, high = interval(scores)
+    best = max(zip(scores, runs, strict=False), default=(0, runs[0] if runs else ""))[1]
+    values = {name: _plain(value) for name, value in trial.params.items()}
+    figures = {metric: statistics.mean(scores) if scores else None, "low": low, "high": high, "seeds": len(scores)}
+    return {
+        "trial": trial.number,
+        "status": outcome,
+        **figures,
+        **values,
+        "root_dir": str(best),
+        "error": trial.user_attrs.get("error", ""),
+    }
+
+
+def _plain(parameter: Any) -> Any:
+    """A number or a text as itself, and anything else in words."""
+    with contextlib.suppress(ValueError, SyntaxError):
+        if isinstance(parameter, str) and isinstance(value := ast.literal_eval(parameter), int | float | str):
+            return value
+    return parameter
+
+
+def _rank(row: Row, metric: str) -> tuple[int, float]:
+    return _ORDER.index(row["status"]), math.inf if row[metric] is None else -row[metric]
+
+
+def _print(rows: list[Row], names: list[str], metric: str) -> None:
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for heading in ("trial", metric, "95% interval", *names, "status"):
+        table.add_column(Text(heading), overflow="fold")
+    for row in rows[:_MOST_SHOWN]:
+        span = "" if row["low"] is None else f"{shown(row['low'])} to {shown(row['high'])}"
+        table.add_row(*(Text(shown(x)) for x in (row["trial"], row[metric], span, *map(row.get, names), row["status"])))
+    console = Console(force_jupyter=False)
+    console.width = console.width if console.is_terminal else 200
+    console.print(table)
+
+
+def _plot(path: Path, rows: list[Row], names: list[str], metric: str) -> None:
+    """A panel for each setting, with each finished trial's mean and interval."""
+    columns = min(len(names), 3)
+    figure = require_plots()(figsize=(4.2 * columns, 3.6 * math.ceil(len(names) / columns)), layout="constrained")
+    means = [row[metric] for row in rows]
+    halves = [0 if row["high"] is None else row["high"] - row[metric] for row in rows]
+    for place, name in enumerate(names, 1):
+        axes, xs = figure.add_subplot(math.ceil(len(names) / columns), columns, place), [row[name] for row in rows]
+        if not all(type(x) in (int, float) for x in xs):
+            kinds = sorted(set(map(str, xs)))
+            xs = [kinds.index(str(x)) for x in xs]
+            axes.set_xticks(range(len(kinds)), [kind[:24] for kind in kinds], rotation=20, parse_math=False)
+            axes.set_xmargin(0.2)
+        elif xs and 0 < min(xs) < max(xs) / 10:
+            axes.set_xscale("log")
+        axes.errorbar(xs, means, halves, fmt="o", color="#0072b2", alpha=0.7, capsize=3)
+        axes.plot(xs[:1], means[:1], "*", color="#d55e00", markersize=14, zorder=3)
+        axes.set(xlabel=name, ylabel=metric)
+    with files.replacing(path) as file:
+        figure.savefig(file, format="png", dpi=120)

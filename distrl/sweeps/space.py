@@ -1,0 +1,134 @@
+"""What a sweep varies, and the settings of each trial."""
+
+import ast
+import dataclasses
+import itertools
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from distrl.config.from_python import describe
+from distrl.config.gin_files import Binding, read_statements
+from distrl.config.setup import Setup
+from distrl.core.errors import ConfigError, did_you_mean
+from distrl.core.settings import Settings, as_text, name_of
+
+MOST_TRIALS = 10_000
+_MOST_CORNERS = 500
+
+Values = dict[str, Any]  # By setting.
+MakeSetup = Callable[[Values], Setup]
+
+
+class Between(NamedTuple):
+    """Whole numbers, if both ends are."""
+
+    low: float
+    high: float
+    is_log: bool
+
+
+Space = dict[str, Sequence[Any] | Between]
+
+
+def checked_space(vary: Mapping[str, Any]) -> Space:
+    """Each value is a list, or text such as `log(1e-4, 1e-2)`."""
+    if not isinstance(vary, Mapping) or not vary:
+        raise ConfigError("There is nothing to vary. Give a setting its values, as in --vary='PPO.gamma=[0.9, 0.99]'.")
+    space: Space = {}
+    for name, given in vary.items():
+        if name.rpartition(".")[2] == "seed" and name.partition(".")[0] in ("Experiment", "seed"):
+            raise ConfigError(f"{name} cannot be varied. Set seeds to the number that each trial should have.")
+        is_list = isinstance(given, list | tuple | range) or np.ndim(given) > 0
+        if is_list and not 0 < len(given) <= MOST_TRIALS:
+            raise ConfigError(f"{name} has {len(given):,} values, but needs from 1 to {MOST_TRIALS:,}.")
+        space[name] = (given.tolist() if hasattr(given, "tolist") else list(given)) if is_list else _range(name, given)
+    return space
+
+
+def _range(name: str, text: Any) -> Between:
+    match = re.fullmatch(r"\s*(uniform|log)\s*(\(.*\))\s*", text) if isinstance(text, str) else None
+    try:
+        low, high = ast.literal_eval(match[2] if match else "")
+        if (
+            match
+            and {type(low), type(high)} <= {int, float}
+            and (0 if match[1] == "log" else -math.inf) < low < high < math.inf
+        ):
+            return Between(low, high, match[1] == "log")
+    except (SyntaxError, ValueError, TypeError):
+        pass
+    raise ConfigError(
+        f"{name} varies over {text!r}, but needs a list, uniform(LOW, HIGH) or log(LOW, HIGH), with LOW below HIGH, "
+        "and for log above 0."
+    )
+
+
+def read_flags(flags: Sequence[str]) -> Space:
+    """Each is `NAME=VALUES`, and a list is in gin's words."""
+    vary = {}
+    for flag in flags:
+        name, _, text = (part.strip() for part in flag.partition("="))
+        if name in vary:
+            raise ConfigError(f"--vary names {name} twice. Give it all of its values at once.")
+        statement = read_statements([], [flag])[0] if text.startswith(("[", "(")) else None
+        vary[name] = statement.value if isinstance(statement, Binding) else text
+    return checked_space(vary)
+
+
+def labels(choices: Sequence[Any]) -> list[str]:
+    """Optuna stores these in the values' place. They are the same in every process, and tell all of them apart."""
+    texts = [repr(x) if _is_gin(x) else as_text(x) for x in choices]
+    return [f"{text} #{place + 1}" if text in texts[:place] else text for place, text in enumerate(texts)]
+
+
+def _is_gin(value: Any) -> bool:
+    return not isinstance(value, Settings) and " at 0x" not in repr(value) and not isinstance(value, type)
+
+
+def grid_size(space: Space) -> float:
+    return math.prod(math.inf if isinstance(part, Between) else len(part) for part in space.values())
+
+
+def corners(space: Space) -> Iterator[Values]:
+    """Every choice and each end of a range: in all combinations if those are few, or else one at a time."""
+    ends = {name: part[:2] if isinstance(part, Between) else part for name, part in space.items()}
+    if math.prod(map(len, ends.values())) <= _MOST_CORNERS:
+        return (dict(zip(ends, values, strict=True)) for values in itertools.product(*ends.values()))
+    first = {name: values[0] for name, values in ends.items()}
+    return (first | {name: value} for name, values in ends.items() for value in values)
+
+
+def with_values(setup: Setup, values: Values) -> Setup:
+    """For settings from Python. `Class.field` changes every instance. A bare field is of the first class with it."""
+    experiment = setup.experiment
+    found = list(_settings_in((experiment.algorithm, *setup[:3])))
+    known = [f"{name_of(part)}.{field.name}" for part in found for field in dataclasses.fields(part)]
+    changes = {}
+    for name, value in values.items():
+        full = next((key for key in known if name in (key, key.partition(".")[2])), "")
+        if not full:
+            raise ConfigError(f"vary names {name!r}, which is no setting of this run.{did_you_mean(name, known)}")
+        changes[full] = value
+
+    def changed(part: Any) -> Any:
+        if isinstance(part, dict):
+            return {key: changed(inner) for key, inner in part.items()}
+        if not isinstance(part, Settings):
+            return part
+        fields = {field.name: getattr(part, field.name) for field in dataclasses.fields(part) if field.init}
+        return type(part)(**{name: changed(changes.get(f"{name_of(part)}.{name}", x)) for name, x in fields.items()})
+
+    settings = [changed(part) for part in setup[:3]]
+    return Setup(settings[0], settings[1], settings[2], describe(*settings), is_from_python=True)
+
+
+def _settings_in(parts: Any) -> Iterator[Settings]:
+    for part in parts:
+        if isinstance(part, Settings):
+            yield part
+        if isinstance(part, Settings | dict):
+            yield from _settings_in((part if isinstance(part, dict) else vars(part)).values())
