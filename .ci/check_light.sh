@@ -40,7 +40,7 @@ check() {
 }
 
 say "from a wheel"
-check dist/*.whl "$@"
+check "$(echo dist/*.whl)[sweep]" "$@"
 say "from a git URL"
 check "git+$("$python" -c 'import pathlib, sys; print(pathlib.Path(sys.argv[1]).as_uri())' "$root")" -k torch
 say "passed"

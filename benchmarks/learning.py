@@ -12,6 +12,11 @@ ONLY_FINAL_EVAL = ("Experiment.eval_episodes=100", "Experiment.eval_period=1e9")
 RANDOM = ("Experiment.algorithm=@Random()", "--steps=1000")
 HIDDEN_VELOCITIES = ("Experiment.wrappers=[@SelectObservation]", "SelectObservation.indices=[0, 2]")
 OWN = "--env=benchmarks.problem_envs:"
+CURRICULUM = (
+    "Experiment.env_parameters={'length': [(0, 1), (100_000, 12)]}",
+    "Experiment.eval_env_arguments={'length': 12}",
+    "PPO.entropy_weight=0.01",
+)
 NO_HINDSIGHT = ("DQN.hindsight=False", "Experiment.info_metrics=['is_success']")
 INDEPENDENT = ("Experiment.wrappers=[]", "PPO.critic_only=[]")
 NO_LUCK = ("Experiment.wrappers=[@FilterObservation]", "FilterObservation.filter_keys=['cue']", "SAC.critic_only=[]")
@@ -71,6 +76,9 @@ GOALS = {
     "sac_lstm_pendulum": Goal(-250, "sac_lstm_pendulum", control=("SAC.recurrent_core=None",)),
     "ppo_set": Goal(0.9, "ppo_sets", f"{OWN}Heaviest", "Experiment.max_items=8", "--steps=50000"),
     "ppo_graph": Goal(0.9, "ppo_sets", f"{OWN}Successor", "Experiment.max_items=8", "--steps=50000"),
+    "ppo_curriculum": Goal(
+        1, "ppo", f"{OWN}Lock", "--steps=150000", *CURRICULUM, control=("Experiment.env_parameters=None",)
+    ),
     # The untuned presets, on envs that they were not chosen for.
     "ppo_acrobot": Goal(-100, "ppo", "--env=Acrobot-v1", "--steps=200000"),
     "ppo_pendulum": Goal(-250, "ppo", "--env=Pendulum-v1", "--steps=500000"),

@@ -1,4 +1,4 @@
-"""Small envs with goals, with luck that only a critic sees, and with sets and graphs."""
+"""Small envs with goals, with luck that only a critic sees, with sets and graphs, and for a curriculum."""
 
 import gymnasium
 import numpy as np
@@ -132,3 +132,23 @@ class Successor(gymnasium.Env):
 
     def step(self, action):
         return self._graph, float(action == self._answer), True, False, {}
+
+
+class Lock(gymnasium.Env):
+    """It pays 1 for the first `length` digits of its code, and a wrong one ends the episode."""
+
+    CODE = (3, 1, 0, 2, 2, 1, 3, 0, 1, 1, 2, 0)
+    observation_space, action_space = spaces.Discrete(len(CODE) + 1), spaces.Discrete(4)
+
+    def __init__(self, length=12):
+        self.length = length
+
+    def reset(self, *, seed=None, options=None):
+        self._place = 0
+        return 0, {}
+
+    def step(self, action):
+        is_right = action == self.CODE[self._place]
+        self._place += 1
+        is_open = is_right and self._place == self.length
+        return self._place, float(is_open), is_open or not is_right, False, {}

@@ -111,7 +111,7 @@ def _check_clients(setup: Setup, env: EnvDescription) -> None:
         experiment.eval_env or experiment.held_out_steps or experiment.eval_callback or "eval" in experiment.record
     ):
         problem = "is a distrl.External, which has no eval role. Remove eval_env, held_out_steps, eval_callback and "
-"record='eval'."
+        problem += "record='eval'."
         raise SettingError(experiment, "env", problem)
 
 

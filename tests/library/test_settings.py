@@ -28,7 +28,7 @@ from tests.toy_envs import Sign
 def setup_of(monkeypatch, *arguments, **keywords):
     """What `train` would start."""
 
-    def stop(setup, *_):
+    def stop(setup, *_, **__):
         raise StopIteration(setup)
 
     monkeypatch.setattr(api, "run_setup", stop)
