@@ -94,7 +94,8 @@ setup(
         "prometheus": ["prometheus-client>=0.20"],
         # Its Fetch envs cannot be built on MuJoCo 4.
         "robotics": ["gymnasium-robotics>=1.4.2", "mujoco>=3.3,<3.4"],
-        "sweep": ["matplotlib>=3.7", "optuna>=5.1"],
+        # Optuna's tables fail on the last SQLAlchemy 2 that the typing-extensions of tf-agents allows.
+        "sweep": ["matplotlib>=3.7", "optuna>=5.1", *if_whole("sqlalchemy<2")],
         "video": ["imageio>=2.28", "imageio-ffmpeg>=0.4.9", "pillow>=8.3.2", *PYGAME],
         "wandb": ["wandb>=0.19.11"],
         "dev": [

@@ -64,7 +64,7 @@ class ResetWithParameters:
         for layer in self._layers:
             for name in filter(functools.partial(_is_attribute, layer), values):
                 setattr(layer, name, options[name])
-        result = self.__wrapped__(**keywords, **{"options": options} if self._takes_options else {})
+        result = self.__wrapped__(**keywords | ({"options": options} if self._takes_options else {}))
         for name in values.keys() - options.read:
             _warn_of_unused(name)
         return result
