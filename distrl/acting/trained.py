@@ -153,6 +153,8 @@ def find_checkpoint(root: Path, policy: str | None = None, which: str = "latest"
     if not names or not (root / "config.gin").is_file():
         if (root / "logs").is_dir() or (root / "train").is_dir():
             raise ConfigError(f"{root} holds no trained policy yet. Wait for the learner to start, or resume the run.")
+        if (root / "best").is_symlink():
+            raise ConfigError(f"{root} holds a sweep. Its best run is {root / 'best'}.")
         raise ConfigError(f"{root} holds no trained policy. Pass the --root_dir of `distrl run` or of distrl-train.")
     if policy is not None and policy not in names:
         raise ConfigError(f"{root} has no policy {policy!r}; it has {', '.join(names)}.{did_you_mean(policy, names)}")

@@ -8,7 +8,7 @@ from typing import Any
 from absl import flags as absl_flags
 
 from distrl.cli import flags
-from distrl.core.errors import Interrupted, RunError
+from distrl.core.errors import Interrupted
 from distrl.core.files import root_dir
 
 
@@ -37,12 +37,10 @@ def command(usage: str, arguments: list[str]) -> int:
     root = root if values.root_dir else Path(f"{root}_sweep")
     sweep = Sweep(**{name: values[name].value for name in Sweep.__dataclass_fields__})
     try:
-        rows = Runner(sweep, read_flags(values.vary), make_setup, root).run()
+        Runner(sweep, read_flags(values.vary), make_setup, root).run()
     except Interrupted as error:
         print("Interrupted. The same command resumes the sweep.", file=sys.stderr)
         return error.exit_code
-    if rows[0]["status"] != "finished":
-        raise RunError(f"No trial has finished. {root / 'results.csv'} says why.")
     print(f"Results are in {root / 'results.csv'} and {root / 'results.png'}.")
     print(f"  Train   {shlex.join(['distrl', 'run', f'--gin_file={root}/best.gin'])}")
     if (root / "best").exists():

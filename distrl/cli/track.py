@@ -60,6 +60,7 @@ def command(usage: str, arguments: list[str]) -> int:
     went_well = [_attempt(name, upload.finish) for name, upload in uploads.items()]
     if not all(went_well):
         raise RunError(f"Not all was sent. To try again: distrl track --root_dir={root}")
+    print(f"{' and '.join(uploads)}: up to date with {root}.")
     return 0
 
 

@@ -33,6 +33,7 @@ def read_config(files: Sequence[str | Path], bindings: Sequence[str]) -> Resolve
 
 def checked(statements: Sequence[Statement], importer: Importer = import_all) -> Resolved:
     config = _with_short_forms_spelt_out(resolve(statements, importer))
+    config = _without_replaced_objects(config)
     return _without_idle_bindings(config, [statement for statement in statements if isinstance(statement, Binding)])
 
 
@@ -81,6 +82,14 @@ def _with_short_forms_spelt_out(config: Resolved) -> Resolved:
         return config
     spelt_out = dataclasses.replace(binding, value=Reference(name, called=True))
     return dataclasses.replace(config, bindings=config.bindings | {binding.key: spelt_out})
+
+
+def _without_replaced_objects(config: Resolved) -> Resolved:
+    """A config that was written from Python describes its env in a scope, which `--env` leaves without a use."""
+    references = values_in([binding.value for binding in config.bindings.values()], Reference)
+    used = {reference.name.rpartition("/")[0] for reference in references}
+    kept = {key: b for key, b in config.bindings.items() if b.owner != "distrl.python_object" or b.scope in used}
+    return dataclasses.replace(config, bindings=kept)
 
 
 def _without_idle_bindings(config: Resolved, bindings: list[Binding]) -> Resolved:

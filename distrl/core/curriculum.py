@@ -25,8 +25,11 @@ def check_parameters(parameters: Mapping[str, Any]) -> None:
     as_json(parameters)
     for name, value in parameters.items():
         steps = [point[0] for point in value] if _is_schedule(value) else []
-        if steps != sorted(set(steps)):
-            raise ValueError(f"has a schedule for {name!r} whose env steps do not rise: {steps}.")
+        if steps and (steps[0] != 0 or steps != sorted(set(steps))):
+            raise ValueError(
+                f"has a schedule for {name!r} at the env steps {steps}, which must rise from 0. If those pairs are "
+                "data, write [(0, THE_LIST)]."
+            )
 
 
 def parameters_at(parameters: Mapping[str, Any] | None, env_steps: int) -> dict[str, Any]:
@@ -36,10 +39,10 @@ def parameters_at(parameters: Mapping[str, Any] | None, env_steps: int) -> dict[
 
 
 def _is_schedule(value: Any) -> bool:
-    """Its first point is at 0, which tells it from most other lists of pairs."""
     pairs = value if isinstance(value, list | tuple) else ()
-    is_pairs = all(isinstance(x, list | tuple) and len(x) == 2 and type(x[0]) in (int, float) for x in pairs)
-    return len(pairs) > 1 and is_pairs and pairs[0][0] == 0
+    return bool(pairs) and all(
+        isinstance(x, list | tuple) and len(x) == 2 and type(x[0]) in (int, float) for x in pairs
+    )
 
 
 def _at(points: Any, env_steps: int) -> Any:

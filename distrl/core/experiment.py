@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from distrl.core.algorithm import Algorithm
 from distrl.core.curriculum import check_parameters
+from distrl.core.errors import did_you_mean
 from distrl.core.settings import Count, NonNegative, Positive, Range, SettingError, Settings, Whole, name_of
 from distrl.core.types import SUCCESS_KEYS
 
@@ -138,6 +139,9 @@ class Experiment(Settings):
             )
         if self.best_eval_env not in (None, *names):
             raise SettingError(self, "best_eval_env", f"is {self.best_eval_env!r}, but must be one of {names}.")
+        for key in (key for key, value in given.items() if key not in names and isinstance(value, dict)):
+            if hint := did_you_mean(key, names):
+                raise SettingError(self, "eval_env_arguments", f"has {key!r}, which is no eval env's name.{hint}")
         if given.keys() & names and not all(key in names and isinstance(x, dict | None) for key, x in given.items()):
             problem = f"has {list(given)}. Give it a dict of arguments for each of {names}, or arguments for them all."
             raise SettingError(self, "eval_env_arguments", problem)

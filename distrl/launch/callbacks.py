@@ -5,6 +5,7 @@ import json
 import queue
 import threading
 import time
+import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from distrl.replay import messages, tables
 from distrl.replay.client.connection import Connection
 from distrl.replay.client.writer import Writer
 
+_HOOKS = ("on_train", "on_eval", "on_end")
 _POLL_SECONDS, _REPEAT_SECONDS, _WORD_SECONDS = 0.05, 1.0, 5.0
 
 
@@ -50,6 +52,9 @@ class Callbacks:
             raise ConfigError(
                 f"callbacks is {callbacks!r}, but must be a list of instances of a distrl.Callback subclass."
             )
+        for name in (name for one in callbacks for name in dir(one) if name.startswith("on_")):
+            if name not in _HOOKS and (hint := did_you_mean(name, _HOOKS)):
+                warnings.warn(f"A callback has {name}, which distrl never calls.{hint}", stacklevel=4)
         self._callbacks, self._parameters, self._root = callbacks, parameters, root
         self._request = messages.Request(finish=False, env_parameters={})
         self._rows: queue.SimpleQueue[tuple[str, Row] | None] = queue.SimpleQueue()

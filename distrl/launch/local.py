@@ -16,6 +16,7 @@ from distrl.config.bindings import own_gin_state
 from distrl.config.gin_config import bind, checked
 from distrl.config.gin_files import read_statements
 from distrl.config.limits import check_processes
+from distrl.config.python_objects import advising
 from distrl.config.setup import Setup
 from distrl.core import files
 from distrl.core.errors import ConfigError, Diverged, Hung, InAnotherProcess, Interrupted, NotSaved, RunError
@@ -43,6 +44,7 @@ from distrl.saving.record import record_start
 from distrl.saving.summary import write_summary
 
 _PARTING_SECONDS = 5.0
+_UNAVAILABLE = "Define it at the top level of a module, and name it in the config, or for the env with --env."
 _DISK_SECONDS, _LEAST_FREE_BYTES = 10.0, 1 << 20
 
 
@@ -67,7 +69,7 @@ def run_config(
 
 def read_setup(gin_files: Sequence[str], bindings: Sequence[str]) -> Setup:
     statements = read_statements(gin_files, bindings)
-    with own_gin_state(), folder_kept(), _watching_imports(bound_timeout(statements)):
+    with own_gin_state(), folder_kept(), _watching_imports(bound_timeout(statements)), advising(_UNAVAILABLE):
         return bind(checked(statements))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from distrl.core import scripts
 from distrl.core.algorithm import Algorithm
-from distrl.core.errors import Interrupted
+from distrl.core.errors import ConfigError, Interrupted
 from distrl.core.experiment import Runtime
 from distrl.launch.api import folder_of, setup_of
 from distrl.population.policies import Policies
@@ -51,9 +51,12 @@ def sweep(
 
     Raises:
         ConfigError: Some trial's settings cannot be used, or the folder holds another sweep.
+        RunError: No trial has finished.
         KeyboardInterrupt: After Ctrl-C, once the runs have saved.
     """
     scripts.halt_if_imported()
+    if "callbacks" in experiment:
+        raise ConfigError("distrl.sweep takes no callbacks. Leave them out; a trial's rows are in its folder.")
     setup = setup_of(env, algorithm, steps, seed, runtime, policies, experiment)
     settings = Sweep(seeds, trials, jobs, prune, metric, storage, num_collectors, num_learners)
     runner = Runner(

@@ -61,7 +61,7 @@ def shown(value: Any) -> str:
 
 
 def write(root: Path, study: Study, metric: str, config_of: Callable[[Values], str]) -> list[Row]:
-    """Returns the rows, best first."""
+    """Returns the rows, best first, with the settings' own values."""
     ranked = sorted(
         ((_row(study, trial, metric), trial) for trial in study.trials()), key=lambda x: _rank(x[0], metric)
     )
@@ -80,7 +80,7 @@ def write(root: Path, study: Study, metric: str, config_of: Callable[[Values], s
                 if rows[0]["root_dir"]:
                     (root / "best").symlink_to(Path(rows[0]["root_dir"]).relative_to(root))
     _print(rows, names, metric)
-    return rows
+    return [row | study.values(trial) for row, trial in ranked]
 
 
 def as_csv(rows: list[Row]) -> str:

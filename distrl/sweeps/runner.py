@@ -12,7 +12,7 @@ from typing import Any
 from distrl.config import handoff
 from distrl.config.flat import flat_settings
 from distrl.config.setup import Setup
-from distrl.core.errors import ConfigError, Diverged, Interrupted, RunError
+from distrl.core.errors import ConfigError, Diverged, RunError
 from distrl.core.machine import memory, usable_cores
 from distrl.core.settings import Count, Settings
 from distrl.core.stop import Stop
@@ -74,7 +74,7 @@ class Runner:
         self._first = make_setup(next(corners(space)))
         self._binding = threading.Lock()  # Gin's state is global.
         settings = flat_settings(self._first.config.bindings.values(), with_helpers=True)
-        about = {key: text for key, text in settings.items() if not key.startswith("Runtime.")}
+        about = {key: text for key, text in settings.items() if not key.startswith("Runtime.") and key not in space}
         about |= {"seeds": str(sweep.seeds), "metric": sweep.metric}
         self._study = Study(root, sweep.storage, space, sweep.trials, about, self._first.experiment.seed)
         self._prunes = not self._study.is_grid if sweep.prune is None else sweep.prune
@@ -85,7 +85,7 @@ class Runner:
         by_cores = usable_cores() // (sweep.num_collectors + sweep.num_learners - 1)
         jobs = min(sweep.jobs or max(1, min(by_cores, memory().free // _RUN_BYTES)), study.size)
         seeds = f"{sweep.seeds} seed{'s' * (sweep.seeds > 1)}"
-        say(f"Sweeping {study.size} trials of {seeds}, {jobs} at a time, in {self._root}.")
+        say(f"Sweeping {study.size} trial{'s' * (study.size > 1)} of {seeds}, {jobs} at a time, in {self._root}.")
         with contextlib.ExitStack() as stack:
             stack.callback(stop.on_signals())
             shared = Shared(stop, stack.enter_context(contextlib.closing(ForkServer(self._fork_command(stop)))))
@@ -94,6 +94,8 @@ class Runner:
                     job.result()
         rows = results.write(self._root, study, sweep.metric, lambda values: self._setup(values, 0).config.text())
         stop.check()
+        if not {"finished", "unfinished"} & {row["status"] for row in rows}:  # Other machines may be at work.
+            raise RunError(f"No trial has finished. {self._root / 'results.csv'} says why.")
         return rows
 
     def _fork_command(self, stop: Stop) -> engine.Command:
@@ -113,8 +115,8 @@ class Runner:
                     if not trial:
                         return
                     self._finish(trial, shared)
-        except Interrupted:
-            pass
+        except RunError as error:
+            shared.stop.request(error)
         except Exception as error:  # The storage has gone. The other jobs must not go on for hours before that shows.
             shared.stop.request(RunError(f"The sweep cannot go on: {type(error).__name__}: {error}"))
 
@@ -139,7 +141,11 @@ class Runner:
             root = self._study.folder(trial) / f"seed-{setup.experiment.seed}"
             pruning = [_Pruning(trial, sweep.metric, setup)] * (self._prunes and not seed)
             run_setup(setup, root, sweep.num_collectors, sweep.num_learners, None, pruning, shared)
-            scores.append(_score(root, setup, sweep.metric))
+            try:
+                scores.append(_score(root, setup, sweep.metric))
+            except ConfigError as error:  # No other trial would have it either.
+                shared.stop.request(error)
+                raise
             trial.set_user_attr("scores", scores)
             if pruning and pruning[0].has_pruned:
                 return "pruned"

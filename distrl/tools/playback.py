@@ -100,8 +100,10 @@ def opened(
         if setup.experiment.env is None:
             raise ConfigError("This run learned from a dataset, and has no env. Pass one, such as --env=CartPole-v1.")
         played = next(iter(setup.experiment.eval_envs().values()))
+        if changes.get("env") and played.env != setup.experiment.env:  # --env outranks an eval env of another kind.
+            played = setup.experiment
         if played.env_parameters:  # As they stood, each as a level schedule, since a value may look like one.
-            standing = {key: [(0, value), (1, value)] for key, value in (checkpoint.env_parameters or {}).items()}
+            standing = {key: [(0, value)] for key, value in (checkpoint.env_parameters or {}).items()}
             played = dataclasses.replace(played, env_parameters=played.env_parameters | standing)
         with env_errors_located(setup):
             # One env plays the episodes in turn for a video, so that no frame has to wait in memory.
@@ -160,8 +162,8 @@ def _config(root: Path, changes: Mapping[str, Any]) -> Resolved:
     statements = read_statements([root / "config.gin"], [f"Experiment.{k} = {v!r}" for k, v in changes.items()])
     if "env" in changes:
         statements = _with_env(statements, changes["env"])
-    needed = _NEEDED + _OF_EVAL * ("env" not in changes)
-    for key in ("Experiment.env", "Experiment.env_arguments", "Experiment.wrappers"):
+    needed = _NEEDED + _OF_EVAL
+    for key in ("Experiment.env", "Experiment.env_arguments", "Experiment.wrappers", "Experiment.eval_env"):
         try:
             with own_gin_state():
                 bind_part(statements, key)
@@ -171,7 +173,7 @@ def _config(root: Path, changes: Mapping[str, Any]) -> Resolved:
                     f"{error} Pass --env=module:name, for a class or function that makes the env."
                 ) from None
             log.warning(f"{error} So {key} is left out, and the env of --env has to make up for that.")
-            needed.remove(key)
+            needed = [other for other in needed if other not in (_OF_EVAL if key in _OF_EVAL else [key])]
     return resolve_available([_without_window(statement) for statement in statements], needed)
 
 

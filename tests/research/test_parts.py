@@ -32,7 +32,7 @@ def experiment(**fields):
         ([(0, 1), (100, 3)], [1, 2, 3]),
         ([(0, 3), (100, 1)], [3, 2, 1]),
         ([(0, "flat"), (75, "rough"), (76, None)], ["flat", "rough", None]),
-        ([(5, 5), (6, 6)], [[[5, 5], [6, 6]]] * 3),
+        ([(0, [(5, 5), (6, 6)])], [[[5, 5], [6, 6]]] * 3),
     ],
 )
 def test_a_schedule_keeps_the_kind_of_its_values(value, expected):
@@ -70,7 +70,9 @@ def test_eval_envs_inherit_arguments_only_from_the_same_env():
         ({"eval_env": {"a": None}, "eval_env_arguments": {"a": {}, "pay": 1}}, "arguments for each"),
         ({"eval_env": Paid, "num_eval_envs": 0}, "eval_env needs eval"),
         ({"env_parameters": {"x": print}}, "takes only finite numbers"),
-        ({"env_parameters": {"x": [(0, 1), (9, 2), (5, 3)]}}, "do not rise"),
+        ({"env_parameters": {"x": [(0, 1), (9, 2), (5, 3)]}}, "must rise from 0"),
+        ({"env_parameters": {"x": [(5, 1), (9, 2)]}}, "If those pairs are data"),
+        ({"eval_env": {"hard": None}, "eval_env_arguments": {"hrad": {}}}, "Did you mean 'hard'"),
         ({"env_parameters": {"x": "y" * 70_000}}, "65,536 bytes at most"),
     ],
 )

@@ -13,6 +13,7 @@ from distrl.cli import track
 from distrl.monitoring.metrics import read_rows
 from distrl.replay.ports import claim_port
 from distrl.tools.curves import read_run
+from distrl.tools.playback import opened
 from tests.research.envs import Paid
 
 pytestmark = pytest.mark.slow
@@ -120,6 +121,12 @@ def test_each_eval_env_has_its_curve_and_a_callbacks_parameters_survive_a_resume
         assert row["envs/current/return_mean"] == pytest.approx(5 * (pay + row["env_parameters/bonus"]))
         assert (row["envs/fixed/return_mean"], row["return_mean"], row["env_parameters/name"]) == (15, 15, "=text")
     assert list(read_run(run.root).returns) == ["main on current", "main on fixed"]
+
+
+def test_play_takes_the_eval_env_that_picks_the_best(run):
+    for changes in ({}, {"env": "tests.research.envs:Paid"}):
+        with opened(run.root, None, "latest", changes) as playback:
+            assert playback.results()["main"]["return_mean"] == 15
 
 
 def test_each_start_is_on_record(run):

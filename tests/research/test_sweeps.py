@@ -10,6 +10,7 @@ import pytest
 import distrl
 from distrl.cli import sweep
 from distrl.launch.api import setup_of
+from distrl.launch.local import read_setup
 from distrl.networks import GRU
 from distrl.sweeps import results
 from distrl.sweeps.runner import _Pruning
@@ -60,6 +61,11 @@ def test_a_mistake_in_any_trial_is_caught_before_the_first_run(vary, words, tmp_
     with pytest.raises(distrl.ConfigError, match=words):
         sweep.command("", [*FLAGS, f"--vary={vary}", f"--root_dir={tmp_path / 'sweep'}"])
     assert not (tmp_path / "sweep").exists()
+
+
+def test_a_config_from_python_takes_another_env(tmp_path):
+    (tmp_path / "best.gin").write_text(setup_of(lambda: Paid(), distrl.PPO(), 1, 0, None, None, {}).config.text())
+    assert "python_object" not in read_setup([tmp_path / "best.gin"], ["Experiment.env = 'CartPole-v1'"]).config.text()
 
 
 def test_the_interval_is_students():
