@@ -64,7 +64,7 @@ def test_a_mistake_in_any_trial_is_caught_before_the_first_run(vary, words, tmp_
 
 
 def test_a_config_from_python_takes_another_env(tmp_path):
-    (tmp_path / "best.gin").write_text(setup_of(lambda: Paid(), distrl.PPO(), 1, 0, None, None, {}).config.text())
+    (tmp_path / "best.gin").write_text(setup_of(lambda: Paid(2.0), distrl.PPO(), 1, 0, None, None, {}).config.text())
     assert "python_object" not in read_setup([tmp_path / "best.gin"], ["Experiment.env = 'CartPole-v1'"]).config.text()
 
 
