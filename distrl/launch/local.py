@@ -1,6 +1,7 @@
 """A run with all four roles as processes on this machine. They are the same ones that run on a cluster."""
 
 import contextlib
+import functools
 import json
 import os
 import shutil
@@ -155,7 +156,6 @@ def run_setup(
             display.announce(trained, connection.address)
             calls.connect(connection, trained)
             trackers.start()
-            record_start(root, "launcher")
             _watch(supervisor, watchdog, display, root, trackers)
         except Interrupted:
             supervisor.shut_down()
@@ -196,17 +196,21 @@ def _watch(supervisor: Supervisor, watchdog: Watchdog, display: Display, root: P
     children, disk_checked_at = supervisor.children, 0.0
     children.sort(key=lambda child: ("replay", "train", "eval", "collect", "env").index(child.role))
     priorities = Priorities(children, usable_cores())
+    record_once = functools.cache(functools.partial(record_start, root, "launcher"))
     while any(child.exit_code != 0 for child in children if child.role == "train"):
         priorities.tend()
         watchdog.look(children, display.say)
         supervisor.server_is_starting = watchdog.is_starting(children[0])
         supervisor.tend()
         trackers.tend(display.say)
+        if watchdog.slowest["env_steps"]:  # A start that a role refuses leaves no record.
+            record_once()
         if time.monotonic() > disk_checked_at + _DISK_SECONDS:
             disk_checked_at = time.monotonic()
             _check_disk(root, display)
         display.show(watchdog.status, [(child.name, watchdog.trouble(child)) for child in children])
         time.sleep(TICK_SECONDS)
+    record_once()
     supervisor.wait_for_exits(children, _PARTING_SECONDS)
 
 

@@ -82,6 +82,7 @@ def test_collectors_write_no_files(run):
         "config.gin",
         "policies",
         "spaces.json",
+        "starts.jsonl",
         "summary.json",
         "train",
     }
