@@ -65,6 +65,7 @@ from distrl.networks import (
 
 _MAX_IMPORTANCE = 2.0
 _USUAL_BATCH = 2048
+_LEAST_HIDDEN_SCALE = 0.25
 
 LogProbs = tuple[np.ndarray, np.ndarray]  # Of the actions: at the start of the update, and for the collector.
 
@@ -154,7 +155,8 @@ class PPO(Neural):
 class PPOPolicy(NeuralPolicy):
     """The actor and the critic share the trunk, which for plain numbers has no weights.
 
-    The fields that only the critic gets have another.
+    The fields that only the critic gets have another. Where those are many, they would drown the actor's own, and the
+    critic would learn more slowly than without them. So they are scaled down, and their weights start at 0.
     """
 
     def __init__(self, config: PPO, spaces: Spaces) -> None:
@@ -167,6 +169,12 @@ class PPOPolicy(NeuralPolicy):
         self._actor = MLP("actor", inputs, hidden, self._head.size, config.activation, output_gain=0.01)
         self._critic = MLP("critic", inputs + self._critic_trunk.size, hidden, 1, config.activation, output_gain=1.0)
         self.layers = [self._actor, self._head, self._critic, self._critic_trunk]
+        self._hidden_scale = max(_LEAST_HIDDEN_SCALE, inputs / max(inputs, self._critic_trunk.size, 1))
+
+    def network_weights(self, rng: np.random.Generator) -> Weights:
+        weights = super().network_weights(rng)
+        weights.get("critic/0/kernel", weights["critic/output/kernel"])[self.trunk.size :] = 0
+        return weights
 
     def initial_weights(self, rng: np.random.Generator) -> Weights:
         return super().initial_weights(rng) | RunningMoments("critic_returns").weights() | RewardUnit.initial_weights()
@@ -194,7 +202,7 @@ class PPOPolicy(NeuralPolicy):
     def unit_value(self, ops: Ops, weights: Weights, features: Array, observation: Nest) -> Array:
         """The value in units of the returns' running statistics."""
         if self.hidden:
-            features = ops.concat([features, self._critic_trunk(ops, weights, observation)[0]])
+            features = ops.concat([features, self._hidden_scale * self._critic_trunk(ops, weights, observation)[0]])
         return ops.reshape(self._critic(ops, weights, features), (-1,))
 
 
