@@ -135,7 +135,7 @@ class Successor(gymnasium.Env):
 
 
 class Lock(gymnasium.Env):
-    """It pays 1 for the first `length` digits of its code, and a wrong one ends the episode."""
+    """It pays 1 for the first `length` digits of its code, and gives no sign until the last."""
 
     CODE = (3, 1, 0, 2, 2, 1, 3, 0, 1, 1, 2, 0)
     observation_space, action_space = spaces.Discrete(len(CODE) + 1), spaces.Discrete(4)
@@ -144,11 +144,11 @@ class Lock(gymnasium.Env):
         self.length = length
 
     def reset(self, *, seed=None, options=None):
-        self._place = 0
+        self._place, self._is_right = 0, True
         return 0, {}
 
     def step(self, action):
-        is_right = action == self.CODE[self._place]
+        self._is_right &= action == self.CODE[self._place]
         self._place += 1
-        is_open = is_right and self._place == self.length
-        return self._place, float(is_open), is_open or not is_right, False, {}
+        has_ended = self._place == self.length
+        return self._place, float(has_ended and self._is_right), has_ended, False, {}
