@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 _UNITS = {"M": 10**6, "G": 10**9, "T": 10**12, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40}
 _GIB = _UNITS["Gi"]
-_EMPTY_SERVER_BYTES = _GIB  # It measures 500 MB. The rest is for weights, messages and its probes.
+_EMPTY_SERVER_BYTES = _GIB  # It measures 500 MB after a restore. The rest is for weights, messages and probes.
 _SNAPSHOTS_AT_ONCE = 3
 _LARGE_REQUEST = 8 * _GIB  # More than a small node has free.
 

@@ -1,6 +1,6 @@
 """What answers on a server's port until it knows the env's spaces, without which Reverb's tables cannot be made.
 
-It speaks HTTP/1, so that to every gRPC client the server is simply not up yet. The client's half needs no TensorFlow.
+It speaks HTTP/1, so that to every gRPC client the server is simply not up yet.
 """
 
 import contextlib

@@ -6,11 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from distrl.core.files import sync
-from distrl.core.lazy import tf
 from distrl.replay import tables
 from distrl.replay.client.connection import Connection
 from distrl.replay.client.protocol import key_in_table
-from distrl.replay.restore import uncompressed_writer
+from distrl.replay.restore import record_writer
 
 _TURN_BYTES = 64 << 20
 _TURN_SECONDS = 60.0
@@ -23,26 +22,19 @@ def write_piece(
     counts: dict[str, int] = collections.Counter()
     folder.mkdir(parents=True)
     paths = [folder / f"{name}.tfrecord" for name in ("tables", "items", "chunks")]
-    try:
-        with (
-            uncompressed_writer(paths[0]),
-            uncompressed_writer(paths[1]) as items,
-            uncompressed_writer(paths[2]) as chunks,
-        ):
-            has_more = True
-            while has_more and time.monotonic() < deadline():
-                info, has_more = connection.info(_TURN_SECONDS).tables, False
-                for policy, size in item_bytes.items():
-                    waiting = info[tables.unsaved(policy)].size
-                    count = min(waiting, _TURN_BYTES // size + 1)
-                    has_more |= count < waiting
-                    for entry in connection.entries(tables.unsaved(policy), count, _TURN_SECONDS):
-                        item = entry.info.item
-                        item.key, item.table = key_in_table(item.key, 0), tables.episodes(policy)
-                        items.write(item.SerializeToString())
-                        chunks.write(entry.chunks[0].SerializeToString())
-                        counts[item.table] += 1
-                sync(paths[2])  # As it goes, or a slow disk would take its time after the deadline.
-    except tf.errors.OpError as error:
-        raise OSError(error.message) from None
+    with record_writer(paths[0]), record_writer(paths[1]) as write_item, record_writer(paths[2]) as write_chunk:
+        has_more = True
+        while has_more and time.monotonic() < deadline():
+            info, has_more = connection.info(_TURN_SECONDS).tables, False
+            for policy, size in item_bytes.items():
+                waiting = info[tables.unsaved(policy)].size
+                count = min(waiting, _TURN_BYTES // size + 1)
+                has_more |= count < waiting
+                for entry in connection.entries(tables.unsaved(policy), count, _TURN_SECONDS):
+                    item = entry.info.item
+                    item.key, item.table = key_in_table(item.key, 0), tables.episodes(policy)
+                    write_item(item.SerializeToString())
+                    write_chunk(entry.chunks[0].SerializeToString())
+                    counts[item.table] += 1
+            sync(paths[2])  # As it goes, or a slow disk would take its time after the deadline.
     return dict(counts)

@@ -5,12 +5,15 @@ and rate limiter.
 """
 
 import collections
+import contextlib
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from distrl.core.lazy import tf
+from distrl.core.tf_formats import as_record
 from distrl.replay.client.protocol import key_in_table
 from distrl.replay.tables import FRESH
 
@@ -31,10 +34,11 @@ def fit_checkpoint(source: Start, target: Path, groups: Sequence[Sequence[Any]])
     The tables of a group share their items. Each gets as many of the newest of the group's first table as fit, but
     that of fresh items gets none, since they may have been served already.
     """
+    tf.nest  # noqa: B018 - Reverb would import it the slow way.
     from reverb.cc import schema_pb2
     from reverb.cc.checkpointing import checkpoint_pb2
 
-    infos = {t.name: schema_pb2.TableInfo.FromString(t.internal_table.info()) for group in groups for t in group}
+    infos = {t.name(): schema_pb2.TableInfo.FromString(t.info()) for group in groups for t in group}
     by_key: dict[str, dict[int, Any]] = collections.defaultdict(dict)
     for record in (record for part in source.parts for record in _records(part / "items.tfrecord")):
         item = schema_pb2.PrioritizedItem.FromString(record)
@@ -44,23 +48,23 @@ def fit_checkpoint(source: Start, target: Path, groups: Sequence[Sequence[Any]])
     target.mkdir(parents=True)
     counts: dict[str, int] = {}
     chunks: set[int] = set()
-    with tf.io.TFRecordWriter(str(target / "items.tfrecord"), "ZLIB") as writer:
+    with record_writer(target / "items.tfrecord") as write:
         for group in groups:
             for index, table in enumerate(group):
-                priorities = {key_in_table(item.key, 0): item.priority for item in stored[table.name]}
-                room = min(infos[table.name].max_size, source.sizes.get(group[0].name) or math.inf)
-                kept = [] if table.name.endswith(FRESH) else stored[group[0].name][-int(room) :]
-                counts[table.name] = len(kept)
+                priorities = {key_in_table(item.key, 0): item.priority for item in stored[table.name()]}
+                room = min(infos[table.name()].max_size, source.sizes.get(group[0].name()) or math.inf)
+                kept = [] if table.name().endswith(FRESH) else stored[group[0].name()][-int(room) :]
+                counts[table.name()] = len(kept)
                 for item in kept:
                     key, priority = key_in_table(item.key, index), priorities.get(item.key, item.priority)
-                    copy = schema_pb2.PrioritizedItem(key=key, table=table.name, priority=priority)
+                    copy = schema_pb2.PrioritizedItem(key=key, table=table.name(), priority=priority)
                     copy.flat_trajectory.CopyFrom(item.flat_trajectory)
                     copy.inserted_at.CopyFrom(item.inserted_at)
-                    writer.write(copy.SerializeToString())
+                    write(copy.SerializeToString())
                     chunks.update(
                         part.chunk_key for column in item.flat_trajectory.columns for part in column.chunk_slices
                     )
-    with tf.io.TFRecordWriter(str(target / "tables.tfrecord"), "ZLIB") as writer:
+    with record_writer(target / "tables.tfrecord") as write:
         for name, info in infos.items():
             limiter, count = info.rate_limiter_info, counts[name]
             settings = ("samples_per_insert", "min_diff", "max_diff", "min_size_to_sample")
@@ -76,15 +80,19 @@ def fit_checkpoint(source: Start, target: Path, groups: Sequence[Sequence[Any]])
                 rate_limiter={key: getattr(limiter, key) for key in settings}
                 | {"insert_count": count, "sample_count": samples},
             )
-            writer.write(table.SerializeToString())
+            write(table.SerializeToString())
     _gather_chunks(source.parts, chunks, target / "chunks.tfrecord")
     (target / "DONE").touch()
-    return sum(counts[group[0].name] for group in groups)
+    return sum(counts[group[0].name()] for group in groups)
 
 
-def uncompressed_writer(path: Path) -> Any:
+@contextlib.contextmanager
+def record_writer(path: Path) -> Iterator[Callable[[bytes], object]]:
     """Reverb reads only ZLIB files. Chunks are compressed already, and a second time runs at 27 MB/s on noise."""
-    return tf.io.TFRecordWriter(str(path), tf.io.TFRecordOptions("ZLIB", compression_level=0))
+    stream = zlib.compressobj(level=0)
+    with path.open("wb") as file:
+        yield lambda record: file.write(stream.compress(as_record(record)))
+        file.write(stream.flush())
 
 
 def _gather_chunks(parts: Sequence[Path], wanted: set[int], target: Path) -> None:
@@ -93,9 +101,9 @@ def _gather_chunks(parts: Sequence[Path], wanted: set[int], target: Path) -> Non
     if len(parts) == 1:
         target.symlink_to((parts[0] / target.name).resolve())
         return
-    with uncompressed_writer(target) as writer:
+    with record_writer(target) as write:
         for record in (record for part in parts for record in _records(part / target.name)):
             key = schema_pb2.ChunkData.FromString(record).chunk_key
             if key in wanted:
                 wanted.remove(key)
-                writer.write(record)
+                write(record)

@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from distrl.core.algorithm import Pool, ReplaySpec
-from distrl.core.lazy import tf
-from distrl.core.nests import Nest
 from distrl.core.process import native_output_hidden, native_output_sifted
 from distrl.replay import tables
+from distrl.replay.native import reverb_core
 from distrl.replay.ports import port_reserved, shut_out_other_hosts
 from distrl.replay.restore import Start, fit_checkpoint
 
@@ -23,11 +22,16 @@ _NOTICES = rb"\[reverb/"
 log = logging.getLogger(__name__)
 
 
+def _min_size(items: int) -> dict[str, Any]:
+    """Limits that hold back nothing but samples from a table with fewer items."""
+    most = sys.float_info.max
+    return {"samples_per_insert": 1.0, "min_size_to_sample": items, "min_diff": -most, "max_diff": most}
+
+
 def limiter_arguments(spec: ReplaySpec) -> dict[str, Any]:
     """Reverb keeps `inserts * samples_per_insert - samples` between `min_diff` and `max_diff`."""
     if spec.is_queue and spec.drops:
-        most = sys.float_info.max
-        return {"samples_per_insert": 1.0, "min_size_to_sample": 1, "min_diff": -most, "max_diff": most}
+        return _min_size(1)
     if spec.is_queue:
         return {"samples_per_insert": 1.0, "min_size_to_sample": 1, "min_diff": 0.0, "max_diff": float(spec.capacity)}
     ratio = spec.samples_per_insert * spec.pools[0].batch / spec.batch
@@ -43,28 +47,21 @@ def limiter_arguments(spec: ReplaySpec) -> dict[str, Any]:
 
 def _make_tables(
     specs: Mapping[str, ReplaySpec],
-    signatures: Mapping[str, Nest],
+    signatures: Mapping[str, bytes],
     frozen: Sequence[str],
     members: Sequence[str],
     companions: Collection[str],
 ) -> list[Any]:
-    tf.nest  # noqa: B018 - Reverb would import it the slow way.
-    import reverb
+    core = reverb_core()
 
-    def fifo(name: str, size: int, times_sampled: int) -> Any:
-        limiter = reverb.rate_limiters.RateLimiter(1.0, 1, -sys.float_info.max, sys.float_info.max)
-        selectors = (reverb.selectors.Fifo(), reverb.selectors.Fifo())
-        return reverb.Table(name, *selectors, size, limiter, times_sampled, signature=signatures.get(name))
-
-    def companion(name: str, sampler: Any, spec: ReplaySpec) -> Any:
-        limiter = reverb.rate_limiters.MinSize(1)
-        capacity = min(spec.pools[0].capacity, _MOST_ITEMS)
-        return reverb.Table(name, sampler, reverb.selectors.Fifo(), capacity, limiter, max_times_sampled=1)
+    def table(name: str, sampler: Any, size: int, limits: dict[str, Any], times_sampled: int) -> Any:
+        limiter, size = core.RateLimiter(**limits), min(size, _MOST_ITEMS)
+        return core.Table(name, sampler, core.FifoSelector(), size, times_sampled, limiter, [], signatures.get(name))
 
     def sampler(pool: Pool, spec: ReplaySpec) -> Any:
         if pool.kind == "prioritized":
-            return reverb.selectors.Prioritized(spec.priority_exponent)
-        return reverb.selectors.Fifo() if pool.is_served_once else reverb.selectors.Uniform()
+            return core.PrioritizedSelector(spec.priority_exponent)
+        return core.FifoSelector() if pool.is_served_once else core.UniformSelector()
 
     newest, mailboxes, made = [tables.CONFIG, tables.SPACES, tables.STATUS, tables.ENDED], [tables.HEARTBEATS], []
     for policy in (*specs, *frozen):
@@ -74,28 +71,19 @@ def _make_tables(
         mailboxes += [tables.reports(policy)]
     for policy, spec in specs.items():
         for name, pool in zip(tables.pools(policy, spec), spec.pools, strict=True):
-            limiter = reverb.rate_limiters.MinSize(1 if pool.is_served_once else min(spec.min_size, pool.capacity))
-            if pool == spec.pools[0]:
-                limiter = reverb.rate_limiters.RateLimiter(**limiter_arguments(spec))
-            table = reverb.Table(
-                name,
-                sampler=sampler(pool, spec),
-                remover=reverb.selectors.Fifo(),
-                max_size=min(pool.capacity, _MOST_ITEMS),
-                rate_limiter=limiter,
-                max_times_sampled=int(pool.is_served_once),
-                signature=signatures.get(name),
-            )
-            made.append(table)
-        orders = {tables.unsaved(policy): reverb.selectors.Lifo, tables.oldest(policy): reverb.selectors.Fifo}
-        made += [companion(name, order(), spec) for name, order in orders.items() if name in companions]
+            limits = _min_size(1 if pool.is_served_once else min(spec.min_size, pool.capacity))
+            limits = limiter_arguments(spec) if pool == spec.pools[0] else limits
+            made.append(table(name, sampler(pool, spec), pool.capacity, limits, int(pool.is_served_once)))
+        for name, order in {
+            tables.unsaved(policy): core.LifoSelector,
+            tables.oldest(policy): core.FifoSelector,
+        }.items():
+            if name in companions:
+                made.append(table(name, order(), spec.pools[0].capacity, _min_size(1), 1))
         if spec.held_out:
-            selectors = (reverb.selectors.Uniform(), reverb.selectors.Fifo())
-            name, limiter = tables.held_out(policy), reverb.rate_limiters.MinSize(1)
-            made.append(
-                reverb.Table(name, *selectors, min(spec.held_out, _MOST_ITEMS), limiter, signature=signatures.get(name))
-            )
-    return made + [fifo(name, 1, 0) for name in newest] + [fifo(name, _MAILBOX_SIZE, 1) for name in mailboxes]
+            made.append(table(tables.held_out(policy), core.UniformSelector(), spec.held_out, _min_size(1), 0))
+    made += [table(name, core.FifoSelector(), 1, _min_size(1), 0) for name in newest]
+    return made + [table(name, core.FifoSelector(), _MAILBOX_SIZE, _min_size(1), 1) for name in mailboxes]
 
 
 def without_notices(scratch: Path) -> contextlib.AbstractContextManager[None]:
@@ -107,7 +95,7 @@ def without_notices(scratch: Path) -> contextlib.AbstractContextManager[None]:
 @contextlib.contextmanager
 def serve(
     specs: Mapping[str, ReplaySpec],
-    signatures: Mapping[str, Nest],
+    signatures: Mapping[str, bytes],
     port: int,
     loopback: bool,
     scratch: Path,
@@ -123,12 +111,10 @@ def serve(
     """
     with port_reserved(port), contextlib.ExitStack() as stack:
         made = _make_tables(specs, signatures, frozen, members, companions)
-        import reverb
-
         shutil.rmtree(scratch, ignore_errors=True)
         stack.callback(shutil.rmtree, scratch, ignore_errors=True)
         if snapshot:
-            by_name = {table.name: table for table in made}
+            by_name = {table.name(): table for table in made}
             lasting = [
                 [by_name[table] for table in (*tables.pools(name, spec), tables.oldest(name)) if table in by_name]
                 for name, spec in specs.items()
@@ -138,10 +124,8 @@ def serve(
             log.info(f"restoring {count:,} items from {snapshot.parts[-1]}.")
         start = str(scratch / "start") if snapshot else None
         with without_notices(scratch):
-            checkpointer = reverb.checkpointers.DefaultCheckpointer(
-                str(scratch / "new"), fallback_checkpoint_path=start
-            )
-            server = reverb.Server(made, port, checkpointer)
+            checkpointer = reverb_core().create_default_checkpointer(str(scratch / "new"), "", start)
+            server = reverb_core().Server(made, port, checkpointer)
         shutil.rmtree(scratch / "start", ignore_errors=True)
         try:
             if loopback:
@@ -149,4 +133,4 @@ def serve(
             yield
         finally:
             with native_output_hidden():
-                server.stop()
+                server.Stop()

@@ -12,10 +12,9 @@ import numpy as np
 
 from distrl.core import nests
 from distrl.core.errors import ConfigError
-from distrl.core.lazy import import_tf_agents, tf
 from distrl.core.nests import Nest
 from distrl.core.specs import Spaces, Spec
-from distrl.core.tf_formats import DTYPES, Structure
+from distrl.core.tf_formats import DTYPES, Structure, encode_spec
 from distrl.core.types import HINDSIGHT, SAMPLED_ACTION, UNKNOWN, Trajectory, steps_of
 from distrl.replay.layout import Layout
 
@@ -89,16 +88,16 @@ class RunSignature:
         """Where to count these items' env steps, and how many they are."""
         return (self.reports, int(steps_of(items)[:, : self.stride].sum())) if self.reports else None
 
-    def tensor_specs(self) -> Nest:
+    def encode(self) -> bytes:
         """What Reverb takes as the table's signature."""
         layout = self.layout
         described = vars(self) | {"layout": layout.to_json(), "action": Spaces((), self.action).to_json()}
-        name = _MARK + json.dumps(described)
-        if not layout.by_field:
-            return (tf.TensorSpec([layout.item_bytes], tf.uint8, name),)
-        specs = nests.map_leaves(lambda leaf: tf.TensorSpec(leaf.shape, leaf.dtype), layout.blank)
-        specs = specs._replace(step_type=tf.TensorSpec.from_spec(specs.step_type, name))
-        return import_tf_agents("trajectories").Trajectory(*specs)
+        specs = Structure.FromString(
+            encode_spec(layout.blank if layout.by_field else (np.empty(layout.item_bytes, np.uint8),))
+        )
+        _, first = next(_tensor_specs(specs))
+        first.name = _MARK + json.dumps(described)
+        return bytes(specs.SerializeToString())
 
 
 def read_fields(data: bytes) -> dict[str, Field]:

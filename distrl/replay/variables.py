@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from distrl.core.errors import ConfigError, differences
-from distrl.core.lazy import tf
-from distrl.core.nests import Nest
+from distrl.core.tf_formats import encode_spec
 from distrl.core.types import Weights
 from distrl.replay.client.connection import Connection, NoSuchTable, Unreachable
 from distrl.replay.client.writer import Writer
@@ -34,10 +33,10 @@ def as_stock_variables(publication: Publication) -> list[np.ndarray]:
     ]
 
 
-def stock_signature(weights: Weights) -> Nest:
+def stock_signature(weights: Weights) -> bytes:
     """For `as_stock_variables`, under the keys that TF-Agents' `ReverbVariableContainer` is used with."""
-    specs = tuple(tf.TensorSpec(weights[name].shape, weights[name].dtype) for name in sorted(weights))
-    return {"policy_variables": specs, "train_step": tf.TensorSpec((), tf.int64)}
+    variables = tuple(weights[name] for name in sorted(weights))
+    return encode_spec({"policy_variables": variables, "train_step": np.zeros((), np.int64)})
 
 
 class Publisher:

@@ -36,7 +36,7 @@ def start(tmp_path):
 
         def start(plan, count, items):
             shards, names = [], tables.pools("p", plan)
-            signatures = dict.fromkeys(names, RunSignature(LAYOUT, (), 1, tuple(names[1:])).tensor_specs())
+            signatures = dict.fromkeys(names, RunSignature(LAYOUT, (), 1, tuple(names[1:])).encode())
             for index in range(count):
                 port = claim_port()
                 stack.enter_context(serve({"p": plan}, signatures, port, True, tmp_path / str(index)))

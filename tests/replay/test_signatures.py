@@ -30,7 +30,7 @@ def live(folder, preset, env, *bindings):
     with own_gin_state():
         config = read_config([preset], [f"Experiment.env = 'tests.toy_envs:{env}'", *bindings])
         spec = make_run_spec(config).policies["main"]
-    port, signatures = claim_port(), {"episodes/main": spec.signature.tensor_specs()}
+    port, signatures = claim_port(), {"episodes/main": spec.signature.encode()}
     with (
         server.serve({"main": spec.replay}, signatures, port, True, folder),
         contextlib.closing(Connection(f"127.0.0.1:{port}")) as connection,

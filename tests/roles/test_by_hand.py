@@ -3,6 +3,7 @@
 import signal
 import time
 import types
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -39,11 +40,13 @@ def run(make_cluster):
                 "the late collectors to play",
             )
             status = cluster.wait_until(cluster.status, "the server's status")
+            loaded = {one: Path(f"/proc/{one.pid}/maps").read_text() for one in (replay, learner, evaluator, joiner)}
         cluster.wait()
     return types.SimpleNamespace(
         cluster=cluster,
         began=began,
         status=status,
+        loaded=loaded,
         replay=replay,
         learner=learner,
         evaluator=evaluator,
@@ -69,6 +72,10 @@ def test_a_collector_that_is_told_to_leave_exits_with_the_signal(run):
 
 def test_roles_print_nothing_but_their_own_log(run):
     assert [line for process in run.cluster.processes for line in foreign_lines(process.output)] == []
+
+
+def test_only_the_learner_imports_tensorflow(run):
+    assert [process for process, maps in run.loaded.items() if "_pywrap_tensorflow" in maps] == [run.learner]
 
 
 def test_collectors_write_no_files(run):

@@ -35,7 +35,7 @@ def policy_spec_of(*bindings, preset="dqn.gin", env="CartPole-v1"):
 @contextlib.contextmanager
 def prefilled(path, own, scratch):
     prefill, port = Prefill(path, own, Stop()), claim_port()
-    signatures = dict.fromkeys(tables.pools("main", own.replay), own.signature.tensor_specs())
+    signatures = dict.fromkeys(tables.pools("main", own.replay), own.signature.encode())
     with (
         server.serve({"main": prefill.with_room(own.replay)}, signatures, port, True, scratch),
         contextlib.closing(Connection(f"127.0.0.1:{port}")) as connection,

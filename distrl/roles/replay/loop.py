@@ -11,8 +11,6 @@ from distrl.config import limits
 from distrl.config.run_spec import PolicySpec, RunSpec
 from distrl.config.setup import Setup, run_spec_without_env
 from distrl.core import files
-from distrl.core.lazy import tf
-from distrl.core.nests import Nest
 from distrl.core.stop import Stop
 from distrl.monitoring import explain, prometheus
 from distrl.monitoring.crowd import Crowd
@@ -51,7 +49,6 @@ def serve(setup: Setup, port: int, loopback: bool, root: Path, stop: Stop) -> No
     with contextlib.ExitStack() as stack:
         stack.enter_context(files.exclusive(root / "replay", "distrl-replay"))
         with lobby.serving(port, loopback, reception.receive):
-            tf.nest  # noqa: B018 - the import takes seconds, in which the spaces can arrive.
             run_spec = run_spec_without_env(setup, reception.wait(root, stop))
             limits.check_server(run_spec)
             scratch, snapshots = root / "replay" / ".scratch", snapshots_of(run_spec, root)
@@ -148,13 +145,13 @@ def _with_companions(spec: PolicySpec, companions: list[str]) -> RunSignature:
     return dataclasses.replace(spec.signature, other_tables=(*spec.signature.other_tables, *ours))
 
 
-def _signatures(run_spec: RunSpec, written: dict[str, RunSignature]) -> dict[str, Nest]:
+def _signatures(run_spec: RunSpec, written: dict[str, RunSignature]) -> dict[str, bytes]:
     """By table."""
-    signatures: dict[str, Nest] = {}
+    signatures: dict[str, bytes] = {}
     for name, spec in run_spec.trained.items():
-        signatures |= dict.fromkeys(tables.pools(name, spec.replay), written[name].tensor_specs())
+        signatures |= dict.fromkeys(tables.pools(name, spec.replay), written[name].encode())
         alone = dataclasses.replace(spec.signature, other_tables=(), reports=None)
-        signatures[tables.held_out(name)] = alone.tensor_specs()
+        signatures[tables.held_out(name)] = alone.encode()
     for name, spec in run_spec.policies.items():
         if spec.by_field:
             signatures[tables.variable_container(name)] = stock_signature(spec.blank_acting_weights)
