@@ -33,9 +33,7 @@ def test_a_moved_run_gives_the_numbers_of_its_eval(tmp_path, played, monkeypatch
         monkeypatch.setattr(f"distrl.roles.evaluate.evaluator.{name}", mock.Mock())
     envs = make_envs(run_spec.experiment, len(eval_seeds(run_spec.experiment)), for_eval=True)
     judge = Evaluator(run_spec, {"": envs}, None, tmp_path / "a", mock.Mock(), mock.Mock(reason=None))
-    judge.newest["main"] = mock.Mock(
-        Publication, clock=states["main"].clock, weights=states["main"].weights(), final=True
-    )
+    judge.newest["main"] = Publication(states["main"].clock, states["main"].weights(), final=True)
     judge.unjudged.add("main")
     with contextlib.closing(envs):
         judge.judge(["main"])
