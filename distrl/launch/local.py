@@ -8,7 +8,7 @@ import shutil
 import signal
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -196,22 +196,34 @@ def _watch(supervisor: Supervisor, watchdog: Watchdog, display: Display, root: P
     children, disk_checked_at = supervisor.children, 0.0
     children.sort(key=lambda child: ("replay", "train", "eval", "collect", "env").index(child.role))
     priorities = Priorities(children, usable_cores())
-    record_once = functools.cache(functools.partial(record_start, root, "launcher"))
-    while any(child.exit_code != 0 for child in children if child.role == "train"):
-        priorities.tend()
-        watchdog.look(children, display.say)
-        supervisor.server_is_starting = watchdog.is_starting(children[0])
-        supervisor.tend()
-        trackers.tend(display.say)
-        if watchdog.slowest["env_steps"]:  # A start that a role refuses leaves no record.
-            record_once()
-        if time.monotonic() > disk_checked_at + _DISK_SECONDS:
-            disk_checked_at = time.monotonic()
-            _check_disk(root, display)
-        display.show(watchdog.status, [(child.name, watchdog.trouble(child)) for child in children])
-        time.sleep(TICK_SECONDS)
-    record_once()
+    with _recording_the_start(root) as record_once:
+        while any(child.exit_code != 0 for child in children if child.role == "train"):
+            priorities.tend()
+            watchdog.look(children, display.say)
+            supervisor.server_is_starting = watchdog.is_starting(children[0])
+            supervisor.tend()
+            trackers.tend(display.say)
+            if watchdog.slowest["env_steps"]:
+                record_once()
+            if time.monotonic() > disk_checked_at + _DISK_SECONDS:
+                disk_checked_at = time.monotonic()
+                _check_disk(root, display)
+            display.show(watchdog.status, [(child.name, watchdog.trouble(child)) for child in children])
+            time.sleep(TICK_SECONDS)
     supervisor.wait_for_exits(children, _PARTING_SECONDS)
+
+
+@contextlib.contextmanager
+def _recording_the_start(root: Path) -> Iterator[Callable[[], None]]:
+    """When it is called, or else at the end. A start that a role refuses leaves no record."""
+    record_once = functools.cache(functools.partial(record_start, root, "launcher"))
+    try:
+        yield record_once
+    except RunError as error:
+        if not isinstance(error, ConfigError):
+            record_once()
+        raise
+    record_once()
 
 
 def _check_disk(root: Path, display: Display) -> None:
