@@ -22,7 +22,7 @@ def without_xla():
 
 
 class Cue(gymnasium.Env):
-    """Shows a cue, then hides it, and pays for saying it back. A third choice would pay more, but is never legal."""
+    """Shows a cue, hides it for a step, and pays for saying it back then. A third choice is never legal."""
 
     action_space = spaces.Dict(say=spaces.Discrete(3), dial=spaces.Box(10, 20, (1,)))
     observation_space = spaces.Dict(
@@ -44,7 +44,7 @@ class Cue(gymnasium.Env):
         return self._observe(), float(self._time == 2 and action["say"] == self.cue), self._time == 2, False, {}
 
     def _observe(self):
-        camera, cue = np.full((1, 7, 9), 100 * self._time, np.uint8), -1 if self._time else self.cue
+        camera, cue = np.full((1, 7, 9), 100 * self._time, np.uint8), -1 if self._time == 1 else self.cue
         return {
             "camera": camera,
             "cue": cue,
