@@ -1,4 +1,5 @@
 """`v2/` holds runs with checkpoints and snapshots in format 2: one snapshot is whole, and one is a piece.
+`dreamer` and `iql` have a checkpoint alone.
 
 `answers.json` in each has what `load_policy` made of some observations. Never write them again.
 """
@@ -14,10 +15,9 @@ import distrl
 from tests.cluster import Results
 
 RUNS = Path(__file__).parent / "v2"
-each_run = pytest.mark.parametrize("name", ["whole", "pieces"])
 
 
-@each_run
+@pytest.mark.parametrize("name", ["whole", "pieces", "dreamer", "iql"])
 def test_the_policy_answers_as_it_did(name):
     policy = distrl.load_policy(RUNS / name)
     for answer in json.loads((RUNS / name / "answers.json").read_text()):
@@ -26,7 +26,7 @@ def test_the_policy_answers_as_it_did(name):
         np.testing.assert_allclose(policy.act(observation), answer["action"], atol=1e-4)
 
 
-@each_run
+@pytest.mark.parametrize("name", ["whole", "pieces"])
 @pytest.mark.slow
 def test_the_run_resumes_with_its_experience(name, tmp_path):
     run = Results(shutil.copytree(RUNS / name, tmp_path / name))
