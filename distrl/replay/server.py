@@ -74,10 +74,8 @@ def _make_tables(
             limits = _min_size(1 if pool.is_served_once else min(spec.min_size, pool.capacity))
             limits = limiter_arguments(spec) if pool == spec.pools[0] else limits
             made.append(table(name, sampler(pool, spec), pool.capacity, limits, int(pool.is_served_once)))
-        for name, order in {
-            tables.unsaved(policy): core.LifoSelector,
-            tables.oldest(policy): core.FifoSelector,
-        }.items():
+        orders = {tables.unsaved(policy): core.LifoSelector, tables.oldest(policy): core.FifoSelector}
+        for name, order in orders.items():
             if name in companions:
                 made.append(table(name, order(), spec.pools[0].capacity, _min_size(1), 1))
         if spec.held_out:

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 def await_description(setup: Setup, address: str, root: Path, stop: Stop) -> EnvDescription:
     """The server's comes first: if the env has changed, the learner refuses its checkpoints and changes nothing."""
-    tf.nest  # noqa: B018 - the import takes seconds, and the server needs as long.
+    tf.nest  # noqa: B018 - the import takes seconds, in which the server can start.
     settings, stored = env_settings(setup.config), EnvDescription.load(root, setup.config)
     if not setup.experiment.has_envs:
         stored = EnvDescription.of_dataset(setup.experiment, setup.config)
