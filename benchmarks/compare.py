@@ -15,13 +15,14 @@ from benchmarks.peers.launch import SETTINGS, run_peer
 from benchmarks.peers.results import DISTRL, PLAIN, Comparison, machine
 from benchmarks.peers.workloads import EVAL_EPISODES, GOALS
 from benchmarks.runs import Run, run
-from distrl.core.machine import cpu_has
+from distrl.core.machine import cpu_has_bfloat16
 
 SOLVE_LIMIT_SECONDS = 120
 # distrl's clock includes tracing, and its steady rate starts at the second train row.
 WARMUP_SECONDS = 5
 RARELY = 10**9
 TWO_COLLECTORS = ("--num_collectors=2", "Experiment.num_envs=32")  # The preset's 64 envs, shared out.
+MIXED = ("Runtime.precision='mixed'",)
 POOL = ("Experiment.env_arguments={}", "Experiment.wrappers=[]")
 
 
@@ -35,7 +36,6 @@ class Workload:
     steps_per_update: float | None = None
     limit: Callable[[], float] | None = None  # Measures the physical limit, in env steps a second.
     plain: tuple[str, ...] | None = None  # With these, its rival is distrl itself, on plain envs.
-    mixed: bool = False  # Whether distrl and the peers that can are in mixed precision.
 
 
 WORKLOADS = {
@@ -54,13 +54,9 @@ WORKLOADS = {
     "lunarlander": Workload("PPO, LunarLander to 200", "ppo_lunarlander"),
     "pendulum": Workload("SAC, Pendulum to -200", "sac_pendulum"),
 }
-if cpu_has("avx512_bf16", "amx_bf16"):
-    WORKLOADS |= {
-        f"{name}_mixed": dataclasses.replace(
-            WORKLOADS[name], title=f"{WORKLOADS[name].title}, mixed precision", mixed=True, limit=None
-        )
-        for name in ("sac", "pong")
-    }
+if cpu_has_bfloat16():
+    WORKLOADS["sac_mixed"] = Workload("SAC, 256x256, mixed precision", "bench_sac", flags=MIXED, steps_per_update=1)
+    WORKLOADS["pong_mixed"] = Workload("PPO, Pong, mixed precision", "bench_pong", 12, MIXED)
 
 
 def distrl_rate(workload: Workload, seed: int, seconds: float) -> tuple[float, Run]:
@@ -72,7 +68,6 @@ def distrl_rate(workload: Workload, seed: int, seconds: float) -> tuple[float, R
         f"Experiment.eval_period={RARELY}",
         f"Experiment.save_period={RARELY}",
         "Experiment.eval_episodes=1",
-        *["Runtime.precision='mixed'"] * workload.mixed,
         *workload.flags,
     )
     steps = workload.steps_per_update
@@ -101,8 +96,7 @@ def run_once(contender: str, name: str, seed: int, seconds: float) -> dict:
     if contender == PLAIN:
         workload = dataclasses.replace(workload, flags=workload.plain)
     elif contender != DISTRL:
-        name = name.removesuffix("_mixed")
-        return run_peer(contender, name, seed, seconds, SETTINGS[name][contender] | {"mixed": workload.mixed})
+        return run_peer(contender, name.removesuffix("_mixed"), seed, seconds, SETTINGS[name][contender])
     limit = workload.limit
     value, result = distrl_time_to_solve(name, seed, seconds) if name in GOALS else distrl_rate(workload, seed, seconds)
     packages = ("distrl", "tensorflow", "dm-reverb", "gymnasium", "numpy")
@@ -120,7 +114,7 @@ def run_once(contender: str, name: str, seed: int, seconds: float) -> dict:
 
 def compare(name: str, arguments: argparse.Namespace, results: dict[str, Comparison]) -> None:
     workload, limit = WORKLOADS[name], arguments.limit if name in GOALS else None
-    peers = [peer for peer in SETTINGS.get(name.removesuffix("_mixed"), ()) if peer in arguments.peers]
+    peers = [peer for peer in SETTINGS.get(name, ()) if peer in arguments.peers]
     others = peers if workload.plain is None else [PLAIN]
     comparison = Comparison(workload.title, limit, machine())
     for seed in range(arguments.repeats):

@@ -101,7 +101,7 @@ def model_for(job: Job, library, work: OnPolicy | OffPolicy, envs: VecEnv, learn
     model = algorithm(env=envs, learning_rate=learning_rate, policy_kwargs=network, seed=job.seed, **arguments)
     if settings.get("channels_last"):
         model.policy.to(memory_format=torch.channels_last)
-    if settings.get("mixed") and job.peer == "sb3":  # SBX has no such mode.
+    if settings.get("autocast"):
         # Without the cache, which would keep the weights as they were before the first minibatch.
         model.train = torch.autocast("cpu", torch.bfloat16, cache_enabled=False)(model.train)
     return model

@@ -40,7 +40,7 @@ def command_line(job: Job) -> list[str]:
     else:
         network = ["--nonlinearity=tanh", "--actor_critic_share_weights=False", "--encoder_mlp_layers"]
         network += map(str, work.hidden_sizes)
-    tuned = {name: value for name, value in job.settings.items() if name not in ("environment", "mixed")}
+    tuned = {name: value for name, value in job.settings.items() if name != "environment"}
     return [*(f"--{name}={value}" for name, value in (flags | tuned).items()), *network]
 
 

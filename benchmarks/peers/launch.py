@@ -73,6 +73,9 @@ SETTINGS: dict[str, dict[str, dict]] = {
     "pendulum": {"sbx": _JAX | {"train_freq": 32}, "sb3": _SMALL_TORCH | {"train_freq": 32}, "rltools": _SMALL_MKL},
     "sleepy": {"sb3": {}},
 }
+# No other peer has mixed precision on a CPU.
+for _name in ("sac", "pong"):
+    SETTINGS[f"{_name}_mixed"] = SETTINGS[_name] | {"sb3": SETTINGS[_name]["sb3"] | {"autocast": True}}
 _GRACE_SECONDS = 180
 
 

@@ -55,6 +55,10 @@ def cpu_has(*features: str) -> bool:
     return sys.platform == "linux" and not set(features).isdisjoint(Path("/proc/cpuinfo").read_text().split())
 
 
+def cpu_has_bfloat16() -> bool:
+    return cpu_has("avx512_bf16", "amx_bf16")
+
+
 def _cgroup_folders(controller: str) -> Iterator[Path]:
     """This process's group and those above it, since the limit of each applies."""
     for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():

@@ -8,6 +8,7 @@ import pytest
 
 from distrl.algorithms.ppo import PPO
 from distrl.algorithms.sac import SAC
+from distrl.core import machine
 from distrl.learning.devices import CPU, Devices, use_devices, visible_devices
 from distrl.roles.train import hardware
 from distrl.testing.bench import Bench
@@ -22,17 +23,28 @@ class Noise(gymnasium.Env):
         return self.step(0)[0], {}
 
     def step(self, action):
-        return self.np_random.integers(0, 256, (4, 36, 36), np.uint8), float(action), False, False, {}
+        return self.np_random.integers(0, 256, (4, 36, 36), np.uint8), float(action > 0), False, False, {}
+
+
+class Choices(Noise):
+    """So many actions that the output layer is wide too."""
+
+    observation_space = gymnasium.spaces.Box(-1, 1, (4,))
+    action_space = gymnasium.spaces.Discrete(128)
+
+    def step(self, action):
+        return self.np_random.uniform(-1, 1, 4).astype(np.float32), float(action < 32), False, False, {}
 
 
 def pendulum():
     return gymnasium.make("Pendulum-v1")
 
 
-PPO_BATCH = {"sequence_length": 8, "batch_size": 32, "epochs": 1, "minibatches": 1}
+PPO_BATCH = {"sequence_length": 8, "batch_size": 32, "epochs": 1, "minibatches": 1, "normalize_observations": "off"}
 CASES = {
-    "wide": (PPO(**PPO_BATCH, hidden_sizes=[128, 128]), pendulum),
-    "pixels": (PPO(**PPO_BATCH, hidden_sizes=[]), Noise),
+    "wide": (PPO(**PPO_BATCH, hidden_sizes=[128, 128], learning_rate=3e-3), pendulum),
+    "choices": (PPO(**PPO_BATCH, hidden_sizes=[128, 128], learning_rate=3e-3), Choices),
+    "pixels": (PPO(**PPO_BATCH, hidden_sizes=[], learning_rate=2e-5), Noise),
     "sac": (SAC(hidden_sizes=[128, 128], sequence_length=8, batch_size=16, fused_updates=1), pendulum),
 }
 
@@ -61,10 +73,20 @@ def test_gradients_are_near_those_of_float32_and_weights_stay_float32(case):
     assert {array.dtype for array in found.values()} == {np.dtype(np.float32)}
 
 
-@pytest.mark.parametrize("case", ["wide", "pixels"])
+@pytest.mark.parametrize("case", ["wide", "choices", "pixels"])
 def test_ppos_log_probabilities_agree_between_collector_and_learner(case):
-    bench = bench_in(True, *CASES[case])
-    assert bench.update(bench.collect()).metrics["policy/log_prob_drift"] < 0.01
+    plain = bench_in(False, *CASES[case])
+    plain.train(60)  # An untrained policy's outputs are near 0, where rounding hardly shows.
+    plain.collect()  # It has steps from older weights.
+    items = plain.collect()
+    mixed = bench_in(True, *CASES[case])
+    mixed.learner.load(plain.learner.state())
+    exact, rounded = (
+        bench.learner.update(items, plain.clock, plain.hyper).metrics["policy/log_prob_drift"]
+        for bench in (plain, mixed)
+    )
+    assert exact < 1e-5
+    assert 10 * exact < rounded < CASES[case][0].clip_range / 10
 
 
 @pytest.mark.parametrize(("xla", "words"), [(False, "in mixed precision"), (True, "in float32: this network runs")])
@@ -85,7 +107,7 @@ def test_a_learner_says_which_precision_it_has(xla, words, caplog):
     ],
 )
 def test_hardware_that_lacks_it_trains_in_float32_and_says_so(capability, features, onednn, lack, monkeypatch, caplog):
-    monkeypatch.setattr(hardware, "cpu_has", lambda *names: bool(set(names) & set(features)))
+    monkeypatch.setattr(machine, "cpu_has", lambda *names: bool(set(names) & set(features)))
     monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", onednn)
     assert hardware._has_bfloat16(capability) == (not lack)
     assert lack in caplog.text if lack else not caplog.text

@@ -1,5 +1,4 @@
 import contextlib
-import os
 import subprocess
 import sys
 
@@ -9,13 +8,7 @@ from tests.cluster import TIMEOUT
 
 
 def learner(log, standby):
-    child = Child(
-        "train",
-        "train",
-        role_command("train"),
-        log,
-        preloaded=standby,
-    )
+    child = Child("train", "train", role_command("train"), log, preloaded=standby)
     assert child.process.wait(TIMEOUT) == 2
     return child.process
 
@@ -40,4 +33,4 @@ def test_what_a_role_holds_back_from_tensorflow_can_be_imported_afterwards():
         "from distrl.cli import preloaded; preloaded._preload(()); import sys; assert 'h5py' not in sys.modules;"
         "import h5py, tensorflow as tf; tf.keras.optimizers.Adam(); tf.keras.layers.Dense(1)(tf.ones((1, 1)))"
     )
-    assert subprocess.run([sys.executable, "-c", script], env=os.environ, timeout=TIMEOUT, check=False).returncode == 0
+    assert subprocess.run([sys.executable, "-c", script], timeout=TIMEOUT, check=False).returncode == 0

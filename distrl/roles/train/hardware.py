@@ -9,7 +9,7 @@ from typing import Any
 from distrl.core.errors import ConfigError
 from distrl.core.experiment import Runtime
 from distrl.core.lazy import tf
-from distrl.core.machine import cpu_has
+from distrl.core.machine import cpu_has_bfloat16
 from distrl.learning.devices import CPU, Devices, use_devices
 from distrl.roles.train.workers.place import Place
 
@@ -63,7 +63,7 @@ def _has_bfloat16(capability: tuple[int, int] | None) -> bool:
     """Of a GPU with that compute capability, or else of the CPU. It warns if not."""
     if capability:
         lack = "this GPU is older than Ampere" * (capability < _FIRST_WITH_BFLOAT16)
-    elif not cpu_has("avx512_bf16", "amx_bf16"):
+    elif not cpu_has_bfloat16():
         lack = "this CPU has neither AVX512-BF16 nor AMX"
     else:
         lack = "TF_ENABLE_ONEDNN_OPTS is 0" * (os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "0")
