@@ -63,7 +63,13 @@ class TrainedPolicy:
             return
         self._state = nests.map_leaves(np.array, self._state)
         for leaf in nests.leaves(self._state):
-            leaf[np.asarray(rows) if np.size(rows) else []] = 0
+            try:
+                leaf[np.asarray(rows) if np.size(rows) else []] = 0
+            except IndexError:
+                raise IndexError(
+                    f"The policy remembers a batch of {len(leaf)}, and reset() got {rows!r}. Pass as many booleans, "
+                    "or indices into that batch, or nothing to forget it all."
+                ) from None
 
     def act(self, observation: Any, greedy: bool = True) -> Any:
         """The action to pass to `env.step`. Unless `greedy`, it is drawn as a collector would draw it."""

@@ -10,6 +10,7 @@ from typing import Any
 from absl import flags
 
 from distrl.core.errors import ConfigError, did_you_mean
+from distrl.core.process import quiet_once_unread
 
 Define = Callable[[flags.FlagValues], Any]
 
@@ -70,7 +71,8 @@ def parse(
     for define in definitions:
         define(values)
     if {"--help", "-h", "--helpfull"} & set(arguments):
-        print(_help(usage, values))
+        with quiet_once_unread():
+            print(_help(usage, values))
         sys.exit(0)
     try:
         rest = values(["distrl", *arguments])[1:]

@@ -12,6 +12,7 @@ import distrl
 from distrl.cli import environment, flags
 from distrl.core.errors import ConfigError, Interrupted, RunError, did_you_mean, trace_of
 from distrl.core.files import root_dir
+from distrl.core.process import quiet_once_unread
 
 
 def _run(usage: str, arguments: list[str]) -> int:
@@ -164,7 +165,8 @@ def run_and_exit(command: Callable[[list[str]], int]) -> None:
     """Calls `command` with this process's arguments, and turns its result or its error into an exit code."""
     environment.prepare("distrl")
     try:
-        sys.exit(command(sys.argv[1:]))
+        with quiet_once_unread():
+            sys.exit(command(sys.argv[1:]))
     except RunError as error:
         print(f"{trace_of(error.__cause__).rstrip()}\ndistrl: {error}".lstrip(), file=sys.stderr)
         sys.exit(error.exit_code)

@@ -4,6 +4,8 @@ import contextlib
 import ctypes
 import os
 import re
+import select
+import signal
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,6 +20,23 @@ def die_with_parent(signal_number: int) -> None:
     """Has the kernel send this process a signal when its parent dies, even by SIGKILL. Only Linux can."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal_number))
+
+
+@contextlib.contextmanager
+def quiet_once_unread() -> Iterator[None]:
+    """Exits as other programs do when their reader, such as `head`, has left. An env's own broken pipe is an error."""
+    try:
+        try:
+            yield
+        finally:
+            with contextlib.suppress(ValueError):  # An env may have closed it.
+                sys.stdout.flush()
+    except BrokenPipeError:
+        stdout = select.poll()
+        stdout.register(1, select.POLLERR)
+        if not stdout.poll(0):
+            raise
+        exit_at_once(128 + signal.SIGPIPE)
 
 
 @contextlib.contextmanager

@@ -42,6 +42,9 @@ def test_each_row_of_a_batch_has_a_memory_of_its_own(tmp_path):
         np.testing.assert_allclose(together.act_batch(observations) - 15, np.array(expected) - 15, atol=2e-6)
     with pytest.raises(ValueError, match=r"remembers a batch of 3, and got 1. Call reset\(\)"):
         together.act([0])
+    for rows in ([3], [True, False]):
+        with pytest.raises(IndexError, match=r"remembers a batch of 3, and reset\(\) got"):
+            together.reset(rows)
 
 
 def test_it_wraps_an_env_as_its_run_did(tmp_path):

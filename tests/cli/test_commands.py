@@ -10,6 +10,7 @@ from distrl.cli import flags
 from distrl.config.bindings import own_gin_state
 from distrl.config.gin_config import make_run_spec, read_config
 from distrl.core.errors import ConfigError
+from distrl.core.process import quiet_once_unread
 from tests.cluster import CHECKOUT, SCRIPTS, TIMEOUT
 
 PRESETS = sorted(path.name for path in (CHECKOUT / "gin").glob("*.gin"))
@@ -61,6 +62,24 @@ def call(tmp_path):
         return subprocess.run([SCRIPTS / script, *arguments], capture_output=True, text=True, check=False, **options)
 
     return call
+
+
+@pytest.mark.parametrize(
+    ("line", "unbuffered"), [("distrl presets", "1"), ("distrl presets", ""), ("distrl-eval -h", "")]
+)
+def test_a_command_ends_quietly_when_its_reader_has_left(line, unbuffered):
+    script, *arguments = line.split()
+    reader, writer = os.pipe()
+    os.close(reader)
+    options = {"env": os.environ | {"PYTHONUNBUFFERED": unbuffered}, "timeout": TIMEOUT, "stderr": subprocess.PIPE}
+    with os.fdopen(writer) as pipe:
+        result = subprocess.run([SCRIPTS / script, *arguments], stdout=pipe, check=False, **options)
+    assert (result.returncode, result.stderr) == (141, b"")
+
+
+def test_another_broken_pipe_is_still_an_error():
+    with pytest.raises(BrokenPipeError, match="simulator"), quiet_once_unread():
+        raise BrokenPipeError("the simulator's")
 
 
 def bindings(*arguments):
