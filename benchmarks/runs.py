@@ -41,6 +41,8 @@ class Run:
 
     def rate_of(self, counter: str) -> float:
         first, last = self.steady_rows
+        if first is last:
+            raise RuntimeError("The run made too few updates for a rate. Give it more seconds or steps.")
         return (last[counter] - first[counter]) / (last["time"] - first["time"])
 
     @property

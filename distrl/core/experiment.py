@@ -32,7 +32,7 @@ class Experiment(Settings):
         num_envs: Envs in each collector.
         vectorization: `'plain'` steps the envs in turn, `'subprocess'` lets each go at its own pace in a worker, and
             `'native'` collects from the env's own vector version.
-        max_env_steps: Stop after this many env steps, counted across restarts.
+        max_env_steps: Stop after this many env steps, counted across restarts. Those under way may add a few batches.
         max_seconds: Stop after the learner has run this long, counted across restarts.
         stop_at_return: Stop once an eval's mean return reaches this, and keep the weights that reached it.
         eval_period: Env steps between evals.

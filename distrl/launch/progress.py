@@ -205,7 +205,12 @@ def closing_words(root: Path, arguments: Sequence[str]) -> str:
         del commands["Plot"]
     if not saved_policies(root):
         commands = {"Resume": resume}
-    return "\n".join([words, *(f"  {name:<8}{shlex.join(command)}" for name, command in commands.items())])
+    return "\n".join([words, *(f"  {name:<8}{_typed(command)}" for name, command in commands.items())])
+
+
+def _typed(command: list[str]) -> str:
+    """For a shell. A gin string is in single quotes, so where double ones are as safe, they read better."""
+    return " ".join(f'"{x}"' if "'" in x and set(x).isdisjoint('"$`\\!') else shlex.quote(x) for x in command)
 
 
 def _further(steps: int) -> int:

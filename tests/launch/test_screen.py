@@ -4,11 +4,12 @@ import dataclasses
 import io
 import json
 import shlex
+import subprocess
 
 import pytest
 from rich.console import Console
 
-from distrl.launch import screen
+from distrl.launch import progress, screen
 from distrl.launch.progress import closing_words, leading_returns
 from distrl.launch.screen import Moment
 
@@ -104,3 +105,10 @@ def test_a_thousand_collectors_in_trouble_are_counted_too():
     text = drawn(moment(role("train"), *(role(f"collect-{task}", state="silent") for task in range(1000))))
     assert "collect x1000 silent" in text
     assert len(text.splitlines()) < 15
+
+
+@pytest.mark.parametrize("binding", ["a = 'b'", "a = '$HOME'", "a = '`id`'", "a = '\\\\'", 'a = "it\'s"', "a = 'b!!'"])
+def test_a_shell_reads_a_suggested_command_as_it_was_given(binding):
+    line = progress._typed(["printf", "%s", binding])
+    assert subprocess.check_output(["bash", "-c", line], text=True) == binding
+    assert ('"a = ' in line) == (binding == "a = 'b'")
