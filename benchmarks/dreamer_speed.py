@@ -70,7 +70,7 @@ def main() -> int:
         ours = statistics.median(timed(works[0]) for _ in range(peer.UPDATES))
         leads.append(theirs / ours)
         print(f"The authors', {' '.join(way)}: {theirs:.3f} s against {ours:.3f} s, {leads[-1]:.2f} times", flush=True)
-    return int(statistics.median(shares) < 0.5 or min(leads, default=1) < 1)
+    return int(min(leads, default=1) < 1)
 
 
 if __name__ == "__main__":

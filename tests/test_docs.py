@@ -24,6 +24,13 @@ def test_links_lead_to_files(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_headings(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#([^)]+)", page.read_text()):
+        headings = re.findall(r"(?m)^#+ (.*)", (page.parent / (target or page.name)).read_text())
+        assert anchor in [re.sub(r"[^\w -]", "", words.lower()).replace(" ", "-") for words in headings], target
+
+
 @pytest.mark.parametrize("module", [distrl, distrl.learning, distrl.networks, distrl.testing], ids=lambda x: x.__name__)
 def test_the_api_page_has_every_public_name(module):
     words = set(re.findall(r"\w+", (ROOT / "docs" / "api.md").read_text()))
