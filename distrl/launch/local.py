@@ -200,7 +200,7 @@ def _watch(supervisor: Supervisor, watchdog: Watchdog, display: Display, root: P
             supervisor.server_is_starting = watchdog.is_starting(children[0])
             supervisor.tend()
             trackers.tend(display.say)
-            if watchdog.slowest["env_steps"]:
+            if watchdog.all_have_begun:
                 record_once()
             if time.monotonic() > disk_checked_at + _DISK_SECONDS:
                 disk_checked_at = time.monotonic()

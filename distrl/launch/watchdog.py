@@ -12,6 +12,7 @@ from distrl.launch.supervisor import STEADY_SECONDS
 from distrl.monitoring import explain
 from distrl.monitoring.status import Status, read_status
 from distrl.replay.client.connection import Connection, NoSuchTable, Unreachable
+from distrl.replay.messages import Activity
 
 _STATUS_SECONDS = 0.5
 _LONGEST_TICK = 3.0
@@ -35,10 +36,16 @@ class Watchdog:
         self._health: dict[int, _Health] = {}
         self._progress = {name: dict.fromkeys(_COUNTERS, 0) for name in learners}  # As each last told it.
         self._failed_at = dict.fromkeys(self._progress, 0)  # Env steps.
+        self._begun: set[str] = set()
 
     @property
     def slowest(self) -> dict[str, int]:
         return {name: min(counters[name] for counters in self._progress.values()) for name in _COUNTERS}
+
+    @property
+    def all_have_begun(self) -> bool:
+        """Whether every learner has taken the run on. One that will refuse it shows the restored steps too."""
+        return self._begun == self._progress.keys()
 
     def look(self, children: Sequence[Child], say: Callable[[str], None]) -> None:
         self._poll_status()
@@ -104,3 +111,5 @@ class Watchdog:
         for role in status["roles"] if status else ():
             if role["name"] in self._progress and role["state"] == "alive" and role["env_steps"]:
                 self._progress[role["name"]] = {name: role[name] for name in _COUNTERS}
+                if role["activity"] in (Activity.TRAINING, Activity.FOR_DATA):
+                    self._begun.add(role["name"])

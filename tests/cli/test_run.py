@@ -6,6 +6,7 @@ import types
 
 import pytest
 
+from distrl.core import files
 from distrl.saving.checkpoints import Checkpoints
 from tests.cluster import SMALL_DQN, as_flags, foreign_lines
 from tests.toy_envs import EPISODE_STEPS
@@ -154,3 +155,14 @@ def test_the_saved_config_gives_the_same_config_again(interrupted, repeated):
 def test_roles_save_and_exit_when_their_supervisor_is_killed(repeated):
     assert repeated.process.summary["status"] == "interrupted"
     assert Checkpoints(repeated.process.root, "main").latest().clock.train_steps > 0
+
+
+def test_a_resume_that_the_learner_refuses_leaves_no_record(cluster, resumed):
+    starts = resumed.root / "starts.jsonl"
+    before = starts.read_text()
+    # While the learner waits its turn, the launcher sees the steps that it has restored.
+    with files.in_turn(resumed.root / "train"):
+        process = cluster.run(*as_flags("DQN.learning_rate = 0.5"))
+        cluster.wait()
+    assert "holds a finished run" in process.output
+    assert starts.read_text() == before

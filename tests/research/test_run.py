@@ -132,7 +132,7 @@ def test_play_takes_the_eval_env_that_picks_the_best(run):
 def test_each_start_is_on_record(run):
     starts = [json.loads(line) for line in (run.root / "starts.jsonl").read_text().splitlines()]
     first, *racing, resumed, last = (start["process"] for start in starts)
-    # The launcher writes its line once it has seen steps, which may be before or after the learner's restart.
+    # The launcher writes its line once it has seen training, which may be before or after the learner's restart.
     assert (first, sorted(racing), resumed, last) == ("train", ["launcher", "train"], "train", "launcher")
 
 
