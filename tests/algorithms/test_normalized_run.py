@@ -13,6 +13,8 @@ from distrl.core.types import TimeStep
 from distrl.saving.checkpoints import Checkpoints
 from tests.cluster import as_flags
 
+pytestmark = pytest.mark.slow
+
 LEVELS = (998.0, 1002.0, 1003.0)
 
 

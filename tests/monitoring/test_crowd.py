@@ -19,6 +19,8 @@ from distrl.replay.messages import Heartbeat
 from distrl.replay.ports import claim_port
 from tests.cluster import SMALL_DQN, as_flags
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def run(make_cluster):

@@ -51,6 +51,7 @@ def test_a_run_learns_from_clients_across_a_collectors_crash_and_greedy_ones_are
     assert distrl.load_policy(run.root, checkpoint="best").act([0.5]) != distrl.load_policy(run.root).act([-0.5])
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_greedy_client_and_distrl_env_can_be_its_simulator(tmp_path):
     port, env = claim_port(), gymnasium.make("CartPole-v1")
     command = [SCRIPTS / "distrl-env", f"--collector=localhost:{port}"]
@@ -69,6 +70,7 @@ def test_a_script_needs_no_greedy_client_and_distrl_env_can_be_its_simulator(tmp
     assert summary["return_mean"] > 9
 
 
+@pytest.mark.slow
 def test_central_inference_trains_with_no_env_in_a_collector(make_cluster):
     flags = as_flags(
         *SMALL_DQN, "Runtime.env_hosts = 2", "Experiment.wrappers = [@ClipReward]", "ClipReward.max_reward = 0.5"
