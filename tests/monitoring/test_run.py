@@ -24,6 +24,10 @@ def scrape(process):
         return answer.read().decode()
 
 
+def peak(rows, role, name):
+    return max(row.get(f"resources/{role}/{name}", 0) for row in rows)
+
+
 @pytest.fixture(scope="module")
 def run(make_cluster):
     flags = as_flags(
@@ -42,7 +46,10 @@ def run(make_cluster):
             cluster.wait_until(lambda: any("loss/q" in row for row in learner.train_rows), "a loss")
             cluster.wait_until(lambda: roles["eval"].eval_rows, "an eval")
             pages = {role: scrape(process) for role, process in roles.items()}
-            cluster.wait_until(lambda: "resources/eval/cpu_cores" in learner.train_rows[-1], "resources")
+            # CPU time comes in ticks of 10 ms, so one short measure of a role that mostly waits is often 0.
+            cluster.wait_until(
+                lambda: all(peak(learner.train_rows, role, "cpu_cores") for role in ROLES), "CPU time of every role"
+            )
         cluster.wait()
         assert [process.exit_code for process in roles.values()] == [0] * 4, cluster.logs()
         return types.SimpleNamespace(**roles, pages=pages, folder=cluster.folder)
@@ -60,12 +67,9 @@ def test_every_card_is_in_a_group(run):
 
 
 def test_the_learner_logs_the_resources_of_every_role(run):
-    row = next(row for row in run.train.train_rows if "resources/eval/cpu_cores" in row)
     for role in ROLES:
-        assert 20 < row[f"resources/{role}/memory_mib"] < 5000
-        # CPU time comes in ticks of 10 ms, so one short measure can be 0 or a little high.
-        cores = [row.get(f"resources/{role}/cpu_cores", 0) for row in run.train.train_rows]
-        assert 0 < max(cores) < 1.2 * usable_cores()
+        assert 20 < peak(run.train.train_rows, role, "memory_mib") < 5000
+        assert 0 < peak(run.train.train_rows, role, "cpu_cores") < 1.2 * usable_cores()  # A tick can add a little.
 
 
 def test_histograms_come_once_a_period(run):
