@@ -19,9 +19,16 @@ log = logging.getLogger(__name__)
 
 def training_ops(xla_on_cpu: bool) -> TensorFlowOps:
     devices = visible_devices()
-    if devices.mixed:
-        why_not = "float32: this network runs under XLA, which gains nothing from bfloat16 on a CPU"
-        log.info(f"training in {why_not if xla_on_cpu else 'mixed precision'}.")
+    if devices.mixed and xla_on_cpu:
+        log.warning(
+            "training in float32: this network runs under XLA, which gains nothing from bfloat16 on a CPU. "
+            "Runtime.xla = False allows mixed precision, but makes small networks slower."
+        )
+    elif devices.mixed:
+        log.info(
+            f"training in mixed precision: bfloat16 for any convolution, and any dense layer with {_WIDE} or more "
+            "inputs and outputs."
+        )
     kind = CpuXlaOps if xla_on_cpu else MixedOps if devices.mixed else TensorFlowOps
     return kind(portable=devices.has_gpu)
 

@@ -1,6 +1,8 @@
 """Mixed precision. A CPU without the instructions computes in bfloat16 all the same, if slowly."""
 
 import logging
+import os
+from unittest import mock
 
 import gymnasium
 import numpy as np
@@ -89,25 +91,32 @@ def test_ppos_log_probabilities_agree_between_collector_and_learner(case):
     assert 10 * exact < rounded < CASES[case][0].clip_range / 10
 
 
-@pytest.mark.parametrize(("xla", "words"), [(False, "in mixed precision"), (True, "in float32: this network runs")])
-def test_a_learner_says_which_precision_it_has(xla, words, caplog):
-    with caplog.at_level(logging.INFO, "distrl"):
+@pytest.mark.parametrize(
+    ("xla", "level", "words"), [(False, logging.INFO, "in mixed precision"), (True, logging.WARNING, "in float32")]
+)
+def test_a_learner_says_which_precision_it_has(xla, level, words, caplog):
+    with caplog.at_level(level, "distrl"):
         bench_in(True, *CASES["wide"], xla)
     assert words in caplog.text
 
 
 @pytest.mark.parametrize(
-    ("capability", "features", "onednn", "lack"),
+    ("capability", "features", "variables", "lack"),
     [
-        ((8, 0), (), "0", None),
-        ((7, 5), ("amx_bf16",), "1", "this GPU is older than Ampere"),
-        (None, ("avx512_bf16",), "1", None),
-        (None, ("avx512f",), "1", "this CPU has neither AVX512-BF16 nor AMX"),
-        (None, ("amx_bf16",), "0", "TF_ENABLE_ONEDNN_OPTS is 0"),
+        ((8, 0), (), {"TF_ENABLE_ONEDNN_OPTS": "0"}, None),
+        ((7, 5), ("amx_bf16",), {}, "this GPU is older than Ampere"),
+        (None, ("avx512_bf16",), {}, None),
+        (None, ("avx512f",), {}, "this CPU has neither AVX512-BF16 nor AMX"),
+        (None, ("amx_bf16",), {"TF_ENABLE_ONEDNN_OPTS": "0"}, "TF_ENABLE_ONEDNN_OPTS is 0"),
+        (None, ("amx_bf16",), {"TF_ENABLE_ONEDNN_OPTS": "false"}, "TF_ENABLE_ONEDNN_OPTS is false"),
+        (None, ("amx_bf16",), {"ONEDNN_MAX_CPU_ISA": "AVX2"}, "ONEDNN_MAX_CPU_ISA is AVX2"),
+        (None, ("amx_bf16",), {"DNNL_MAX_CPU_ISA": "avx512_core_vnni"}, "DNNL_MAX_CPU_ISA is avx512_core_vnni"),
+        (None, ("amx_bf16",), {"ONEDNN_MAX_CPU_ISA": "AVX512_CORE_BF16"}, None),
+        (None, ("amx_bf16",), {"ONEDNN_MAX_CPU_ISA": "ALL"}, None),
     ],
 )
-def test_hardware_that_lacks_it_trains_in_float32_and_says_so(capability, features, onednn, lack, monkeypatch, caplog):
+def test_hardware_without_it_trains_in_float32_and_says_so(capability, features, variables, lack, monkeypatch, caplog):
     monkeypatch.setattr(machine, "cpu_has", lambda *names: bool(set(names) & set(features)))
-    monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", onednn)
-    assert hardware._has_bfloat16(capability) == (not lack)
+    with mock.patch.dict(os.environ, variables, clear=True):
+        assert hardware._has_bfloat16(capability) == (not lack)
     assert lack in caplog.text if lack else not caplog.text

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import shutil
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +16,9 @@ from distrl.roles.train.workers.place import Place
 
 _FIRST_WITHOUT_KERNELS = (9, 0)  # The compute capability. TensorFlow 2.15 has only PTX for it.
 _FIRST_WITH_BFLOAT16 = (8, 0)
+# Variables, and their values, that keep oneDNN from a CPU's bfloat16 instructions. Under a cap it may abort instead.
+_CAP = r"(SSE|AVX)(?!.*(BF16|FP16|AMX)).*"
+_WITHOUT_BFLOAT16 = {"TF_ENABLE_ONEDNN_OPTS": "0|FALSE", "ONEDNN_MAX_CPU_ISA": _CAP, "DNNL_MAX_CPU_ISA": _CAP}
 _HOW_TO_GET_ONE = "It needs distrl's gpu extra, an NVIDIA driver, and a GPU that CUDA_VISIBLE_DEVICES leaves it."
 
 log = logging.getLogger(__name__)
@@ -66,9 +70,13 @@ def _has_bfloat16(capability: tuple[int, int] | None) -> bool:
     elif not cpu_has_bfloat16():
         lack = "this CPU has neither AVX512-BF16 nor AMX"
     else:
-        lack = "TF_ENABLE_ONEDNN_OPTS is 0" * (os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "0")
+        lack = " and ".join(
+            f"{name} is {os.environ[name]}"
+            for name, values in _WITHOUT_BFLOAT16.items()
+            if re.fullmatch(values, os.environ.get(name, "").upper())
+        )
     if lack:
-        log.warning(f"training in float32: Runtime.precision is 'mixed', but {lack}, so bfloat16 would be slower.")
+        log.warning(f"training in float32: Runtime.precision is 'mixed', but {lack}, which rules out fast bfloat16.")
     return not lack
 
 
