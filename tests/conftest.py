@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -6,6 +7,11 @@ from distrl.cli.environment import XLA_FLAGS
 from tests.cluster import Cluster
 
 os.environ.setdefault("XLA_FLAGS", XLA_FLAGS)  # So that learners in this process run the code that roles do.
+
+# Commands inherit an ignored signal, as under nohup, and tests send them some. A handler is not inherited.
+for number in (signal.SIGHUP, signal.SIGINT):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture(scope="session")
