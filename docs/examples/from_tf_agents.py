@@ -5,6 +5,7 @@ python from_tf_agents.py HOST:PORT ROOT_DIR SEQUENCE_LENGTH
 
 import contextlib
 import sys
+import threading
 
 import reverb
 import tensorflow as tf
@@ -28,16 +29,17 @@ container = ReverbVariableContainer(server, table_names=["variable_container/mai
 # An item of `length` steps has one row more.
 signature = reverb.Client(server).server_info()["episodes/main"].signature
 spec = tf.nest.map_structure(lambda column: tf.TensorSpec(column.shape[1:], column.dtype), signature)
-buffer = ReverbReplayBuffer(spec, "episodes/main", length + 1, server_address=server, rate_limiter_timeout_ms=100)
+buffer = ReverbReplayBuffer(spec, "episodes/main", length + 1, server_address=server)
+# A reader waits its turn beside the learner, and only new steps let either go on. So it needs a thread of its own.
+seen = []
+threading.Thread(target=lambda: seen.extend(item for item, _ in buffer.as_dataset().take(1)), daemon=True).start()
 
 env = suite_gym.load("CartPole-v1")
 observer = distrl.SequenceObserver(server, "episodes/main", length)
 driver = PyDriver(env, policy, observers=[observer], max_steps=256)
-time_step, seen = env.reset(), []
+time_step = env.reset()
 with contextlib.suppress(distrl.RunError):  # The observer raises it once training has ended.
     while True:
         container.update(variables, "variable_container/main")
         time_step, _ = driver.run(time_step)
-        if not seen:
-            seen = [trajectory for trajectory, _ in buffer.as_dataset().take(1)]
 print(f"Collected until update {int(variables['train_step'])}. An item's observations: {seen[0].observation.shape}.")
