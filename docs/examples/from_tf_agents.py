@@ -3,7 +3,6 @@
 python from_tf_agents.py HOST:PORT ROOT_DIR SEQUENCE_LENGTH
 """
 
-import contextlib
 import sys
 import threading
 
@@ -38,8 +37,11 @@ env = suite_gym.load("CartPole-v1")
 observer = distrl.SequenceObserver(server, "episodes/main", length)
 driver = PyDriver(env, policy, observers=[observer], max_steps=256)
 time_step = env.reset()
-with contextlib.suppress(distrl.RunError):  # The observer raises it once training has ended.
+try:
     while True:
         container.update(variables, "variable_container/main")
         time_step, _ = driver.run(time_step)
+except distrl.RunError:  # The observer raises it once training has ended, or at the start if `length` is wrong.
+    if not seen:
+        raise
 print(f"Collected until update {int(variables['train_step'])}. An item's observations: {seen[0].observation.shape}.")
