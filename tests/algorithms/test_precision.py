@@ -92,7 +92,8 @@ def test_ppos_log_probabilities_agree_between_collector_and_learner(case):
 
 
 @pytest.mark.parametrize(
-    ("xla", "level", "words"), [(False, logging.INFO, "in mixed precision"), (True, logging.WARNING, "in float32")]
+    ("xla", "level", "words"),
+    [(False, logging.INFO, "in mixed precision"), (True, logging.WARNING, "in float32: this network runs")],
 )
 def test_a_learner_says_which_precision_it_has(xla, level, words, caplog):
     with caplog.at_level(level, "distrl"):

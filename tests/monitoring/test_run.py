@@ -24,8 +24,8 @@ def scrape(process):
         return answer.read().decode()
 
 
-def peak(rows, role, name):
-    return max(row.get(f"resources/{role}/{name}", 0) for row in rows)
+def most_cores(rows, role):
+    return max(row.get(f"resources/{role}/cpu_cores", 0) for row in rows)
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +48,7 @@ def run(make_cluster):
             pages = {role: scrape(process) for role, process in roles.items()}
             # CPU time comes in ticks of 10 ms, so one short measure of a role that mostly waits is often 0.
             cluster.wait_until(
-                lambda: all(peak(learner.train_rows, role, "cpu_cores") for role in ROLES), "CPU time of every role"
+                lambda: all(most_cores(learner.train_rows, role) for role in ROLES), "CPU time of every role"
             )
         cluster.wait()
         assert [process.exit_code for process in roles.values()] == [0] * 4, cluster.logs()
@@ -67,9 +67,10 @@ def test_every_card_is_in_a_group(run):
 
 
 def test_the_learner_logs_the_resources_of_every_role(run):
+    row = next(row for row in run.train.train_rows if "resources/eval/cpu_cores" in row)
     for role in ROLES:
-        assert 20 < peak(run.train.train_rows, role, "memory_mib") < 5000
-        assert 0 < peak(run.train.train_rows, role, "cpu_cores") < 1.2 * usable_cores()  # A tick can add a little.
+        assert 20 < row[f"resources/{role}/memory_mib"] < 5000
+        assert 0 < most_cores(run.train.train_rows, role) < 1.2 * usable_cores()  # A tick can add a little.
 
 
 def test_histograms_come_once_a_period(run):
