@@ -1,73 +1,156 @@
-"""Brings a curriculum's values to the next reset of each env, in this process and in the workers that it forks."""
+"""Brings a curriculum's values to each env, in this process and in the workers that it forks."""
 
-import functools
 import inspect
 import json
-import logging
 import mmap
+import weakref
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
-from distrl.core.curriculum import MOST_BYTES, as_json
-from distrl.core.notices import Topic
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+
+from distrl.core import plain_data
+from distrl.core.curriculum import MOST_BYTES, Encoded, as_json
+from distrl.core.errors import ConfigError, did_you_mean
+from distrl.envs.layers import layers_of
 
 _HEADER = 8  # A checksum and a length.
 _shared = mmap.mmap(-1, _HEADER + MOST_BYTES)
 
-log = logging.getLogger(__name__)
 
-
-def set_parameters(values: Mapping[str, Any]) -> None:
+def set_parameters(values: Encoded) -> None:
+    """Makes these the values that every env takes next."""
     text = as_json(values).encode()
     data = zlib.crc32(text).to_bytes(4, "little") + len(text).to_bytes(4, "little") + text
     _shared[: len(data)] = data
 
 
-class _Options(dict):
-    """It notes which entries are looked at."""
+def follow_parameters(layers: Sequence[Any], first: Encoded) -> None:
+    """Has an env take the values of `set_parameters`, and `first` until there are some. `layers` is innermost first."""
+    if not hasattr(layers[0], "single_observation_space"):
+        _OnReset(layers, first)
+        return
+    vector, remote = layers[0], set()
+    own = {name for name in first if any(_is_attribute(layer, name) for layer in layers)}
+    if isinstance(vector, AsyncVectorEnv):
+        remote = {name for name in first if all(vector.call("has_wrapper_attr", name))}
+    if isinstance(vector, SyncVectorEnv):
+        for env in vector.envs:
+            _OnReset(layers_of(env), first, used_elsewhere=own)
+    else:
+        _refuse(first.keys() - own - remote, layers, "It is a vector env, which resets its envs without options")
+    _OnChange(layers, first, own, remote)
 
-    def __init__(self, values: Mapping[str, Any]) -> None:
+
+def _newest(known: bytes) -> bytes:
+    """Returns the JSON of the latest values, or `known` if there are none or they are being written."""
+    text = _shared[_HEADER : _HEADER + int.from_bytes(_shared[4:_HEADER], "little")]
+    return text if text and zlib.crc32(text) == int.from_bytes(_shared[:4], "little") else known
+
+
+def _decoded(text: bytes) -> dict[str, Any]:
+    return {name: plain_data.decode(value) for name, value in json.loads(text).items()}
+
+
+class _Options(dict):
+    """The options of a reset, which add the name of each entry that is looked at to `used`."""
+
+    def __init__(self, values: dict[str, Any], used: set[str]) -> None:
         super().__init__(values)
-        self.read: set[str] = set()
+        self._used = used
 
     def __getitem__(self, name: str) -> Any:
-        self.read.add(name)
+        self._used.add(name)
         return super().__getitem__(name)
 
     def get(self, name: str, default: Any = None) -> Any:
-        self.read.add(name)
-        return super().get(name, default)
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def pop(self, name: str, *default: Any) -> Any:
+        self._used.add(name)
+        return super().pop(name, *default)
+
+    def setdefault(self, name: str, default: Any = None) -> Any:
+        self._used.add(name)
+        return super().setdefault(name, default)
 
     def __iter__(self) -> Any:
-        self.read.update(super().__iter__())
+        self._used.update(super().__iter__())
         return super().__iter__()
 
     def items(self) -> Any:
         return {name: self[name] for name in self}.items()
 
+    def values(self) -> Any:
+        return {name: self[name] for name in self}.values()
 
-class ResetWithParameters:
-    """Takes the place of the outermost layer's `reset`."""
+    def copy(self) -> "_Options":
+        return _Options(dict(super().items()), self._used)
 
-    def __init__(self, layers: Sequence[Any], first: Mapping[str, Any]) -> None:
+    def __deepcopy__(self, memo: Any) -> "_Options":
+        return self.copy()
+
+    def __reduce__(self) -> Any:
+        return dict, (list(self.items()),)
+
+
+class _OnReset:
+    """Takes the place of the outermost layer's `reset`, and passes it the values as attributes and as options."""
+
+    def __init__(self, layers: Sequence[Any], first: Encoded, used_elsewhere: Collection[str] = ()) -> None:
         self._layers, self._text = [*layers, getattr(layers[0], "unwrapped", layers[0])], as_json(first).encode()
         self._takes_options = all(map(_takes_options, layers))
+        self._used, self._has_reset = set(used_elsewhere), False
         self.__wrapped__, layers[-1].reset = layers[-1].reset, self
 
     def __call__(self, **keywords: Any) -> Any:
-        text = _shared[_HEADER : _HEADER + int.from_bytes(_shared[4:_HEADER], "little")]
-        if text and zlib.crc32(text) == int.from_bytes(_shared[:4], "little"):  # Or else it is being written.
-            self._text = text
-        values = json.loads(self._text)
-        options = _Options(values)
-        for layer in self._layers:
-            for name in filter(functools.partial(_is_attribute, layer), values):
-                setattr(layer, name, options[name])
+        self._text = _newest(self._text)
+        values = _decoded(self._text)
+        self._used |= _set_attributes(self._layers, values)
+        options = _Options(values, self._used)
         result = self.__wrapped__(**keywords | ({"options": options} if self._takes_options else {}))
-        for name in values.keys() - options.read:
-            _warn_of_unused(name)
+        kept = weakref.ref(options)
+        del options
+        # An env that keeps its options may read them in a step, so it has until an episode ends.
+        has_ended_one, self._has_reset = self._has_reset and keywords.get("seed") is None, True
+        if kept() is None or has_ended_one:
+            _refuse(values.keys() - self._used, self._layers, "Its reset() did not read that entry of its options")
         return result
+
+
+class _OnChange:
+    """Sets attributes of a vector env before the first `reset` or `step` after their values change.
+
+    `own` are those of its layers, and `remote` those of the envs in the processes of an `AsyncVectorEnv`.
+    """
+
+    def __init__(self, layers: Sequence[Any], first: Encoded, own: set[str], remote: set[str]) -> None:
+        self._layers, self._own, self._remote = layers, own, remote
+        self._set(as_json(first).encode())
+        layers[-1].reset, layers[-1].step = self._updating(layers[-1].reset), self._updating(layers[-1].step)
+
+    def _updating(self, method: Any) -> Any:
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            if (text := _newest(self._text)) != self._text:
+                self._set(text)
+            return method(*arguments, **keywords)
+
+        return call
+
+    def _set(self, text: bytes) -> None:
+        self._text, values = text, _decoded(text)
+        _set_attributes(self._layers, {name: values[name] for name in self._own if name in values})
+        for name in values.keys() & self._remote:
+            self._layers[0].call("set_wrapper_attr", name, values[name])
+
+
+def _set_attributes(layers: Sequence[Any], values: dict[str, Any]) -> set[str]:
+    """Sets each value on the layers that have an attribute of its name, and returns those names."""
+    found = [(layer, name) for layer in layers for name in values if _is_attribute(layer, name)]
+    for layer, name in found:
+        setattr(layer, name, values[name])
+    return {name for _, name in found}
 
 
 def _takes_options(layer: Any) -> bool:
@@ -76,15 +159,19 @@ def _takes_options(layer: Any) -> bool:
 
 
 def _is_attribute(layer: Any, name: str) -> bool:
-    """Of this layer itself, and one that can be set."""
+    """Whether this layer itself has such an attribute, and it can be set."""
     found: Any = inspect.getattr_static(layer, name, callable)
     return found.fset is not None if isinstance(found, property) else not callable(found)
 
 
-@functools.cache
-def _warn_of_unused(name: str) -> None:
-    log.warning(
-        f"Experiment.env_parameters has {name!r}, but the env has no such attribute, and its reset() did not read "
-        f"options[{name!r}]. Check the name.",
-        extra={"topic": Topic.ABOUT_ENV},
-    )
+def _refuse(unused: Collection[str], layers: Sequence[Any], about_options: str) -> None:
+    for name in sorted(unused):
+        attributes = [key for layer in layers for key in dir(layer) if _is_attribute(layer, key)]
+        hint = did_you_mean(name, attributes) or " Correct the name, or have the env use it."
+        raise ConfigError(
+            f"Experiment.env_parameters has {name!r}, which would change nothing. The env has no such attribute. "
+            f"{about_options}.{hint}"
+        )
+
+
+ResetWithParameters = follow_parameters

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from distrl.core.curriculum import as_json
+from distrl.core.curriculum import as_json, encoded
 from distrl.core.errors import ConfigError, RunError, did_you_mean
 from distrl.core.stop import Stop
 from distrl.monitoring.metrics import Row
@@ -66,7 +66,8 @@ class Callbacks:
             hint = did_you_mean(name, self._parameters) or " Give it a first value there."
             raise ConfigError(f"set_env_parameters got {name!r}, which Experiment.env_parameters does not have.{hint}")
         try:
-            chosen = json.loads(as_json(self._request.env_parameters | values))
+            chosen = self._request.env_parameters | encoded(values)
+            as_json(chosen)
         except ValueError as error:
             raise ConfigError(f"set_env_parameters {error}") from None
         self._request = messages.Request(self._request.finish, chosen)

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 
 from distrl.core.algorithm import Update
+from distrl.core.curriculum import as_metrics
 from distrl.core.types import Trajectory, Weights
 from distrl.monitoring.clip import as_gif
 from distrl.monitoring.heartbeat import HeartbeatSender
@@ -73,7 +74,7 @@ class TrainLog:
         if self._state.spec.entry.trains:
             used = self._used or self._state.hyperparameters()
             values |= {f"hyperparameters/{name}": value for name, value in used.items()}
-            values |= {f"env_parameters/{name}": value for name, value in self._state.env_parameters().items()}
+            values |= as_metrics(self._state.env_parameters())
         return values
 
     @contextlib.contextmanager
