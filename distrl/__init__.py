@@ -4,9 +4,11 @@ The public API is the names listed here, and those in `distrl.learning`, `distrl
 """
 
 import importlib
-from typing import TYPE_CHECKING, Any
 
+TYPE_CHECKING = False  # Importing `typing` would delay the handler of Ctrl-C in `distrl.cli` by some 10 ms.
 if TYPE_CHECKING:
+    from typing import Any
+
     from distrl import learning, networks, testing
     from distrl.acting.trained import load_policy
     from distrl.algorithms.baseline import Random
@@ -94,7 +96,7 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> "Any":
     # Late, so that a role can set its thread counts before NumPy loads.
     if name not in __all__:
         raise AttributeError(f"module 'distrl' has no attribute {name!r}")

@@ -19,6 +19,7 @@ from distrl.config.python_objects import advising
 from distrl.core import nests
 from distrl.core.algorithm import Algorithm, Policy
 from distrl.core.errors import ConfigError, did_you_mean, differences
+from distrl.core.files import local_path
 from distrl.core.nests import Nest
 from distrl.core.specs import Spaces
 from distrl.core.types import Weights
@@ -138,7 +139,7 @@ def load_policy(
         checkpoint: `"latest"`, `"best"`, or a checkpoint's env steps.
         algorithm: The one that it was trained with. It is needed only if `config.gin` cannot say it.
     """
-    root = Path(root_dir).expanduser()
+    root = local_path(root_dir, "root_dir")
     found = find_checkpoint(root, policy, str(checkpoint))[1]
     if not (found.clock.env_steps or found.frozen or found.origin):
         log.warning(f"This checkpoint of {root} is from before the first step, so the policy is untrained.")

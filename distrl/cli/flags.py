@@ -10,6 +10,7 @@ from typing import Any
 from absl import flags
 
 from distrl.core.errors import ConfigError, did_you_mean
+from distrl.core.files import local_path
 from distrl.core.process import quiet_once_unread
 
 Define = Callable[[flags.FlagValues], Any]
@@ -108,7 +109,7 @@ def bindings(values: Any) -> list[str]:
 def required_root_dir(values: Any) -> Path:
     if not values.root_dir:
         raise ConfigError("--root_dir is missing. Give the folder of a run, such as --root_dir=runs/ppo_cartpole.")
-    return Path(values.root_dir).expanduser()
+    return local_path(values.root_dir, "--root_dir")
 
 
 def servers(values: Any) -> list[str]:

@@ -3,13 +3,13 @@
 import json
 import os
 import sys
-from pathlib import Path
 from typing import Any
 
 from absl import flags as absl_flags
 
 from distrl.cli import flags
 from distrl.core.errors import ConfigError
+from distrl.core.files import local_path
 from distrl.core.process import stdout_to_stderr
 from distrl.core.tenancy import sys_exit_refused
 
@@ -31,14 +31,14 @@ def _define(values: Any) -> None:
 def command(usage: str, arguments: list[str]) -> int:
     values, _ = flags.parse(usage, arguments, _define)
     root = flags.required_root_dir(values).absolute()  # An env may move the process to another folder.
-    video = None if values.video is None else Path(values.video).expanduser()
+    video = None if values.video is None else local_path(values.video, "--video")
     if video and (video.suffix.lower() not in (".mp4", ".gif") or video.is_dir()):
         raise ConfigError(f"--video is {values.video!r}. Name a file that ends in .mp4 or .gif.")
     os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     video_path = video and video.absolute()
-    against = (
-        values.against if values.against in (None, "random") else str(Path(values.against).expanduser().absolute())
-    )
+    against = values.against
+    if against not in (None, "random"):
+        against = str(local_path(against, "--against").absolute())
     with stdout_to_stderr(), sys_exit_refused():
         from distrl.tools.playback import opened
 

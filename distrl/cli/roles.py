@@ -206,6 +206,7 @@ def _main(name: str, purpose: str, definitions: list[flags.Define], run: Callabl
     try:
         usage = f"Usage: distrl-{name} [flags]\n\n{purpose} Give every role of a run the same gin flags."
         values, _ = flags.parse(usage, sys.argv[1:], *definitions, flags.config_flags, flags.root_flag)
+        _root(values)  # A URL is refused before anything slow.
         has_env = name not in ("replay", "train")
         threads.start_thread("exit if stuck", _exit_if_stuck, stop, has_env)
         if has_env:

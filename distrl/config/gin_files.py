@@ -1,7 +1,6 @@
 """Reads gin files and their includes into a flat list of statements that know where they came from."""
 
 import dataclasses
-import os
 import re
 import tokenize
 from collections.abc import Iterator, Sequence
@@ -12,6 +11,7 @@ from gin import config_parser
 
 from distrl.config import gin_text
 from distrl.core.errors import ConfigError, did_you_mean
+from distrl.core.files import local_path
 
 FORMAT = 1
 HEADER = f"# distrl config, format {FORMAT}\n"
@@ -151,7 +151,7 @@ class _Reader:
 
 
 def _find(name: str, beside: Path, chain: tuple[Path, ...], origin: str) -> Path:
-    wanted = Path(os.path.expanduser(name))  # noqa: PTH111 - Path's own raises for an unknown user.
+    wanted = local_path(name, origin)
     for path in (beside / wanted, wanted, PRESETS / wanted, PRESETS / f"{name}.gin"):
         # A user's own ppo.gin that includes 'ppo.gin' means the preset.
         shadows_preset = (

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import fcntl
 import os
+import re
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -14,9 +15,20 @@ from distrl.core.errors import ConfigError
 _TURN_SECONDS = 3.0
 
 
+def local_path(given: str | os.PathLike[str], name: str) -> Path:
+    """Returns the user's value of the flag or setting `name` as a path, with `~` expanded. It refuses a URL."""
+    # A Path has already reduced the two slashes of a URL to one.
+    if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", os.fspath(given)):
+        raise ConfigError(
+            f"{name} is {os.fspath(given)!r}, which is a URL, and distrl uses local paths only. "
+            "Mount the storage as a folder, or use a local path and copy the files."
+        )
+    return Path(os.path.expanduser(given))  # noqa: PTH111 - Path's own raises for an unknown user.
+
+
 def root_dir(given: str | os.PathLike[str] | None, gin_files: Sequence[str]) -> Path:
     if given:
-        return Path(given).expanduser()
+        return local_path(given, "--root_dir")
     return Path("runs") / (Path(gin_files[-1]).stem if gin_files else "run")
 
 

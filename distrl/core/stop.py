@@ -1,12 +1,28 @@
 """The one way that a role is told to stop: by a signal, by its heartbeat, or by the end of the run."""
 
+import contextlib
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 
 from distrl.core.errors import Hung, Interrupted, RunError
 from distrl.core.process import exit_at_once
+
+_caught: set[int] = set()  # The signals that any `Stop` has turned into a request.
+
+
+@contextlib.contextmanager
+def passing_on_sigterm() -> Iterator[None]:
+    """Raises a SIGTERM that came during the block again, however the block ends. It was meant for the whole program."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if is_main:
+        _caught.clear()
+    try:
+        yield
+    finally:
+        if is_main and signal.SIGTERM in _caught:
+            signal.raise_signal(signal.SIGTERM)
 
 
 class Ended(RunError):
@@ -57,6 +73,7 @@ class Stop:
 
     def _handle(self, number: int, _frame: FrameType | None) -> None:
         self._signals += 1
+        _caught.add(number)
         # Supervisors repeat SIGTERM, which must not cut a save short.
         if self._signals > 1 and number == signal.SIGINT:
             self.exit_now(number)

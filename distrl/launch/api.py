@@ -5,7 +5,6 @@ import dataclasses
 import json
 import os
 import re
-import signal
 import sys
 import zlib
 from collections.abc import Callable, Sequence
@@ -21,6 +20,7 @@ from distrl.core.algorithm import Algorithm
 from distrl.core.errors import ConfigError, Diverged, Interrupted, did_you_mean
 from distrl.core.experiment import Experiment, Runtime
 from distrl.core.settings import as_text, name_of
+from distrl.core.stop import passing_on_sigterm
 from distrl.envs.external import External
 from distrl.envs.make import resolve_env
 from distrl.launch.callbacks import Callback
@@ -66,11 +66,8 @@ def train(
     scripts.halt_if_imported()
     setup = setup_of(env, algorithm, steps, seed, runtime, policies, experiment)
     root = folder_of(setup, root_dir)
-    try:
+    with passing_on_sigterm(), contextlib.suppress(Interrupted, Diverged):
         run_setup(setup, root, num_collectors, num_learners, callbacks=callbacks)
-    except (Interrupted, Diverged) as error:
-        if error.exit_code == 128 + signal.SIGTERM:  # It was meant for the whole program, and the run has saved.
-            signal.raise_signal(signal.SIGTERM)
     summary = _summary(root)
     print(result_words(root, summary), file=sys.stderr)
     return summary
@@ -105,7 +102,7 @@ def run(
     names = [os.fspath(name) for name in ([gin_files] if isinstance(gin_files, str | os.PathLike) else gin_files or ())]
     bindings = [gin_bindings] if isinstance(gin_bindings, str) else list(gin_bindings or ())
     root = files.root_dir(root_dir, names)
-    with contextlib.suppress(Interrupted, Diverged):
+    with passing_on_sigterm(), contextlib.suppress(Interrupted, Diverged):
         run_setup(read_setup(names, bindings), root, num_collectors, num_learners, callbacks=callbacks)
     return _summary(root)
 
@@ -136,7 +133,7 @@ def setup_of(
 
 def folder_of(setup: Setup, root_dir: str | os.PathLike[str] | None, suffix: str = "") -> Path:
     if root_dir:
-        return Path(root_dir).expanduser()
+        return files.local_path(root_dir, "root_dir")
     experiment = setup.experiment
     return Path(
         "runs", _folder_name(experiment.env or Path(str(experiment.dataset)).name, experiment.algorithm) + suffix

@@ -122,7 +122,10 @@ class Child:
 
     @property
     def is_stopped(self) -> bool:
-        return self.process.poll() is None and psutil.Process(self.process.pid).status() == psutil.STATUS_STOPPED
+        try:
+            return self.process.poll() is None and psutil.Process(self.process.pid).status() == psutil.STATUS_STOPPED
+        except psutil.NoSuchProcess:  # The fork server has reaped it, and has not said so yet.
+            return False
 
     def has_sent(self, heartbeat: dict[str, Any]) -> bool:
         return bool(heartbeat["pid"] == self.process.pid)
