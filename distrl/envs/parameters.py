@@ -85,12 +85,6 @@ class _Options(dict):
     def values(self) -> Any:
         return {name: self[name] for name in self}.values()
 
-    def copy(self) -> "_Options":
-        return _Options(dict(super().items()), self._used)
-
-    def __deepcopy__(self, memo: Any) -> "_Options":
-        return self.copy()
-
     def __reduce__(self) -> Any:
         return dict, (list(self.items()),)
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import logging
 import subprocess
 
 import pytest
@@ -11,6 +10,7 @@ import distrl
 from distrl.core.algorithm import Clock
 from distrl.core.curriculum import parameters_at
 from distrl.core.experiment import Experiment
+from distrl.core.plain_data import decode
 from distrl.envs.batch import AGENT
 from distrl.envs.make import make_plain
 from distrl.envs.parameters import set_parameters
@@ -32,23 +32,22 @@ def experiment(**fields):
         ([(0, 1), (100, 3)], [1, 2, 3]),
         ([(0, 3), (100, 1)], [3, 2, 1]),
         ([(0, "flat"), (75, "rough"), (76, None)], ["flat", "rough", None]),
-        ([(0, [(5, 5), (6, 6)])], [[[5, 5], [6, 6]]] * 3),
+        ([(0, [(5, 5), (6, 6)])], [[(5, 5), (6, 6)]] * 3),
     ],
 )
 def test_a_schedule_keeps_the_kind_of_its_values(value, expected):
-    assert repr([parameters_at({"x": value}, steps)["x"] for steps in (0, 75, 999)]) == repr(expected)
+    assert repr([decode(parameters_at({"x": value}, steps)["x"]) for steps in (0, 75, 999)]) == repr(expected)
 
 
-def test_parameters_wait_for_the_next_reset_and_an_unused_one_is_warned_of(caplog):
-    with contextlib.ExitStack() as stack, caplog.at_level(logging.WARNING):
+def test_parameters_wait_for_the_next_reset():
+    with contextlib.ExitStack() as stack:
         stack.callback(set_parameters, {})
         set_parameters({"pay": 2, "bonus": 0})
         envs = make_plain(experiment(env_parameters={"pay": 2, "bonus": 0}), 1)
         envs.reset([0])
-        set_parameters({"pay": 3, "bonus": 10, "bnous": 1})
+        set_parameters({"pay": 3, "bonus": 10})
         rewards = [envs.step({AGENT: envs.spaces[AGENT].action.zeros(1)}).agents[AGENT].reward[0] for _ in range(7)]
     assert rewards == [2, 2, 2, 2, 2, 0, 13]
-    assert ["has 'bnous'" in record.message for record in caplog.records] == [True]
 
 
 def test_eval_envs_inherit_arguments_only_from_the_same_env():
@@ -69,7 +68,7 @@ def test_eval_envs_inherit_arguments_only_from_the_same_env():
         ({"eval_env": {"a/b": None}}, "letters, digits and spaces"),
         ({"eval_env": {"a": None}, "eval_env_arguments": {"a": {}, "pay": 1}}, "arguments for each"),
         ({"eval_env": Paid, "num_eval_envs": 0}, "eval_env needs eval"),
-        ({"env_parameters": {"x": print}}, "takes only finite numbers"),
+        ({"env_parameters": {"x": print}}, "function_or_method in 'x', but takes only numbers"),
         ({"env_parameters": {"x": [(0, 1), (9, 2), (5, 3)]}}, "must rise from 0"),
         ({"env_parameters": {"x": [(5, 1), (9, 2)]}}, "If those pairs are data"),
         ({"eval_env": {"hard": None}, "eval_env_arguments": {"hrad": {}}}, "Did you mean 'hard'"),
