@@ -8,6 +8,7 @@ import numpy as np
 from distrl.core.types import FIRST, LAST, MID
 from distrl.envs.batch import WAITING
 from distrl.envs.per_turn import TurnLimit
+from distrl.envs.reward_sums import RewardSums
 from distrl.envs.roster import UNSEEN, Outcome, Roster, check, flag, naming
 from distrl.envs.spaces import REWARD, EnvError, conform
 
@@ -21,6 +22,7 @@ class Turns(Roster):
         super().__init__(TurnLimit(env, max_steps) if max_steps else env, None, check_spaces)
         # For each agent that has had a turn: what it earned before its first, which no step has carried yet.
         self._owed: dict[Any, float] = {}
+        self._sums = RewardSums(env)
 
     def reset(self, seed: int | None = None) -> dict[Any, Outcome]:
         self.env.reset(**({} if seed is None else {"seed": seed}))
@@ -34,7 +36,8 @@ class Turns(Roster):
         ((agent, action),) = actions.items()
         if self._check_spaces:
             check(agent, self.env.action_space(agent), action, "action")
-        self.env.step(action)
+        with self._sums.around_move(agent):
+            self.env.step(action)
         infos: dict[Any, Any] = {}
         return self._until_a_move(infos), infos
 
