@@ -19,10 +19,17 @@ class Episode:
     info: dict[str, float] | None = None
     began: int = dataclasses.field(default=0, compare=False)  # How many ticks its driver had done by then.
     shaped_returns: dict[str, float] | None = None  # In those that training saw, if wrappers shape them.
+    # For each key of `info` that is known so far, whether an episode without it counts as 0.
+    info_is_zero: dict[str, bool] = dataclasses.field(default_factory=dict, compare=False)
 
 
 class Tally:
-    """Adds up the episodes in progress in a batch of envs. `reductions` says how to sum up each value from `info`."""
+    """Adds up the episodes in progress in a batch of envs. `reductions` says how to sum up each value from `info`.
+
+    Many envs give a key only when something happens. Its absence then counts as 0 if it is summed, if it says whether
+    the episode succeeded, or if it has only ever been 1 or True. Any other number, such as a landing's speed, is
+    unknown where it is absent.
+    """
 
     def __init__(self, agents: Collection[str], size: int, reductions: Mapping[str, str]) -> None:
         self.ticks = 0
@@ -32,6 +39,7 @@ class Tally:
         self._lengths = {agent: np.zeros(size, np.int64) for agent in agents if len(agents) > 1}
         self._reductions = reductions
         self._info = {name: np.zeros((2, size)) for name in reductions}  # The value so far, and how many went into it.
+        self._is_zero = {name: True for name, how in reductions.items() if how == "sum"}
 
     def add(self, before: Tick, after: Tick) -> list[tuple[int, Episode]]:
         """Returns the episodes of the envs that this tick has reset."""
@@ -52,6 +60,8 @@ class Tally:
         for name, totals in self._info.items():
             (value, count), new, how = totals[:, envs], tick.info[name], self._reductions[name]
             seen = np.isfinite(new)
+            if how != "sum" and self._is_zero.get(name, True) and seen.any():
+                self._is_zero[name] = name in SUCCESS_KEYS or bool((new[seen] == 1).all())
             merged = {"last": new, "max": np.where(count > 0, np.fmax(value, new), new)}.get(how, value + new)
             totals[:, envs] = np.where(seen, merged, value), count + seen
 
@@ -63,14 +73,18 @@ class Tally:
         if self._lengths:
             episode.lengths = {agent: int(length[env]) for agent, length in self._lengths.items()}
         if self._info:
-            episode.info = {
-                name: float(value[env] / (count[env] if self._reductions[name] == "mean" else 1))
-                for name, (value, count) in self._info.items()
-                if count[env]
-            }
+            episode.info, episode.info_is_zero = self._reduced(env, length), dict(self._is_zero)
         for totals in (*self._returns.values(), *self._shaped.values(), *self._lengths.values(), *self._info.values()):
             totals[..., env] = 0
         return episode
+
+    def _reduced(self, env: int, length: int) -> dict[str, float]:
+        reduced = {}
+        for name, (value, count) in self._info.items():
+            if count[env]:
+                steps = max(length, count[env]) if self._is_zero[name] else count[env]
+                reduced[name] = float(value[env] / (steps if self._reductions[name] == "mean" else 1))
+        return reduced
 
 
 class PacedTally(Tally):
@@ -124,11 +138,8 @@ def columns(episodes: Sequence[Episode], agents: Sequence[str]) -> dict[str, lis
     shaped = [dataclasses.replace(one, returns=one.shaped_returns) for one in episodes if one.shaped_returns]
     found["shaped_return_mean"] = policy_returns(shaped, agents)
     found["length_mean"] = [episode.length for episode in episodes if episode.lengths is None]
+    found |= _info_columns(episodes)
     for episode in episodes:
-        for name, value in (episode.info or {}).items():
-            found.setdefault(f"info/{name}", []).append(value)
-        if successes := [value for name, value in (episode.info or {}).items() if name in SUCCESS_KEYS]:
-            found.setdefault("success_rate", []).append(successes[0])
         if episode.lengths is not None:
             found.setdefault("team_return_mean", []).append(sum(episode.returns.values()))
             for agent in filter(episode.lengths.get, agents):
@@ -136,6 +147,19 @@ def columns(episodes: Sequence[Episode], agents: Sequence[str]) -> dict[str, lis
                 found.setdefault(f"agents/{agent}/return_mean", []).append(episode.returns[agent])
                 found.setdefault(f"agents/{agent}/length_mean", []).append(episode.lengths[agent])
     return {name: values for name, values in found.items() if values}
+
+
+def _info_columns(episodes: Sequence[Episode]) -> dict[str, list[float]]:
+    is_zero: dict[str, bool] = {}
+    for episode in episodes:
+        is_zero |= {name: flag and is_zero.get(name, True) for name, flag in episode.info_is_zero.items()}
+    infos, found = [episode.info or {} for episode in episodes], {}
+    for name, counts_as_zero in is_zero.items():
+        found[f"info/{name}"] = [info.get(name, 0.0) for info in infos if counts_as_zero or name in info]
+        found[f"info_share/{name}"] = [float(name in info) for info in infos]
+    if keys := [key for key in SUCCESS_KEYS if key in is_zero]:
+        found["success_rate"] = [next((info[key] for key in keys if key in info), 0.0) for info in infos]
+    return found
 
 
 def summarize(values: Mapping[str, Sequence[float]]) -> dict[str, float]:
