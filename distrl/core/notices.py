@@ -21,6 +21,7 @@ class Topic(enum.IntEnum):
     SERVER_FOUND = 2
     ABOUT_ENV = 3  # Every role with the env would say the same.
     ENVS_MADE = 4  # With `trained`: the name of the algorithm of each policy that trains.
+    WAIT = 5  # For another role, which is no cause for concern while that one is starting.
 
 
 class Notice(NamedTuple):

@@ -39,6 +39,7 @@ class Supervisor(Stop):
         super().__init__()
         self.children: list[Child] = []
         self.server_is_starting = False
+        self.roles_are_starting = False  # While they are, and all is well, it is no news that one waits for another.
         self._say, self._max_restarts, self._is_forgiven = say, max_restarts, is_forgiven
         self._outer = outer or Stop()
         self._said: set[str] = set()
@@ -114,6 +115,9 @@ class Supervisor(Stop):
                 if notice.text in self._said:
                     continue
                 self._said.add(notice.text)
+            elif notice.topic == Topic.WAIT:
+                if self.roles_are_starting:
+                    continue
             elif notice.topic == Topic.SERVER_LOST:
                 # A role that starts faster than the server advises checking flags that the user never gave.
                 if self.server_is_starting:

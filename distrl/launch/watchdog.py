@@ -16,6 +16,7 @@ from distrl.replay.messages import Activity
 
 _STATUS_SECONDS = 0.5
 _LONGEST_TICK = 3.0
+_LONGEST_START_SECONDS = 120.0
 _COUNTERS = ("env_steps", "train_steps")
 
 
@@ -37,6 +38,7 @@ class Watchdog:
         self._progress = {name: dict.fromkeys(_COUNTERS, 0) for name in learners}  # As each last told it.
         self._failed_at = dict.fromkeys(self._progress, 0)  # Env steps.
         self._begun: set[str] = set()
+        self._starting_until = 0.0
 
     @property
     def slowest(self) -> dict[str, int]:
@@ -60,6 +62,16 @@ class Watchdog:
 
     def is_starting(self, child: Child) -> bool:
         return not self._of(child).joined and not child.is_stopped
+
+    def are_starting(self, children: Sequence[Child]) -> bool:
+        """Whether some role has yet to join, or had a moment ago, and nothing has gone wrong."""
+        now = time.monotonic()
+        running = [child for child in children if child.exit_code is None]
+        if any(self.is_starting(child) and now < child.started_at + _LONGEST_START_SECONDS for child in running):
+            self._starting_until = now + _LONGEST_TICK
+        is_amiss = any(child.failures or child.is_stopped for child in children)
+        is_amiss |= bool(self.status and explain.troubles(self.status, "train", "collect", "eval"))
+        return now < self._starting_until and not is_amiss
 
     def is_forgiven(self, child: Child) -> bool:
         """A learner that resumes, works for a while and fails at the same step again is getting nowhere."""

@@ -17,6 +17,7 @@ from distrl.core.pulse import START_FACTOR
 from distrl.core.threads import start_thread
 
 _TICK_SECONDS, _LONGEST_TICK, _FIRST_WORD_SECONDS, _NEXT_WORD_SECONDS = 0.25, 5.0, 5.0, 10.0
+_USUAL_START_SHARE = 0.1  # Of its time limit. Many a simulator takes that long to start.
 
 log = logging.getLogger(__name__)
 
@@ -89,4 +90,5 @@ class EnvWatch:
             if waited > word_due:
                 word_due += _NEXT_WORD_SECONDS
                 words = f"waiting for the env, in {part} for {waited:.0f} s; giving up at {limit:g} s."
-                log.warning(words)
+                is_usual = part != pulse.STEP and waited < limit * _USUAL_START_SHARE
+                log.log(logging.INFO if is_usual else logging.WARNING, words)

@@ -112,6 +112,17 @@ def explain_wait(status: Status, activity: str, table: str) -> str:
     return f"{activity} to acknowledge this role."
 
 
+def waits_for_start(status: Status, activity: str) -> bool:
+    """Whether a role waits only because a healthy learner is still building its networks or compiling its update."""
+    is_for_learner = activity in (Activity.FOR_WEIGHTS, Activity.FOR_ROOM)
+    return is_for_learner and not problems(status) and any(map(is_starting, alive(status, "train")))
+
+
+def is_starting(learner: Role) -> bool:
+    is_first_update = learner["activity"] == Activity.TRAINING and learner.get("updates", 0) <= 1
+    return learner["activity"] in (Activity.STARTING, Activity.FOR_SERVER) or is_first_update
+
+
 def is_starved(status: Status, policy: str) -> bool:
     return any(role["activity"] == Activity.FOR_DATA and policy in role["policies"] for role in alive(status, "train"))
 

@@ -201,7 +201,9 @@ class HeartbeatSender:
         activity, table, _ = self._doing
         patience = 1.0 if self._home is None else self._crowd.patience
         if activity.is_wait and self._may_speak(link, self._stalled, patience=patience) and (status := self.status()):
-            log.warning(explain.explain_wait(status, activity, table))
+            level = logging.INFO if explain.waits_for_start(status, activity) else logging.WARNING
+            topic = Topic.WAIT if level == logging.WARNING and activity != Activity.FOR_CLIENTS else Topic.OTHER
+            log.log(level, explain.explain_wait(status, activity, table), extra={"topic": topic})
 
     def _count_the_crowd(self) -> None:
         """The first collectors join a small run. They look again, ever less often, since a large status is dear."""
@@ -310,6 +312,7 @@ class HeartbeatSender:
             shard=self._links.index(link) if link else 0,
             resources=self._meter.latest,
             device=self.device,
+            updates=self.updates,
             period=self._period(link) if link else 0.0,
             **counters,
         )

@@ -65,6 +65,7 @@ class Heartbeat(Settings):
     shard: Whole = 0  # Which of the role's servers this goes to.
     device: str | None = None  # What a learner trains on.
     period: NonNegative = 0.0  # Seconds until the next heartbeat to this server, if that is longer than usual.
+    updates: Whole = 0  # Calls of its update that a learner has begun since it started.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,6 +12,7 @@ from distrl.config.env_description import EnvDescription, env_settings
 from distrl.config.run_spec import RunSpec
 from distrl.config.setup import Setup
 from distrl.core.errors import RunError
+from distrl.core.notices import Topic
 from distrl.core.stop import Ended, Stop
 from distrl.core.threads import start_thread
 from distrl.envs.batch import AGENT
@@ -50,7 +51,8 @@ def await_description(port: Port, timeout: float, stop: Stop) -> EnvDescription:
             raise RunError(f"No distrl-env came to {port.address} in {timeout:g} s (Runtime.connect_timeout). {fix}")
         if waited > word_due:
             word_due += _NEXT_WORD_SECONDS
-            log.warning(f"waiting for a distrl-env at {port.address}, for {waited:.0f} s. {fix}")
+            words = f"waiting for a distrl-env at {port.address}, for {waited:.0f} s. {fix}"
+            log.warning(words, extra={"topic": Topic.WAIT})
     port.explain = lambda: "starting"
     return port.offered
 

@@ -11,6 +11,7 @@ from distrl.config import limits
 from distrl.config.run_spec import PolicySpec, RunSpec
 from distrl.config.setup import Setup, run_spec_without_env
 from distrl.core import files
+from distrl.core.notices import Topic
 from distrl.core.stop import Stop
 from distrl.monitoring import explain, prometheus
 from distrl.monitoring.crowd import Crowd
@@ -130,7 +131,7 @@ def _publish_status(
         if not (problems := explain.problems(status)):
             word_due = max(word_due, now + 1.5)  # A restart that is quick needs no word.
         elif now >= word_due:
-            log.warning(f"{'; '.join(problems[:5])}.")
+            log.warning(f"{'; '.join(problems[:5])}.", extra={"topic": Topic.WAIT})
             word_due = now + _EXPLAIN_SECONDS
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from distrl.config.bindings import Resolved
 from distrl.config.env_description import EnvDescription, env_settings
+from distrl.core.notices import Topic
 from distrl.core.stop import Stop
 from distrl.replay.lobby import Answer
 
@@ -41,7 +42,8 @@ class Reception:
             if time.monotonic() > word_due:
                 word_due = time.monotonic() + _NEXT_WORD_SECONDS
                 advice = f"{self._advice} with the same gin flags"
-                log.warning(f"waiting for the env's spaces, which the tables are made from; {advice}.")
+                words = f"waiting for the env's spaces, which the tables are made from; {advice}."
+                log.warning(words, extra={"topic": Topic.WAIT})
         return self._offers[0]
 
     def _take(self, offer: EnvDescription) -> None:
