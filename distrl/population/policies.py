@@ -3,10 +3,10 @@
 import dataclasses
 import fnmatch
 from collections.abc import Mapping
-from typing import Literal, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 from distrl.core.algorithm import Algorithm
-from distrl.core.settings import Count, Settings
+from distrl.core.settings import Count, Range, Settings
 from distrl.population.pbt import PBT
 
 Value = TypeVar("Value")
@@ -23,7 +23,7 @@ class SelfPlay(Settings):
             current weights take the sides in turn, one for each past version.
     """
 
-    pool_size: Count = 2
+    pool_size: Annotated[int, Range("from 1 to 64", lambda x: 1 <= x <= 64)] = 2
     period: Count = 50_000
     teams: tuple[tuple[str, ...], ...] | None = None
 
