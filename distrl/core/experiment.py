@@ -34,12 +34,14 @@ class Experiment(Settings):
             `'native'` collects from the env's own vector version.
         max_env_steps: Stop after this many env steps, counted across restarts. Those under way may add a few batches.
         max_seconds: Stop after the learner has run this long, counted across restarts.
-        stop_at_return: Stop once an eval's mean return reaches this, and keep the weights that reached it.
+        stop_at_return: Stop once an eval's mean return reaches this, and keep the weights that reached it. With a
+            curriculum, only its last stage counts.
         eval_period: Env steps between evals.
         eval_episodes: Episodes in each eval.
         num_eval_envs: Envs in eval. None takes `num_envs` at most. 0 turns eval off, and the return of the collectors'
             latest `eval_episodes` episodes takes the place of its results.
-        eval_max_episode_steps: Eval cuts an episode here, since a greedy policy can loop for ever.
+        eval_max_episode_steps: Eval cuts an episode here. None plays episodes whole, and cuts only those of an env
+            that does not end.
         save_period: Env steps between checkpoints.
         max_loss: A loss above this counts as diverging. NaN and infinity always do.
         max_loss_patience: How many updates running may exceed `max_loss` before the run stops as diverged.
@@ -61,6 +63,7 @@ class Experiment(Settings):
         best_eval_env: Which of several gives `return_mean`, and so picks the best checkpoint. None is the first.
         env_parameters: What a curriculum changes in the env, by name: plain data, or a list of (env_steps, value)
             points. Each reset gets them as `options`, and as attributes if the env has such. A callback can set them.
+            A name that the env does not use is refused.
     """
 
     env: str | Callable | None = None
@@ -76,7 +79,7 @@ class Experiment(Settings):
     stop_at_return: float | None = None
     eval_period: Count = 10_000
     eval_episodes: Count = 10
-    eval_max_episode_steps: Count = 30_000
+    eval_max_episode_steps: Count | None = None
     save_period: Count = 50_000
     max_loss: Positive | None = 1e12
     max_loss_patience: Count = 100

@@ -5,13 +5,13 @@ import json
 import queue
 import threading
 import time
-import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from distrl.core.curriculum import as_json, encoded
+from distrl.core.curriculum import as_json, encoded, parameters_at
 from distrl.core.errors import ConfigError, RunError, did_you_mean
+from distrl.core.experiment import Experiment
 from distrl.core.stop import Stop
 from distrl.monitoring.metrics import Row
 from distrl.monitoring.tail import Tail
@@ -21,6 +21,11 @@ from distrl.replay.client.writer import Writer
 
 _HOOKS = ("on_train", "on_eval", "on_end")
 _POLL_SECONDS, _REPEAT_SECONDS, _WORD_SECONDS = 0.05, 1.0, 5.0
+_UNKNOWN_LAST_STAGE = (
+    "Experiment.stop_at_return could be met by an easy stage, since a callback can change Experiment.env_parameters, "
+    "and eval follows them. Give eval the real task with eval_env or eval_env_arguments, or remove stop_at_return and "
+    "return True from on_eval. If the values never change, pass them as env_arguments."
+)
 
 
 class Callback:
@@ -44,24 +49,43 @@ class Callback:
         self._run.choose(values)
 
 
+def _check_hooks(callback: Callback) -> None:
+    """Refuses a method that looks like a hook that the callback lacks, since it would never be called."""
+    missing = [name for name in _HOOKS if getattr(getattr(callback, name), "__func__", None) is getattr(Callback, name)]
+    for name in dir(callback):
+        is_stray = name.lstrip("_").startswith("on_") and name not in _HOOKS
+        if is_stray and ((hint := did_you_mean(name, missing)) or len(missing) == len(_HOOKS)):
+            raise ConfigError(f"A callback has {name}, but distrl calls only {', '.join(_HOOKS)}.{hint}")
+
+
 class Callbacks:
     """One thread reads rows, before a restart can take them away. Another makes the calls, however long they take."""
 
-    def __init__(self, callbacks: Sequence[Callback], parameters: Collection[str], root: Path) -> None:
+    def __init__(self, callbacks: Sequence[Callback], experiment: Experiment, root: Path) -> None:
         if not isinstance(callbacks, Sequence) or not all(isinstance(one, Callback) for one in callbacks):
             raise ConfigError(
                 f"callbacks is {callbacks!r}, but must be a list of instances of a distrl.Callback subclass."
             )
-        for name in (name for one in callbacks for name in dir(one) if name.startswith("on_")):
-            if name not in _HOOKS and (hint := did_you_mean(name, _HOOKS)):
-                warnings.warn(f"A callback has {name}, which distrl never calls.{hint}", stacklevel=4)
-        self._callbacks, self._parameters, self._root = callbacks, parameters, root
+        if not isinstance(experiment, Experiment):
+            from distrl.algorithms.baseline import Random
+
+            experiment = Experiment(env="", algorithm=Random(), env_parameters=experiment or None)
+        for callback in callbacks:
+            _check_hooks(callback)
+        self._callbacks, self._parameters, self._root = callbacks, experiment.env_parameters or {}, root
+        scored = next(iter(experiment.eval_envs().values()))
+        self._would_stop_early = experiment.stop_at_return is not None and bool(scored.env_parameters)
+        has_schedule = parameters_at(self._parameters, 0) != parameters_at(self._parameters)
+        if callbacks and self._would_stop_early and not has_schedule:
+            raise ConfigError(_UNKNOWN_LAST_STAGE)
         self._request = messages.Request(finish=False, env_parameters={})
         self._rows: queue.SimpleQueue[tuple[str, Row] | None] = queue.SimpleQueue()
         self._error: BaseException | None = None
         self._writers: list[Writer] = []
 
     def choose(self, values: dict[str, Any]) -> None:
+        if self._would_stop_early:
+            raise ConfigError(_UNKNOWN_LAST_STAGE)
         for name in values.keys() - set(self._parameters):
             hint = did_you_mean(name, self._parameters) or " Give it a first value there."
             raise ConfigError(f"set_env_parameters got {name!r}, which Experiment.env_parameters does not have.{hint}")

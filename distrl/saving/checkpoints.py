@@ -17,7 +17,7 @@ from distrl.core.errors import ConfigError, RunError
 from distrl.core.files import replacing
 from distrl.core.types import Weights
 
-FORMAT = 2
+FORMAT = 3
 
 log = logging.getLogger(__name__)
 
@@ -42,8 +42,9 @@ class Checkpoint:
     score: float | None = None  # This generation's latest return in eval, or else in training.
     lineage: Sequence[dict[str, Any]] = ()
     meaning: dict[str, str] | None = None  # The settings that say what the weights mean. Format 1 has none.
-    env_parameters: dict[str, Any] | None = None
+    env_parameters: dict[str, Any] | None = None  # As `curriculum.encoded` gives them.
     chosen_parameters: Sequence[str] = ()  # Those of them that a callback has set.
+    task: dict[str, str] | None = None  # The settings that say what the scores are on. New in format 3.
     format: int = FORMAT  # Of the file that it was read from.
 
 
@@ -128,8 +129,12 @@ class Checkpoints:
         for path in self.paths()[keep:]:
             path.unlink()
 
-    def latest(self, on_damaged: Callable[[Path], Any] = lambda path: None) -> Checkpoint | None:
-        """The newest checkpoint that is whole, or None if there are none at all."""
+    def latest(self, on_damaged: Callable[[Path], Any] | None = None) -> Checkpoint | None:
+        """Returns the newest checkpoint, or None if there is none.
+
+        A damaged one raises `Damaged`. With `on_damaged`, as for a learner that will train those steps again, it is
+        passed to that function, and the one before it is read.
+        """
         damaged = []
         for path in [*self.paths(), *self.folder.glob(self.best.name)]:
             try:
@@ -137,10 +142,13 @@ class Checkpoints:
             except FileNotFoundError:  # A running learner has just replaced it.
                 continue
             except Damaged as error:
+                if not on_damaged:
+                    raise Damaged(f"{error} Restore it, or move it away to use the one before it.") from None
                 log.warning(f"{error} Trying the one before it.")
                 damaged.append(path)
                 continue
             for skipped in damaged:
+                assert on_damaged
                 on_damaged(skipped)
             return checkpoint
         if damaged:

@@ -10,7 +10,8 @@ from distrl.core import files
 from distrl.saving.checkpoints import Checkpoints, saved_policies
 
 FORMAT = 1
-_WORST_FIRST = ("diverged", "failed", "interrupted", "finished")
+IF_PRESENT = ("shaped_return_mean", "cut_share", "cut_at")  # Fields of the final eval that only some runs have.
+_WORST_FIRST = ("diverged", "failed", "untrained", "interrupted", "finished")
 
 
 def write_summary(root: Path, summary: dict[str, Any]) -> None:
@@ -51,5 +52,5 @@ def _combined(results: dict[str, dict[str, Any]]) -> dict[str, Any]:
     # That of the same policy. The best of several fresh returns would be chosen on its seeds again.
     best = next((result for result in results.values() if result["return_mean"] == summary["return_mean"]), {})
     summary["fresh_return_mean"] = best.get("fresh_return_mean")
-    summary |= {key: value for key, value in best.items() if key == "shaped_return_mean"}
+    summary |= {key: value for key, value in best.items() if key in IF_PRESENT}
     return summary | {"policies": {name: {key: result.get(key) for key in summary} for name, result in results.items()}}

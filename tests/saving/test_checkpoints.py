@@ -44,8 +44,18 @@ def test_the_newest_few_and_the_best_are_kept(store):
 @pytest.mark.parametrize("how", DAMAGE)
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(store, caplog, how):
     damage(newest := store.paths()[0], how)
-    assert store.latest().clock.env_steps == 900
+    skipped = []
+    assert store.latest(skipped.append).clock.env_steps == 900
+    assert skipped == [newest]
     assert f"{newest} is damaged" in caplog.text
+
+
+def test_older_weights_do_not_pass_for_the_newest_when_a_policy_is_loaded(store):
+    damage(newest := store.paths()[0])
+    with pytest.raises(Damaged, match="move it away to use the one before it"):
+        store.latest()
+    newest.unlink()
+    assert store.latest().clock.env_steps == 900
 
 
 def test_a_flipped_bit_anywhere_is_noticed_or_harmless(store):
@@ -61,7 +71,7 @@ def test_the_best_checkpoint_is_the_last_resort(store):
     checkpoints.write(store.best, checkpoint_at(500))
     for path in store.paths():
         damage(path)
-    assert store.latest().clock.env_steps == 500
+    assert store.latest(lambda path: None).clock.env_steps == 500
 
 
 def test_a_run_whose_checkpoints_are_all_damaged_does_not_start_over_in_silence(store):

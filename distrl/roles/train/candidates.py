@@ -2,30 +2,27 @@
 
 import contextlib
 import dataclasses
-import logging
-from pathlib import Path
-from typing import Any
 
+from distrl.core.curriculum import Encoded
 from distrl.replay.messages import EvalReport
+from distrl.roles.train.policy_state import PolicyState
 from distrl.saving import checkpoints
 from distrl.saving.checkpoints import Checkpoint
 
 _KEPT = 3  # Besides the one that eval is playing.
 
-log = logging.getLogger(__name__)
-
 
 class Candidates:
-    def __init__(self, best: Path, has_resumed: bool) -> None:
+    def __init__(self, state: PolicyState) -> None:
         self.latest_result: EvalReport | None = None
-        self._best_path = best
+        self._state = state
         self._best_return: float | None = None
-        self._best_parameters: dict[str, Any] | None = None
+        self._best_parameters: Encoded | None = None
         self._by_version: dict[int, Checkpoint] = {}
         self._playing: int | None = None
-        if has_resumed:
+        if state.has_resumed:
             with contextlib.suppress(FileNotFoundError, checkpoints.Damaged):
-                stored = checkpoints.read(best)
+                stored = checkpoints.read(state.checkpoints.best)
                 self._best_return, self._best_parameters = stored.eval_return, stored.env_parameters
 
     @property
@@ -34,7 +31,7 @@ class Candidates:
         return report.result["return_mean"] if report and report.result else None
 
     def forget_best(self) -> None:
-        """The returns to come are of another kind."""
+        """Lets the next result be the best, because the returns to come are of another kind."""
         self._best_return = None
 
     def add(self, checkpoint: Checkpoint) -> None:
@@ -44,7 +41,7 @@ class Candidates:
                 del self._by_version[version]
 
     def hear(self, report: EvalReport) -> Checkpoint | None:
-        """Returns the checkpoint that the report has a result for, with its `eval_return`."""
+        """Returns the checkpoint that the report has a result for, if any, and saves it if it is the best."""
         self._playing = report.version
         if report.result is None:
             return None
@@ -52,16 +49,17 @@ class Candidates:
         if report.version not in self._by_version:
             return None
         checkpoint = dataclasses.replace(self._by_version.pop(report.version), eval_return=mean)
-        # A return from an easier stage of a curriculum must not stand against those from the present one.
-        has_moved_on = report.env_parameters not in (None, self._best_parameters)
-        if self._best_return is None or mean >= self._best_return or has_moved_on:
+        if report.env_parameters is not None:
+            checkpoint = dataclasses.replace(checkpoint, env_parameters=report.env_parameters)
+        if self._is_best(mean, report.env_parameters):
             self._best_return, self._best_parameters = mean, checkpoint.env_parameters
-            save_best(self._best_path, checkpoint)
+            self._state.save_best(checkpoint)
         return checkpoint
 
-
-def save_best(path: Path, checkpoint: Checkpoint) -> None:
-    try:
-        checkpoints.write(path, checkpoint)
-    except OSError as error:
-        log.warning(f"could not save {path}: {error.strerror}. Training goes on.")
+    def _is_best(self, mean: float, parameters: Encoded | None) -> bool:
+        """Returns compare within one stage of a curriculum. A new stage replaces any other but the last."""
+        if self._best_return is None:
+            return True
+        if parameters in (None, self._best_parameters):
+            return mean >= self._best_return
+        return self._best_parameters != self._state.last_env_parameters()

@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from distrl.core.errors import NotSaved
 from distrl.roles.train.policy_state import PolicyState
 from distrl.saving.saved_model import SavedModelWriter
 
@@ -33,19 +34,23 @@ class Exports:
         due = [state for state in changed if self._written_at[state.name] <= long_ago]
         return min(due, key=lambda state: self._written_at[state.name]) if due else None
 
-    def write(self, state: PolicyState) -> None:
+    def write(self, state: PolicyState, must: bool = False) -> None:
+        """Exports one policy. With `must`, a failed write raises, or an older export would pass for this one."""
         weights = state.weights()
         for kind, writer in list(self._writers[state.name].items()):
             folder = self._root / "policies" / state.name / kind
             try:
                 writer.write(weights, state.clock, folder)
             except OSError as error:
-                log.warning(f"could not export {folder}: {error.strerror}. Any earlier export is intact.")
+                message = f"Could not export {folder}: {error.strerror}. Any earlier export is intact."
+                if must:
+                    raise NotSaved(f"{message} Free some space, and run again to export.") from None
+                log.warning(message)
             except Exception as error:  # A user's own layer or agent can raise anything, and the run is worth more.
                 del self._writers[state.name][kind]
                 log.warning(f"TensorFlow cannot save {folder}, so this run goes on without it: {error}")
         self._written_at[state.name], self._train_steps[state.name] = time.monotonic(), state.clock.train_steps
 
-    def write_all(self) -> None:
+    def write_all(self, must: bool = False) -> None:
         for state in self._states:
-            self.write(state)
+            self.write(state, must)

@@ -7,7 +7,6 @@ import math
 
 from distrl.core.algorithm import Clock
 from distrl.core.types import Trajectory
-from distrl.roles.train.candidates import save_best
 from distrl.roles.train.diagnostics import dry_update
 from distrl.roles.train.policy_state import PolicyState
 from distrl.roles.train.train_log import TrainLog
@@ -39,4 +38,4 @@ class HeldOutChoice:
         log.info(f"{state.name} at {state.clock.train_steps:,} updates: held-out loss {loss:.4g}.")
         if loss <= self._lowest:
             self._lowest = loss
-            save_best(state.checkpoints.best, dataclasses.replace(checkpoint, score=-loss))
+            state.save_best(dataclasses.replace(checkpoint, score=-loss))

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from distrl.config.run_spec import RunSpec
-from distrl.core.errors import Diverged, Interrupted, RunError
+from distrl.core.errors import ConfigError, Diverged, Interrupted, NotSaved, RunError
 from distrl.core.stop import Ended, Stop
 from distrl.monitoring import explain
 from distrl.monitoring.heartbeat import HeartbeatSender
@@ -83,10 +83,19 @@ class LearnerLoop:
             status = {Interrupted: "interrupted", Ended: "diverged"}.get(type(error), "failed")
             raise
         finally:
-            with contextlib.suppress(OSError):
-                results = {name: _result(trainer, status) for name, trainer in self._trainers.items()}
-                has_eval = all(not one.collected or one.collected.is_greedy for one in self._trainers.values())
-                summary.add_results(self._root, results, self._run_spec.trained, has_eval)
+            self._write_results(status)
+        for state in self._trained:
+            if state.is_untrained:
+                raise _made_no_update(state)
+
+    def _write_results(self, status: str) -> None:
+        results = {name: _result(trainer, status) for name, trainer in self._trainers.items()}
+        has_eval = all(not one.collected or one.collected.is_greedy for one in self._trainers.values())
+        try:
+            summary.add_results(self._root, results, self._run_spec.trained, has_eval)
+        except OSError as error:
+            if status == "finished":  # Otherwise there is an error to tell already.
+                raise NotSaved(f"Could not write the summary in {self._root}: {error.strerror}.") from None
 
     def _train(self) -> None:
         self._run_periodic_tasks()
@@ -181,15 +190,16 @@ class LearnerLoop:
             self._announce_end()
         for frozen in self._frozen:
             frozen.log.write()
-        self._exports.write_all()
+        self._exports.write_all(must=True)
         if self._has_peers:
             self._announce_end()
             # A server that restarts has nobody else to learn these weights from.
             self._await_other_learners()
         if self._run_spec.experiment.has_eval:
             self._await_final_eval()
-        for name in self._members:
-            self._trainers[name].save()  # With the score that decides which member is best.
+        # With the final score, which decides the best member of a population, and may have made a new best checkpoint.
+        for name, trainer in self._trainers.items():
+            self._members.get(name, trainer).save(must=True)
 
     def _announce_end(self) -> None:
         self._heartbeat.outcome = "finished"
@@ -251,5 +261,18 @@ def _result(trainer: Trainer, status: str) -> dict[str, Any]:
     clock, seconds = trainer.state.clock, trainer.state.stopwatch.seconds
     counters = {"env_steps": clock.env_steps, "train_steps": clock.train_steps, "seconds": seconds}
     returns = {name: (trainer.final_eval or {}).get(name) for name in ("return_mean", "fresh_return_mean")}
-    shaped = {name: value for name, value in (trainer.final_eval or {}).items() if name == "shaped_return_mean"}
-    return {"status": status, **counters, **returns, **shaped}
+    extras = {name: value for name, value in (trainer.final_eval or {}).items() if name in summary.IF_PRESENT}
+    if status == "finished" and trainer.state.is_untrained:
+        status = "untrained"
+    return {"status": status, **counters, **returns, **extras}
+
+
+def _made_no_update(state: PolicyState) -> ConfigError:
+    replay = state.spec.replay
+    needed = max(replay.batch if replay.is_queue else 0, replay.min_size) * (replay.stride or replay.length)
+    spent = f"{state.clock.env_steps:,} steps and {state.stopwatch.seconds:,.0f} s"
+    return ConfigError(
+        f"Policy {state.name!r} made no update in {spent}, so it is untrained. Its first update needs about "
+        f"{needed:,} usable steps. Run again with more steps or time, or in a new folder with a lower warmup_steps or "
+        "batch_size."
+    )

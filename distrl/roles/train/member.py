@@ -52,7 +52,7 @@ class Member:
         self._use(values)
         if not (state.has_resumed and state.lineage and state.lineage[-1]["hyperparameters"] == values):
             self._note("start")
-        self._save_lineage()
+        self.save()
 
     def greet_server(self) -> None:
         self.trainer.greet_server()
@@ -92,6 +92,14 @@ class Member:
     def conclude(self) -> None:
         self.trainer.conclude()
         self._post()
+
+    def save(self, must: bool = False) -> None:
+        """Writes a checkpoint, and then its lineage, so that the file never has a clone that a restart undoes."""
+        self.trainer.save(must)
+        self.trainer.log.totals["population/clones"] = self._clones()
+        rows = (json.dumps(event | {"format": LINEAGE_FORMAT}) + "\n" for event in self._state.lineage)
+        with self._state.saving(must):
+            files.write_text(self._lineage_path, "".join(rows))
 
     def _hear_collector(self, report: CollectReport) -> None:
         if report.generation == self._state.clock.generation:
@@ -169,7 +177,7 @@ class Member:
         # The old score stands until the next period, so that members that decide later see the same ranking.
         self._scorecard = Scorecard(self._pbt.min_episodes)
         self._set_score(None)
-        self._save_lineage()
+        self.save()
         log.info(f"{self._state.name} took the state of {donor}, with {self._values}.")
         return True
 
@@ -181,13 +189,3 @@ class Member:
             "generation": self._state.clock.generation,
         }
         self._state.lineage.append(row | {"event": event, **details, "hyperparameters": self._values})
-
-    def _save_lineage(self) -> None:
-        """From the checkpoint's copy, so that the file never tells of a clone that a restart has undone."""
-        self.trainer.save()
-        self.trainer.log.totals["population/clones"] = self._clones()
-        rows = (json.dumps(event | {"format": LINEAGE_FORMAT}) + "\n" for event in self._state.lineage)
-        try:
-            files.write_text(self._lineage_path, "".join(rows))
-        except OSError as error:
-            log.warning(f"could not write {self._lineage_path}: {error.strerror}. Training goes on.")

@@ -1,9 +1,11 @@
 """One policy's learner, clock and checkpoints, whether or not it trains. Nothing here touches the network."""
 
+import contextlib
 import dataclasses
 import logging
 import time
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +16,15 @@ from distrl.config.history import naming_changes
 from distrl.config.run_spec import PolicySpec, RunSpec
 from distrl.config.weights_room import refusing_sizes
 from distrl.core.algorithm import Clock
-from distrl.core.curriculum import parameters_at
+from distrl.core.curriculum import Encoded, parameters_at
 from distrl.core.errors import Diverged, NotSaved
 from distrl.core.types import Weights
 from distrl.datasets.dataset import Dataset
 from distrl.datasets.opening import open_dataset
 from distrl.population.policies import best_match
-from distrl.roles.train import resume
+from distrl.roles.train import resume, task
 from distrl.roles.train.meaning import meaning_of
-from distrl.saving.checkpoints import Checkpoint, Checkpoints
+from distrl.saving.checkpoints import Checkpoint, Checkpoints, write
 
 _SEED_BRANCH = 0
 
@@ -68,17 +70,19 @@ class PolicyState:
         self.eval_score: float | None = None
         self.training_score: float | None = None
         self.lineage: list[dict[str, Any]] = []  # Only a member of a population adds to it.
-        self.chosen_parameters: dict[str, Any] = {}  # By a callback.
+        self.chosen_parameters: Encoded = {}  # By a callback.
         self._frozen_weights: Weights | None = None  # Kept as they came, since a learner's follow its schedules.
         self._origin = _origin_of(run_spec, spec)
-        self._meaning = meaning_of(run_spec, spec)
+        self._meaning, self._task = meaning_of(run_spec, spec), task.task_of(run_spec)
+        self._has_new_task = False
+        self._unsaved_best: Checkpoint | None = None
         self.dataset: Dataset | None = None
         if spec.entry.trains and spec.replay.from_dataset:
             self.dataset = open_dataset(str(run_spec.experiment.dataset), spec.entry.base, spec.policy.spaces)
         with refusing_sizes(spec.algorithm):
             self.learner = spec.algorithm.learner(spec.policy, seed_of(run_spec, spec))
         with naming_changes(root, run_spec.config):
-            self.has_resumed = self._begin()
+            self.has_resumed = self._begin(root)
         self.resumed_at = dataclasses.replace(self.clock)
 
     @property
@@ -87,16 +91,29 @@ class PolicyState:
         out_of_steps = steps is not None and self.clock.env_steps >= steps
         return out_of_steps or (seconds is not None and self.stopwatch.seconds >= seconds)
 
+    @property
+    def is_untrained(self) -> bool:
+        """Whether it has made no update. A baseline with no state, such as `Random`, needs none."""
+        return not self.clock.train_steps and bool(self.learner.state())
+
     def begin_generation(self, last_known: int) -> None:
+        """Starts a stretch of training. It comes after every check that may refuse the run, and before any save."""
+        if self._has_new_task and self.checkpoints.best.exists():
+            folder = resume.set_aside(self.checkpoints)
+            log.warning(f"the task has changed, so {self.name} needs a new best checkpoint. The old is in {folder}.")
         self.clock.generation = max(self.clock.generation, last_known) + 1
         self.stopwatch.start()
 
     def hyperparameters(self) -> dict[str, float]:
         return self.algorithm.hyperparameters(self.clock.env_steps, self.run_spec.experiment.max_env_steps)
 
-    def env_parameters(self) -> dict[str, Any]:
-        planned = parameters_at(self.run_spec.experiment.env_parameters, self.clock.env_steps)
-        return {name: self.chosen_parameters.get(name, value) for name, value in planned.items()}
+    def env_parameters(self) -> Encoded:
+        """Returns the values that a curriculum has now."""
+        return self._with_chosen(parameters_at(self.run_spec.experiment.env_parameters, self.clock.env_steps))
+
+    def last_env_parameters(self) -> Encoded:
+        """Returns the values that a curriculum ends with."""
+        return self._with_chosen(parameters_at(self.run_spec.experiment.env_parameters))
 
     def weights(self) -> Weights:
         weights = self._frozen_weights or self.learner.weights(self.clock, self.hyperparameters())
@@ -128,19 +145,24 @@ class PolicyState:
             score=self.training_score if self.eval_score is None else self.eval_score,
             lineage=list(self.lineage),
             meaning=self._meaning,
+            task=self._task,
             env_parameters=self.env_parameters(),
             chosen_parameters=list(self.chosen_parameters.keys() & self.env_parameters().keys()),
         )
 
     def save(self, must: bool = False) -> None:
-        try:
+        """Writes a checkpoint. If that fails, training goes on until a save that `must` succeed."""
+        with self.saving(must):
             self.checkpoints.save(self.checkpoint(), self.run_spec.runtime.keep_checkpoints)
-        except OSError as error:
-            folder = self.checkpoints.folder
-            message = f"Could not save to {folder}: {error.strerror}. The earlier checkpoints are intact."
-            if must:
-                raise NotSaved(message) from None
-            log.warning(f"{message} Training goes on.")
+        if self._unsaved_best:
+            self.save_best(self._unsaved_best, must)
+
+    def save_best(self, checkpoint: Checkpoint, must: bool = False) -> None:
+        """Writes the best checkpoint. If that fails, each later save tries again."""
+        self._unsaved_best = checkpoint
+        with self.saving(must):
+            write(self.checkpoints.best, checkpoint)
+            self._unsaved_best = None
 
     def diverged(self, cause: str) -> Diverged:
         self.has_diverged = True
@@ -149,7 +171,22 @@ class PolicyState:
             f"{self.checkpoints.folder}. Lower the learning rate or scale the rewards, and run again to resume from it."
         )
 
-    def _begin(self) -> bool:
+    @contextlib.contextmanager
+    def saving(self, must: bool) -> Iterator[None]:
+        """Turns a failed write into a warning, or into `NotSaved` if it `must` succeed."""
+        try:
+            yield
+        except OSError as error:
+            folder = self.checkpoints.folder
+            message = f"Could not save to {folder}: {error.strerror}. The earlier checkpoints are intact."
+            if must:
+                raise NotSaved(message) from None
+            log.warning(f"{message} Training goes on.")
+
+    def _with_chosen(self, planned: Encoded) -> Encoded:
+        return {name: self.chosen_parameters.get(name, value) for name, value in planned.items()}
+
+    def _begin(self, root: Path) -> bool:
         """Returns whether the policy goes on from its own checkpoint."""
         blank = self.checkpoint(self.spec.blank_weights)
         saved = resume.resumable(self.run_spec, self.checkpoints, blank)
@@ -157,14 +194,16 @@ class PolicyState:
             self.clock, self.stopwatch, self.lineage = saved.clock, Stopwatch(saved.seconds), list(saved.lineage)
             self.chosen_parameters = {name: (saved.env_parameters or {})[name] for name in saved.chosen_parameters}
         if saved and self._origin in (None, saved.origin):
-            self._resume(saved)
+            self._has_new_task = task.has_changed(self.run_spec, saved, root)
+            self._resume(dataclasses.replace(saved, score=None, eval_return=None) if self._has_new_task else saved)
             return True
         if self._origin:
             source = resume.borrowed(self.run_spec, self._origin, self.name, blank)
             if source:
                 self.take_over(source)
             if saved:
-                resume.set_aside(self.checkpoints)
+                folder = resume.set_aside(self.checkpoints, self.checkpoints.paths())
+                log.warning(f"Policies.start_from replaces the weights of {self.name}. The old ones are in {folder}.")
             log.info(f"starting {self.name} from {self._origin}.")
         return False
 
@@ -172,6 +211,7 @@ class PolicyState:
         self.take_over(saved)
         self._origin, self.eval_score = saved.origin, saved.score
         target = self.run_spec.experiment.stop_at_return
-        if target is not None and saved.eval_return is not None and saved.eval_return >= target:
+        is_last_stage = (saved.env_parameters or {}) == self.last_env_parameters()
+        if target is not None and saved.eval_return is not None and saved.eval_return >= target and is_last_stage:
             self.reached_return = saved.eval_return
         log.info(f"resuming {self.name} from {self.clock.env_steps:,} steps.")

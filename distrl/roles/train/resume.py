@@ -1,8 +1,8 @@
 """The checkpoints that a policy may begin from: its own newest one, or the one that `Policies.start_from` names."""
 
 import itertools
-import logging
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from distrl.config.flat import in_words
 from distrl.config.run_spec import RunSpec
 from distrl.core.errors import ConfigError, OtherSetup, differences
 from distrl.core.fields import unsized
+from distrl.core.files import local_path
 from distrl.core.specs import Spaces, flat_spaces
 from distrl.learning.training import with_prefix
 from distrl.roles.train.meaning import changed_meaning
@@ -17,8 +18,6 @@ from distrl.roles.train.offline_start import can_take_actor, settings_needed, wi
 from distrl.saving import checkpoints
 from distrl.saving.checkpoints import Checkpoint, Checkpoints
 from distrl.saving.upgrades import upgraded
-
-log = logging.getLogger(__name__)
 
 
 def resumable(run_spec: RunSpec, store: Checkpoints, blank: Checkpoint) -> Checkpoint | None:
@@ -45,7 +44,8 @@ def borrowed(run_spec: RunSpec, origin: str, name: str, blank: Checkpoint) -> Ch
     """What `start_from` gives the policy `name`, or None for fresh weights. The env may differ, but not its spaces."""
     if re.fullmatch(r"fresh(-\w+)?", origin):
         return None
-    path, start = Path(origin).expanduser(), f"Policies.start_from gives {name!r} the checkpoint at {origin}"
+    path = local_path(origin, "Policies.start_from")
+    start = f"Policies.start_from gives {name!r} the checkpoint at {origin}"
     if path.is_file():
         checkpoint: Checkpoint | None = checkpoints.read(path)
     elif saved := checkpoints.saved_policies(path):
@@ -73,15 +73,15 @@ def borrowed(run_spec: RunSpec, origin: str, name: str, blank: Checkpoint) -> Ch
     return checkpoint
 
 
-def set_aside(store: Checkpoints) -> None:
-    """Keeps the checkpoints that a new start replaces, which would otherwise be pruned or taken for the best."""
+def set_aside(store: Checkpoints, paths: Sequence[Path] = ()) -> Path:
+    """Moves the best checkpoint to a new folder, copies `paths` there, and returns the folder."""
     folder = next(path for n in itertools.count(1) if not (path := store.folder / f"replaced-{n}").exists())
     folder.mkdir()
-    for path in store.paths():
+    for path in paths:
         (folder / path.name).write_bytes(path.read_bytes())  # The policy must never be without a checkpoint.
     if store.best.exists():
         store.best.rename(folder / store.best.name)
-    log.warning(f"Policies.start_from replaces the weights of {store.folder.name}. The old ones are in {folder}.")
+    return folder
 
 
 def _phrases(

@@ -59,7 +59,7 @@ class Trainer:
         self.reader = _reader_for(state, shards, arrived)
         self._priorities = PriorityWriter(shards, state.name, replay)
         self._losses, self._staleness = LossGuard(state), StalenessGuard(state.name)
-        self._candidates = Candidates(state.checkpoints.best, state.has_resumed)
+        self._candidates = Candidates(state)
         self._diagnostics = Diagnostics(state, log, shards[0])
         self._evals = Period(self._experiment.eval_period, state.clock.env_steps)
         self._saves = Period(self._experiment.save_period, state.clock.env_steps)
@@ -67,8 +67,7 @@ class Trainer:
         held_out = self.reader.held_out if isinstance(self.reader, DatasetReader) else None
         self._choice = HeldOutChoice(state, log, held_out) if held_out else None
         if not self._experiment.has_eval and not replay.is_offline:
-            episodes = self._experiment.eval_episodes
-            self.collected = CollectedReturns(state.name, state.clock, episodes, state.eval_score, root / "eval")
+            self.collected = CollectedReturns(state, root / "eval")
             self.collect_listeners.append(self.collected.add)
         self._rounds = RoundFit(state.spec) if replay.is_queue and not replay.drops else None
         log.totals["train/empty_batches"] = 0.0
@@ -80,10 +79,10 @@ class Trainer:
 
     @property
     def done(self) -> bool:
-        # Training goes on until too high a loss falls or diverges.
-        return (
-            self.state.reached_return is not None or self.retired or (self.state.has_reached_its_end and self.is_sound)
-        )
+        """Whether training should end. It goes on until too high a loss falls or diverges."""
+        state = self.state
+        is_told_to = self.retired and not state.is_untrained
+        return state.reached_return is not None or is_told_to or (state.has_reached_its_end and self.is_sound)
 
     @property
     def faces_opponents(self) -> bool:
@@ -167,11 +166,12 @@ class Trainer:
         if self._choice:
             self._choice.judge(checkpoint)
         if self.collected:
-            was_greedy, result = self.collected.is_greedy, self.collected.result(clock, self.concluded)
+            was_greedy = self.collected.is_greedy
+            report = self.collected.report(clock, self.concluded, self.state.env_parameters())
             if self.collected.is_greedy != was_greedy:
                 self._candidates.forget_best()
-            if result:
-                self._hear_eval(EvalReport(clock.generation, clock.version, result))
+            if report:
+                self._hear_eval(report)
 
     def save(self, must: bool = False) -> None:
         if self.is_sound:
@@ -229,7 +229,11 @@ class Trainer:
         self._diagnostics.ask_for_held_out_items()
         self.state.eval_score = mean = report.result["return_mean"]
         target = self._experiment.stop_at_return
-        if checkpoint and target is not None and mean >= target and not self.done:
+        if not checkpoint or target is None or mean < target or self.done:
+            return
+        is_last_stage = report.env_parameters in (None, self.state.last_env_parameters())
+        is_trained = checkpoint.clock.train_steps or not checkpoint.state
+        if is_last_stage and is_trained:
             # Training has moved on while eval played, and not necessarily for the better.
             self.state.take_over(checkpoint)
             self.state.reached_return, self._losses.high_losses = mean, 0
