@@ -12,12 +12,11 @@ from distrl.core.machine import cpu_has
 from distrl.core.notices import NOTICES_VARIABLE, NoticeHandler
 
 # On a CPU, XLA runs only small networks. Their products are done before another thread could wake, and are fastest in
-# XLA's own vector code. Its summing by trees is not vectorised. Tiles of 6 rows by 2 vectors fit AVX2's registers, and
-# AVX-512 has twice as many.
-_TILE = f"6:1:{4 if cpu_has('avx512f') else 2}*vectwidth"
+# XLA's own vector code. Its summing by trees is not vectorised. Tiles of 6 rows by 2 vectors fit AVX2's registers.
+# A tile must not be wider, on any CPU: with 3 vectors or more, XLA computes some columns twice, and overruns rows.
 XLA_FLAGS = (
     "--xla_cpu_multi_thread_eigen=false --xla_disable_hlo_passes=tree_reduction_rewriter "
-    f"--xla_backend_extra_options=xla_force_enable_experimental_llvm_ir_gemm,xla_llvm_ir_gemm_tile_size={_TILE}"
+    "--xla_backend_extra_options=xla_force_enable_experimental_llvm_ir_gemm,xla_llvm_ir_gemm_tile_size=6:1:2*vectwidth"
 )
 
 _DEFAULTS = {

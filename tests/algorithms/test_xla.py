@@ -1,6 +1,7 @@
 import gymnasium
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from distrl.algorithms.dqn import DQN
 from distrl.algorithms.sac import SAC
@@ -9,6 +10,20 @@ from distrl.testing.bench import Bench
 
 # Six updates are one unrolled turn of SAC's loop and two plain ones. Such layers need padding.
 SMALL = {"hidden_sizes": [6, 5], "sequence_length": 8, "batch_size": 8, "fused_updates": 6, "learning_rate": 0.01}
+
+
+def test_products_of_every_width_are_right_under_the_flags_that_roles_have():
+    """What is left over after whole tiles is where XLA's code can go wrong. The widths go past two tiles of AVX-512."""
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((7, 5), np.float32)
+    kernels = [rng.standard_normal((5, width), np.float32) for width in (3, *range(4, 68, 4), 80, 96, 101, 112)]
+
+    @tf.function(jit_compile=True, autograph=False)
+    def products(x, kernels):
+        return [xla.CpuXlaOps().dense(x, kernel, 0.0) for kernel in kernels]
+
+    for product, kernel in zip(products(x, kernels), kernels, strict=True):
+        np.testing.assert_allclose(product, x @ kernel, atol=1e-5, err_msg=f"{kernel.shape[1]} columns")
 
 
 @pytest.mark.slow
