@@ -8,7 +8,6 @@ import traceback
 from multiprocessing.connection import Connection
 from typing import Any
 
-import gin
 import numpy as np
 
 from distrl.cli import environment
@@ -30,14 +29,12 @@ class _Policies:
         self._actors: dict[tuple[int, bool], Actor] = {}
 
     def build(self, recipe: bytes, spaces: dict[str, Any]) -> int:
-        gin.clear_config()
         self._policies.append(algorithm_from(recipe).policy(Spaces.from_json(spaces)))
         self._recipes.append(recipe)
         self._policies[-1].initial_weights(np.random.default_rng(0))  # A stock agent reads its bindings only now.
         return len(self._policies) - 1
 
     def initial_weights(self, number: int, seed: int) -> Weights:
-        gin.clear_config()
         algorithm_from(self._recipes[number])  # A Keras layer is made anew, from its own run's bindings.
         return self._policies[number].initial_weights(np.random.default_rng(seed))
 

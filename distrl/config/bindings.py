@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import math
 from collections.abc import Iterator, Sequence
@@ -9,10 +10,11 @@ from typing import Any
 
 import gin
 
+from distrl.config import late_bindings
 from distrl.config.gin_files import HEADER, Binding, Import, Macro, Reference, Statement, is_literal
-from distrl.config.imports import Importer, import_all, try_import
+from distrl.config.imports import Importer, import_all, import_until_known, try_import
 from distrl.config.references import helpers_in, map_values, names_in, used_by, values_in
-from distrl.config.registry import distrl_configurables, find_configurable, is_known, stored_name
+from distrl.config.registry import SETTINGS, distrl_configurables, find_configurable, is_known, stored_name
 from distrl.core.errors import ConfigError, did_you_mean
 
 # Gin keeps all of its state in module globals, and has no public way to list or to swap them.
@@ -22,16 +24,21 @@ _gin: Any = gin.config
 @contextlib.contextmanager
 def own_gin_state() -> Iterator[None]:
     """Starts from no bindings, and gives the calling program its own back afterwards."""
-    stores = (_gin._CONFIG, _gin._OPERATIVE_CONFIG, _gin._IMPORTS, _gin._SINGLETONS)
+    stores = (_gin._CONFIG, _gin._OPERATIVE_CONFIG, _gin._IMPORTS, _gin._SINGLETONS, late_bindings.waiting)
     saved, locked = [store.copy() for store in stores], gin.config_is_locked()
-    gin.clear_config()
+    clear_gin()
     try:
         yield
     finally:
-        gin.clear_config()
+        clear_gin()
         for store, content in zip(stores, saved, strict=True):
             store.update(content)
         _gin._set_config_is_locked(locked)
+
+
+def clear_gin() -> None:
+    late_bindings.waiting.clear()
+    gin.clear_config()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,9 +73,24 @@ class Resolved:
         bindings = {key: dataclasses.replace(b, value=map_values(stand_in, b.value)) for key, b in known.items()}
         return Resolved([module for module in self.imports if module not in self.left_out], bindings).text()
 
+    def give_to_gin(self) -> None:
+        """Binds what this process knows. The rest is bound if its configurable is ever used."""
+        gin.parse_config(self.known_text())
+        for binding in self.bindings.values():
+            # A light install has tried the modules of distrl's own settings already, and leaves them to the engine.
+            is_ours = binding.owner.removeprefix("distrl.") in (kind.__name__ for kind in SETTINGS)
+            if names_in([binding]) & self.unknown and not is_ours:
+                late_bindings.waiting[binding.owner] = functools.partial(self._bind_late, binding.owner)
+
+    def _bind_late(self, owner: str) -> None:
+        own = {key: binding for key, binding in self.bindings.items() if binding.owner == owner}
+        import_until_known(names_in(list(own.values())), self.statements())
+        unknown = frozenset(name for name in self.unknown if not is_known(name))
+        gin.parse_config(Resolved([], own, unknown=unknown).known_text())
+
     def bound(self, *keys: str) -> list[Any]:
         """Gives the config to gin. Returns the values of `keys`, or None for one that is not bound."""
-        gin.parse_config(self.known_text())
+        self.give_to_gin()
         owners = {key.partition(".")[0] for key in keys}
         values = {f"{owner}.{name}": x for owner in owners for name, x in gin.get_bindings(f"distrl.{owner}").items()}
         return [values.get(key) for key in keys]

@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import gin
-
 from distrl.config.bindings import Resolved, resolve, resolve_available
 from distrl.config.gin_files import Binding, Reference, Statement, is_literal, read_statements
 from distrl.config.imports import Importer, import_all, import_without_env
@@ -39,7 +37,7 @@ def checked(statements: Sequence[Statement], importer: Importer = import_all) ->
 
 def bind(config: Resolved) -> Setup:
     """Makes `config` gin's own, for the rest of the process."""
-    gin.parse_config(config.known_text())
+    config.give_to_gin()
     with errors_located(config):
         parts = [find_configurable(f"distrl.{name}", "").wrapper() for name in ROOTS]
     return Setup(parts[0], parts[1], parts[2], config)

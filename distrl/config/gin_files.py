@@ -64,6 +64,7 @@ class Binding:
 class Import:
     module: str
     origin: str
+    is_for_learner: bool = False  # The launcher has seen that it defines something which the learner needs.
 
 
 Statement = Binding | Import

@@ -12,7 +12,7 @@ from gymnasium.envs.registration import load_env_creator
 
 from distrl.config import pickling
 from distrl.config.gin_files import Statement
-from distrl.config.imports import modules_named
+from distrl.config.imports import marked_for_learner, modules_named
 from distrl.config.references import WITHOUT_ENV
 from distrl.config.setup import Setup
 from distrl.core.errors import ConfigError
@@ -28,7 +28,7 @@ class Handoff(NamedTuple):
 
 def pack(setup: Setup) -> Handoff:
     if not setup.is_from_python:
-        statements = setup.config.statements()
+        statements = marked_for_learner(setup.config.statements())
         data = pickling.for_engine((statements, [], {}), [])[0]
         return Handoff(data, data, set(modules_named(statements)))
     # A notebook's cells are in no file, and tracebacks would lack their lines.

@@ -3,14 +3,15 @@
 The server and the learner leave out the env's. A light install leaves out those that need TensorFlow.
 """
 
+import dataclasses
 import re
 import traceback
 from collections.abc import Callable, Sequence
 
 from distrl.config.gin_files import Binding, Import, Statement
 from distrl.config.python_objects import MAIN_OF
-from distrl.config.references import ROOTS, WITHOUT_ENV, names_in, used_by
-from distrl.config.registry import is_known
+from distrl.config.references import ENV_KEYS, ROOTS, WITHOUT_ENV, names_in, used_by, values_in
+from distrl.config.registry import find_configurable, is_known
 from distrl.core import pulse, scripts
 from distrl.core.errors import ConfigError, Hung, NeedsTensorFlow
 from distrl.core.lazy import import_tf_agents, is_whole_install
@@ -41,36 +42,58 @@ def import_installed(statements: Sequence[Statement]) -> list[str]:
 
 
 def import_without_env(statements: Sequence[Statement]) -> list[str]:
-    """Imports only what the algorithm and the runtime refer to.
+    """Imports only what the algorithm and the runtime refer to."""
+    return import_until_known(_names_without_env(statements), statements)
 
-    Gin cannot say which module has a name until it is imported. So those whose source defines one go first, and the
-    rest are tried only for as long as a name is missing.
+
+def import_until_known(names: set[str], statements: Sequence[Statement]) -> list[str]:
+    """Imports one module after another, the likeliest first, until gin knows `names`.
+
+    Gin cannot say which module has a name until it is imported.
     """
-    bindings = [statement for statement in statements if isinstance(statement, Binding)]
-    keys = [b.key for b in bindings if b.owner.rpartition(".")[2] in ROOTS and b.parameter not in WITHOUT_ENV]
-    needed = names_in(used_by(keys, statements))
-    words = {name.rpartition(".")[2].lstrip("%") for name in needed if not is_known(name, on_demand=False)}
-    sources = {statement: scripts.source_of(statement.module) for statement in _imports(statements)}
-    defining = [s for s, text in sources.items() if any(_has(rf"(def|class)\s+{word}", text) for word in words)]
-    # One of those may import another inside a function, by when the bindings would have been dropped.
-    helping = [s for s in sources if any(_has(rf"(import|from)\s+{s.module}", sources[other]) for other in defining)]
-    sure = [s for s in sources if s in defining or s in helping or _ENGINE_MODULES.match(s.module)]
-    import_all(sure)
-    others = [statement for statement in sources if statement not in sure]
-    others.sort(
-        key=lambda s: (not any(_has(word, sources[s]) for word in words), _has("gymnasium|pettingzoo", sources[s]))
-    )
-    left_out, failures = [], []
-    for statement in others:
+    bindings = [statement for statement in used_by(ENV_KEYS, statements) if isinstance(statement, Binding)]
+    env_ids = {text.partition(":")[0] for text in values_in([binding.value for binding in bindings], str)}
+
+    def rank(statement: Import) -> tuple[bool, bool]:
+        is_of_env = statement.module in env_ids or _qualifies(statement.module, names_in(bindings))
+        return not (statement.is_for_learner or _qualifies(statement.module, names)), is_of_env
+
+    imports = _imports(statements)
+    sure = [statement for statement in imports if _ENGINE_MODULES.match(statement.module)]
+    left_out, failures = import_all(sure), []
+    # Among equals the last goes first, since a config tends to begin with its env.
+    for statement in sorted((one for one in reversed(imports) if one not in sure), key=rank):
+        is_wanted = statement.is_for_learner or not all(map(is_known, names))
         try:
-            if all(map(is_known, needed)) or not try_import(statement):
+            if not (is_wanted and try_import(statement)):
                 left_out.append(statement.module)
         except ConfigError as error:
             left_out.append(statement.module)
-            failures.append(error)
-    if failures and not all(map(is_known, needed)):
-        raise failures[0]
+            failures.append(str(error))
+    if failures and not all(map(is_known, names)):
+        raise ConfigError("\n".join(failures))
     return left_out
+
+
+def marked_for_learner(statements: Sequence[Statement]) -> list[Statement]:
+    """Marks the imports that define what the learner needs. This process must have carried them out."""
+    names = [name for name in _names_without_env(statements) if not name.startswith("%") and is_known(name)]
+    homes = {getattr(find_configurable(name, "").wrapped, "__module__", None) for name in names}
+    return [
+        dataclasses.replace(one, is_for_learner=True) if isinstance(one, Import) and one.module in homes else one
+        for one in statements
+    ]
+
+
+def _names_without_env(statements: Sequence[Statement]) -> set[str]:
+    bindings = [statement for statement in statements if isinstance(statement, Binding)]
+    keys = [b.key for b in bindings if b.owner.rpartition(".")[2] in ROOTS and b.parameter not in WITHOUT_ENV]
+    return names_in(used_by(keys, statements))
+
+
+def _qualifies(module: str, names: set[str]) -> bool:
+    """Whether one of `names` is written with this module, as in `@nets.small`."""
+    return any(f".{module}".endswith(f".{name.lstrip('%').rpartition('.')[0]}") for name in names)
 
 
 def try_import(statement: Import) -> bool:
@@ -108,7 +131,3 @@ def modules_named(statements: Sequence[Statement]) -> list[str]:
 
 def _imports(statements: Sequence[Statement]) -> list[Import]:
     return list({statement.module: statement for statement in statements if isinstance(statement, Import)}.values())
-
-
-def _has(pattern: str, source: bytes) -> bool:
-    return bool(re.search(rf"\b({pattern})\b".encode(), source))

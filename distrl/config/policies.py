@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Sequence
 
 from distrl.config import pickling
-from distrl.config.bindings import resolve
+from distrl.config.bindings import clear_gin, resolve
 from distrl.config.gin_files import Statement
 from distrl.config.imports import import_without_env, modules_named
 from distrl.config.references import helpers_in, used_by
@@ -33,6 +33,7 @@ def build_policy(algorithm: Algorithm, spaces: Spaces, base: str, statements: Se
 
 def algorithm_from(recipe: bytes) -> Algorithm:
     """In the engine. It may bind gin."""
+    clear_gin()
     given = pickling.load(recipe)
     if isinstance(given, Algorithm):
         return given

@@ -32,10 +32,10 @@ def main_name() -> str | None:
 
 def has_guard(script: str) -> bool:
     """Importing a script without a guard would run it, and its first line may be to delete the run's folder."""
-    return bool(re.search(rb"^if\b.*__main__", source_of(script), re.MULTILINE))
+    return bool(re.search(rb"^if\b.*__main__", _source_of(script), re.MULTILINE))
 
 
-def source_of(module: str) -> bytes:
+def _source_of(module: str) -> bytes:
     """It imports nothing, not even the module's package. Empty if there is no such file on the path."""
     if module == main_name():
         candidates = [Path(sys.modules["__main__"].__file__ or "")]

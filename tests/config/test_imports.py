@@ -9,6 +9,7 @@ from distrl.config.bindings import own_gin_state
 from distrl.config.env_description import EnvDescription
 from distrl.config.gin_config import bind_part, bind_without_env, make_run_spec, read_config
 from distrl.config.gin_files import read_statements
+from distrl.config.imports import import_without_env, marked_for_learner
 from distrl.config.setup import run_spec_without_env
 from distrl.core.errors import ConfigError
 from tests.cluster import CHECKOUT
@@ -94,3 +95,34 @@ def test_opening_a_run_binds_the_helpers_that_it_can_import_and_passes_over_the_
     lines = ["import e_net", "import e_gone", "Experiment.env = @e_make", "e_width.units = 7", "Gone.size = 2"]
     with own_gin_state():
         assert bind_part(read_statements([], lines), "Experiment.env")[0]() == 7
+
+
+@pytest.mark.parametrize(
+    ("name", "reading"),
+    [
+        ("f", "from f_helper import f_width; return f_width()"),
+        ("g", "return __import__('g_' + 'helper').g_width()"),
+        ("h", "import h_helper; return gin.query_parameter('h_width.units').scoped_configurable_fn()"),
+    ],
+)
+def test_a_binding_reaches_a_helper_however_late_it_is_imported_with_what_it_refers_to(module, name, reading):
+    module(f"{name}_size", f"@gin.configurable\ndef {name}_size(size=1): return size")
+    module(f"{name}_helper", f"@gin.configurable\ndef {name}_width(units=1): return units")
+    module(f"{name}_net", f"@gin.configurable\ndef {name}_sink(role, row): {reading}")
+    lines = [f"import {name}_{part}" for part in ("size", "helper", "net")]
+    lines += ["Experiment.env = 'X'", f"Runtime.metrics_sinks = [@{name}_sink]"]
+    lines += [f"{name}_width.units = @{name}_size()", f"{name}_size.size = 7"]
+    with own_gin_state():
+        setup = bind_without_env(read_statements(["ppo.gin"], lines))
+        assert f"{name}_helper" not in sys.modules
+        assert setup.runtime.metrics_sinks[0]("train", {}) == 7
+
+
+def test_the_launcher_marks_the_module_that_the_learner_needs(module):
+    module("i_net", "@gin.configurable\ndef i_sink(role, row): pass")
+    module("i_sim", "@gin.configurable\ndef i_make(): pass")
+    lines = ["import i_net", "import i_sim", "Experiment.env = @i_make", "Runtime.metrics_sinks = [@i_sink]"]
+    marked = marked_for_learner(read_config(["ppo.gin"], lines).statements())
+    del sys.modules["i_sim"]
+    assert (import_without_env(marked), "i_sim" in sys.modules) == (["i_sim"], False)
+    assert [one.is_for_learner for one in marked[:2]] == [True, False]
