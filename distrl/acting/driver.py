@@ -14,6 +14,7 @@ from distrl.core.types import FIRST, PLAYER, PolicyStep, TimeStep, Trajectory, T
 from distrl.envs.batch import AGENT, Envs, Tick
 from distrl.envs.paced import AnyEnvs
 from distrl.networks.actor import Actor
+from distrl.replay.hindsight import NOTE
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,6 +141,8 @@ class Driver(BaseDriver):
         for index, (seat, (step, state)) in enumerate(zip(self._seats, steps, strict=True)):
             before, after = self.time_steps[index], self._time_step(seat, self._tick)
             self.time_steps[index], self._states[index] = after, step.state
+            if len(self._tick.notes):
+                step.info[NOTE] = self._tick.notes
             row = Trajectory(
                 before.step_type,
                 before.observation,

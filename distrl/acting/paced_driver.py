@@ -1,6 +1,7 @@
 """Runs policies on whichever rows are ready. Each agent in each env keeps its own memory and its own window."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from distrl.core.nests import Nest
 from distrl.core.types import Lanes, PolicyStep, TimeStep, Trajectory
 from distrl.envs.batch import WAITING, Tick
 from distrl.envs.paced import AnyEnvs, PacedEnvs, as_paced
+from distrl.replay.hindsight import NOTE
 
 
 def driver_for(
@@ -51,7 +53,7 @@ class PacedDriver(BaseDriver):
                 actions |= player.act(handover.envs, handover.tick)
             self._envs.send(actions)  # First, so that the envs work while their rows are stored.
             for player in self._players:
-                player.record()
+                player.record(handover.tick.notes)
         if len(handover.lost):
             for player in self._players:
                 player.end(np.asarray(handover.lost))
@@ -87,7 +89,7 @@ class _Player:
             return {agents[0]: action}
         return {a: nests.take(action, slice(i * len(envs), (i + 1) * len(envs))) for i, a in enumerate(agents)}
 
-    def record(self) -> None:
+    def record(self, notes: Any) -> None:
         if not (self._acted and self._seat.observers):
             return
         (lanes, after, step), self._acted = self._acted, None
@@ -102,6 +104,8 @@ class _Player:
             self._has_half[lanes] = True
         if len(known):
             row = Trajectory._make((*nests.take(self._halves, known), after.step_type, after.reward, after.discount))
+            if len(notes):
+                row.policy_info[NOTE] = notes[has_half]
             for observer in self._seat.observers:
                 observer.add_lanes(row, Lanes(known, self._size))
         for column, leaf in zip(self._columns, nests.leaves(half), strict=True):

@@ -9,7 +9,7 @@ from distrl.networks.actor import Actor
 from distrl.replay import messages, tables
 from distrl.replay.client.connection import Connection
 from distrl.replay.client.writer import Writer
-from distrl.replay.hindsight import Goals
+from distrl.replay.hindsight import Judge
 from distrl.replay.messages import CollectReport, Publication
 from distrl.replay.observers import observer_for
 from distrl.replay.table_writer import TableWriter
@@ -18,7 +18,7 @@ from distrl.replay.variables import Subscriber
 
 class PolicyClient:
     def __init__(
-        self, spec: PolicySpec, agents: Sequence[str], shards: list[Connection], task: int, goals: Goals | None = None
+        self, spec: PolicySpec, agents: Sequence[str], shards: list[Connection], task: int, goals: Judge | None = None
     ) -> None:
         self.spec, self.name, self.agents = spec, spec.name, agents
         self.publication: Publication | None = None

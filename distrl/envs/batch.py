@@ -34,6 +34,7 @@ class Tick(NamedTuple):
     info: dict[str, np.ndarray] = {}  # noqa: RUF012
     # `[envs]` by agent, if wrappers shape the rewards: those from beneath them.
     own_rewards: dict[str, np.ndarray] = {}  # noqa: RUF012
+    notes: Any = ()  # For hindsight: `[envs]` objects, with what `compute_reward` may read of each step.
 
 
 class Envs(Protocol):
@@ -51,9 +52,9 @@ class Envs(Protocol):
         """A batch of so many of these envs, if they can be stepped without the others. It needs a reset."""
         return None
 
-    def one_env(self) -> gymnasium.Env | None:
-        """One of them, if they are gymnasium's and in this process."""
-        return None
+    def gym_envs(self) -> Sequence[gymnasium.Env]:
+        """The envs themselves, if they are gymnasium's and in this process."""
+        return ()
 
 
 def first_tick(observation: Nest, size: int, info_names: Sequence[str]) -> Tick:
@@ -115,8 +116,8 @@ class PlainEnvs(Envs):
     def first(self, count: int) -> Envs:
         return PlainEnvs(self._envs[:count], self._info_names, self._max_items)
 
-    def one_env(self) -> gymnasium.Env:
-        return self._envs[0]
+    def gym_envs(self) -> Sequence[gymnasium.Env]:
+        return self._envs
 
     def _reset(self, seeds: Sequence[int]) -> list[Any]:
         seed_globals(seeds[0])

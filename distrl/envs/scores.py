@@ -105,5 +105,5 @@ class Scored(Envs):
         fewer = self._batch.first(count)
         return fewer and Scored(fewer, self._scores[:count])
 
-    def one_env(self) -> gymnasium.Env | None:
-        return self._batch.one_env()
+    def gym_envs(self) -> Sequence[gymnasium.Env]:
+        return self._batch.gym_envs()

@@ -5,6 +5,7 @@ import faulthandler
 import json
 import mmap
 import os
+import pickle
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import IO, Any, NamedTuple
@@ -16,12 +17,13 @@ from distrl.core.errors import RunError, trace_of
 from distrl.core.specs import Spaces
 from distrl.core.types import TimeStep
 from distrl.envs.batch import Envs, Tick
+from distrl.envs.goals import NotedEnvs
 from distrl.envs.nursery import SHOW_STACK
 from distrl.envs.scores import Scored
 from distrl.envs.spaces import EnvError
 
-STEP, CLOSE = b"", b"close"  # Any other order is a reset, as a JSON list of seeds.
-DONE = b""  # Any other answer is a pickled `Form` or `Failure`.
+STEP, CLOSE, TAKE_NOTES = b"", b"close", b"notes"  # Any other order is a reset, as a JSON list of seeds.
+DONE = b""  # Any other answer is a pickled `Form` or `Failure`, or the notes of a tick.
 _ALIGNMENT = 64
 
 
@@ -85,9 +87,11 @@ def work(make: Callable[[], Envs], share: range, attach: Callable[[Form], Shared
 def _obey(envs: Envs, rows: SharedRows, share: slice, order: bytes, pipe: Connection) -> None:
     pulse.beats = rows.beats[share]
     actions, columns = nests.take(rows.actions, share), nests.leaves(nests.take(rows.tick, share))
+    if order == TAKE_NOTES:
+        envs, order = NotedEnvs(envs), pipe.recv_bytes()
     while order != CLOSE:
         tick = envs.step(nests.map_leaves(np.array, actions)) if order == STEP else envs.reset(json.loads(order))
-        for column, leaf in zip(columns, nests.leaves(tick), strict=True):
+        for column, leaf in zip(columns, nests.leaves(tick[:-1]), strict=True):
             column[...] = leaf
-        pipe.send_bytes(DONE)
+        pipe.send_bytes(pickle.dumps(tick.notes) if len(tick.notes) else DONE)
         order = pipe.recv_bytes()

@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
+from typing import Any
 
 import numpy as np
 
@@ -24,7 +25,7 @@ from distrl.envs.batch import Envs
 from distrl.envs.nursery import Nursery
 from distrl.envs.paced import POLL_SECONDS, Handover, PacedEnvs
 from distrl.envs.spaces import EnvError
-from distrl.envs.worker import CLOSE, DONE, STEP, Failure, Form, SharedRows, work
+from distrl.envs.worker import CLOSE, DONE, STEP, TAKE_NOTES, Failure, Form, SharedRows, work
 
 _MOST_WORKERS = 32  # By default, unless there are more cores.
 _LONGEST_TICK, _FIRST_WORD_SECONDS, _NEXT_WORD_SECONDS = 1.0, 5.0, 30.0
@@ -73,6 +74,7 @@ class SubprocessEnvs(PacedEnvs):
         self._ready: list[_Worker] = []
         self._asked: tuple[list[_Worker], np.ndarray]
         self._lost: list[int] = []
+        self._notes: Any = ()
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
 
         def attach(form: Form) -> SharedRows:
@@ -90,6 +92,12 @@ class SubprocessEnvs(PacedEnvs):
         except BaseException:
             self.close()
             raise
+
+    def take_notes(self) -> None:
+        """Has the ticks come with notes. Call it before `start`."""
+        self._notes = np.zeros(self.size, object)
+        for worker in self._workers:
+            self._tell(worker, TAKE_NOTES)
 
     def start(self, seeds: Sequence[int]) -> None:
         self._ready, self._lost, self._tended_at = [], [], time.monotonic()
@@ -110,7 +118,7 @@ class SubprocessEnvs(PacedEnvs):
         ready, self._ready = sorted(self._ready, key=lambda worker: worker.number), []
         envs = np.concatenate([worker.envs for worker in ready])
         self._asked = (ready, envs)
-        return Handover(envs, nests.take(self._rows.tick, envs), lost)
+        return Handover(envs, nests.take(self._rows.tick._replace(notes=self._notes), envs), lost)
 
     def send(self, actions: dict[str, Nest]) -> None:
         workers, envs = self._asked
@@ -144,6 +152,8 @@ class SubprocessEnvs(PacedEnvs):
         worker.pipe, worker.started_at = self._nursery.start(worker.number), time.monotonic()
         worker.silence, worker.word_due = 0.0, _FIRST_WORD_SECONDS
         self._selector.register(worker.pipe, selectors.EVENT_READ, worker)
+        if len(self._notes):
+            self._tell(worker, TAKE_NOTES)
 
     def _order(self, worker: _Worker) -> None:
         order, worker.reset, worker.is_busy, worker.beats = worker.reset or STEP, None, True, -1
@@ -167,6 +177,8 @@ class SubprocessEnvs(PacedEnvs):
             how = f"of {signal.Signals(-code).name}" if -code in set(signal.Signals) else f"with exit code {code}"
             return Failure(EnvError(f"An env's worker process died {how}."), "")
         answer = None if data == DONE else pickle.loads(data)  # noqa: S301 - from a process of our own.
+        if isinstance(answer, np.ndarray):
+            self._notes[worker.envs], answer = answer, None
         if isinstance(answer, Failure):
             self._nursery.end(worker.number)
         return answer

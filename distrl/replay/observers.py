@@ -11,7 +11,7 @@ from distrl.core import nests
 from distrl.core.algorithm import Overflow, ReplaySpec
 from distrl.core.errors import ConfigError, RunError
 from distrl.core.types import PLAYER, Lanes, Trajectory, steps_of
-from distrl.replay.hindsight import Goals, HindsightCutter
+from distrl.replay.hindsight import HindsightCutter, Judge
 from distrl.replay.recordings import LENGTH, RecordingFile, without_state
 from distrl.replay.table_writer import BlockingWriter, ItemList, TableWriter
 from distrl.replay.windows import Cutter, EpisodeCutter, PackedCutter, PaddedCutter
@@ -163,7 +163,7 @@ class RecordingObserver(Observer):
 
 
 def observer_for(
-    spec: ReplaySpec, writer: TableWriter | ItemList, goals: Goals | None = None, seed: Any = 0
+    spec: ReplaySpec, writer: TableWriter | ItemList, goals: Judge | None = None, seed: Any = 0
 ) -> TableObserver:
     """The observer that an algorithm asks for, writing through `writer`. Without `goals`, there is no hindsight."""
     if spec.hindsight and goals:

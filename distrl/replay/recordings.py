@@ -15,6 +15,7 @@ from distrl.core.lazy import import_tf_agents, tf
 from distrl.core.specs import Spaces
 from distrl.core.tf_formats import as_record, decode_example, encode_example, encode_spec, read_record
 from distrl.core.types import STATE, Trajectory
+from distrl.replay.hindsight import NOTE
 from distrl.replay.signatures import Field, read_fields
 
 FORMAT = 1
@@ -26,10 +27,10 @@ _LENGTH_BYTES, _CHECKSUM_BYTES = 8, 4
 
 
 def without_state(row: Trajectory) -> Trajectory:
-    """A recurrent state is large, and means nothing to other weights."""
+    """A recurrent state is large, and means nothing to other weights. A note for hindsight is no array."""
     if not isinstance(row.policy_info, dict):
         return row
-    return row._replace(policy_info={name: part for name, part in row.policy_info.items() if name != STATE})
+    return row._replace(policy_info={name: part for name, part in row.policy_info.items() if name not in (STATE, NOTE)})
 
 
 class RecordingFile:

@@ -11,9 +11,9 @@ from distrl.core import nests
 from distrl.core.algorithm import Algorithm, Clock, Update
 from distrl.core.types import Trajectory, Weights
 from distrl.envs.batch import AGENT, PlainEnvs
+from distrl.envs.goals import Goals, NotedEnvs
 from distrl.envs.padding import MaxItems
 from distrl.networks.actor import Actor, acting_weights
-from distrl.replay.hindsight import Goals
 from distrl.replay.observers import observer_for
 from distrl.replay.table_writer import ItemList
 
@@ -51,9 +51,9 @@ class Bench:
         self.policy = algorithm.policy(envs.spaces[AGENT])
         self.learner = algorithm.learner(self.policy, seed)
         self.actor, self.cut = Actor(self.policy, greedy=False, seed=seed), ItemList()
-        goals = Goals(envs.one_env()) if self.replay.hindsight else None
+        goals = Goals(envs.gym_envs()) if self.replay.hindsight else None
         seat = Seat(self.actor, observers=[observer_for(self.replay, self.cut, goals)])
-        self.driver = Driver(envs, [seat], range(num_envs))
+        self.driver = Driver(NotedEnvs(envs) if goals else envs, [seat], range(num_envs))
 
     @property
     def hyper(self) -> dict[str, float]:

@@ -1,5 +1,7 @@
+import contextlib
+import dataclasses
 import json
-import logging
+import threading
 
 import gymnasium
 import numpy as np
@@ -7,12 +9,19 @@ import pytest
 
 import distrl
 from benchmarks.problem_envs import BitFlip
+from distrl.acting.driver import Seat
+from distrl.acting.paced_driver import PacedDriver
 from distrl.core.types import HINDSIGHT, LAST, steps_of
+from distrl.envs.batch import PlainEnvs
+from distrl.envs.goals import Goals
+from distrl.envs.workers import SubprocessEnvs
 from distrl.learning import Transitions
+from distrl.replay.observers import observer_for
 from distrl.testing.bench import Bench
 from tests.population.helpers import spec_of
 
 DQN = distrl.DQN(hindsight=True, batch_size=256, fused_updates=16, sequence_length=8)
+SHORT = dataclasses.replace(DQN, batch_size=32, fused_updates=4)
 NUMBER = gymnasium.spaces.Box(0, 1e6, ())
 
 
@@ -79,12 +88,146 @@ def test_four_steps_in_five_are_relabelled_and_the_next_observation_keeps_the_go
     assert (items.observation["desired_goal"] == 9999).all()
 
 
-def test_a_reward_that_compute_reward_does_not_explain_is_reported_once(caplog):
-    with caplog.at_level(logging.WARNING):
-        Bench(DQN, Counter).collect()
-        assert not caplog.records
-        Bench(DQN, lambda: Counter(bonus=500)).collect()
-    assert ["two kinds of reward" in record.message for record in caplog.records] == [True]
+def judged(items):
+    """For each step: what it reached, and its other goals with their rewards and discounts."""
+    valid, other = steps_of(items), items.policy_info[HINDSIGHT]
+    reached = items.observation["achieved_goal"][:, 1:][valid][:, None]
+    return reached, *(steps_of(items, other[name])[valid] for name in ("goal", "reward", "discount"))
+
+
+class Costly(Counter):
+    """Its third step costs 7, by an info that it reuses. Each reward is scaled by an attribute that changes."""
+
+    def __init__(self):
+        super().__init__()
+        self.info, self.lock = {"unpicklable": lambda: 0}, threading.Lock()
+
+    def step(self, action):
+        self.info["cost"], self.scale = 7 * (self.count == 2), self.count + 1
+        self.count += 1
+        reward = self.compute_reward(self.count, 9999, self.info)
+        return {"achieved_goal": self.count, "desired_goal": 9999}, reward, False, self.count == 5, self.info
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return self.scale * (achieved_goal - desired_goal) - info["cost"]
+
+
+def test_compute_reward_sees_the_info_and_the_attributes_of_its_own_step():
+    reached, goal, reward, _ = judged(Bench(SHORT, Costly).collect())
+    np.testing.assert_array_equal(reward, reached * (reached - goal) - 7 * (reached == 3))
+
+
+def test_notes_come_from_workers_and_from_one_that_was_made_again(tmp_path):
+    class Crashes(Costly):
+        def step(self, action):
+            if self.count == 3 and not (tmp_path / "crashed").exists():
+                (tmp_path / "crashed").touch()
+                raise RuntimeError
+            return super().step(action)
+
+    bench = Bench(SHORT, Costly)
+    with contextlib.closing(SubprocessEnvs(lambda share: PlainEnvs([Crashes()]), 1, distrl.Runtime())) as envs:
+        envs.take_notes()
+        observer = observer_for(bench.replay, bench.cut, Goals([Costly()]))
+        bench.driver = PacedDriver(envs, [Seat(bench.actor, observers=[observer])], [0])
+        reached, goal, reward, _ = judged(bench.collect())
+        assert envs.rebuilds == 1
+    np.testing.assert_array_equal(reward, reached * (reached - goal) - 7 * (reached == 3))
+
+
+def test_an_inherited_compute_terminated_that_only_raises_counts_as_absent():
+    class Inherits(Counter):
+        def compute_terminated(self, *_):
+            raise NotImplementedError
+
+    reached, _, _, discount = judged(Bench(SHORT, lambda: Inherits(falls=True)).collect())
+    assert (discount == (reached != 5)).all()
+
+
+class Restless(Counter):
+    """As AntMaze-v3: compute_terminated draws a new goal when one is reached, and the step is paid by the new one."""
+
+    def reset(self, *, seed=None, options=None):
+        gymnasium.Env.reset(self, seed=seed)
+        self.count, self.goal = 0, np.array(self.np_random.integers(1, 6))
+        return {"achieved_goal": 0, "desired_goal": self.goal.copy()}, {}
+
+    def step(self, action):
+        self.count += 1
+        observation = {"achieved_goal": self.count, "desired_goal": self.goal.copy()}
+        ended = self.compute_terminated(self.count, self.goal, {})
+        return observation, self.compute_reward(self.count, self.goal, {}), ended, self.count == 5, {}
+
+    def compute_terminated(self, achieved_goal, desired_goal, info):
+        if achieved_goal == desired_goal:
+            self.goal += self.np_random.integers(1, 4)
+        return False
+
+
+def test_asking_does_not_change_the_env_that_is_played():
+    goals = []
+    for hindsight in (True, False):
+        items = Bench(dataclasses.replace(SHORT, hindsight=hindsight), Restless, num_envs=1).collect()
+        goals.append(items.observation["desired_goal"])
+    np.testing.assert_array_equal(*goals)
+
+
+def test_a_step_that_rounding_tips_over_a_threshold_is_no_disagreement():
+    class Edge(Counter):
+        def step(self, action):
+            return {"achieved_goal": 1 + 1e-9, "desired_goal": 0}, -1, False, True, {}
+
+        def reset(self, *, seed=None, options=None):
+            return {"achieved_goal": 5, "desired_goal": 0}, {}
+
+        def compute_reward(self, achieved_goal, desired_goal, info):
+            return -float(abs(achieved_goal - desired_goal) > 1)
+
+    assert (judged(Bench(SHORT, Edge).collect())[2] == 0).all()
+
+
+class LateCost(Counter):
+    total = 0
+
+    def step(self, action):
+        self.total += 1
+        self.bonus = -500 * (self.total == 2100)
+        return super().step(action)
+
+
+class NeverStops(Counter):
+    def compute_terminated(self, achieved_goal, desired_goal, info):
+        return achieved_goal >= 3
+
+
+class OwnGoal(Counter):
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return achieved_goal - 9999
+
+
+class BySuccess(Counter):
+    def step(self, action):
+        return *super().step(action)[:4], {"is_success": False}
+
+    def compute_terminated(self, achieved_goal, desired_goal, info):
+        return info["is_success"]
+
+
+@pytest.mark.parametrize(
+    ("env", "words"),
+    [
+        (LateCost, "paid -10494 after a step for which its compute_reward.* returns -9994"),
+        (lambda: gymnasium.wrappers.ClipReward(Counter(), -1, 0), "paid -1 "),
+        (NeverStops, "went on after a step for which its compute_terminated"),
+        (OwnGoal, "ignores desired_goal"),
+        (BySuccess, "about the real goal"),
+    ],
+)
+def test_an_env_whose_verdict_on_other_goals_would_be_wrong_is_refused(env, words):
+    bench = Bench(SHORT, env, num_envs=1)
+    bench.actor.load(bench.weights())
+    with pytest.raises(distrl.ConfigError, match=words):
+        bench.driver.run(max_steps=2200)
 
 
 def test_what_hindsight_cannot_work_with_is_named():

@@ -12,15 +12,16 @@ from distrl.acting.paced_driver import driver_for
 from distrl.acting.policy_client import PolicyClient
 from distrl.acting.recorder import Recorder
 from distrl.config.run_spec import RunSpec
+from distrl.envs.goals import Goals, NotedEnvs
 from distrl.envs.make import make_plain
 from distrl.envs.paced import AnyEnvs, PacedEnvs, is_uneven
 from distrl.envs.parameters import set_parameters
+from distrl.envs.workers import SubprocessEnvs
 from distrl.monitoring import explain
 from distrl.monitoring.heartbeat import HeartbeatSender
 from distrl.networks.actor import Actor
 from distrl.population.lineups import Lineup, agents_by_policy
 from distrl.replay.client.connection import Connection
-from distrl.replay.hindsight import Goals
 from distrl.replay.messages import Activity
 
 _PULL_SECONDS = 0.5
@@ -30,11 +31,15 @@ _ROUND_SECONDS = 0.5
 log = logging.getLogger(__name__)
 
 
-def _one_env(run_spec: RunSpec, envs: AnyEnvs) -> Any:
-    """Those in workers are out of reach, so then it is one more, which is never stepped."""
-    if run_spec.experiment.vectorization == "subprocess":
-        envs = make_plain(run_spec.experiment, 1)
-    return None if isinstance(envs, PacedEnvs) else envs.one_env()
+def _with_goals(run_spec: RunSpec, envs: AnyEnvs) -> tuple[AnyEnvs, Goals]:
+    """Has the envs take notes for hindsight, and returns what judges goals by them."""
+    if isinstance(envs, SubprocessEnvs):
+        envs.take_notes()
+        spare = make_plain(run_spec.experiment, 1)  # Those in workers are out of reach. This one is never stepped.
+    else:
+        spare = envs
+    goals = Goals(() if isinstance(spare, PacedEnvs) else spare.gym_envs())
+    return envs if isinstance(envs, PacedEnvs) else NotedEnvs(envs), goals
 
 
 class EnvGroup:
@@ -44,7 +49,8 @@ class EnvGroup:
         self, run_spec: RunSpec, lineup: Lineup, envs: AnyEnvs, shards: list[Connection], task: int, root: Path
     ) -> None:
         seats = agents_by_policy(lineup).items()
-        goals = Goals(_one_env(run_spec, envs)) if any(x.replay.hindsight for x in run_spec.trained.values()) else None
+        has_goals = any(spec.replay.hindsight for spec in run_spec.trained.values())
+        envs, goals = _with_goals(run_spec, envs) if has_goals else (envs, None)
         self.clients = [PolicyClient(run_spec.policies[name], agents, shards, task, goals) for name, agents in seats]
         self.driver: BaseDriver | None = None
         self.reported_steps = 0

@@ -1,0 +1,243 @@
+"""Asks an env what its steps would have been worth with other goals, for hindsight.
+
+Each step leaves a note of what `compute_reward` may read besides the goals. When the episode has ended, a copy of the
+env answers from those notes. The env itself is not asked: some change as they answer, as AntMaze-v3 draws a new goal.
+"""
+
+import contextlib
+import copy
+import math
+import pickle
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+
+from distrl.core import nests
+from distrl.core.errors import ConfigError
+from distrl.core.nests import Nest
+from distrl.core.types import ACHIEVED_GOAL, DESIRED_GOAL, SUCCESS_KEYS, Trajectory
+from distrl.envs.batch import Envs, Tick
+from distrl.envs.layers import layers_of
+
+_REWARD, _TERMINATED = "compute_reward", "compute_terminated"
+_SCALARS = (bool, int, float, str, type(None), np.generic)
+_MOST_NUMBERS, _MOST_ENTRIES = 1024, 64  # In an array and in a container, for an attribute to be noted.
+_ROUNDING = 1e-6  # Goals are stored as float32.
+_STEPS_TO_SHOW_GOALS_MATTER = 1000
+
+
+class _Note(NamedTuple):
+    info: dict[Any, Any]
+    attributes: list[dict[str, Any]]  # The small, plain ones of each of `_owners`.
+    desired_goals: list[Nest]  # What the env passed to its own `compute_reward`.
+
+
+class _Watched:
+    """Takes the place of `compute_reward`, and keeps the arguments of the calls in a step."""
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self.__wrapped__, self.calls = method, list[tuple[Any, ...]]()
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        self.calls.append((*arguments, *keywords.values()))
+        return self.__wrapped__(*arguments, **keywords)
+
+
+class _NoteTaker:
+    """Takes the place of an env's `step`."""
+
+    def __init__(self, env: Any) -> None:
+        self.note, self._owners = b"", _owners(env)
+        self._reward = _Watched(_methods(env)[_REWARD])
+        env.set_wrapper_attr(_REWARD, self._reward)
+        self.__wrapped__, env.step = env.step, self
+
+    def __call__(self, action: Any) -> Any:
+        self._reward.calls.clear()
+        result = self.__wrapped__(action)
+        calls = [call for call in self._reward.calls if len(call) == 3]
+        infos = [info for info in (result[-1], *(call[2] for call in calls)) if isinstance(info, Mapping)]
+        # Success is a verdict on the real goal, so it says nothing of another.
+        info = {key: value for one in infos for key, value in one.items() if key not in SUCCESS_KEYS}
+        info = {key: value for key, value in info.items() if _is_plain(value) or _pickles(value)}
+        attributes = [{name: x for name, x in vars(owner).items() if _is_plain(x)} for owner in self._owners]
+        self.note = pickle.dumps(_Note(info, attributes, [call[1] for call in calls]))
+        return result
+
+
+class NotedEnvs(Envs):
+    """A batch whose ticks have notes."""
+
+    def __init__(self, batch: Envs) -> None:
+        self.size, self.spaces, self._batch = batch.size, batch.spaces, batch
+        self._takers = [x.step if isinstance(x.step, _NoteTaker) else _NoteTaker(x) for x in batch.gym_envs()]
+
+    def reset(self, seeds: Sequence[int]) -> Tick:
+        return self._noted(self._batch.reset(seeds))
+
+    def step(self, actions: dict[str, Nest]) -> Tick:
+        return self._noted(self._batch.step(actions))
+
+    def close(self) -> None:
+        self._batch.close()
+
+    def first(self, count: int) -> Envs | None:
+        fewer = self._batch.first(count)
+        return fewer and NotedEnvs(fewer)
+
+    def _noted(self, tick: Tick) -> Tick:
+        return tick._replace(notes=np.array([taker.note for taker in self._takers], object))
+
+
+class Goals:
+    """The env's own verdict on goals. It is asked about one at a time, since not every env takes a batch."""
+
+    def __init__(self, envs: Sequence[Any]) -> None:
+        self._env = next(iter(envs), None)
+        self._methods, self._owners = _methods(self._env), list[Any]()
+        self._copies: list[Any] = []
+        self._steps, self._goals_matter = 0, False
+
+    def __call__(self, rows: Trajectory, notes: np.ndarray, goals: Nest) -> tuple[np.ndarray, np.ndarray]:
+        """The rewards and discounts `[T, K]` of an episode's `rows [T+1]`, had its goals been `goals [T, K, ...]`."""
+        if not self._owners:  # By now the env has what its first reset makes.
+            twin = _copy_of(self._env, self._copies)
+            self._methods, self._owners = _methods(twin), _owners(twin)
+        rewards, discounts = np.zeros((2, *nests.leaves(goals)[0].shape[:2]), np.float32)
+        for step in range(len(rewards)):
+            note = pickle.loads(notes[step])  # noqa: S301 - from a process of our own.
+            achieved = nests.take(rows.observation[ACHIEVED_GOAL], step + 1)
+            # An env may move its goal in a step, before or after it pays.
+            real = [*(nests.take(rows.observation[DESIRED_GOAL], row) for row in (step, step + 1)), *note.desired_goals]
+            has_ended = rows.discount[step] == 0
+            self._check(_REWARD, rows.reward[step], achieved, real, note)
+            if not has_ended:
+                self._check(_TERMINATED, 0, achieved, real, note)
+            # An end that the real goal does not explain, such as a fall, stands with any goal.
+            has_fallen = has_ended and not any(self._answers(_TERMINATED, achieved, real, note))
+            for place in range(rewards.shape[1]):
+                goal = nests.take(goals, (step, place))
+                rewards[step, place] = self._ask(_REWARD, achieved, goal, note)
+                discounts[step, place] = not (has_fallen or self._ask(_TERMINATED, achieved, goal, note))
+            if not self._goals_matter:
+                self._goals_matter = not np.allclose(rewards[step], rows.reward[step], 1e-3, 1e-4)
+                self._check_goal_is_read(achieved, note)
+        return rewards, discounts
+
+    def _check(self, method: str, given: float, achieved: Nest, real: list[Nest], note: _Note) -> None:
+        """Raises unless `method` gives for a real step what the env's `step` gave."""
+        answers = []
+        for answer in self._answers(method, achieved, real, note):
+            if abs(answer - given) <= 1e-4 + 1e-3 * abs(given):
+                return
+            answers.append(answer)
+        if min(answers[len(real) :]) <= given <= max(answers[len(real) :]):
+            return
+        found = f"paid {given:g}" if method == _REWARD else "went on"
+        raise ConfigError(
+            f"The env {found} after a step for which its {method}(achieved_goal, desired_goal, info) returns "
+            f"{answers[0]:g}, so hindsight would mix two tasks. Have step() return what {method} does, and put what "
+            "else that needs, such as a cost, in the step's info. Remove any wrapper that changes rewards or goals, "
+            f"or give it a {method} of its own."
+        )
+
+    def _answers(self, method: str, achieved: Nest, real: list[Nest], note: _Note) -> Iterator[float]:
+        """For the real goals, and then for a little nearer and further, since rounding can cross a threshold."""
+
+        def moved(leaf: np.ndarray, goal: np.ndarray) -> np.ndarray:
+            step = direction * _ROUNDING * (np.abs(leaf) + np.abs(goal)) * np.sign(leaf * 1.0 - goal)
+            return leaf + step if leaf.dtype.kind == "f" else leaf
+
+        yield from (self._ask(method, achieved, goal, note) for goal in real)
+        for direction in (-1, 1):  # noqa: B007
+            yield from (self._ask(method, nests.map_leaves(moved, achieved, goal), goal, note) for goal in real[:2])
+
+    def _check_goal_is_read(self, achieved: Nest, note: _Note) -> None:
+        """A reward that has not depended on the goal so far may yet do so, if it fails without one."""
+        self._steps += 1
+        if self._goals_matter or self._steps != _STEPS_TO_SHOW_GOALS_MATTER:
+            return
+        try:
+            self._ask(_REWARD, achieved, None, note)
+        except ConfigError:
+            return
+        raise ConfigError(
+            "The env's compute_reward ignores desired_goal, so hindsight would give other goals the real goal's "
+            "reward. Compare its two arguments there, in place of a goal or a distance from self or from info."
+        )
+
+    def _ask(self, method: str, achieved: Nest, desired: Nest, note: _Note) -> float:
+        if method not in self._methods:
+            return 0.0
+        for owner, attributes in zip(self._owners, note.attributes, strict=True):
+            vars(owner).update(attributes)
+        try:
+            answer = self._methods[method](achieved, desired, dict(note.info))
+            if method == _TERMINATED:
+                return float(bool(answer))
+            number = np.asarray(answer, float).item()
+        except Exception as error:
+            if method == _TERMINATED and isinstance(error, NotImplementedError):  # As inherited from GoalEnv.
+                del self._methods[method]
+                return 0.0
+            raise ConfigError(
+                f"The env's {method} failed on a goal in hindsight: {type(error).__name__}: {error}. It must return "
+                f"one number from two goals and the step's info, which lacks {' and '.join(SUCCESS_KEYS)}, since "
+                "those are about the real goal."
+            ) from error
+        if not math.isfinite(number):
+            raise ConfigError(f"The env's {method} returned NaN, infinity or None for a goal in hindsight. Fix it.")
+        return float(number)
+
+
+def _methods(env: Any) -> dict[str, Callable[..., Any]]:
+    if not (isinstance(env, gymnasium.Env) and env.has_wrapper_attr(_REWARD)):
+        raise ConfigError(
+            "hindsight needs a gymnasium env with compute_reward(achieved_goal, desired_goal, info), as "
+            "gymnasium-robotics defines it. Add that method to a plain env, or turn hindsight off."
+        )
+    methods = {name: env.get_wrapper_attr(name) for name in filter(env.has_wrapper_attr, (_REWARD, _TERMINATED))}
+    return {name: method.__wrapped__ if isinstance(method, _Watched) else method for name, method in methods.items()}
+
+
+def _owners(env: Any) -> list[Any]:
+    """The env itself, and the objects that its methods belong to, such as a wrapper or a task."""
+    owners = [env.unwrapped, *(getattr(method, "__self__", None) for method in _methods(env).values())]
+    return list({id(x): x for x in owners if hasattr(x, "__dict__") and not isinstance(x, type)}.values())
+
+
+def _copy_of(env: Any, copies: list[Any]) -> Any:
+    """A deep copy that shares what cannot be copied, such as a connection. It runs no constructor of the env.
+
+    Keep `copies` alive: a discarded copy of a simulator's handle could close the simulator.
+    """
+    layers = layers_of(env)
+    memo = {id(layer): object.__new__(type(layer)) for layer in layers}
+    for layer in layers:
+        for name, value in vars(layer).items():
+            copies.append(attempt := dict(memo))
+            with contextlib.suppress(Exception):
+                value, memo = copy.deepcopy(value, attempt), attempt
+            vars(memo[id(layer)])[name] = value
+    return memo[id(env)]
+
+
+def _is_plain(value: Any, depth: int = 3) -> bool:
+    if isinstance(value, _SCALARS):
+        return True
+    if isinstance(value, np.ndarray):
+        return value.size <= _MOST_NUMBERS and not value.dtype.hasobject
+    if type(value) not in (dict, list, tuple, set) or len(value) > _MOST_ENTRIES or not depth:
+        return False
+    parts = [*value, *value.values()] if isinstance(value, dict) else value
+    return all(_is_plain(part, depth - 1) for part in parts)
+
+
+def _pickles(value: Any) -> bool:
+    try:
+        pickle.dumps(value)
+    except Exception:
+        return False
+    return True
