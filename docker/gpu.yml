@@ -6,6 +6,8 @@ services:
     environment:
       DISTRL_GPUS: ${DISTRL_GPUS:-1}
       CUDA_CACHE_PATH: /runs/.cuda-cache
+    # NCCL outgrows a container's own 64 MB. Only what is used takes memory.
+    shm_size: 8gb
     deploy:
       resources:
         reservations:

@@ -11,6 +11,7 @@ from absl import flags as absl_flags
 from distrl.cli import flags
 from distrl.cli.k8s import checked_name
 from distrl.core.errors import ConfigError, Interrupted, RunError
+from distrl.core.files import local_path
 from distrl.launch.fetch.kubectl import Kubectl
 from distrl.launch.fetch.volumes import STOP_SIGNALS, Volumes
 from distrl.launch.fetch.waits import wait_for_the_end
@@ -32,7 +33,7 @@ def command(usage: str, arguments: list[str]) -> int:
     name = checked_name(values.name)
     from distrl.launch.fetch.folder import Destination, merge
 
-    out = Path(values.out).expanduser() if values.out else Path("runs") / name
+    out = local_path(values.out, "--out") if values.out else Path("runs") / name
     destination = Destination(out, name)
     options = [f"--{flag}={values[flag].value}" for flag in ("context", "namespace") if values[flag].value]
     kubectl = Kubectl(name, options)

@@ -18,6 +18,7 @@ from distrl.launch.k8s_config import (
     WORKER_CORES,
     bound_value,
     checked_config,
+    collectors_may_record,
     has_workers,
     metrics_port,
 )
@@ -37,7 +38,8 @@ def define_flags(values: Any) -> None:
     flags.define_count(values, "num_learners", 1, "Learner pods, which divide the policies.", least=1, most=1000)
     flags.define_count(values, "num_shards", 1, "Replay servers.", least=1, most=100)
     flags.define_count(values, "num_gpus", 0, "NVIDIA GPUs for each learner, or for each of its workers.")
-    absl_flags.DEFINE_string("volume_size", "10Gi", "Of each volume: every learner's and shard's, and eval's.", values)
+    words = "Of each volume. If it is not given, a shard's is as large as its snapshots may need."
+    absl_flags.DEFINE_string("volume_size", "10Gi", words, values)
     words = "Each replay server's memory request and limit, such as 8Gi. Default: a request that fits full tables."
     absl_flags.DEFINE_string("replay_memory", None, words, values)
 
@@ -53,7 +55,7 @@ def render(values: Any) -> str:
     with stdout_to_stderr():
         config, run_spec = checked_config(values.gin_file, flags.bindings(values), values.num_learners)
         replay_memory = k8s_sizes.replay_memory(run_spec, values.replay_memory)
-        k8s_sizes.check_volume(run_spec, values.volume_size)
+        replay_volume = k8s_sizes.replay_volume(run_spec, values.volume_size, bool(values["volume_size"].present))
     if (size := len(json.dumps(config.text()))) > _LARGEST_CONFIG:
         raise ConfigError(f"The config has {size:,} bytes, and {_LARGEST_CONFIG:,} fit. Keep data in the image.")
 
@@ -86,6 +88,8 @@ def render(values: Any) -> str:
         env_hosts=int(number("env_hosts", 0)),
         infers_on_gpu=bound_value(config, "Runtime.inference_device") == "gpu",
         workers=int(number("learner_workers", 1)),
+        collectors_record=collectors_may_record(config),
+        replay_volume_size=replay_volume,
     )
     return manifests.to_yaml(manifests.manifests(run))
 

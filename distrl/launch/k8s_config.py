@@ -27,6 +27,12 @@ def has_workers(config: "Resolved") -> bool:
     return bool(bound_value(config, "Experiment.vectorization") == "subprocess")
 
 
+def collectors_may_record(config: "Resolved") -> bool:
+    """A value that only the image can work out counts as yes."""
+    roles = bound_value(config, "Experiment.record") or ()
+    return not isinstance(roles, list | tuple) or any(role != "eval" for role in roles)
+
+
 def metrics_port(config: "Resolved") -> int | None:
     """The port that other pods may scrape."""
     port = bound_value(config, "Runtime.prometheus_port")

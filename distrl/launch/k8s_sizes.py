@@ -45,17 +45,20 @@ def replay_memory(run_spec: "RunSpec | None", given: str | None) -> str:
     return _gib(max(needed, _bytes("replay_memory", REPLAY_MEMORY)))
 
 
-def check_volume(run_spec: "RunSpec | None", volume_size: str) -> None:
-    """Only a warning: a size that followed the config would change on a resume, and few claims can be resized."""
+def replay_volume(run_spec: "RunSpec | None", volume_size: str, is_given: bool) -> str:
+    """The size of each shard's volume. One that the user has given stands, since images often compress."""
     if run_spec is None or not run_spec.runtime.snapshot_replay:
-        return
+        return volume_size
     saved = [spec for spec in run_spec.trained.values() if not spec.replay.is_queue]
     needed = _SNAPSHOTS_AT_ONCE * _table_bytes(run_spec, saved)
-    if needed > _bytes("volume_size", volume_size):
-        warn(
-            f"replay's snapshots need {_gib(needed)} if they do not compress, and --volume_size is {volume_size}. "
-            "Raise it, or set Runtime.snapshot_replay = False."
-        )
+    if needed <= _bytes("volume_size", volume_size):
+        return volume_size
+    size = volume_size if is_given else _gib(needed)
+    warn(
+        f"replay's snapshots need {_gib(needed)} if they do not compress, and --volume_size is {volume_size}"
+        f"{'' if is_given else ' by default'}. Each shard's volume gets {size}."
+    )
+    return size
 
 
 def _table_bytes(run_spec: "RunSpec", specs: Iterable["PolicySpec"]) -> int:

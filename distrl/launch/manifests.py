@@ -21,6 +21,7 @@ _LOAD_SECONDS = 1800  # For a role to build its envs, or to load a checkpoint or
 _GPU = "nvidia.com/gpu"
 _REVERB_ARCH = "amd64"  # It has no other wheels.
 CLIENT_LABEL, _WORKER_LABEL = "distrl/client-of", "distrl/worker-of"
+_COLLECTOR_LABEL = "distrl/collector-of"
 
 Manifest = dict[str, Any]
 
@@ -48,6 +49,8 @@ class Run:
     env_hosts: int = 0  # For each collector.
     infers_on_gpu: bool = False
     workers: int = 1  # For each learner.
+    collectors_record: bool = False
+    replay_volume_size: str | None = None  # In place of `volume_size`.
 
     @property
     def with_env(self) -> tuple[str, ...]:
@@ -56,6 +59,11 @@ class Run:
     @property
     def shards(self) -> list[str]:
         return [f"replay-{index}" for index in range(self.num_shards)]
+
+    @property
+    def recorders(self) -> list[str]:
+        """The collectors that have a volume."""
+        return [f"collect-{task}" for task in range(self.num_collectors) if self.collectors_record]
 
     @property
     def addresses(self) -> list[str]:
@@ -77,16 +85,17 @@ def manifests(run: Run) -> list[Manifest]:
     return [
         config,
         _network_policy(run),
-        *(_claim(run, part) for part in (*run.shards, *(workers if run.num_gpus else learners), *evals)),
+        *(_claim(run, shard, run.replay_volume_size) for shard in run.shards),
+        *(_claim(run, part) for part in (*(workers if run.num_gpus else learners), *run.recorders, *evals)),
         *(_service(run, shard) for shard in run.shards),
         *(_replay(run, shard) for shard in run.shards),
         *(_workers_service(run, name) for name in workers if run.workers > 1),
         *(_train(run, name, flags, name in learners) for name, flags in workers.items()),
-        _collect(run),
+        *([_recorder(run, task) for task in range(len(run.recorders))] or [_collectors(run)]),
         *([_collectors_service(run)] if run.client_port else []),
         *([_env(run)] if run.env_hosts else []),
         *(_job(run, part, _client(run, "eval", "eval", run.env_cores), grace=30) for part in evals),
-        *(_files(run, part) for part in (*learners, *evals)),
+        *(_files(run, part) for part in (*learners, *run.recorders, *evals)),
     ]
 
 
@@ -111,8 +120,8 @@ def _network_policy(run: Run) -> Manifest:
     return _object(run, "networking.k8s.io/v1", "NetworkPolicy", "private", "network", spec=spec)
 
 
-def _claim(run: Run, part: str) -> Manifest:
-    spec = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": run.volume_size}}}
+def _claim(run: Run, part: str, size: str | None = None) -> Manifest:
+    spec = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": size or run.volume_size}}}
     return _object(run, "v1", "PersistentVolumeClaim", part, part, spec=spec)
 
 
@@ -161,21 +170,45 @@ def _with_gpus(job: Manifest, count: int) -> Manifest:
         pod = job["spec"]["template"]["spec"]
         pod["containers"][0]["resources"]["limits"] = {_GPU: count}
         pod["tolerations"] = [{"key": _GPU, "operator": "Exists", "effect": "NoSchedule"}]
+        # NCCL outgrows a container's own 64 MB.
+        pod["containers"][0]["volumeMounts"].append({"name": "shm", "mountPath": "/dev/shm"})
+        pod["volumes"].insert(0, {"name": "shm", "emptyDir": {"medium": "Memory"}})
     return job
 
 
-def _collect(run: Run) -> Manifest:
-    container = _client(run, "collect", "collect-$JOB_COMPLETION_INDEX", 1 if run.env_hosts else run.env_cores)
-    job = _with_gpus(_indexed_job(run, "collect", container, run.num_collectors), int(run.infers_on_gpu))
+def _collectors(run: Run) -> Manifest:
+    container = _collector(run, "collect-$JOB_COMPLETION_INDEX")
+    return _as_collector(run, _indexed_job(run, "collect", container, run.num_collectors))
+
+
+def _recorder(run: Run, task: int) -> Manifest:
+    """A collector that records is a Job with a claim, as a shard is. It has the name that an Indexed Job would give."""
+    part = f"collect-{task}"
+    container = _collector(run, part)
+    container["command"].append(f"--task={task}")
+    job = _as_collector(run, _job(run, part, container, grace=30))
+    job["spec"]["template"]["metadata"]["labels"][_COLLECTOR_LABEL] = run.name
+    job["spec"]["template"]["spec"]["hostname"] = f"{run.name}-{part}"
+    return job
+
+
+def _collector(run: Run, heartbeat: str) -> Manifest:
+    container = _client(run, "collect", heartbeat, 1 if run.env_hosts else run.env_cores)
     if run.client_port:
         container["command"].append(f"--client_port={run.client_port}")
+    return container
+
+
+def _as_collector(run: Run, job: Manifest) -> Manifest:
+    if run.client_port:
         job["spec"]["template"]["spec"]["subdomain"] = f"{run.name}-collect"
-    return job
+    return _with_gpus(job, int(run.infers_on_gpu))
 
 
 def _collectors_service(run: Run) -> Manifest:
     """It gives each collector a name. A collector is not ready until it has joined, for which it may need a client."""
-    spec = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": run.labels("collect")}
+    selector = {_COLLECTOR_LABEL: run.name} if run.recorders else run.labels("collect")
+    spec = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": selector}
     ports = [{"name": "clients", "port": run.client_port}]
     return _object(run, "v1", "Service", "collect", "collect", spec=spec | {"ports": ports})
 
@@ -223,7 +256,7 @@ def _role(run: Run, role: str, arguments: list[str], cores: int, memory: str) ->
     # The user's text stays in the ConfigMap, because Kubernetes would expand $(X) in a command.
     command = [f"distrl-{role}", "--gin_file=/config/config.gin", *arguments]
     mounts = [{"name": "config", "mountPath": "/config", "readOnly": True}, {"name": "tmp", "mountPath": "/tmp"}]
-    if role not in ("collect", "env"):
+    if role != "env" and (role != "collect" or run.recorders):
         command.append(f"--root_dir={ROOT}")
         mounts.append({"name": "data", "mountPath": "/data"})
     container = _container(run, role, command, {"cpu": str(cores), "memory": memory})
@@ -243,7 +276,7 @@ def _data_volume(run: Run, part: str) -> Manifest:
 
 def _pod(run: Run, part: str, container: Manifest, volumes: list[Manifest], grace: int) -> Manifest:
     user = {"runAsNonRoot": True, "runAsUser": _USER, "runAsGroup": _USER, "fsGroup": _USER}
-    arch = run.env_arch if part in run.with_env else _REVERB_ARCH
+    arch = run.env_arch if container["name"] in run.with_env else _REVERB_ARCH
     spec = {
         "nodeSelector": {"kubernetes.io/os": "linux"} | ({"kubernetes.io/arch": arch} if arch else {}),
         "automountServiceAccountToken": False,

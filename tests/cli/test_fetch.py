@@ -143,12 +143,15 @@ def test_learners_share_one_log_and_one_summary(tmp_path, all_have_ended):
     for number in (1, 2):
         result = {"status": "finished", "env_steps": 9, "train_steps": 3, "seconds": 1, "return_mean": 30 / number}
         texts = {"train/metrics.jsonl": f"{number}\nhalf a ro", f"train/checkpoints/p{number}/9.npz": ""}
+        texts["starts.jsonl"] = f"start {number}\n"
         if all_have_ended or number == 1:
             texts[f"train/checkpoints/p{number}/result.json"] = json.dumps(result)
             texts["summary.json"] = json.dumps(result | {"policies": {f"p{number}": result}})
         write(tmp_path / f"train-{number}", texts)
-    merge([tmp_path / "train-1", tmp_path / "train-2"], tmp_path / "all")
+    write(tmp_path / "collect-0", {"recordings/p1/collect-0.tfrecord": "steps"})
+    merge([tmp_path / "train-1", tmp_path / "train-2", tmp_path / "collect-0"], tmp_path / "all")
     merged = files_in(tmp_path / "all")
+    assert (merged["starts.jsonl"], merged["recordings/p1/collect-0.tfrecord"]) == ("start 1\nstart 2\n", "steps")
     assert merged["train/metrics.jsonl"] == "1\n2\n"
     assert ("summary.json" in merged) == all_have_ended
     if all_have_ended:

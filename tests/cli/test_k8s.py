@@ -123,6 +123,21 @@ def test_a_learner_with_gpus_insists_on_them_and_keeps_what_the_driver_compiles(
     container = container_of(of_kind(call(*CARTPOLE, "--name=a", "--num_gpus=2"), "Job")["a-train"])
     assert "--gin_bindings=Runtime.learner_gpus=2" in container["command"]
     assert container["env"] == [{"name": "CUDA_CACHE_PATH", "value": "/data/cuda-cache"}]
+    assert {"name": "shm", "mountPath": "/dev/shm"} in container["volumeMounts"]
+
+
+def test_each_collector_that_records_has_a_volume_that_can_be_fetched_and_keeps_its_address(call):
+    bindings = as_flags("Experiment.record=['collect']", "Runtime.env_hosts=1")
+    result = call(*CARTPOLE, "--name=a", "--num_collectors=2", *bindings)
+    pods, jobs = pods_of(result), of_kind(result, "Job")
+    for task, name in enumerate(["a-collect-0", "a-collect-1"]):
+        assert name in of_kind(result, "PersistentVolumeClaim")
+        assert {f"--task={task}", "--root_dir=/data/run"} <= set(container_of(jobs[name])["command"])
+        for pod in (pods[name], pods[f"{name}-files"]):
+            assert pod["volumes"][-1]["persistentVolumeClaim"] == {"claimName": name}
+        assert f"{pods[name]['hostname']}.{pods[name]['subdomain']}:" in container_of(jobs["a-env"])["command"][-1]
+        labels = jobs[name]["spec"]["template"]["metadata"]["labels"]
+        assert of_kind(result, "Service")["a-collect"]["spec"]["selector"].items() <= labels.items()
 
 
 def pods_of(result):
@@ -183,6 +198,8 @@ def test_replay_requests_what_its_tables_need_and_warns_of_a_small_volume(call, 
     # 4 GiB of observations, a little for the rest of each item, and 1 GiB for the server itself.
     assert replay_resources(result) == {"requests": {"cpu": "1", "memory": "6Gi"}}
     assert "--volume_size is 10Gi" in result.stderr
+    claims = of_kind(result, "PersistentVolumeClaim").values()
+    assert [claim["spec"]["resources"]["requests"]["storage"] for claim in claims] == ["13Gi", "10Gi", "10Gi"]
     population = as_flags(
         "DQN.capacity=1048576", "Policies.population=@PBT()", "PBT.size=2", "PBT.ranges={'gamma': (0.9, 0.99)}"
     )

@@ -10,11 +10,11 @@ from pathlib import Path
 from distrl.core import files
 from distrl.core.errors import ConfigError, RunError
 from distrl.launch.fetch.archive import inside
-from distrl.saving import summary
+from distrl.saving import record, summary
 
 _RECORD = ".fetched.json"  # Which run, and which files. Those alone are a later fetch's to replace.
 _STAGING = ".fetching-"
-_METRICS = "train/metrics.jsonl"
+_LOGS = ("train/metrics.jsonl", record.FILE)
 
 
 class Destination:
@@ -52,8 +52,8 @@ class Destination:
         try:
             if not self._folder.exists() or all(path.name.startswith(_STAGING) for path in self._folder.iterdir()):
                 return []
-            record = json.loads((self._folder / _RECORD).read_bytes())
-            run, names = record["run"], record["files"]
+            fetched = json.loads((self._folder / _RECORD).read_bytes())
+            run, names = fetched["run"], fetched["files"]
         except (OSError, ValueError, KeyError, TypeError):
             raise ConfigError(f"{self._folder} is neither an empty folder nor an earlier fetch. {way_out}") from None
         if run != self._run:
@@ -65,18 +65,20 @@ class Destination:
 
 
 def merge(parts: Sequence[Path], merged: Path) -> None:
-    """Moves each volume's files into `merged`. Learners share two names, whose contents are put together."""
-    learners = [part for part in parts if part.name != "eval"]
-    metrics = parts[0].with_name("metrics")
-    with metrics.open("wb") as file:
-        for learner in learners:
-            file.writelines(_whole_lines(learner / _METRICS))
+    """Moves each volume's files into `merged`. Learners share some names, whose contents are put together."""
+    learners = [part for part in parts if part.name.startswith("train")]
+    logs = {name: parts[0].with_name(Path(name).name) for name in _LOGS}
+    for name, joined in logs.items():
+        with joined.open("wb") as file:
+            for learner in learners:
+                file.writelines(_whole_lines(learner / name))
     summaries = [learner / "summary.json" for learner in learners]
     ended = [json.loads(path.read_bytes()) for path in summaries if path.is_file()]
     for part in parts:
         _move_files(part, merged)
-    if (merged / _METRICS).is_file():
-        shutil.move(metrics, merged / _METRICS)
+    for name, joined in logs.items():
+        if (merged / name).is_file():
+            shutil.move(joined, merged / name)
     if len(learners) > 1:
         (merged / "summary.json").unlink(missing_ok=True)
         if len(ended) == len(learners):

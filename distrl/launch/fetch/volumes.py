@@ -32,8 +32,10 @@ class Volumes:
 
     @property
     def parts(self) -> list[str]:
-        """The learners in their order, then eval."""
-        return sorted(self._deployments, key=lambda part: (part == "eval", len(part), part))
+        """The learners in their order, then the collectors that record, then eval."""
+        return sorted(
+            self._deployments, key=lambda part: (part == "eval", not part.startswith("train"), len(part), part)
+        )
 
     def copy_to(self, folder: Path) -> list[Path]:
         """Returns a folder for each part."""

@@ -41,8 +41,9 @@ def wait_for_the_end(kubectl: Kubectl, parts: list[str], say: Say) -> None:
         failed = [part for part, job in jobs.items() if _holds(job, "Failed") or _holds(job, "FailureTarget")]
         active = [part for part in parts if part in jobs and part not in failed and not _holds(jobs[part], "Complete")]
         # Training goes on without eval, or a further shard. Eval leaves by itself once the learners have.
-        stalling = [part for part in failed if part in ("collect", "replay-0") or part.startswith("train")]
-        if active and not stalling:
+        collectors = {part for part in jobs if part.startswith("collect")}
+        stalling = [part for part in failed if part == "replay-0" or part.startswith("train")]
+        if active and not stalling and not (collectors and collectors.issubset(failed)):
             names = ", ".join(name_of(jobs[part]) for part in active)
             raise _NotYet(f"{names} to end; --now takes what there is.{_held_up(kubectl)}")
         return [name_of(jobs[part]) for part in failed]
