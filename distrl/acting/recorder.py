@@ -1,27 +1,32 @@
 """Records what one policy does in a collector or in eval."""
 
-import contextlib
+import errno
 import logging
-from collections.abc import Callable, Iterator
+import math
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from distrl.config.run_spec import PolicySpec
+from distrl.core.errors import ConfigError, NotSaved
 from distrl.core.types import Lanes, TimeStep, Trajectory
 from distrl.replay.observers import RecordingObserver
 from distrl.replay.recordings import RecordingFile
+
+_MOST_WAITING_BYTES = 256 << 20
+_WARNING_SECONDS = 60.0
+_NEVER_WRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
 
 log = logging.getLogger(__name__)
 
 
 class Recorder:
-    """An observer. A full disk ends the recording, never the run."""
+    """An observer. While the disk is full, windows wait in memory. It raises `NotSaved` sooner than lose one."""
 
     def __init__(self, root: Path, policy_spec: PolicySpec, role: str) -> None:
-        self._folder = root / "recordings" / policy_spec.name
-        self._observer: RecordingObserver | None = None
-        with self._giving_up():
-            self._observer = RecordingObserver(RecordingFile(self._folder, role, policy_spec.policy.spaces))
+        self._file = RecordingFile(root / "recordings" / policy_spec.name, role, policy_spec.policy.spaces)
+        self._observer, self._warned_at = RecordingObserver(self._file), -math.inf
 
     def __call__(self, row: Trajectory) -> None:
         self._record(RecordingObserver.__call__, row)
@@ -35,15 +40,29 @@ class Recorder:
     def end_lanes(self, observation: Any, lanes: Lanes) -> None:
         self._record(RecordingObserver.end_lanes, observation, lanes)
 
-    def _record(self, method: Callable[..., None], *arguments: Any) -> None:
-        if self._observer:
-            with self._giving_up():
-                method(self._observer, *arguments)
-
-    @contextlib.contextmanager
-    def _giving_up(self) -> Iterator[None]:
+    def close(self) -> None:
         try:
-            yield
+            self._file.close()
         except OSError as error:
-            self._observer = None
-            log.warning(f"cannot record to {self._folder}: {error}. This role goes on without recording.")
+            if self._file.waiting:  # Otherwise the file is whole, and only lacks its count.
+                raise self._not_saved(error) from None
+
+    def _record(self, method: Callable[..., None], *arguments: Any) -> None:
+        try:
+            method(self._observer, *arguments)
+        except OSError as error:
+            folder, waiting = self._file.path.parent, self._file.waiting
+            if error.errno in _NEVER_WRITABLE:
+                waiting.clear()
+                raise ConfigError(f"Cannot record to {folder}: {error.strerror}. Choose another --root_dir.") from None
+            if len(waiting) * len(waiting[0]) > _MOST_WAITING_BYTES:
+                raise self._not_saved(error) from None
+            if time.monotonic() > self._warned_at + _WARNING_SECONDS:
+                self._warned_at = time.monotonic()
+                log.warning(f"waiting to record to {folder}: {error.strerror}. The steps are held in memory.")
+
+    def _not_saved(self, error: OSError) -> NotSaved:
+        return NotSaved(
+            f"Could not record the last {len(self._file.waiting):,} windows to {self._file.path}: {error.strerror}. "
+            "The earlier ones are intact. Free some space, and run again to resume."
+        )

@@ -3,6 +3,8 @@
 The field numbers are those of `event.proto`, `summary.proto`, `example.proto` and `struct.proto` in TensorFlow 2.15.
 """
 
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import google_crc32c
@@ -19,6 +21,7 @@ DTYPES = {
 }  # fmt: skip
 STRING_DTYPE = 7
 SESSION_START = 1
+_HEADER_BYTES = 12  # Of an entry of a TFRecord file: its length, and the checksum of that.
 
 _MESSAGES = build_messages(
     {
@@ -73,6 +76,28 @@ def read_record(file: BinaryIO) -> bytes:
     if data is None or file.read(4) != _checksum(data):
         raise ValueError("wrong checksum")
     return data
+
+
+def scan_records(path: Path) -> Iterator[int | None]:
+    """Yields the offset of each intact entry, and None for each damaged stretch. It passes over an unfinished end."""
+    size, offset, is_lost = path.stat().st_size, 0, False
+    with path.open("rb") as file:
+        while offset + _HEADER_BYTES <= size:
+            file.seek(offset)
+            header = file.read(_HEADER_BYTES)
+            length = int.from_bytes(header[:8], "little")
+            if header[8:] != _checksum(header[:8]):  # Then the next entry may start at any byte.
+                if not is_lost:
+                    yield None
+                offset, is_lost = offset + 1, True
+                continue
+            end = offset + _HEADER_BYTES + length + 4
+            if end > size:
+                return
+            is_intact = _checksum(file.read(length)) == file.read(4)
+            yield offset if is_intact else None
+            # If bytes are missing from a damaged entry, the next one starts before its stated end.
+            offset, is_lost = end if is_intact else offset + 1, not is_intact
 
 
 def _checksum(data: bytes) -> bytes:

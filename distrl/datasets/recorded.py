@@ -50,7 +50,7 @@ def window_of(recording: Recording, index: int, spaces: Spaces) -> Trajectory:
     rows = nests.unflatten(form, [arrays[path] for path, _ in nests.named_leaves(form)])
     # A recording's observations may have dtypes that stand in for the real ones.
     observation = nests.map_leaves(lambda spec, x: x.astype(spec.stored_dtype), spaces.observation, rows.observation)
-    if recording.spaces:
+    if recording.spaces or "policy_info/version" in recording.fields:  # Only distrl's own actor stamps a version.
         return rows._replace(observation=observation, action=nests.map_leaves(clipped, spaces.action, rows.action))
     try:  # An observer on its own records the env's actions.
         action = nests.take(as_sampled(spaces.action, nests.take(rows, None)), 0)

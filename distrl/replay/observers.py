@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -10,6 +9,7 @@ import numpy as np
 from distrl.core import nests
 from distrl.core.algorithm import Overflow, ReplaySpec
 from distrl.core.errors import ConfigError, RunError
+from distrl.core.files import local_path
 from distrl.core.types import PLAYER, Lanes, Trajectory, steps_of
 from distrl.replay.hindsight import HindsightCutter, Judge
 from distrl.replay.recordings import LENGTH, RecordingFile, without_state
@@ -146,8 +146,11 @@ class RecordingObserver(Observer):
 
     def __init__(self, folder: str | os.PathLike[str] | RecordingFile, sequence_length: int = LENGTH) -> None:
         cutter = PackedCutter(sequence_length)
-        file = folder if isinstance(folder, RecordingFile) else RecordingFile(Path(folder), "recording")
-        super().__init__(cutter, file.write)
+        if not isinstance(folder, RecordingFile):
+            folder = RecordingFile(local_path(folder, "folder"), "recording")
+            folder.path.parent.mkdir(parents=True, exist_ok=True)
+        self._file = folder
+        super().__init__(cutter, folder.write)
 
     def __call__(self, trajectory: Any) -> None:
         super().__call__(without_state(trajectory))
@@ -156,10 +159,11 @@ class RecordingObserver(Observer):
         super().add_lanes(without_state(row), lanes)
 
     def close(self, time_step: Any = None) -> None:
-        """Ends the episodes as `end_episodes` does, and takes no more rows."""
+        """Ends the episodes as `end_episodes` does, and takes no more rows. After an `OSError`, call it again."""
         if not self._closed:
             self._closed = True
             self.end_episodes(time_step)
+        self._file.close()
 
 
 def observer_for(

@@ -1,9 +1,14 @@
 """Windows on disk, as TFRecord files that stock TF-Agents can read. `docs/offline.md` describes the format."""
 
+import collections
+import contextlib
 import json
 import os
+import re
 import secrets
 import time
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +18,7 @@ from distrl.core import files, nests
 from distrl.core.errors import ConfigError, RunError
 from distrl.core.lazy import import_tf_agents, tf
 from distrl.core.specs import Spaces
-from distrl.core.tf_formats import as_record, decode_example, encode_example, encode_spec, read_record
+from distrl.core.tf_formats import as_record, decode_example, encode_example, encode_spec, read_record, scan_records
 from distrl.core.types import STATE, Trajectory
 from distrl.replay.hindsight import NOTE
 from distrl.replay.signatures import Field, read_fields
@@ -23,7 +28,8 @@ LENGTH = 64  # Steps in a window that a role records.
 
 # TF-Agents cannot encode these.
 _STAND_INS = {"bool": np.uint8, "uint32": np.int64, "uint64": np.int64}
-_LENGTH_BYTES, _CHECKSUM_BYTES = 8, 4
+_OUR_NAME = re.compile(r".*-\d{8}T\d{6}-[0-9a-f]{8}\.tfrecord")
+_UNREADABLE = (OSError, ValueError, LookupError, TypeError)
 
 
 def without_state(row: Trajectory) -> Trajectory:
@@ -34,29 +40,42 @@ def without_state(row: Trajectory) -> Trajectory:
 
 
 class RecordingFile:
-    """One new file in `folder`, made when the first window comes. Raises `OSError` if it cannot be written."""
+    """One new file in `folder`, made when the first window comes.
+
+    Its methods raise `OSError` if it cannot be written. The windows then wait in memory for the next call.
+    """
 
     def __init__(self, folder: Path, name: str, spaces: Spaces | None = None) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
         started = time.strftime("%Y%m%dT%H%M%S", time.gmtime())
         self.path = folder / f"{name}-{started}-{secrets.token_hex(4)}.tfrecord"
-        self._manifest = {"format": FORMAT, "spaces": spaces.to_json() if spaces else None}
-        self._is_described = False
+        self.waiting: collections.deque[bytes] = collections.deque()
+        self._spaces, self._spec, self._written = spaces, b"", 0
 
     def write(self, windows: Trajectory) -> None:
         stored = nests.map_leaves(lambda x: x.astype(_STAND_INS.get(x.dtype.name, x.dtype), copy=False), windows)
         for index in range(len(stored.step_type)):
             window = nests.take(stored, index)
-            # The data comes last, so that a kill never leaves any without its description.
-            if not self._is_described:
-                self._describe(window)
-            files.append(self.path, as_record(encode_example(window)))
+            self._spec = self._spec or as_record(encode_spec(window))
+            self.waiting.append(as_record(encode_example(window)))
+        self._write_waiting()
 
-    def _describe(self, window: Trajectory) -> None:
-        with Path(f"{self.path}.json").open("x") as file:
-            json.dump(self._manifest, file)
-        Path(f"{self.path}.spec").write_bytes(as_record(encode_spec(window)))
-        self._is_described = True
+    def close(self) -> None:
+        """Notes how many windows the file has, so that a reader can tell if it was cut short later."""
+        self._write_waiting()
+        if self._written:
+            files.sync(self.path)
+            _write_manifest(self.path, self._spaces, self._written)
+
+    def _write_waiting(self) -> None:
+        # The data comes last, so that a kill never leaves any without its description.
+        if self.waiting and not self._written:
+            _write_manifest(self.path, self._spaces, 0)
+            with files.replacing(Path(f"{self.path}.spec")) as file:
+                file.write(self._spec)
+        while self.waiting:
+            files.append(self.path, self.waiting[0])
+            self.waiting.popleft()
+            self._written += 1
 
 
 class Recording(NamedTuple):
@@ -75,19 +94,18 @@ class Recording(NamedTuple):
                 flat = decode_example(read_record(file), {path: field.dtype for path, field in self.fields.items()})
             return {path: flat[path].reshape(field.shape or ()) for path, field in self.fields.items()}
         except (OSError, ValueError, LookupError) as error:
-            raise ConfigError(f"{self.path} is damaged ({error}). Move it away.") from None
+            raise _damaged(self.path, f"has a damaged window ({error})") from None
 
 
 def find_recordings(path: Path) -> list[Recording]:
-    """The file at `path`, or those at any depth below it, in the order of their names."""
-    paths = [path] if path.is_file() else sorted(path.rglob("*.tfrecord"))
-    offsets = {file: _whole_records(file) for file in paths if Path(f"{file}.json").exists()}
-    if not any(offsets.values()):
+    """The file at `path`, or those at any depth below it, in the order of their names. It reads them through."""
+    recordings = [found for file in _files(path) if (found := _checked(file))]
+    if not recordings:
         raise ConfigError(
             f"There is no recording at {path}. Name a .tfrecord file that has its .json and .spec files beside it, or "
             "a folder of them. A run writes them to <root_dir>/recordings if Experiment.record is set."
         )
-    return [_describe(file, found) for file, found in offsets.items() if found]
+    return recordings
 
 
 def load_recording(path: str | os.PathLike[str]) -> Any:
@@ -95,9 +113,9 @@ def load_recording(path: str | os.PathLike[str]) -> Any:
 
     Args:
         path: A `.tfrecord` file, or a folder with such files at any depth. One whose writer was killed, or is still
-            at work, is read up to its last whole record.
+            at work, is read up to its last whole record. A damaged or incomplete one raises `ConfigError`.
     """
-    first, *others = recordings = find_recordings(Path(path))
+    first, *others = recordings = find_recordings(files.local_path(path, "path"))
     for other in others:
         ours, theirs = first.fields, other.fields
         if names := [name for name in ours | theirs if ours.get(name) != theirs.get(name)]:
@@ -112,28 +130,86 @@ def load_recording(path: str | os.PathLike[str]) -> Any:
     return windows.map(lambda window: stock(*window))
 
 
-def _describe(path: Path, offsets: list[int]) -> Recording:
+def copy_intact(source: Path, out: Path) -> Iterator[tuple[Path, int]]:
+    """Writes the intact windows of the recordings at `source` below `out`. Yields each file, and how many it kept."""
+    paths = _files(source)
+    for path in paths:
+        try:
+            spaces = _read_manifest(path)[0]
+        except _UNREADABLE:
+            spaces = None
+        offsets = [at for at in scan_records(path) if at is not None] if path.exists() else []
+        target = out / path.relative_to(source.parent if source.is_file() else source)
+        spec = None
+        # A lost .spec is like that of any file beside it whose fields its windows have.
+        for other in [path, *(other for other in paths if other.parent == path.parent)] if offsets else ():
+            with contextlib.suppress(*_UNREADABLE):
+                Recording(path, offsets, _read_spec(other), spaces).window(0)
+                spec = Path(f"{other}.spec").read_bytes()
+                break
+        if spec:
+            with path.open("rb") as damaged, files.replacing(target) as copy:
+                for offset in offsets:
+                    damaged.seek(offset)
+                    copy.write(as_record(read_record(damaged)))
+            Path(f"{target}.spec").write_bytes(spec)
+            _write_manifest(target, spaces, len(offsets))
+        yield path, len(offsets) if spec else 0
+
+
+def _files(path: Path) -> list[Path]:
+    """The data files, even those that only a file beside them still tells of. Other programs' are left out."""
+    if path.is_file():
+        return [path] if path.suffix not in (".json", ".spec") else []
+    described = {file.with_suffix("") for kind in ("json", "spec") for file in path.rglob(f"*.tfrecord.{kind}")}
+    return sorted(described | {file for file in path.rglob("*.tfrecord") if _OUR_NAME.fullmatch(file.name)})
+
+
+def _checked(path: Path) -> Recording | None:
+    """None if its writer has not finished a window."""
     try:
-        manifest = json.loads(Path(f"{path}.json").read_text())
-        if manifest["format"] > FORMAT:
-            raise ConfigError(f"{path} has format {manifest['format']}, from a newer distrl. Upgrade distrl.")
-        with Path(f"{path}.spec").open("rb") as file:
-            fields = read_fields(read_record(file))
-        return Recording(path, offsets, fields, Spaces.from_json(manifest["spaces"]) if manifest["spaces"] else None)
+        spaces, promised = _read_manifest(path)  # First, since the writer may close the file meanwhile.
+        scanned = list(scan_records(path)) if path.exists() else []
+        fields = _read_spec(path) if scanned else {}
     except RunError:
         raise
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise ConfigError(
-            f"The .json or .spec file of {path} is missing or damaged ({error}). Restore it, or move the file away."
-        ) from None
+    except _UNREADABLE as error:
+        raise _damaged(path, f"cannot be read with the .json and .spec files beside it ({error})") from None
+    offsets = [at for at in scanned if at is not None]
+    if len(offsets) < len(scanned):
+        raise _damaged(path, f"is damaged after {scanned.index(None):,} windows")
+    if len(offsets) < promised:
+        raise _damaged(path, f"has {len(offsets):,} of the {promised:,} windows that were written to it")
+    return Recording(path, offsets, fields, spaces) if offsets else None
 
 
-def _whole_records(path: Path) -> list[int]:
-    """TensorFlow raises the same error for a torn end, which is harmless, as for damage, which must not be hidden."""
-    size, ends = path.stat().st_size, [0]
-    with path.open("rb", buffering=0) as file:
-        while ends[-1] <= size:
-            file.seek(ends[-1])
-            length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
-            ends.append(ends[-1] + length + _LENGTH_BYTES + 2 * _CHECKSUM_BYTES)
-    return ends[:-2]
+def _damaged(path: Path, problem: str) -> ConfigError:
+    return ConfigError(
+        f"The recording {path} {problem}. Restore it, or copy what is intact: "
+        f"distrl export --format=recording --root_dir={path.parent} --out=NEW_FOLDER"
+    )
+
+
+def _read_spec(path: Path) -> dict[str, Field]:
+    with Path(f"{path}.spec").open("rb") as file:
+        return read_fields(read_record(file))
+
+
+def _write_manifest(path: Path, spaces: Spaces | None, windows: int) -> None:
+    manifest = {"format": FORMAT, "spaces": spaces.to_json() if spaces else None, "windows": windows}
+    files.write_text(Path(f"{path}.json"), json.dumps(manifest | {"crc32": _checksum(manifest)}))
+
+
+def _read_manifest(path: Path) -> tuple[Spaces | None, int]:
+    """The spaces, and how many windows the file has at least."""
+    manifest = json.loads(Path(f"{path}.json").read_text())
+    is_checked = len(manifest) > 2  # The first releases wrote the format and the spaces alone.
+    if manifest["format"] > FORMAT:
+        raise ConfigError(f"{path} has format {manifest['format']}, from a newer distrl. Upgrade distrl.")
+    if is_checked and manifest.pop("crc32") != _checksum(manifest):
+        raise ValueError("the .json has a wrong checksum")
+    return Spaces.from_json(manifest["spaces"]) if manifest["spaces"] else None, manifest.get("windows", 0)
+
+
+def _checksum(manifest: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(manifest, sort_keys=True).encode())

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -8,9 +9,10 @@ import distrl
 from distrl.core import nests
 from distrl.core.lazy import import_tf_agents
 from distrl.core.types import FIRST, LAST, MID, Trajectory, steps_of
+from distrl.replay.recordings import copy_intact, find_recordings
 
 
-def record(folder, steps=10, length=4, env="CartPole-v1", observe=lambda x: x, action=None):
+def record(folder, steps=10, length=4, env="CartPole-v1", observe=lambda x: x, action=None, is_killed=False):
     """Plays one env at random, and returns the observation of each step."""
     env, observer, seen = gymnasium.make(env), distrl.RecordingObserver(folder, length), []
     env.action_space.seed(0)
@@ -26,7 +28,7 @@ def record(folder, steps=10, length=4, env="CartPole-v1", observe=lambda x: x, a
         numbers = (np.int32(next_kind), np.float32(reward), np.float32(not ended))
         observer(Trajectory(np.int32(kind), observe(observation), chosen, {"state": np.ones(3)}, *numbers))
         observation, kind = after, next_kind
-    observer.close()
+    (observer.end_episodes if is_killed else observer.close)()
     return np.array(seen[:-1])
 
 
@@ -53,7 +55,7 @@ def test_stock_tf_agents_reads_nested_observations_of_any_dtype(tmp_path):
 
 
 def test_a_torn_file_keeps_its_whole_records_and_a_restart_adds_a_file(tmp_path):
-    record(tmp_path)
+    record(tmp_path, is_killed=True)
     (path,), whole = tmp_path.glob("*.tfrecord"), len(load(tmp_path).reward)
     path.write_bytes(path.read_bytes()[:-7])
     record(tmp_path)
@@ -70,3 +72,59 @@ def test_nothing_a_mixture_and_a_newer_format_are_refused(tmp_path):
     next(tmp_path.glob("*.json")).write_text(json.dumps({"format": 2}))
     with pytest.raises(distrl.ConfigError, match="newer distrl"):
         load(tmp_path)
+
+
+def observations(path):
+    return [one.window(i)["observation"].tolist() for one in find_recordings(path) for i in range(len(one.offsets))]
+
+
+def flipped(data, bit):
+    changed = bytearray(data)
+    changed[bit // 8] ^= 1 << bit % 8
+    return bytes(changed)
+
+
+@pytest.mark.parametrize("suffix", ["", ".spec", ".json"])
+def test_a_flipped_bit_anywhere_is_refused(tmp_path, suffix):
+    record(tmp_path, steps=3, length=2, is_killed=not suffix)
+    path = Path(f"{next(tmp_path.glob('*.tfrecord'))}{suffix}")
+    data = path.read_bytes()
+    for bit in range(0, 8 * len(data), 7):
+        path.write_bytes(flipped(data, bit))
+        with pytest.raises(distrl.ConfigError):
+            find_recordings(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "damage", "kept"),
+    [
+        ("", lambda data, at: flipped(data, 8 * (at[1] + 4)), [0, 2]),
+        ("", lambda data, at: flipped(data, 8 * (at[1] + 40)), [0, 2]),
+        ("", lambda data, at: data[: at[1] + 40] + data[at[1] + 50 :], [0, 2]),
+        ("", lambda data, at: data[: at[2]], [0, 1]),
+        ("", lambda data, at: data[:-1], [0, 1]),
+        ("", None, []),
+        (".json", None, [0, 1, 2]),
+        (".spec", None, [0, 1, 2]),
+    ],
+)
+def test_damage_to_one_of_two_files_is_refused_and_what_is_intact_can_be_copied(tmp_path, suffix, damage, kept):
+    for _ in range(2):
+        record(tmp_path / "in")
+    windows, last = observations(tmp_path / "in"), find_recordings(tmp_path / "in")[-1]
+    path = Path(f"{last.path}{suffix}")
+    path.write_bytes(damage(path.read_bytes(), last.offsets)) if damage else path.unlink()
+    with pytest.raises(distrl.ConfigError, match=f"{last.path.name}.*--format=recording"):
+        distrl.load_recording(tmp_path / "in")
+    assert [count for _, count in copy_intact(tmp_path / "in", tmp_path / "out")] == [3, len(kept)]
+    assert observations(tmp_path / "out") == windows[:3] + [windows[3 + index] for index in kept]
+
+
+def test_a_killed_writer_may_stop_at_any_byte_and_other_programs_files_are_passed_over(tmp_path):
+    record(tmp_path, is_killed=True)
+    (recording,), windows = find_recordings(tmp_path), observations(tmp_path)
+    (tmp_path / "items.tfrecord").write_bytes(b"of a snapshot")
+    data = recording.path.read_bytes()
+    for size in range(recording.offsets[2], len(data)):
+        recording.path.write_bytes(data[:size])
+        assert observations(tmp_path) == windows[:2]

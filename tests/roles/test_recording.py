@@ -2,16 +2,18 @@
 
 import contextlib
 import copy
+import resource
 import time
 
 import gin
 import numpy as np
 import pytest
 
+from distrl.acting.recorder import Recorder
 from distrl.config.gin_config import make_run_spec, read_config
 from distrl.core import nests
 from distrl.core.algorithm import Clock
-from distrl.core.errors import ConfigError
+from distrl.core.errors import ConfigError, NotSaved
 from distrl.core.stop import Stop
 from distrl.core.types import LAST, Trajectory, steps_of
 from distrl.monitoring.percentiles import observation_percentiles
@@ -118,6 +120,43 @@ def test_percentiles_cover_float_leaves_and_valid_rows_in_a_bounded_number_of_ta
     assert medians == {"observation/a/0/p50": 2, "observation/a/1/p50": -2, "observation/b/p50": 2}
     assert max(found.values()) <= 3
     assert len(observation_percentiles(Trajectory(step_type, (values,) * 100, *[()] * 5))) == 160
+
+
+@contextlib.contextmanager
+def full_disk():
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def feed(recorder, rewards):
+    kind, zeros = np.ones(1, np.int32), np.zeros((1, 4), np.float32)
+    for reward in np.float32(rewards):
+        recorder(Trajectory(kind, zeros, kind, {}, kind, reward[None], zeros[:, 0]))
+
+
+def test_steps_wait_while_the_disk_is_full_and_none_is_lost(tmp_path):
+    recorder = Recorder(tmp_path, policy_spec_of(), "collect-0")
+    for part, disk in enumerate([full_disk, contextlib.nullcontext, full_disk]):
+        with disk():
+            feed(recorder, range(128 * part, 128 * (part + 1)))
+    with full_disk(), pytest.raises(NotSaved, match="last 2 windows"):
+        recorder.close()
+    recorder.close()
+    assert load(tmp_path).reward[:, :-1].ravel().tolist() == list(range(320))
+
+
+def test_a_recorder_stops_if_too_much_waits_or_its_folder_can_never_be_written(tmp_path, monkeypatch):
+    monkeypatch.setattr("distrl.acting.recorder._MOST_WAITING_BYTES", 5000)
+    own = policy_spec_of()
+    with full_disk(), pytest.raises(NotSaved):
+        feed(Recorder(tmp_path, own, "eval"), range(500))
+    (tmp_path / "file").touch()
+    with pytest.raises(ConfigError, match="Cannot record"):
+        feed(Recorder(tmp_path / "file", own, "eval"), range(100))
 
 
 @pytest.fixture(scope="module")

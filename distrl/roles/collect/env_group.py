@@ -136,6 +136,10 @@ class EnvGroup:
         if self.driver:
             self.driver.end_episodes()
 
+    def close(self) -> None:
+        for recorder in self._recorders.values():
+            recorder.close()
+
     def flush(self) -> None:
         """Sends what the observers have cut since the last round."""
         if self.driver:
