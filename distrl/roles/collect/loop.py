@@ -38,6 +38,8 @@ def collect(
             EnvGroup(run_spec, lineup, envs, shards, task, root)
             for lineup, envs in zip(run_spec.lineups, batches, strict=True)
         ]
+        for group in groups:
+            stack.callback(group.close)
         heartbeat = HeartbeatSender(shards, "collect", f"collect-{task}", run_spec, stop, home=task % len(shards))
         stack.enter_context(heartbeat.beating())
         heartbeat.counters = lambda: _counters(groups)
