@@ -1,12 +1,12 @@
 """Both ends of the held-out table. Neither ever waits."""
 
 import dataclasses
-import logging
 import queue
 import threading
 
 from distrl.core import nests
 from distrl.core.algorithm import ReplaySpec
+from distrl.core.errors import ConfigError
 from distrl.core.threads import start_thread
 from distrl.core.types import Trajectory
 from distrl.replay import tables
@@ -17,8 +17,6 @@ from distrl.replay.table_writer import TableWriter
 
 _WAIT_SECONDS = 10.0
 _TIMEOUT_SECONDS = 60.0
-
-log = logging.getLogger(__name__)
 
 
 class HeldOutWriter(TableWriter):
@@ -63,7 +61,7 @@ class HeldOutReader:
             parts = self._connection.sample(self._table, self._batch, _WAIT_SECONDS, _TIMEOUT_SECONDS)
             buffers = [sample.data for part in parts for sample in part if len(sample.data) == self._layout.item_bytes]
         except NoSuchTable as error:
-            log.warning(f"{error} Give every role the same Experiment.held_out_steps.")
+            raise ConfigError(f"{error} Give every role the same Experiment.held_out_steps.") from None
         except Unreachable:  # The role's heartbeat explains it.
             pass
         else:

@@ -12,6 +12,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from distrl.core.algorithm import ReplaySpec
+from distrl.core.errors import ConfigError
 from distrl.core.threads import start_thread
 from distrl.core.types import Trajectory
 from distrl.replay.client.connection import Connection, NoSuchTable, Sample, Unreachable
@@ -22,6 +23,7 @@ _WAIT_SECONDS = 0.5
 _KNOCK = b"knock"
 _RETRY_SECONDS = 0.1
 _REMEMBERED_KEYS = 20_000
+_STRAY_ITEMS = 1000  # So many malformed ones never stop a learner.
 
 Message = TypeVar("Message")
 log = logging.getLogger(__name__)
@@ -153,6 +155,7 @@ class BatchReader(_Reader):
         self._fresh = len(names) - 1 if spec.pools[-1].kind == "fresh" else None
         self._batch: Batch | None = None
         self._asked = False
+        self._received = 0
         self._changed = threading.Condition()
         for (shard, connection), (pool, table) in itertools.product(enumerate(shards), enumerate(names)):
             wanted, receive = functools.partial(self._wanted, pool), functools.partial(self._receive, shard, pool)
@@ -204,6 +207,12 @@ class BatchReader(_Reader):
             self._skipped(len(samples) - len(sound), f"it does not hold {size} bytes")
             self._held[pool] += sound
             self._assemble()
+            self._received += len(samples)
+            if self.malformed > max(_STRAY_ITEMS, self._received / 2):
+                raise ConfigError(
+                    f"{self.malformed:,} of the {self._received:,} items from {self.table} held NaN or infinity, or "
+                    "had another size, so there is little to train on. Fix the program that writes them."
+                )
 
     def _assemble(self) -> None:
         pools = list(zip(self._held, self._quotas, strict=True))

@@ -7,6 +7,7 @@ import pytest
 
 from distrl.core import nests
 from distrl.core.algorithm import ReplaySpec
+from distrl.core.errors import ConfigError
 from distrl.core.types import steps_of
 from distrl.replay import messages, tables
 from distrl.replay.client.connection import Connection
@@ -72,6 +73,16 @@ def test_malformed_items_are_skipped_with_a_message(connection, writer, closing,
     assert reader.malformed == 3
     assert "skipped a malformed item in items" in caplog.text
     assert f"does not hold {LAYOUT.item_bytes} bytes" in caplog.text
+
+
+def test_a_learner_stops_if_most_of_its_items_are_malformed(connection, writer, closing, monkeypatch):
+    failures, items = [], numbered(8)
+    monkeypatch.setattr("distrl.replay.readers._STRAY_ITEMS", 4)
+    monkeypatch.setattr(threading, "excepthook", failures.append)
+    items.reward[1:] = np.nan
+    writer.write([LAYOUT.pack(items)])
+    closing(read_queue(connection, 8)).poll()
+    assert eventually(lambda: failures)[0].exc_type is ConfigError
 
 
 def test_an_item_that_is_sent_again_is_read_once(connection, closing):

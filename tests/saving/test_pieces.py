@@ -61,6 +61,17 @@ def test_pieces_give_the_table_back_and_spare_ones_go(store, tmp_path):
     assert len([*(tmp_path / "snapshots").iterdir()]) == 4
 
 
+def test_items_that_a_full_disk_cannot_take_are_in_the_next_piece(tmp_path, monkeypatch):
+    store = Snapshots(tmp_path / "snapshots", {})
+    with serving(tmp_path, SPEC, companions=[UNSAVED]) as connection:
+        write(connection, UNSAVED, range(10))
+        with monkeypatch.context() as patch:
+            patch.setattr("shutil.disk_usage", lambda _: types.SimpleNamespace(free=0))
+            assert write_piece(connection, {"main": 8}, tmp_path / "none", lambda: math.inf) == {}
+        save_piece(store, connection, tmp_path)
+    assert restored(store, tmp_path) == [*range(10)]
+
+
 def test_a_damaged_piece_costs_only_its_own_items(store, tmp_path):
     damage(tmp_path / "snapshots/00000005/chunks.tfrecord")
     assert restored(store, tmp_path) == [*range(20, 40), *range(50, 60)]

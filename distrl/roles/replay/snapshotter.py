@@ -112,6 +112,7 @@ class Snapshotter:
                 self._run_spec.env.save(self._root / "replay")
                 log.info("saved a snapshot of the experience.")
         except (RunError, OSError) as error:
+            self._saved -= 1  # So that the last snapshot is tried even if no step comes.
             shutil.rmtree(self._scratch, ignore_errors=True)  # Half a snapshot would keep a full disk full.
             log.warning(f"could not save a snapshot ({error}). The earlier ones are intact.")
 
@@ -121,7 +122,7 @@ class Snapshotter:
         self._snapshots.keep(folder)
 
     def _save_piece(self) -> None:
-        folder = self._scratch / "piece"
+        folder, waiting = self._scratch / "piece", self._unsaved()
         items = write_piece(self._connection, self._in_pieces, folder, lambda: self._deadline)
         info = self._connection.info(timeout=30.0).tables
         sizes = {table: info[table].size for table in map(tables.episodes, self._in_pieces)}
@@ -133,6 +134,8 @@ class Snapshotter:
                 f"saved the newest {sum(items.values()):,} items, and had no time for {self._unsaved():,} before them. "
                 "The earlier ones are intact. Raise Runtime.last_snapshot_seconds, or lower Experiment.save_period."
             )
+        elif sum(items.values()) < waiting:
+            raise RunError(f"the disk has no room for {self._unsaved():,} items")
 
     def _unsaved(self) -> int:
         info = self._connection.info(timeout=30.0).tables
