@@ -150,6 +150,7 @@ class Trainable(Composite):
         mask = tf.ones(nests.leaves(batch)[0].shape[0], tf.bool) if mask is None else mask
         # Over the whole batch, so that a device's share counts by its unmasked rows.
         count = tf.maximum(tf.reduce_sum(tf.cast(mask, tf.float32)), 1.0)
+        constraints: dict[str, Callable[[Array], Array]] = {}
 
         def differentiate(share: Nest) -> tuple[Nest, Terms]:
             rows, rows_mask = share
@@ -161,6 +162,7 @@ class Trainable(Composite):
                 means = {name: masked_sum(term, rows_mask) / count for name, term in terms.items() if name not in each}
                 for penalty in weights.penalties.values():
                     means["loss"] += fraction * penalty
+            constraints.update(weights.constraints)
             gradients = tape.gradient(means["loss"], trained, unconnected_gradients="zero")
             dense = {name: tf.convert_to_tensor(x) for name, x in gradients.items()}  # An embedding's is sparse.
             return (means, dense, {name: fraction * value for name, value in weights.moved.items()}), each
@@ -172,9 +174,12 @@ class Trainable(Composite):
             gradients = {name: scale * gradient for name, gradient in gradients.items()}
         self.gradients = gradients
         slots = {kind: variables.by_name for kind, variables in self._slots.items()}
-        self._optimizer.apply(self.weights.by_name, slots, gradients, learning_rate)
-        for name, value in moved.items():
-            self.weights.by_name[name].assign(value, read_value=False)
+        variables = self.weights.by_name
+        for name, value in moved.items():  # First, since a layer may assign to a weight that is trained too.
+            variables[name].assign(value, read_value=False)
+        self._optimizer.apply(variables, slots, gradients, learning_rate)
+        for name, constraint in constraints.items():
+            variables[name].assign(constraint(variables[name].value()), read_value=False)
         return means | each
 
 

@@ -70,10 +70,24 @@ class _KerasModule(Module):
         # Dropout's masks follow from the batch and the weights, so a run that resumes draws what it would have drawn.
         sums = [tf.reduce_sum(inputs), tf.add_n([0.0, *(tf.reduce_sum(weights[name]) for name in self._variables)])]
         with drawing_from(self._layer, tf.bitcast(tf.stack(sums), tf.int32)):
-            outputs = self._layer(inputs, training=True)
+            try:
+                outputs = self._layer(inputs, training=True)
+            except tf.errors.OperatorNotAllowedInGraphError as error:
+                raise ConfigError(
+                    f"The Keras layer for {self._name} branches on a tensor in Python while it trains, as "
+                    "SpectralNormalization does. Use tf.where there, or another layer."
+                ) from error
         for name, variable in self._variables.items():
             if variable.ref() in assigned:
                 weights.moved[name] = tf.cast(assigned[variable.ref()], tf.float32)
+            if variable.constraint and not name.endswith(NON_TRAINABLE):
+                weights.constraints[name] = variable.constraint
+        for variable, _ in self._constants:
+            if variable.ref() in assigned:
+                raise ConfigError(
+                    f"The Keras layer for {self._name} changes {variable.name} in training, but only variables of "
+                    f"floats are kept from step to step, and that one is {variable.dtype.name}. Make it float32."
+                )
         if self._layer.losses:
             weights.penalties[self._name] = tf.add_n([tf.reduce_mean(loss) for loss in self._layer.losses])
         return outputs

@@ -30,7 +30,7 @@ def seeded(seed: int) -> Iterator[None]:
 def bound(pairs: Sequence[tuple[Any, Array]]) -> Iterator[dict[Any, Array]]:
     """Makes each variable read as the value paired with it, wherever a layer keeps it.
 
-    Assignments change no variable. They go to the dict that this yields, by `variable.ref()`.
+    Assignments change no variable, but later reads see them. They go to the dict that this yields, by `variable.ref()`.
     """
     assigned: dict[Any, Array] = {}
     with contextlib.ExitStack() as stack:
@@ -45,10 +45,13 @@ def bound(pairs: Sequence[tuple[Any, Array]]) -> Iterator[dict[Any, Array]]:
 
 def _stand_in(variable: Any, tensor: Array, assigned: dict[Any, Array]) -> type:
     def read(*_: Any, **__: Any) -> Array:
-        return tensor
+        if variable.ref() not in assigned:
+            return tensor
+        # The assigned value, with the gradient that a variable would get.
+        return tf.stop_gradient(assigned[variable.ref()]) + (tensor - tf.stop_gradient(tensor))
 
     def assign(self: Any, value: Array, *_: Any, **__: Any) -> Array:
-        assigned[variable.ref()] = value
+        assigned[variable.ref()] = tf.cast(value, variable.dtype)
         return value
 
     members = {
@@ -56,8 +59,8 @@ def _stand_in(variable: Any, tensor: Array, assigned: dict[Any, Array]) -> type:
         "value": read,
         "read_value": read,
         "_read_variable_op": read,
-        "sparse_read": lambda self, indices, name=None: tf.gather(tensor, indices),
-        "gather_nd": lambda self, indices, name=None: tf.gather_nd(tensor, indices),
+        "sparse_read": lambda self, indices, name=None: tf.gather(read(), indices),
+        "gather_nd": lambda self, indices, name=None: tf.gather_nd(read(), indices),
         "assign": assign,
         "assign_add": lambda self, delta, *_, **__: assign(self, assigned.get(variable.ref(), tensor) + delta),
         "assign_sub": lambda self, delta, *_, **__: assign(self, assigned.get(variable.ref(), tensor) - delta),

@@ -11,6 +11,7 @@ import distrl
 from distrl.acting.trained import TrainedPolicy
 from distrl.core.lazy import import_tf_agents
 from distrl.envs.spaces import to_spaces
+from distrl.learning import Trainable
 from distrl.networks import Compiled, KerasEncoder
 from distrl.networks.ops import TensorFlowOps
 from distrl.networks.training_pass import TrainingWeights
@@ -120,6 +121,49 @@ def test_training_drops_out_moves_the_statistics_and_adds_penalties_and_inferenc
     assert ([array[0] for array in moved.values()], penalties) == ([0.5, 1], {"x": 2})
     assert (train(weights, batch + 1)[0] != dropped).any()
     np.testing.assert_allclose(module(TensorFlowOps(), weights, batch), batch, rtol=1e-3)
+
+
+def trained_once(layer, rate=0.1):
+    """The layer's weights after a step of Adam that raises its outputs."""
+    module = KerasEncoder(layer).build("x", SPEC)
+    network = Trainable("x", module.initial_weights(np.random.default_rng(0)))
+
+    def loss(weights, batch):
+        return {"loss": -tf.reduce_sum(module(TensorFlowOps(), weights, batch["x"]), 1)}
+
+    Compiled(lambda x: network.minimize(loss, {"x": x}, rate))(np.ones((2, 4), np.float32))
+    return list(network.weights.arrays().values())
+
+
+def test_constraints_hold_after_each_step():
+    constraints = {"kernel_constraint": keras.constraints.MaxNorm(1), "bias_constraint": lambda x: tf.minimum(x, 0.03)}
+    kernel, bias = trained_once(lambda: layers.Dense(1, kernel_initializer="ones", **constraints))
+    np.testing.assert_allclose([*kernel.ravel(), *bias], [0.5] * 4 + [0.03], rtol=1e-5)
+
+
+def test_a_weight_that_its_layer_assigns_to_is_trained_as_well():
+    class Halving(layers.Dense):
+        def call(self, x, training=False):
+            if training:
+                self.kernel.assign(self.kernel / 2)
+            return super().call(x)
+
+    kernel, _ = trained_once(lambda: Halving(1, kernel_initializer="ones"))
+    np.testing.assert_allclose(kernel, 0.5 + 0.1, rtol=1e-4)
+
+
+def test_a_layer_that_cannot_train_as_in_keras_is_refused():
+    class Counting(layers.Layer):
+        def build(self, shape):
+            self.count = tf.Variable(0, trainable=False, name="count")
+
+        def call(self, x, training=False):
+            return x * tf.cast(self.count.assign_add(1), tf.float32) if training else x
+
+    with pytest.raises(distrl.ConfigError, match=r"count:0 in training.*Make it float32"):
+        trained_once(Counting)
+    with pytest.raises(distrl.ConfigError, match="branches on a tensor"):
+        trained_once(lambda: layers.SpectralNormalization(layers.Dense(1)))
 
 
 def hiding():
