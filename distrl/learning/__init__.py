@@ -24,6 +24,7 @@ from distrl.learning.training import (
     scan,
     with_prefix,
 )
+from distrl.learning.wild_rewards import WildRewards
 from distrl.learning.xla import suits_xla
 
 __all__ = [
@@ -55,6 +56,7 @@ __all__ = [
     "Update",
     "Variables",
     "Whole",
+    "WildRewards",
     "Windows",
     "advantages",
     "agent_losses",

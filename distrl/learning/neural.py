@@ -186,7 +186,9 @@ class NeuralLearner(Composite, abc.ABC):
         self._statistics.update(items.observation, valid, pace)
         if self._statistics.settling or not valid.any():
             return None
-        return items._replace(observation=self._normalizer(NumpyOps(0), self._statistics.weights(), items.observation))
+        observation = self._normalizer.without_wild_values(items.observation)
+        with np.errstate(over="ignore"):  # A wild value may overflow before it is clipped.
+            return items._replace(observation=self._normalizer(NumpyOps(0), self._statistics.weights(), observation))
 
     def run_steps(self, rows: Nest, hyper: dict[str, float], draws: Nest = None, count: int = 1) -> Terms:
         """Calls `step` on each of the first `count` of `draws [K, ...]`, and returns `count` values of each term.

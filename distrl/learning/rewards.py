@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from distrl.core.types import Array, Trajectory, Weights, steps_of
+from distrl.learning.wild_rewards import WildRewards
 
 UNIT, OFFSET = "critic_rewards/unit", "critic_rewards/offset"
 PATIENCE = "rewards/patience"  # In the state. It is 0 until the unit has been measured.
@@ -28,13 +29,14 @@ class RewardUnit:
     They are measured on the first batch that has a reward, and again only if rewards drift far from them. When the unit
     grows, `on_growth(factor, shift)` must turn each prediction `x` into `x * factor + shift`, as in PopArt (van Hasselt
     et al., 2016). `outliers` is the share of the largest rewards to overlook, for a loss that they cannot upset.
-    Rewards that are not of ordinary size are brought to the size `goal`.
+    Rewards that are not of ordinary size are brought to the size `goal`. Wild ones are clipped by `WildRewards`.
     """
 
     def __init__(self, on_growth: Callable[[float, float], None], outliers: float = 0.0, goal: float = 1.0) -> None:
         self._on_growth, self._outliers, self._goal = on_growth, outliers, goal
         self._unit, self._offset = 1.0, 0.0
         self._patience, self._small_batches = 0, 0
+        self._wild = WildRewards()
 
     @staticmethod
     def initial_weights() -> Weights:
@@ -47,11 +49,13 @@ class RewardUnit:
 
     def scaled(self, items: Trajectory, valid: np.ndarray, gamma: float) -> Trajectory:
         """Measures the `valid [B, L]` steps, and returns the items with rewards in the unit."""
+        given, items = items, self._wild.clipped(items, valid, self._unit)
         rewards = steps_of(items, items.reward)[valid].astype(np.float64)
         discounts = steps_of(items, items.discount)[valid].astype(np.float64)
         # Values that are all lower by the offset stay consistent if each reward gives up this share of it.
         shares = 1 - gamma * discounts
-        self._follow(rewards, shares)
+        is_tame = slice(None) if items is given else rewards == steps_of(given, given.reward)[valid]
+        self._follow(rewards[is_tame], shares[is_tame])
         if self._unit == 1 and not self._offset:
             return items
         reward = np.zeros_like(items.reward)
@@ -76,11 +80,12 @@ class RewardUnit:
             "rewards/offset": np.array(self._offset),
             "rewards/small_batches": np.array(self._small_batches),
             PATIENCE: np.array(self._patience),
-        }
+        } | self._wild.state()
 
     def load(self, state: Weights) -> None:
         self._unit, self._offset = float(state["rewards/unit"]), float(state["rewards/offset"])
         self._patience, self._small_batches = int(state[PATIENCE]), int(state["rewards/small_batches"])
+        self._wild.load(state)
 
     def _follow(self, rewards: np.ndarray, shares: np.ndarray) -> None:
         if not self._patience:
@@ -100,6 +105,7 @@ class RewardUnit:
         elif self._small_batches >= self._patience:
             # Most likely the env's rewards were scaled before a resume, so the predictions are right as they are.
             self._measure(rewards, shares, self._patience)
+            self._wild = WildRewards()
 
     def _measure(self, rewards: np.ndarray, shares: np.ndarray, patience: int) -> None:
         size = self._size(rewards)

@@ -13,7 +13,7 @@ from distrl.core.specs import Spec
 from distrl.core.types import MASK_KEY, Array, Weights
 from distrl.networks.encoders import Encoder, Flatten, as_numbers, is_image
 from distrl.networks.ops import Ops
-from distrl.networks.statistics import RunningMoments
+from distrl.networks.statistics import RunningMoments, clip_wild, moments_of
 from distrl.networks.trunk import choose_encoders
 
 IS_NORMALIZED = "is_normalized"  # A weight of each measured field of whole numbers. It is 0 if the field `IS_OLD`.
@@ -23,6 +23,8 @@ REACH = "reach"  # In a field's state: how far each entry that was constant in t
 _CLIP = np.float32(10)
 # A deviation below these is rounding in float64: as a share of the mean, and about a mean of 0.
 _ROUNDING, _DUST = 1e-9, 1e-15
+_JUMP = 4.0  # A batch whose variance is up to this many times the running one can do no harm.
+_LARGE = 1000.0  # Nor can a smaller value that is not normalised.
 
 
 def _takes(path: str, spec: Spec, encoder: Encoder | None) -> bool:
@@ -66,6 +68,12 @@ class Normalizer:
         self.measured = {path: leaf.shape for path, leaf in fields.items() if measure and path not in (given or {})}
         self.whole = {path for path in self.measured if specs[path].dtype.kind != "f"}
         self._active = {*self.measured, *(given or {})}
+        # By the path of each field of amounts that is not normalised, the largest size that needs no second look.
+        self._raw = {
+            path: float(np.abs(np.where(leaf.bounded, [leaf.low, leaf.high], 0.0)).max(initial=_LARGE))
+            for path, leaf in fields.items()
+            if path not in self._active
+        }
 
     def initial_weights(self) -> Weights:
         weights = dict(self._given)
@@ -89,6 +97,22 @@ class Normalizer:
 
         return nests.map_leaves(normalize, observation, self._paths) if self._active else observation
 
+    def without_wild_values(self, observation: Nest) -> Nest:
+        """Clips them in the fields that are not normalised, whose gradients would swamp an optimizer's statistics."""
+
+        def clip(leaf: np.ndarray, path: str) -> np.ndarray:
+            limit = self._raw.get(path)
+            if not limit or -limit <= leaf.min() <= leaf.max() <= limit:
+                return leaf
+            rows = leaf.reshape(-1, self._specs[path].size).copy()
+            sizes = np.abs(rows.T, dtype=np.float64, order="C")
+            suspects = sizes.max(1) > np.maximum(limit, _JUMP * sizes.mean(1))
+            if suspects.any():
+                rows[:, suspects] = clip_wild(rows[:, suspects], 1.0)
+            return rows.reshape(leaf.shape)
+
+        return nests.map_leaves(clip, observation, self._paths) if self._raw else observation
+
 
 class _Field:
     """The statistics of one field. Nothing is added to a variance, since any amount would presume a unit."""
@@ -103,6 +127,19 @@ class _Field:
     def is_measured(self) -> bool:
         return not (self._is_old and self._is_whole)
 
+    def measure(self, rows: np.ndarray, weight: float) -> None:
+        """rows [N, ...]. Each counts as `weight` of one."""
+        if not len(rows):
+            return
+        mean, variance = moments_of(rows)
+        known = self.moments.variance * bool(self.moments.count)
+        suspects = np.asarray(variance > _JUMP * known + _DUST**2)
+        if suspects.any():
+            rows = rows.astype(np.float64)
+            rows[..., suspects] = clip_wild(rows[..., suspects], np.sqrt(known)[suspects])
+            mean, variance = moments_of(rows)
+        self.moments.merge(weight * len(rows), mean, variance)
+
     def watch_constants(self, leaf: np.ndarray, valid: np.ndarray) -> None:
         """leaf [B, T+1, ...], valid [B, T]. A constant has always been normalised to 0, so it can take any scale."""
         constant = self._constant()
@@ -110,6 +147,8 @@ class _Field:
             return
         rows, mean = leaf[:, :-1][..., constant][valid], self.moments.mean[constant]
         reach = np.maximum(rows.max(0) - mean, mean - rows.min(0))
+        if (reach > _JUMP * self._reach[constant] + self._rounding()[constant]).any():
+            reach = np.abs(clip_wild(rows, self._reach[constant]) - mean).max(0)
         self._reach[constant] = np.maximum(self._reach[constant], reach)
 
     def weights(self) -> Weights:
@@ -165,7 +204,7 @@ class ObservationStatistics:
             if path in self._presences:
                 counted = valid[..., None] & self._presences[path].of(observation)[:, :-1]
             if is_measuring:
-                field.moments.update(leaf[:, :-1][counted], 1.0 if self._limit else pace)
+                field.measure(leaf[:, :-1][counted], 1.0 if self._limit else pace)
             else:
                 field.watch_constants(leaf, counted)
 

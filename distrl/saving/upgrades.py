@@ -6,12 +6,15 @@ import numpy as np
 
 from distrl.core.types import Weights
 from distrl.learning import rewards
+from distrl.learning.wild_rewards import LARGEST_STEPS, WildRewards
 from distrl.networks.normalizer import IS_NORMALIZED, IS_OLD, REACH
 from distrl.saving.checkpoints import Checkpoint
 
 
 def upgraded(checkpoint: Checkpoint, blank: Checkpoint) -> Checkpoint:
     """`blank` is one of an untrained policy with today's settings. What does not fit that is left for the caller."""
+    if checkpoint.format < 3 and LARGEST_STEPS in blank.state:
+        checkpoint = dataclasses.replace(checkpoint, state=WildRewards().state() | checkpoint.state)
     if checkpoint.format > 1:
         return checkpoint
     state = _observation_state(checkpoint, blank) | _reward_state(checkpoint, blank) | checkpoint.state

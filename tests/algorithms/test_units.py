@@ -137,8 +137,9 @@ def test_a_constant_reward_leaves_the_unit_open():
     np.testing.assert_allclose(measured(steps([-1e7, -1e7]), steps([-1e7, -1e7], [1, 0]))[2], [-1, -1])
 
 
-def test_a_rare_wild_reward_sets_the_unit_unless_it_is_overlooked():
-    batches = steps([1] * 200), steps([1] * 199 + [1e9])
+def test_a_rare_large_reward_sets_the_unit_once_it_has_recurred_unless_it_is_overlooked():
+    batches = [steps([1] * 200), *(steps(np.roll([1] * 199 + [1e9], shift)) for shift in range(3))]
+    assert measured(*batches[:3])[0] == 1
     assert measured(*batches)[0] == pytest.approx(1e8)
     assert measured(*batches, outliers=0.01)[0] == 1
 
