@@ -9,6 +9,7 @@ import numpy as np
 
 from distrl.core import nests
 from distrl.core.nests import Nest
+from distrl.core.resolution import ResolutionWatch
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -49,6 +50,16 @@ class Spec:
         """The factor and the offset that take -1 and 1 to the bounds, where there are any."""
         low, high = np.where(self.bounded, self.low, -1.0), np.where(self.bounded, self.high, 1.0)
         return np.asarray(high / 2 - low / 2, np.float32), np.asarray(high / 2 + low / 2, np.float32)
+
+    @functools.cached_property
+    def span(self) -> np.ndarray:
+        """From the lower bound to the upper, and infinite where one is missing."""
+        return np.where(self.bounded, 2.0 * self.unit_scale[0], np.inf)
+
+    @functools.cached_property
+    def watch(self) -> ResolutionWatch:
+        """What this process has seen of the array's values."""
+        return ResolutionWatch(self.span)
 
     def clip_unit(self, action: np.ndarray) -> np.ndarray:
         """A sampled number as the env got it: from -1 to 1, where there are bounds."""

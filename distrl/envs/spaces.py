@@ -13,6 +13,7 @@ from distrl.core.errors import ConfigError, RunError
 from distrl.core.fields import is_padded
 from distrl.core.nests import Nest
 from distrl.core.notices import Topic
+from distrl.core.resolution import NOTICEABLE, is_too_narrow, too_narrow
 from distrl.core.specs import Spaces, Spec
 from distrl.envs import padding
 from distrl.envs.padding import MaxItems
@@ -26,6 +27,10 @@ log = logging.getLogger(__name__)
 class EnvError(RunError):
     """An env returned something that cannot be trained on."""
 
+    def about(self, owner: str) -> str:
+        """The message for a value that came from elsewhere. `owner`, such as "The", goes before the value's path."""
+        return str(self).replace("The env's", owner, 1)
+
 
 class NotFinite(EnvError):
     """Unlike a wrong form, it may not happen again."""
@@ -38,6 +43,11 @@ def to_spaces(
     specs = Spaces(observation, to_spec(action_space, "action"), stacked)
     if not nests.leaves(specs.observation) or not nests.leaves(specs.action):
         raise ConfigError("The env's observation or action has no numbers in it, so there is nothing to train on.")
+    for path, spec in nests.named_leaves(specs.action, "action"):
+        if spec.dtype.itemsize > 4 and not spec.categorical:
+            low, high = spec.low[spec.bounded], spec.high[spec.bounded]
+            for entry in np.flatnonzero(is_too_narrow(np.abs(high), high - low) & (high - low > NOTICEABLE)):
+                raise too_narrow(f"The env's {path} space", low[entry], high[entry])
     return specs
 
 
@@ -91,7 +101,7 @@ def stack(spec: Nest, values: Sequence[Any], path: str) -> Nest:
         try:
             column = [value[key] for value in values]
         except (LookupError, TypeError):
-            raise EnvError(f"The env returned no {path}/{key}, which its space declares.") from None
+            raise EnvError(f"The env's {path} has no {path}/{key}, which its space declares.") from None
         parts[key] = stack(spec[key], column, f"{path}/{key}")
     return parts if isinstance(spec, dict) else tuple(parts.values())
 
@@ -132,7 +142,7 @@ def conform(spec: Spec, values: Any, count: int, path: str) -> np.ndarray:
     try:
         array = _converted(spec, values, path)
     except (ValueError, TypeError, OverflowError):
-        array = np.array([_conform_one(spec, value, path) for value in values])
+        array = values = np.array([_conform_one(spec, value, path) for value in values])
     if array.shape != shape:
         array = np.array([_conform_one(spec, value, path) for value in array])
     # On a small array, count_nonzero takes a quarter of the time of any() or all().
@@ -140,7 +150,9 @@ def conform(spec: Spec, values: Any, count: int, path: str) -> np.ndarray:
         if np.count_nonzero((array < spec.low) | (array > spec.high)):
             raise EnvError(f"The env's {path} left its space, which runs from {spec.low} to {spec.high}: {array}.")
     elif array.dtype.kind == "f" and np.count_nonzero(np.isfinite(array)) < array.size:
-        raise NotFinite(f"The env's {path} holds NaN or infinity. Nothing from this step was stored; fix the env.")
+        raise NotFinite(f"The env's {path} holds NaN or infinity, but must be finite.")
+    elif spec is not REWARD and spec is not FLAG:
+        spec.watch.add(values, path)
     return array
 
 

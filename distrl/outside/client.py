@@ -62,7 +62,7 @@ class Client:
                 arrays = nests.leaves(stack(session.observation.spec, [observation], "observation"))
                 rewards = [reward] if type(reward) is float else conform(REWARD, [reward], 1, "reward").tolist()
             except EnvError as error:
-                raise ValueError(str(error)) from None
+                raise ValueError(error.about("The")) from None
             actions = session.ask(
                 Request(kinds=[kind], rewards=rewards, observation=session.observation.encode(arrays))
             )

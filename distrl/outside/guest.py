@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from distrl.core.errors import did_you_mean
+from distrl.core.errors import ConfigError, did_you_mean
 from distrl.core.types import FIRST, LAST, MID
 from distrl.envs.batch import AGENT
 from distrl.envs.external import ClientEnvs, Rows
@@ -42,7 +42,7 @@ class Guest:
         self._looks = 0
         try:
             self._take(Request.FromString(data))
-        except (EnvError, DecodeError) as error:
+        except (EnvError, ConfigError, DecodeError) as error:
             self._reply(Reply(error=f"{error!s:.2000}"))
 
     def _take(self, request: Any) -> None:
@@ -83,9 +83,7 @@ class Guest:
                 f"kinds has {len(kinds)} values and rewards has {len(rewards)}. Give one for each env: {count}."
             )
         if not all(map(math.isfinite, (*rewards, *request.own_rewards))):
-            raise EnvError(
-                "The reward is NaN or infinite, or too large for float32. Nothing from this step was stored."
-            )
+            raise EnvError("The reward is NaN or infinite, or too large for float32.")
         for place, kind in zip(places, kinds, strict=True):
             if kind not in _STEP_TYPES:
                 raise EnvError(f"kinds has {kind}, which is no Kind.")

@@ -15,6 +15,7 @@ from distrl.outside import protocol
 from distrl.outside.protocol import Reply, Request
 
 _FIRST_WORD_SECONDS, _NEXT_WORD_SECONDS, _RETRY_SECONDS, _WATCH_SECONDS = 5.0, 10.0, 0.2, 0.25
+_SLOW_START_SECONDS = 60.0  # A shorter wait is no cause for a warning.
 _SILENT_SECONDS = 10.0  # A collector that keeps a client waiting says why each second.
 _OPTIONS = [*protocol.OPTIONS, ("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
 _ABSENT = (
@@ -129,7 +130,8 @@ class Session:
             raise TimeoutError(f"Gave up on the collector at {self._address} after {self._timeout:g} s: {reason}.")
         if now > self._word_due:
             self._word_due = now + _NEXT_WORD_SECONDS
-            log.warning(f"waiting for the collector at {self._address}: {reason}; giving up in {deadline - now:.0f} s.")
+            say = log.warning if now - self._since > _SLOW_START_SECONDS else log.info
+            say(f"waiting for the collector at {self._address}: {reason}; giving up in {deadline - now:.0f} s.")
 
     def _watch(self, call: Any) -> None:
         """gRPC has no timeout for one message of a stream."""
