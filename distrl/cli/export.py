@@ -1,5 +1,7 @@
 """`distrl export`."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -7,14 +9,18 @@ from absl import flags as absl_flags
 
 from distrl.cli import flags
 from distrl.core.errors import ConfigError, RunError, did_you_mean
+from distrl.core.files import local_path
 
-_FORMATS = ("saved_model", "onnx", "minari")
+_FORMATS = ("saved_model", "onnx", "minari", "recording")
 
 
 def _define(values: Any) -> None:
     absl_flags.DEFINE_string("root_dir", None, "The folder of a run. Required.", values)
     absl_flags.DEFINE_string("out", None, "The folder to write, or the .onnx file. Required.", values)
-    formats = "saved_model or onnx, or minari for the run's recordings. Default: onnx if --out ends in .onnx."
+    formats = (
+        "saved_model or onnx; minari for the run's recordings, or recording for what is intact of damaged ones. "
+        "Default: onnx if --out ends in .onnx."
+    )
     absl_flags.DEFINE_string("format", None, formats, values)
     absl_flags.DEFINE_string("policy", None, "Which policy, if the run has several.", values)
     absl_flags.DEFINE_string("checkpoint", "latest", "best, latest, or a checkpoint's env steps.", values)
@@ -26,25 +32,43 @@ def command(usage: str, arguments: list[str]) -> int:
     if not values.out:
         example = "policy.onnx" if values.format == "onnx" else "policy"
         raise ConfigError(f"--out is missing. Say where the policy goes, such as --out={example}.")
-    out = Path(values.out).expanduser()
+    out = local_path(values.out, "--out")
     kind = values.format or ("onnx" if out.suffix == ".onnx" else "saved_model")
     if kind not in _FORMATS:
         raise ConfigError(
-            f"--format is {kind!r}, but must be saved_model, onnx or minari.{did_you_mean(kind, _FORMATS)}"
+            f"--format is {kind!r}, but must be saved_model, onnx, minari or recording.{did_you_mean(kind, _FORMATS)}"
         )
-    if kind == "minari":
-        print(_write_minari(root, values.policy, out))
+    if kind in ("minari", "recording"):
+        if out.exists():
+            raise ConfigError(f"{out} exists, so it stays. Give --out a new folder.")
+        with _writing(out):
+            print(_write_minari(root, values.policy, out) if kind == "minari" else _copy_intact(root, out))
         return 0
     from distrl.acting.trained import find_checkpoint
 
     name, checkpoint = find_checkpoint(root, values.policy, values.checkpoint)
     _move_to_engine(root)
-    try:
+    with _writing(out):
         lines = (_write_onnx if kind == "onnx" else _write_saved_model)(root, checkpoint, out)
-    except OSError as error:
-        raise RunError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from None
     print(f"Wrote policy {name!r}, at {checkpoint.clock.env_steps:,} steps, to {out}.", *lines, sep="\n")
     return 0
+
+
+@contextlib.contextmanager
+def _writing(out: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"Cannot write {out}: {error.strerror or error}. Choose another --out.") from None
+
+
+def _copy_intact(root: Path, out: Path) -> str:
+    from distrl.replay.recordings import copy_intact
+
+    kept = dict(copy_intact(root, out))
+    if not any(kept.values()):
+        raise ConfigError(f"There is no intact window of a recording at {root}.")
+    return "".join(f"{path}: kept {count:,} windows\n" for path, count in kept.items()) + f"Wrote them to {out}."
 
 
 def _move_to_engine(root: Path | None) -> None:
@@ -63,16 +87,11 @@ def _write_minari(root: Path, policy: str | None, out: Path) -> str:
     _move_to_engine(None)
     from distrl.tools.export_minari import write_minari
 
-    if out.exists():
-        raise ConfigError(f"{out} exists, so it stays. Give --out a new folder.")
     folder = root / "recordings" if (root / "recordings").is_dir() else root
     names = [path.name for path in folder.glob("*/") if any(path.glob("*.tfrecord"))]
     if not policy and len(names) > 1:
         raise ConfigError(f"{folder} has the recordings of several policies. Pass --policy: {', '.join(names)}.")
-    try:
-        episodes, steps = write_minari(folder / policy if policy else folder, out.absolute())
-    except OSError as error:
-        raise RunError(f"Cannot write {out}: {error.strerror or error}. Choose another --out.") from None
+    episodes, steps = write_minari(folder / policy if policy else folder, out.absolute())
     return f"Wrote {episodes:,} episodes, with {steps:,} steps, to {out}."
 
 
