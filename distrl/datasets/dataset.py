@@ -3,12 +3,19 @@
 import abc
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from distrl.core import nests
 from distrl.core.algorithm import ReplaySpec
 from distrl.core.errors import ConfigError, differences
+from distrl.core.nests import Nest
+from distrl.core.resolution import check_resolution
 from distrl.core.specs import Spaces
 from distrl.core.types import Trajectory
+from distrl.datasets.units import LEAST_ROWS, check_actions, check_observations
 from distrl.replay.packer import Packer
+
+_SAMPLE_PIECES, _SAMPLE_NUMBERS, _NUMBERS_OF_A_PIECE = 300, 5_000_000, 20_000
 
 
 class Dataset(abc.ABC):
@@ -25,11 +32,43 @@ class Dataset(abc.ABC):
     def pieces(self, indices: Sequence[int], spaces: Spaces) -> Iterator[Trajectory]:
         """`[rows, ...]` as the data contract has them, without `policy_info`. Each ends with a boundary row."""
 
+    @abc.abstractmethod
+    def logged(self, indices: Sequence[int], spaces: Spaces) -> Iterator[tuple[Nest, Nest]]:
+        """The observations and the actions of each piece, `[rows, ...]` in the units and dtypes of its file.
+
+        It leaves out pieces that are known to be in the env's units.
+        """
+
+    def check_values(self, spaces: Spaces, source: object, has_env: bool) -> None:
+        """Raises `ConfigError` if a sample of the steps is in other units than the env's, or too fine for float32."""
+        order, sample, room = np.random.default_rng(0).permutation(self.size)[:_SAMPLE_PIECES], [], _SAMPLE_NUMBERS
+        for piece in self.logged(order.tolist(), spaces):
+            sample.append(nests.map_leaves(_thinned, piece))
+            room -= sum(leaf.size for leaf in nests.leaves(piece))
+            if room < 0:
+                break
+        if not sample:
+            return
+        observation, action = nests.concatenate(sample)
+        specs = nests.named_leaves({"observation": spaces.observation, "action": spaces.action})
+        for (path, spec), rows in zip(specs, nests.leaves({"observation": observation, "action": action}), strict=True):
+            if not spec.categorical and not np.can_cast(rows.dtype, np.float32):
+                check_resolution(rows.reshape(len(rows), -1), path, spec.span.ravel())
+        check_actions(spaces, action, source)
+        if has_env:  # Observations are never clipped, so their bounds only matter as a sign of the env's units.
+            check_observations(spaces, self.spaces or spaces, observation, source)
+
     def items(self, indices: Sequence[int], spaces: Spaces, spec: ReplaySpec) -> Iterator[Trajectory]:
         packer = Packer(spec)
         for piece in self.pieces(indices, spaces):
             yield from packer.add(piece)
         yield from packer.flush()
+
+
+def _thinned(rows: np.ndarray) -> np.ndarray:
+    """An even sample of them, if they are many or large."""
+    step = min(rows.size // _NUMBERS_OF_A_PIECE, len(rows) // LEAST_ROWS)
+    return rows[:: max(step, 1)].copy()
 
 
 def shapes_of(spaces: Spaces) -> dict[str, str]:

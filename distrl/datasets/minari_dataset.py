@@ -2,15 +2,18 @@
 
 import contextlib
 import importlib
+import io
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import gymnasium
 import numpy as np
 
 from distrl.core import nests
 from distrl.core.errors import ConfigError, missing_module
-from distrl.core.specs import Spaces, flat_spaces
+from distrl.core.nests import Nest
+from distrl.core.specs import Spaces, Spec
 from distrl.core.types import FIRST, MID, Trajectory
 from distrl.datasets.dataset import Dataset, check_same, shapes_of
 from distrl.envs.spaces import FLAG, REWARD, EnvError, conform_batch, to_spaces
@@ -36,29 +39,50 @@ class MinariDataset(Dataset):
         self._folder, kind = folder, import_minari("dataset.minari_storage").MinariStorage
         with self._reading():
             # Minari's own dataset class refuses the files of any later release, and those need NumPy 2.
-            self._storage = kind.read(folder)
-            self.size = self._storage.total_episodes
-        self.spaces = to_spaces(self._storage.observation_space, self._storage.action_space)
+            declared = kind.read(folder)
+            self.size, self._declared = declared.total_episodes, (declared.observation_space, declared.action_space)
+            self._storage = type(declared)(folder, *map(_without_images, self._declared))
+        self.spaces = to_spaces(*self._declared)
 
     def check(self, spaces: Spaces) -> None:
-        """The bounds and dtypes of observations may differ, as they do between an env's releases."""
-
-        def described(one: Spaces) -> dict[str, str]:
-            action = flat_spaces(Spaces((), one.action))
-            return shapes_of(one) | {path: x for path, x in action.items() if not path.endswith("/dtype")}
-
-        check_same(self._folder, described(spaces), described(self.spaces), "in the dataset")
+        """Dtypes may differ, as they do between an env's releases. `check_values` judges the observations' bounds."""
+        ours, theirs = shapes_of(spaces), shapes_of(self.spaces)
+        fields = [
+            dict(nests.named_leaves({"observation": x.observation, "action": x.action})) for x in (spaces, self.spaces)
+        ]
+        for path in fields[0].keys() & fields[1].keys():
+            env, logged = fields[0][path], fields[1][path]
+            # A log of unclipped actions may declare no bounds.
+            if path.startswith("action") and (env.categorical or logged.bounded.any()):
+                ours, theirs = ours | _described(env, path), theirs | _described(logged, path)
+            elif env.categorical and logged.categorical:
+                ours[f"{path}/low"], theirs[f"{path}/low"] = str(env.low), str(logged.low)
+        check_same(self._folder, ours, theirs, "in the dataset")
 
     def pieces(self, indices: Sequence[int], spaces: Spaces) -> Iterator[Trajectory]:
+        return (rows for _, rows in self._episodes(indices, spaces))
+
+    def logged(self, indices: Sequence[int], spaces: Spaces) -> Iterator[tuple[Nest, Nest]]:
+        def shaped(spec: Nest, values: Nest) -> Nest:
+            return nests.map_leaves(lambda leaf, rows: np.reshape(rows, (-1, *leaf.shape)), spec, values)
+
+        for episode, _ in self._episodes(indices, spaces):
+            yield shaped(spaces.observation, episode["observations"]), shaped(spaces.action, episode["actions"])
+
+    def _episodes(self, indices: Sequence[int], spaces: Spaces) -> Iterator[tuple[dict[str, Any], Trajectory]]:
+        """Each episode that has steps, as it is stored and as rows."""
         with self._reading():
             for episode in self._storage.get_episodes(indices):
+                if not len(episode["rewards"]):
+                    continue
+                for name, space in zip(("observations", "actions"), self._declared, strict=True):
+                    episode[name] = _with_images(space, episode[name])
                 try:
-                    if len(episode["rewards"]):
-                        yield _rows(episode, spaces)
+                    yield episode, _rows(episode, spaces)
                 except EnvError as error:
-                    problem = str(error).replace("The env's", "its").partition(" Nothing from")[0].rstrip(".")
                     has_bytes = any(spec.dtype == np.uint8 for spec in nests.leaves(self.spaces.observation))
                     fix = "Mend or remove it." + _BYTES_ADVICE * has_bytes
+                    problem = error.about("its").rstrip(".")
                     raise ConfigError(f"Episode {episode['id']} of {self._folder}: {problem}. {fix}") from None
 
     @contextlib.contextmanager
@@ -73,6 +97,42 @@ class MinariDataset(Dataset):
             raise ConfigError(
                 f"Minari cannot read {self._folder}: {type(error).__name__}: {error}. Download or write it again."
             ) from None
+
+
+def _described(spec: Spec, path: str) -> dict[str, Any]:
+    bounds = Spaces((), spec).to_json()["action"]
+    return {f"{path}/{key}": bounds[key] for key in ("categorical", "low", "high")}
+
+
+def _is_image(space: gymnasium.Space) -> bool:
+    """Whether any release of Minari may have stored it as JPEG. Which did depends on the release and its options."""
+    return bool(import_minari("dataset.minari_storage").is_image_space(space))
+
+
+def _without_images(space: gymnasium.Space) -> gymnasium.Space:
+    """The space with which Minari returns images as they are stored."""
+    if isinstance(space, gymnasium.spaces.Dict):
+        return gymnasium.spaces.Dict({key: _without_images(part) for key, part in space.items()})
+    if isinstance(space, gymnasium.spaces.Tuple):
+        return gymnasium.spaces.Tuple(map(_without_images, space))
+    return gymnasium.Space() if _is_image(space) else space
+
+
+def _with_images(space: gymnasium.Space, stored: Any) -> Any:
+    """Decodes the images that are stored as JPEG. The others have a number for each entry."""
+    if isinstance(space, gymnasium.spaces.Dict):
+        return {key: _with_images(space[key], part) for key, part in stored.items()}
+    if isinstance(space, gymnasium.spaces.Tuple):
+        return tuple(map(_with_images, space, stored))
+    if not _is_image(space):
+        return stored
+    if isinstance(stored, list) and isinstance(stored[0], list):  # Arrow flattens each frame.
+        return np.array(stored, np.uint8).reshape(-1, *space.shape or ())
+    if np.ndim(stored[0]) > 1:
+        return stored
+    from PIL import Image
+
+    return np.array([Image.open(io.BytesIO(frame)) for frame in stored])
 
 
 def _rows(episode: dict[str, Any], spaces: Spaces) -> Trajectory:

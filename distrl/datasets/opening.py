@@ -1,28 +1,31 @@
 """Finds the dataset that a setting names."""
 
 import re
-from pathlib import Path
 
 from distrl.core.errors import ConfigError
+from distrl.core.files import local_path
 from distrl.core.specs import Spaces
 from distrl.datasets.dataset import Dataset
 from distrl.datasets.minari_dataset import METADATA, MinariDataset, import_minari
 from distrl.datasets.recorded import Recorded
 
 
-def open_dataset(name: str, policy: str, spaces: Spaces | None = None, setting: str = "Experiment.dataset") -> Dataset:
+def open_dataset(
+    name: str, policy: str, spaces: Spaces | None = None, setting: str = "Experiment.dataset", has_env: bool = True
+) -> Dataset:
     """Of a run's recordings, it takes the policy's own if there are any. It is checked against `spaces`."""
     try:
         dataset = _found(name, policy)
         if spaces:
             dataset.check(spaces)
+            dataset.check_values(spaces, name, has_env)
     except ConfigError as error:
         raise ConfigError(f"{setting}: {error}") from None
     return dataset
 
 
 def _found(name: str, policy: str) -> Dataset:
-    path = Path(name).expanduser()
+    path = local_path(name, "It")
     if not path.exists() and re.fullmatch(r"\w[\w/-]*-v\d+", name):
         path = import_minari("storage").get_dataset_path(name)
         if not path.exists():

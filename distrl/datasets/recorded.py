@@ -7,9 +7,11 @@ import numpy as np
 
 from distrl.core import nests
 from distrl.core.errors import ConfigError
+from distrl.core.nests import Nest
 from distrl.core.specs import Spaces, Spec, flat_spaces
-from distrl.core.types import Trajectory
+from distrl.core.types import LAST, Trajectory
 from distrl.datasets.dataset import Dataset, check_same, other_spaces, shapes_of
+from distrl.envs.spaces import EnvError, conform_batch
 from distrl.replay.packer import sealed
 from distrl.replay.recordings import Recording, find_recordings
 from distrl.replay.signatures import as_sampled
@@ -38,19 +40,44 @@ class Recorded(Dataset):
         for index, place in zip(indices, np.searchsorted(self._ends, indices, "right"), strict=True):
             yield sealed(window_of(self.recordings[place], index - self._ends[place], spaces))
 
+    def logged(self, indices: Sequence[int], spaces: Spaces) -> Iterator[tuple[Nest, Nest]]:
+        """distrl's own actors record in the env's spaces, so only what an observer recorded on its own is in doubt."""
+        for index, place in zip(indices, np.searchsorted(self._ends, indices, "right"), strict=True):
+            recording = self.recordings[place]
+            if _is_by_distrl(recording):
+                continue
+            rows = _stored_rows(recording, index - self._ends[place], spaces)
+            observation, action = nests.take(
+                (rows.observation, rows.action), np.flatnonzero(rows.step_type[:-1] != LAST)
+            )
+            try:
+                conform_batch(spaces.observation, observation, "observation")
+            except EnvError as error:
+                raise other_spaces(recording.path, error.about("its").rstrip(".")) from None
+            yield observation, action
+
+
+def _is_by_distrl(recording: Recording) -> bool:
+    return bool(recording.spaces) or "policy_info/version" in recording.fields  # Only its actors stamp a version.
+
+
+def _stored_rows(recording: Recording, index: int, spaces: Spaces) -> Trajectory:
+    arrays = recording.window(index)
+    form = Trajectory(*[None] * len(Trajectory._fields))._replace(  # type: ignore[arg-type]
+        observation=spaces.observation, action=spaces.action, policy_info=()
+    )
+    rows: Trajectory = nests.unflatten(form, [arrays[path] for path, _ in nests.named_leaves(form)])
+    return rows
+
 
 def window_of(recording: Recording, index: int, spaces: Spaces) -> Trajectory:
     def clipped(spec: Spec, leaf: np.ndarray) -> np.ndarray:
         return leaf if spec.categorical else spec.clip_unit(leaf)  # The env saw that, and a learner should too.
 
-    arrays = recording.window(index)
-    form = Trajectory(*[None] * len(Trajectory._fields))._replace(  # type: ignore[arg-type]
-        observation=spaces.observation, action=spaces.action, policy_info=()
-    )
-    rows = nests.unflatten(form, [arrays[path] for path, _ in nests.named_leaves(form)])
+    rows = _stored_rows(recording, index, spaces)
     # A recording's observations may have dtypes that stand in for the real ones.
     observation = nests.map_leaves(lambda spec, x: x.astype(spec.stored_dtype), spaces.observation, rows.observation)
-    if recording.spaces or "policy_info/version" in recording.fields:  # Only distrl's own actor stamps a version.
+    if _is_by_distrl(recording):
         return rows._replace(observation=observation, action=nests.map_leaves(clipped, spaces.action, rows.action))
     try:  # An observer on its own records the env's actions.
         action = nests.take(as_sampled(spaces.action, nests.take(rows, None)), 0)
