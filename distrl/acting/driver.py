@@ -39,6 +39,7 @@ class BaseDriver(abc.ABC):
     def __init__(self, envs: AnyEnvs, seats: Sequence[Seat], info: Mapping[str, str] | None) -> None:
         """`info` says how to sum up each value that the envs report over an episode."""
         self.env_steps = 0
+        self.limit: int | None = None  # For eval: an episode is cut after so many steps, and its env plays no more.
         self._size, self._seats, self._info = envs.size, seats, info or {}
         self._tally: Tally
         agents = list(envs.spaces)
@@ -81,6 +82,8 @@ class BaseDriver(abc.ABC):
                 left[env] -= 1
                 if left[env] >= 0:
                     episodes.append((env, episode))
+                    if episode.is_cut:
+                        wanted, left[env] = wanted - left[env], 0
         return episodes
 
     @abc.abstractmethod
@@ -158,6 +161,8 @@ class Driver(BaseDriver):
                 transition_observer(Transition(before, PolicyStep(step.action, state, step.info), after))
         episodes = self._tally.add(previous, self._tick)
         self.env_steps += size - len(episodes)
+        if self.limit and self.ticks >= self.limit:
+            episodes += self._tally.cut(self._tick, self.limit)
         return episodes
 
     @staticmethod

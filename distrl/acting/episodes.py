@@ -19,6 +19,7 @@ class Episode:
     info: dict[str, float] | None = None
     began: int = dataclasses.field(default=0, compare=False)  # How many ticks its driver had done by then.
     shaped_returns: dict[str, float] | None = None  # In those that training saw, if wrappers shape them.
+    is_cut: bool = False  # Eval's limit ended it, and not the env.
     # For each key of `info` that is known so far, whether an episode without it counts as 0.
     info_is_zero: dict[str, bool] = dataclasses.field(default_factory=dict, compare=False)
 
@@ -51,6 +52,11 @@ class Tally:
             length += before.agents[agent].step_type != LAST
         self._add_up(after, slice(None))
         return episodes
+
+    def cut(self, tick: Tick, limit: int) -> list[tuple[int, Episode]]:
+        """Closes and returns the episodes that go on after `limit` steps. `tick` is the latest."""
+        envs = [env for env, began in enumerate(self._began) if self.ticks - began >= limit and not tick.ended[env]]
+        return [(env, dataclasses.replace(self._close(env, limit), is_cut=True)) for env in envs]
 
     def _add_up(self, tick: Tick, envs: np.ndarray | slice) -> None:
         for agent, total in self._returns.items():
@@ -96,8 +102,8 @@ class PacedTally(Tally):
         self._rows = np.zeros(size, np.int64)  # Of each env's episode so far. All but the first follow a step.
         self._resumed: set[int] = set()
 
-    def take(self, handover: Handover) -> tuple[list[tuple[int, Episode]], int]:
-        """Returns the episodes that have ended, and how many env steps were taken."""
+    def take(self, handover: Handover, limit: int | None = None) -> tuple[list[tuple[int, Episode]], int]:
+        """Returns the episodes that have ended or reached `limit` steps, and how many env steps were taken."""
         envs, tick, lost, resumed = handover
         episodes, steps = [], 0
         if tick:
@@ -105,10 +111,13 @@ class PacedTally(Tally):
             self._resumed.update(resumed)
             rows = self._rows[envs]
             self._rows[envs], steps = rows + 1, int(np.count_nonzero(rows))
+            is_over = tick.ended | (rows >= limit) if limit else tick.ended
             for agent, length in self._lengths.items():
-                length[envs] += tick.agents[agent].step_type < LAST
+                length[envs] += (tick.agents[agent].step_type < LAST) & ~is_over
             self._add_up(tick, envs)
-            episodes = [(env, episode) for env in envs[tick.ended].tolist() if (episode := self._end(env))]
+            episodes = [(env, episode) for env in envs[is_over].tolist() if (episode := self._end(env))]
+            for env, episode in episodes if limit else ():
+                episode.is_cut = env not in envs[tick.ended]
         for env in lost:
             self.lost += bool(self._rows[env])
             self._end(env)
@@ -139,6 +148,8 @@ def columns(episodes: Sequence[Episode], agents: Sequence[str]) -> dict[str, lis
     found["shaped_return_mean"] = policy_returns(shaped, agents)
     found["length_mean"] = [episode.length for episode in episodes if episode.lengths is None]
     found |= _info_columns(episodes)
+    if cut := [float(episode.length) for episode in episodes if episode.is_cut]:
+        found |= {"cut_at": cut[:1], "cut_share": [float(episode.is_cut) for episode in episodes]}
     for episode in episodes:
         if episode.lengths is not None:
             found.setdefault("team_return_mean", []).append(sum(episode.returns.values()))

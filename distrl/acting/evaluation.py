@@ -1,14 +1,18 @@
 """What eval, its videos and `distrl play` share, so that they all play the same episodes."""
 
+import dataclasses
+import itertools
+import math
+import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from distrl.acting.driver import BaseDriver, Seat, draw_seeds
 from distrl.acting.episodes import Episode
 from distrl.acting.paced_driver import driver_for
 from distrl.config.run_spec import RunSpec
 from distrl.core.experiment import Experiment
-from distrl.envs.paced import AnyEnvs
+from distrl.envs.paced import AnyEnvs, PacedEnvs
 from distrl.envs.places import eval_streams
 from distrl.networks.actor import Actor
 from distrl.population.lineups import Lineup, agents_by_policy
@@ -16,6 +20,9 @@ from distrl.replay.messages import Publication
 from distrl.saving.checkpoints import Checkpoint
 
 _SEED_BRANCH, _FRESH_SEED_BRANCH = 2, 4
+_LEAST_LIMIT = 500  # Steps of an episode.
+# An episode is followed for this many steps to see whether it ends, and for more if they take little time.
+_FOLLOWED_STEPS, _FOLLOWED_CHEAP_STEPS, _FOLLOWING_SECONDS = 30_000, 100_000, 10.0
 
 
 def eval_seeds(experiment: Experiment, fresh: bool = False) -> list[int]:
@@ -26,10 +33,24 @@ def eval_seeds(experiment: Experiment, fresh: bool = False) -> list[int]:
     return draw_seeds(eval_streams(experiment), experiment.seed, _FRESH_SEED_BRANCH if fresh else _SEED_BRANCH)
 
 
-class EvalPlayer:
-    """Plays the same episodes on any number of envs."""
+class _Turn(NamedTuple):
+    """A reset of all envs, and how many episodes each then plays."""
 
-    def __init__(self, experiment: Experiment, envs: AnyEnvs) -> None:
+    seeds: list[int]
+    shares: list[int]
+
+
+class EvalPlayer:
+    """Plays the same episodes on any number of envs.
+
+    Episodes are cut at `limit`. Unless the user has set it, it rises past every episode that is seen to end, and is
+    fixed once one does not. So no result that came before would have been different under the final limit.
+    """
+
+    def __init__(self, experiment: Experiment, envs: AnyEnvs, cut_at: int = 0) -> None:
+        """`cut_at` is where the run's evals have cut episodes before, if they have."""
+        self.limit = experiment.eval_max_episode_steps or max(_LEAST_LIMIT, envs.declared_limit, cut_at)
+        self._is_fixed = bool(experiment.eval_max_episode_steps or cut_at >= self.limit)
         self._experiment, self._envs = experiment, envs
         self._driver: BaseDriver | None = None
 
@@ -38,18 +59,74 @@ class EvalPlayer:
         """Since it was made. Any thread may ask."""
         return self._driver.env_steps if self._driver else 0
 
+    @property
+    def may_replay(self) -> bool:
+        """Whether `play` is likely to take steps of episodes that it does not return."""
+        return not (self._is_fixed or self._envs.declared_limit)
+
     def play(self, seats: Sequence[Seat], until: Callable[[], Any] | None = None, fresh: bool = False) -> list[Episode]:
-        """Returns the episodes stream by stream."""
+        """Returns the episodes stream by stream. After a cut, a stream goes on from a new seed."""
         seeds, size, total = eval_seeds(self._experiment, fresh), self._envs.size, self._experiment.eval_episodes
-        episodes = []
-        for first in range(0, len(seeds), size):
-            streams = range(first, first + size)
-            shares = [len(range(stream, total, len(seeds))) if stream < len(seeds) else 0 for stream in streams]
-            turn = [seeds[stream % len(seeds)] for stream in streams]
-            driver = driver_for(self._envs, seats, turn, self._experiment.info_reductions)
-            driver.env_steps, self._driver = self.env_steps, driver
-            episodes += [episode for _, episode in sorted(driver.run_shares(shares, until=until), key=lambda x: x[0])]
-            driver.end_episodes()
+        left = [len(range(stream, total, len(seeds))) for stream in range(len(seeds))]
+        played: list[list[Episode]] = [[] for _ in seeds]
+        while streams := [stream for stream, count in enumerate(left) if count][:size]:
+            idle = [(streams[0] + env) % len(seeds) for env in range(len(streams), size)]
+            turn = _Turn([seeds[stream] for stream in streams + idle], [left[one] for one in streams] + [0] * len(idle))
+            episodes = self._play_whole(turn, seats, until)
+            for env, episode in episodes:
+                stream = streams[env]
+                played[stream].append(episode)
+                left[stream] -= 1
+                if episode.is_cut:
+                    (seeds[stream],) = draw_seeds(1, seeds[stream])
+            if not episodes:  # `until` holds.
+                break
+        return list(itertools.chain(*played))
+
+    def _play_whole(
+        self, turn: _Turn, seats: Sequence[Seat], until: Callable[[], Any] | None
+    ) -> list[tuple[int, Episode]]:
+        """Plays a turn, and again with a higher limit if an episode that was cut turns out to end."""
+        while True:
+            episodes = self._run(self._envs, turn, seats, self.limit, until)
+            cut = next((env for env, episode in episodes if episode.is_cut), None)
+            if cut is None or self._is_fixed:
+                return episodes
+            length = self._follow(turn, cut, sum(env == cut for env, _ in episodes), seats, until)
+            if length is None:
+                self._is_fixed = True
+                return episodes
+            self.limit = 2 * max(length, self.limit)
+
+    def _follow(
+        self, turn: _Turn, env: int, count: int, seats: Sequence[Seat], until: Callable[[], Any] | None
+    ) -> int | None:
+        """Plays one env's first `count` episodes again. Returns the last one's length, or None if it does not end."""
+        experiment, began = self._experiment, time.monotonic()
+        alone = None if isinstance(self._envs, PacedEnvs) else self._envs.first(1)
+        shares = [count * (other == env) for other in range(self._envs.size)]
+        turn = _Turn([turn.seeds[env]], [count]) if alone else _Turn(turn.seeds, shares)
+        # Training itself cannot finish a longer episode.
+        longest = min(_FOLLOWED_STEPS, (experiment.max_env_steps or math.inf) / experiment.num_envs)
+        last_step = self.env_steps + longest * len(turn.seeds)
+
+        def gives_up() -> Any:
+            seconds = time.monotonic() - began
+            is_enough = self.env_steps > last_step or seconds > (experiment.max_seconds or math.inf) / 2
+            return (is_enough and seconds > _FOLLOWING_SECONDS) or (until and until())
+
+        unobserved = [dataclasses.replace(seat, observers=()) for seat in seats]
+        limit = max(_FOLLOWED_CHEAP_STEPS, 2 * self.limit)
+        episodes = [episode for _, episode in self._run(alone or self._envs, turn, unobserved, limit, gives_up)]
+        return episodes[-1].length if len(episodes) == count and not episodes[-1].is_cut else None
+
+    def _run(
+        self, envs: AnyEnvs, turn: _Turn, seats: Sequence[Seat], limit: int, until: Callable[[], Any] | None
+    ) -> list[tuple[int, Episode]]:
+        driver = driver_for(envs, seats, turn.seeds, self._experiment.info_reductions)
+        driver.env_steps, driver.limit, self._driver = self.env_steps, limit, driver
+        episodes = driver.run_shares(turn.shares, until=until)
+        driver.end_episodes()
         return episodes
 
 

@@ -15,6 +15,7 @@ from distrl.algorithms.baseline import RandomPolicy
 from distrl.config.run_spec import RunSpec
 from distrl.core.algorithm import Policy
 from distrl.core.errors import ConfigError, differences
+from distrl.core.files import local_path
 from distrl.core.specs import Spaces, flat_spaces
 from distrl.core.types import Weights
 from distrl.networks.actor import Actor
@@ -52,8 +53,8 @@ def opponent_named(name: str, spaces: Mapping[str, Spaces]) -> tuple[str, Team]:
         return name, {
             agent: Player(one, one.initial_weights(np.random.default_rng(0))) for agent, one in policies.items()
         }
-    folder, _, which = (name, "", "") if Path(name).expanduser().is_dir() else name.rpartition("@")
-    root = Path(folder or name).expanduser()
+    folder, _, which = (name, "", "") if local_path(name, "The opponent").is_dir() else name.rpartition("@")
+    root = local_path(folder or name, "The opponent")
     if not root.is_dir():
         raise ConfigError(
             f"The opponent {name!r} is no folder. Write 'random', or a run's, as in 'runs/a' or 'runs/a@best'."

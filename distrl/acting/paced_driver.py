@@ -57,7 +57,7 @@ class PacedDriver(BaseDriver):
         if len(handover.lost):
             for player in self._players:
                 player.end(np.asarray(handover.lost))
-        episodes, steps = self._tally.take(handover)
+        episodes, steps = self._tally.take(handover, self.limit)
         self.env_steps += steps
         return episodes
 

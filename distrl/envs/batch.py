@@ -41,6 +41,7 @@ class Envs(Protocol):
     size: int
     spaces: dict[str, Spaces]  # By agent.
     takes_turns: bool = False  # Whether an agent's row can be `WAITING`.
+    declared_limit: int = 0  # The most steps of an episode, if the env says.
 
     def reset(self, seeds: Sequence[int]) -> Tick: ...
 

@@ -13,6 +13,7 @@ from distrl.core import pulse
 from distrl.core.errors import ConfigError, missing_module
 from distrl.core.experiment import Experiment
 from distrl.envs.external import External
+from distrl.envs.layers import declared_limit
 from distrl.envs.make import batch_of, make_wrapped
 from distrl.envs.places import Place
 from distrl.envs.vectors import is_vector
@@ -33,7 +34,8 @@ class Camera:
             self._env = _make_rendering(experiment, Place("eval", index))
         if is_vector(self._env) or isinstance(self._env, External):
             raise self._refusal("it is a batch of envs")
-        self.envs = batch_of([self._env], experiment, for_eval=True)
+        self.envs = batch_of([self._env], experiment)
+        self.envs.declared_limit = declared_limit(self._env)
         metadata = getattr(self._env, "metadata", None) or {}
         self.fps = float(metadata.get("render_fps") or _USUAL_FPS)
         try:

@@ -4,32 +4,31 @@ Methods are replaced on the instance. A layer in between would hide the env from
 """
 
 import copy
-import functools
 import itertools
-import logging
+import numbers
 from collections.abc import Callable, Sequence
+from types import MethodType
 from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium import wrappers
-from gymnasium.vector import VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorObservationWrapper, VectorWrapper
+from gymnasium.wrappers.utils import RunningMeanStd
 
 from distrl.core import nests
-from distrl.core.notices import Topic
-from distrl.envs.roster import is_parallel
+from distrl.core.errors import ConfigError
+from distrl.envs.roster import is_parallel, is_turn_based
 from distrl.envs.team_state import TeamState
 from distrl.envs.tuples import TupleAgents
 from distrl.envs.wrappers import MaskFromInfo, SelectObservation
 
 _KEEPERS = (wrappers.FrameStackObservation, wrappers.DelayObservation, wrappers.MaxAndSkipObservation)
 _OURS = (MaskFromInfo, SelectObservation, TeamState, TupleAgents)
-_STATISTICS = {
-    "obs_rms": "normalize_observations = 'running' on the algorithm, as ppo.gin has it",
-    "return_rms": "nothing in its place, since the algorithms scale rewards themselves",
-}
-
-log = logging.getLogger(__name__)
+# What gymnasium, PettingZoo, MiniGrid, Isaac Lab, EnvPool and the ALE call the most steps of an episode.
+_LIMITS = ("max_episode_steps", "_max_episode_steps", "max_cycles", "max_steps", "max_episode_length")
+_LIMITS_IN_ARGUMENTS = ("max_episode_steps", "max_num_frames_per_episode")
+_NO_LIMIT = 10**8  # A number this large stands for "never".
 
 
 def layers_of(env: Any) -> list[Any]:
@@ -37,6 +36,22 @@ def layers_of(env: Any) -> list[Any]:
     inner = vars(env).get("env") if hasattr(env, "__dict__") else None
     is_wrapper = isinstance(env, gymnasium.Wrapper | VectorWrapper) or (is_parallel(env) and inner is not None)
     return [*layers_of(inner), env] if is_wrapper and hasattr(inner, "step") else [env]
+
+
+def is_pool(env: Any) -> bool:
+    return hasattr(type(env), "async_reset") and hasattr(type(env), "recv")
+
+
+def inner_envs(env: Any) -> list[Any]:
+    """Returns the envs of a vector env, if they are in this process."""
+    vector = layers_of(env)[0]
+    return vector.envs if isinstance(vector, SyncVectorEnv) else []
+
+
+def has_remote(env: Any, name: str) -> bool:
+    """Whether a vector env's envs are in other processes, and have such an attribute under their wrappers."""
+    vector = layers_of(env)[0]
+    return isinstance(vector, AsyncVectorEnv) and all(vector.call("has_wrapper_attr", name))
 
 
 def can_patch(env: Any) -> bool:
@@ -98,26 +113,51 @@ def protect_kept_observations(layers: Sequence[Any]) -> None:
 
 
 def play_whole_games(layers: Sequence[Any]) -> None:
-    """Turns off the wrappers that end an episode at each lost life."""
-    for inner, layer in itertools.pairwise(layers):
+    """Turns off the wrappers that end an episode at each lost life. Call it before anything else is patched."""
+    for layer in layers[1:]:
         if vars(layer).get("terminal_on_life_loss"):
             layer.terminal_on_life_loss = False
         elif "was_real_done" in vars(layer) or "episodiclife" in type(layer).__name__.lower():
-            layer.reset, layer.step = inner.reset, inner.step
+            layer.reset, layer.step = (
+                MethodType(gymnasium.Wrapper.reset, layer),
+                MethodType(gymnasium.Wrapper.step, layer),
+            )
+    if has_remote(layers[0], "terminal_on_life_loss"):
+        layers[0].call("set_wrapper_attr", "terminal_on_life_loss", False)
 
 
-def warn_of_statistics(layers: Sequence[Any]) -> None:
-    for layer in layers:
-        attributes = vars(getattr(layer, "sample_wrapper", layer)) if hasattr(layer, "__dict__") else {}
-        for name in attributes.keys() & _STATISTICS.keys():
-            if attributes.get("_update_running_mean", True):
-                _warn_once(kind_of(layer).__name__, _STATISTICS[name])
+def declared_limit(env: Any) -> int:
+    """Returns the most steps that an env says an episode can take, or 0."""
+    layers = layers_of(env)
+    found: list[Any] = [*map(declared_limit, inner_envs(env))]
+    for layer in (*layers, getattr(env, "unwrapped", None)):
+        spec = getattr(layer, "spec", None)
+        arguments = layer.config if is_pool(layer) else getattr(spec, "kwargs", None) or {}
+        found += [getattr(holder, name, None) for holder in (layer, spec) for name in _LIMITS]
+        found += [arguments.get(name) for name in _LIMITS_IN_ARGUMENTS]
+    if has_remote(env, "_max_episode_steps"):
+        found += layers[0].get_attr("_max_episode_steps")
+    most = max((int(one) for one in found if isinstance(one, numbers.Real) and one < _NO_LIMIT), default=0)
+    return most * len(env.possible_agents) if is_turn_based(env) else most  # It may count rounds.
 
 
-@functools.cache
-def _warn_once(wrapper: str, instead: str) -> None:
-    log.warning(
-        f"the env is wrapped in {wrapper}, whose running statistics are neither shared between envs nor saved. Each "
-        f"env, eval and a loaded policy would see other numbers. Remove it, and use {instead}.",
-        extra={"topic": Topic.ABOUT_ENV},
-    )
+def refuse_running_statistics(layers: Sequence[Any]) -> None:
+    """Refuses a wrapper that normalises observations by statistics that it keeps updating."""
+    names = [kind_of(layer).__name__ for layer in layers if _measures(getattr(layer, "sample_wrapper", layer))]
+    if has_remote(layers[0], "obs_rms") and (
+        not has_remote(layers[0], "update_running_mean") or any(layers[0].get_attr("update_running_mean"))
+    ):
+        names.append("NormalizeObservation")
+    if names:
+        raise ConfigError(
+            f"{names[0]} normalises the env's observations by running statistics, which are neither shared between "
+            "envs nor saved with the policy. Remove it, and set normalize_observations = 'running' on the algorithm, "
+            "as ppo.gin does. To keep statistics that you have fixed, set its update_running_mean to False."
+        )
+
+
+def _measures(layer: Any) -> bool:
+    attributes = getattr(layer, "__dict__", {})
+    changes_observations = isinstance(layer, gymnasium.ObservationWrapper | VectorObservationWrapper)
+    has_statistics = changes_observations and any(isinstance(one, RunningMeanStd) for one in attributes.values())
+    return (has_statistics or attributes.get("obs_rms") is not None) and getattr(layer, "update_running_mean", True)

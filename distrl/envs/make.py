@@ -1,6 +1,8 @@
 """Builds batches of envs from an `Experiment`."""
 
 import contextlib
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium
@@ -14,18 +16,25 @@ from distrl.core.experiment import Experiment, Runtime
 from distrl.core.specs import flat_spaces
 from distrl.envs.batch import AGENT, Envs, PlainEnvs
 from distrl.envs.external import ClientEnvs, External
-from distrl.envs.layers import layers_of, play_whole_games, warn_of_statistics
+from distrl.envs.layers import (
+    declared_limit,
+    inner_envs,
+    is_pool,
+    layers_of,
+    play_whole_games,
+    refuse_running_statistics,
+)
 from distrl.envs.multi_agent import ParallelEnvs
 from distrl.envs.names import resolve
 from distrl.envs.paced import AnyEnvs, PacedEnvs
-from distrl.envs.parameters import ResetWithParameters
+from distrl.envs.parameters import follow_parameters
 from distrl.envs.places import Place
 from distrl.envs.room import EnvGrowth, check_room_for_envs
 from distrl.envs.roster import is_parallel, is_turn_based
-from distrl.envs.scores import Scored, keep_score
+from distrl.envs.scores import Scored, keep_score, keep_vector_score, refuse_hidden_score
 from distrl.envs.spaces import to_spaces
 from distrl.envs.streams import give_own_streams, seed_globals
-from distrl.envs.trial import try_out
+from distrl.envs.trial import try_out, try_out_vector
 from distrl.envs.tuples import TupleAgents, has_paired_tuples, pays_each_agent
 from distrl.envs.vectors import NativeEnvs, is_vector, vector_batch
 from distrl.envs.workers import SubprocessEnvs
@@ -44,7 +53,7 @@ def make_envs(
     first_index: int = 0,
     tries_first: bool = False,
 ) -> AnyEnvs:
-    """Eval never uses an env's vector version, which takes neither a time limit nor a seed for each env."""
+    """Eval never uses an env's vector version, which takes no seed for each env."""
     check_room_for_envs(size, size * _LEAST_ENV_BYTES)
     if experiment.vectorization == "native" and not for_eval:
         return _make_native(experiment, size, first_index)
@@ -88,14 +97,22 @@ def make_plain(
                 break
             if tries_first and not number:
                 with pulse.during(_TRIAL):
-                    try_out(envs[0], batch_of(envs[:1], experiment, for_eval))
+                    try_out(envs[0], batch_of(envs[:1], experiment))
             growth.check(len(envs))
         if len({id(getattr(env, "unwrapped", env)) for env in envs}) < len(envs):
             raise ConfigError(
                 "Experiment.env returned the same env twice, but each call must make a new one. "
                 "Write lambda: MyEnv(...), and not lambda: env."
             )
-        batch = _vector(envs[0], experiment, place) if is_vector(envs[0]) else batch_of(envs, experiment, for_eval)
+        if is_vector(envs[0]):
+            batch = _vector(envs[0], experiment, place, functools.partial(make_wrapped, experiment))
+            if tries_first:
+                with pulse.during(_TRIAL):
+                    try_out_vector(envs[0], batch.spaces[AGENT])
+        else:
+            batch = batch_of(envs, experiment)
+        if for_eval:
+            batch.declared_limit = max(map(declared_limit, envs))
         unless_all_are_made.pop_all()
     return batch
 
@@ -105,15 +122,14 @@ def _place(experiment: Experiment, for_eval: bool, number: int, size: int) -> Pl
     return Place("eval" if for_eval else "collect", number, size, seed)
 
 
-def _vector(env: Any, experiment: Experiment, place: Place) -> AnyEnvs:
-    def remake(seed: int) -> Any:
-        return make_wrapped(experiment, place._replace(seed=seed))
-
-    for field in ("check_spaces", "env_parameters"):
-        if getattr(experiment, field):
-            raise ConfigError(f"Experiment.{field} cannot look inside a vector env. Turn it off, or use the plain env.")
-    max_steps = experiment.eval_max_episode_steps if place.role == "eval" else None
-    return vector_batch(env, remake, experiment.info_reductions, max_steps)
+def _vector(env: Any, experiment: Experiment, place: Place, make: Callable[[Place], Any]) -> AnyEnvs:
+    if experiment.check_spaces:
+        raise ConfigError("Experiment.check_spaces cannot look inside a vector env. Turn it off, or use the plain env.")
+    # Making an env again can be slow, so it is done only where that is the way to seed it.
+    takes_seed = place.role == "eval" and "distrl_seed" in _asked_for(experiment, place)
+    can_remake = takes_seed or is_pool(layers_of(env)[0])
+    remake = (lambda seed: make(place._replace(seed=seed))) if can_remake else None
+    return vector_batch(env, remake, experiment.info_reductions)
 
 
 def _close_quietly(env: Any) -> None:
@@ -121,21 +137,18 @@ def _close_quietly(env: Any) -> None:
         env.close()
 
 
-def batch_of(envs: list[Any], experiment: Experiment, for_eval: bool) -> Envs:
-    return Scored.if_shaped(_unscored_batch(envs, experiment, for_eval), envs)
+def batch_of(envs: list[Any], experiment: Experiment) -> Envs:
+    return Scored.if_shaped(_unscored_batch(envs, experiment), envs)
 
 
-def _unscored_batch(envs: list[Any], experiment: Experiment, for_eval: bool) -> Envs:
-    max_steps = experiment.eval_max_episode_steps if for_eval else None
+def _unscored_batch(envs: list[Any], experiment: Experiment) -> Envs:
     # Each one takes the trial step, so that an env's episodes do not depend on its place in a batch.
     if has_paired_tuples(envs[0].observation_space, envs[0].action_space) and all(map(pays_each_agent, envs)):
         envs = [TupleAgents(env) for env in envs]
     if is_parallel(envs[0]) or is_turn_based(envs[0]):
-        return ParallelEnvs(envs, experiment.info_reductions, max_steps, experiment.check_spaces, experiment.max_items)
+        return ParallelEnvs(envs, experiment.info_reductions, experiment.check_spaces, experiment.max_items)
     if experiment.check_spaces:
         envs = [SpaceCheck(env) for env in envs]
-    if max_steps:
-        envs = [gymnasium.wrappers.TimeLimit(env, max_steps) for env in envs]
     return PlainEnvs(envs, experiment.info_reductions, experiment.max_items)
 
 
@@ -148,17 +161,27 @@ def make_wrapped(experiment: Experiment, place: Place) -> Any:
             )
         return bare
     layers = wrapped_layers(experiment.wrappers, bare)
-    env = layers[-1]
-    warn_of_statistics(layers)
-    if is_vector(env):
-        return env
+    _prepare(layers, experiment, place, from_factory=len(layers_of(bare)))
+    return layers[-1]
+
+
+def _prepare(layers: list[Any], experiment: Experiment, place: Place, from_factory: int) -> None:
+    """Has an env follow its parameters, and keeps its results right under its wrappers."""
+    stacks = [*map(layers_of, inner_envs(layers[0])), layers]
+    for stack in stacks:
+        refuse_running_statistics(stack)
+        if place.role == "eval":
+            refuse_hidden_score(stack[0])
+            play_whole_games(stack)
     if experiment.env_parameters:
-        ResetWithParameters(layers, parameters_at(experiment.env_parameters, 0))
-    keep_score(layers, from_factory=len(layers_of(bare)))
-    if place.role == "eval":
-        play_whole_games(layers)
-        give_own_streams(layers)
-    return env
+        follow_parameters(layers, parameters_at(experiment.env_parameters, 0))
+    for stack in stacks:
+        if is_vector(stack[-1]):
+            keep_vector_score(stack)
+        else:
+            keep_score(stack, from_factory if stack is layers else len(stack))
+        if place.role == "eval":
+            give_own_streams(stack)
 
 
 def resolve_env(name: str) -> Any:
@@ -166,11 +189,20 @@ def resolve_env(name: str) -> Any:
         return resolve(name)
 
 
+def _source(experiment: Experiment) -> Any:
+    """Returns the env's factory, or its registered id."""
+    return experiment.env if callable(experiment.env) else resolve(str(experiment.env))
+
+
+def _asked_for(experiment: Experiment, place: Place) -> dict[str, Any]:
+    source = _source(experiment)
+    return place.asked_for(_registered(source, "entry_point") if isinstance(source, str) else source)
+
+
 def _make_one(experiment: Experiment, place: Place) -> Any:
     arguments = experiment.env_arguments or {}
     with _making(experiment.env):
-        source = experiment.env if callable(experiment.env) else resolve(str(experiment.env))
-        asked = place.asked_for(_registered(source, "entry_point") if isinstance(source, str) else source)
+        source, asked = _source(experiment), _asked_for(experiment, place)
         # After the imports, since many a module seeds them for itself.
         seed_globals(experiment.seed, place.number)
         if isinstance(source, str):
@@ -199,11 +231,16 @@ def _make_native(experiment: Experiment, size: int, first_index: int) -> AnyEnvs
     # It is gone before the vector version is made, so it takes no seat of a simulator's.
     with contextlib.closing(make_plain(experiment, 1, first_index=place.number, tries_first=True)) as plain:
         plain_spaces = list(plain.spaces.values())
-    try:
+
+    def make(place: Place) -> Any:
         with _making(experiment.env), pulse.during(_STARTING):
             asked = place.asked_for(_registered(env_id, "vector_entry_point"))
-            env = _from_registry(gymnasium.make_vec, env_id, **asked | arguments)
-        batch = _vector(env, experiment, place)
+            layers = layers_of(_from_registry(gymnasium.make_vec, env_id, **asked | arguments))
+        _prepare(layers, experiment, place, len(layers))
+        return layers[-1]
+
+    try:
+        batch = _vector(make(place), experiment, place, make)
     except ConfigError as error:
         raise ConfigError(f"{error} {way_out}") from None
     found = differences(flat_spaces(batch.spaces[AGENT]), flat_spaces(plain_spaces[0]), "in the plain env")

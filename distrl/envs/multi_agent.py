@@ -26,18 +26,17 @@ from distrl.envs.turns import Turns
 
 
 class ParallelEnvs(Envs):
-    """Steps each of PettingZoo's envs, parallel or turn-based, in turn. At `max_steps`, every agent is truncated."""
+    """Steps each of PettingZoo's envs, parallel or turn-based, in turn."""
 
     def __init__(
         self,
         envs: Sequence[Any],
         info_names: Iterable[str] = (),
-        max_steps: int | None = None,
         check_spaces: bool = False,
         max_items: MaxItems = None,
     ) -> None:
         self.size, self.takes_turns = len(envs), is_turn_based(envs[0])
-        self._rosters = [(Turns if self.takes_turns else Roster)(env, max_steps, check_spaces) for env in envs]
+        self._rosters = [(Turns if self.takes_turns else Roster)(env, check_spaces) for env in envs]
         self._names = {agent: str(agent) for agent in self._rosters[0].possible}
         self.spaces = {name: _spaces(envs[0], agent, max_items) for agent, name in self._names.items()}
         self._info_names = tuple(info_names)

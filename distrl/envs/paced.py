@@ -28,6 +28,7 @@ class PacedEnvs(abc.ABC):
     size: int
     spaces: dict[str, Spaces]  # By agent.
     takes_turns = False
+    declared_limit = 0  # The most steps of an episode, if the env says.
     rebuilds = 0  # Of envs that have failed.
 
     @property

@@ -166,6 +166,3 @@ def _refuse(unused: Collection[str], layers: Sequence[Any], about_options: str) 
             f"Experiment.env_parameters has {name!r}, which would change nothing. The env has no such attribute. "
             f"{about_options}.{hint}"
         )
-
-
-ResetWithParameters = follow_parameters

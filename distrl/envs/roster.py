@@ -41,7 +41,7 @@ class Roster:
 
     missing = Outcome(LAST)  # What stands in for those.
 
-    def __init__(self, env: Any, max_steps: int | None = None, check_spaces: bool = False) -> None:
+    def __init__(self, env: Any, check_spaces: bool = False) -> None:
         self.env = env
         self.possible = list(getattr(env, "possible_agents", ()))
         if not self.possible or len(set(map(str, self.possible))) < len(self.possible):
@@ -51,14 +51,12 @@ class Roster:
             )
         self.present: list[Any] = []
         self._known = set(self.possible)
-        self._max_steps, self._check_spaces = max_steps, check_spaces
-        self._steps = 0
+        self._check_spaces = check_spaces
 
     def reset(self, seed: int | None = None) -> dict[Any, Outcome]:
         result = self.env.reset() if seed is None else self.env.reset(seed=seed)
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], Mapping)):
             raise EnvError("The env's reset() must return (observations, infos), both dicts by agent.")
-        self._steps = 0
         outcomes = {agent: Outcome(FIRST, observation=result[0].get(agent, UNSEEN)) for agent in self._listed()}
         if not outcomes:
             raise EnvError("The env has no agents after reset(). It must list at least one in env.agents.")
@@ -76,8 +74,7 @@ class Roster:
                 "all dicts by agent."
             )
         observations, rewards, terminations, truncations, infos = result
-        self._steps += 1
-        listed = self._listed() if self._steps != self._max_steps else {}
+        listed = self._listed()
         present = dict.fromkeys(self.present)
         outcomes = {}
         for agent in present | listed:

@@ -1,5 +1,6 @@
 """The env's own rewards, from beneath the wrappers that shape them for training."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -7,10 +8,13 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium import wrappers
 
+from distrl.core.errors import ConfigError
 from distrl.core.nests import Nest
+from distrl.core.types import FIRST
 from distrl.envs.batch import AGENT, Envs, Tick
-from distrl.envs.layers import can_patch, is_stock, kind_of
+from distrl.envs.layers import can_patch, has_remote, inner_envs, is_pool, is_stock, kind_of, layers_of
 from distrl.envs.per_turn import PerTurn
 
 _UNREADABLE = ""
@@ -63,10 +67,76 @@ def keep_score(layers: Sequence[Any], from_factory: int) -> None:
 
 def _shapes_rewards(layer: Any, is_added: bool) -> bool:
     kind = kind_of(layer)
-    if issubclass(kind, gymnasium.RewardWrapper) or (issubclass(kind, gymnasium.Wrapper) and "Reward" in kind.__name__):
+    if issubclass(kind, gymnasium.RewardWrapper) or _normalizes(getattr(layer, "sample_wrapper", layer)):
+        return True
+    if issubclass(kind, gymnasium.Wrapper) and "Reward" in kind.__name__:
         return True
     passes_them_on = kind.step in (gymnasium.ObservationWrapper.step, gymnasium.ActionWrapper.step)  # type: ignore[attr-defined]
     return is_added and not is_stock(layer) and not passes_them_on
+
+
+def _normalizes(layer: Any) -> bool:
+    return "return_rms" in getattr(layer, "__dict__", ())
+
+
+class _VectorScore:
+    """Takes the place of a vector env's `step`, and keeps its latest rewards."""
+
+    def __init__(self, env: Any) -> None:
+        self._rewards = np.zeros(env.num_envs)
+        self.__wrapped__, env.step = env.step, self
+
+    def __call__(self, actions: Any) -> Any:
+        result = self.__wrapped__(actions)
+        self._rewards = np.array(result[1], float).ravel()  # A copy, since ClipReward writes into the array.
+        return result
+
+    def take(self) -> np.ndarray:
+        return self._rewards
+
+
+class _InnerScores:
+    """The scores of the envs inside a vector env."""
+
+    def __init__(self, scores: Sequence[Score]) -> None:
+        self._scores = scores
+
+    def take(self) -> np.ndarray:
+        return np.array([score.totals.pop(AGENT, 0.0) for score in self._scores])
+
+
+def keep_vector_score(layers: Sequence[Any]) -> None:
+    """Keeps the rewards from beneath each env's own reward wrappers, or a vector wrapper that clips or normalises."""
+    scores = [score_of(env) for env in inner_envs(layers[0])]
+    if scores and all(scores):
+        layers[-1]._distrl_score = _InnerScores(scores)
+        return
+    for inner, outer in itertools.pairwise(layers):
+        clips = isinstance(outer, wrappers.vector.VectorizeTransformReward) and isinstance(
+            outer.wrapper, wrappers.ClipReward
+        )
+        if clips or _normalizes(outer):
+            layers[-1]._distrl_score = _VectorScore(inner)
+            return
+
+
+def refuse_hidden_score(vector: Any) -> None:
+    """Refuses a vector env for eval if its rewards or its episodes are shaped in a place that cannot be reached."""
+    causes = [name for name in ("reward_clip", "episodic_life") if is_pool(vector) and vector.config.get(name)]
+    if any(has_remote(vector, name) for name in ("reward", "return_rms", "was_real_done")):
+        with contextlib.closing(vector.env_fns[0]()) as sample:
+            hiding = [x for x in layers_of(sample)[1:] if _shapes_rewards(x, False) or "was_real_done" in vars(x)]
+        causes = [kind_of(layer).__name__ for layer in hiding]
+    if causes:
+        raise ConfigError(
+            f"The vector env applies {causes[0]} where distrl cannot see beneath it, so eval's return would not be "
+            "the task's. Give the factory a parameter distrl_role, and leave it out if that is 'eval'."
+        )
+
+
+def score_of(env: Any) -> Any:
+    """Returns what keeps the env's own rewards, or None if no wrapper shapes them."""
+    return getattr(env, "__dict__", {}).get("_distrl_score")
 
 
 class Scored(Envs):
@@ -78,13 +148,15 @@ class Scored(Envs):
 
     @classmethod
     def if_shaped(cls, batch: Envs, envs: Sequence[Any]) -> Envs:
-        scores = [getattr(env, "__dict__", {}).get("_distrl_score") for env in envs]
+        scores = [score_of(env) for env in envs]
         return cls(batch, [score for score in scores if score]) if all(scores) else batch
 
     def reset(self, seeds: Sequence[int]) -> Tick:
         for score in self._scores:
             score.totals = {}
         tick = self._batch.reset(seeds)
+        for score in () if self.takes_turns else self._scores:
+            score.totals = {}  # A wrapper may have stepped.
         return tick._replace(own_rewards={agent: np.zeros(self.size) for agent in self.spaces})
 
     def step(self, actions: dict[str, Nest]) -> Tick:
@@ -96,6 +168,8 @@ class Scored(Envs):
             if totals.keys() <= rewards.keys() and math.isfinite(sum(totals.values())):
                 for agent, column in rewards.items():
                     column[env] = totals.get(agent, 0.0)
+        for agent, column in () if self.takes_turns else rewards.items():
+            column[tick.agents[agent].step_type == FIRST] = 0
         return tick._replace(own_rewards=rewards)
 
     def close(self) -> None:

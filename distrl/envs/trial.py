@@ -1,12 +1,14 @@
 """One reset and one step before a run starts, so that an env of the wrong form is refused at once."""
 
 import contextlib
+import copy
 import functools
 import inspect
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import gymnasium
 import numpy as np
 
 from distrl.core import nests
@@ -16,7 +18,7 @@ from distrl.core.notices import Topic
 from distrl.core.specs import Spaces
 from distrl.core.types import MASK_KEY
 from distrl.envs.batch import Envs
-from distrl.envs.layers import can_patch, layers_of
+from distrl.envs.layers import can_patch, is_pool, layers_of
 from distrl.envs.spaces import EnvError, NotFinite
 
 OLD_GYM = (
@@ -31,10 +33,11 @@ def try_out(env: Any, batch: Envs) -> None:
     """`batch` holds `env` alone."""
     layers = layers_of(env)
     results: dict[str, Any] = {}
-    with _noting(layers[0], results):
+    outermost: dict[str, Any] = {}
+    with _noting(layers[0], results), _noting(env, outermost):
         try:
             tick = batch.reset([0])
-            actions = {agent: _action(batch.spaces[agent], step.observation) for agent, step in tick.agents.items()}
+            actions = {agent: legal_actions(batch.spaces[agent], x.observation) for agent, x in tick.agents.items()}
             results["stepping"] = True
             batch.step(actions)
         except Exception as error:
@@ -46,10 +49,13 @@ def try_out(env: Any, batch: Envs) -> None:
             # An env may refuse an action that its policy would never take. A broken one fails again in the run.
             if "stepping" not in results and not isinstance(error, NotFinite):
                 raise
-    observations = [spaces.observation for spaces in batch.spaces.values()]
-    first = (None, getattr(env, "infos", None)) if batch.takes_turns else results.get("reset")
-    if _has_mask(first) and not any(isinstance(x, dict) and MASK_KEY in x for x in observations):
-        _warn_of_unused_mask()
+    info = getattr(env, "infos", None) if batch.takes_turns else outermost.get("reset", (None, None))[1]
+    _check_mask(env, batch.spaces.values(), info)
+
+
+def try_out_vector(env: Any, spaces: Spaces) -> None:
+    if not is_pool(env.unwrapped):
+        _check_mask(env, [spaces], env.reset(seed=0)[1])
 
 
 @contextlib.contextmanager
@@ -95,29 +101,51 @@ def _takes(method: Any, keyword: str) -> bool:
     return keyword in parameters or any(one.kind == one.VAR_KEYWORD for one in parameters.values())
 
 
-def _action(spaces: Spaces, observation: Nest) -> Nest:
-    """For a batch of one: the first choice that the mask allows, and the number nearest to zero."""
+def legal_actions(spaces: Spaces, observation: Nest, noise: Callable[[Any], np.ndarray] = np.zeros) -> Nest:
+    """Returns an action for each env: the legal choice with the most noise, and the number nearest to the noise."""
+    size, leaves = len(nests.leaves(observation)[0]), []
     mask = observation.get(MASK_KEY) if isinstance(observation, dict) else None
-    allowed = np.zeros(0) if mask is None else np.concatenate([leaf.ravel() for leaf in nests.leaves(mask)])
-    leaves = []
+    scores = noise((size, sum(spec.choices.sum() for spec in nests.leaves(spaces.action) if spec.categorical)))
+    if (
+        mask is not None
+        and (allowed := np.hstack([x.reshape(size, -1) for x in nests.leaves(mask)])).size == scores.size
+    ):
+        scores[allowed <= 0] = -np.inf
     for spec in nests.leaves(spaces.action):
-        value = np.zeros(spec.shape).clip(spec.low, spec.high)
+        value = noise((size, *spec.shape)).clip(spec.low, spec.high)
         if spec.categorical:
-            *parts, allowed = np.split(allowed, np.cumsum(spec.choices))
-            value = spec.low + np.reshape([np.argmax(part > 0) if len(part) else 0 for part in parts], spec.shape)
-        leaves.append(np.asarray(value, spec.dtype)[None])
+            *parts, scores = np.split(scores, np.cumsum(spec.choices), 1)
+            value = spec.low + np.stack([part.argmax(1) for part in parts], 1).reshape(value.shape)
+        leaves.append(np.asarray(value, spec.dtype))
     return nests.unflatten(spaces.action, leaves)
 
 
-def _has_mask(reset: Any) -> bool:
-    info = reset[1] if isinstance(reset, tuple) and len(reset) == 2 else None
-    return isinstance(info, Mapping) and any(isinstance(x, Mapping) and MASK_KEY in x for x in (info, *info.values()))
+def _check_mask(env: Any, spaces: Iterable[Spaces], info: Any) -> None:
+    """Refuses an action mask that policies would not see, unless the env ignores an illegal action."""
+    infos = [info, *info.values()] if isinstance(info, Mapping) else info if isinstance(info, list | tuple) else []
+    if not any(isinstance(one, Mapping) and MASK_KEY in one for one in infos):
+        return
+    blind = [one for one in spaces if not (isinstance(one.observation, dict) and MASK_KEY in one.observation)]
+    if not any(spec.categorical for one in blind for spec in nests.leaves(one.action)):
+        return
+    fix = "Add MaskFromInfo to Experiment.wrappers"
+    if isinstance(env, gymnasium.vector.VectorEnv):
+        fix = f"Put it in a Dict observation under {MASK_KEY!r}, as MaskFromInfo does for a single env"
+    if not _ignores_illegal_actions(env):
+        raise ConfigError(
+            f"The env's info has an {MASK_KEY}, but policies obey one only in the observation, so they would take "
+            f"illegal actions. {fix}. If such actions are part of the task, take the mask out of info."
+        )
+    log.info(f"the env's info has an {MASK_KEY}, which can speed up learning. {fix}.", extra={"topic": Topic.ABOUT_ENV})
 
 
-@functools.cache
-def _warn_of_unused_mask() -> None:
-    log.warning(
-        f"the env's info has an {MASK_KEY}, but policies obey one only in the observation, so they will take illegal "
-        "actions. Add MaskFromInfo to Experiment.wrappers.",
-        extra={"topic": Topic.ABOUT_ENV},
-    )
+def _ignores_illegal_actions(env: Any) -> bool:
+    """Whether one that is taken at the start changes nothing and earns nothing, as in Taxi."""
+    with contextlib.suppress(Exception):
+        observation, info = env.reset(seed=0)
+        before, mask = copy.deepcopy(observation), np.asarray(info[MASK_KEY], bool)
+        space = getattr(env, "single_action_space", env.action_space)
+        after, reward, terminated, truncated, _ = env.step(space.start + mask.argmin(-1))
+        has_effect = np.any([mask.all(-1), np.greater(reward, 0), terminated, truncated])
+        return not has_effect and all(map(np.array_equal, nests.leaves(before), nests.leaves(after)))
+    return False

@@ -7,7 +7,6 @@ import numpy as np
 
 from distrl.core.types import FIRST, LAST, MID
 from distrl.envs.batch import WAITING
-from distrl.envs.per_turn import TurnLimit
 from distrl.envs.reward_sums import RewardSums
 from distrl.envs.roster import UNSEEN, Outcome, Roster, check, flag, naming
 from distrl.envs.spaces import REWARD, EnvError, conform
@@ -18,8 +17,8 @@ class Turns(Roster):
 
     missing = Outcome(WAITING)
 
-    def __init__(self, env: Any, max_steps: int | None = None, check_spaces: bool = False) -> None:
-        super().__init__(TurnLimit(env, max_steps) if max_steps else env, None, check_spaces)
+    def __init__(self, env: Any, check_spaces: bool = False) -> None:
+        super().__init__(env, check_spaces)
         # For each agent that has had a turn: what it earned before its first, which no step has carried yet.
         self._owed: dict[Any, float] = {}
         self._sums = RewardSums(env)

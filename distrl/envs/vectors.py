@@ -1,69 +1,63 @@
 """Envs that come as a batch already: gymnasium's vector envs, in any autoreset mode, and EnvPool's pools."""
 
-import abc
-import logging
-import math
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorObservationWrapper
 
 from distrl.core import nests, pulse
 from distrl.core.errors import ConfigError
 from distrl.core.nests import Nest
 from distrl.core.specs import Spaces
-from distrl.core.types import LAST
+from distrl.envs.autoreset import SAMPLES, ResetWatch
 from distrl.envs.batch import AGENT, Envs, Tick, first_tick, next_tick
-from distrl.envs.infos import vector_infos
-from distrl.envs.layers import copy_observations
+from distrl.envs.infos import plain_infos, vector_infos
+from distrl.envs.layers import copy_observations, is_pool, layers_of
 from distrl.envs.paced import AnyEnvs, Handover, PacedEnvs
-from distrl.envs.spaces import EnvError, conform, stack, to_spaces
+from distrl.envs.scores import score_of
+from distrl.envs.spaces import conform, stack, to_spaces
 from distrl.envs.streams import seed_globals
+from distrl.envs.trial import legal_actions
 from distrl.envs.tuples import has_paired_tuples, pays_each_agent
 
-_FINAL_KEYS = ("final_obs", "final_observation")
-_STOCK = (gymnasium.vector.SyncVectorEnv, gymnasium.vector.AsyncVectorEnv)
-_SUSPECT_ENDS = 10
+_FINAL_KEYS = ("final_obs", "final_observation", "terminal_observation")
+_STOCK = (SyncVectorEnv, AsyncVectorEnv)
+_SAMPLING_SECONDS, _PROBING_SECONDS = 1.0, 10.0
+_BEHAVIOURS = {
+    AutoresetMode.SAME_STEP: "resets on the same step that ends an episode",
+    AutoresetMode.NEXT_STEP: "resets on the step after an episode's last",
+    AutoresetMode.DISABLED: "does not reset by itself, so its reset() must obey options['reset_mask']",
+}
 
-log = logging.getLogger(__name__)
+Remake = Callable[[int], Any]  # Makes the env again from a seed.
 
 
 def is_vector(env: Any) -> bool:
-    return isinstance(env, gymnasium.vector.VectorEnv) or _is_pool(env)
+    return isinstance(env, gymnasium.vector.VectorEnv) or is_pool(env)
 
 
-def _is_pool(env: Any) -> bool:
-    return hasattr(type(env), "async_reset") and hasattr(type(env), "recv")
-
-
-def vector_batch(
-    env: Any, remake: Callable[[int], Any], info_names: Iterable[str], max_steps: int | None = None
-) -> AnyEnvs:
-    """`remake` makes the env again from a seed, which is the only way to seed a pool."""
+def vector_batch(env: Any, remake: Remake | None, info_names: Iterable[str]) -> AnyEnvs:
+    """Returns the batch that steps a vector env. `remake` is used if the env ignores the seed of a reset."""
     if not hasattr(env, "single_observation_space"):
         raise ConfigError("The env's pool does not have gymnasium's API. Make it with envpool.make_gymnasium.")
-    if _is_pool(env):
+    if is_pool(env):
         if env.config["max_num_players"] > 1:
             raise ConfigError("The env's pool has several players in each env, and a vector env can have only one.")
-        return PoolEnvs(env, remake, info_names, max_steps)
-    if _is_pool(env.unwrapped) and env.unwrapped.is_async:
+        return PoolEnvs(env, info_names, remake)
+    if is_pool(env.unwrapped) and env.unwrapped.is_async:
         raise ConfigError("Vector wrappers need every env in each step. Remove them, or the pool's batch_size.")
     if has_paired_tuples(env.single_observation_space, env.single_action_space) and pays_each_agent(env):
         raise ConfigError("The env has several agents, and a vector env can have only one.")
-    if _mode(env) == "NextStep" and not max_steps:
-        return NativeEnvs(env, info_names)
-    if _mode(env) == "SameStep":
-        # Gymnasium keeps the final observation as the env gave it, and then lets the reset write over it.
-        for one in getattr(env.unwrapped, "envs", ()):
-            copy_observations(one)
-    return VectorEnvs(env, info_names, max_steps)
+    return (NativeEnvs if _declared_mode(env) is AutoresetMode.NEXT_STEP else VectorEnvs)(env, info_names, remake)
 
 
-def _mode(env: Any) -> str:
+def _declared_mode(env: Any) -> AutoresetMode | None:
     # The metadata is shared between instances, so the attribute is the better witness.
-    mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode", "NextStep")
-    return str(gymnasium.vector.AutoresetMode(mode).value)
+    mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+    return None if mode is None else AutoresetMode(mode)
 
 
 def _spaces(env: Any) -> dict[str, Spaces]:
@@ -73,69 +67,185 @@ def _spaces(env: Any) -> dict[str, Spaces]:
     return {AGENT: spaces}
 
 
-def _observed(spaces: dict[str, Spaces], observation: Nest, count: int) -> Nest:
-    spec = spaces[AGENT].observation
-    return nests.map_leaves(lambda leaf, values: conform(leaf, values, count, "observation"), spec, observation)
+def _entry(info: Any, key: str) -> Any:
+    """Returns all envs' values of a key, or None. `info` is a dict of arrays, or a list of dicts."""
+    if isinstance(info, Mapping):
+        return info.get(key)
+    values = [one.get(key) if one else None for one in (() if info is None else info)]
+    return values if any(value is not None for value in values) else None
 
 
-def _reset(env: Any, seeds: Sequence[int]) -> Any:
-    seed_globals(seeds[0])
-    return env.reset(seed=list(seeds) if isinstance(env.unwrapped, _STOCK) else seeds[0])[0]
+def _metrics(names: Sequence[str], info: Any, stepped: np.ndarray) -> dict[str, np.ndarray]:
+    if info is None or isinstance(info, Mapping):
+        return vector_infos(names, info, stepped)
+    return plain_infos(names, [one if has_stepped else None for one, has_stepped in zip(info, stepped, strict=False)])
 
 
-def _refuse_hidden_resets(info: Any) -> None:
-    if isinstance(info, Mapping) and any(key in info for key in _FINAL_KEYS):
-        raise EnvError(
-            "The vector env's info has a final observation, so it resets on the same step. Say so in its metadata: "
-            "{'autoreset_mode': gymnasium.vector.AutoresetMode.SAME_STEP}."
-        )
+def _differ(one: Nest, other: Nest) -> np.ndarray:
+    """Returns a flag for each field."""
+    return ~np.array(list(map(np.array_equal, nests.leaves(one), nests.leaves(other))))
+
+
+class _Vector:
+    """Resets a vector env, turns its results into ticks, and finds or checks its autoreset mode."""
+
+    def __init__(self, env: Any, info_names: Iterable[str], remake: Remake | None) -> None:
+        self.env, self.info_names, self._score = env, tuple(info_names), score_of(env)
+        self.size, self.spaces, self.mode = env.num_envs, _spaces(env), _declared_mode(env)
+        # Such a wrapper leaves the observations in `info` as they were.
+        has_wrapped = any(isinstance(layer, VectorObservationWrapper) for layer in layers_of(env))
+        self._final_keys = () if has_wrapped and self.mode is None else _FINAL_KEYS
+        self._watch: ResetWatch | None = None
+        self._remake = remake if is_pool(env.unwrapped) else None
+        if not (is_pool(env.unwrapped) or isinstance(env.unwrapped, _STOCK)):
+            with pulse.during(pulse.STEP):
+                resets = self._sample_resets()
+                self._remake = remake if remake and _differ(resets[0], self.reset([0])).any() else None
+            self._watch = None if self.mode is AutoresetMode.DISABLED else ResetWatch(resets)
+
+    def observed(self, observation: Nest, count: int) -> Nest:
+        spec = self.spaces[AGENT].observation
+        return nests.map_leaves(lambda leaf, values: conform(leaf, values, count, "observation"), spec, observation)
+
+    def remake(self, seed: int) -> None:
+        if self._remake:
+            self.env.close()
+            self.env = self._remake(seed // 2)  # A pool adds each env's number, and the sum must fit in 31 bits.
+            self._score = score_of(self.env)
+
+    def reset(self, seeds: Sequence[int]) -> Nest:
+        self.remake(seeds[0])
+        seed_globals(seeds[0])
+        seed = list(seeds) if isinstance(self.env.unwrapped, _STOCK) else seeds[0]
+        observation = self.env.reset(seed=None if is_pool(self.env.unwrapped) else seed)[0]
+        if self._score:
+            self._score.take()  # A wrapper may have stepped.
+        if self._watch:
+            self._watch.begin(self.size)
+        return self.observed(observation, self.size)
+
+    def tick(self, was_reset: np.ndarray, result: Sequence[Any]) -> Tick:
+        """Turns what `step()` returned into a tick. An env that was only reset earns nothing, whatever it says."""
+        observation, reward, terminated, truncated, info = result
+        reward = np.array(reward)
+        reward[was_reset] = 0
+        tick = next_tick(was_reset, self.observed(observation, len(was_reset)), reward, terminated, truncated)
+        if self.info_names:
+            tick = tick._replace(info=_metrics(self.info_names, info, ~was_reset))
+        if self._score:
+            tick = tick._replace(own_rewards={AGENT: np.where(was_reset, 0.0, self._score.take())})
+        if self._watch:
+            self._check_mode(self._watch, tick, info)
+        return tick
+
+    def finals(self, info: Any, ended: np.ndarray) -> tuple[np.ndarray, Nest] | None:
+        """Returns which of the ended envs have a final observation in `info`, and those observations."""
+        key = next((key for key in self._final_keys if _entry(info, key) is not None), None)
+        if key is None:
+            return None
+        finals, spec, envs = _entry(info, key), self.spaces[AGENT].observation, ended.nonzero()[0]
+        is_by_field = isinstance(finals, dict | tuple) and isinstance(spec, dict | tuple)
+        count = len(nests.leaves(finals)[0] if is_by_field else finals)
+        has_only_ended = count == len(envs) and (is_by_field or not isinstance(finals, dict))
+        places = range(count) if has_only_ended else envs.tolist()
+        each = [nests.take(finals, place) if is_by_field else finals[place] for place in places]
+        is_given = np.array([one is not None for one in each])
+        if (mask := _entry(info, f"_{key}")) is not None:
+            is_given &= np.asarray(mask, bool)[envs]
+        if not is_given.any():
+            return None
+        return envs[is_given], stack(spec, [each[place] for place in is_given.nonzero()[0]], "final observation")
+
+    def probe_mode(self, tick: Tick) -> None:
+        """Plays on from `tick` with random actions until the mode shows. The env needs a reset afterwards."""
+        watch, rng, nobody = self._watch, np.random.default_rng(0), np.zeros(self.size, bool)
+        deadline = time.monotonic() + _PROBING_SECONDS
+        assert watch
+        while self.mode is None:
+            actions = legal_actions(self.spaces[AGENT], tick.agents[AGENT].observation, rng.standard_normal)
+            with pulse.during(pulse.STEP):
+                tick = self.tick(nobody, self.env.step(actions))
+            if self.mode is None and (watch.is_done or time.monotonic() > deadline):
+                self._settle(watch.best_guess())
+
+    def _sample_resets(self) -> list[Nest]:
+        resets, deadline = [self.reset([0])], time.monotonic() + _SAMPLING_SECONDS
+        while len(resets) * self.size < SAMPLES and time.monotonic() < deadline:
+            resets.append(self.reset([len(resets) * self.size]))
+        return resets
+
+    def _check_mode(self, watch: ResetWatch, tick: Tick, info: Any) -> None:
+        step = tick.agents[AGENT]
+        given = self.finals(info, tick.ended) if tick.ended.any() else None
+        watch.add(step.observation, tick.own_rewards.get(AGENT, step.reward), tick.ended)
+        if given and _differ(given[1], nests.take(step.observation, given[0])).any():
+            watch.verdict = AutoresetMode.SAME_STEP
+        if watch.verdict:
+            self._settle(watch.verdict)
+        if watch.is_done:
+            self._watch = None
+
+    def _settle(self, found: AutoresetMode) -> None:
+        if found is AutoresetMode.DISABLED or self.mode not in (None, found):
+            raise ConfigError(
+                f"The vector env {_BEHAVIOURS[found]}. Say so in its metadata: "
+                f"{{'autoreset_mode': gymnasium.vector.AutoresetMode.{found.name}}}."
+            )
+        self.mode = found
 
 
 class NativeEnvs(Envs):
     """A vector env that resets on the next step, as gymnasium's do by default. That is lockstep as it stands."""
 
-    def __init__(self, env: gymnasium.vector.VectorEnv, info_names: Iterable[str] = ()) -> None:
-        self.size, self.spaces = env.num_envs, _spaces(env)
-        self._env, self._info_names = env, tuple(info_names)
-        self._ended = np.zeros(self.size, bool)
+    def __init__(self, env: Any, info_names: Iterable[str] = (), remake: Remake | None = None) -> None:
+        self._vector = _Vector(env, info_names, remake)
+        self.size, self.spaces = self._vector.size, self._vector.spaces
 
     def reset(self, seeds: Sequence[int]) -> Tick:
         self._ended = np.zeros(self.size, bool)
-        return first_tick(_observed(self.spaces, _reset(self._env, seeds), self.size), self.size, self._info_names)
+        return first_tick(self._vector.reset(seeds), self.size, self._vector.info_names)
 
     def step(self, actions: dict[str, Nest]) -> Tick:
-        observation, reward, terminated, truncated, info = self._env.step(actions[AGENT])
-        tick = next_tick(self._ended, _observed(self.spaces, observation, self.size), reward, terminated, truncated)
-        if info:
-            _refuse_hidden_resets(info)
-        if self._info_names:
-            tick = tick._replace(info=vector_infos(self._info_names, info, ~self._ended))
+        tick = self._vector.tick(self._ended, self._vector.env.step(actions[AGENT]))
         self._ended = tick.ended
         return tick
 
     def close(self) -> None:
-        self._env.close()
+        self._vector.env.close()
 
 
-class _Restarting(PacedEnvs):
-    """An env whose next episode is there at once hands over twice, its last row and its first, before any steps on.
+class _PacedVector(PacedEnvs):
+    def __init__(self, env: Any, info_names: Iterable[str], remake: Remake | None) -> None:
+        self._vector = _Vector(env, info_names, remake)
+        self.size, self.spaces = self._vector.size, self._vector.spaces
 
-    One env of such a batch cannot be reset alone. So at `max_steps`, what follows counts as a new episode.
+    def close(self) -> None:
+        self._vector.env.close()
+
+
+class VectorEnvs(_PacedVector):
+    """A vector env in any other mode, or in one that it does not declare.
+
+    An env whose next episode is there at once hands over twice, its last row and its first, before any steps on.
     """
 
-    def __init__(self, env: Any, info_names: Iterable[str], max_steps: int | None) -> None:
-        self.size, self.spaces = env.num_envs, _spaces(env)
-        self._env, self._info_names, self._max_steps = env, tuple(info_names), max_steps
+    def __init__(self, env: Any, info_names: Iterable[str], remake: Remake | None) -> None:
+        super().__init__(env, info_names, remake)
+        self._all = np.arange(self.size)
         self._actions = nests.map_leaves(
             lambda spec: np.zeros((self.size, *spec.shape), spec.dtype), self.spaces[AGENT].action
         )
+        # A reset writes over the final observation if the env reuses an array. Envs in this process can copy it.
+        is_local = isinstance(env.unwrapped, SyncVectorEnv)
+        for one in env.unwrapped.envs if is_local else ():
+            copy_observations(one)
+        self._has_real_finals = np.full(len(nests.leaves(self.spaces[AGENT].observation)), is_local)  # By field.
 
     def start(self, seeds: Sequence[int]) -> None:
-        self._steps = np.zeros(self.size, np.int64)
-        self._is_resetting = np.ones(self.size, bool)
-        self._firsts: Handover | None = None
+        self._seeds, self._is_resetting = seeds, np.zeros(self.size, bool)
         with pulse.during(pulse.STEP):
-            self._begin(seeds)
+            self._observation = self._vector.reset(seeds)
+        self._firsts: Handover | None = self._first_rows(self._all)
 
     def receive(self) -> Handover:
         if self._firsts:
@@ -143,119 +253,72 @@ class _Restarting(PacedEnvs):
         else:
             with pulse.during(pulse.STEP):
                 handover = self._stepped()
-            self._waiting = handover.envs
         self._asked = handover.envs
         return handover
 
     def send(self, actions: dict[str, Nest]) -> None:
         nests.put(self._actions, self._asked, actions[AGENT])
         if not self._firsts:
-            self._submit(nests.take(self._actions, self._waiting), self._waiting)
+            with pulse.during(pulse.STEP):
+                self._result = self._vector.env.step(nests.map_leaves(np.copy, self._actions))
 
-    def close(self) -> None:
-        self._env.close()
+    def _first_rows(self, envs: np.ndarray) -> Handover:
+        return Handover(envs, first_tick(nests.take(self._observation, envs), len(envs), self._vector.info_names))
 
     def _stepped(self) -> Handover:
-        envs, observation, reward, terminated, truncated, info = self._fetch()
-        was_reset = self._is_resetting[envs]
-        tick = next_tick(was_reset, _observed(self.spaces, observation, len(envs)), reward, terminated, truncated)
-        tick = tick._replace(info=vector_infos(self._info_names, info, ~was_reset))
-        step = tick.agents[AGENT]
-        following = nests.map_leaves(np.copy, step.observation) if self._max_steps or tick.ended.any() else None
-        restarts = tick.ended & self._restart(tick, info, following)
-        self._is_resetting[envs] = tick.ended & ~restarts
-        self._steps[envs] += ~was_reset
-        if self._max_steps:
-            is_cut = ~tick.ended & (self._steps[envs] >= self._max_steps)
-            step.step_type[is_cut], tick.ended[is_cut], restarts[is_cut] = LAST, True, True
-        self._steps[envs[tick.ended]] = 0
-        if restarts.any():
-            first = first_tick(nests.take(following, restarts), int(restarts.sum()), self._info_names)
-            self._firsts = Handover(envs[restarts], first)
+        vector = self._vector
+        tick = vector.tick(self._is_resetting, self._result)
+        before, self._observation = self._observation, tick.agents[AGENT].observation
+        if vector.mode is AutoresetMode.NEXT_STEP:
+            self._is_resetting = tick.ended
+        elif tick.ended.any():
+            if vector.mode is None:
+                vector.probe_mode(tick)
+                self.start(self._seeds)
+                return Handover(lost=self._all.tolist())
+            self._observation = nests.map_leaves(np.copy, self._observation)
+            if vector.mode is AutoresetMode.SAME_STEP:
+                self._put_finals(tick, before, self._result[-1])
+            else:
+                first = vector.observed(vector.env.reset(options={"reset_mask": tick.ended.copy()})[0], self.size)
+                nests.put(self._observation, tick.ended, nests.take(first, tick.ended))
+            self._firsts = self._first_rows(self._all[tick.ended])
+        return Handover(self._all, tick)
+
+    def _put_finals(self, tick: Tick, before: Nest, info: Any) -> None:
+        """Replaces the next episodes' first observations in `tick` with the final ones.
+
+        Where there is no final one, the one before it stands in. That is also so for a field whose final value has
+        always been the next first, as when the reset writes over it.
+        """
+        observation = tick.agents[AGENT].observation
+        nests.put(observation, tick.ended, nests.take(before, tick.ended))
+        if given := self._vector.finals(info, tick.ended):
+            envs, finals = given
+            self._has_real_finals |= _differ(finals, nests.take(self._observation, envs))
+            for field in self._has_real_finals.nonzero()[0]:
+                nests.leaves(observation)[field][envs] = nests.leaves(finals)[field]
+        if (final_info := _entry(info, "final_info")) is not None:
+            for name, column in _metrics(self._vector.info_names, final_info, tick.ended).items():
+                tick.info[name][tick.ended] = column[tick.ended]
+
+
+class PoolEnvs(_PacedVector):
+    """An EnvPool pool. A synchronous one is one whose `batch_size` is all of its envs."""
+
+    def start(self, seeds: Sequence[int]) -> None:
+        self._is_resetting = np.ones(self.size, bool)
+        with pulse.during(pulse.STEP):
+            self._vector.remake(seeds[0])
+            self._vector.env.async_reset()
+
+    def receive(self) -> Handover:
+        with pulse.during(pulse.STEP):
+            result = self._vector.env.recv()
+        self._asked = envs = result[-1]["env_id"].copy()
+        tick = self._vector.tick(self._is_resetting[envs], result)
+        self._is_resetting[envs] = tick.ended
         return Handover(envs, tick)
 
-    def _restart(self, tick: Tick, info: Any, following: Nest) -> bool:
-        """Whether the envs that have ended have begun again. If so, it puts the right observations in both places."""
-        return False
-
-    @abc.abstractmethod
-    def _begin(self, seeds: Sequence[int]) -> None: ...
-
-    @abc.abstractmethod
-    def _submit(self, actions: Nest, envs: np.ndarray) -> None: ...
-
-    @abc.abstractmethod
-    def _fetch(self) -> tuple[Any, ...]:
-        """Which envs, and then what their `step` returned."""
-
-
-class VectorEnvs(_Restarting):
-    _same_ends = 0.0
-
-    def _begin(self, seeds: Sequence[int]) -> None:
-        self._mode, never = _mode(self._env), np.zeros(self.size, bool)
-        self._result: Any = (_reset(self._env, seeds), np.zeros(self.size), never, never, {})
-
-    def _submit(self, actions: Nest, envs: np.ndarray) -> None:
-        with pulse.during(pulse.STEP):
-            self._result = self._env.step(actions)
-
-    def _fetch(self) -> tuple[Any, ...]:
-        return np.arange(self.size), *self._result
-
-    def _restart(self, tick: Tick, info: Any, following: Nest) -> bool:
-        if not tick.ended.any():
-            return False
-        if self._mode == "NextStep":
-            _refuse_hidden_resets(info)
-            return False
-        if self._mode == "Disabled":
-            first = self._env.reset(options={"reset_mask": tick.ended.copy()})[0]
-            nests.put(following, tick.ended, nests.take(_observed(self.spaces, first, self.size), tick.ended))
-            return True
-        finals = self._finals(info, tick.ended)
-        self._watch_for_overwriting(finals, nests.take(following, tick.ended))
-        nests.put(tick.agents[AGENT].observation, tick.ended, finals)
-        for name, column in vector_infos(self._info_names, info.get("final_info"), tick.ended).items():
-            tick.info[name][tick.ended] = column[tick.ended]
-        return True
-
-    def _watch_for_overwriting(self, finals: Nest, firsts: Nest) -> None:
-        """For envs in other processes, whose observations cannot be copied in time."""
-        are_same = all(map(np.array_equal, nests.leaves(finals), nests.leaves(firsts)))
-        self._same_ends = self._same_ends + 1 if are_same else -math.inf
-        if self._same_ends == _SUSPECT_ENDS:
-            log.warning(
-                "each final observation of the vector env is the next episode's first. If its envs reuse an array, "
-                "make them return a copy, or use the autoreset mode NEXT_STEP."
-            )
-
-    def _finals(self, info: Any, ended: np.ndarray) -> Nest:
-        finals = next((info[key] for key in _FINAL_KEYS if key in info), None)
-        if finals is None:
-            raise EnvError("The vector env resets on the same step, so it must give info['final_obs'] when it does.")
-        is_batched = isinstance(finals, dict)
-        each = [nests.take(finals, env) if is_batched else finals[env] for env in ended.nonzero()[0].tolist()]
-        return stack(self.spaces[AGENT].observation, each, "final observation")
-
-
-class PoolEnvs(_Restarting):
-    """A synchronous pool is one whose `batch_size` is all of its envs."""
-
-    def __init__(
-        self, pool: Any, remake: Callable[[int], Any], info_names: Iterable[str], max_steps: int | None
-    ) -> None:
-        super().__init__(pool, info_names, max_steps)
-        self._remake = remake
-
-    def _begin(self, seeds: Sequence[int]) -> None:
-        self._env.close()
-        self._env = self._remake(seeds[0] // 2)  # It adds each env's number, and the sum must fit in 31 bits.
-        self._env.async_reset()
-
-    def _submit(self, actions: Nest, envs: np.ndarray) -> None:
-        self._env.send(actions, envs)
-
-    def _fetch(self) -> tuple[Any, ...]:
-        result = self._env.recv()
-        return result[-1]["env_id"].copy(), *result
+    def send(self, actions: dict[str, Nest]) -> None:
+        self._vector.env.send(actions[AGENT], self._asked)

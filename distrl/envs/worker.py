@@ -33,6 +33,7 @@ class Form(NamedTuple):
     spaces: dict[str, Spaces]
     takes_turns: bool
     is_scored: bool
+    declared_limit: int
 
 
 class Failure(NamedTuple):
@@ -71,7 +72,7 @@ def work(make: Callable[[], Envs], share: range, attach: Callable[[Form], Shared
     with contextlib.ExitStack() as stack:
         try:
             envs = stack.enter_context(contextlib.closing(make()))
-            form = Form(envs.spaces, envs.takes_turns, isinstance(envs, Scored))
+            form = Form(envs.spaces, envs.takes_turns, isinstance(envs, Scored), envs.declared_limit)
             pipe.send(form)
             order = pipe.recv_bytes()  # The memory is there by then.
             if order != CLOSE:

@@ -89,6 +89,7 @@ class SubprocessEnvs(PacedEnvs):
         try:
             form = self._make_all()
             self.spaces, self.takes_turns, self._rows = form.spaces, form.takes_turns, attach(form)
+            self.declared_limit = form.declared_limit
         except BaseException:
             self.close()
             raise
@@ -144,9 +145,9 @@ class SubprocessEnvs(PacedEnvs):
             if isinstance(answer, Failure):
                 raise answer.error from (InAnotherProcess(answer.trace) if answer.trace else None)
             worker.is_made, worker.is_busy = True, False
+            assert answer
             answers.append(answer)
-        assert answers[0]
-        return answers[0]
+        return max(answers, key=lambda form: form.declared_limit)
 
     def _launch(self, worker: _Worker) -> None:
         worker.pipe, worker.started_at = self._nursery.start(worker.number), time.monotonic()
@@ -221,7 +222,8 @@ class SubprocessEnvs(PacedEnvs):
             self._fail(worker, Failure(EnvError(problem), ""))
         elif worker.silence > worker.word_due:
             worker.word_due += _NEXT_WORD_SECONDS
-            log.warning(f"waiting for {worker.name}, in {part} for {worker.silence:.0f} s; giving up at {limit:g} s.")
+            words = f"waiting for {worker.name}, in {part} for {worker.silence:.0f} s; giving up at {limit:g} s."
+            log.log(logging.WARNING if worker.silence > limit / 2 else logging.INFO, words)
 
     def _fail(self, worker: _Worker, failure: Failure) -> None:
         assert worker.pipe

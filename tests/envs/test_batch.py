@@ -107,13 +107,6 @@ def test_an_env_is_an_id_or_a_factory(env):
     assert play(make_envs(experiment(env), 3), 1).step_type.tolist() == [[FIRST, MID]] * 3
 
 
-@pytest.mark.parametrize("vectorization", ["plain", "native"])
-def test_eval_truncates_long_episodes(vectorization):
-    settings = experiment("CartPole-v1", eval_max_episode_steps=2, vectorization=vectorization)
-    steps = play(make_envs(settings, 1, for_eval=True), 2)
-    assert (steps.step_type[0, -1], steps.discount[0, -1]) == (LAST, 1)
-
-
 @pytest.mark.parametrize(
     ("env", "vectorization", "message"),
     [

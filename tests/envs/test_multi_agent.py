@@ -98,13 +98,6 @@ def test_the_filler_is_in_its_space_and_allows_every_action():
     np.testing.assert_equal(seen, {"observation": [[-3, -5, -5]], "action_mask": [[[1, 1], [1, 0], [1, 0]]]})
 
 
-@pytest.mark.parametrize(("limit", "early", "late"), [(3, "FMMLF", "LLLLL"), (4, "FMMMLF", "LLLFLL")])
-def test_eval_truncates_everyone(limit, early, late):
-    ticks = roll(make_envs(experiment(team_envs.mixed, eval_max_episode_steps=limit), 1, for_eval=True), limit + 1)
-    assert [types(step) for step in ticks.agents.values()] == [early, late]
-    assert [step.discount[0, limit] for step in ticks.agents.values()] == [limit != 4, 1]
-
-
 def with_part(index, value):
     return lambda *result: (*result[:index], value, *result[index + 1 :])
 

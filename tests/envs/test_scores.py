@@ -6,14 +6,17 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium import wrappers
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from distrl.acting.driver import Driver, Seat
 from distrl.acting.episodes import columns
 from distrl.acting.evaluation import eval_seeds
 from distrl.algorithms.baseline import RandomPolicy
-from distrl.envs import layers
+from distrl.core.errors import ConfigError
 from distrl.envs.make import make_envs
 from distrl.networks.actor import Actor
+from tests.acting.paced import Stored
+from tests.envs.test_workers import in_fresh_interpreter
 from tests.envs.toys import Counter, Scripted, experiment
 
 CLIP = functools.partial(wrappers.ClipReward, max_reward=1)
@@ -72,11 +75,75 @@ def test_a_lost_life_ends_an_episode_only_in_training():
     assert lengths == [[1], [4]]
 
 
-@pytest.mark.parametrize("wrapper", [wrappers.NormalizeObservation, wrappers.NormalizeReward])
-def test_a_wrapper_with_running_statistics_is_warned_of(caplog, wrapper):
-    layers._warn_once.cache_clear()
-    make_envs(experiment(lambda: wrappers.TimeLimit(wrapper(Counter(4)), 9)), 3)
-    assert caplog.text.count(f"wrapped in {wrapper.__name__}") == 1
+class Scaled(wrappers.NormalizeReward):
+    pass
+
+
+class Whitened(wrappers.NormalizeObservation):
+    pass
+
+
+def batched(make, kind=SyncVectorEnv):
+    return lambda: kind([make])
+
+
+@pytest.mark.parametrize(
+    ("env", "added"),
+    [
+        (lambda: Scaled(Counter(4)), []),
+        (lambda: Counter(4), [wrappers.NormalizeReward]),
+        (batched(lambda: Counter(4)), [wrappers.vector.NormalizeReward]),
+        (lambda: wrappers.vector.ClipReward(SyncVectorEnv([lambda: Counter(4)]), 0, 1), []),
+        (batched(lambda: CLIP(Counter(4))), []),
+        (batched(lambda: Scaled(EpisodicLifeEnv(Counter(4)))), []),
+    ],
+)
+def test_the_return_is_from_beneath_clipping_and_normalising(env, added):
+    found = first_episode(env, wrappers=added)
+    assert found["return_mean"] == [10] != found["shaped_return_mean"]
+
+
+def test_steps_that_a_wrapper_takes_in_a_reset_earn_nothing():
+    class WarmedUp(gymnasium.Wrapper):
+        def reset(self, **keywords):
+            self.env.reset(**keywords)
+            return self.env.step(0)[0], {}
+
+    stored = Stored(make_envs(experiment(lambda: Counter(4), wrappers=[WarmedUp]), 1))
+    assert [episode.returns["agent"] for episode in stored.driver.run(max_episodes=3)] == [9] * 3
+
+
+@pytest.mark.parametrize(
+    ("env", "added"),
+    [
+        (lambda: wrappers.TimeLimit(Whitened(Counter(4)), 9), []),
+        (lambda: Counter(4), [wrappers.NormalizeObservation]),
+        (lambda: Scripted("++", "xx"), [wrappers.NormalizeObservation]),
+        (batched(lambda: Counter(4)), [wrappers.vector.NormalizeObservation]),
+        (batched(lambda: Whitened(Counter(4))), []),
+    ],
+)
+def test_running_statistics_of_observations_are_refused(env, added):
+    with pytest.raises(ConfigError, match="set normalize_observations"):
+        make_envs(experiment(env, wrappers=added), 1)
+
+
+def test_fixed_statistics_are_fine():
+    def make():
+        env = Whitened(Counter(4))
+        env.update_running_mean = False
+        return env
+
+    assert first_episode(make)["return_mean"] == [10]
+
+
+@in_fresh_interpreter
+def test_wrappers_in_the_processes_of_a_vector_env_are_seen():
+    with pytest.raises(ConfigError, match="set normalize_observations"):
+        first_episode(batched(lambda: Whitened(Counter(4)), AsyncVectorEnv))
+    with pytest.raises(ConfigError, match=r"applies ClipReward .* distrl_role"):
+        first_episode(batched(lambda: CLIP(Counter(4)), AsyncVectorEnv))
+    assert first_episode(batched(lambda: CLIP(Counter(4)), AsyncVectorEnv), False)["return_mean"] == [4]
 
 
 def test_fresh_seeds_are_none_of_evals():

@@ -42,11 +42,6 @@ def test_a_wrapper_can_make_one_agent_of_them():
     assert roll(make_envs(summed, 1), 1).agents[AGENT].reward.tolist() == [[0, 3]]
 
 
-def test_eval_truncates_everyone():
-    ticks = roll(make_envs(experiment(Pair, eval_max_episode_steps=2), 1, for_eval=True), 3)
-    assert all(types(step) == "FMLF" and step.discount.all() for step in ticks.agents.values())
-
-
 @pytest.mark.parametrize(
     ("alter", "message"),
     [

@@ -53,10 +53,9 @@ def test_masks_in_infos_apply_through_the_wrapper():
     assert items[0].observation["action_mask"][2].tolist() == [1, 0]
 
 
-@pytest.mark.parametrize("how", ["wrapper", "eval"])
-def test_a_limit_on_moves_truncates_everyone(how):
+def test_a_limit_on_moves_truncates_everyone():
     limit = {"wrappers": [functools.partial(gymnasium.wrappers.TimeLimit, max_episode_steps=3)]}
-    episode, (first, second) = games(Nim, True, **(limit if how == "wrapper" else {"eval_max_episode_steps": 3}))
+    episode, (first, second) = games(Nim, True, **limit)
     assert episode.length == 3
     assert (first.observation["observation"].tolist(), first.discount.min()) == ([7, 5, 4, 4], 1)
     assert (second.observation["observation"].tolist(), second.discount.min()) == ([6, 4, 4, 4], 1)

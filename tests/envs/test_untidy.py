@@ -2,7 +2,9 @@
 
 import functools
 import multiprocessing
+import operator
 import random
+import types
 
 import gymnasium
 import numpy as np
@@ -15,6 +17,7 @@ from distrl.envs.make import make_envs
 from distrl.envs.wrappers import MaskFromInfo
 from tests.envs.test_workers import in_fresh_interpreter, workers
 from tests.envs.toys import Altered, Counter, Scripted, experiment, roll
+from tests.turn_envs import Nim
 
 STACK = functools.partial(wrappers.FrameStackObservation, stack_size=2)
 
@@ -109,6 +112,53 @@ def test_each_agents_mask_comes_from_its_info():
 
     tick = make_envs(experiment(lambda: Masked("++", "xx"), wrappers=[MaskFromInfo]), 1).reset([0])
     assert [step.observation["action_mask"].tolist() for step in tick.agents.values()] == [[[0, 1]], [[1, 0]]]
+
+
+class Telling(gymnasium.Wrapper):
+    def reset(self, **keywords):
+        return self.env.reset(**keywords)[0], {"action_mask": np.int8([1, 0])}
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        lambda: Telling(Counter(9)),
+        lambda: gymnasium.vector.SyncVectorEnv([lambda: Telling(Counter(9))] * 2),
+        lambda: Nim(masks_in_info=True),
+    ],
+)
+def test_a_mask_that_policies_would_not_see_is_refused(env):
+    with pytest.raises(ConfigError, match="MaskFromInfo"):
+        make_envs(experiment(env), 1, tries_first=True)
+
+
+@pytest.mark.parametrize("env", ["Taxi-v4", lambda: gymnasium.make_vec("Taxi-v4", 2)])
+def test_an_env_that_ignores_illegal_actions_needs_no_mask(env):
+    assert make_envs(experiment(env), 2, tries_first=True).size == 2
+
+
+class Unseeded(Counter):
+    """Pays what it draws, and drops the seed of a reset."""
+
+    def __init__(self, draw):
+        super().__init__(3)
+        self.draw, self.simulator = draw, types.SimpleNamespace(rng=np.random.default_rng())
+        self.python, self.legacy = random.Random(), np.random.RandomState()
+
+    def reset(self, *, seed=None, options=None):
+        return super().reset()
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, operator.attrgetter(self.draw)(self).random(), *rest
+
+
+@pytest.mark.parametrize("draw", ["np_random", "simulator.rng", "python", "legacy"])
+def test_eval_repeats_the_episodes_of_an_env_that_drops_its_seed(draw):
+    envs = make_envs(experiment(lambda: Unseeded(draw), wrappers=[STACK]), 2, for_eval=True)
+    first, second = (roll(envs, 6).agents[AGENT].reward for _ in range(2))
+    np.testing.assert_equal(first, second)
+    assert first[0, 1] != first[1, 1]
 
 
 def test_a_vector_version_with_other_spaces_is_refused():

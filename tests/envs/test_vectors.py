@@ -1,6 +1,7 @@
 import gymnasium
 import numpy as np
 import pytest
+from gymnasium import wrappers
 from gymnasium.vector import SyncVectorEnv
 
 from distrl.acting.driver import Seat
@@ -9,7 +10,6 @@ from distrl.core.errors import ConfigError
 from distrl.core.types import LAST
 from distrl.envs.batch import PlainEnvs
 from distrl.envs.make import make_envs
-from distrl.envs.spaces import EnvError
 from distrl.networks.actor import Actor
 from tests.acting.paced import Counting, Stored
 from tests.acting.test_paced_driver import by_env, counters
@@ -62,26 +62,6 @@ def test_eval_plays_the_episodes_of_plain_envs_and_has_its_limit(mode):
     assert evaluate(experiment(lambda: vector([Counter(99)], mode), eval_max_episode_steps=7), 1) == [7] * 10
 
 
-def test_a_reset_on_the_same_step_that_is_not_declared_is_an_error():
-    def make():
-        env = vector([Counter(2)], "SameStep")
-        return type(
-            "Own",
-            (gymnasium.vector.VectorEnv,),
-            {
-                "metadata": {},
-                "num_envs": 1,
-                "reset": staticmethod(env.reset),
-                "step": staticmethod(env.step),
-                "single_observation_space": env.single_observation_space,
-                "single_action_space": env.single_action_space,
-            },
-        )()
-
-    with pytest.raises(EnvError, match="Say so in its metadata"):
-        Stored(make_envs(experiment(make), 1)).driver.run(max_steps=5)
-
-
 def test_a_wrapper_for_one_env_is_refused_and_one_for_vectors_applies():
     def make():
         return vector([Counter(2)], "NextStep")
@@ -118,12 +98,22 @@ def test_a_pools_steps_are_those_of_the_plain_env(batch_size):
     assert len(evaluate(experiment(make), 6)) == 10
 
 
-def test_final_observations_that_cannot_be_saved_from_the_reset_get_a_warning(caplog):
+@each_mode
+def test_a_reset_earns_nothing_under_a_reward_wrapper(mode):
     def make():
-        env = vector([Counter(2)], "SameStep")
-        env.step, env.envs = vector(env.envs, "SameStep").step, [Counter(2)]
-        env.reset = env.step.__self__.reset
-        return env
+        return wrappers.vector.TransformReward(vector([Counter(2), Counter(2)], mode), lambda reward: reward + 10)
 
-    Stored(make_envs(experiment(make), 1)).driver.run(max_episodes=12)
-    assert caplog.text.count("make them return a copy") == 1
+    stored = Stored(make_envs(experiment(make), 1))
+    assert [episode.returns["agent"] for episode in stored.driver.run(max_episodes=8)] == [23] * 8
+    assert {reward for item in stored.items for reward in item.reward[item.step_type == LAST]} == {0}
+
+
+@pytest.mark.filterwarnings("ignore:.*precision lowered", "ignore:.*autoreset_mode")
+def test_a_wrapped_pool_plays_the_episodes_of_the_bare_one():
+    envpool = pytest.importorskip("envpool")
+
+    def bare(distrl_seed):
+        return envpool.make_gymnasium("CartPole-v1", num_envs=5, seed=distrl_seed)
+
+    wrapped = experiment(bare, wrappers=[gymnasium.vector.VectorWrapper])
+    assert evaluate(wrapped, 5) == evaluate(experiment(bare), 5)

@@ -59,10 +59,9 @@ def test_steps_count_for_the_env_and_not_for_each_agent(shared):
     assert row["collect/episodes"] == pytest.approx(300, abs=20)
 
 
-def test_an_eval_callback_adds_numbers_and_its_failure_costs_nothing_else(shared):
+def test_an_eval_callback_adds_numbers(shared):
     assert (shared.eval_rows[-1]["action_on_plus"], shared.eval_rows[-1]["twice"]) == (1, 20)
     assert shared.eval_rows[-1]["value"] == pytest.approx(distrl.load_policy(shared.root).value([1]))
-    assert "eval_callback failed, and eval goes on: KeyError: 'too early'" in shared.output
 
 
 def test_agents_that_come_and_go_learn_with_algorithms_of_their_own(make_cluster):

@@ -3,12 +3,13 @@
 import collections
 import contextlib
 import dataclasses
+import itertools
 import logging
-import numbers
-import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from distrl.acting.episodes import Episode, columns, summarize
 from distrl.acting.evaluation import EvalPlayer, greedy_seats
@@ -16,12 +17,14 @@ from distrl.acting.recorder import Recorder
 from distrl.acting.trained import TrainedPolicy
 from distrl.config.run_spec import PolicySpec, RunSpec
 from distrl.core.algorithm import Clock
+from distrl.core.curriculum import as_metrics
+from distrl.core.errors import ConfigError
 from distrl.core.experiment import Experiment
 from distrl.core.stop import Stop
 from distrl.envs.paced import AnyEnvs
 from distrl.envs.parameters import set_parameters
 from distrl.monitoring.heartbeat import HeartbeatSender
-from distrl.monitoring.metrics import Metrics
+from distrl.monitoring.metrics import Metrics, read_rows
 from distrl.networks.actor import Actor
 from distrl.population.lineups import Lineup, agents_by_policy
 from distrl.replay import messages, tables
@@ -45,6 +48,16 @@ def _observers(experiment: Experiment, spec: PolicySpec, connection: Connection,
     return observers
 
 
+def _cut_at(rows: list[dict[str, Any]], env: str) -> int:
+    """Returns where the latest of these evals cut episodes of an eval env, or 0 if none did."""
+    key = f"envs/{env}/cut_at" if env else "cut_at"
+    return next((int(row[key]) for row in reversed(rows) if key in row), 0)
+
+
+def _is_number(value: Any) -> bool:
+    return not isinstance(value, list | tuple) and np.size(value) == 1 and np.asarray(value).dtype.kind in "biuf"
+
+
 class Evaluator:
     def __init__(
         self,
@@ -58,7 +71,10 @@ class Evaluator:
         self.newest: dict[str, Publication] = {}
         self.unjudged: set[str] = set()
         self._run_spec, self._heartbeat, self._stop = run_spec, heartbeat, stop
-        self._players = {name: EvalPlayer(run_spec.experiment, batch) for name, batch in envs.items()}
+        rows = read_rows(root / "eval" / "metrics.jsonl")
+        self._players = {
+            name: EvalPlayer(run_spec.experiment, batch, _cut_at(rows, name)) for name, batch in envs.items()
+        }
         first = next(iter(envs))
         self._player, self._follows = self._players[first], bool(run_spec.experiment.eval_envs()[first].env_parameters)
         self._metrics = Metrics(root / "eval", tag_prefix="eval/")
@@ -129,7 +145,7 @@ class Evaluator:
             own["lineup_return_mean"] = own["return_mean"]
             own.update(found)
         # Before the results, since the last of those ends the run.
-        self.videos.film_due(names, self.newest)
+        self.videos.film_due(names, self.newest, self._player.limit)
         lead = self.newest[names[0]]
         for name, metrics in values.items():
             if name in names:
@@ -143,6 +159,12 @@ class Evaluator:
 
     def delivered(self) -> bool:
         return all(writer.flush(_POLL_SECONDS) for writer in self._reporters.values())
+
+    def close(self) -> None:
+        self.videos.close()
+        for observer in itertools.chain(*self._observers.values()):
+            if isinstance(observer, Recorder):
+                observer.close()
 
     def _measure(self, lineup: Lineup, judged: list[str]) -> Iterator[tuple[str, str, list[float]]]:
         """A policy, a metric, and its value in each episode."""
@@ -166,17 +188,22 @@ class Evaluator:
 
     def _log(self, name: str, clock: Clock, final: bool, result: dict[str, float]) -> dict[str, float]:
         row = result | {"version": clock.version, "generation": clock.generation, "final": final}
-        row |= {f"env_parameters/{key}": value for key, value in self.newest[name].env_parameters.items()}
+        row |= as_metrics(self.newest[name].env_parameters)
         self._metrics.write(name, clock, self._call_back(name, clock, row) | row)
         spread = f"{result['return_mean']:,.2f} ± {result['return_std']:,.2f}"
-        log.info(f"{name} at {clock.env_steps:,} steps{' (final)' if final else ''}: return {spread}.")
-        for key in sorted(key for key in self._unseen if f"info/{key}" not in result):
-            log.warning(f"Experiment.info_metrics names {key!r}, but the env's info had no such key in a whole eval.")
-        self._unseen = set()
+        cut = (
+            f" {result['cut_share']:.0%} of episodes were cut at {result['cut_at']:,.0f} steps."
+            if "cut_at" in result
+            else ""
+        )
+        log.info(f"{name} at {clock.env_steps:,} steps{' (final)' if final else ''}: return {spread}.{cut}")
+        self._unseen = {key for key in self._unseen if not result.get(f"info_share/{key}")}
+        while final and self._unseen:
+            log.warning(f"Experiment.info_metrics names {self._unseen.pop()!r}, but no episode of eval had such a key.")
         return result
 
     def _call_back(self, name: str, clock: Clock, row: dict[str, float]) -> dict[str, float]:
-        """A mistake in the user's function costs its metrics, never the run."""
+        """Returns the numbers that `Experiment.eval_callback` adds to a row."""
         experiment = self._run_spec.experiment
         if not experiment.eval_callback or name not in self._run_spec.trained:
             return {}
@@ -187,11 +214,12 @@ class Evaluator:
             policy = TrainedPolicy(networks, weights, lambda: contextlib.nullcontext(experiment.wrappers))
             extra = experiment.eval_callback(policy, known | row)
             extra = {str(key): value for key, value in (extra or {}).items() if key not in (*known, "time")}
-            return {key: float(value) for key, value in extra.items() if isinstance(value, numbers.Real)}
+            return {key: float(np.asarray(value).item()) for key, value in extra.items() if _is_number(value)}
         except Exception as error:
             cause = f"{type(error).__name__}: {error}".splitlines()[0]
-            log.warning(f"Experiment.eval_callback failed, and eval goes on: {cause}\n{traceback.format_exc(-1)}")
-            return {}
+            raise ConfigError(
+                f"Experiment.eval_callback failed: {cause}. Correct it, and start the run again to resume."
+            ) from error
 
     def _play(self, lineup: Lineup, fresh: bool = False, player: EvalPlayer | None = None) -> list[Episode]:
         """Observers see only the usual episodes of the first env."""

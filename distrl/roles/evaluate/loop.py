@@ -23,7 +23,7 @@ def evaluate(run_spec: RunSpec, envs: dict[str, AnyEnvs], address: str, root: Pa
         connection = Connection(address)
         heartbeat = stack.enter_context(HeartbeatSender([connection], "eval", "eval", run_spec, stop).beating())
         evaluator = Evaluator(run_spec, envs, connection, root, heartbeat, stop)
-        stack.callback(evaluator.videos.close)
+        stack.callback(evaluator.close)
         heartbeat.counters = evaluator.counters
         heartbeat.stops_on = {"diverged"}
         heartbeat.join()

@@ -1,6 +1,5 @@
-"""Eval's videos for TensorBoard. Whatever goes wrong with one costs the videos, never the run."""
+"""Eval's videos for TensorBoard. The first eval is filmed, so an env that cannot be stops the run at its start."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -17,7 +16,8 @@ from distrl.networks.actor import Actor
 from distrl.population.lineups import Lineup
 from distrl.replay.messages import Publication
 
-log = logging.getLogger(__name__)
+_MOST_DEATHS = 2  # While filming, in a row. One may have another cause.
+_WAY_OUT = "To train without videos, set Runtime.video_period to None."
 
 
 class EvalVideos:
@@ -34,13 +34,14 @@ class EvalVideos:
         for lineup in run_spec.lineups:
             if all(run_spec.policies[name].entry.kind != "past" for name in lineup.values()):
                 self._lineups[next(name for name in lineup.values() if name in run_spec.trained)] = lineup
-        # A graphics driver can abort or hang the process. This file tells the next eval not to try again.
+        # A graphics driver can abort or hang the process. This file has a byte for each attempt that has not returned.
         self._marker = folder / ".filming"
-        if self._period and self._marker.exists():
+        if self._period and self._marker.exists() and self._marker.stat().st_size >= _MOST_DEATHS:
             self._marker.unlink()
-            self._give_up("The last eval process died while it was filming. Try `distrl play --video`.")
+            raise ConfigError(f"Eval has died while it was filming, twice. Try `distrl play --video`. {_WAY_OUT}")
 
-    def film_due(self, judged: Sequence[str], newest: Mapping[str, Publication]) -> None:
+    def film_due(self, judged: Sequence[str], newest: Mapping[str, Publication], limit: int | None = None) -> None:
+        """Films the lineups whose period has come. An episode is cut after `limit` steps."""
         for lead, lineup in self._lineups.items():
             if not self._period or set(judged).isdisjoint(lineup.values()):
                 continue
@@ -50,11 +51,11 @@ class EvalVideos:
                 continue
             self._filmed[lead] = (period, final)
             try:
-                self._marker.touch()
-                self._film(lead, lineup, newest)
-            except Exception as error:
-                cause = str(error) if isinstance(error, ConfigError) else f"{type(error).__name__}: {error}"
-                self._give_up(cause.partition("\n")[0])
+                with self._marker.open("ab") as marker:
+                    marker.write(b".")
+                self._film(lead, lineup, newest, limit)
+            except ConfigError as error:
+                raise ConfigError(f"{error} {_WAY_OUT}") from error.__cause__
             finally:
                 self._marker.unlink(missing_ok=True)
 
@@ -63,7 +64,7 @@ class EvalVideos:
             self._camera.close()
         self._camera = None
 
-    def _film(self, lead: str, lineup: Lineup, newest: Mapping[str, Publication]) -> None:
+    def _film(self, lead: str, lineup: Lineup, newest: Mapping[str, Publication], limit: int | None) -> None:
         clip, experiment = Clip(), self._run_spec.experiment
         envs = list(experiment.eval_envs().values())
         camera = self._camera = self._camera or Camera(envs[0], len(envs) * num_eval_envs(experiment))
@@ -75,11 +76,7 @@ class EvalVideos:
 
         seats = greedy_seats(self._run_spec, lineup, newest, self._traced)
         driver = driver_for(camera.envs, seats, eval_seeds(experiment)[:1])
+        driver.limit = limit
         if driver.run(max_episodes=1, until=shoot):
             height, width, _ = clip.frames[0].shape
             self._metrics.write_gif(lead, "video", clip.gif(camera.fps), width, height, newest[lead].clock.env_steps)
-
-    def _give_up(self, cause: str) -> None:
-        log.warning(f"Runtime.video_period is set, but eval goes on without videos. {cause}")
-        self._period = None
-        self.close()
