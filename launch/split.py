@@ -19,6 +19,7 @@ try:
     from distrl.core.errors import Interrupted
     from distrl.core.files import root_dir
     from distrl.launch.containers import Project
+    from distrl.launch.folders import default_folder
     from distrl.launch.local import run_setup
     from distrl.launch.progress import closing_words
 except ImportError as error:
@@ -37,6 +38,7 @@ def main(arguments: list[str]) -> int:
     values, _ = flags.parse(usage, arguments, flags.config_flags, flags.root_flag, define_flags)
     root, code = root_dir(values.root_dir, values.gin_file), 0
     setup = bind(read_config(values.gin_file, flags.bindings(values)))
+    root = root if values.root_dir else default_folder(root, setup)
     try:
         run_setup(setup, root, values.num_collectors, values.num_learners, Project(CHECKOUT, root))
     except Interrupted as error:

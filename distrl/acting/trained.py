@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-import logging
+import json
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -11,11 +11,14 @@ from typing import Any
 
 import numpy as np
 
+from distrl.config import pickling
 from distrl.config.bindings import own_gin_state
 from distrl.config.gin_config import bind_part
-from distrl.config.gin_files import read_statements
+from distrl.config.gin_files import Import, Statement, read_statements
 from distrl.config.policies import ALGORITHM_KEYS, build_policy
-from distrl.config.python_objects import advising
+from distrl.config.python_objects import advising, held_objects, hold
+from distrl.config.references import used_by
+from distrl.config.script import changes
 from distrl.core import nests
 from distrl.core.algorithm import Algorithm, Policy
 from distrl.core.errors import ConfigError, did_you_mean, differences
@@ -28,7 +31,7 @@ from distrl.envs.wrapping import wrap
 from distrl.networks.actor import Actor, acting_spaces
 from distrl.population.lineups import MAIN
 from distrl.population.policies import best_match
-from distrl.saving import checkpoints
+from distrl.saving import checkpoints, record
 from distrl.saving.checkpoints import Checkpoint, Checkpoints, default_policy, saved_policies
 from distrl.saving.upgrades import upgraded_weights
 
@@ -38,39 +41,98 @@ REBUILDING = (
     'needs an if __name__ == "__main__": guard.'
 )
 
-log = logging.getLogger(__name__)
-
 Wrappers = Callable[[], contextlib.AbstractContextManager[Sequence[Callable]]]
 
 
+@dataclasses.dataclass(frozen=True)
+class _Recipe:
+    """What makes a run's networks and wrappers, in any process and without the run's folder."""
+
+    statements: Sequence[Statement]
+    spaces: dict[str, Any]
+    base: str
+    algorithm: Algorithm | None = None  # In place of the config's.
+
+    @classmethod
+    def of(cls, root: Path, checkpoint: Checkpoint, algorithm: Algorithm | None) -> "_Recipe":
+        return cls(read_statements([root / "config.gin"], []), checkpoint.spaces, checkpoint.base or MAIN, algorithm)
+
+    @contextlib.contextmanager
+    def networks(self) -> Iterator[Policy]:
+        """Their gin bindings hold inside the block."""
+        spaces = Spaces.from_json(self.spaces)
+        with own_gin_state():
+            if self.algorithm:
+                policy = build_policy(self.algorithm, spaces, self.base, None)
+            else:
+                with advising(REBUILDING):
+                    default, by_policy = self._bound(*ALGORITHM_KEYS)
+                policy = build_policy(best_match(by_policy, self.base) or default, spaces, self.base, self.statements)
+            yield policy
+
+    @contextlib.contextmanager
+    def wrappers(self) -> Iterator[Sequence[Callable]]:
+        with own_gin_state(), advising("Apply the run's wrappers yourself."):
+            yield self._bound("Experiment.wrappers")[0] or ()
+
+    def _bound(self, *keys: str) -> list[Any]:
+        # A config's own imports include the env's, whose changes do not matter here.
+        has_imports = any(isinstance(statement, Import) for statement in self.statements)
+        with changes.installed(changes.recorded(self.statements, with_digests=not has_imports)) as hook, hook.after():
+            return bind_part(self.statements, *keys)
+
+    def held(self) -> dict[str, Any]:
+        keys = ["Experiment.wrappers", *(() if self.algorithm else ALGORITHM_KEYS)]
+        return held_objects(used_by(keys, self.statements))
+
+
 class TrainedPolicy:
-    """A policy in the env's own observations and actions. `wrappers` gives those of its run."""
+    """A policy in the env's own observations and actions. `wrappers` gives those of its run.
+
+    A copy or a pickle has the same weights and memory, and draws its own random actions.
+    """
 
     def __init__(
-        self, policy: Policy, weights: Weights, wrappers: Wrappers = lambda: contextlib.nullcontext(())
+        self,
+        policy: Policy,
+        weights: Weights,
+        wrappers: Wrappers = lambda: contextlib.nullcontext(()),
+        recipe: _Recipe | None = None,
     ) -> None:
-        self._policy, self._weights, self._wrappers = policy, weights, wrappers
+        self._weights, self._wrappers, self._recipe = weights, wrappers, recipe
+        self._state: Nest = None  # Until the first step, when the size of the batch shows.
+        self._use(policy)
+
+    def _use(self, policy: Policy) -> None:
+        self._networks, self._pid = policy, os.getpid()
         self._seen = acting_spaces(policy)
         self._actors: dict[bool, Actor] = {}
-        self._state: Nest = None  # Until the first step, when the size of the batch shows.
         if policy.needs_tensorflow:
             # Stock agents are built on first use, from gin bindings that hold only now.
             self._actor(greedy=True).act(self._seen.zero_observation(1), policy.initial_state(1), 1)
+
+    @property
+    def _policy(self) -> Policy:
+        """A fork can use neither its parent's TensorFlow nor its engine, and would repeat its random actions."""
+        if self._pid != os.getpid():
+            with self._recipe.networks() if self._recipe else contextlib.nullcontext(self._networks) as networks:
+                self._use(networks)
+        return self._networks
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        source = (self._recipe, self._recipe.held()) if self._recipe else (self._networks, self._wrappers)
+        return _copy_of, (pickling.dump(source)[0], self._weights), {"_state": self._state}
 
     def reset(self, rows: Any = None) -> None:
         """Forgets the episode so far. Call it whenever the env is reset. `rows` is a mask or indices of a batch."""
         if rows is None or self._state is None:
             self._state = None
             return
-        self._state = nests.map_leaves(np.array, self._state)
-        for leaf in nests.leaves(self._state):
-            try:
-                leaf[np.asarray(rows) if np.size(rows) else []] = 0
-            except IndexError:
-                raise IndexError(
-                    f"The policy remembers a batch of {len(leaf)}, and reset() got {rows!r}. Pass as many booleans, "
-                    "or indices into that batch, or nothing to forget it all."
-                ) from None
+        if leaves := nests.leaves(self._state):
+            size = len(leaves[0])
+            chosen, self._state = _rows(rows, size), nests.map_leaves(np.array, self._state)
+            for leaf, first in zip(*map(nests.leaves, (self._state, self._policy.initial_state(size))), strict=True):
+                leaf[chosen] = np.asarray(first)[chosen]
 
     def act(self, observation: Any, greedy: bool = True) -> Any:
         """The action to pass to `env.step`. Unless `greedy`, it is drawn as a collector would draw it."""
@@ -91,8 +153,9 @@ class TrainedPolicy:
             return wrap(wrappers, env)
 
     def _actor(self, greedy: bool) -> Actor:
+        policy = self._policy
         if greedy not in self._actors:
-            self._actors[greedy] = Actor(self._policy, greedy, any_batch=True)
+            self._actors[greedy] = Actor(policy, greedy, any_batch=True)
             self._actors[greedy].load(self._weights)
         return self._actors[greedy]
 
@@ -114,6 +177,33 @@ class TrainedPolicy:
         return self._state
 
 
+def _copy_of(pickled: bytes, weights: Weights) -> TrainedPolicy:
+    source, more = pickling.load(pickled)
+    if not isinstance(source, _Recipe):
+        return TrainedPolicy(source, weights, more)
+    hold(more)
+    with source.networks() as networks:
+        return TrainedPolicy(networks, weights, source.wrappers, source)
+
+
+def _rows(rows: Any, size: int) -> np.ndarray:
+    """Checks a mask or indices. A mask of 0s and 1s would pass for indices, so an index may not repeat."""
+    chosen = np.atleast_1d(list(rows) if isinstance(rows, set) else rows)
+    if chosen.dtype == bool:
+        fits = chosen.shape == (size,)
+    elif chosen.size:
+        is_in_range = chosen.dtype.kind in "iu" and chosen.ndim == 1 and -size <= chosen.min() <= chosen.max() < size
+        fits = is_in_range and len(set(chosen)) == len(chosen)
+    else:
+        return np.zeros(0, int)
+    if not fits:
+        raise IndexError(
+            f"The policy remembers a batch of {size}, and reset() got {rows!r}. Pass as many booleans, or distinct "
+            f"indices from 0 to {size - 1}, or nothing to forget it all."
+        )
+    return chosen
+
+
 def _checked(convert: Callable[[Nest, Any, str], Nest], spaces: Spaces, observations: Any) -> Nest:
     try:
         return convert(spaces.observation, observations, "observation")
@@ -121,7 +211,7 @@ def _checked(convert: Callable[[Nest, Any, str], Nest], spaces: Spaces, observat
         advice = "Pass an observation alone, without its info, from the wrapped env."
         if isinstance(spaces.observation, dict):
             advice += f" This call takes a dict with {', '.join(spaces.observation)}."
-        raise ValueError(f"{error} {advice}") from None
+        raise ValueError(f"{error.about('The')} {advice}") from None
 
 
 def load_policy(
@@ -141,17 +231,9 @@ def load_policy(
     """
     root = local_path(root_dir, "root_dir")
     found = find_checkpoint(root, policy, str(checkpoint))[1]
-    if not (found.clock.env_steps or found.frozen or found.origin):
-        log.warning(f"This checkpoint of {root} is from before the first step, so the policy is untrained.")
-    statements = read_statements([root / "config.gin"], [])
-
-    @contextlib.contextmanager
-    def wrappers() -> Iterator[Sequence[Callable]]:
-        with own_gin_state(), advising("Apply the run's wrappers yourself."):
-            yield bind_part(statements, "Experiment.wrappers")[0] or ()
-
-    with rebuilt(root, found, algorithm) as networks:
-        return TrainedPolicy(networks, fitted(found, networks, algorithm is not None).weights, wrappers)
+    recipe = _Recipe.of(root, found, algorithm)
+    with recipe.networks() as networks:
+        return TrainedPolicy(networks, fitted(found, networks, algorithm is not None).weights, recipe.wrappers, recipe)
 
 
 def find_checkpoint(root: Path, policy: str | None = None, which: str = "latest") -> tuple[str, Checkpoint]:
@@ -169,6 +251,12 @@ def find_checkpoint(root: Path, policy: str | None = None, which: str = "latest"
     store = Checkpoints(root, name)
     checkpoint = store.latest() if which == "latest" else None
     if checkpoint:
+        is_untrained = not (checkpoint.clock.env_steps or checkpoint.frozen or checkpoint.origin)
+        if is_untrained and _is_unfinished(root):
+            raise ConfigError(
+                f"The latest checkpoint of {root} is from before the first step. Wait for the next save, or resume "
+                "the run. For the untrained policy, ask for checkpoint 0."
+            )
         return name, checkpoint
     paths = {str(int(path.stem)): path for path in store.paths()} | {"best": store.best}
     path = paths.get(re.sub(r"^0+(?=\d)|[_,]", "", which))
@@ -178,19 +266,16 @@ def find_checkpoint(root: Path, policy: str | None = None, which: str = "latest"
     return name, checkpoints.read(path)
 
 
-@contextlib.contextmanager
-def rebuilt(root: Path, checkpoint: Checkpoint, algorithm: Algorithm | None = None) -> Iterator[Policy]:
+def _is_unfinished(root: Path) -> bool:
+    """Whether a run has started in `root`, and has not finished. One that meets its target at once needs no step."""
+    with contextlib.suppress(OSError, ValueError):
+        return bool(json.loads((root / "summary.json").read_text())["status"] != "finished")
+    return (root / record.FILE).exists()
+
+
+def rebuilt(root: Path, checkpoint: Checkpoint) -> contextlib.AbstractContextManager[Policy]:
     """The checkpoint's networks, without the env. Their gin bindings hold inside the block."""
-    spaces, base = Spaces.from_json(checkpoint.spaces), checkpoint.base or MAIN
-    with own_gin_state():
-        if algorithm:
-            policy = build_policy(algorithm, spaces, base, None)
-        else:
-            statements = read_statements([root / "config.gin"], [])
-            with advising(REBUILDING):
-                default, by_policy = bind_part(statements, *ALGORITHM_KEYS)
-            policy = build_policy(best_match(by_policy, base) or default, spaces, base, statements)
-        yield policy
+    return _Recipe.of(root, checkpoint, None).networks()
 
 
 def fitted(checkpoint: Checkpoint, policy: Policy, is_passed: bool = False) -> Checkpoint:

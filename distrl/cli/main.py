@@ -23,11 +23,13 @@ def _run(usage: str, arguments: list[str]) -> int:
 
     root = root_dir(values.root_dir, values.gin_file)
     with contextlib.nullcontext() if engine.is_needed() else contextlib.closing(Standby()) as standby:
+        from distrl.launch.folders import default_folder
         from distrl.launch.local import read_setup, run_setup
         from distrl.launch.progress import closing_words
 
         try:
             setup = read_setup(values.gin_file, flags.bindings(values))
+            root = root if values.root_dir else default_folder(root, setup)
             run_setup(setup, root, values.num_collectors, values.num_learners, standby=standby)
         except Interrupted as error:
             print(closing_words(root, arguments), file=sys.stderr)

@@ -12,6 +12,7 @@ from distrl.config import gin_config, handoff, limits
 from distrl.config.gin_files import Binding, Statement, read_statements
 from distrl.config.imports import modules_named
 from distrl.config.run_spec import RunSpec
+from distrl.config.script import changes
 from distrl.config.setup import Setup, env_errors_located, run_spec_for, run_spec_without_env
 from distrl.core import tenancy
 from distrl.core.errors import ConfigError, RunError, as_run_error, differences
@@ -77,6 +78,8 @@ def _bound(descriptor: int | None, statements: Sequence[Statement], role: str, s
         given = statements if descriptor is None else handoff.unpack(descriptor)
         if isinstance(given, Setup):
             return given
+        if not changes.current().values:  # A config that a script's run has written lists its own.
+            changes.install(changes.recorded(given))
         watch.timeout = bound_timeout(given)
         hosts = [one.value for one in given if isinstance(one, Binding) and one.key.endswith("Runtime.env_hosts")]
         if role in ("replay", "train") or (role == "collect" and hosts and isinstance(hosts[-1], int) and hosts[-1]):

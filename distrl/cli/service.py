@@ -129,9 +129,8 @@ def commands(service: str) -> dict[str, list[str]]:
     if service == "env":
         return {service: ["distrl-env", f"--collector=collect:{_CLIENT_PORT}", f"--task={task()}", *gin_flags()]}
     server = ",".join(f"replay:{port}" for port in ports())
-    identity = f"--task={task()}" if service == "collect" else f"--root_dir={root}"
-    command = [f"distrl-{service}", f"--server={server}", identity]
-    command += [f"--client_port={_CLIENT_PORT}"] if service == "collect" else []
+    command = [f"distrl-{service}", f"--server={server}", f"--root_dir={root}"]
+    command += [f"--task={task()}", f"--client_port={_CLIENT_PORT}"] if service == "collect" else []
     shares: dict[str, list[str]] = {service: []}
     if service == "train":
         free = itertools.count(_FIRST_WORKER_PORT)

@@ -16,6 +16,7 @@ from distrl.core.settings import as_text, name_of
 Flat = dict[str, str]
 
 _PYTHON_OBJECT = "python_object"
+_DIGEST = "<values>"  # Earlier releases have not recorded it.
 _OURS = {name_of(kind) for kind in SETTINGS}
 
 
@@ -52,7 +53,8 @@ def changes(
     for key in sorted(ours.keys() | theirs.keys()):
         default = None if key in ours and key in theirs else (defaults or {}).get(key) or _default(key)
         one, other = (side.get(key, default or ("not set" if is_strict else None)) for side in (ours, theirs))
-        if one and other and not _are_equal(one, other):
+        is_unrecorded = key.endswith(_DIGEST) and not (key in ours and key in theirs)
+        if one and other and not is_unrecorded and not _are_equal(one, other):
             found[key] = (one, other)
     return found
 
@@ -104,7 +106,8 @@ class _Walk:
             values = {b.parameter: b.value for b in sorted(applying, key=lambda binding: len(binding.scope))}
             name = owner
             if owner == _PYTHON_OBJECT:
-                name, values = re.split("[:.]", str(values.get("path")))[-1], values.get("keywords") or {}
+                held = {_DIGEST: values["digest"]} if "digest" in values else {}
+                name, values = re.split("[:.]", str(values.get("path")))[-1], (values.get("keywords") or {}) | held
             count = sum(label.partition("#")[0] == name for label in self._labels.values())
             label = self._labels[owner, scope] = f"{name}#{count + 1}" if count else name
             for parameter in sorted(values):

@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 
 from distrl.config.bindings import Resolved
+from distrl.config.digests import digest
 from distrl.config.gin_files import Binding, Reference, is_literal
 from distrl.config.python_objects import is_importable, locate
 from distrl.config.registry import SETTINGS, WRAPPERS, find_configurable, stored_name
 from distrl.core.settings import Settings
 
 _LONGEST_VALUE = 10_000  # Characters. Anything longer is data, which a config has no room for.
+_ONLY_WATCHING = ("Runtime.", "Experiment.eval_callback")  # What these hold does not change what is learned.
 
 
 def describe(*settings: Settings) -> Resolved:
@@ -67,6 +69,8 @@ class _Writer:
         owner, arguments = "distrl.python_object", locate(target)
         if not is_importable(arguments["path"]):
             self.notes.append(f"{setting} has {arguments['path']!r}, which gin cannot say.")
+        if "key" in arguments and not setting.startswith(_ONLY_WATCHING):
+            arguments["digest"] = digest(target, with_code=False)
         said = {name: self._value(value, f"{setting}.{name}") for name, value in (keywords or {}).items()}
         scope = self._new_scope(owner, setting)
         for parameter, value in {**arguments, "keywords": said, "call": called}.items():

@@ -4,19 +4,24 @@ import dataclasses
 import importlib
 import io
 import marshal
-import pickle
+import pkgutil
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import cloudpickle
+import gin
 
 from distrl.core import pulse
 from distrl.core.errors import ConfigError
-from distrl.core.scripts import importing
+from distrl.core.scripts import importing, is_importable
 from distrl.core.settings import Settings
+from distrl.engine import portable
 from distrl.engine import python as engine
+
+_ABOUT_A_FUNCTION = ("__name__", "__qualname__", "__module__", "__defaults__", "__kwdefaults__")
+Homes = Mapping[int, tuple[str, str]]  # By an object's id: a module that holds it, and its name there.
 
 
 class _CannotCross(Exception):
@@ -27,19 +32,79 @@ class _Pickler(cloudpickle.Pickler):
     def __init__(self, file: io.BytesIO, takes_code: bool) -> None:
         super().__init__(file, protocol=5)
         self.modules: set[str] = set()  # Those that the pickle names.
+        self.has_code = False
         self._takes_code = takes_code
+        self._copies: dict[Any, Any] = {}
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, types.CodeType):  # cloudpickle drops the file's name, which a traceback needs.
+            self.has_code = True
             return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, types.ModuleType) and type(value) is not types.ModuleType:  # As tf.keras is.
             return importlib.import_module, (value.__name__,)
-        reduced = super().reducer_override(value)
+        if isinstance(value, gin.config.ConfigurableReference):
+            target = value.configurable
+            return _reference, (target.wrapped.__module__, "/".join([*value.scopes, target.selector]), value.evaluate)
+        reduced = portable.reduce(value)
+        if reduced is NotImplemented:
+            reduced = super().reducer_override(value)
+        if reduced is NotImplemented and isinstance(value, types.FunctionType) and not is_importable(value):
+            # cloudpickle would go by the name that functools.wraps has given it. A copy has no such place.
+            reduced = _same, (self._copies.setdefault(value, _copy(value)),)
         if isinstance(value, type | types.FunctionType):
-            if reduced is not NotImplemented and not self._takes_code and value.__module__ != "builtins":
+            if reduced is not NotImplemented and not self._takes_code and not _is_builtin(value):
                 raise _CannotCross(value.__qualname__)
             self.modules.add(str(value.__module__))
         return reduced
+
+
+class _MemberPickler(_Pickler):
+    """Pickles a value that is to replace `module:name`. It stays connected to the modules that it belongs to."""
+
+    def __init__(self, file: io.BytesIO, place: tuple[str, str], homes: Homes) -> None:
+        super().__init__(file, takes_code=True)
+        self._place, self._homes = place, homes
+
+    def persistent_id(self, value: Any) -> str | None:
+        return ":".join(self._homes[id(value)]) if id(value) in self._homes else None
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, types.FunctionType):
+            home = str(value.__globals__.get("__name__"))
+            is_in_module = home != "__main__" and getattr(sys.modules.get(home), "__dict__", None) is value.__globals__
+            if is_in_module and (not is_importable(value) or (value.__module__, value.__qualname__) == self._place):
+                about = {name: getattr(value, name) for name in _ABOUT_A_FUNCTION}
+                return _function, (value.__code__, home, value.__closure__), (vars(value), about)
+        return super().reducer_override(value)
+
+
+class _Unpickler(portable.Unpickler):
+    def persistent_load(self, name: str) -> Any:
+        return pkgutil.resolve_name(name)
+
+
+def _is_builtin(value: Any) -> bool:
+    return bool(value.__module__ in ("builtins", "numpy"))
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def _copy(function: types.FunctionType) -> types.FunctionType:
+    copy = types.FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
+    for name in (*_ABOUT_A_FUNCTION, "__dict__"):
+        setattr(copy, name, getattr(function, name))
+    return copy
+
+
+def _function(code: types.CodeType, module: str, closure: Any) -> types.FunctionType:
+    return types.FunctionType(code, vars(importlib.import_module(module)), closure=closure)
+
+
+def _reference(module: str, name: str, is_called: bool) -> Any:
+    importlib.import_module(module)
+    return gin.config.ConfigurableReference(name, is_called)
 
 
 def dump(value: Any, takes_code: bool = True) -> tuple[bytes, set[str]]:
@@ -49,6 +114,18 @@ def dump(value: Any, takes_code: bool = True) -> tuple[bytes, set[str]]:
     return file.getvalue(), pickler.modules
 
 
+def dump_member(value: Any, module: str, name: str, homes: Homes) -> tuple[bytes, bool]:
+    """Pickles the new value of a name in a module, and says whether it holds code."""
+    file = io.BytesIO()
+    pickler = _MemberPickler(file, (module, name), homes)
+    pickler.dump(value)
+    return file.getvalue(), pickler.has_code
+
+
+def engine_takes_code() -> bool:
+    return engine.version() == sys.version_info[:2]
+
+
 def for_this_python(value: Any, settings: Iterable[Settings]) -> bytes:
     """`settings` are where to look for the culprit, if a part of `value` cannot be sent."""
     return _explained(value, settings, takes_code=True)[0]
@@ -56,15 +133,22 @@ def for_this_python(value: Any, settings: Iterable[Settings]) -> bytes:
 
 def for_engine(value: Any, settings: Iterable[Settings]) -> tuple[bytes, set[str]]:
     """As `for_this_python`. It also returns the modules that the engine has to find."""
-    return _explained(value, settings, takes_code=engine.version() == sys.version_info[:2])
+    return _explained(value, settings, takes_code=engine_takes_code())
 
 
 def load(data: bytes) -> Any:
     try:
         with importing(), pulse.during("an import"):
-            return pickle.loads(data)  # noqa: S301 - the parent wrote it, to a file or a pipe with no name.
+            return _Unpickler(io.BytesIO(data)).load()  # The parent wrote it, to a file or a pipe with no name.
     except ImportError as error:
         raise ConfigError(f"A setting cannot be loaded: {error}. {engine.advice_on_imports()}") from error
+    except (AttributeError, TypeError, ValueError) as error:
+        if isinstance(error, ConfigError):
+            raise
+        raise ConfigError(
+            f"A setting cannot be loaded: {error}. Its class is missing here, or is of another version. "
+            "Pass plain data, and build the object from that where it is used."
+        ) from error
 
 
 def _explained(value: Any, settings: Iterable[Settings], takes_code: bool) -> tuple[bytes, set[str]]:

@@ -4,9 +4,10 @@ import contextlib
 import functools
 import secrets
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+from distrl.config.gin_files import Binding, Statement
 from distrl.core import scripts
 from distrl.core.errors import ConfigError
 
@@ -30,8 +31,17 @@ def advising(way_out: str) -> Iterator[None]:
         raise ConfigError(f"{error.message} {way_out}") from None
 
 
-def python_object(path: str, key: str | None = None, keywords: dict[str, Any] | None = None, call: bool = False) -> Any:
-    """The object at `module:name`, with `keywords` bound to it, and called if `call`."""
+def python_object(
+    path: str,
+    key: str | None = None,
+    keywords: dict[str, Any] | None = None,
+    call: bool = False,
+    digest: str | None = None,
+) -> Any:
+    """The object at `module:name`, with `keywords` bound to it, and called if `call`.
+
+    `digest` stands for the values that it held, so that a resume can tell if they have changed.
+    """
     found = _held[key] if key in _held else _imported(path)
     if call:
         return found(**keywords or {})
@@ -43,7 +53,7 @@ def locate(value: Any) -> dict[str, str]:
     is_named = hasattr(value, "__qualname__")
     module = getattr(value if is_named else type(value), "__module__", "")
     name = value.__qualname__ if is_named else f"<{type(value).__qualname__}>"
-    if module != "__main__" and _member(sys.modules.get(module), name) is value:
+    if module != "__main__" and scripts.member(sys.modules.get(module), name) is value:
         return {"path": f"{module}:{name}"}
     key, script = secrets.token_hex(4), scripts.main_name()
     _held[key] = value
@@ -52,14 +62,20 @@ def locate(value: Any) -> dict[str, str]:
     return {"path": f"{module}:{name}", "key": key}
 
 
+def held_objects(statements: Sequence[Statement]) -> dict[str, Any]:
+    """Returns the objects that a config refers to and that only this process has, for `hold` in another."""
+    keys = [one.value for one in statements if isinstance(one, Binding) and one.key.endswith("python_object.key")]
+    return {key: _held[key] for key in keys if key in _held}
+
+
+def hold(objects: dict[str, Any]) -> None:
+    _held.update(objects)
+
+
 def is_importable(path: str) -> bool:
     module = path.partition(":")[0]
     is_script = module.startswith(MAIN_OF)
     return "<" not in path and (scripts.has_guard(module.removeprefix(MAIN_OF)) if is_script else module != "__main__")
-
-
-def _member(module: Any, name: str) -> Any:
-    return functools.reduce(lambda parent, part: getattr(parent, part, None), name.split("."), module)
 
 
 def _imported(path: str) -> Any:
@@ -70,7 +86,7 @@ def _imported(path: str) -> Any:
         module = script if script in sys.modules or scripts.has_guard(script) else "__main__"
     if "<" not in name:
         try:
-            found = _member(scripts.import_module(module), name)
+            found = scripts.member(scripts.import_module(module), name)
         except ImportError as error:
             problem = f"which cannot be imported ({error}). Run this from its folder, or put that on PYTHONPATH"
         else:

@@ -18,6 +18,7 @@ from distrl.algorithms.tf_agents.internals import action_spec, observation_spec
 from distrl.algorithms.tf_agents.stock_agent import StockAgent
 from distrl.config.absent import absent, absent_result
 from distrl.config.python_objects import python_object
+from distrl.config.script.changes import script_state
 from distrl.core.errors import ConfigError, did_you_mean
 from distrl.core.experiment import Experiment, Runtime
 from distrl.core.settings import name_of
@@ -57,7 +58,7 @@ WRAPPERS = (
 GIN_DEFAULTS: dict[type, dict[str, Any]] = {PPO: {"anneal": (), "normalize_observations": "off"}, DQN: {"anneal": ()}}
 
 # Keras has these names too. So they are registered only when a config asks for one that nothing else answers to.
-_ON_DEMAND = {name_of(kind): kind for kind in (*CORES, *OPTIMIZERS, python_object, absent, absent_result)}
+_ON_DEMAND = {name_of(kind): kind for kind in (*CORES, *OPTIMIZERS, python_object, script_state, absent, absent_result)}
 
 _registry: Any = gin.config._REGISTRY  # Gin has no public way to list its names.
 

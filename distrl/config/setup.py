@@ -13,6 +13,7 @@ from distrl.config.python_objects import Unavailable
 from distrl.config.references import names_in
 from distrl.config.registry import find_configurable
 from distrl.config.run_spec import PolicySpec, RunSpec
+from distrl.config.script.state import ScriptState
 from distrl.core.algorithm import Algorithm
 from distrl.core.errors import ConfigError, NeedsTensorFlow, did_you_mean
 from distrl.core.experiment import Experiment, Runtime
@@ -29,10 +30,11 @@ class Setup(NamedTuple):
     policies: Policies
     config: Resolved  # The same in gin, as far as gin can say it.
     is_from_python: bool = False
+    state: ScriptState | None = None  # Of the script that has called distrl, if one has.
 
 
 def build_run_spec(setup: Setup, env: EnvDescription) -> RunSpec:
-    experiment, runtime, settings, config, is_from_python = setup
+    experiment, runtime, settings, config, is_from_python = setup[:5]
     default = experiment.algorithm
     assert default is not None
     spaces, statements = env.spaces, None if is_from_python else config.statements()

@@ -18,12 +18,27 @@ from distrl.core.errors import NeedsTensorFlow
 _OPTIONAL = ("keras.src.optimizers", "scipy", "h5py", "jax")
 
 _is_role = False
+_has_tensorflow_of: int | None = None  # The first process that forked after importing it.
 
 
 @functools.cache
 def is_whole_install() -> bool:
     """Otherwise it is light. A TensorFlow beside that is the user's own, of a version that distrl cannot use."""
     return all(name in sys.modules or importlib.util.find_spec(name) for name in ("tensorflow", "reverb", "tf_agents"))
+
+
+def is_forked_from_tensorflow() -> bool:
+    """Whether this process is a fork of one that had TensorFlow. It lacks the threads that an operation waits for."""
+    return _has_tensorflow_of not in (None, os.getpid())
+
+
+def _note_tensorflow() -> None:
+    global _has_tensorflow_of  # noqa: PLW0603
+    if "tensorflow" in sys.modules and not _is_role:
+        _has_tensorflow_of = _has_tensorflow_of or os.getpid()
+
+
+os.register_at_fork(before=_note_tensorflow)
 
 
 def set_tensorflow_threads(intra_op: int, inter_op: int) -> None:

@@ -2,13 +2,15 @@
 
 import contextlib
 import contextvars
+import functools
 import importlib
 import re
 import sys
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType, ModuleType
+from typing import Any
 
 from distrl.core.errors import ConfigError
 
@@ -28,6 +30,21 @@ def main_name() -> str | None:
     if getattr(main, "__spec__", None):
         return str(main.__spec__.name)  # type: ignore[union-attr]
     return Path(main.__file__ or "").stem if hasattr(main, "__file__") else None
+
+
+def is_importable(value: Any) -> bool:
+    """Whether another process finds a class or function under its name.
+
+    One of the script's does not count, even if `functools.wraps` has given it the name of what it replaces.
+    """
+    if "__main__" in (value.__module__, isinstance(value, FunctionType) and value.__globals__.get("__name__")):
+        return False
+    return member(sys.modules.get(value.__module__), value.__qualname__) is value
+
+
+def member(module: Any, name: str) -> Any:
+    """Returns what has the dotted `name` in a module, or None."""
+    return functools.reduce(lambda parent, part: getattr(parent, part, None), name.split("."), module)
 
 
 def has_guard(script: str) -> bool:

@@ -95,7 +95,11 @@ def as_text(value: Any) -> str:
     if isinstance(value, tuple | list):
         return f"({', '.join(map(as_text, value))})"
     if isinstance(value, dict):
-        return f"{{{', '.join(f'{key!r}: {as_text(value[key])}' for key in sorted(value))}}}"
+        try:
+            keys = sorted(value)
+        except TypeError:  # They are of several types.
+            keys = sorted(value, key=repr)
+        return f"{{{', '.join(f'{key!r}: {as_text(value[key])}' for key in keys)}}}"
     if isinstance(value, Settings):
         return f"{type(value).__name__}{as_text(value.to_json())}"
     if value is None or isinstance(value, str | numbers.Number):

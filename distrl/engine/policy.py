@@ -5,6 +5,7 @@ import contextlib
 import functools
 import io
 import logging
+import os
 import pickle
 import socket
 import subprocess
@@ -48,7 +49,7 @@ class _Host:
     """The child. It leaves when the pipe closes."""
 
     def __init__(self, modules: tuple[str, ...]) -> None:
-        python = engine.ensure(log.warning)
+        python = engine.ensure(log.warning)  # It tells how far a first build has come.
         ours, theirs = socket.socketpair()
         with theirs:
             arguments = ["distrl-policy", str(theirs.fileno())]
@@ -80,6 +81,7 @@ class _Host:
 
 
 _host = functools.cache(_Host)  # One serves all the policies of a run.
+os.register_at_fork(after_in_child=_host.cache_clear)  # A fork must not read its parent's replies.
 
 
 class EnginePolicy:

@@ -6,24 +6,26 @@ import json
 import os
 import re
 import sys
-import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from distrl.config.from_python import describe
 from distrl.config.gin_files import PRESETS, Binding, read_statements
+from distrl.config.imports import modules_named
 from distrl.config.registry import ALGORITHMS
+from distrl.config.script.state import capture
 from distrl.config.setup import Setup
 from distrl.core import files, scripts
 from distrl.core.algorithm import Algorithm
 from distrl.core.errors import ConfigError, Diverged, Interrupted, did_you_mean
 from distrl.core.experiment import Experiment, Runtime
-from distrl.core.settings import as_text, name_of
+from distrl.core.settings import name_of
 from distrl.core.stop import passing_on_sigterm
 from distrl.envs.external import External
 from distrl.envs.make import resolve_env
 from distrl.launch.callbacks import Callback
+from distrl.launch.folders import default_folder
 from distrl.launch.local import read_setup, run_setup
 from distrl.launch.progress import result_words
 from distrl.population.policies import Policies
@@ -49,7 +51,8 @@ def train(
         env: A gymnasium id, or a class or function that makes a gymnasium env, a vector env or a PettingZoo env. Or a
             `distrl.External`. With `BC` or `IQL` it is only for eval, and can be None.
         algorithm: Such as `distrl.PPO()`.
-        root_dir: The folder for results. An earlier run there is resumed. Default: `runs/<algorithm>_<env>`.
+        root_dir: The folder for results. An earlier run there is resumed. Default: `runs/<algorithm>_<env>`, with
+            a suffix if a different call has used that.
         steps: Env steps to train for, counted across resumes. Default: as many as the algorithm's preset.
         seed: Seeds the weights and every env.
         num_collectors: Collector processes.
@@ -84,12 +87,13 @@ def run(
 ) -> dict[str, Any]:
     """Trains as `distrl run` does, and returns the content of `summary.json`.
 
-    Its `status` is `finished`, `interrupted` or `diverged`. An env must be in a module that the roles can import.
+    Its `status` is `finished`, `interrupted` or `diverged`.
 
     Args:
         gin_files: Paths or preset names.
         gin_bindings: Bindings such as `"PPO.gamma = 0.9"`, which override the files.
-        root_dir: The folder for results. An earlier run there is resumed. Default: `runs/<name of the last gin file>`.
+        root_dir: The folder for results. An earlier run there is resumed. Default: `runs/<name of the last gin file>`,
+            with a suffix if a different call has used that.
         num_collectors: Collector processes.
         num_learners: Learner processes, which divide the trained policies among them. At most one for each.
         callbacks: As for `train`.
@@ -102,8 +106,10 @@ def run(
     names = [os.fspath(name) for name in ([gin_files] if isinstance(gin_files, str | os.PathLike) else gin_files or ())]
     bindings = [gin_bindings] if isinstance(gin_bindings, str) else list(gin_bindings or ())
     root = files.root_dir(root_dir, names)
+    setup = _with_script_state(read_setup(names, bindings))
+    root = root if root_dir else default_folder(root, setup)
     with passing_on_sigterm(), contextlib.suppress(Interrupted, Diverged):
-        run_setup(read_setup(names, bindings), root, num_collectors, num_learners, callbacks=callbacks)
+        run_setup(setup, root, num_collectors, num_learners, callbacks=callbacks)
     return _summary(root)
 
 
@@ -128,24 +134,23 @@ def setup_of(
         runtime or Runtime(),
         policies or Policies(),
     )
-    return Setup(*settings, describe(*settings), is_from_python=True)
+    return _with_script_state(Setup(*settings, describe(*settings), is_from_python=True))
+
+
+def _with_script_state(setup: Setup) -> Setup:
+    experiment, passed = setup.experiment, setup[:3] if setup.is_from_python else ()
+    envs = [experiment.env, *(own.env for own in experiment.eval_envs().values())]
+    names = [*modules_named(setup.config.statements()) * (not passed), *(env for env in envs if isinstance(env, str))]
+    state = capture(passed, list(dict.fromkeys(names)), 5 * setup.runtime.env_timeout, with_gin=setup.is_from_python)
+    return setup._replace(config=state.added_to(setup.config), state=state)
 
 
 def folder_of(setup: Setup, root_dir: str | os.PathLike[str] | None, suffix: str = "") -> Path:
     if root_dir:
         return files.local_path(root_dir, "root_dir")
-    experiment = setup.experiment
-    return Path(
-        "runs", _folder_name(experiment.env or Path(str(experiment.dataset)).name, experiment.algorithm) + suffix
-    )
-
-
-def _folder_name(env: Any, algorithm: Any) -> str:
-    name = env if isinstance(env, str) else name_of(env)
-    if name == "<lambda>":  # Two lambdas must not resume each other's runs.
-        code, cells = env.__code__, [cell.cell_contents for cell in env.__closure__ or ()]
-        name += f"_{zlib.crc32(code.co_code + as_text([code.co_names, code.co_consts, cells]).encode()):08x}"
-    return re.sub(r"[^\w.-]", "", f"{name_of(algorithm).lower()}_{name}")
+    env = setup.experiment.env or Path(str(setup.experiment.dataset)).name
+    name = f"{name_of(setup.experiment.algorithm).lower()}_{env if isinstance(env, str) else name_of(env)}"
+    return default_folder(Path("runs", re.sub(r"[^\w.-]", "", name) + suffix), setup)
 
 
 def _summary(root: Path) -> dict[str, Any]:

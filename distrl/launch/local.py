@@ -27,6 +27,7 @@ from distrl.core.stop import Stop
 from distrl.core.tenancy import folder_kept
 from distrl.engine import python as engine
 from distrl.engine.install import check_platform
+from distrl.launch import folders
 from distrl.launch.callbacks import Callback, Callbacks
 from distrl.launch.children import Child, check_num_learners, learner_flags, with_workers
 from distrl.launch.containers import Project
@@ -101,7 +102,7 @@ def run_setup(
     for name, count in {"num_collectors": num_collectors, "num_learners": num_learners}.items():
         if not isinstance(count, int) or count < 1:
             raise ConfigError(f"{name} is {count!r}, but must be a whole number, 1 or more.")
-    calls, trackers = Callbacks(callbacks, setup.experiment.env_parameters or (), root), Trackers(setup.runtime, root)
+    calls, trackers = Callbacks(callbacks, setup.experiment, root), Trackers(setup.runtime, root)
     check_processes(num_collectors * (1 + setup.runtime.env_hosts))
     if not containers and engine.is_needed() and not engine.find():
         check_platform()
@@ -123,8 +124,9 @@ def run_setup(
         with_env = {}
     with_env |= {"eval": [server]} if setup.experiment.has_eval else {}
     without_env = {"replay": [f"--port={port}"]} | {name: [server, *share] for name, share in learners.items()}
+    call = folders.call_of(setup)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_claiming(root, setup))
+        stack.enter_context(_claiming(root, setup, call))
         # A worker that has lost another starts again from its own command line, so it cannot be preloaded.
         preloaded: Preloaded | None = sweep.forks if sweep and workers == 1 else None
         if workers == 1 and not sweep and not containers and engine.find():
@@ -135,7 +137,7 @@ def run_setup(
         supervisor = Supervisor(
             display.say, setup.runtime.max_restarts, watchdog.is_forgiven, sweep.stop if sweep else None
         )
-        supervisor.server_is_starting = True
+        supervisor.server_is_starting = supervisor.roles_are_starting = True
         stack.enter_context(calls.running(supervisor, display.say))
         stack.callback(trackers.finish, display.say)
         stack.enter_context(_recording_the_end(root, watchdog))
@@ -153,11 +155,13 @@ def run_setup(
             display.announce(trained, connection.address)
             calls.connect(connection, trained)
             trackers.start()
-            _watch(supervisor, watchdog, display, root, trackers)
+            _watch(supervisor, watchdog, display, root, trackers, call)
         except Interrupted:
             supervisor.shut_down()
             _check_saved(supervisor.children)
             raise
+        supervisor.shut_down()
+        _check_saved(supervisor.children)
 
 
 def _with_env_hosts(collectors: dict[str, list[str]], hosts_each: int, ports: list[int]) -> dict[str, list[str]]:
@@ -170,12 +174,14 @@ def _with_env_hosts(collectors: dict[str, list[str]], hosts_each: int, ports: li
 
 
 @contextlib.contextmanager
-def _claiming(root: Path, setup: Setup) -> Iterator[None]:
+def _claiming(root: Path, setup: Setup, call: str) -> Iterator[None]:
     """A mistake that shows before the server has started leaves no new folder behind."""
     new, logs = [folder for folder in (root, *root.parents) if not os.path.lexists(folder)], root / "logs"
     with files.exclusive(root, "run"):
         try:
             files.write_text(logs / "launch.gin", setup.config.text())
+            if not folders.is_marked(root):
+                folders.mark(root, call)
         except OSError as error:
             raise ConfigError(f"Cannot write to {logs}: {error.strerror}. Choose another --root_dir.") from None
         try:
@@ -189,15 +195,18 @@ def _claiming(root: Path, setup: Setup) -> Iterator[None]:
             raise
 
 
-def _watch(supervisor: Supervisor, watchdog: Watchdog, display: Display, root: Path, trackers: Trackers) -> None:
+def _watch(
+    supervisor: Supervisor, watchdog: Watchdog, display: Display, root: Path, trackers: Trackers, call: str
+) -> None:
     children, disk_checked_at = supervisor.children, 0.0
     children.sort(key=lambda child: ("replay", "train", "eval", "collect", "env").index(child.role))
     priorities = Priorities(children, usable_cores())
-    with _recording_the_start(root) as record_once:
+    with _recording_the_start(root, call) as record_once:
         while any(child.exit_code != 0 for child in children if child.role == "train"):
             priorities.tend()
             watchdog.look(children, display.say)
             supervisor.server_is_starting = watchdog.is_starting(children[0])
+            supervisor.roles_are_starting = watchdog.are_starting(children)
             supervisor.tend()
             trackers.tend(display.say)
             if watchdog.all_have_begun:
@@ -211,9 +220,15 @@ def _watch(supervisor: Supervisor, watchdog: Watchdog, display: Display, root: P
 
 
 @contextlib.contextmanager
-def _recording_the_start(root: Path) -> Iterator[Callable[[], None]]:
+def _recording_the_start(root: Path, call: str) -> Iterator[Callable[[], None]]:
     """When it is called, or else at the end. A start that a role refuses leaves no record."""
-    record_once = functools.cache(functools.partial(record_start, root, "launcher"))
+
+    @functools.cache
+    def record_once() -> None:
+        record_start(root, "launcher")
+        with contextlib.suppress(OSError):  # The first save will say so.
+            folders.mark(root, call)
+
     try:
         yield record_once
     except RunError as error:
@@ -232,8 +247,9 @@ def _check_disk(root: Path, display: Display) -> None:
 
 def _check_saved(children: Sequence[Child]) -> None:
     for code, kind in ((Diverged.exit_code, Diverged), (NotSaved.supervised_exit_code, NotSaved), (1, RunError)):
+        roles = ("train", "collect", "eval") if kind is NotSaved else ("train",)  # The others may be recording.
         for child in children:
-            if child.role == "train" and child.restart_at is None and child.exit_code == code:
+            if child.role in roles and child.restart_at is None and child.exit_code == code:
                 raise failure(child, kind)
 
 
@@ -249,6 +265,8 @@ def _recording_the_end(root: Path, watchdog: Watchdog) -> Iterator[None]:
             known = watchdog.slowest | {"seconds": time.time() - started}
             summary = json.loads(path.read_text()) if path.exists() else known
             status = {Interrupted: "interrupted", Diverged: "diverged"}.get(type(error), "failed")
+            if has_trained and summary.get("status") == "untrained":
+                status = "untrained"
             with contextlib.suppress(OSError):
                 write_summary(root, {"return_mean": None, "fresh_return_mean": None} | summary | {"status": status})
         raise

@@ -157,6 +157,14 @@ def _in_notebook() -> Draw:
 
 
 def result_words(root: Path, summary: dict[str, Any]) -> str:
+    words = _outcome(root, summary)
+    if summary["status"] == "finished" and summary.get("cut_share"):
+        words += f" Eval cut {summary['cut_share']:.0%} of its episodes at {summary['cut_at']:,.0f} steps;"
+        words += " Experiment.eval_max_episode_steps sets that."
+    return words
+
+
+def _outcome(root: Path, summary: dict[str, Any]) -> str:
     done = f"{summary['env_steps']:,} steps in {screen.duration(summary['seconds'])}"
     if summary["status"] != "finished":
         return f"{summary['status'].capitalize()} after {done}."

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-import logging
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,13 @@ from distrl.acting.matches import Player, Referee, opponent_named, sides_of
 from distrl.acting.trained import REBUILDING, find_checkpoint, fitted
 from distrl.config.bindings import Resolved, own_gin_state, resolve_available
 from distrl.config.gin_config import bind, bind_part
-from distrl.config.gin_files import Binding, Statement, read_statements
+from distrl.config.gin_files import Binding, Reference, Statement, read_statements
 from distrl.config.python_objects import MAIN_OF, Unavailable, advising
+from distrl.config.references import values_in
 from distrl.config.run_spec import RunSpec
+from distrl.config.script.changes import installed, recorded
 from distrl.config.setup import env_errors_located, run_spec_for
+from distrl.core import curriculum
 from distrl.core.errors import ConfigError, differences
 from distrl.core.specs import Spaces, flat_spaces
 from distrl.envs.camera import Camera
@@ -37,8 +40,7 @@ _NEEDED = [
 _OF_EVAL = [f"Experiment.{name}" for name in ("eval_env", "eval_env_arguments", "best_eval_env")]
 
 _ENV_PATH = "env/distrl.python_object.path"
-
-log = logging.getLogger(__name__)
+_SCRIPT_STATE = "Pass --env=module:name, for a function that makes that change and returns the env."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +56,8 @@ class Playback:
         """By policy, the values of a row of eval's, and each episode's return. A video needs the camera."""
         player = EvalPlayer(self.run_spec.experiment, self.envs)
         seats = greedy_seats(self.run_spec, self.lineup, self.checkpoints)
+        if video_path and player.may_replay:
+            player.play(seats)  # It finds the limit first, so that the video shows each episode once.
         with self._filming(video_path) as shoot:
             episodes = player.play(seats, until=shoot)
         results = {}
@@ -93,17 +97,25 @@ def opened(
 ) -> Iterator[Playback]:
     """The run's gin bindings hold inside the block. `changes` has fields of `Experiment`, or None for the run's."""
     name, checkpoint = find_checkpoint(root, policy or _lead(root, which), which)
-    config = _config(root, {field: value for field, value in changes.items() if value is not None})
+    overrides = [f"Experiment.{field} = {value!r}" for field, value in changes.items() if value is not None]
+    statements, env = read_statements([root / "config.gin"], overrides), changes.get("env")
+    statements, new_env = _with_env(statements, env) if env else (statements, None)
     with own_gin_state(), contextlib.ExitStack() as stack:
-        with advising(REBUILDING):
-            setup = bind(config)
+        stack.enter_context(advising(_SCRIPT_STATE))
+        # Another env answers for the changes that the config cannot say.
+        with stack.enter_context(installed(recorded(statements, with_digests=not new_env))).after():
+            if env:
+                resolve_env(env)  # Its module may hold the run's networks too.
+            config = _config(statements, new_env, checkpoint)
+            with advising(REBUILDING):
+                setup = bind(config)
         if setup.experiment.env is None:
             raise ConfigError("This run learned from a dataset, and has no env. Pass one, such as --env=CartPole-v1.")
         played = next(iter(setup.experiment.eval_envs().values()))
         if changes.get("env") and played.env != setup.experiment.env:  # --env outranks an eval env of another kind.
             played = setup.experiment
-        if played.env_parameters:  # As they stood, each as a level schedule, since a value may look like one.
-            standing = {key: [(0, value)] for key, value in (checkpoint.env_parameters or {}).items()}
+        if played.env_parameters:  # As they stood at the checkpoint.
+            standing = curriculum.as_setting(checkpoint.env_parameters or {})
             played = dataclasses.replace(played, env_parameters=played.env_parameters | standing)
         with env_errors_located(setup):
             # One env plays the episodes in turn for a video, so that no frame has to wait in memory.
@@ -158,42 +170,45 @@ def _companion(root: Path, name: str, which: str, lead: Checkpoint) -> Checkpoin
     return find_checkpoint(root, name, str(nearest))[1]
 
 
-def _config(root: Path, changes: Mapping[str, Any]) -> Resolved:
-    statements = read_statements([root / "config.gin"], [f"Experiment.{k} = {v!r}" for k, v in changes.items()])
-    if "env" in changes:
-        statements = _with_env(statements, changes["env"])
+def _config(statements: list[Statement], name: str | None, checkpoint: Checkpoint) -> Resolved:
+    """`name` is that of --env, unless it names the run's own env."""
     needed = _NEEDED + _OF_EVAL
     for key in ("Experiment.env", "Experiment.env_arguments", "Experiment.wrappers", "Experiment.eval_env"):
         try:
             with own_gin_state():
                 bind_part(statements, key)
         except Unavailable as error:
-            if "env" not in changes:
+            if key == "Experiment.wrappers" and not (name and inspect.isfunction(resolve_env(name))):
                 raise ConfigError(
-                    f"{error} Pass --env=module:name, for a class or function that makes the env."
+                    f"{error} Pass --env=module:name, for a function that makes the wrapped env."
                 ) from None
-            log.warning(f"{error} So {key} is left out, and the env of --env has to make up for that.")
+            if not name:
+                whole = " with its arguments" * (key == "Experiment.env_arguments")
+                raise ConfigError(
+                    f"{error} Pass --env=module:name, for a class or function that makes the env{whole}."
+                ) from None
             needed = [other for other in needed if other not in (_OF_EVAL if key in _OF_EVAL else [key])]
-    return resolve_available([_without_window(statement) for statement in statements], needed)
+    return resolve_available([_for_playing(statement, checkpoint) for statement in statements], needed)
 
 
-def _with_env(statements: list[Statement], name: str) -> list[Statement]:
-    """`statements` has the run's own binding of the env, and then that of `name`."""
-    resolve_env(name)  # Its module may hold the run's networks too.
+def _with_env(statements: list[Statement], name: str) -> tuple[list[Statement], str | None]:
+    """`statements` has the run's own binding of the env, and then that of `name`. Also returns `name`, if it is new."""
     bindings = [statement for statement in statements if isinstance(statement, Binding)]
     *earlier, given = (binding for binding in bindings if binding.key == "Experiment.env")
     trained_on = next((binding.value for binding in bindings if binding.key == _ENV_PATH), None)
     # As a name, module:Class would mean an id such as Class-v0, which may have other arguments.
     is_the_same = trained_on == f"{MAIN_OF}{name.replace('.py:', ':')}" or trained_on == name
-    return [statement for statement in statements if statement not in ([given] if is_the_same else earlier)]
+    kept = [statement for statement in statements if statement not in ([given] if is_the_same else earlier)]
+    return kept, None if is_the_same or name in (binding.value for binding in earlier) else name
 
 
-def _without_window(statement: Statement) -> Statement:
-    if not (
-        isinstance(statement, Binding)
-        and statement.key == "Experiment.env_arguments"
-        and isinstance(statement.value, dict)
-    ):
+def _for_playing(statement: Statement, checkpoint: Checkpoint) -> Statement:
+    """Opens no window, and leaves the env's parameters to the checkpoint if gin cannot say them."""
+    if not isinstance(statement, Binding):
         return statement
-    kept = {key: value for key, value in statement.value.items() if (key, value) != ("render_mode", "human")}
-    return dataclasses.replace(statement, value=kept)
+    value = statement.value
+    if statement.key == "Experiment.env_arguments" and isinstance(value, dict):
+        value = {key: part for key, part in value.items() if (key, part) != ("render_mode", "human")}
+    if statement.key == "Experiment.env_parameters" and values_in(value, Reference) and checkpoint.env_parameters:
+        value = dict.fromkeys(checkpoint.env_parameters, 0)
+    return dataclasses.replace(statement, value=value)

@@ -7,6 +7,8 @@ import sys
 import pytest
 
 import distrl
+from distrl.core.stop import Stop
+from distrl.launch import api
 from tests.cluster import SCRIPTS
 from tests.library.helpers import PRELUDE, command
 
@@ -92,6 +94,31 @@ print("it went on")
 """
     assert python(tmp_path, text, code=-signal.SIGTERM).stdout == ""
     assert json.loads((tmp_path / "run/summary.json").read_text())["status"] == "interrupted"
+
+
+@pytest.mark.parametrize("ending", [distrl.RunError("failed"), None])
+def test_run_passes_a_sigterm_on_however_the_run_ends(ending, monkeypatch, tmp_path):
+    def run_setup(*_, **__):
+        restore = Stop().on_signals()
+        signal.raise_signal(signal.SIGTERM)
+        restore()
+        if ending:
+            raise ending
+
+    monkeypatch.setattr(api, "run_setup", run_setup)
+    monkeypatch.setattr("distrl.config.script.modules.watched", dict)
+    before = signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
+    try:
+        with pytest.raises(SystemExit, match="terminated"):
+            distrl.run("ppo_cartpole.gin", root_dir=tmp_path)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def test_ctrl_c_during_a_commands_imports_leaves_no_traceback(tmp_path):
+    (tmp_path / "absl.py").write_text("raise KeyboardInterrupt")
+    for module in ("main", "roles"):
+        assert command(tmp_path, sys.executable, "-m", f"distrl.cli.{module}", code=130).stderr == ""
 
 
 def test_an_id_that_was_registered_in_a_repl_trains(tmp_path):

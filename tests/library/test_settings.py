@@ -15,10 +15,12 @@ from distrl.config import python_objects
 from distrl.config.bindings import own_gin_state
 from distrl.config.from_python import describe
 from distrl.config.gin_config import bind, read_config
+from distrl.config.setup import Setup
 from distrl.core.experiment import Experiment
 from distrl.envs.make import make_plain
 from distrl.envs.wrapping import wrap
 from distrl.launch import api
+from distrl.launch.folders import call_of
 from distrl.learning import AdamW
 from distrl.networks import CNN, GRU, OneHot
 from tests.library.helpers import command
@@ -121,7 +123,8 @@ def test_two_lambdas_get_two_folders_and_one_lambda_the_same_each_time():
         return lambda: Sign(pay)
 
     envs = (lambda: Sign(1), lambda: Sign(2), paying(1), paying(2), paying(2))
-    assert len({api._folder_name(env, distrl.PPO()) for env in envs}) == 4
+    settings = [(Experiment(env, algorithm=distrl.PPO()), distrl.Runtime(), distrl.Policies()) for env in envs]
+    assert len({call_of(Setup(*parts, describe(*parts), True)) for parts in settings}) == 4
 
 
 def test_settings_are_checked_on_construction():

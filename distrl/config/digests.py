@@ -1,0 +1,164 @@
+"""Digests of Python values that are the same in every process, which their pickles are not."""
+
+import contextlib
+import dataclasses
+import dis
+import hashlib
+import importlib.util
+import os
+import random
+import secrets
+import sys
+from collections.abc import Iterator
+from types import CodeType, FunctionType, MappingProxyType, ModuleType
+from typing import Any
+
+import gin
+import gymnasium
+import numpy as np
+
+from distrl.core.scripts import is_importable
+from distrl.core.settings import Settings
+
+ATOMS = (type(None), bool, int, float, complex, str)
+
+
+def members(holder: Any) -> dict[Any, Any]:
+    """Returns a dict's items or an object's attributes, without those that Python keeps for itself."""
+    if isinstance(holder, dict):
+        return dict(holder)
+    if isinstance(holder, FunctionType):
+        return {"__defaults__": holder.__defaults__, "__kwdefaults__": holder.__kwdefaults__}
+    return {
+        name: value
+        for name, value in list(vars(holder).items())
+        if isinstance(value, FunctionType) or not (name == "_abc_impl" or name[:1] == name[-1:] == "_")
+    }
+
+
+def digest(value: Any, with_code: bool = True) -> str:
+    return Digester(with_code=with_code).of(value)
+
+
+class Digester:
+    """Digests values, and notes the modules and the strings that they mention.
+
+    A class or function that can be imported counts by its name, except for the functions of the module `home`.
+    Without `with_code`, only a lambda's code counts.
+    """
+
+    def __init__(self, home: str | None = None, with_code: bool = True) -> None:
+        self.modules: set[str] = set()
+        self.strings: set[str] = set()
+        self._home, self._with_code = home, with_code
+        # By id. Each entry holds its value, so that the id stays taken.
+        self._known: dict[int, tuple[Any, str]] = {
+            id(one): (one, "the process's own")
+            for one in (os.environ, sys.argv, sys.path, sys.modules, sys.stdout, sys.stderr, gymnasium.registry)
+        }
+
+    def of(self, value: Any) -> str:
+        try:
+            return self._digest(value)
+        except RecursionError:
+            return secrets.token_hex(8)
+
+    def _digest(self, value: Any) -> str:
+        kind = type(value)
+        if kind is str:
+            self.strings.add(value)
+        if kind in ATOMS:
+            return repr(value)
+        if id(value) not in self._known:
+            self._known[id(value)] = value, "a cycle"
+            content = value if kind is bytes else "\n".join(map(self._digest, self._parts(value))).encode()
+            self._known[id(value)] = value, hashlib.sha256(content).hexdigest()[:16]
+        return self._known[id(value)][1]
+
+    def _parts(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in (tuple, list):
+            return [kind.__name__, *value]
+        if kind in (dict, MappingProxyType):
+            return list(value.items())
+        if kind in (set, frozenset):
+            return [kind.__name__, *sorted(map(self._digest, value))]
+        if issubclass(kind, ModuleType):
+            self.modules.add(value.__name__)
+            return [value.__name__]
+        if kind is CodeType:
+            return [value.co_code, " ".join(value.co_names).encode(), value.co_consts]
+        if kind is FunctionType or issubclass(kind, type):
+            self.modules.add(str(value.__module__))
+            if is_importable(value) and (kind is not FunctionType or value.__module__ != self._home):
+                return [value.__module__, value.__qualname__]
+            if kind is FunctionType:
+                return [*self.function_parts(value), members(value)]
+            return [value.__qualname__, value.__bases__, members(value)]
+        if kind is gin.config.ConfigurableReference:
+            self.modules.add(str(value.configurable.wrapped.__module__))
+            return [repr(value)]
+        return [kind, *_state(value)]
+
+    def function_parts(self, function: FunctionType) -> list[Any]:
+        """Returns all that decides what a function does, but for its defaults."""
+        code, space, cells = function.__code__, function.__globals__, []
+        for cell in function.__closure__ or ():
+            with contextlib.suppress(ValueError):  # It is empty.
+                cells.append(cell.cell_contents)
+        self.modules.update(_imports_in(code, space.get("__package__")), [str(space.get("__name__"))])
+        parts = [function.__qualname__, space.get("__name__"), cells, vars(function)]
+        if self._with_code or code.co_name == "<lambda>":
+            parts.append(code)
+        if space.get("__name__") == "__main__":  # These globals travel with the function.
+            steps = (step for inner in _nested(code) for step in dis.get_instructions(inner))
+            names = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+            parts += [(name, space[name]) for name in sorted(names & space.keys())]
+        return parts
+
+
+def _state(value: Any) -> list[Any]:
+    """Returns what tells an object from the others of its class."""
+    kind = type(value)
+    if kind is property:
+        return [value.fget, value.fset]
+    if kind in (staticmethod, classmethod):
+        return [value.__func__]
+    if issubclass(kind, random.Random | np.random.RandomState | np.random.Generator):
+        # Their state moves with every draw. NumPy keeps the seed, and one of 128 bits came from the system.
+        seed = getattr(getattr(getattr(value, "bit_generator", None), "seed_seq", None), "entropy", None)
+        return [seed] if isinstance(seed, int) and seed < 2**64 else []
+    if issubclass(kind, Settings):  # So a release that adds a field changes no digest.
+        fields = [(field, getattr(value, field.name)) for field in dataclasses.fields(value)]
+        return [(field.name, given) for field, given in fields if digest(given) != digest(field.default)]
+    try:
+        if "__wrapped__" in getattr(value, "__dict__", ()):  # A cached or compiled function.
+            return [value.__wrapped__]
+        if hasattr(kind, "detach") and hasattr(kind, "numpy"):  # The pickle of a torch tensor has an address.
+            return [value.detach().cpu().numpy()]
+        reduced = value.__reduce_ex__(4)
+        if isinstance(reduced, str):
+            return [reduced]
+        return [list(part) if index in (3, 4) and part else part for index, part in enumerate(reduced)]
+    except Exception:  # An open file, a lock, a generator or the like.
+        with contextlib.suppress(Exception):
+            return [str(getattr(value, "name", None) or value.__qualname__)]
+        return []
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)
+
+
+def _imports_in(code: CodeType, package: str | None) -> Iterator[str]:
+    """Yields the modules that a function imports when it is called, and the names that it takes from them."""
+    for inner in _nested(code):
+        if dis.opmap["IMPORT_NAME"] in inner.co_code[::2]:
+            steps = [step for step in dis.get_instructions(inner) if step.opname != "EXTENDED_ARG"]
+            for level, names, step in zip(steps, steps[1:], steps[2:], strict=False):
+                if step.opname == "IMPORT_NAME" and (package or not level.argval):
+                    module = importlib.util.resolve_name("." * level.argval + step.argval, package)
+                    yield from (module, *(f"{module}.{name}" for name in names.argval or ()))

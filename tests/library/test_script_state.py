@@ -1,0 +1,254 @@
+"""What a script has changed in its modules reaches the roles, and tells one call's folder from another's."""
+
+import importlib
+import json
+import pickle
+import sys
+import textwrap
+
+import gymnasium
+import numpy as np
+import pytest
+
+import distrl
+from distrl.config import pickling
+from distrl.config.flat import changes, flat_settings
+from distrl.engine import portable
+from distrl.launch import api, folders
+from distrl.launch.local import read_setup
+from tests.cluster import SCRIPTS
+from tests.library.helpers import command
+from tests.toy_envs import Sign
+
+HELPER = """
+GRAVITY, EARLY, CONFIG = 1, 1, {"size": 1}
+"""
+LATE = """
+import gin
+WIDTH = 1
+@gin.configurable
+def depth(layers=1): return layers
+"""
+ARMS = """
+import dataclasses, os, sys, threading, time
+import gin, gymnasium, numpy as np
+import helper
+from helper import CONFIG, EARLY
+
+@dataclasses.dataclass
+class Options:
+    level: int = 1
+
+class Guarded:
+    def __init__(self): self.lock, self.level = threading.Lock(), 1
+
+BEST, ITEMS, TABLE, OPTIONS, GUARDED, GONE = 1, [1], np.ones(2), Options(), Guarded(), 1
+EASY, HARD = Options(), Options()
+MODE, SOURCE, _hidden = EASY, None, 1
+LOCK, STARTED, RNG, ROLE, client = threading.Lock(), time.time(), np.random.default_rng(), os.getenv("ROLE"), None
+
+def connect():
+    global client
+    client = client or threading.Lock()
+
+def bonus(): return 1
+def base(): return BEST
+def level(options=OPTIONS): return options.level
+
+class Arms(gymnasium.Env):
+    observation_space = action_space = gymnasium.spaces.Discrete(3)
+    pay = 1
+    def __init__(self, size=1): self.size = size
+    def scale(self): return 1
+    def reset(self, *, seed=None, options=None): return 0, {}
+    def step(self, action): return 0, float(BEST * self.pay), True, False, {}
+    def seen(self):
+        from late import WIDTH, depth
+        connect()
+        return {
+            "rebound": BEST, "list": ITEMS, "array": TABLE.tolist(), "dataclass": OPTIONS.level, "default": level(),
+            "beside a lock": GUARDED.level, "deleted": "GONE" in globals(), "identity": MODE is HARD,
+            "private": _hidden, "class": self.pay, "function": bonus(), "wrapped": base(), "method": self.scale(),
+            "helper": helper.GRAVITY, "imported before": EARLY, "shared": [CONFIG, CONFIG is helper.CONFIG],
+            "late": WIDTH, "gin": depth(), "variable": os.getenv("PAY"), "registered": self.size,
+            "patch": gymnasium.Env.close(self),
+        }
+
+gymnasium.register("Arms-v0", "arms:Arms")
+"""
+ROLE = """
+import json, os, gymnasium
+from distrl.config import handoff
+handoff.unpack(os.open("packed", os.O_RDONLY))
+print(json.dumps([gymnasium.make("arms:Arms-v0").unwrapped.seen(), __import__("arms").ROLE]))
+"""
+SCRIPT = """
+import functools, json, os, subprocess, sys
+import gin, gymnasium, arms, helper, late, distrl
+from distrl.config import handoff
+from distrl.launch import api
+
+arms.BEST, arms.MODE, arms._hidden, arms.Arms.pay, arms.bonus = 2, arms.HARD, 2, 2, lambda: 2
+arms.ITEMS.append(2)
+arms.TABLE[0] = arms.OPTIONS.level = arms.GUARDED.level = helper.CONFIG["size"] = 2
+helper.GRAVITY = helper.EARLY = late.WIDTH = 2
+del arms.GONE
+base, scale = arms.base, arms.Arms.scale
+arms.base = functools.wraps(base)(lambda: base() + 1)
+arms.Arms.scale = lambda self: scale(self) + 1
+gymnasium.Env.close = lambda self: 2
+gin.bind_parameter("depth.layers", 2)
+os.environ["PAY"] = "2"
+gymnasium.spec("Arms-v0").kwargs["size"] = 2
+seen = gymnasium.make("Arms-v0").unwrapped.seen()
+
+setup = api.setup_of("Arms-v0", distrl.PPO(), None, 0, None, None, {})
+open("packed", "wb").write(handoff.pack(setup).with_env)
+role = subprocess.check_output([sys.executable, "role.py"], env=os.environ | {"ROLE": "its own"})
+print(json.dumps([seen, *json.loads(role), setup.config.text()]))
+"""
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    for name, text in {"helper": HELPER, "late": LATE, "arms": ARMS, "role": ROLE}.items():
+        (tmp_path / f"{name}.py").write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    yield tmp_path
+    gymnasium.registry.pop("Arms-v0", None)
+    for name in ("helper", "late", "arms"):
+        sys.modules.pop(name, None)
+
+
+def python(folder, text, code=0):
+    (folder / "script.py").write_text(textwrap.dedent(text))
+    return command(folder, sys.executable, "script.py", code=code)
+
+
+def setup_of(env, **experiment):
+    steps, seed = experiment.pop("steps", None), experiment.pop("seed", 0)
+    return api.setup_of(env, experiment.pop("algorithm", distrl.PPO()), steps, seed, None, None, experiment)
+
+
+def folder_of(env, **experiment):
+    setup = setup_of(env, **experiment)
+    root = api.folder_of(setup, None)
+    folders.mark(root, folders.call_of(setup))
+    return root
+
+
+def test_a_role_sees_every_change_and_keeps_what_the_script_left_alone(project):
+    in_script, in_role, own, config = json.loads(python(project, SCRIPT).stdout)
+    assert (in_role, own) == (in_script, "its own")
+    assert [in_role[name] for name in ("rebound", "default", "wrapped", "imported before", "gin")] == [2, 2, 3, 1, 2]
+    assert ("'arms:BEST': 2" in config, "late.depth.layers = 2" in config) == (True, True)
+    assert not [name for name in ("STARTED", "RNG", "LOCK", "client") if f"arms:{name}" in config]
+
+
+@pytest.mark.slow
+def test_a_change_that_cannot_be_carried_is_refused_by_name(project):
+    text = "import arms, distrl\narms.SOURCE = (x for x in [1])\ndistrl.train(arms.Arms, distrl.PPO())"
+    assert "ConfigError: The script has changed arms:SOURCE, which cannot reach" in python(project, text, 1).stderr
+    assert not (project / "runs").exists()
+
+
+@pytest.mark.slow
+def test_the_learner_and_a_later_play_have_the_scripts_changes(project):
+    (project / "sinks.py").write_text(
+        "import gin\nNAME = 'unchanged'\n@gin.configurable\ndef sink(role, row): open(f'{role}-{NAME}', 'w')"
+    )
+    text = """
+    import arms, sinks, distrl
+    arms.BEST, arms.Arms.pay, sinks.NAME = 2, 3, "changed"
+    lines = ["import sinks", "Experiment.env = 'arms:Arms-v0'", "Runtime.metrics_sinks = [@sink]"]
+    print(distrl.run("ppo.gin", [*lines, "Experiment.max_env_steps = 1000"], "run")["return_mean"])
+    """
+    assert (python(project, text).stdout, (project / "train-changed").exists()) == ("6.0\n", True)
+    play = (SCRIPTS / "distrl", "play", "--root_dir=run", "--json")
+    assert json.loads(command(project, *play).stdout)["return_mean"] == 6
+    with (project / "run/config.gin").open("a") as config:
+        config.write("distrl.script_state.digests = {'arms:TABLE': 'other'}\n")
+    assert "had changed arms:TABLE" in command(project, *play, code=2).stderr
+
+
+def test_a_changed_module_gets_another_folder_though_a_value_that_always_differs_does_not(project):
+    arms = importlib.import_module("arms")
+    first = folder_of(arms.Arms)
+    arms.TABLE[0] = 2
+    assert (first.name, folder_of(arms.Arms) != first) == ("ppo_Arms", True)
+    arms.TABLE[0] = 1
+    assert folder_of(arms.Arms) == first
+
+
+def test_each_call_has_a_folder_of_its_own_and_finds_it_again(project, monkeypatch):
+    monkeypatch.setattr("distrl.config.script.modules.watched", dict)
+    source = """
+    import functools, numpy as np
+    class Maker:
+        def __init__(self, pay): self.pay = pay
+        def __call__(self): return self.pay
+    class Env:
+        level = pay
+    def closure(pay): return lambda: pay
+    def by_global(): return pay
+    envs = [closure(pay), closure(np.full(2, pay)), closure({pay, "a"}), lambda: pay, lambda pay=pay: pay, by_global]
+    envs += [functools.partial(Maker, pay), Maker(pay), Maker(pay).__call__, Env]
+    """
+
+    def names(pay, **more):
+        space = {"__name__": "__main__", "pay": pay}
+        exec(textwrap.dedent(source), space)  # noqa: S102
+        gymnasium.registry["Arms-v0"] = gymnasium.envs.registration.EnvSpec("Arms-v0", "x:Y", kwargs={"pay": pay})
+        found = [folder_of(env, **more) for env in (*space["envs"], "Arms-v0")]
+        settings = ({"seed": pay}, {"algorithm": distrl.PPO(epochs=pay)}, {"env_arguments": {"x": np.full(2, pay)}})
+        return found + [folder_of("CartPole-v1", **one, **more) for one in settings]
+
+    first, second = names(1), names(5)
+    assert len({*first, *second}) == 28
+    assert names(5, steps=7) + names(1, max_seconds=7) == second + first
+
+
+def test_gin_calls_share_a_folder_only_if_they_differ_in_when_to_stop(project):
+    def folder(*bindings):
+        setup = read_setup(["ppo_cartpole.gin"], bindings)
+        root = folders.default_folder(project / "usual", setup)
+        folders.mark(root, folders.call_of(setup))
+        return root
+
+    calls = ([], ["Experiment.seed = 1"], ["PPO.epochs = 3"], ["Experiment.env = 'Acrobot-v1'"])
+    assert len({folder(*bindings) for bindings in calls}) == 4
+    assert folder("Experiment.max_env_steps = 5", "Runtime.max_restarts = 0") == project / "usual"
+
+
+def test_a_resume_sees_that_a_passed_value_has_changed_unless_the_earlier_config_has_no_digest(monkeypatch):
+    monkeypatch.setattr("distrl.config.script.modules.watched", dict)
+    configs = [setup_of(lambda pay=pay: Sign(pay)).config for pay in (1, 1, 5)]
+    one, same, other = (flat_settings(config.bindings.values()) for config in configs)
+    earlier = flat_settings(b for b in configs[0].bindings.values() if b.parameter != "digest")
+    assert [len(changes(one, flat, is_strict=True)) for flat in (same, other, earlier)] == [0, 1, 0]
+
+
+@pytest.mark.parametrize("url", ["s3://bucket/run", "gs:/bucket", "file:///tmp/run"])
+def test_a_url_is_no_folder(url, project):
+    calls = (
+        lambda: distrl.train("X-v0", distrl.PPO(), root_dir=url),
+        lambda: distrl.run("ppo_cartpole.gin", root_dir=url),
+        lambda: distrl.load_policy(url),
+    )
+    for call in calls:
+        with pytest.raises(distrl.ConfigError, match="is a URL"):
+            call()
+
+
+def test_a_pickle_of_a_newer_python_and_numpy_loads():
+    assert pickling.load(b"cpathlib._local\nPosixPath\n(Va/b\ntR.").parts == ("a", "b")
+    assert pickling.load(b"cnumpy._core.numeric\nones\n(I2\ntR.").tolist() == [1, 1]
+    with pytest.raises(distrl.ConfigError, match="another version"):
+        pickling.load(b"cnumpy\nNewer\n.")
+
+
+def test_a_generator_crosses_as_its_state():
+    rng = np.random.default_rng(3)
+    pickled = pickling.dump(rng)[0]
+    assert (portable.__name__.encode() in pickled, pickle.loads(pickled).random()) == (True, rng.random())  # noqa: S301
