@@ -220,6 +220,29 @@ spec:
         persistentVolumeClaim:
           claimName: ppo-cartpole-replay-0
       restartPolicy: Never
+      initContainers:
+      - name: same-learners
+        image: example.com/distrl:1
+        command:
+        - sh
+        - "-c"
+        - test -s /data/num_learners || echo 1 >/data/num_learners; read began </data/num_learners; test "${began:-1}" = 1
+          || { echo "This run began with --num_learners=$began. Apply it with that count, or with a new --name."; exit 2;
+          }
+        resources:
+          requests:
+            cpu: "10m"
+            memory: "32Mi"
+        securityContext:
+          allowPrivilegeEscalation: false
+          readOnlyRootFilesystem: true
+          capabilities:
+            drop:
+            - ALL
+        volumeMounts:
+        - name: data
+          mountPath: /data
+        terminationMessagePolicy: FallbackToLogsOnError
 ---
 apiVersion: batch/v1
 kind: Job

@@ -142,7 +142,21 @@ def _replay(run: Run, shard: str) -> Manifest:
     }
     if run.limits_replay:
         container["resources"]["limits"] = {"memory": run.replay_memory}
-    return _job(run, shard, container, grace=300)
+    job = _job(run, shard, container, grace=300)
+    if shard == run.shards[0]:
+        job["spec"]["template"]["spec"]["initContainers"] = [_same_learners(run)]
+    return job
+
+
+def _same_learners(run: Run) -> Manifest:
+    """Refuses a resume with another count of learners, where a policy would miss the volume with its checkpoints."""
+    file, count = "/data/num_learners", run.num_learners
+    words = "This run began with --num_learners=$began. Apply it with that count, or with a new --name."
+    script = f'test -s {file} || echo {count} >{file}; read began <{file}; test "${{began:-{count}}}" = {count}'
+    command = ["sh", "-c", f'{script} || {{ echo "{words}"; exit 2; }}']
+    container = _container(run, "same-learners", command, {"cpu": "10m", "memory": "32Mi"})
+    mounts = [{"name": "data", "mountPath": "/data"}]
+    return container | {"volumeMounts": mounts, "terminationMessagePolicy": "FallbackToLogsOnError"}
 
 
 def _train(run: Run, name: str, arguments: list[str], leads: bool) -> Manifest:

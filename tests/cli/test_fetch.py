@@ -72,6 +72,13 @@ def test_a_second_fetch_replaces_only_what_the_first_brought(cluster, tmp_path):
     assert "has the results of the run run, not of other" in fetch(cluster, "--name=other").stderr
 
 
+def test_a_collectors_recordings_are_fetched(cluster, tmp_path):
+    found = (cluster / "deployments.json").read_text().replace("eval", "collect-0")
+    write(cluster, {"deployments.json": found, "collect-0/recordings/main/a.tfrecord": "steps"})
+    assert fetch(cluster).returncode == 0
+    assert files_in(tmp_path / "out") == {"train/1.npz": "old", "recordings/main/a.tfrecord": "steps"}
+
+
 @pytest.mark.parametrize(
     ("script", "code", "words"),
     [

@@ -252,6 +252,19 @@ def test_metrics_on_loopback_open_no_port(call):
     assert "9400" not in str(of_kind(result, "NetworkPolicy") | of_kind(result, "Job"))
 
 
+def test_a_resume_with_another_count_of_learners_is_refused(tmp_path):
+    def start(num_learners):
+        run = manifests.Run("a", "i", "", 1, num_learners, 1, 0, "1Gi", 1, 1, 1)
+        (job,) = (x for x in manifests.manifests(run) if (x["kind"], x["metadata"]["name"]) == ("Job", "a-replay-0"))
+        (container,) = job["spec"]["template"]["spec"]["initContainers"]
+        command = [part.replace("/data", str(tmp_path)) for part in container["command"]]
+        return subprocess.run(command, capture_output=True, text=True, check=False)
+
+    results = [start(count) for count in (2, 3, 2)]
+    assert [result.returncode for result in results] == [0, 2, 0]
+    assert "--num_learners=2." in results[1].stdout
+
+
 def test_the_longest_names_fit():
     counts = {"num_collectors": 100_000, "num_learners": 1000, "num_shards": 100, "num_gpus": 0}
     run = manifests.Run("x" * 40, "i", "", **counts, volume_size="1Gi", learner_cores=1, env_cores=1, connect_timeout=1)

@@ -58,6 +58,8 @@ def check_validation(cluster):
     apart += ["--replay_memory=3Gi", "--gin_bindings=Runtime.prometheus_port=9400"]
     cluster.apply(manifests("apart", "--gin_file=ppo_cartpole.gin", *apart), "--dry-run=server")
     cluster.apply(manifests("x" * 40, *TINY_POPULATION, "--num_gpus=1"), "--dry-run=server")
+    recording = ["--gin_bindings=Experiment.record=['collect']", "--gin_bindings=Runtime.env_hosts=1"]
+    cluster.apply(manifests("x" * 40, "--gin_file=ppo_cartpole.gin", *recording), "--dry-run=server")
     for right, wrong in (("runAsNonRoot: true", "runAsNonRoot: false"), ("backoffLimit:", "backofLimit:")):
         try:
             cluster.apply(example.replace(right, wrong), "--dry-run=server")

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import json
 import resource
 import time
 
@@ -188,6 +189,8 @@ def test_a_run_records_every_step_and_another_run_can_start_from_them(run):
     collected, evaluated = (load(next(folder.rglob(f"{role}-*.tfrecord"))) for role in ("collect", "eval"))
     assert steps_of(collected).sum() >= run.summary["env_steps"]
     assert steps_of(evaluated).sum() == 10 * len(run.eval_rows)
+    manifests = [json.loads(path.read_text()) for path in folder.rglob("*.json")]
+    assert sorted(one["windows"] for one in manifests) == sorted([len(collected.reward), len(evaluated.reward)])
     assert Prefill(folder, policy_spec_of(env="tests.toy_envs:Sign-v0"), Stop())._count > 300
     with pytest.raises(ConfigError, match="observation/shape is 4 here and 1 in the recording"):
         Prefill(folder, policy_spec_of(), Stop())

@@ -49,9 +49,8 @@ def wait_for_the_end(kubectl: Kubectl, parts: list[str], say: Say) -> None:
         return [name_of(jobs[part]) for part in failed]
 
     for job in _until(look, math.inf, say):
-        say(
-            f"The Job {job} has failed, so the results may be partial. `{kubectl.text('logs', f'job/{job}')}` says why."
-        )
+        logs = kubectl.text("logs", f"job/{job}", "--all-containers", "--ignore-errors")
+        say(f"The Job {job} has failed, so the results may be partial. `{logs}` says why.")
 
 
 def wait_for_files_pod(kubectl: Kubectl, part: str, say: Say) -> str:
