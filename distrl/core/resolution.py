@@ -21,12 +21,12 @@ def check_resolution(rows: np.ndarray, path: str, span: np.ndarray) -> None:
     size, spread = np.abs(exact).max(0), np.ptp(exact, axis=0)
     varies = spread > (_ROUNDING * size if rows.dtype.kind == "f" else 0)
     is_lost = varies & is_too_narrow(size, spread)
-    is_all_there_is = "/" not in path and (is_lost == varies).all()
+    is_all_there_is = path == "observation" and (is_lost == varies).all()
     matters = is_all_there_is | (spread > np.minimum(NOTICEABLE, span / 100))
     for entry in np.flatnonzero(is_lost & matters):
         values = np.unique(exact[:, entry])
         if len(np.unique(values.astype(np.float32))) < len(values):
-            raise too_narrow(f"The {path} has an entry that", values[0], values[-1])
+            raise too_narrow(f"The {path}" + " has an entry that" * (exact.shape[1] > 1), values[0], values[-1])
 
 
 def is_too_narrow(size: np.ndarray, spread: np.ndarray) -> np.ndarray:
@@ -62,6 +62,7 @@ class ResolutionWatch:
             rows = rows.reshape(len(rows), -1)[:, self._entries]
             self._rows.extend(rows if rows.dtype.kind in "iu" else rows.astype(np.float64))
         if len(self._rows) >= _ROWS:
-            check_resolution(np.array(self._rows), path, self._span)
-            self._rows, self._period = self._rows[: _ROWS // 2], 8 * self._period
+            sample, self._rows = self._rows, []  # A caller that survives a refusal starts afresh.
+            check_resolution(np.array(sample), path, self._span)
+            self._rows, self._period = sample[: _ROWS // 2], 8 * self._period
         self._skips = self._period - 1

@@ -33,8 +33,8 @@ class Dataset(abc.ABC):
         """`[rows, ...]` as the data contract has them, without `policy_info`. Each ends with a boundary row."""
 
     @abc.abstractmethod
-    def logged(self, indices: Sequence[int], spaces: Spaces) -> Iterator[tuple[Nest, Nest]]:
-        """The observations and the actions of each piece, `[rows, ...]` in the units and dtypes of its file.
+    def logged(self, indices: Sequence[int], spaces: Spaces) -> Iterator[tuple[Nest, Nest, np.ndarray]]:
+        """The observations, actions and rewards of each piece, `[rows, ...]` in the units and dtypes of its file.
 
         It leaves out pieces that are known to be in the env's units.
         """
@@ -49,7 +49,8 @@ class Dataset(abc.ABC):
                 break
         if not sample:
             return
-        observation, action = nests.concatenate(sample)
+        observation, action, reward = nests.concatenate(sample)
+        check_resolution(reward.reshape(-1, 1), "reward", np.array(np.inf))
         specs = nests.named_leaves({"observation": spaces.observation, "action": spaces.action})
         for (path, spec), rows in zip(specs, nests.leaves({"observation": observation, "action": action}), strict=True):
             if not spec.categorical and not np.can_cast(rows.dtype, np.float32):

@@ -62,12 +62,13 @@ class MinariDataset(Dataset):
     def pieces(self, indices: Sequence[int], spaces: Spaces) -> Iterator[Trajectory]:
         return (rows for _, rows in self._episodes(indices, spaces))
 
-    def logged(self, indices: Sequence[int], spaces: Spaces) -> Iterator[tuple[Nest, Nest]]:
+    def logged(self, indices: Sequence[int], spaces: Spaces) -> Iterator[tuple[Nest, Nest, np.ndarray]]:
         def shaped(spec: Nest, values: Nest) -> Nest:
             return nests.map_leaves(lambda leaf, rows: np.reshape(rows, (-1, *leaf.shape)), spec, values)
 
         for episode, _ in self._episodes(indices, spaces):
-            yield shaped(spaces.observation, episode["observations"]), shaped(spaces.action, episode["actions"])
+            observation = shaped(spaces.observation, episode["observations"])
+            yield observation, shaped(spaces.action, episode["actions"]), np.ravel(episode["rewards"])
 
     def _episodes(self, indices: Sequence[int], spaces: Spaces) -> Iterator[tuple[dict[str, Any], Trajectory]]:
         """Each episode that has steps, as it is stored and as rows."""

@@ -40,21 +40,22 @@ class Recorded(Dataset):
         for index, place in zip(indices, np.searchsorted(self._ends, indices, "right"), strict=True):
             yield sealed(window_of(self.recordings[place], index - self._ends[place], spaces))
 
-    def logged(self, indices: Sequence[int], spaces: Spaces) -> Iterator[tuple[Nest, Nest]]:
+    def logged(self, indices: Sequence[int], spaces: Spaces) -> Iterator[tuple[Nest, Nest, np.ndarray]]:
         """distrl's own actors record in the env's spaces, so only what an observer recorded on its own is in doubt."""
         for index, place in zip(indices, np.searchsorted(self._ends, indices, "right"), strict=True):
             recording = self.recordings[place]
             if _is_by_distrl(recording):
                 continue
             rows = _stored_rows(recording, index - self._ends[place], spaces)
-            observation, action = nests.take(
-                (rows.observation, rows.action), np.flatnonzero(rows.step_type[:-1] != LAST)
-            )
+            steps = np.flatnonzero(rows.step_type[:-1] != LAST)
+            if not len(steps):
+                continue
+            observation, action = nests.take((rows.observation, rows.action), steps)
             try:
                 conform_batch(spaces.observation, observation, "observation")
             except EnvError as error:
                 raise other_spaces(recording.path, error.about("its").rstrip(".")) from None
-            yield observation, action
+            yield observation, action, rows.reward[steps]
 
 
 def _is_by_distrl(recording: Recording) -> bool:

@@ -151,7 +151,7 @@ def conform(spec: Spec, values: Any, count: int, path: str) -> np.ndarray:
             raise EnvError(f"The env's {path} left its space, which runs from {spec.low} to {spec.high}: {array}.")
     elif array.dtype.kind == "f" and np.count_nonzero(np.isfinite(array)) < array.size:
         raise NotFinite(f"The env's {path} holds NaN or infinity, but must be finite.")
-    elif spec is not REWARD and spec is not FLAG:
+    elif spec is not FLAG:
         spec.watch.add(values, path)
     return array
 

@@ -60,7 +60,7 @@ class Client:
             session.connect()
             try:
                 arrays = nests.leaves(stack(session.observation.spec, [observation], "observation"))
-                rewards = [reward] if type(reward) is float else conform(REWARD, [reward], 1, "reward").tolist()
+                rewards = conform(REWARD, [reward], 1, "reward").tolist()
             except EnvError as error:
                 raise ValueError(error.about("The")) from None
             actions = session.ask(

@@ -6,7 +6,8 @@ from gymnasium import spaces
 
 import distrl
 from distrl.acting.trained import TrainedPolicy
-from distrl.envs.spaces import stack, to_spaces
+from distrl.core.resolution import ResolutionWatch
+from distrl.envs.spaces import REWARD, conform, stack, to_spaces
 
 NOISE = np.random.default_rng(0).uniform(0, 1, 1000)
 
@@ -54,6 +55,12 @@ def test_a_constant_that_starts_to_vary_too_little_is_refused_then():
 def test_other_values_pass(column):
     column = np.tile(column, 5)
     np.testing.assert_array_equal(feed(column)[:, 1], np.float32(column))
+
+
+def test_rewards_that_float32_merges_are_refused(monkeypatch):
+    monkeypatch.setitem(vars(REWARD), "watch", ResolutionWatch(REWARD.span))  # Other tests have used the process's.
+    with pytest.raises(distrl.ConfigError, match="The reward varies by only 1 around 1000000000"):
+        [conform(REWARD, [1e9 + (x > 0.5)], 1, "reward") for x in NOISE]
 
 
 def test_an_action_space_that_float32_cannot_resolve_is_refused():
