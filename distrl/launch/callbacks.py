@@ -66,10 +66,6 @@ class Callbacks:
             raise ConfigError(
                 f"callbacks is {callbacks!r}, but must be a list of instances of a distrl.Callback subclass."
             )
-        if not isinstance(experiment, Experiment):
-            from distrl.algorithms.baseline import Random
-
-            experiment = Experiment(env="", algorithm=Random(), env_parameters=experiment or None)
         for callback in callbacks:
             _check_hooks(callback)
         self._callbacks, self._parameters, self._root = callbacks, experiment.env_parameters or {}, root
