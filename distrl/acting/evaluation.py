@@ -51,6 +51,8 @@ class EvalPlayer:
         """`cut_at` is where the run's evals have cut episodes before, if they have."""
         self.limit = experiment.eval_max_episode_steps or max(_LEAST_LIMIT, envs.declared_limit, cut_at)
         self._is_fixed = bool(experiment.eval_max_episode_steps or cut_at >= self.limit)
+        # How far an episode is always followed. Training itself cannot finish a longer one.
+        self._longest = min(_FOLLOWED_STEPS, (experiment.max_env_steps or math.inf) / experiment.num_envs)
         self._experiment, self._envs = experiment, envs
         self._driver: BaseDriver | None = None
 
@@ -65,8 +67,18 @@ class EvalPlayer:
         return not (self._is_fixed or self._envs.declared_limit)
 
     def play(self, seats: Sequence[Seat], until: Callable[[], Any] | None = None, fresh: bool = False) -> list[Episode]:
-        """Returns the episodes stream by stream. After a cut, a stream goes on from a new seed."""
-        seeds, size, total = eval_seeds(self._experiment, fresh), self._envs.size, self._experiment.eval_episodes
+        """Returns the episodes stream by stream."""
+        usual = self.limit, self._is_fixed
+        if fresh and not self._experiment.eval_max_episode_steps and self._longest > self.limit:
+            self._is_fixed = False  # These are compared with no others, and trained weights may now reach an end.
+        episodes = self._play_streams(eval_seeds(self._experiment, fresh), seats, until)
+        if fresh:
+            self.limit, self._is_fixed = usual
+        return episodes
+
+    def _play_streams(self, seeds: list[int], seats: Sequence[Seat], until: Callable[[], Any] | None) -> list[Episode]:
+        """After a cut, a stream goes on from a new seed."""
+        size, total = self._envs.size, self._experiment.eval_episodes
         left = [len(range(stream, total, len(seeds))) for stream in range(len(seeds))]
         played: list[list[Episode]] = [[] for _ in seeds]
         while streams := [stream for stream, count in enumerate(left) if count][:size]:
@@ -106,9 +118,7 @@ class EvalPlayer:
         alone = None if isinstance(self._envs, PacedEnvs) else self._envs.first(1)
         shares = [count * (other == env) for other in range(self._envs.size)]
         turn = _Turn([turn.seeds[env]], [count]) if alone else _Turn(turn.seeds, shares)
-        # Training itself cannot finish a longer episode.
-        longest = min(_FOLLOWED_STEPS, (experiment.max_env_steps or math.inf) / experiment.num_envs)
-        last_step = self.env_steps + longest * len(turn.seeds)
+        last_step = self.env_steps + self._longest * len(turn.seeds)
 
         def gives_up() -> Any:
             seconds = time.monotonic() - began

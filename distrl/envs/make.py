@@ -36,7 +36,7 @@ from distrl.envs.spaces import to_spaces
 from distrl.envs.streams import give_own_streams, seed_globals
 from distrl.envs.trial import try_out, try_out_vector
 from distrl.envs.tuples import TupleAgents, has_paired_tuples, pays_each_agent
-from distrl.envs.vectors import NativeEnvs, is_vector, vector_batch
+from distrl.envs.vectors import NativeEnvs, is_vector, vector_batch, with_seeded_pool
 from distrl.envs.workers import SubprocessEnvs
 from distrl.envs.wrappers import SpaceCheck
 from distrl.envs.wrapping import refusing, wrapped_layers
@@ -208,6 +208,8 @@ def _make_one(experiment: Experiment, place: Place) -> Any:
         if isinstance(source, str):
             return _from_registry(gymnasium.make, source, **{"disable_env_checker": True, **asked, **arguments})
         env = source(**asked | arguments)
+        if "distrl_seed" not in asked:
+            env = with_seeded_pool(env, place.seed)
     if not (isinstance(env, gymnasium.Env | External) or is_vector(env) or is_parallel(env) or is_turn_based(env)):
         is_old = any(kind.__module__.partition(".")[0] == "gym" for kind in type(env).__mro__)
         hint = " It is a gym.Env: port it, or convert it with the shimmy package." * is_old

@@ -54,6 +54,19 @@ def vector_batch(env: Any, remake: Remake | None, info_names: Iterable[str]) -> 
     return (NativeEnvs if _declared_mode(env) is AutoresetMode.NEXT_STEP else VectorEnvs)(env, info_names, remake)
 
 
+def with_seeded_pool(env: Any, seed: int) -> Any:
+    """Returns the env with its pool, if it is one or wraps one, replaced by a like one that has this seed."""
+    pool, *wrappers = layers_of(env)
+    if not is_pool(pool):
+        return env
+    seeded = type(pool)(type(pool.spec)(pool.spec.config._replace(seed=seed)))
+    pool.close()
+    if not wrappers:
+        return seeded
+    wrappers[0].env = seeded
+    return env
+
+
 def _declared_mode(env: Any) -> AutoresetMode | None:
     # The metadata is shared between instances, so the attribute is the better witness.
     mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
@@ -244,7 +257,7 @@ class VectorEnvs(_PacedVector):
     def start(self, seeds: Sequence[int]) -> None:
         self._seeds, self._is_resetting = seeds, np.zeros(self.size, bool)
         with pulse.during(pulse.STEP):
-            self._observation = self._vector.reset(seeds)
+            self._observation = self._at_start = self._vector.reset(seeds)
         self._firsts: Handover | None = self._first_rows(self._all)
 
     def receive(self) -> Handover:
@@ -280,10 +293,15 @@ class VectorEnvs(_PacedVector):
             if vector.mode is AutoresetMode.SAME_STEP:
                 self._put_finals(tick, before, self._result[-1])
             else:
-                first = vector.observed(vector.env.reset(options={"reset_mask": tick.ended.copy()})[0], self.size)
-                nests.put(self._observation, tick.ended, nests.take(first, tick.ended))
+                self._reset_ended(tick.ended)
             self._firsts = self._first_rows(self._all[tick.ended])
         return Handover(self._all, tick)
+
+    def _reset_ended(self, ended: np.ndarray) -> None:
+        first = self._vector.observed(self._vector.env.reset(options={"reset_mask": ended.copy()})[0], self.size)
+        nests.put(self._observation, ended, nests.take(first, ended))
+        if _differ(first, self._observation).any() and not _differ(first, self._at_start).any():
+            raise ConfigError("The vector env's reset() resets all of its envs. Make it obey options['reset_mask'].")
 
     def _put_finals(self, tick: Tick, before: Nest, info: Any) -> None:
         """Replaces the next episodes' first observations in `tick` with the final ones.

@@ -106,6 +106,18 @@ def test_a_mode_that_is_not_the_declared_one_is_refused(resets, declared, task):
         collected(resets, declared, **task)
 
 
+def test_a_reset_that_ignores_its_mask_is_refused():
+    class Noiseless(gymnasium.vector.VectorObservationWrapper):
+        def observations(self, observations):
+            return observations * [1, 0]
+
+    def make():
+        return Noiseless(Batch("Disabled", "Disabled", lengths=range(2, 9)))
+
+    with pytest.raises(ConfigError, match="reset_mask"):
+        Stored(make_envs(experiment(make), SIZE)).driver.run(max_episodes=40)
+
+
 def test_the_first_eval_of_an_undeclared_mode_plays_the_episodes_of_the_declared_one():
     found = [
         evaluate(experiment(lambda x=x: Batch("SameStep", x, lengths=(2, 5, 7))), SIZE) for x in (None, "SameStep")

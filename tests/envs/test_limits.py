@@ -36,7 +36,7 @@ def player_of(env, size=1, cut_at=0, eval_episodes=2, **settings):
     envs = make_envs(settings, size, for_eval=True)
     player = EvalPlayer(settings, envs, cut_at)
     seats = [Seat(Actor(Counting(spaces), greedy=True), [agent]) for agent, spaces in envs.spaces.items()]
-    return player, lambda: summarize(columns(player.play(seats), [*envs.spaces]))
+    return player, lambda fresh=False: summarize(columns(player.play(seats, fresh=fresh), [*envs.spaces]))
 
 
 def with_attribute(env, **attributes):
@@ -105,6 +105,11 @@ def test_the_limit_is_above_every_episode_that_has_ended_and_then_stays():
     for length, expected in ((NEVER, 60), (30, 30), (100, 60)):
         lengths[0] = length
         assert (row()["length_mean"], player.limit) == (expected, 60)
+
+
+def test_the_fresh_episodes_are_whole_even_if_earlier_weights_never_reached_an_end():
+    row = player_of(lambda: Counter(45), cut_at=20)[1]
+    assert (row(fresh=True)["length_mean"], row()["length_mean"]) == (45, 20)
 
 
 def test_a_restarted_eval_cuts_where_the_last_did():

@@ -117,3 +117,5 @@ def test_a_wrapped_pool_plays_the_episodes_of_the_bare_one():
 
     wrapped = experiment(bare, wrappers=[gymnasium.vector.VectorWrapper])
     assert evaluate(wrapped, 5) == evaluate(experiment(bare), 5)
+    for without_seed in (lambda: bare(7), lambda: gymnasium.vector.VectorWrapper(bare(7))):
+        assert evaluate(experiment(without_seed), 5) == evaluate(wrapped, 5)

@@ -183,7 +183,7 @@ class Evaluator:
         episodes = self._play(lineup, fresh=True) if finals else []
         for name in finals:
             found = columns(episodes, agents[name])
-            for metric in found.keys() & {"return_mean", "team_return_mean"}:
+            for metric in found.keys() & {"return_mean", "team_return_mean", "cut_share", "cut_at"}:
                 yield name, f"fresh_{metric}", found[metric]
 
     def _log(self, name: str, clock: Clock, final: bool, result: dict[str, float]) -> dict[str, float]:
