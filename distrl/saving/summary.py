@@ -10,7 +10,8 @@ from distrl.core import files
 from distrl.saving.checkpoints import Checkpoints, saved_policies
 
 FORMAT = 1
-IF_PRESENT = ("shaped_return_mean", "cut_share", "cut_at")  # Fields of the final eval that only some runs have.
+# Fields of the final eval that only some runs have.
+IF_PRESENT = ("shaped_return_mean", "cut_share", "cut_at", "fresh_cut_share", "fresh_cut_at")
 _WORST_FIRST = ("diverged", "failed", "untrained", "interrupted", "finished")
 
 
