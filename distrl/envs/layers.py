@@ -5,7 +5,6 @@ Methods are replaced on the instance. A layer in between would hide the env from
 
 import copy
 import itertools
-import numbers
 from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any
@@ -137,7 +136,7 @@ def declared_limit(env: Any) -> int:
         found += [arguments.get(name) for name in _LIMITS_IN_ARGUMENTS]
     if has_remote(env, "_max_episode_steps"):
         found += layers[0].get_attr("_max_episode_steps")
-    most = max((int(one) for one in found if isinstance(one, numbers.Real) and one < _NO_LIMIT), default=0)
+    most = max((int(one) for one in found if isinstance(one, int | float | np.number) and one < _NO_LIMIT), default=0)
     return most * len(env.possible_agents) if is_turn_based(env) else most  # It may count rounds.
 
 
