@@ -25,6 +25,8 @@ def if_light(*requirements: str) -> list[str]:
 NOTEBOOK = ["ipykernel>=6.5.1", *if_whole("ipython>=8,<8.22")]
 # Gymnasium's envs draw with it. A whole install has the pygame that tf-agents pins.
 PYGAME = if_light("pygame-ce>=2.5.2")
+# Optuna's tables fail on the last SQLAlchemy 2 that the typing-extensions of tf-agents allows.
+SQL = ["alembic>=1.11", "sqlalchemy>=1.4.2", *if_whole("sqlalchemy<2")]
 
 
 def read_version() -> str:
@@ -84,7 +86,8 @@ setup(
         "minari": if_whole("minari>=0.5.3,<0.5.4"),
         # Earlier releases of minigrid and mpe2 need a later pygame than tf-agents pins.
         "minigrid": ["minigrid>=3.1"],
-        "mlflow": ["mlflow-skinny>=3.5.1"],
+        # MLflow's default store is an SQLite file, and mlflow-skinny leaves out what opens it.
+        "mlflow": ["mlflow-skinny>=3.5.1", *SQL],
         "mujoco": ["mujoco>=3.1", "imageio>=2.28"],
         # mpe2 allows PettingZoo 1.24.3, then fails on import.
         "multiagent": ["lbforaging>=2.0", "mpe2>=1.1", "pettingzoo>=1.24.4"],
@@ -94,8 +97,7 @@ setup(
         "prometheus": ["prometheus-client>=0.20"],
         # Its Fetch envs cannot be built on MuJoCo 4.
         "robotics": ["gymnasium-robotics>=1.4.2", "mujoco>=3.3,<3.4"],
-        # Optuna's tables fail on the last SQLAlchemy 2 that the typing-extensions of tf-agents allows.
-        "sweep": ["matplotlib>=3.7", "optuna>=5.1", *if_whole("sqlalchemy<2")],
+        "sweep": ["matplotlib>=3.7", "optuna>=5.1", *SQL],
         "video": ["imageio>=2.28", "imageio-ffmpeg>=0.4.9", "pillow>=8.3.2", *PYGAME],
         "wandb": ["wandb>=0.19.11"],
         "dev": [

@@ -55,5 +55,6 @@ class Trackers:
             for child in self._children:
                 if child.exit_code != 0:
                     again = shlex.join(["distrl", "track", f"--root_dir={self._root}"])
-                    say(f"{child.name} does not have all of this run; see {child.log}. To send the rest: {again}")
+                    words = f"{child.name} does not have all of this run; see {child.log}. To send the rest: {again}"
+                    print(words, file=sys.stderr)  # In a sweep, `say` writes only to the run's log.
                 child.close()

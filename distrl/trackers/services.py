@@ -1,39 +1,64 @@
-"""Weights & Biases and MLflow, each behind the same few methods."""
+"""Weights & Biases and MLflow, each behind the same few methods.
+
+A service is asked what it has of the run. So a row is sent until it has arrived, whichever store is now named.
+"""
 
 import abc
+import functools
 import importlib
+import os
 import re
 import secrets
+import shutil
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+from distrl.core import files
+
+
+class Entry(NamedTuple):
+    """A row of metrics, or a video."""
+
+    source: str  # Such as `train`, `eval/left` or `eval/video`.
+    env_steps: int
+    time: float
+    content: dict[str, float] | Path
+
+    @property
+    def key(self) -> str:
+        """Tells it from the run's other entries. A video's time is left out, since copying the folder changes it."""
+        return f"{self.source} {self.content.name if isinstance(self.content, Path) else self.time}"
 
 
 class Service(abc.ABC):
-    """Making one opens its run: that of `run_id`, or else a new one."""
+    """Making one opens the run `run_id` in `place`, or starts it there."""
 
     setting: str  # Of `Runtime`.
     module: str
     run_id: str
 
     @abc.abstractmethod
-    def __init__(self, place: str, root: Path, run_id: str | None) -> None: ...
+    def __init__(self, place: str, root: Path, run_id: str) -> None: ...
 
     @abc.abstractmethod
     def log_config(self, config: dict[str, Any]) -> None: ...
 
     @abc.abstractmethod
-    def log_numbers(self, numbers: dict[str, float], env_steps: int, time: float) -> None: ...
-
-    @abc.abstractmethod
-    def log_video(self, name: str, path: Path, env_steps: int) -> None: ...
+    def log_missing(self, entries: Sequence[Entry]) -> None:
+        """Sends the entries that the service does not have. The first call gets all that the run has so far."""
 
     @abc.abstractmethod
     def log_files(self, paths: list[Path]) -> None:
-        """Files and folders, which make the final policy."""
+        """Sends the files and folders that make the final policy."""
 
     @abc.abstractmethod
-    def close(self, status: str | None) -> None:
-        """`status` is the summary's, if the run has ended."""
+    def close(self, status: str | None) -> bool:
+        """Returns whether every entry has arrived. `status` is the summary's, if the run has ended."""
+
+
+def new_run_id() -> str:
+    return secrets.token_hex(8)
 
 
 def _name_of(root: Path) -> str:
@@ -42,26 +67,60 @@ def _name_of(root: Path) -> str:
     return "/".join(parts[-3:]) if re.fullmatch(r"seed-\d+", parts[-1]) else parts[-1]
 
 
+class Steps:
+    """Gives each entry its step in W&B, for good: line N of `trackers/wandb.steps` has the key of step N.
+
+    W&B tells only how many steps it has. This says which entries those are.
+    """
+
+    def __init__(self, root: Path) -> None:
+        self._path = root / "trackers" / "wandb.steps"
+        keys = self._path.read_text().splitlines() if self._path.exists() else []
+        self._steps, self._count = {key: step for step, key in enumerate(keys)}, len(keys)
+
+    def numbered(self, entries: Iterable[Entry], least: int = 0) -> list[tuple[int, Entry]]:
+        """Returns the entries with their steps, in order. A new entry gets no step below `least`."""
+        by_key = {entry.key: entry for entry in entries}
+        if new := [key for key in by_key if key not in self._steps]:
+            new = [""] * (least - self._count) + new
+            files.append(self._path, "".join(f"{key}\n" for key in new).encode())
+            self._steps |= {key: step for step, key in enumerate(new, self._count)}
+            self._count += len(new)
+        return sorted((self._steps[key], entry) for key, entry in by_key.items())
+
+
 class WandB(Service):
+    """Offline, each start writes the whole run again: `wandb sync` replaces a run's history, and does not add to it."""
+
     setting, module = "wandb_project", "wandb"
 
-    def __init__(self, place: str, root: Path, run_id: str | None) -> None:
-        self._wandb, (entity, _, project) = importlib.import_module(self.module), place.rpartition("/")
-        self.run_id = run_id or secrets.token_hex(8)
+    def __init__(self, place: str, root: Path, run_id: str) -> None:
+        self._wandb, self._place, self._root = importlib.import_module(self.module), place, root
         # What it would measure and capture by itself is this process, and not the run.
-        settings = self._wandb.Settings(x_disable_stats=True, x_disable_meta=True, console="off")
-        where = {"entity": entity or None, "project": project, "dir": str(root / "trackers")}
-        self._run = self._wandb.init(id=self.run_id, resume="allow", name=_name_of(root), settings=settings, **where)
+        self._settings = self._wandb.Settings(x_disable_stats=True, x_disable_meta=True, console="off")
+        os.environ.setdefault("WANDB_SHOW_WARNINGS", "false")  # `_step_count` would cause one.
+        self._is_online = self._wandb.setup().settings.mode not in ("offline", "dryrun", "disabled")
+        self._run, self._steps = self._opened_or_replaced(run_id), Steps(root)
+        self.run_id = self._run.id
         self._run.define_metric("*", step_metric="env_steps")
+        self._next_step = _step_count(self._run) if self._is_online else 0
+        for folder in (root / "trackers" / "wandb").glob(f"offline-run-*-{run_id}"):
+            if not self._run.disabled and folder.name != Path(self._run.dir).parent.name:
+                shutil.rmtree(folder)  # Syncing it later would replace the history with a shorter one.
 
     def log_config(self, config: dict[str, Any]) -> None:
         self._run.config.update(config, allow_val_change=True)
 
-    def log_numbers(self, numbers: dict[str, float], env_steps: int, time: float) -> None:
-        self._run.log(numbers | {"env_steps": env_steps})
-
-    def log_video(self, name: str, path: Path, env_steps: int) -> None:
-        self._run.log({name: self._wandb.Video(str(path), format="gif"), "env_steps": env_steps})
+    def log_missing(self, entries: Sequence[Entry]) -> None:
+        for step, (source, env_steps, _, content) in self._steps.numbered(entries, self._next_step):
+            if step < self._next_step:
+                continue
+            if isinstance(content, Path):
+                values = {source: self._wandb.Video(str(content), format="gif")}
+            else:
+                values = {f"{source}/{name}": x for name, x in content.items()}
+            self._run.log(values | {"env_steps": env_steps}, step=step, commit=True)
+            self._next_step = step + 1
 
     def log_files(self, paths: list[Path]) -> None:
         artifact = self._wandb.Artifact(f"policy-{self.run_id}", "model")
@@ -69,48 +128,107 @@ class WandB(Service):
             (artifact.add_dir if path.is_dir() else artifact.add_file)(str(path), path.name)
         self._run.log_artifact(artifact)
 
-    def close(self, status: str | None) -> None:
-        self._run.finish(int(status in ("failed", "diverged")))
+    def close(self, status: str | None) -> bool:
+        """`finish` also returns if W&B has refused the rows, so the run is opened again to count them."""
+        exit_code = int(status not in (None, "finished", "interrupted"))
+        self._run.finish(exit_code)
+        if not self._is_online:
+            return True
+        again = self._opened(self.run_id)
+        is_short = again.resumed and _step_count(again) < self._next_step
+        again.define_metric("*", step_metric="env_steps")
+        again.finish(exit_code)
+        return not is_short
+
+    def _opened_or_replaced(self, run_id: str) -> Any:
+        """W&B refuses the id of a deleted run with the same error as an outage gives.
+
+        So the run gets a new id only if the old one fails a second time, just after W&B has answered.
+        """
+        for _ in range(2):
+            try:
+                return self._opened(run_id)
+            except self._wandb.errors.CommError:
+                _ = self._wandb.Api().viewer  # Raises in an outage.
+        return self._opened(new_run_id())
+
+    def _opened(self, run_id: str) -> Any:
+        entity, _, project = self._place.rpartition("/")
+        return self._wandb.init(
+            id=run_id,
+            resume="allow" if self._is_online else None,
+            entity=entity or None,
+            project=project,
+            name=_name_of(self._root),
+            dir=str(self._root / "trackers"),
+            settings=self._settings,
+        )
+
+
+def _step_count(run: Any) -> int:
+    """Newer releases give a resumed run's step only after a call of `log`. One for a past step adds no row."""
+    run.log({}, step=-1, commit=False)
+    return int(run.step)
 
 
 class MLflow(Service):
-    setting, module = "mlflow_experiment", "mlflow"
+    """MLflow picks its own ids, so `run_id` is a tag of the run."""
 
-    def __init__(self, place: str, root: Path, run_id: str | None) -> None:
-        self._mlflow = importlib.import_module(self.module)
+    setting, module = "mlflow_experiment", "mlflow"
+    _TAG = "distrl_run"
+    _LAST_METRIC = "train_steps"  # Every row has it. It is sent last, so a row is whole if MLflow has this one.
+
+    def __init__(self, place: str, root: Path, run_id: str) -> None:
+        os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")  # Newer releases refuse a folder as the store.
+        self.run_id, self._mlflow = run_id, importlib.import_module(self.module)
         self._client = self._mlflow.MlflowClient()
-        if not run_id:
-            experiment = self._mlflow.set_experiment(place).experiment_id
-            run_id = self._client.create_run(experiment, run_name=_name_of(root)).info.run_id
-        self.run_id = str(run_id)
-        self._client.update_run(self.run_id, "RUNNING")
+        experiment = self._mlflow.set_experiment(place).experiment_id
+        # In version 1 of the state, `run_id` is MLflow's own.
+        fields = (f"tags.{self._TAG}", "attributes.run_id")
+        found = [run for field in fields for run in self._client.search_runs([experiment], f"{field} = '{run_id}'")]
+        run = found[0] if found else self._client.create_run(experiment, None, {self._TAG: run_id}, _name_of(root))
+        self._id = run.info.run_id
+        self._client.update_run(self._id, "RUNNING")
+        self._rows_there, self._videos_there = functools.cache(self._read_rows), functools.cache(self._read_videos)
 
     def log_config(self, config: dict[str, Any]) -> None:
         """A parameter can never change, so a tag has the value that a resume gives it."""
-        known, entities = self._client.get_run(self.run_id).data.params, self._mlflow.entities
+        known, entities = self._client.get_run(self._id).data, self._mlflow.entities
         texts = {_key(name): str(value)[:500] for name, value in config.items()}
-        new = [entities.Param(*item) for item in texts.items() if item[0] not in known]
-        changed = [entities.RunTag(name, text) for name, text in texts.items() if known.get(name, text) != text]
-        self._client.log_batch(self.run_id, params=new, tags=changed)
+        latest = known.params | known.tags
+        new = [entities.Param(*item) for item in texts.items() if item[0] not in known.params]
+        changed = [entities.RunTag(name, text) for name, text in texts.items() if latest.get(name, text) != text]
+        self._client.log_batch(self._id, params=new, tags=changed, synchronous=True)
 
-    def log_numbers(self, numbers: dict[str, float], env_steps: int, time: float) -> None:
-        metrics = [
-            self._mlflow.entities.Metric(_key(name), x, int(time * 1000), env_steps) for name, x in numbers.items()
-        ]
-        self._client.log_batch(self.run_id, metrics)
-
-    def log_video(self, name: str, path: Path, env_steps: int) -> None:
-        self._client.log_artifact(self.run_id, str(path), f"videos/{_key(name)}")
+    def log_missing(self, entries: Sequence[Entry]) -> None:
+        for source, env_steps, time, content in entries:
+            milliseconds = int(time * 1000)
+            if isinstance(content, Path):
+                if content.name not in self._videos_there(source):
+                    self._client.log_artifact(self._id, str(content), f"videos/{_key(source)}")
+            elif (milliseconds, env_steps) not in self._rows_there(source):
+                metrics = [
+                    self._mlflow.entities.Metric(_key(f"{source}/{name}"), content[name], milliseconds, env_steps)
+                    for name in sorted(content, key=lambda name: name == self._LAST_METRIC)
+                ]
+                self._client.log_batch(self._id, metrics, synchronous=True)
 
     def log_files(self, paths: list[Path]) -> None:
         for path in paths:
-            self._client.log_artifact(self.run_id, str(path))
+            self._client.log_artifact(self._id, str(path))
 
-    def close(self, status: str | None) -> None:
+    def close(self, status: str | None) -> bool:
         if status:
-            self._client.set_terminated(
-                self.run_id, {"finished": "FINISHED", "interrupted": "KILLED"}.get(status, "FAILED")
-            )
+            state = {"finished": "FINISHED", "interrupted": "KILLED"}.get(status, "FAILED")
+            self._client.set_terminated(self._id, state)
+        return True
+
+    def _read_rows(self, source: str) -> set[tuple[int, int]]:
+        history = self._client.get_metric_history(self._id, _key(f"{source}/{self._LAST_METRIC}"))
+        return {(point.timestamp, point.step) for point in history}
+
+    def _read_videos(self, source: str) -> set[str]:
+        return {Path(video.path).name for video in self._client.list_artifacts(self._id, f"videos/{_key(source)}")}
 
 
 def _key(name: str) -> str:
