@@ -104,7 +104,7 @@ class WandB(Service):
         self.run_id = self._run.id
         self._run.define_metric("*", step_metric="env_steps")
         self._next_step = _step_count(self._run) if self._is_online else 0
-        for folder in (root / "trackers" / "wandb").glob(f"offline-run-*-{run_id}"):
+        for folder in (root / "trackers" / "wandb").glob(f"offline-run-*-{run_id}*"):
             if not self._run.disabled and folder.name != Path(self._run.dir).parent.name:
                 shutil.rmtree(folder)  # Syncing it later would replace the history with a shorter one.
 
@@ -149,6 +149,7 @@ class WandB(Service):
             try:
                 return self._opened(run_id)
             except self._wandb.errors.CommError:
+                self._wandb.teardown()  # Or else the library takes the id to be in use.
                 _ = self._wandb.Api().viewer  # Raises in an outage.
         return self._opened(new_run_id())
 

@@ -1,6 +1,6 @@
 """Trackers' state for the run in `v1/`. Never write the samples again.
 
-`v1_tracker/` is from when W&B had been sent one row of each role, and `v2_tracker/` from when it had been sent all four.
+`v1_tracker/` is from when W&B had been sent one row of each role, and `v2_tracker/` from after all four.
 """
 
 import json

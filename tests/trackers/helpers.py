@@ -56,7 +56,7 @@ class WandBServer(ThreadingHTTPServer):
             self.refusals -= 1
             return 400
         if chunk:
-            self.histories[project, name][chunk["offset"] :] = chunk["content"]
+            self.histories[project, name] += chunk["content"]
         return 200
 
 

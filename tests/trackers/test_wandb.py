@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
@@ -27,11 +28,10 @@ def test_an_entry_keeps_its_step_and_a_new_one_goes_after_all_that_wandb_has(tmp
 
 
 @pytest.mark.slow
-def test_rows_are_sent_until_wandb_has_them(server, tmp_path, monkeypatch):
+def test_rows_are_sent_until_wandb_has_them(server, tmp_path):
     add_rows(tmp_path, 10, 20)
     server.refusals = 2
-    with monkeypatch.context() as patch, pytest.raises(RunError):
-        patch.setattr(upload, "_ATTEMPTS", 1)
+    with mock.patch.object(upload, "_ATTEMPTS", 1), pytest.raises(RunError):
         send(tmp_path)
     assert server.steps("lamp") == [[]]
     add_rows(tmp_path, 30, role="eval")
