@@ -2,12 +2,14 @@
 
 import collections
 import contextlib
+import functools
 import json
 import logging
 import math
 import os
+import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -16,7 +18,8 @@ import numpy as np
 
 from distrl.config.env_description import EnvDescription
 from distrl.core.algorithm import Clock
-from distrl.core.files import append, in_turn, replacing, write_text
+from distrl.core.errors import NotSaved
+from distrl.core.files import append, in_turn, replacing
 from distrl.core.tf_formats import DTYPES, SESSION_START, STRING_DTYPE, Event, as_record, read_record
 
 FORMAT = 1
@@ -38,6 +41,7 @@ _TAGS = {
 Row = dict[str, Any]
 log = logging.getLogger(__name__)
 _listeners: list[Callable[[Row], None]] = []
+_behind: set["Metrics"] = set()  # Those with writes that the disk has not taken yet.
 
 
 @contextlib.contextmanager
@@ -48,6 +52,15 @@ def listening(listener: Callable[[Row], None]) -> Iterator[None]:
         yield
     finally:
         _listeners.remove(listener)
+
+
+def write_backlog() -> None:
+    """Tries once more to write what the disk has refused, as the process ends. Raises `NotSaved` if that fails."""
+    for metrics in tuple(_behind):
+        if error := metrics.flush():
+            raise NotSaved(
+                f"The last metrics could not be written to {metrics.folder}: {error.strerror}. Free some space."
+            )
 
 
 def is_number(value: Any) -> bool:
@@ -98,6 +111,21 @@ def _histogram(values: np.ndarray) -> dict[str, Any]:
     return {"dtype": DTYPES["float64"], "tensor_shape": shape, "double_val": buckets.ravel().tolist()}
 
 
+def _as_lines(rows: Iterable[Row]) -> bytes:
+    return "".join(json.dumps(row) + "\n" for row in rows).encode()
+
+
+def _replace(path: Path, data: bytes) -> None:
+    with replacing(path) as file:
+        file.write(data)
+
+
+def _append_event(path: Path, event: Any) -> None:
+    is_new = not (path.exists() and path.stat().st_size)
+    events = [Event(wall_time=event.wall_time, file_version="brain.Event:2")] * is_new + [event]
+    append(path, b"".join(as_record(one.SerializeToString()) for one in events))
+
+
 def _new_events_name() -> str:
     return f"events.out.tfevents.{time.time_ns() // 1000}.{os.getpid()}"
 
@@ -122,21 +150,21 @@ class Averages:
 
 
 class Metrics:
-    """A full disk costs rows, never the run."""
+    """Writes one role's rows. What a full disk refuses waits in memory, and is written in order once there is room."""
 
     def __init__(self, folder: Path, tag_prefix: str = "") -> None:
-        self._folder, self._tag_prefix = folder, tag_prefix
+        self.folder, self._tag_prefix = folder, tag_prefix
         self._path = folder / "metrics.jsonl"
         self._events: dict[str, str] = collections.defaultdict(_new_events_name)  # By policy.
-        self._failing = False
+        self._backlog: collections.deque[Callable[[], None]] = collections.deque()
+        self._flushing = threading.Lock()
 
     def write(self, policy: str, clock: Clock, values: Mapping[str, Any]) -> None:
         # JSON has no NaN.
         values = {name: x for name, x in values.items() if not isinstance(x, float) or math.isfinite(x)}
         row = {"time": time.time(), "policy": policy, "env_steps": clock.env_steps, "train_steps": clock.train_steps}
         row |= values | {"format": FORMAT}
-        with self._in_turn():
-            self._append(self._path, json.dumps(row).encode() + b"\n")
+        self._submit(append, self._path, _as_lines([row]))
         tagged = {self._tag(name): value for name, value in values.items() if is_number(value)}
         tagged["progress/updates"] = clock.train_steps
         scalars = [{"tag": tag, "simple_value": value} for tag, value in tagged.items()]
@@ -165,69 +193,66 @@ class Metrics:
     def write_gif(self, policy: str, tag: str, gif: bytes, width: int, height: int, env_steps: int) -> None:
         image = {"width": width, "height": height, "colorspace": 3, "encoded_image_string": gif}
         self._event(policy, env_steps, summary={"value": [{"tag": self._tag_prefix + tag, "image": image}]})
-        with (
-            contextlib.suppress(OSError),
-            replacing(self._folder / policy / "videos" / f"{env_steps}.{quote(tag, '')}.gif") as file,
-        ):
-            file.write(gif)
+        self._submit(_replace, self.folder / policy / "videos" / f"{env_steps}.{quote(tag, '')}.gif", gif)
 
     def last_generation(self, policy: str) -> int:
         return max((row.get("generation", 0) for row in read_rows(self._path) if row["policy"] == policy), default=0)
 
     def rewind(self, policy: str, env_steps: int, generation: int) -> None:
         """Sets aside what earlier generations logged beyond `env_steps`: that work was lost, and will be done again."""
-        kept: list[str] = []
-        lost: list[str] = []
-        with self._in_turn():
-            for row in read_rows(self._path):
-                beyond = row["policy"] == policy and row["env_steps"] > env_steps
-                (lost if beyond and row.get("generation", 0) < generation else kept).append(json.dumps(row) + "\n")
-            if lost:
-                self._append(self._folder / "abandoned.jsonl", "".join(lost).encode())
-            try:
-                if lost:
-                    self._rewind_events(policy, env_steps)
-                write_text(self._path, "".join(kept))
-            except OSError as error:
-                self._warn(error)
+        self._events.pop(policy, None)
+        self._submit(self._rewind, policy, env_steps, generation, self.folder / policy / self._events[policy])
 
-    def _rewind_events(self, policy: str, env_steps: int) -> None:
+    def flush(self) -> OSError | None:
+        """Does the writes that wait. Returns the error that stopped it, if any."""
+        with self._flushing:
+            try:
+                with in_turn(self.folder):
+                    while self._backlog:
+                        self._backlog[0]()
+                        self._backlog.popleft()
+            except OSError as error:
+                if self not in _behind:
+                    log.warning(f"cannot write metrics to {self.folder}: {error.strerror}. They wait until it can.")
+                _behind.add(self)
+                return error
+            _behind.discard(self)
+            return None
+
+    def _submit(self, write: Callable[..., None], *arguments: Any) -> None:
+        """`write` must be safe to call again after an `OSError`."""
+        self._backlog.append(functools.partial(write, *arguments))
+        self.flush()
+
+    def _rewind(self, policy: str, env_steps: int, generation: int, events: Path) -> None:
+        kept: list[Row] = []
+        lost: list[Row] = []
+        for row in read_rows(self._path):
+            beyond = row["policy"] == policy and row["env_steps"] > env_steps
+            (lost if beyond and row.get("generation", 0) < generation else kept).append(row)
+        if lost:
+            abandoned = self.folder / "abandoned.jsonl"
+            earlier = read_rows(abandoned)
+            append(abandoned, _as_lines(row for row in lost if row not in earlier))
+            self._rewind_events(env_steps, events)
+        _replace(self._path, _as_lines(kept))
+
+    def _rewind_events(self, env_steps: int, events: Path) -> None:
         """A TensorBoard that is running drops what follows a second start. Its faster loader needs the files mended."""
-        for path in (self._folder / policy).glob("events.out.tfevents.*"):
+        for path in events.parent.glob("events.out.tfevents.*"):
             with path.open("rb") as old, replacing(path) as new, contextlib.suppress(ValueError):  # At its end.
                 while True:
                     record = read_record(old)
                     if Event.FromString(record).step <= env_steps:
                         new.write(as_record(record))
-        self._events.pop(policy, None)
+        start = Event(wall_time=time.time(), step=env_steps + 1, session_log={"status": SESSION_START})
         for _ in range(2):
-            self._event(policy, env_steps + 1, session_log={"status": SESSION_START})
+            _append_event(events, start)
 
     def _tag(self, name: str) -> str:
         tag = self._tag_prefix + name
         return _TAGS.get(tag, tag if "/" in tag else f"other/{tag}")
 
-    @contextlib.contextmanager
-    def _in_turn(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            with contextlib.suppress(OSError):  # Writing will fail too, and say so.
-                stack.enter_context(in_turn(self._folder))
-            yield
-
     def _event(self, policy: str, step: int, **content: Any) -> None:
-        path = self._folder / policy / self._events[policy]
-        events = [Event(wall_time=time.time(), step=step, **content)]
-        if not path.exists():
-            events.insert(0, Event(wall_time=time.time(), file_version="brain.Event:2"))
-        self._append(path, b"".join(as_record(event.SerializeToString()) for event in events))
-
-    def _append(self, path: Path, data: bytes) -> None:
-        try:
-            append(path, data)
-        except OSError as error:
-            self._warn(error)
-
-    def _warn(self, error: OSError) -> None:
-        if not self._failing:
-            log.warning(f"cannot write metrics to {self._folder}: {error.strerror}. The run goes on without them.")
-        self._failing = True
+        event = Event(wall_time=time.time(), step=step, **content)
+        self._submit(_append_event, self.folder / policy / self._events[policy], event)

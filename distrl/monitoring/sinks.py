@@ -10,10 +10,11 @@ from typing import Any
 
 from distrl.monitoring.metrics import Row
 
-_MOST_ROWS = 10_000
 _SLOW_SECONDS = 30.0
-_PARTING_SECONDS = 3.0  # Less than a supervisor gives a role to leave.
-_NEXT_WORD_SECONDS = 60.0
+_PARTING_SECONDS = 30.0  # At the end, a sink is waited for until it has taken no row for this long.
+_RETRY_SECONDS, _NEXT_WORD_SECONDS = 1.0, 60.0
+# The same row would raise these again. Any other error may be an outage.
+_MISTAKES = (ArithmeticError, AssertionError, AttributeError, LookupError, NameError, SystemExit, TypeError, ValueError)
 
 log = logging.getLogger(__name__)
 
@@ -24,25 +25,24 @@ class Sinks:
 
     def offer(self, row: Row) -> None:
         for sink in self._sinks:
-            sink.offer(dict(row))
+            sink.offer(row)
 
     def drain(self) -> None:
-        """Waits a few seconds at most for the rows that are still on their way, and for the sinks to close."""
+        """Waits until each sink has its last row and is closed, or has stopped taking rows."""
         for sink in self._sinks:
             sink.close()
-        deadline = time.monotonic() + _PARTING_SECONDS
         for sink in self._sinks:
-            sink.drain(deadline)
+            sink.drain()
 
 
 class _Sink:
     def __init__(self, role: str, function: Any) -> None:
         self._role, self._function = role, function
         self._name = f"the metrics sink {getattr(function, '__name__', type(function).__name__)}"
-        self._rows: collections.deque[Row | None] = collections.deque(maxlen=_MOST_ROWS)
+        self._rows: collections.deque[Row | None] = collections.deque()  # A row stays until the sink has taken it.
         self._changed = threading.Condition()
-        self._called_at: float | None = None  # None between calls.
-        self._quiet_until = 0.0
+        self._moved_at = 0.0  # When the first of `_rows` got its turn.
+        self._skipped, self._quiet_until = 0, 0.0
         # Not before the first row: eval forks its env workers, which is safest with no other thread.
         self._thread = threading.Thread(target=self._run, name="metrics sink", daemon=True)
 
@@ -55,40 +55,54 @@ class _Sink:
         with self._changed:
             if self._thread.ident is None:
                 self._thread.start()
-            if len(self._rows) == _MOST_ROWS:
-                self._warn(f"is {_MOST_ROWS:,} rows behind, and loses the oldest. Make it faster.")
-            elif self._called_at is not None and (spent := time.monotonic() - self._called_at) > _SLOW_SECONDS:
-                self._warn(f"has been in one call for {spent:.0f} s, and the run goes on. Give its I/O a timeout.")
+            if not self._rows:
+                self._moved_at = time.monotonic()
+            elif (spent := time.monotonic() - self._moved_at) > _SLOW_SECONDS:
+                self._warn(f"has been in one call for {spent:.0f} s, and its rows wait. Give its I/O a timeout.")
             self._rows.append(row)
             self._changed.notify_all()
 
-    def drain(self, deadline: float) -> None:
+    def drain(self) -> None:
+        started = time.monotonic()
         with self._changed:
-            if not self._changed.wait_for(lambda: not self._undelivered(), deadline - time.monotonic()):
+            while self._rows and (left := max(started, self._moved_at) + _PARTING_SECONDS - time.monotonic()) > 0:
+                if time.monotonic() > started + _SLOW_SECONDS / 10:
+                    self._warn(f"is {len(self._rows):,} rows behind, and the end of the run waits for it.")
+                self._changed.wait(min(left, _RETRY_SECONDS))
+            if self._rows:
                 log.warning(
-                    f"{self._name} did not finish within {_PARTING_SECONDS:g} s of the end. "
-                    f"Its last rows ({self._undelivered():,}) are only in metrics.jsonl."
+                    f"{self._name} has taken no row for {_PARTING_SECONDS:g} s. "
+                    f"Its last rows ({len(self._rows):,}) are only in metrics.jsonl."
                 )
-
-    def _undelivered(self) -> int:
-        return len(self._rows) + (self._called_at is not None)
+            if self._skipped:
+                log.warning(f"{self._name} raised on {self._skipped:,} rows, which are only in metrics.jsonl.")
 
     def _run(self) -> None:
         while True:
             with self._changed:
-                self._called_at = None
-                self._changed.notify_all()
                 self._changed.wait_for(lambda: self._rows)
-                row, self._called_at = self._rows.popleft(), time.monotonic()
-            try:
-                if row is None:
-                    self._function.close()
-                else:
-                    self._function(self._role, row)
-            except BaseException as error:  # Even sys.exit() would otherwise end this thread without a word.
-                cause = f"{type(error).__name__}: {error}".splitlines()[0]
-                place = traceback.extract_tb(error.__traceback__)[-1]
-                self._warn(f"failed, and the run goes on: {cause} ({place.filename}:{place.lineno})")
+            while not self._deliver(self._rows[0]):
+                time.sleep(_RETRY_SECONDS)
+            with self._changed:
+                self._rows.popleft()
+                self._moved_at = time.monotonic()
+                self._changed.notify_all()
+
+    def _deliver(self, row: Row | None) -> bool:
+        """Returns False if the row is to be tried again."""
+        try:
+            if row is None:
+                self._function.close()
+            else:
+                self._function(self._role, dict(row))
+        except BaseException as error:  # Even sys.exit() would otherwise end this thread without a word.
+            cause = f"{type(error).__name__}: {error}".splitlines()[0]
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            self._warn(f"failed, and the run goes on: {cause} ({place.filename}:{place.lineno})")
+            if isinstance(error, OSError) or not isinstance(error, _MISTAKES):
+                return False
+            self._skipped += row is not None
+        return True
 
     def _warn(self, words: str) -> None:
         if time.monotonic() >= self._quiet_until:

@@ -1,3 +1,5 @@
+import logging
+import resource
 import socket
 import subprocess
 import sys
@@ -6,9 +8,11 @@ import time
 
 import pytest
 
-from distrl.core.errors import ConfigError
+from distrl.core.algorithm import Clock
+from distrl.core.errors import ConfigError, NotSaved
 from distrl.core.experiment import Runtime
-from distrl.monitoring import prometheus, resources, sinks
+from distrl.core.tf_formats import Event, read_record
+from distrl.monitoring import metrics, prometheus, resources, sinks
 from tests.replay.helpers import eventually
 
 
@@ -69,6 +73,52 @@ def test_a_hung_sink_holds_up_neither_the_role_nor_other_sinks(monkeypatch, capl
     eventually(lambda: got == [("train", {"n": 0}), ("train", {"n": 1})])
     assert "sink hung has been in one call" in caplog.text
     assert "Its last rows (2) are only in metrics.jsonl" in caplog.text
+
+
+def test_a_sink_gets_every_row_in_order_through_an_outage_and_however_far_behind(monkeypatch, caplog):
+    monkeypatch.setattr(sinks, "_RETRY_SECONDS", 0.001)
+    monkeypatch.setattr(sinks, "_PARTING_SECONDS", 1.0)
+    is_up, got, count = threading.Event(), [], 10_100
+
+    def sink(role, row):
+        number = row.pop("n")
+        if not is_up.is_set():
+            raise ConnectionError
+        time.sleep(0.25 * (number >= count - 5))
+        got.append(number)
+
+    one = sinks.Sinks("train", [sink])
+    for row in ({"n": 0}, {"has no n": 0}, *({"n": n} for n in range(1, count))):
+        one.offer(row)
+    eventually(lambda: "ConnectionError" in caplog.text)
+    is_up.set()
+    one.drain()
+    assert got == list(range(count))
+    assert "raised on 1 rows" in caplog.text
+
+
+def test_what_a_full_disk_refuses_is_written_in_order_once_there_is_room(tmp_path):
+    writer, path = metrics.Metrics(tmp_path), tmp_path / "metrics.jsonl"
+    for steps in (10, 20):
+        writer.write("main", Clock(steps), {"generation": 1})
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    logging.disable()  # The test's own output may go to a file.
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1, limits[1]))
+    try:
+        writer.rewind("main", 10, generation=2)
+        writer.write("main", Clock(15), {"generation": 2})
+        writer.write_gif("main", "video", b"GIF89a", 1, 1, 15)
+        with pytest.raises(NotSaved):
+            metrics.write_backlog()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        logging.disable(logging.NOTSET)
+    writer.write("main", Clock(25), {"generation": 2})
+    assert [row["env_steps"] for row in metrics.read_rows(path)] == [10, 15, 25]
+    assert [row["env_steps"] for row in metrics.read_rows(tmp_path / "abandoned.jsonl")] == [20]
+    assert (tmp_path / "main" / "videos" / "15.video.gif").read_bytes() == b"GIF89a"
+    with max((tmp_path / "main").glob("events.*")).open("rb") as file:
+        assert [Event.FromString(read_record(file)).step for _ in range(6)] == [0, 11, 11, 15, 15, 25]
 
 
 def test_prometheus_without_its_extra_names_the_fix(monkeypatch):
