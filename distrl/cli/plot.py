@@ -1,11 +1,11 @@
 """`distrl plot`."""
 
-from pathlib import Path
 from typing import Any
 
 from absl import flags as absl_flags
 
 from distrl.cli import flags
+from distrl.core import files
 from distrl.core.errors import ConfigError, missing_module
 
 
@@ -17,14 +17,12 @@ def command(usage: str, arguments: list[str]) -> int:
     values, folders = flags.parse(usage, arguments, _define, positional=True)
     if not folders:
         raise ConfigError("Name the folder of one run or more, as in: distrl plot runs/a runs/b --out=curves.png")
-    out = Path(values.out).expanduser()
+    out = files.local_path(values.out, "--out")
     if out.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise ConfigError(f"--out is {values.out!r}. Name a file that ends in .png, .svg or .pdf.")
-    from distrl.core import files
     from distrl.tools import curves
 
-    roots = {Path(folder).expanduser().resolve(): Path(folder).expanduser() for folder in folders}
-    groups = curves.grouped([curves.read_run(root) for root in roots.values()])
+    groups = curves.grouped(curves.read_runs([files.local_path(x, "The folder to plot") for x in folders], print))
     try:
         from distrl.tools import charts
     except ImportError as error:

@@ -1,8 +1,9 @@
 """Reads learning curves from the folders of runs, and groups the runs that differ only in seed."""
 
 import dataclasses
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -49,6 +50,42 @@ class Run:
 class Group(NamedTuple):
     label: str  # What sets it apart from the other groups in its env. Empty if there are none.
     runs: list[Run]
+
+
+def read_runs(paths: Sequence[Path], say: Callable[[str], None]) -> list[Run]:
+    """Reads each run that is named, and each one below a folder that is named, such as a sweep's.
+
+    A file is passed over, as a shell's `*` names those too. So is a run below a folder if it has no result yet.
+    """
+    folders = [path for path in paths if not path.is_file()] or paths
+    roots = {root.resolve(): root for folder in folders for root in _runs_below(folder) or [folder]}
+    runs, reasons = [], []
+    for root in roots.values():
+        try:
+            runs.append(read_run(root))
+        except ConfigError as error:
+            if root in paths and not _is_trial(root):
+                raise
+            reasons.append(error)
+    if not runs:
+        raise reasons[0]
+    for reason in reasons:
+        say(f"Left out: {reason}")
+    return runs
+
+
+def _runs_below(folder: Path) -> list[Path]:
+    found = []
+    for parent, children, names in os.walk(folder):
+        if "config.gin" in names:
+            found.append(Path(parent))
+            children.clear()
+    return sorted(found)
+
+
+def _is_trial(folder: Path) -> bool:
+    """Whether it is a sweep's folder for one trial. That holds no run if the trial failed as it started."""
+    return (folder.parent / ".owner").exists()
 
 
 def read_run(root: Path) -> Run:
@@ -137,8 +174,6 @@ def _shown(value: str) -> str:
 def _why_no_curve(root: Path) -> str:
     if (root / "config.gin").is_file() or (root / "logs").is_dir():
         return f"{root} has no eval result yet. Wait for the first eval, or copy in the eval/ folder of distrl-eval."
-    if root.is_dir() and any(root.glob("*/config.gin")):
-        return f"{root} is not a run, but holds some. Name them, as in: distrl plot {root}/*"
     return f"{root} holds no run. Pass the --root_dir of `distrl run`."
 
 

@@ -75,6 +75,20 @@ def test_a_population_shows_members_clones_and_hyperparameters(tmp_path):
     ]
 
 
+@pytest.mark.parametrize("pattern", ["sweep", "sweep/*"])
+def test_a_sweep_s_folder_gives_each_run_that_has_a_result_once(tmp_path, pattern):
+    sweep, said = tmp_path / "sweep", []
+    roots = [make_run(sweep / "trial-000" / f"seed-{seed}") for seed in (0, 1)]
+    make_run(sweep / "trial-001" / "seed-0", returns=())
+    (sweep / "trial-002").mkdir()
+    (sweep / "best").symlink_to(roots[0])
+    for name in (".owner", "results.csv"):
+        (sweep / name).touch()
+    runs = curves.read_runs(sorted(tmp_path.glob(pattern)), said.append)
+    assert [run.root.resolve() for run in runs] == roots
+    assert "trial-001/seed-0 has no eval result" in said[0]
+
+
 @pytest.mark.parametrize(("suffix", "magic"), [("png", b"\x89PNG"), ("svg", b"<?xml"), ("pdf", b"%PDF")])
 def test_each_format_is_written_even_after_one_eval(tmp_path, suffix, magic):
     pytest.importorskip("matplotlib")
@@ -88,7 +102,8 @@ def test_each_format_is_written_even_after_one_eval(tmp_path, suffix, magic):
     [
         ([], "Name the folder"),
         (["nowhere"], "holds no run"),
-        (["."], "holds some"),
+        (["s3://bucket/run"], "URL"),
+        (["good", "nowhere"], "holds no run"),
         (["early"], "no eval result yet"),
         (["good", "--out=a.txt"], "ends in .png"),
         (["good"], r"pip install '\.\[plot\]'"),
