@@ -10,6 +10,8 @@ from distrl.core import scripts
 from distrl.core.algorithm import Algorithm
 from distrl.core.errors import ConfigError, Interrupted
 from distrl.core.experiment import Runtime
+from distrl.core.stop import passing_on_sigterm
+from distrl.launch import folders
 from distrl.launch.api import folder_of, setup_of
 from distrl.population.policies import Policies
 from distrl.sweeps.runner import Runner, Sweep
@@ -20,7 +22,7 @@ def sweep(
     env: str | Callable[..., Any],
     algorithm: Algorithm,
     *,
-    vary: Mapping[str, Any],
+    vary: Mapping[str, Any] | None = None,
     seeds: int = 1,
     trials: int | None = None,
     jobs: int | None = None,
@@ -42,6 +44,7 @@ def sweep(
 
     Args:
         vary: By setting, such as `"PPO.gamma"`: a list, or `"uniform(LOW, HIGH)"` or `"log(LOW, HIGH)"`.
+            None makes one trial, which runs on each of the `seeds`.
         seeds: Runs in each trial, with seeds that count up from `seed`.
         trials: How many to search through. None takes the whole grid, or 20 if there is a range.
         jobs: Runs at a time. None takes as many as the cores and the memory allow.
@@ -50,7 +53,8 @@ def sweep(
         storage: The URL of an Optuna database, through which several machines share the sweep.
 
     Raises:
-        ConfigError: Some trial's settings cannot be used, or the folder holds another sweep.
+        ConfigError: Some trial's settings cannot be used, no trial has the `metric`, or the folder holds
+            another sweep.
         RunError: No trial has finished.
         KeyboardInterrupt: After Ctrl-C, once the runs have saved.
     """
@@ -59,11 +63,12 @@ def sweep(
         raise ConfigError("distrl.sweep takes no callbacks. Leave them out; a trial's rows are in its folder.")
     setup = setup_of(env, algorithm, steps, seed, runtime, policies, experiment)
     settings = Sweep(seeds, trials, jobs, prune, metric, storage, num_collectors, num_learners)
-    runner = Runner(
-        settings, checked_space(vary), functools.partial(with_values, setup), folder_of(setup, root_dir, "_sweep")
-    )
+    space, root = checked_space({} if vary is None else vary), folder_of(setup, root_dir, "_sweep")
+    runner = Runner(settings, space, functools.partial(with_values, setup), root, folders.call_of(setup))
     try:
-        return runner.run()
+        with passing_on_sigterm():
+            return runner.run()
     except Interrupted as error:
-        signal.raise_signal(error.exit_code - 128)
+        if error.exit_code == 128 + signal.SIGINT:
+            signal.raise_signal(signal.SIGINT)
         raise

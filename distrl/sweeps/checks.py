@@ -53,5 +53,7 @@ def _naming(values: Values) -> Iterator[None]:
     try:
         yield
     except ConfigError as error:
+        if not values:
+            raise
         trial = ", ".join(f"{name} = {labels([value])[0]}" for name, value in values.items())
         raise ConfigError(f"With {trial}: {error} Nothing has run.") from error.__cause__

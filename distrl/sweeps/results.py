@@ -19,11 +19,11 @@ from rich.text import Text
 from distrl.core import files
 from distrl.core.errors import missing_module
 from distrl.sweeps.space import Values
-from distrl.sweeps.study import Study
+from distrl.sweeps.study import Outcome, Study, number_of, outcome_of, scores_of
 
 Row = dict[str, Any]
 
-_ORDER = ("finished", "pruned", "unfinished", "diverged", "failed")
+RANKED = (Outcome.FINISHED, Outcome.PARTIAL)  # A trial with one of these can be the best.
 _STUDENT = (
     12.706,
     4.303,
@@ -71,8 +71,8 @@ def write(root: Path, study: Study, metric: str, config_of: Callable[[Values], s
     names = list(ranked[0][1].params)
     with files.in_turn(root):
         files.write_text(root / "results.csv", as_csv(rows))
-        _plot(root / "results.png", [row for row in rows if row["status"] == "finished"], names, metric)
-        if rows[0]["status"] == "finished":
+        _plot(root / "results.png", [row for row in rows if row["status"] in RANKED], names or ["trial"], metric)
+        if rows[0]["status"] in RANKED:
             files.write_text(root / "best.gin", config_of(study.values(ranked[0][1])))
             if (root / "best").is_symlink():
                 (root / "best").unlink()
@@ -95,19 +95,20 @@ def as_csv(rows: list[Row]) -> str:
 
 
 def _row(study: Study, trial: Any, metric: str) -> Row:
-    scores, outcome = trial.user_attrs.get("scores", []), trial.user_attrs.get("outcome", "unfinished")
+    scores = scores_of(trial)
     runs = (
         sorted(study.folder(trial).glob("seed-*"), key=lambda path: (len(path.name), path))
         if study.is_here(trial)
         else []
     )
     low, high = interval(scores)
-    best = max(zip(scores, runs, strict=False), default=(0, runs[0] if runs else ""))[1]
+    by_seed = zip(trial.user_attrs.get("scores", []), runs, strict=False)
+    best = max((pair for pair in by_seed if pair[0] is not None), default=(0, runs[0] if runs else ""))[1]
     values = {name: _plain(value) for name, value in trial.params.items()}
     figures = {metric: statistics.mean(scores) if scores else None, "low": low, "high": high, "seeds": len(scores)}
     return {
-        "trial": trial.number,
-        "status": outcome,
+        "trial": number_of(trial),
+        "status": outcome_of(trial).value,
         **figures,
         **values,
         "root_dir": str(best),
@@ -123,8 +124,10 @@ def _plain(parameter: Any) -> Any:
     return parameter
 
 
-def _rank(row: Row, metric: str) -> tuple[int, float]:
-    return _ORDER.index(row["status"]), math.inf if row[metric] is None else -row[metric]
+def _rank(row: Row, metric: str) -> tuple[int, int, float]:
+    """Of the trials in which some seeds lack the metric, one with more seeds that have it comes first."""
+    seeds = row["seeds"] if row["status"] == Outcome.PARTIAL else 0
+    return list(Outcome).index(row["status"]), -seeds, math.inf if row[metric] is None else -row[metric]
 
 
 def _print(rows: list[Row], names: list[str], metric: str) -> None:

@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import json
+import statistics
 import sys
 import threading
 from pathlib import Path
@@ -12,11 +13,12 @@ from typing import Any
 from distrl.config import handoff
 from distrl.config.flat import flat_settings
 from distrl.config.setup import Setup
-from distrl.core.errors import ConfigError, Diverged, RunError
+from distrl.core.errors import ConfigError, Diverged, RunError, did_you_mean
 from distrl.core.machine import memory, usable_cores
 from distrl.core.settings import Count, Settings
 from distrl.core.stop import Stop
 from distrl.engine import python as engine
+from distrl.launch import folders
 from distrl.launch.callbacks import Callback
 from distrl.launch.local import Shared, run_setup
 from distrl.launch.preloaded import ForkServer
@@ -24,11 +26,12 @@ from distrl.monitoring.metrics import is_number, read_returns
 from distrl.sweeps import results
 from distrl.sweeps.checks import check_trials
 from distrl.sweeps.space import MakeSetup, Space, Values, corners
-from distrl.sweeps.study import Study, import_optuna
+from distrl.sweeps.study import Outcome, Study, import_optuna, number_of, scores_of
 
 _RUN_BYTES = 1_500_000_000
 _GRACE = 0.25  # The share of a run in which it is never pruned.
 _SEED = "Experiment.seed"
+_GIVE_FIELDS = {"info_metrics", "eval_callback", "env", "eval_env", "population"}  # Settings that add to eval's rows.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +66,14 @@ class _Pruning(Callback):
 
 
 class Runner:
-    def __init__(self, sweep: Sweep, space: Space, make_setup: MakeSetup, root: Path) -> None:
+    """`call` marks a default folder as this sweep's."""
+
+    def __init__(self, sweep: Sweep, space: Space, make_setup: MakeSetup, root: Path, call: str | None = None) -> None:
+        if not space and sweep.seeds == 1:
+            raise ConfigError(
+                "There is nothing to vary. Give a setting its values, as in --vary='PPO.gamma=[0.9, 0.99]', "
+                "or ask for several seeds."
+            )
         import_optuna()
         results.require_plots()
         if (root / "config.gin").exists():
@@ -77,25 +87,36 @@ class Runner:
         about |= {"seeds": str(sweep.seeds), "metric": sweep.metric}
         self._study = Study(root, sweep.storage, space, sweep.trials, about, self._first.experiment.seed)
         self._prunes = not self._study.is_grid if sweep.prune is None else sweep.prune
+        self._fields: dict[str, None] = {}  # Those that eval's rows have had, in any run of this call.
+        self._may_gain_metric = _may_gain(sweep.metric, self._first, space)
+        if call:
+            folders.mark(root, call)
 
     def run(self) -> list[dict[str, Any]]:
         """Returns the rows of `results.csv`. Raises `Interrupted` once the runs have saved and those are written."""
         sweep, study, stop = self._sweep, self._study, Stop()
         by_cores = usable_cores() // (sweep.num_collectors + sweep.num_learners - 1)
-        jobs = min(sweep.jobs or max(1, min(by_cores, memory().free // _RUN_BYTES)), study.size)
-        seeds = f"{sweep.seeds} seed{'s' * (sweep.seeds > 1)}"
-        say(f"Sweeping {study.size} trial{'s' * (study.size > 1)} of {seeds}, {jobs} at a time, in {self._root}.")
+        room = sweep.jobs or max(1, min(by_cores, memory().free // _RUN_BYTES))
+        jobs = min(room, study.size)
+        seeds_at_once = 1 if self._prunes else min(room // jobs, sweep.seeds)
+        size = f"{study.size} trial{'s' * (study.size > 1)} of {sweep.seeds} seed{'s' * (sweep.seeds > 1)}"
+        say(f"Sweeping {size}, {jobs * seeds_at_once} at a time, in {self._root}.")
         with contextlib.ExitStack() as stack:
             stack.callback(stop.on_signals())
             engine.ensure(say, stop.check)
             forks = ForkServer(handoff.pack(self._first).modules)
             shared = Shared(stop, stack.enter_context(contextlib.closing(forks)))
             with concurrent.futures.ThreadPoolExecutor(jobs) as pool:
-                for job in [pool.submit(self._work, shared) for _ in range(jobs)]:
+                for job in [pool.submit(self._work, shared, seeds_at_once) for _ in range(jobs)]:
                     job.result()
         rows = results.write(self._root, study, sweep.metric, lambda values: self._setup(values, 0).config.text())
         stop.check()
-        if not {"finished", "unfinished"} & {row["status"] for row in rows}:  # Other machines may be at work.
+        outcomes = [row["status"] for row in rows]
+        if failed := outcomes.count(Outcome.FAILED):
+            say(f"{failed} of the {len(rows)} trials failed, and the ranking lacks them. The same command tries again.")
+        if {*results.RANKED, Outcome.UNFINISHED}.isdisjoint(map(Outcome, outcomes)):  # Other machines may be at work.
+            if Outcome.NO_METRIC in outcomes:
+                raise self._no_such_metric()
             raise RunError(f"No trial has finished. {self._root / 'results.csv'} says why.")
         return rows
 
@@ -103,61 +124,100 @@ class Runner:
         with self._binding:
             return self._make_setup(values | {_SEED: self._first.experiment.seed + seed})
 
-    def _work(self, shared: Shared) -> None:
+    def _work(self, shared: Shared, seeds_at_once: int) -> None:
         try:
             while not shared.stop.reason:
                 with self._study.claimed() as trial:
                     if not trial:
                         return
-                    self._finish(trial, shared)
+                    self._finish(trial, shared, seeds_at_once)
         except RunError as error:
             shared.stop.request(error)
         except Exception as error:  # The storage has gone. The other jobs must not go on for hours before that shows.
             shared.stop.request(RunError(f"The sweep cannot go on: {type(error).__name__}: {error}"))
 
-    def _finish(self, trial: Any, shared: Shared) -> None:
-        words = ", ".join(f"{name} = {results.shown(value)}" for name, value in trial.params.items())
-        say(f"Trial {trial.number} starts: {words}.")
+    def _finish(self, trial: Any, shared: Shared, seeds_at_once: int) -> None:
+        name = f"Trial {number_of(trial)}"
+        words = ", ".join(f"{key} = {results.shown(value)}" for key, value in trial.params.items())
+        say(f"{name} starts{' again' * (number_of(trial) != trial.number)}: {words or 'the settings as given'}.")
         try:
-            outcome = self._run_seeds(trial, shared)
+            outcome = self._run_seeds(trial, shared, seeds_at_once)
         except RunError as error:
             shared.stop.check()
-            outcome = "diverged" if isinstance(error, Diverged) else "failed"
+            outcome = {Diverged: Outcome.DIVERGED, _Untrained: Outcome.UNTRAINED}.get(type(error), Outcome.FAILED)
             trial.set_user_attr("error", str(error).partition("\n")[0])
-        scores, cause = trial.user_attrs.get("scores", []), trial.user_attrs.get("error")
-        self._study.tell(trial, outcome, sum(scores) / len(scores) if outcome == "finished" else None)
-        say(f"Trial {trial.number} {outcome}: {cause or ', '.join(f'{score:.4g}' for score in scores)}")
+        scores = scores_of(trial)
+        self._study.tell(trial, outcome, statistics.mean(scores) if outcome is Outcome.FINISHED else None)
+        details = trial.user_attrs.get("error") or ", ".join(f"{score:.4g}" for score in scores)
+        say(f"{name} {outcome.value}: {details or f'its final eval has no {self._sweep.metric}.'}")
 
-    def _run_seeds(self, trial: Any, shared: Shared) -> str:
+    def _run_seeds(self, trial: Any, shared: Shared, at_once: int) -> Outcome:
         """A trial is pruned by its first seed alone, so that the others are not chosen by their luck."""
-        sweep, scores = self._sweep, list(trial.user_attrs.get("scores", []))
-        for seed in range(len(scores), sweep.seeds):
-            setup = self._setup(self._study.values(trial), seed)
-            root = self._study.folder(trial) / f"seed-{setup.experiment.seed}"
-            pruning = [_Pruning(trial, sweep.metric, setup)] * (self._prunes and not seed)
-            run_setup(setup, root, sweep.num_collectors, sweep.num_learners, None, pruning, shared)
-            try:
-                scores.append(_score(root, setup, sweep.metric))
-            except ConfigError as error:  # No other trial would have it either.
-                shared.stop.request(error)
-                raise
-            trial.set_user_attr("scores", scores)
-            if pruning and pruning[0].has_pruned:
-                return "pruned"
-        return "finished"
+        values = self._study.values(trial)
+        scores = list(trial.user_attrs["scores"]) if scores_of(trial) else []  # With none, the metric may have changed.
+        pruning = _Pruning(trial, self._sweep.metric, self._setup(values, 0))
+
+        def run_seed(seed: int) -> float | None:
+            shared.stop.check()
+            callbacks = [pruning] if self._prunes and not seed else []
+            return self._run(self._setup(values, seed), self._study.folder(trial), callbacks, shared)
+
+        with concurrent.futures.ThreadPoolExecutor(at_once) as pool:
+            each = map if at_once == 1 else pool.map  # The first starts no seed before the last one's result is in.
+            for score in each(run_seed, range(len(scores), self._sweep.seeds)):
+                scores.append(score)
+                trial.set_user_attr("scores", scores)
+                if pruning.has_pruned:
+                    return Outcome.PRUNED
+        if None not in scores:
+            return Outcome.FINISHED
+        return Outcome.PARTIAL if scores_of(trial) else Outcome.NO_METRIC
+
+    def _run(self, setup: Setup, folder: Path, callbacks: list[_Pruning], shared: Shared) -> float | None:
+        """Trains one seed, and returns its score. It stops the sweep if no trial can have the metric."""
+        sweep, root = self._sweep, folder / f"seed-{setup.experiment.seed}"
+        summary = root / "summary.json"
+        try:
+            run_setup(setup, root, sweep.num_collectors, sweep.num_learners, None, callbacks, shared)
+        except ConfigError as error:
+            if summary.exists() and json.loads(summary.read_text())["status"] == "untrained":
+                raise _Untrained(str(error)) from None
+            raise
+        rows = read_returns(root, setup.experiment.has_eval)
+        self._fields |= dict.fromkeys(name for row in rows for name, value in row.items() if is_number(value))
+        if rows and not (self._may_gain_metric or sweep.metric in self._fields or self._has_scores()):
+            shared.stop.request(self._no_such_metric())
+            shared.stop.check()
+        return _score(json.loads(summary.read_text()), rows, sweep.metric)
+
+    def _has_scores(self) -> bool:
+        return any(map(scores_of, self._study.trials()))
+
+    def _no_such_metric(self) -> ConfigError:
+        metric, others = self._sweep.metric, [name for name in self._fields if name != self._sweep.metric]
+        hint = did_you_mean(metric, others) or f" Its rows have {', '.join(others)}." * bool(others)
+        return ConfigError(
+            f"No trial's final eval has {metric!r}.{hint} With another metric, the same command keeps the runs so far."
+        )
 
 
-def _score(root: Path, setup: Setup, metric: str) -> float:
-    """The final eval's. Of several policies, the best one's, as in the summary."""
-    summary = json.loads((root / "summary.json").read_text())
+class _Untrained(RunError):
+    """A run has ended without an update, and would do so again."""
+
+
+def _may_gain(metric: str, setup: Setup, space: Space) -> bool:
+    """Whether one trial may have `metric` although another lacks it. If not, one run shows that it is misspelt."""
+    experiment, name = setup.experiment, metric.rpartition("/")[2]
+    is_from_info = any(metric.endswith(f"info/{key}") for key in experiment.info_reductions) or name == "success_rate"
+    fields_vary = any(key.rpartition(".")[2] in _GIVE_FIELDS for key in space)
+    return is_from_info or fields_vary or bool(experiment.eval_callback)
+
+
+def _score(summary: dict[str, Any], rows: list[dict[str, Any]], metric: str) -> float | None:
+    """Returns the final eval's value, if it has one. Of several policies, the best one's, as in the summary."""
     if metric == "return_mean" and summary[metric] is not None:
         return float(summary[metric])
-    rows = read_returns(root, setup.experiment.has_eval)
-    last = {
-        row["policy"]: row[metric]
-        for row in rows
-        if is_number(row.get(metric)) and row["policy"] in summary["policies"]
-    }
-    if not last:
-        raise ConfigError(f"Eval's rows have no {metric!r}, but {', '.join(rows[-1] if rows else ['nothing'])}.")
-    return float(max(last.values()))
+    # An earlier eval was of other weights. But a row of the collectors covers only the few episodes since the last.
+    rows = [row for row in rows if metric in row or not row.get("from_collectors")]
+    last = {row["policy"]: row.get(metric) for row in rows if row["policy"] in summary["policies"]}
+    return max((float(value) for value in last.values() if value is not None and is_number(value)), default=None)

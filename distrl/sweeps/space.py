@@ -36,8 +36,8 @@ Space = dict[str, Sequence[Any] | Between]
 
 def checked_space(vary: Mapping[str, Any]) -> Space:
     """Each value is a list, or text such as `log(1e-4, 1e-2)`."""
-    if not isinstance(vary, Mapping) or not vary:
-        raise ConfigError("There is nothing to vary. Give a setting its values, as in --vary='PPO.gamma=[0.9, 0.99]'.")
+    if not isinstance(vary, Mapping):
+        raise ConfigError(f"vary is {vary!r}, but must be a dict, as in {{'PPO.gamma': [0.9, 0.99]}}.")
     space: Space = {}
     for name, given in vary.items():
         if name.rpartition(".")[2] == "seed" and name.partition(".")[0] in ("Experiment", "seed"):
@@ -123,7 +123,8 @@ def with_values(setup: Setup, values: Values) -> Setup:
         return type(part)(**{name: changed(changes.get(f"{name_of(part)}.{name}", x)) for name, x in fields.items()})
 
     settings = [changed(part) for part in setup[:3]]
-    return Setup(settings[0], settings[1], settings[2], describe(*settings), is_from_python=True)
+    config = setup.state.added_to(describe(*settings)) if setup.state else describe(*settings)
+    return setup._replace(experiment=settings[0], runtime=settings[1], policies=settings[2], config=config)
 
 
 def _settings_in(parts: Any) -> Iterator[Settings]:

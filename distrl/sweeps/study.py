@@ -1,6 +1,8 @@
 """A sweep's trials in Optuna's storage, which several machines may share."""
 
+import collections
 import contextlib
+import enum
 import importlib
 import itertools
 import secrets
@@ -15,6 +17,34 @@ from distrl.sweeps.space import MOST_TRIALS, Between, Space, Values, grid_size, 
 
 FORMAT = 1
 _USUAL_TRIALS = 20
+_ATTEMPTS = 2  # At a trial that fails, in one call.
+
+
+class Outcome(str, enum.Enum):
+    """How a trial has ended, in the order of the ranking."""
+
+    FINISHED = "finished"
+    PARTIAL = "partial"  # Only some of its seeds gave the metric.
+    PRUNED = "pruned"
+    UNFINISHED = "unfinished"
+    NO_METRIC = "no metric"
+    UNTRAINED = "untrained"
+    DIVERGED = "diverged"
+    FAILED = "failed"
+
+
+def outcome_of(trial: Any) -> Outcome:
+    return Outcome(trial.user_attrs.get("outcome", Outcome.UNFINISHED))
+
+
+def scores_of(trial: Any) -> list[float]:
+    """Returns the scores of the seeds that gave the metric. The stored list has None for the others."""
+    return [score for score in trial.user_attrs.get("scores", []) if score is not None]
+
+
+def number_of(trial: Any) -> int:
+    """Optuna cannot reopen a trial, so another attempt is a new one there. It goes by the first one's number."""
+    return int(trial.user_attrs.get("retry_of", trial.number))
 
 
 def import_optuna() -> Any:
@@ -31,6 +61,7 @@ class Study:
         self, root: Path, storage: str | None, space: Space, trials: int | None, about: dict[str, Any], seed: int
     ) -> None:
         self._root, self._space, self._lock = root, space, threading.Lock()
+        self._metric, self._failures = about.get("metric"), collections.Counter[int]()
         self.is_grid = grid_size(space) <= (trials or MOST_TRIALS)
         if not (trials or self.is_grid or any(isinstance(part, Between) for part in space.values())):
             raise ConfigError(
@@ -48,9 +79,9 @@ class Study:
         )
 
     def trials(self) -> list[Any]:
-        """Those that have begun, without a grid's points that two machines took at once."""
+        """The latest attempt at each trial, without a grid's points that two machines took at once."""
         begun = [trial for trial in self._study.get_trials(deepcopy=False) if "owner" in trial.user_attrs]
-        return [trial for trial in begun if "twin" not in trial.user_attrs]
+        return list({number_of(trial): trial for trial in begun if "twin" not in trial.user_attrs}.values())
 
     def values(self, trial: Any) -> Values:
         parts = self._space.items()
@@ -60,25 +91,50 @@ class Study:
         }
 
     def folder(self, trial: Any) -> Path:
-        return self._root / f"trial-{trial.number:03d}"
+        return self._root / f"trial-{number_of(trial):03d}"
 
     def is_here(self, trial: Any) -> bool:
         return bool(trial.user_attrs["owner"] == self._owner)
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[Any | None]:
-        """One that was begun in this folder and that nobody is running, or else a new one, or else None."""
+        """Yields a trial to run: an unfinished one of this folder, a new one, or one to try again. Or else None."""
         with contextlib.ExitStack() as stack:
             with self._lock, files.in_turn(self._root):
                 trial = self._left_unfinished(stack)
                 if not trial and (trial := self._new()):
                     stack.enter_context(files.exclusive(self.folder(trial), "sweep"))
+                if not trial and self._add_retry():
+                    trial = self._left_unfinished(stack)
             yield trial
 
-    def tell(self, trial: Any, outcome: str, score: float | None = None) -> None:
-        states = self._optuna.trial.TrialState
-        trial.set_user_attr("outcome", outcome)
-        self._study.tell(trial, score, {"finished": states.COMPLETE, "pruned": states.PRUNED}.get(outcome, states.FAIL))
+    def tell(self, trial: Any, outcome: Outcome, score: float | None = None) -> None:
+        """A search learns to avoid the trials that it is told were pruned. A failure says nothing of the settings."""
+        outcome, states = Outcome(outcome), self._optuna.trial.TrialState
+        state = {Outcome.FINISHED: states.COMPLETE, Outcome.FAILED: states.FAIL}.get(outcome, states.PRUNED)
+        self._failures[number_of(trial)] += outcome is Outcome.FAILED
+        trial.set_user_attr("metric", self._metric)
+        trial.set_user_attr("outcome", outcome.value)
+        self._study.tell(trial, score, state)
+
+    def _add_retry(self) -> bool:
+        """Adds an attempt at a trial that has failed, or that lacked another metric. Returns whether there was one."""
+        for trial in sorted(self.trials(), key=lambda trial: self._failures[number_of(trial)]):
+            outcome, known = outcome_of(trial), trial.user_attrs
+            may_have_it = outcome is Outcome.NO_METRIC and known["metric"] != self._metric
+            may_work = outcome is Outcome.FAILED and self._failures[number_of(trial)] < _ATTEMPTS
+            if trial.state.is_finished() and (may_have_it or may_work):
+                scores = known.get("scores", []) if self.is_here(trial) else []
+                attempt = self._optuna.trial.create_trial(
+                    state=self._optuna.trial.TrialState.RUNNING,
+                    params=trial.params,
+                    distributions=trial.distributions,
+                    intermediate_values=trial.intermediate_values,
+                    user_attrs={"owner": self._owner, "retry_of": number_of(trial), "scores": scores},
+                )
+                self._study.add_trial(attempt)
+                return True
+        return False
 
     def _left_unfinished(self, stack: contextlib.ExitStack) -> Any | None:
         for trial in self.trials():
@@ -101,18 +157,20 @@ class Study:
             if not (self.is_grid and any(x.params == trial.params and x.number < trial.number for x in self.trials())):
                 return trial
             trial.set_user_attr("twin", True)
-            self.tell(trial, "twin")
+            self._study.tell(trial, state=self._optuna.trial.TrialState.FAIL)
         return None
 
     def _check_is_same(self, ours: dict[str, Any]) -> None:
-        theirs = self._study.user_attrs.get("distrl")
-        if not theirs:
-            self._study.set_user_attr("distrl", ours)
-        elif found := differences(ours, theirs, "there"):
+        """The metric may change until a trial has a score, so that a misspelt one costs no training."""
+        theirs = self._study.user_attrs.get("distrl") or ours
+        if self._metric and not any(map(scores_of, self.trials())):
+            theirs = theirs | {"metric": self._metric}
+        if found := differences(ours, theirs, "there"):
             raise ConfigError(
                 f"The sweep {self._study.study_name!r} began with other settings: {'; '.join(found[:6])}. Nothing was "
                 "changed. Go back to those, or choose another --root_dir."
             )
+        self._study.set_user_attr("distrl", ours)
 
 
 def _opened(optuna: Any, root: Path, storage: str | None) -> Any:
