@@ -1,26 +1,32 @@
 """Digests of Python values that are the same in every process, which their pickles are not."""
 
+import argparse
 import contextlib
 import dataclasses
-import dis
 import hashlib
-import importlib.util
 import os
 import random
+import re
 import secrets
 import sys
-from collections.abc import Iterator
+import time
 from types import CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
 import gin
 import gymnasium
 import numpy as np
+import psutil
 
+from distrl.config import bytecode
 from distrl.core.scripts import is_importable
 from distrl.core.settings import Settings
 
 ATOMS = (type(None), bool, int, float, complex, str)
+
+_SECRET = re.compile(r"(?i)(key|token|secret|auth)(_?id)?$|passw|credential|authorization")
+_USERINFO = re.compile(r"(?<=://)[^/@\s]+@")
+_STARTED = psutil.Process().create_time() - 2  # The kernel knows it only to a second or so.
 
 
 def members(holder: Any) -> dict[Any, Any]:
@@ -40,17 +46,24 @@ def digest(value: Any, with_code: bool = True) -> str:
     return Digester(with_code=with_code).of(value)
 
 
+def is_secret(name: Any, value: Any) -> bool:
+    return isinstance(value, str) and bool(_SECRET.search(str(name)))
+
+
 class Digester:
     """Digests values, and notes the modules and the strings that they mention.
 
-    A class or function that can be imported counts by its name, except for the functions of the module `home`.
-    Without `with_code`, only a lambda's code counts.
+    What says nothing about a task does not count: credentials, readings of a clock, and what an env writes as it runs.
+    A class or function that can be imported counts by its name. Without `with_code`, only a lambda's code counts.
+
+    With a `home`, it is for comparing two imports of that module: every value counts, and so does the module's code.
     """
 
     def __init__(self, home: str | None = None, with_code: bool = True) -> None:
         self.modules: set[str] = set()
         self.strings: set[str] = set()
-        self._home, self._with_code = home, with_code
+        self.has_secret = False
+        self._home, self._with_code, self._written = home, with_code, set[str]()
         # By id. Each entry holds its value, so that the id stays taken.
         self._known: dict[int, tuple[Any, str]] = {
             id(one): (one, "the process's own")
@@ -67,6 +80,10 @@ class Digester:
         kind = type(value)
         if kind is str:
             self.strings.add(value)
+            if not self._home and _USERINFO.search(value):
+                self.has_secret, value = True, _USERINFO.sub("", value)
+        if kind is float and not self._home and _is_clock_reading(value):
+            return "a time"
         if kind in ATOMS:
             return repr(value)
         if id(value) not in self._known:
@@ -80,7 +97,9 @@ class Digester:
         if kind in (tuple, list):
             return [kind.__name__, *value]
         if kind in (dict, MappingProxyType):
-            return list(value.items())
+            kept = [item for item in value.items() if self._home or not is_secret(*item)]
+            self.has_secret |= len(kept) < len(value)
+            return kept
         if kind in (set, frozenset):
             return [kind.__name__, *sorted(map(self._digest, value))]
         if issubclass(kind, ModuleType):
@@ -94,7 +113,14 @@ class Digester:
                 return [value.__module__, value.__qualname__]
             if kind is FunctionType:
                 return [*self.function_parts(value), members(value)]
-            return [value.__qualname__, value.__bases__, members(value)]
+            held = members(value)
+            if not self._home:
+                self._written |= bytecode.written_by_envs(x for x in held.values() if isinstance(x, FunctionType))
+            return [
+                value.__qualname__,
+                value.__bases__,
+                {name: held[name] for name in held if name not in self._written},
+            ]
         if kind is gin.config.ConfigurableReference:
             self.modules.add(str(value.configurable.wrapped.__module__))
             return [repr(value)]
@@ -106,15 +132,23 @@ class Digester:
         for cell in function.__closure__ or ():
             with contextlib.suppress(ValueError):  # It is empty.
                 cells.append(cell.cell_contents)
-        self.modules.update(_imports_in(code, space.get("__package__")), [str(space.get("__name__"))])
+        self.modules.update(bytecode.imports(function), [str(space.get("__name__"))])
         parts = [function.__qualname__, space.get("__name__"), cells, vars(function)]
         if self._with_code or code.co_name == "<lambda>":
             parts.append(code)
         if space.get("__name__") == "__main__":  # These globals travel with the function.
-            steps = (step for inner in _nested(code) for step in dis.get_instructions(inner))
-            names = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
-            parts += [(name, space[name]) for name in sorted(names & space.keys())]
+            for name, attribute in sorted(bytecode.globals_read(function)):
+                if name in space and name not in self._written:
+                    # Of `args.pay`, the other arguments do not count.
+                    fields = vars(space[name]) if isinstance(space[name], argparse.Namespace) else {}
+                    parts.append({attribute: fields[attribute]} if attribute in fields else {name: space[name]})
         return parts
+
+
+def _is_clock_reading(number: float) -> bool:
+    """Whether `time.time()` or `time.monotonic()` can have returned it in this process."""
+    age = time.time() - _STARTED
+    return any(now - age < number <= now for now in (time.time(), time.monotonic())) and round(number, 3) != number
 
 
 def _state(value: Any) -> list[Any]:
@@ -144,21 +178,3 @@ def _state(value: Any) -> list[Any]:
         with contextlib.suppress(Exception):
             return [str(getattr(value, "name", None) or value.__qualname__)]
         return []
-
-
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _nested(constant)
-
-
-def _imports_in(code: CodeType, package: str | None) -> Iterator[str]:
-    """Yields the modules that a function imports when it is called, and the names that it takes from them."""
-    for inner in _nested(code):
-        if dis.opmap["IMPORT_NAME"] in inner.co_code[::2]:
-            steps = [step for step in dis.get_instructions(inner) if step.opname != "EXTENDED_ARG"]
-            for level, names, step in zip(steps, steps[1:], steps[2:], strict=False):
-                if step.opname == "IMPORT_NAME" and (package or not level.argval):
-                    module = importlib.util.resolve_name("." * level.argval + step.argval, package)
-                    yield from (module, *(f"{module}.{name}" for name in names.argval or ()))

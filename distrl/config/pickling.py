@@ -52,7 +52,12 @@ class _Pickler(cloudpickle.Pickler):
             # cloudpickle would go by the name that functools.wraps has given it. A copy has no such place.
             reduced = _same, (self._copies.setdefault(value, _copy(value)),)
         if isinstance(value, type | types.FunctionType):
-            if reduced is not NotImplemented and not self._takes_code and not _is_builtin(value):
+            if (
+                reduced is not NotImplemented
+                and not self._takes_code
+                and not is_importable(value)
+                and value.__module__ != "builtins"
+            ):
                 raise _CannotCross(value.__qualname__)
             self.modules.add(str(value.__module__))
         return reduced
@@ -81,10 +86,6 @@ class _MemberPickler(_Pickler):
 class _Unpickler(portable.Unpickler):
     def persistent_load(self, name: str) -> Any:
         return pkgutil.resolve_name(name)
-
-
-def _is_builtin(value: Any) -> bool:
-    return bool(value.__module__ in ("builtins", "numpy"))
 
 
 def _same(value: Any) -> Any:

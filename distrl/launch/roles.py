@@ -49,7 +49,7 @@ class Starter:
                     return child.trained
             if time.monotonic() - started > word_due:
                 first = children[0]
-                self._say(f"Waiting for {first.name} to make its envs, for {word_due:.0f} s. Its log is {first.log}.")
+                self._say(f"{first.name} is making its envs ({word_due:.0f} s so far). Its log is {first.log}.")
                 word_due += _NEXT_WORD_SECONDS
             time.sleep(TICK_SECONDS / 4)
 

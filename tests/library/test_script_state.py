@@ -12,6 +12,7 @@ import pytest
 
 import distrl
 from distrl.config import pickling
+from distrl.config.digests import digest
 from distrl.config.flat import changes, flat_settings
 from distrl.engine import portable
 from distrl.launch import api, folders
@@ -51,6 +52,7 @@ def connect():
     global client
     client = client or threading.Lock()
 
+TOKEN, LOGIN, CACHE = '', {'user': 'a', 'password': ''}, {}
 def bonus(): return 1
 def base(): return BEST
 def level(options=OPTIONS): return options.level
@@ -58,16 +60,22 @@ def level(options=OPTIONS): return options.level
 class Arms(gymnasium.Env):
     observation_space = action_space = gymnasium.spaces.Discrete(3)
     pay = 1
-    def __init__(self, size=1): self.size = size
+    made = 0
+    def __init__(self, size=1):
+        self.size = size
+        Arms.made += 1
+        connect()
     def scale(self): return 1
-    def reset(self, *, seed=None, options=None): return 0, {}
+    def reset(self, *, seed=None, options=None):
+        CACHE[seed] = 1
+        return 0, {}
     def step(self, action): return 0, float(BEST * self.pay), True, False, {}
     def seen(self):
         from late import WIDTH, depth
-        connect()
         return {
             "rebound": BEST, "list": ITEMS, "array": TABLE.tolist(), "dataclass": OPTIONS.level, "default": level(),
             "beside a lock": GUARDED.level, "deleted": "GONE" in globals(), "identity": MODE is HARD,
+            "secrets": [TOKEN, LOGIN],
             "private": _hidden, "class": self.pay, "function": bonus(), "wrapped": base(), "method": self.scale(),
             "helper": helper.GRAVITY, "imported before": EARLY, "shared": [CONFIG, CONFIG is helper.CONFIG],
             "late": WIDTH, "gin": depth(), "variable": os.getenv("PAY"), "registered": self.size,
@@ -93,6 +101,7 @@ arms.ITEMS.append(2)
 arms.TABLE[0] = arms.OPTIONS.level = arms.GUARDED.level = helper.CONFIG["size"] = 2
 helper.GRAVITY = helper.EARLY = late.WIDTH = 2
 del arms.GONE
+arms.TOKEN = arms.LOGIN['password'] = 'hunter2'
 base, scale = arms.base, arms.Arms.scale
 arms.base = functools.wraps(base)(lambda: base() + 1)
 arms.Arms.scale = lambda self: scale(self) + 1
@@ -143,7 +152,8 @@ def test_a_role_sees_every_change_and_keeps_what_the_script_left_alone(project):
     assert (in_role, own) == (in_script, "its own")
     assert [in_role[name] for name in ("rebound", "default", "wrapped", "imported before", "gin")] == [2, 2, 3, 1, 2]
     assert ("'arms:BEST': 2" in config, "late.depth.layers = 2" in config) == (True, True)
-    assert not [name for name in ("STARTED", "RNG", "LOCK", "client") if f"arms:{name}" in config]
+    assert "hunter2" not in config
+    assert not [name for name in ("STARTED", "RNG", "LOCK", "client", "Arms.made", "TOKEN") if f"arms:{name}" in config]
 
 
 @pytest.mark.slow
@@ -172,12 +182,13 @@ def test_the_learner_and_a_later_play_have_the_scripts_changes(project):
     assert "had changed arms:TABLE" in command(project, *play, code=2).stderr
 
 
-def test_a_changed_module_gets_another_folder_though_a_value_that_always_differs_does_not(project):
+def test_a_changed_module_gets_another_folder_though_playing_the_env_or_a_new_token_does_not(project):
     arms = importlib.import_module("arms")
     first = folder_of(arms.Arms)
     arms.TABLE[0] = 2
     assert (first.name, folder_of(arms.Arms) != first) == ("ppo_Arms", True)
-    arms.TABLE[0] = 1
+    arms.TABLE[0], arms.TOKEN = 1, "new"
+    arms.Arms().reset(seed=1)
     assert folder_of(arms.Arms) == first
 
 
@@ -207,6 +218,27 @@ def test_each_call_has_a_folder_of_its_own_and_finds_it_again(project, monkeypat
     first, second = names(1), names(5)
     assert len({*first, *second}) == 28
     assert names(5, steps=7) + names(1, max_seconds=7) == second + first
+
+
+def test_a_scripts_clock_counter_token_and_other_arguments_do_not_count():
+    source = """
+    import argparse, logging, time
+    args, start, log = argparse.Namespace(pay=pay, steps=other), time.time(), logging.getLogger("a")
+    calls, history, api_key = other, [other], str(other)
+    class Env:
+        made = other
+        def __init__(self): Env.made += 1
+        def step(self, action):
+            global calls
+            calls += 1
+            history.append(log.info(start, api_key))
+            return args.pay
+    """
+    spaces = [{"__name__": "__main__", "pay": pay, "other": other} for pay, other in ((1, 1), (1, 2), (5, 1))]
+    for space in spaces:
+        exec(textwrap.dedent(source), space)  # noqa: S102
+    first, same, other = (digest(space["Env"]) for space in spaces)
+    assert first == same != other
 
 
 def test_gin_calls_share_a_folder_only_if_they_differ_in_when_to_stop(project):

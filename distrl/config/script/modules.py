@@ -107,6 +107,8 @@ def slots(holder: Any, digester: Digester, module: str, keys: Keys = ()) -> Iter
     """
     names: dict[int, Any] = {}  # The first name of each object.
     for key, value in members(holder).items():
+        if key == "metadata" and isinstance(holder, type) and is_installed(str(sys.modules[module].__file__)):
+            continue  # Vector envs and PettingZoo write to that of the env's class.
         kind, here = type(value), (*keys, key)
         is_own = (kind is FunctionType or issubclass(kind, type)) and value.__module__ == module
         if is_own and kind is FunctionType:

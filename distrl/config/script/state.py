@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import dis
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,15 +11,15 @@ from typing import Any
 import gin
 import psutil
 
-from distrl.config import pickling
+from distrl.config import bytecode, pickling
 from distrl.config.bindings import Resolved
-from distrl.config.digests import ATOMS, Digester, digest, members
+from distrl.config.digests import ATOMS, Digester, digest, is_secret, members
 from distrl.config.gin_files import Binding, Import, Statement, is_literal
 from distrl.config.script import modules
 from distrl.config.script.changes import RECORD, Change, Changes
 from distrl.config.script.modules import Keys
 
-_EMPTY = {digest(one) for one in (None, {}, [], set[None]())}
+_EMPTY = {digest(one) for one in (None, 0, 0.0, False, {}, [], set[None]())}
 _LONGEST_VALUE = 1000  # Characters. The config has the digest of a longer one.
 _DELETED = object()
 
@@ -63,24 +62,27 @@ def capture(passed: Any, names: Sequence[str], timeout: float, with_gin: bool) -
 
     homes, changes = _homes(loaded, fresh, found), []
     values, digests = dict[str, Any](), dict[str, str]()
+    functions = (one for name in loaded.keys() & fresh.digests.keys() for _, one in _functions_in(loaded[name]))
+    written = bytecode.written_by_envs(functions) if found else set()
     for (module, keys), value in found.items():
         before = fresh.digests.get(module, {}).get(keys)
         varies = first.digests.get(module, {}).get(keys) not in (before, None)
         change = _change(module, keys, value, homes)._replace(varies=varies)
-        is_plain = is_literal(value) and len(repr(value)) <= _LONGEST_VALUE
-        is_own_business = before in _EMPTY and not is_plain and _fills_itself(sys.modules[module], keys)
-        if is_own_business and change.problem:
+        # A counter, a cache or a connection.
+        is_library_cache = before == digest({}) and modules.is_installed(str(sys.modules[module].__file__))
+        is_envs_own = is_library_cache or (before in _EMPTY and not written.isdisjoint(keys))
+        if not (is_envs_own and change.problem):
+            changes.append(change)
+        is_as_imported = varies and _first_seen.setdefault(change.name, change.digest) == change.digest
+        if is_envs_own or is_as_imported or is_secret(keys[-1], value):
             continue
-        changes.append(change)
-        is_cache = is_own_business and isinstance(value, dict)
-        if is_cache or (varies and _first_seen.setdefault(change.name, change.digest) == change.digest):
-            continue
-        if is_plain and all(str(key).isidentifier() for key in keys):
+        if _is_plain(value) and all(str(key).isidentifier() for key in keys):
             values[change.name] = copy.deepcopy(value)
         else:
             digests[change.name] = change.digest or ""
     for name in sorted(variables & (digester.strings | fresh.variables)):
-        digests[f"os:environ.{name}"] = digest(os.fsencode(os.environ[name]))
+        if not is_secret(name, ""):
+            digests[f"os:environ.{name}"] = digest([os.environ[name]])
 
     record = list(_said_in_gin(bound, fresh, digests))
     record += [Binding("", RECORD, name, part, "") for name, part in (("values", values), ("digests", digests)) if part]
@@ -89,11 +91,20 @@ def capture(passed: Any, names: Sequence[str], timeout: float, with_gin: bool) -
     return ScriptState(Changes(changes, hooked, bindings), [name for name in loaded if name in named], record)
 
 
+def _is_plain(value: Any) -> bool:
+    """Whether a config may hold it as it is."""
+    digester = Digester()
+    if is_literal(value) and len(repr(value)) <= _LONGEST_VALUE:
+        digester.of(value)
+        return not digester.has_secret
+    return False
+
+
 def _said_in_gin(bound: dict[str, Any], fresh: modules.Fresh, digests: dict[str, str]) -> Iterator[Statement]:
     """Yields those of the script's bindings that the run may use, if they are plain. The rest go into `digests`."""
     for selector, by_scope in bound.items():
         home = str(getattr(gin.config._REGISTRY[selector].wrapped, "__module__", None))
-        if home in fresh.digests and by_scope.keys() == {""} and is_literal(by_scope):
+        if home in fresh.digests and by_scope.keys() == {""} and _is_plain(by_scope):
             yield Import(home, "")
             yield from (Binding("", selector, name, value, "") for name, value in by_scope[""].items())
         elif home in fresh.digests or selector == "gin.macro":
@@ -138,14 +149,6 @@ def _functions_in(module: ModuleType) -> Iterator[tuple[Keys, FunctionType]]:
             yield (name,), value
         elif issubclass(type(value), type) and value.__module__ == module.__name__:
             yield from (((name, key), x) for key, x in vars(value).items() if type(x) is FunctionType)
-
-
-def _fills_itself(module: ModuleType, keys: Keys) -> bool:
-    """Whether the value is the module's own business, such as a cache or a connection that it opens on first use."""
-    if str(keys[-1]).startswith("_") or modules.is_installed(str(module.__file__)):
-        return True
-    steps = (step for _, function in _functions_in(module) for step in dis.get_instructions(function))
-    return any(step.opname in ("STORE_GLOBAL", "STORE_ATTR") and step.argval == keys[-1] for step in steps)
 
 
 def _homes(loaded: Mapping[str, ModuleType], fresh: modules.Fresh, found: Mapping[Any, Any]) -> pickling.Homes:
