@@ -1,6 +1,7 @@
 import contextlib
 import subprocess
 import sys
+import types
 
 from distrl.launch.children import Child, role_command
 from distrl.launch.preloaded import Standby
@@ -34,3 +35,11 @@ def test_what_a_role_holds_back_from_tensorflow_can_be_imported_afterwards():
         "import h5py, tensorflow as tf; tf.keras.optimizers.Adam(); tf.keras.layers.Dense(1)(tf.ones((1, 1)))"
     )
     assert subprocess.run([sys.executable, "-c", script], timeout=TIMEOUT, check=False).returncode == 0
+
+
+def test_a_fork_that_has_gone_before_its_server_says_so_is_not_stopped():
+    gone = subprocess.Popen(["true"])
+    gone.wait()
+    child = Child.__new__(Child)
+    child.process = types.SimpleNamespace(pid=gone.pid, poll=lambda: None)
+    assert not child.is_stopped

@@ -14,7 +14,8 @@ from distrl.monitoring.metrics import read_rows
 from distrl.replay.messages import Publication
 from distrl.roles.evaluate.evaluator import Evaluator
 from distrl.saving import checkpoints
-from tests.tools.filmable import LAMP, make_run
+from distrl.tools.playback import opened
+from tests.tools.filmable import LAMP, Lamp, make_run
 
 
 @pytest.fixture
@@ -124,3 +125,18 @@ def test_an_env_that_has_changed_is_refused(tmp_path, played):
         config.write("Experiment.env_arguments = {'continuous': True}\n")
     with pytest.raises(ConfigError, match="The env has changed since 'main' trained"):
         played(tmp_path)
+
+
+def wrapped_lamp():
+    return Lamp(steps=2)
+
+
+def test_a_setting_that_only_the_script_had_is_left_out_only_for_an_env_that_can_stand_for_it(tmp_path):
+    make_run(tmp_path, LAMP)
+    config = (tmp_path / "config.gin").read_text() + "lost/distrl.python_object.path = '__main__:<lambda>'\n"
+    for setting, bare in (("wrappers = [{}]", "CartPole-v1"), ("env_arguments = {{'steps': {}}}", f"tests.{LAMP}")):
+        (tmp_path / "config.gin").write_text(f"{config}Experiment.{setting.format('@lost/distrl.python_object()')}\n")
+        with pytest.raises(ConfigError, match="Pass --env"), opened(tmp_path, None, "latest", {"env": bare}):
+            pass
+        with opened(tmp_path, None, "latest", {"env": f"{__name__}:wrapped_lamp"}) as playback:
+            assert playback.results()["main"]["length_mean"] == 2

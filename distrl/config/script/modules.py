@@ -21,6 +21,7 @@ import gymnasium
 from distrl.config.digests import ATOMS, Digester, members
 from distrl.core import scripts
 from distrl.core.errors import ConfigError
+from distrl.core.settings import Settings
 
 Keys = tuple[Any, ...]  # The way from a module to a value: names of attributes, or keys of dicts.
 
@@ -40,8 +41,8 @@ def is_installed(file: str) -> bool:
 
 
 def watched() -> dict[str, ModuleType]:
-    """Returns the loaded modules whose state counts: the user's own, and those of installed packages of envs."""
-    bases = [gymnasium.Env, gymnasium.vector.VectorEnv]
+    """Returns the loaded modules whose state counts: the user's own, and installed envs and algorithms."""
+    bases: list[type] = [gymnasium.Env, gymnasium.vector.VectorEnv, Settings]
     if pettingzoo := sys.modules.get("pettingzoo"):
         bases += [pettingzoo.AECEnv, pettingzoo.ParallelEnv]
     for base in bases:

@@ -19,7 +19,7 @@ from distrl.config.script import modules
 from distrl.config.script.changes import RECORD, Change, Changes
 from distrl.config.script.modules import Keys
 
-_EMPTY = {digest(one) for one in (None, 0, 0.0, False, {}, [], set[None]())}
+_EMPTY = set(map(digest, (None, 0, 0.0, False, {}, [], set())))
 _LONGEST_VALUE = 1000  # Characters. The config has the digest of a longer one.
 _DELETED = object()
 
