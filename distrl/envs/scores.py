@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -123,6 +124,9 @@ def keep_vector_score(layers: Sequence[Any]) -> None:
 def refuse_hidden_score(vector: Any) -> None:
     """Refuses a vector env for eval if its rewards or its episodes are shaped in a place that cannot be reached."""
     causes = [name for name in ("reward_clip", "episodic_life") if is_pool(vector) and vector.config.get(name)]
+    if (ale := sys.modules.get("ale_py.vector_env")) and isinstance(vector, ale.AtariVectorEnv) and vector.spec:
+        arguments = {"reward_clipping": True} | vector.spec.kwargs  # Only `make_vec` keeps them.
+        causes = [name for name in ("reward_clipping", "episodic_life") if arguments.get(name)]
     if any(has_remote(vector, name) for name in ("reward", "return_rms", "was_real_done")):
         with contextlib.closing(vector.env_fns[0]()) as sample:
             hiding = [x for x in layers_of(sample)[1:] if _shapes_rewards(x, False) or "was_real_done" in vars(x)]
@@ -130,7 +134,7 @@ def refuse_hidden_score(vector: Any) -> None:
     if causes:
         raise ConfigError(
             f"The vector env applies {causes[0]} where distrl cannot see beneath it, so eval's return would not be "
-            "the task's. Give the factory a parameter distrl_role, and leave it out if that is 'eval'."
+            "the task's. Give the factory a parameter distrl_role, and turn it off if that is 'eval'."
         )
 
 

@@ -149,3 +149,15 @@ def test_wrappers_in_the_processes_of_a_vector_env_are_seen():
 def test_fresh_seeds_are_none_of_evals():
     settings = experiment("CartPole-v1", eval_episodes=50, num_envs=50)
     assert not np.intersect1d(eval_seeds(settings), eval_seeds(settings, fresh=True)).size
+
+
+@pytest.mark.slow
+def test_eval_refuses_a_vector_env_that_clips_rewards_inside():
+    pytest.importorskip("ale_py")
+
+    def pong(**arguments):
+        return make_envs(experiment(lambda: gymnasium.make_vec("ALE/Pong-v5", 1, **arguments)), 1, for_eval=True)
+
+    with pytest.raises(ConfigError, match="applies reward_clipping"):
+        pong()
+    assert pong(reward_clipping=False).size == 1
