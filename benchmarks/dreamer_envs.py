@@ -4,6 +4,7 @@ import gymnasium
 import numpy as np
 
 CELLS, CELL_PIXELS = 8, 2
+DELAY = 7
 
 
 class Catch(gymnasium.Env):
@@ -26,6 +27,24 @@ class Catch(gymnasium.Env):
         cells = np.zeros((CELLS, CELLS, 3), np.uint8)
         cells[self._row, self._ball, :2] = cells[-1, self._paddle, 2] = 255
         return cells.repeat(CELL_PIXELS, 0).repeat(CELL_PIXELS, 1)
+
+
+class Recall(gymnasium.Env):
+    """Shows one of two cues at the start only, and pays 1 for saying it seven steps later. Guessing gets 0.5."""
+
+    observation_space = gymnasium.spaces.Box(-1, 1, (2,))
+    action_space = gymnasium.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self._time, self._cue = 0, self.np_random.integers(2)
+        return np.float32([2 * self._cue - 1, 0]), {}
+
+    def step(self, action):
+        self._time += 1
+        has_ended = self._time > DELAY
+        is_asked = self._time == DELAY
+        return np.float32([0, is_asked]), float(has_ended and action == self._cue), has_ended, False, {}
 
 
 def cartpole_balance():

@@ -63,6 +63,7 @@ GOALS = {
     "dreamer_pendulum": Goal(-200, "dreamer", "--env=Pendulum-v1"),
     "dreamer_hidden": Goal(400, "dreamer", "--env=CartPole-v1", "--steps=40000", *HIDDEN_VELOCITIES),
     "dreamer_catch": Goal(0.9, "dreamer", CATCH, "--steps=12000"),
+    "dreamer_recall": Goal(0.95, "dreamer", "--env=benchmarks.dreamer_envs:Recall", "--steps=15000"),
     "her_bits": Goal(0.9, "her_dqn", f"{OWN}BitFlip", "--steps=50000", control=NO_HINDSIGHT, metric="success_rate"),
     "her_fetch": Goal(0.95, "her", "--env=FetchReach-v4", metric="success_rate"),
     "mappo_luck": Goal(10, "mappo", f"{OWN}LuckyTeam", "--steps=60000", control=INDEPENDENT),
