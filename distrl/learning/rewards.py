@@ -30,10 +30,17 @@ class RewardUnit:
     grows, `on_growth(factor, shift)` must turn each prediction `x` into `x * factor + shift`, as in PopArt (van Hasselt
     et al., 2016). `outliers` is the share of the largest rewards to overlook, for a loss that they cannot upset.
     Rewards that are not of ordinary size are brought to the size `goal`. Wild ones are clipped by `WildRewards`.
+    `copes_with` is for a loss that suits large rewards: up to that many units, they get no offset and no larger unit.
     """
 
-    def __init__(self, on_growth: Callable[[float, float], None], outliers: float = 0.0, goal: float = 1.0) -> None:
-        self._on_growth, self._outliers, self._goal = on_growth, outliers, goal
+    def __init__(
+        self,
+        on_growth: Callable[[float, float], None],
+        outliers: float = 0.0,
+        goal: float = 1.0,
+        copes_with: float = 0.0,
+    ) -> None:
+        self._on_growth, self._outliers, self._goal, self._copes_with = on_growth, outliers, goal, copes_with
         self._unit, self._offset = 1.0, 0.0
         self._patience, self._small_batches = 0, 0
         self._wild = WildRewards()
@@ -97,7 +104,7 @@ class RewardUnit:
             return
         least, most = _ORDINARY_DRIFT if self._unit == 1 else _DRIFT
         self._small_batches = self._small_batches + 1 if peak < least else 0
-        if peak > most:
+        if peak > max(most, self._copes_with):
             unit, offset = self._unit, self._offset
             self._measure(rewards, shares, _LONG_PATIENCE)
             if self._unit > unit:
@@ -112,14 +119,14 @@ class RewardUnit:
         if not 0 < size < _LARGEST:
             return
         offset = 0.0
-        if not _ORDINARY[0] <= size <= _HARMLESS_OFFSET and shares.any():
+        if not _ORDINARY[0] <= size <= max(_HARMLESS_OFFSET, self._copes_with) and shares.any():
             best = float(rewards.sum() / shares.sum())
             rest = rewards - best * shares
             if not np.ptp(rewards) and not np.ptp(shares):
                 offset, patience = best, 0  # What tells actions apart has yet to show.
             elif 0 < rest.std() * _OFFSET_GAIN < abs(rewards.mean()):
                 offset, size = best, self._size(rest)
-        self._unit = 1.0 if _ORDINARY[0] <= size <= _ORDINARY[1] else size / self._goal
+        self._unit = 1.0 if _ORDINARY[0] <= size <= max(_ORDINARY[1], self._copes_with) else size / self._goal
         self._offset, self._patience, self._small_batches = offset, patience, 0
 
     def _peak(self, rewards: np.ndarray) -> float:

@@ -6,26 +6,27 @@ import numpy as np
 
 from distrl.core.types import Weights
 from distrl.learning import rewards
-from distrl.learning.wild_rewards import LARGEST_STEPS, WildRewards
 from distrl.networks.normalizer import IS_NORMALIZED, IS_OLD, REACH
 from distrl.saving.checkpoints import Checkpoint
 
 
 def upgraded(checkpoint: Checkpoint, blank: Checkpoint) -> Checkpoint:
     """`blank` is one of an untrained policy with today's settings. What does not fit that is left for the caller."""
-    if checkpoint.format < 3 and LARGEST_STEPS in blank.state:
-        checkpoint = dataclasses.replace(checkpoint, state=WildRewards().state() | checkpoint.state)
-    if checkpoint.format > 1:
+    if checkpoint.format > 2:
         return checkpoint
-    state = _observation_state(checkpoint, blank) | _reward_state(checkpoint, blank) | checkpoint.state
+    state = _reward_state(checkpoint, blank) | checkpoint.state
+    if checkpoint.format == 1:
+        state = _observation_state(checkpoint, blank) | state
     return dataclasses.replace(checkpoint, state=state, weights=upgraded_weights(checkpoint, blank.weights))
 
 
 def upgraded_weights(checkpoint: Checkpoint, blank: Weights) -> Weights:
-    """Format 1 has no unit of rewards, and does not normalise whole numbers."""
-    if checkpoint.format > 1:
+    """Format 1 has no unit of rewards, and does not normalise whole numbers. In format 2, Dreamer has no unit."""
+    if checkpoint.format > 2:
         return checkpoint.weights
     added = {name: blank[name] for name in (rewards.UNIT, rewards.OFFSET) if name in blank}
+    if checkpoint.format == 2:
+        return added | checkpoint.weights
     if "warming_up" in blank:  # The earliest files of DQN lack it.
         added["warming_up"] = np.array(not checkpoint.clock.train_steps, np.float32)
     for path in _whole_number_fields(blank):
@@ -52,9 +53,8 @@ def _observation_state(checkpoint: Checkpoint, blank: Checkpoint) -> Weights:
 
 
 def _reward_state(checkpoint: Checkpoint, blank: Checkpoint) -> Weights:
-    if rewards.PATIENCE not in blank.state:
-        return {}
     added = {name: array for name, array in blank.state.items() if name.startswith("rewards/")}
-    if checkpoint.clock.train_steps or checkpoint.origin or checkpoint.frozen:  # It has learned in a unit of 1.
+    has_learned = checkpoint.clock.train_steps or checkpoint.origin or checkpoint.frozen  # In a unit of 1.
+    if has_learned and rewards.PATIENCE in added:
         added[rewards.PATIENCE] = np.array(rewards.FIRST_PATIENCE)
     return added

@@ -11,6 +11,7 @@ from distrl.learning import (
     Clock,
     LaProp,
     NeuralLearner,
+    RewardUnit,
     Terms,
     Trainable,
     Trajectory,
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from distrl.algorithms.dreamer.settings import Dreamer
 
 _PERCENTILES, _PERCENTILE_RATE = (5, 95), 0.01
+_LARGEST_REWARD = 1e6  # In the unit. At the default gamma, returns of larger ones could pass the outermost bin.
 _THREADS = 2  # As many as TensorFlow runs side by side in a learner.
 
 
@@ -57,15 +59,23 @@ class DreamerLearner(NeuralLearner):
         self._network = Trainable("dreamer", weights, config.optimizer or LaProp())
         self._slow_critic = Variables("target", with_prefix(weights, CRITIC))
         self._windows, self._scale = Windows(config, config.burn_in), ReturnScale()
+        # Logits cannot be rescaled, so after a new unit the heads have to learn their values again.
+        self._rewards = RewardUnit(lambda factor, shift: None, copes_with=_LARGEST_REWARD)
         self._rollouts = Rollouts(config, policy, TensorFlowOps())
         xla = suits_xla(policy, 0, 0)  # With a share for each thread, it does at any size.
-        self.assemble(self._network, self._slow_critic, self._scale, xla=xla, threads=_THREADS)
+        self.assemble(self._network, self._slow_critic, self._scale, self._rewards, xla=xla, threads=_THREADS)
+
+    def weights(self, clock: Clock, hyper: dict[str, float]) -> Weights:
+        return super().weights(clock, hyper) | self._rewards.weights()
 
     def update(
         self, items: Trajectory, clock: Clock, hyper: dict[str, float], chances: np.ndarray | None = None
     ) -> Update:
         rng, normalized = self.rng(clock), self.normalized(items, steps_of(items))
-        rows, draws, count = self._windows.cut(normalized, hyper, chances, rng) if normalized else ((), {}, 0)
+        if not normalized:
+            return Update(np.zeros(0), {})
+        scaled = self._rewards.scaled(normalized, steps_of(items), hyper["gamma"])
+        rows, draws, count = self._windows.cut(scaled, hyper, chances, rng)
         if not count:
             return Update(np.zeros(0), {})
         warmth = np.minimum(1, (clock.train_steps + 1 + np.arange(count)) / max(1, self._config.warmup_updates))
@@ -75,7 +85,11 @@ class DreamerLearner(NeuralLearner):
         for returns, mask in zip(terms["each/return"], draws["mask"], strict=True):
             self._scale.add(returns[mask.ravel()])
         update = self._windows.outcome(items, draws, terms, "loss/total")
-        return update._replace(metrics=update.metrics | {"policy/return_scale": self._scale.get()})
+        metrics = update.metrics | {"policy/return_scale": self._scale.get()}
+        is_step = ~rows["last"][draws["item"]].ravel()  # The critic never learns the value of a terminal state.
+        if is_step.any():
+            metrics["policy/value"] = float(terms["each/value"].ravel()[is_step].mean())
+        return update._replace(metrics=self._rewards.reported(metrics))
 
     def step(self, rows: Nest, draw: Nest, hyper: Terms) -> Terms:
         losses = Losses(self._config, self._policy, self.ops, self._slow_critic.tensors(), hyper)

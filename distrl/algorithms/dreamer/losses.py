@@ -98,7 +98,7 @@ class Losses:
             "loss/actor": over_horizon(-actor.log_prob(steps.action) * advantage - hyper["entropy_weight"] * entropy),
             "loss/critic": over_horizon(policy.two_hot.loss(logits, tf.reshape(returns, [-1]), steps.slow_value)),
             "policy/entropy": over_horizon(entropy, 1.0),
-            "policy/value": values[0],
+            "each/value": values[0],
         }
 
     def _replay_value(self, weights: Weights, features: Array, imagined: Array, slow: Array, batch: Nest) -> Array:

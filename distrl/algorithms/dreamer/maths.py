@@ -9,6 +9,7 @@ from distrl.networks import Array, Ops, tf
 
 _UNIFORM_SHARE = 0.01  # Mixed into each latent, so that no KL is infinite.
 _LOG_RANGE = 20.0
+_LEVEL = 1e-3  # Two probabilities are level if they differ by less than this share.
 
 
 def symlog(ops: Ops, x: Array) -> Array:
@@ -33,9 +34,16 @@ class TwoHot:
         self.bins, self._below, self._above = (rising[order + step].astype(np.float32) for step in (0, -1, 1))
 
     def mean(self, ops: Ops, logits: Array) -> Array:
-        """`[N]`. Mirrored bins are taken together, or the rounding of the outer ones would drown a small mean."""
+        """The expected number: `[N, size]` -> `[N]`.
+
+        Bins that no target has reached are as likely as their mirror images, except for rounding. The outer ones would
+        multiply that by up to 5e8, so a pair that is nearly level counts as 0.
+        """
         probs, half = ops.softmax(logits), self._half
-        return ops.sum((probs[:, :half] - probs[:, half : 2 * half]) * self.bins[:half])
+        positive = probs[:, :half]
+        surplus = positive - probs[:, half : 2 * half]
+        is_level = ops.maximum(surplus, -surplus) < _LEVEL * positive
+        return ops.sum(ops.where(is_level, 0.0, surplus) * self.bins[:half])
 
     def encode(self, x: Array) -> Array:
         """`[N]` -> `[N, size]`: the weights on the two nearest bins whose mean is `x`."""

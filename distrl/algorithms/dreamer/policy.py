@@ -9,7 +9,7 @@ from distrl.algorithms.dreamer.layers import HIDDEN, Stack
 from distrl.algorithms.dreamer.maths import TwoHot, sample_latents
 from distrl.algorithms.dreamer.observations import Decoder, Embedding, MaskPredictor, encoders_for
 from distrl.algorithms.dreamer.rssm import RSSM
-from distrl.learning import NeuralPolicy, PolicyStep
+from distrl.learning import NeuralPolicy, PolicyStep, RewardUnit
 from distrl.networks import ActionHead, Array, Distribution, Nest, Ops, Spaces, Weights
 
 if TYPE_CHECKING:
@@ -37,6 +37,9 @@ class DreamerPolicy(NeuralPolicy):
         model = (self.embedding, self.rssm, self.decoder, self.mask, self.reward, self.continues)
         self.layers = [*model, self.critic, self._actor]
 
+    def initial_weights(self, rng: np.random.Generator) -> Weights:
+        return super().initial_weights(rng) | RewardUnit.initial_weights()
+
     def initial_state(self, batch: int) -> Nest:
         return np.zeros((batch, self.rssm.state_size), np.float32)
 
@@ -46,13 +49,14 @@ class DreamerPolicy(NeuralPolicy):
         return self.policy_step(action, state, ops.concat([features, self.rssm.encode_action(ops, action)]))
 
     def value(self, ops: Ops, weights: Weights, observation: Nest, state: Nest) -> Array:
-        return self.mean(ops, weights, self.critic, self._filter(ops, weights, observation, state, greedy=True))
+        features = self._filter(ops, weights, observation, state, greedy=True)
+        return RewardUnit.to_env(weights, self.mean(ops, weights, self.critic, features))
 
     def actor(self, ops: Ops, weights: Weights, features: Array, observation: Nest) -> Distribution:
         return self.head(ops, weights, self._actor(ops, weights, features), observation)
 
     def mean(self, ops: Ops, weights: Weights, head: Stack, features: Array) -> Array:
-        """What `reward` or `critic` predicts."""
+        """What `reward` or `critic` predicts, in the learner's unit."""
         return self.two_hot.mean(ops, head(ops, weights, features))
 
     def _filter(self, ops: Ops, weights: Weights, observation: Nest, state: Array, greedy: bool) -> Array:

@@ -6,7 +6,7 @@ import numpy as np
 
 from distrl.algorithms.dreamer.maths import sample_latents, symexp
 from distrl.algorithms.dreamer.policy import DreamerPolicy
-from distrl.learning import Trajectory, as_sequences, flatten_time, scan, steps_of
+from distrl.learning import RewardUnit, Trajectory, as_sequences, flatten_time, scan, steps_of
 from distrl.networks import Array, Compiled, Nest, Ops, Weights, nests, tf
 
 if TYPE_CHECKING:
@@ -67,9 +67,16 @@ class Rollouts:
         rows = turned((actions[:, seen - 1 : -1], batch["uniform"][:, seen:]))
         _, imagined = scan(step, nests.take(filtered, np.s_[:, seen - 1]), rows)
         memory, latent = nests.map_leaves(joined, filtered, turned(imagined))
-        reward = policy.mean(ops, weights, policy.reward, ops.concat([memory, latent]))
+        reward = self._reward(weights, ops.concat([memory, latent]))
         results = policy.decoder.targets(ops, observation), policy.decoder(ops, weights, memory, latent), reward
         return nests.map_leaves(lambda x: tf.reshape(x, (*shape, *x.shape[1:])), results)
+
+    def _reward(self, weights: Weights, features: Array) -> Array:
+        """The predicted reward in the env's units. The discounted share of a value's offset belongs to later steps."""
+        policy, ops = self._policy, self._ops
+        reward = RewardUnit.to_env(weights, policy.mean(ops, weights, policy.reward, features))
+        discount = tf.sigmoid(policy.continues(ops, weights, features)[:, 0])
+        return reward - discount * RewardUnit.to_env(weights, 0.0)
 
 
 def _video(real: np.ndarray, predicted: np.ndarray, seen: int) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Dreamer in one process: at boundaries, under masks and across a restart."""
 
 import dataclasses
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -11,12 +12,14 @@ import distrl
 from distrl.algorithms.dreamer.losses import Losses
 from distrl.config.gin_config import make_run_spec, read_config
 from distrl.core import nests
-from distrl.core.types import FIRST, LAST, MID, Trajectory
+from distrl.core.types import FIRST, LAST, MID, Trajectory, steps_of
 from distrl.envs.spaces import to_spaces
-from distrl.learning import Windows, as_sequences, flatten_time
+from distrl.learning import RewardUnit, Windows, as_sequences, flatten_time
 from distrl.learning.xla import CpuXlaOps
 from distrl.networks.ops import NumpyOps, TensorFlowOps
-from distrl.testing.bench import Bench, Constant
+from distrl.saving import checkpoints
+from distrl.saving.upgrades import upgraded
+from distrl.testing.bench import Bench, Constant, assert_same_state
 from tests.algorithms.dreamer.helpers import TINY, Cue, without_xla
 
 HYPER = {"importance_exponent": 0.0}
@@ -142,3 +145,26 @@ def test_the_published_sizes_have_the_published_number_of_weights(preset, millio
 def test_settings_that_cannot_work_are_refused(values, words):
     with pytest.raises(distrl.ConfigError, match=words):
         distrl.Dreamer(**values)
+
+
+@pytest.mark.parametrize(
+    ("batches", "unit"),
+    [([1e5], 1), ([1, 1e5], 1), ([1e-3], 1e-3), ([1e-3, 1], 1e-3), ([1e-9, 1], 1), ([1e8], 1e8)],
+)
+def test_rewards_get_a_unit_only_if_they_are_too_small_or_too_large_for_the_bins(batches, unit):
+    bench = Bench(distrl.Dreamer(**TINY), lambda: gymnasium.make("Pendulum-v1"))
+    for size in batches:
+        items = bench.collect()
+        rewards = np.resize(np.float32([size, 0]), items.reward.shape)
+        bench.learner._rewards.scaled(items._replace(reward=rewards), steps_of(items), 0.997)
+    assert bench.weights()["critic_rewards/unit"] == pytest.approx(unit)
+
+
+def test_a_checkpoint_without_a_unit_of_rewards_resumes_with_a_unit_of_one():
+    old = checkpoints.read(Path(__file__).parents[2] / "formats/v2/dreamer/train/checkpoints/main/000000000400.npz")
+    bench = Bench(distrl.Dreamer(**TINY), lambda: gymnasium.make("Pendulum-v1"))
+    new = upgraded(old, dataclasses.replace(old, state=bench.learner.state(), weights=bench.weights()))
+    bench.learner.load(new.state)
+    assert_same_state(bench.weights(), new.weights)
+    assert_same_state({name: bench.learner.state()[name] for name in old.state}, old.state)
+    assert RewardUnit.to_env(new.weights, 7) == 7

@@ -47,6 +47,14 @@ def test_the_two_hot_mean_starts_at_exactly_zero_and_gives_a_target_back(ops):
     np.testing.assert_allclose(two_hot.mean(ops, logits), targets, rtol=1e-4)
 
 
+@each_ops
+def test_rounding_in_the_outer_bins_does_not_move_the_two_hot_mean(ops):
+    two_hot = maths.TwoHot(101)
+    logits = np.random.default_rng(0).normal(0, 1e-5, (4, 101)).astype(np.float32)
+    logits[:, 0] = math.log(2)  # The first positive bin has 2 shares of 102, and its mirror image 1.
+    np.testing.assert_allclose(two_hot.mean(ops, logits), math.expm1(0.4) / 102, rtol=1e-3)
+
+
 def test_the_two_hot_loss_is_a_cross_entropy_for_each_target():
     logits = tf.math.log([[1 / 8, 1 / 8, 1 / 8, 1 / 8, 1 / 2]])
     # 0.25 * 3 bits + 0.75 * 1 bit, and then 1 bit.
