@@ -258,6 +258,7 @@ class PPOLearner(NeuralLearner):
         rows = self._rows(items, inputs, {"log_prob": log_prob, "advantage": weight * advantage, "target": target})
         draws, count = self._deal(usable, self.rng(clock))
         terms = self.run_steps(rows, hyper, draws, count)
+        metrics["policy/value"] = float(steps_of(items, values)[usable].mean())
         metrics["policy/log_prob_drift"] = float(np.abs(log_prob - acted_log_prob)[usable].mean())
         return Update(terms["loss/total"], self._rewards.reported(metrics | averages(terms)), None, agent_losses(terms))
 
