@@ -175,8 +175,10 @@ def _flat(envs: AnyEnvs) -> dict[str, Any]:
 
 
 def announced(run_spec: RunSpec, batches: Sequence[AnyEnvs]) -> RunSpec:
-    """Tells the launcher that this config can run."""
+    """Tells the launcher that this config can run. Returns `run_spec` with all that the other roles need of the env."""
     limits.check_collector(run_spec)
+    if batches and not run_spec.has_eval_env:  # An eval env may start elsewhere than the data does.
+        run_spec = dataclasses.replace(run_spec, env=run_spec.env.with_starts(run_spec.experiment, batches[0]))
     trained = {name: name_of(spec.algorithm) for name, spec in run_spec.trained.items()}
     count = sum(batch.size for batch in batches)
     words = f"made {count} env{'s' * (count > 1)}." if count else "knows the env's spaces."

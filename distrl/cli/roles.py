@@ -126,7 +126,7 @@ def env() -> NoReturn:
         from distrl.roles.env_host import host
 
         with collectors_envs(setup, task, stop) as (envs, *_):
-            description = EnvDescription.of(setup.experiment, setup.config, envs)
+            description = EnvDescription.of(setup.experiment, setup.config, envs).with_starts(setup.experiment, envs)
             address = addresses[task % len(addresses)].strip()
             host(envs, description, address, values.greedy, setup.runtime.connect_timeout, stop)
 

@@ -19,6 +19,7 @@ from distrl.core.experiment import Experiment
 from distrl.core.settings import Settings, as_text
 from distrl.core.specs import Spaces
 from distrl.datasets.opening import open_dataset
+from distrl.datasets.starts import Starts, measure_starts
 from distrl.envs.batch import AGENT
 from distrl.envs.external import ClientEnvs
 from distrl.envs.paced import AnyEnvs
@@ -61,6 +62,7 @@ class EnvDescription(Settings):
     defaults: tuple[tuple[str, str, str, str], ...] = ()  # Scope, owner, parameter and value, for `config.gin`.
     unknown: tuple[str, ...] = ()  # The names in the config that the env's process could not check.
     is_external: bool = False  # Its steps come from clients.
+    starts: Starts = dataclasses.field(default_factory=dict, compare=False)  # Only for a run with logged data.
 
     @classmethod
     def of(cls, experiment: Experiment, config: Resolved, envs: AnyEnvs) -> "EnvDescription":
@@ -80,6 +82,11 @@ class EnvDescription(Settings):
             raise ConfigError(f"Experiment.dataset: {experiment.dataset} does not say what its spaces are. Pass --env.")
         return cls("", {AGENT: spaces}, env_settings(config))
 
+    def with_starts(self, experiment: Experiment, envs: AnyEnvs) -> "EnvDescription":
+        """Adds how the env's episodes start, if the run has logged data to compare. Parameters can move the starts."""
+        is_wanted = (experiment.dataset or experiment.prefill) and not (self.is_external or experiment.env_parameters)
+        return dataclasses.replace(self, starts=measure_starts(envs)) if is_wanted else self
+
     def default_bindings(self, config: Resolved) -> list[Binding]:
         """They may have come over the network, so they can add only plain values, and only to the env's own names."""
         owners = _env_owners(config) | config.unknown
@@ -93,7 +100,8 @@ class EnvDescription(Settings):
 
     def encode(self) -> bytes:
         spaces = {agent: one.to_json() | {"stacked": one.stacked} for agent, one in self.spaces.items()}
-        return json.dumps({"format": FORMAT, **vars(self), "spaces": spaces}).encode()
+        fields = {name: value for name, value in vars(self).items() if name != "starts" or value}
+        return json.dumps({"format": FORMAT, **fields, "spaces": spaces}).encode()
 
     @classmethod
     def decode(cls, data: Any) -> "EnvDescription | None":
@@ -109,8 +117,8 @@ class EnvDescription(Settings):
         return None
 
     def save(self, root: Path) -> None:
-        """Call it once `root` holds something that depends on these spaces."""
-        files.write_text(root / _FILE, self.encode().decode() + "\n")
+        """Call it once `root` holds something that depends on these spaces. It leaves out `starts`."""
+        files.write_text(root / _FILE, dataclasses.replace(self, starts={}).encode().decode() + "\n")
 
     @classmethod
     def stored(cls, root: Path) -> "EnvDescription | None":

@@ -12,6 +12,7 @@ from distrl.core.nests import Nest
 from distrl.core.resolution import check_resolution
 from distrl.core.specs import Spaces
 from distrl.core.types import Trajectory
+from distrl.datasets.starts import Starts, check_starts
 from distrl.datasets.units import LEAST_ROWS, check_actions, check_observations
 from distrl.replay.packer import Packer
 
@@ -39,9 +40,11 @@ class Dataset(abc.ABC):
         It leaves out pieces that are known to be in the env's units.
         """
 
-    def check_values(self, spaces: Spaces, source: object, has_env: bool) -> None:
+    def check_values(self, spaces: Spaces, source: object, has_env: bool, starts: Starts | None = None) -> None:
         """Raises `ConfigError` if a sample of the steps is in other units than the env's, or too fine for float32."""
         order, sample, room = np.random.default_rng(0).permutation(self.size)[:_SAMPLE_PIECES], [], _SAMPLE_NUMBERS
+        if starts:
+            check_starts(starts, spaces, self.pieces(order.tolist(), spaces), source)
         for piece in self.logged(order.tolist(), spaces):
             sample.append(nests.map_leaves(_thinned, piece))
             room -= sum(leaf.size for leaf in nests.leaves(piece))

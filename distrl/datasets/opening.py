@@ -8,17 +8,23 @@ from distrl.core.specs import Spaces
 from distrl.datasets.dataset import Dataset
 from distrl.datasets.minari_dataset import METADATA, MinariDataset, import_minari
 from distrl.datasets.recorded import Recorded
+from distrl.datasets.starts import Starts
 
 
 def open_dataset(
-    name: str, policy: str, spaces: Spaces | None = None, setting: str = "Experiment.dataset", has_env: bool = True
+    name: str,
+    policy: str,
+    spaces: Spaces | None = None,
+    setting: str = "Experiment.dataset",
+    has_env: bool = True,
+    starts: Starts | None = None,
 ) -> Dataset:
-    """Of a run's recordings, it takes the policy's own if there are any. It is checked against `spaces`."""
+    """Of a run's recordings, it takes the policy's own if there are any. It is checked against the env."""
     try:
         dataset = _found(name, policy)
         if spaces:
             dataset.check(spaces)
-            dataset.check_values(spaces, name, has_env)
+            dataset.check_values(spaces, name, has_env, starts)
     except ConfigError as error:
         raise ConfigError(f"{setting}: {error}") from None
     return dataset

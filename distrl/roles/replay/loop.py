@@ -138,7 +138,11 @@ def _publish_status(
 def _prefills(run_spec: RunSpec, stop: Stop) -> dict[str, Prefill]:
     if not (path := run_spec.experiment.prefill):
         return {}
-    return {name: Prefill(path, spec, stop) for name, spec in run_spec.trained.items() if not spec.replay.is_queue}
+    return {
+        name: Prefill(path, spec, stop, run_spec.env.starts)
+        for name, spec in run_spec.trained.items()
+        if not spec.replay.is_queue
+    }
 
 
 def _with_companions(spec: PolicySpec, companions: list[str]) -> RunSignature:

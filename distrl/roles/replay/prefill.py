@@ -10,6 +10,7 @@ from distrl.core.algorithm import ReplaySpec
 from distrl.core.stop import Stop
 from distrl.core.types import Trajectory
 from distrl.datasets.opening import open_dataset
+from distrl.datasets.starts import Starts
 from distrl.replay import tables
 from distrl.replay.client.connection import Connection
 from distrl.replay.table_writer import TableWriter
@@ -23,9 +24,11 @@ log = logging.getLogger(__name__)
 class Prefill:
     """Reads the dataset twice, to count and to write, since it may be as large as the table."""
 
-    def __init__(self, name: str, policy_spec: PolicySpec, stop: Stop) -> None:
+    def __init__(self, name: str, policy_spec: PolicySpec, stop: Stop, starts: Starts | None = None) -> None:
         self._name, self._policy_spec, self._stop = name, policy_spec, stop
-        self._dataset = open_dataset(name, policy_spec.name, policy_spec.policy.spaces, "Experiment.prefill")
+        self._dataset = open_dataset(
+            name, policy_spec.name, policy_spec.policy.spaces, "Experiment.prefill", starts=starts
+        )
         self._count = sum(len(items.step_type) for items in self._items())
 
     def with_room(self, replay: ReplaySpec) -> ReplaySpec:

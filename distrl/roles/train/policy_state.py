@@ -79,7 +79,9 @@ class PolicyState:
         self.dataset: Dataset | None = None
         if spec.entry.trains and spec.replay.from_dataset:
             name, has_env = str(run_spec.experiment.dataset), run_spec.experiment.has_envs
-            self.dataset = open_dataset(name, spec.entry.base, spec.policy.spaces, has_env=has_env)
+            self.dataset = open_dataset(
+                name, spec.entry.base, spec.policy.spaces, has_env=has_env, starts=run_spec.env.starts
+            )
         with refusing_sizes(spec.algorithm):
             self.learner = spec.algorithm.learner(spec.policy, seed_of(run_spec, spec))
         with naming_changes(root, run_spec.config):
