@@ -1,3 +1,4 @@
+import functools
 import subprocess
 import sys
 
@@ -61,6 +62,11 @@ def started(agent, settings, action_space):
     return bench
 
 
+@functools.cache
+def squared_td3():
+    return started(functools.partial(td3, td_errors_loss_fn=tf.math.squared_difference), TRANSITIONS, CONTINUOUS)
+
+
 def rewound(bench):
     bench.learner.load(bench.initial_state)
     bench.clock = Clock(generation=bench.clock.generation)
@@ -113,6 +119,17 @@ def test_boundary_rows_and_padding_only_lend_their_observation(bench):
 def test_a_loss_that_is_not_finite_is_returned_and_not_raised(bench):
     items = bench.collect()
     assert np.isnan(bench.update(items._replace(reward=items.reward * np.nan)).losses).all()
+
+
+@pytest.mark.parametrize("field", ["reward", "observation"])
+def test_one_wild_value_does_not_stop_the_learning(field):
+    bench = rewound(squared_td3())
+    items = bench.collect()
+    values = getattr(items, field).copy()
+    values[0, 1] = 1e8
+    bench.update(items._replace(**{field: values}))
+    bench.train(60)
+    assert bench.value(ONE) == pytest.approx(2, abs=0.3)
 
 
 def test_updates_keep_pace_with_the_transitions_sampled(benches):

@@ -23,7 +23,9 @@ from distrl.learning.fused import Fused, averages
 from distrl.learning.lag import usable_steps
 from distrl.learning.minibatches import Quota
 from distrl.learning.training import Terms, gather
+from distrl.learning.wild_rewards import WildRewards
 from distrl.networks.keras_layers import seeded
+from distrl.networks.normalizer import Normalizer
 from distrl.networks.ops import Ops
 
 
@@ -145,6 +147,7 @@ class StockLearner:
             self._config, self._seed, self._agent = config, seed, config.build(policy.spaces)
         replay, on_episodes = config.replay(1), config.data == "episodes"
         self._quota = Quota(config.batch_size, math.ceil(replay.batch * replay.length / config.batch_size))
+        self._wild, self._normalizer = WildRewards(), Normalizer(policy.spaces.observation, False, None)
         self._train = Fused(self._on_episodes if on_episodes else self._on_transitions, config.xla)
         # A call with no update makes the optimizers' slots, so that the state is complete from the start.
         shape = (replay.batch * (replay.length + 1),)
@@ -168,12 +171,13 @@ class StockLearner:
 
     def state(self) -> Weights:
         variables = {f"agent/{name}": array for name, array in _arrays(self._variables).items()}
-        return variables | self._quota.state()
+        return variables | self._quota.state() | self._wild.state()
 
     def load(self, state: Weights) -> None:
         for name, variable in self._variables.items():
             variable.assign(state[f"agent/{name}"])
         self._quota.load(state)
+        self._wild.load(state)
 
     def update(
         self, items: Trajectory, clock: Clock, hyper: dict[str, float], chances: np.ndarray | None = None
@@ -192,6 +196,8 @@ class StockLearner:
             return Update(np.zeros(0), metrics)
         if hyper.get("learning_rate") == 0:
             count = 1  # An agent cannot train without learning, so only its first loss is that of these weights.
+        items = self._wild.clipped(items, steps_of(items))
+        items = items._replace(observation=self._normalizer.without_wild_values(items.observation))
         terms = self._train(nests.merge_axes(items._replace(policy_info=())), draws, count, {})
         return Update(terms["loss/total"], metrics | averages(terms))
 
