@@ -188,7 +188,8 @@ class StockLearner:
             usable, metrics = usable_steps(items, clock, self._config.max_policy_lag, whole_items=True)
             draws, count = _over_all_rows(usable).reshape(1, -1), int(usable.any())
         else:
-            steps = np.flatnonzero(_over_all_rows(steps_of(items)))
+            usable = steps_of(items)
+            steps = np.flatnonzero(_over_all_rows(usable))
             order = np.random.default_rng((self._seed, clock.train_steps)).permutation(steps).astype(np.int32)
             count = self._quota.take(len(steps))
             draws = np.resize(order, (self._quota.most_updates, self._config.batch_size))
@@ -196,7 +197,7 @@ class StockLearner:
             return Update(np.zeros(0), metrics)
         if hyper.get("learning_rate") == 0:
             count = 1  # An agent cannot train without learning, so only its first loss is that of these weights.
-        items = self._wild.clipped(items, steps_of(items))
+        items = self._wild.clipped(items, usable)
         items = items._replace(observation=self._normalizer.without_wild_values(items.observation))
         terms = self._train(nests.merge_axes(items._replace(policy_info=())), draws, count, {})
         return Update(terms["loss/total"], metrics | averages(terms))
