@@ -25,6 +25,8 @@ def upgraded_weights(checkpoint: Checkpoint, blank: Weights) -> Weights:
     if checkpoint.format > 2:
         return checkpoint.weights
     added = {name: blank[name] for name in (rewards.UNIT, rewards.OFFSET) if name in blank}
+    if "train_step" in blank:  # Before format 3, a stock agent did not publish it.
+        added["train_step"] = np.array(checkpoint.clock.train_steps, np.float32)
     if checkpoint.format == 2:
         return added | checkpoint.weights
     if "warming_up" in blank:  # The earliest files of DQN lack it.

@@ -148,6 +148,21 @@ def test_actions_are_random_until_the_first_update(benches):
     assert bench.collect().action.std() < 0.2
 
 
+def test_an_epsilon_that_depends_on_the_train_step_falls_in_the_collector():
+    def decaying(train_step_counter, **given):
+        schedule = tf.keras.optimizers.schedules.PolynomialDecay(1.0, decay_steps=100, end_learning_rate=0.0)
+        return dqn(epsilon_greedy=lambda: schedule(train_step_counter), train_step_counter=train_step_counter, **given)
+
+    bench, spreads = started(decaying, TRANSITIONS, DISCRETE), []
+    for batches in (1, 15):
+        bench.train(batches)
+        bench.collect()
+        items = bench.collect()
+        spreads.append(steps_of(items, items.action)[steps_of(items)].std())
+    assert spreads[0] > 0.4
+    assert spreads[1] == 0
+
+
 @pytest.mark.parametrize(("terminated", "value"), [(False, 2.0), (True, 1.0)])
 def test_values_bootstrap_at_truncation_only(terminated, value):
     bench = Bench(StockAgent(dqn, **TRANSITIONS), lambda: Constant(DISCRETE, terminated, not terminated, steps=1))

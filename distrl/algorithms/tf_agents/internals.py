@@ -89,7 +89,14 @@ class BuiltAgent:
         return import_tf_agents("trajectories").TimeStep(MID * tf.cast(ones, tf.int32), 0 * ones, ones, observation)
 
     def using(self, weights: Weights) -> contextlib.AbstractContextManager[Any]:
-        return bound([(variable, weights[name]) for name, variable in self.published.items() if name in weights])
+        """Makes the networks and the step counter, which an epsilon may depend on, read as `weights`."""
+        variables = self.published | {"train_step": self.stock.train_step_counter}
+        return bound([(variable, weights[name]) for name, variable in variables.items() if name in weights])
+
+    def weights(self) -> Weights:
+        """What `using` takes, as it stands now."""
+        arrays = {name: np.asarray(variable.numpy()) for name, variable in self.published.items()}
+        return arrays | {"train_step": np.array(self.stock.train_step_counter.numpy(), np.float32)}
 
     def value(self, observation: Nest) -> Array:
         stock, step = self.stock, self.time_step(observation)

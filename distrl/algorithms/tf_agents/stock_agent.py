@@ -109,7 +109,7 @@ class StockPolicy:
         return self._config.build(self.spaces)
 
     def initial_weights(self, rng: np.random.Generator) -> Weights:
-        return _arrays(self._agent.published) | {"warming_up": np.array(0, np.float32)}
+        return self._agent.weights() | {"warming_up": np.array(0, np.float32)}
 
     def initial_state(self, batch: int) -> Nest:
         return ()
@@ -132,10 +132,6 @@ class StockPolicy:
 
 def _over_all_rows(mask: np.ndarray) -> np.ndarray:
     return np.pad(mask, ((0, 0), (0, 1)))
-
-
-def _arrays(variables: dict[str, Any]) -> Weights:
-    return {name: np.asarray(variable.numpy()) for name, variable in variables.items()}
 
 
 class StockLearner:
@@ -167,10 +163,10 @@ class StockLearner:
         self._variables = self._agent.variables()
 
     def weights(self, clock: Clock, hyper: dict[str, float]) -> Weights:
-        return _arrays(self._agent.published) | {"warming_up": np.array(not clock.train_steps, np.float32)}
+        return self._agent.weights() | {"warming_up": np.array(not clock.train_steps, np.float32)}
 
     def state(self) -> Weights:
-        variables = {f"agent/{name}": array for name, array in _arrays(self._variables).items()}
+        variables = {f"agent/{name}": np.asarray(variable.numpy()) for name, variable in self._variables.items()}
         return variables | self._quota.state() | self._wild.state()
 
     def load(self, state: Weights) -> None:
