@@ -66,6 +66,7 @@ def read_setup(values: Any, role: str, stop: Stop, at_exit: contextlib.ExitStack
         set_tensorflow_threads(setup.runtime.learner_threads, inter_op=2)
     if setup.runtime.prometheus_port:
         prometheus.client()  # A missing extra is told before the slow part of the start.
+    at_exit.callback(metrics.write_backlog)
     if setup.runtime.metrics_sinks:
         sinks = Sinks(role, setup.runtime.metrics_sinks)
         at_exit.callback(sinks.drain)

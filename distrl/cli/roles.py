@@ -6,6 +6,7 @@ import os
 import secrets
 import signal
 import sys
+import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -33,6 +34,7 @@ _PARENT = os.environ.get(PARENT_VARIABLE)
 
 log = logging.getLogger("distrl")
 _at_exit = contextlib.ExitStack()  # os._exit skips atexit.
+_exiting = threading.Lock()  # The thread that ends a stuck role must not cut short the wait for a sink.
 
 
 def replay() -> NoReturn:
@@ -223,12 +225,16 @@ def _main(name: str, purpose: str, definitions: list[flags.Define], run: Callabl
 
 
 def _exit(reason: RunError) -> NoReturn:
+    _exiting.acquire()
     # Everything is saved by now. Threads that are still inside gRPC or an env can abort a normal shutdown.
     try:
         trace = reason.stack if isinstance(reason, Hung) else trace_of(reason.__cause__)
         with contextlib.suppress(OSError):
             os.write(2, trace.encode(errors="backslashreplace"))
-        _at_exit.close()  # First, so that the reason stays the last line of the log.
+        try:
+            _at_exit.close()  # First, so that the reason stays the last line of the log.
+        except NotSaved as error:
+            reason = error if isinstance(reason, Ended | Interrupted) else reason
         tenancy.revive_logging()
         level = logging.INFO if reason.exit_code == 0 or isinstance(reason, Interrupted) else logging.ERROR
         log.log(level, reason, extra={"traceback": trace})

@@ -4,13 +4,17 @@ A service is asked what it has of the run. So a row is sent until it has arrived
 """
 
 import abc
+import contextlib
+import fcntl
 import functools
 import importlib
 import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterable, Sequence
+import tempfile
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -182,8 +186,9 @@ class MLflow(Service):
     def __init__(self, place: str, root: Path, run_id: str) -> None:
         os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")  # Newer releases refuse a folder as the store.
         self.run_id, self._mlflow = run_id, importlib.import_module(self.module)
-        self._client = self._mlflow.MlflowClient()
-        experiment = self._mlflow.set_experiment(place).experiment_id
+        with _alone_with(self._mlflow.get_tracking_uri()):
+            self._client = self._mlflow.MlflowClient()
+            experiment = self._mlflow.set_experiment(place).experiment_id
         # In version 1 of the state, `run_id` is MLflow's own.
         fields = (f"tags.{self._TAG}", "attributes.run_id")
         found = [run for field in fields for run in self._client.search_runs([experiment], f"{field} = '{run_id}'")]
@@ -230,6 +235,15 @@ class MLflow(Service):
 
     def _read_videos(self, source: str) -> set[str]:
         return {Path(video.path).name for video in self._client.list_artifacts(self._id, f"videos/{_key(source)}")}
+
+
+@contextlib.contextmanager
+def _alone_with(store: str) -> Iterator[None]:
+    """Waits for other senders to `store`. Runs that start together would damage a new database as they make it."""
+    name = f"distrl-mlflow-{os.getuid()}-{zlib.crc32(store.encode()):08x}.lock"
+    with Path(tempfile.gettempdir(), name).open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 def _key(name: str) -> str:

@@ -163,7 +163,7 @@ def test_wandb_has_one_run_with_its_config_curves_video_and_policy(run):
         store.open_for_scan(str(path))
         records += map(Record.FromString, iter(store.scan_data, None))
         store.close()
-    assert (len(paths), len({path.name for path in paths})) == (2, 1)
+    assert len(paths) == 1  # The resume has written the whole run again.
     rows = [{item.key or item.nested_key[0]: item.value_json for item in record.history.item} for record in records]
     steps = [int(row["env_steps"]) for row in rows if "eval/return_mean" in row]
     assert {row["env_steps"] for row in read_rows(run.root / "eval" / "metrics.jsonl")} <= set(steps)
