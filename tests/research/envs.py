@@ -7,6 +7,7 @@ class Paid(gymnasium.Env):
 
     observation_space, action_space = gymnasium.spaces.Box(0, 1, (1,)), gymnasium.spaces.Discrete(2)
     metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
+    name = ""  # For an env parameter that is text.
 
     def __init__(self, pay=1.0, size=1, render_mode=None):
         self.pay, self.observation_space = pay, gymnasium.spaces.Box(0, 1, (size,))
