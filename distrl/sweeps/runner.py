@@ -163,8 +163,9 @@ class Runner:
             return self._run(self._setup(values, seed), self._study.folder(trial), callbacks, shared)
 
         with concurrent.futures.ThreadPoolExecutor(at_once) as pool:
-            each = map if at_once == 1 else pool.map  # The first starts no seed before the last one's result is in.
-            for score in each(run_seed, range(len(scores), self._sweep.seeds)):
+            seeds = range(len(scores), self._sweep.seeds)
+            # The pool would start the next seed even after a failure, or after pruning.
+            for score in map(run_seed, seeds) if at_once == 1 else pool.map(run_seed, seeds):
                 scores.append(score)
                 trial.set_user_attr("scores", scores)
                 if pruning.has_pruned:

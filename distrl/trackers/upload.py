@@ -29,6 +29,8 @@ class Upload:
         self._path = root / "trackers" / f"{kind.module}.json"
         self._service: Service | None = None
         self._held = contextlib.ExitStack()
+        self._config: dict[str, Any] = {}
+        self._videos_seen: set[str] = set()
 
     def send_news(self) -> Service:
         try:
@@ -66,8 +68,7 @@ class Upload:
     def _open(self) -> Service:
         self._held.enter_context(files.exclusive(self._path.parent, "distrl track", f".{self._kind.module}.lock"))
         self._tail = self._held.enter_context(contextlib.closing(Tail(self._root)))
-        self._config: dict[str, Any] = {}
-        self._videos_seen: set[str] = set()
+        self._config, self._videos_seen = {}, set()
         state = json.loads(self._path.read_text()) if self._path.exists() else {"run_id": new_run_id()}
         if state.get("format") == 1 and self._kind is WandB:
             _number_what_version_1_sent(self._root, state["sent"])
