@@ -37,7 +37,7 @@ def command(usage: str, arguments: list[str]) -> int:
     root, space, call = root_dir(values.root_dir, values.gin_file), read_flags(values.vary), None
     if not values.root_dir:
         first = make_setup(next(corners(space)))
-        root, call = folders.default_folder(Path(f"{root}_sweep"), first), folders.call_of(first)
+        root, call = folders.default_folder(Path(f"{root}_sweep"), first, space), folders.call_of(first, space)
     sweep = Sweep(**{name: values[name].value for name in Sweep.__dataclass_fields__})
     try:
         Runner(sweep, space, make_setup, root, call).run()

@@ -145,12 +145,14 @@ def _with_script_state(setup: Setup) -> Setup:
     return setup._replace(config=state.added_to(setup.config), state=state)
 
 
-def folder_of(setup: Setup, root_dir: str | os.PathLike[str] | None, suffix: str = "") -> Path:
+def folder_of(setup: Setup, root_dir: str | os.PathLike[str] | None, varied: object = None) -> Path:
+    """Returns `root_dir`, or else the call's default folder. `varied` is the space of a sweep."""
     if root_dir:
         return files.local_path(root_dir, "root_dir")
     env = setup.experiment.env or Path(str(setup.experiment.dataset)).name
     name = f"{name_of(setup.experiment.algorithm).lower()}_{env if isinstance(env, str) else name_of(env)}"
-    return default_folder(Path("runs", re.sub(r"[^\w.-]", "", name) + suffix), setup)
+    suffix = "" if varied is None else "_sweep"
+    return default_folder(Path("runs", re.sub(r"[^\w.-]", "", name) + suffix), setup, varied)
 
 
 def _summary(root: Path) -> dict[str, Any]:

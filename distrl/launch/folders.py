@@ -16,9 +16,9 @@ _FILE = ".call"
 _FREE = ("max_env_steps", "max_seconds", "stop_at_return", "eval_period", "save_period", "eval_callback")
 
 
-def default_folder(usual: Path, setup: Setup) -> Path:
+def default_folder(usual: Path, setup: Setup, varied: object = None) -> Path:
     """Returns `usual`, with a suffix if another call has taken that."""
-    call = call_of(setup)
+    call = call_of(setup, varied)
     own = usual.with_name(f"{usual.name}_{call[:8]}")
     if own.exists():
         return own
@@ -38,8 +38,8 @@ def is_marked(root: Path) -> bool:
     return (root / _FILE).exists()
 
 
-def call_of(setup: Setup) -> str:
-    """Returns a digest of all that decides what a call trains."""
+def call_of(setup: Setup, varied: object = None) -> str:
+    """Returns a digest of all that decides what a call trains. `varied` is the space of a sweep."""
     digester, statements = Digester(), setup.config.statements()
     if setup.is_from_python:
         fields = [field for field in dataclasses.fields(setup.experiment) if field.name not in _FREE]
@@ -53,4 +53,4 @@ def call_of(setup: Setup) -> str:
         digester.of(values_in([binding.value for binding in roots], str))
         settings = digest(sorted(setup.config.imports))
     lines = sorted(f"{one.key} = {one.value!r}" for one in used if isinstance(one, Binding))
-    return digest([settings, lines, registrations(digester.strings)])
+    return digest([settings, lines, varied, registrations(digester.strings)])

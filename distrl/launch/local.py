@@ -138,6 +138,8 @@ def run_setup(
             display.say, setup.runtime.max_restarts, watchdog.is_forgiven, sweep.stop if sweep else None
         )
         supervisor.server_is_starting = supervisor.roles_are_starting = True
+        if setup.runtime.metrics_sinks:
+            supervisor.saving_roles.add("eval")
         stack.enter_context(calls.running(supervisor, display.say))
         stack.callback(trackers.finish, display.say)
         stack.enter_context(_recording_the_end(root, watchdog))

@@ -40,6 +40,7 @@ class Supervisor(Stop):
         self.children: list[Child] = []
         self.server_is_starting = False
         self.roles_are_starting = False  # While they are, and all is well, it is no news that one waits for another.
+        self.saving_roles = {"train", "replay"}  # Those that are given time to save at the end.
         self._say, self._max_restarts, self._is_forgiven = say, max_restarts, is_forgiven
         self._outer = outer or Stop()
         self._said: set[str] = set()
@@ -81,7 +82,7 @@ class Supervisor(Stop):
             for child in group:
                 child.send(signal.SIGTERM)
             running = self.wait_for_exits(group, seconds)
-        saving = [child for child in running if child.role in ("train", "replay")]
+        saving = [child for child in running if child.role in self.saving_roles]
         if saving:
             self._say(f"Waiting for {' and '.join(child.name for child in saving)} to save. Ctrl-C again skips that.")
             self.wait_for_exits(saving, _SAVING_SECONDS)

@@ -63,8 +63,9 @@ def sweep(
         raise ConfigError("distrl.sweep takes no callbacks. Leave them out; a trial's rows are in its folder.")
     setup = setup_of(env, algorithm, steps, seed, runtime, policies, experiment)
     settings = Sweep(seeds, trials, jobs, prune, metric, storage, num_collectors, num_learners)
-    space, root = checked_space({} if vary is None else vary), folder_of(setup, root_dir, "_sweep")
-    runner = Runner(settings, space, functools.partial(with_values, setup), root, folders.call_of(setup))
+    space = checked_space({} if vary is None else vary)
+    root = folder_of(setup, root_dir, space)
+    runner = Runner(settings, space, functools.partial(with_values, setup), root, folders.call_of(setup, space))
     try:
         with passing_on_sigterm():
             return runner.run()

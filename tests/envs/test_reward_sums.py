@@ -68,7 +68,7 @@ def play(wrappers=(), **flags):
 
 @pytest.mark.parametrize("share", [0.0, 0.5, 2.0])
 @pytest.mark.parametrize(
-    "flags", [{}, {"zeroes": False}, {"adds": never}, {"adds": never, "zeroes": False}, {"fills": False}], ids=str
+    "flags", [{}, {"zeroes": False}, {"adds": never}, {"adds": never, "zeroes": False}, {"fills": False}]
 )
 def test_an_omission_gives_the_rewards_of_a_clean_env(flags, share):
     assert play(share=share, **flags) == (dict.fromkeys("ab", 6 + 3 * share), [2 + share] * 3)

@@ -17,6 +17,7 @@ from distrl.config.flat import changes, flat_settings
 from distrl.engine import portable
 from distrl.launch import api, folders
 from distrl.launch.local import read_setup
+from distrl.sweeps.space import checked_space
 from tests.cluster import SCRIPTS
 from tests.library.helpers import command
 from tests.toy_envs import Sign
@@ -284,3 +285,13 @@ def test_a_generator_crosses_as_its_state():
     rng = np.random.default_rng(3)
     pickled = pickling.dump(rng)[0]
     assert (portable.__name__.encode() in pickled, pickle.loads(pickled).random()) == (True, rng.random())  # noqa: S301
+
+
+def test_sweeps_that_vary_other_values_have_other_folders(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    setup, found = api.setup_of("CartPole-v1", distrl.PPO(), None, 0, None, None, {}), []
+    for choices in ([0.9, 0.99], [0.9, 0.5], [0.9, 0.99]):
+        space = checked_space({"PPO.gamma": choices})
+        found.append(api.folder_of(setup, None, space))
+        folders.mark(found[-1], folders.call_of(setup, space))
+    assert found[0] == found[2] != found[1]
