@@ -55,7 +55,10 @@ def _written(function: FunctionType) -> Iterator[str]:
     own = {second.argval for step, second, _ in windows if second.opname == "STORE_ATTR" and "FAST" in step.opname}
     stored = {step.argval for step, _, _ in windows if step.opname == "STORE_ATTR"} - own
     for step, second, third in windows:
-        is_mutated = third.opname == "STORE_SUBSCR" or (second.opname in _ATTRIBUTES and second.argval in _MUTATORS)
+        is_indexed = third.opname == "STORE_SUBSCR" and second.opname.startswith("LOAD_")
+        is_mutated = (is_indexed and second.opname not in _ATTRIBUTES) or (
+            second.opname in _ATTRIBUTES and second.argval in _MUTATORS
+        )
         if step.opname == "STORE_GLOBAL" or (step.opname in _LOADS and is_mutated):
             yield step.argval
         elif step.opname in _LOADS and second.opname.endswith("_ATTR") and second.argval in stored:

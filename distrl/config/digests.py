@@ -24,7 +24,10 @@ from distrl.core.settings import Settings
 
 ATOMS = (type(None), bool, int, float, complex, str)
 
-_SECRET = re.compile(r"(?i)(key|token|secret|auth)(_?id)?$|passw|credential|authorization")
+_SECRET = re.compile(
+    r"(?i)(^token$)|(api|access|secret|private|licen[cs]e|auth|session|hf|hub|wandb)[_-]?(key|token)(s|_?id)?$"
+    r"|secret|passw|credential|authorization"
+)
 _USERINFO = re.compile(r"(?<=://)[^/@\s]+@")
 _STARTED = psutil.Process().create_time() - 2  # The kernel knows it only to a second or so.
 
@@ -47,6 +50,7 @@ def digest(value: Any, with_code: bool = True) -> str:
 
 
 def is_secret(name: Any, value: Any) -> bool:
+    """Whether it is surely a credential, which may change from call to call of one run."""
     return isinstance(value, str) and bool(_SECRET.search(str(name)))
 
 
@@ -62,7 +66,6 @@ class Digester:
     def __init__(self, home: str | None = None, with_code: bool = True) -> None:
         self.modules: set[str] = set()
         self.strings: set[str] = set()
-        self.has_secret = False
         self._home, self._with_code, self._written = home, with_code, set[str]()
         # By id. Each entry holds its value, so that the id stays taken.
         self._known: dict[int, tuple[Any, str]] = {
@@ -80,8 +83,7 @@ class Digester:
         kind = type(value)
         if kind is str:
             self.strings.add(value)
-            if not self._home and _USERINFO.search(value):
-                self.has_secret, value = True, _USERINFO.sub("", value)
+            value = value if self._home else _USERINFO.sub("", value)
         if kind is float and not self._home and _is_clock_reading(value):
             return "a time"
         if kind in ATOMS:
@@ -97,9 +99,7 @@ class Digester:
         if kind in (tuple, list):
             return [kind.__name__, *value]
         if kind in (dict, MappingProxyType):
-            kept = [item for item in value.items() if self._home or not is_secret(*item)]
-            self.has_secret |= len(kept) < len(value)
-            return kept
+            return [item for item in value.items() if self._home or not is_secret(*item)]
         if kind in (set, frozenset):
             return [kind.__name__, *sorted(map(self._digest, value))]
         if issubclass(kind, ModuleType):

@@ -11,9 +11,10 @@ import numpy as np
 import pytest
 
 import distrl
-from distrl.config import pickling
+from distrl.config import bytecode, pickling
 from distrl.config.digests import digest
 from distrl.config.flat import changes, flat_settings
+from distrl.config.script import state
 from distrl.engine import portable
 from distrl.launch import api, folders
 from distrl.launch.local import read_setup
@@ -295,3 +296,29 @@ def test_sweeps_that_vary_other_values_have_other_folders(tmp_path, monkeypatch)
         found.append(api.folder_of(setup, None, space))
         folders.mark(found[-1], folders.call_of(setup, space))
     assert found[0] == found[2] != found[1]
+
+
+@pytest.mark.parametrize(
+    ("values", "is_written"),
+    [
+        ({"MODE": "hard", "PATH": "data/levels_2024.csv", "NUM_KEYS": 3}, True),
+        ({"AUTH": ("me", "pw")}, False),
+        ({"API_KEYS": ["k"]}, False),
+        ({"CONFIG": {"db": {"pwd": "pw"}}}, False),
+        ({"HEADERS": {"X-Thing": "pw"}}, False),
+        ({"URL": "https://host/x?k=abc"}, False),
+        ({"SERVICE": "sk-4f9a8b7c6d5e4f3a2b1c"}, False),
+    ],
+)
+def test_text_that_might_be_a_credential_stays_out_of_the_config(values, is_written):
+    assert state._may_be_written(values) == is_written
+
+
+def test_a_key_that_is_no_credential_and_an_index_tell_calls_apart():
+    assert digest({"reward_key": "dense"}) != digest({"reward_key": "sparse"})
+    assert digest({"api_key": "old"}) == digest({"api_key": "new"})
+
+    def reset(self, grid):
+        grid[0, ROLE] = 1
+
+    assert bytecode.written_by_envs([reset]) == set()

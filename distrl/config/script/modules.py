@@ -89,7 +89,7 @@ def mentioned(digester: Digester) -> set[str]:
     return digester.modules | names
 
 
-def is_theirs(name: str) -> bool:
+def is_users_module(name: str) -> bool:
     """Whether a module, or that of an env's name, is the user's own, and no script. It imports no package."""
     module = name.partition(":")[0].removesuffix(".py")
     if _package(module) in ("distrl", "__main__", scripts.main_name()):
@@ -196,6 +196,6 @@ def _survey(names: list[str], loaded: list[str]) -> Fresh:
                 fresh.variables.update(digester.strings & os.environ.keys())
                 used |= mentioned(digester) | {text for text in digester.strings if text in loaded}
         used.update(str(spec.entry_point).partition(":")[0] for spec in specs_named(names))
-        wanted = sorted(name for name in used - tried - sys.modules.keys() if name in loaded or is_theirs(name))
+        wanted = sorted(name for name in used - tried - sys.modules.keys() if name in loaded or is_users_module(name))
         if not wanted:
             return fresh

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import os
+import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from types import FunctionType, ModuleType
@@ -22,6 +23,8 @@ from distrl.config.script.modules import Keys
 _EMPTY = set(map(digest, (None, 0, 0.0, False, {}, [], set())))
 _LONGEST_VALUE = 1000  # Characters. The config has the digest of a longer one.
 _DELETED = object()
+_SECRET_NAME = re.compile(r"(?i)key|token|secret|auth|pass|pwd|credential|cookie|header|login|dsn")
+_SECRET_TEXT = re.compile(r"://.*[@?]|(?=[A-Za-z]*\d)[A-Za-z\d]{16}")  # A URL's user or query, or a random word.
 
 _first_seen: dict[str, str | None] = {}  # The digest of each value that varies between imports, at its first run.
 
@@ -47,7 +50,7 @@ def capture(passed: Any, names: Sequence[str], timeout: float, with_gin: bool) -
     started_with = psutil.Process().environ()
     variables = {name for name, value in os.environ.items() if value != started_with.get(name)}
     # A module that only the roles import may itself import one that the script has changed.
-    others = [name for name in (*names, *sorted(named)) if (loaded or variables) and modules.is_theirs(name)]
+    others = [name for name in (*names, *sorted(named)) if (loaded or variables) and modules.is_users_module(name)]
     wanted = list(dict.fromkeys([*(name for name in loaded if name in named or name in digester.strings), *others]))
 
     first = fresh = modules.import_afresh(wanted, loaded, timeout) if wanted else modules.Fresh({}, set())
@@ -76,7 +79,7 @@ def capture(passed: Any, names: Sequence[str], timeout: float, with_gin: bool) -
         is_as_imported = varies and _first_seen.setdefault(change.name, change.digest) == change.digest
         if is_envs_own or is_as_imported or is_secret(keys[-1], value):
             continue
-        if _is_plain(value) and all(str(key).isidentifier() for key in keys):
+        if _may_be_written({change.name.partition(":")[2]: value}) and all(str(key).isidentifier() for key in keys):
             values[change.name] = copy.deepcopy(value)
         else:
             digests[change.name] = change.digest or ""
@@ -91,20 +94,24 @@ def capture(passed: Any, names: Sequence[str], timeout: float, with_gin: bool) -
     return ScriptState(Changes(changes, hooked, bindings), [name for name in loaded if name in named], record)
 
 
-def _is_plain(value: Any) -> bool:
-    """Whether a config may hold it as it is."""
-    digester = Digester()
-    if is_literal(value) and len(repr(value)) <= _LONGEST_VALUE:
-        digester.of(value)
-        return not digester.has_secret
-    return False
+def _may_be_written(value: Any) -> bool:
+    """Whether a config may hold it as it is. Configs are shared, so text that might be a credential is left out."""
+    return is_literal(value) and len(repr(value)) <= _LONGEST_VALUE and not _might_hold_secret(value, "")
+
+
+def _might_hold_secret(value: Any, name: str) -> bool:
+    if isinstance(value, dict):
+        return any(_might_hold_secret(part, f"{name} {key}") for key, part in value.items())
+    if isinstance(value, list | tuple):
+        return any(_might_hold_secret(part, name) for part in value)
+    return isinstance(value, str | bytes) and bool(_SECRET_NAME.search(name) or _SECRET_TEXT.search(str(value)))
 
 
 def _said_in_gin(bound: dict[str, Any], fresh: modules.Fresh, digests: dict[str, str]) -> Iterator[Statement]:
     """Yields those of the script's bindings that the run may use, if they are plain. The rest go into `digests`."""
     for selector, by_scope in bound.items():
         home = str(getattr(gin.config._REGISTRY[selector].wrapped, "__module__", None))
-        if home in fresh.digests and by_scope.keys() == {""} and _is_plain(by_scope):
+        if home in fresh.digests and by_scope.keys() == {""} and _may_be_written(by_scope):
             yield Import(home, "")
             yield from (Binding("", selector, name, value, "") for name, value in by_scope[""].items())
         elif home in fresh.digests or selector == "gin.macro":
