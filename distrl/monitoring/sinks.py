@@ -1,6 +1,7 @@
 """Hands rows of metrics to the user's functions, each on a thread of its own so that none can hold up a role."""
 
 import collections
+import itertools
 import logging
 import threading
 import time
@@ -13,6 +14,7 @@ from distrl.monitoring.metrics import Row
 _SLOW_SECONDS = 30.0
 _PARTING_SECONDS = 30.0  # At the end, a sink is waited for until it has taken no row for this long.
 _RETRY_SECONDS, _NEXT_WORD_SECONDS = 1.0, 60.0
+_FAILURES_IN_ORDER, _ROWS_TO_TRY = 20, 5  # After so many failures on one row, the next few are tried too.
 # The same row would raise these again. Any other error may be an outage.
 _MISTAKES = (ArithmeticError, AssertionError, AttributeError, LookupError, NameError, SystemExit, TypeError, ValueError)
 
@@ -33,6 +35,10 @@ class Sinks:
             sink.close()
         for sink in self._sinks:
             sink.drain()
+
+
+def _is_mistake(error: BaseException) -> bool:
+    return isinstance(error, _MISTAKES) and not isinstance(error, OSError)
 
 
 class _Sink:
@@ -81,15 +87,28 @@ class _Sink:
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._rows)
-            while not self._deliver(self._rows[0]):
-                time.sleep(_RETRY_SECONDS)
+            self._deliver_first()
             with self._changed:
                 self._rows.popleft()
                 self._moved_at = time.monotonic()
                 self._changed.notify_all()
 
-    def _deliver(self, row: Row | None) -> bool:
-        """Returns False if the row is to be tried again."""
+    def _deliver_first(self) -> None:
+        """Tries the first row until the sink takes it, or shows by taking a later one that there is no outage."""
+        for failures in itertools.count(-_FAILURES_IN_ORDER):
+            if (error := self._deliver(self._rows[0])) is None or _is_mistake(error):
+                break
+            time.sleep(_RETRY_SECONDS)
+            later = 1 + failures % _ROWS_TO_TRY
+            if failures >= 0 and later < len(self._rows) and self._rows[later] and not self._deliver(self._rows[later]):
+                with self._changed:
+                    del self._rows[later]
+                error = self._deliver(self._rows[0])
+                break
+        self._skipped += error is not None and self._rows[0] is not None
+
+    def _deliver(self, row: Row | None) -> BaseException | None:
+        """Returns what the sink raised, if anything."""
         try:
             if row is None:
                 self._function.close()
@@ -99,10 +118,8 @@ class _Sink:
             cause = f"{type(error).__name__}: {error}".splitlines()[0]
             place = traceback.extract_tb(error.__traceback__)[-1]
             self._warn(f"failed, and the run goes on: {cause} ({place.filename}:{place.lineno})")
-            if isinstance(error, OSError) or not isinstance(error, _MISTAKES):
-                return False
-            self._skipped += row is not None
-        return True
+            return error
+        return None
 
     def _warn(self, words: str) -> None:
         if time.monotonic() >= self._quiet_until:

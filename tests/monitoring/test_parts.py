@@ -77,6 +77,7 @@ def test_a_hung_sink_holds_up_neither_the_role_nor_other_sinks(monkeypatch, capl
 
 def test_a_sink_gets_every_row_in_order_through_an_outage_and_however_far_behind(monkeypatch, caplog):
     monkeypatch.setattr(sinks, "_RETRY_SECONDS", 0.001)
+    monkeypatch.setattr(sinks, "_FAILURES_IN_ORDER", 20_000)  # As many seconds as it is by default.
     monkeypatch.setattr(sinks, "_PARTING_SECONDS", 1.0)
     is_up, got, count = threading.Event(), [], 10_100
 
@@ -136,3 +137,20 @@ def test_prometheus_passes_over_a_port_in_use():
         first = taken.getsockname()[1]
         with prometheus.serving(Runtime(prometheus_port=first), "train", "train", list) as port:
             assert port > first
+
+
+def test_a_row_that_a_sink_never_takes_holds_up_no_other(monkeypatch, caplog):
+    monkeypatch.setattr(sinks, "_RETRY_SECONDS", 0.001)
+    got = []
+
+    def sink(role, row):
+        if row["x"] == 1:
+            raise OSError("400 Bad Request")
+        got.append(row["x"])
+
+    one = sinks.Sinks("train", [sink])
+    for x in range(4):
+        one.offer({"x": x})
+    one.drain()
+    assert got == [0, 2, 3]
+    assert "raised on 1 rows" in caplog.text
