@@ -161,8 +161,9 @@ def _files(path: Path) -> list[Path]:
     """The data files, even those that only a file beside them still tells of. Other programs' are left out."""
     if path.is_file():
         return [path] if path.suffix not in (".json", ".spec") else []
-    described = {file.with_suffix("") for kind in ("json", "spec") for file in path.rglob(f"*.tfrecord.{kind}")}
-    return sorted(described | {file for file in path.rglob("*.tfrecord") if _OUR_NAME.fullmatch(file.name)})
+    described = {file.with_suffix("") for file in path.rglob("*.tfrecord.json")}
+    others = [*path.rglob("*.tfrecord"), *(file.with_suffix("") for file in path.rglob("*.tfrecord.spec"))]
+    return sorted(described | {file for file in others if _OUR_NAME.fullmatch(file.name)})
 
 
 def _checked(path: Path) -> Recording | None:
