@@ -160,10 +160,16 @@ def columns(episodes: Sequence[Episode], agents: Sequence[str]) -> dict[str, lis
     return {name: values for name, values in found.items() if values}
 
 
-def _info_columns(episodes: Sequence[Episode]) -> dict[str, list[float]]:
-    is_zero: dict[str, bool] = {}
+def merged_info_is_zero(episodes: Iterable[Episode], known: Mapping[str, bool]) -> dict[str, bool]:
+    """Returns for each key of `info` whether its absence counts as 0, by all of the episodes and by what is `known`."""
+    is_zero = dict(known)
     for episode in episodes:
         is_zero |= {name: flag and is_zero.get(name, True) for name, flag in episode.info_is_zero.items()}
+    return is_zero
+
+
+def _info_columns(episodes: Sequence[Episode]) -> dict[str, list[float]]:
+    is_zero = merged_info_is_zero(episodes, {})
     infos, found = [episode.info or {} for episode in episodes], {}
     for name, counts_as_zero in is_zero.items():
         found[f"info/{name}"] = [info.get(name, 0.0) for info in infos if counts_as_zero or name in info]

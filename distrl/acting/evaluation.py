@@ -8,10 +8,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from distrl.acting.driver import BaseDriver, Seat, draw_seeds
-from distrl.acting.episodes import Episode
+from distrl.acting.episodes import Episode, merged_info_is_zero
 from distrl.acting.paced_driver import driver_for
 from distrl.config.run_spec import RunSpec
 from distrl.core.experiment import Experiment
+from distrl.core.types import SUCCESS_KEYS
 from distrl.envs.paced import AnyEnvs, PacedEnvs
 from distrl.envs.places import eval_streams
 from distrl.networks.actor import Actor
@@ -23,6 +24,7 @@ _SEED_BRANCH, _FRESH_SEED_BRANCH = 2, 4
 _LEAST_LIMIT = 500  # Steps of an episode.
 # An episode is followed for this many steps to see whether it ends, and for more if they take little time.
 _FOLLOWED_STEPS, _FOLLOWED_CHEAP_STEPS, _FOLLOWING_SECONDS = 30_000, 100_000, 10.0
+_REST = 10  # After an episode that did not end, none is followed for this many times as long as that took.
 
 
 def eval_seeds(experiment: Experiment, fresh: bool = False) -> list[int]:
@@ -33,7 +35,7 @@ def eval_seeds(experiment: Experiment, fresh: bool = False) -> list[int]:
     return draw_seeds(eval_streams(experiment), experiment.seed, _FRESH_SEED_BRANCH if fresh else _SEED_BRANCH)
 
 
-class _Turn(NamedTuple):
+class _Round(NamedTuple):
     """A reset of all envs, and how many episodes each then plays."""
 
     seeds: list[int]
@@ -43,8 +45,8 @@ class _Turn(NamedTuple):
 class EvalPlayer:
     """Plays the same episodes on any number of envs.
 
-    Episodes are cut at `limit`. Unless the user has set it, it rises past every episode that is seen to end, and is
-    fixed once one does not. So no result that came before would have been different under the final limit.
+    Episodes are cut at `limit`. Unless the user has set it, it rises past every episode that is seen to end. Once one
+    does not, it stays until `reconsider_limit` finds that it is time to look again.
     """
 
     def __init__(self, experiment: Experiment, envs: AnyEnvs, cut_at: int = 0) -> None:
@@ -53,7 +55,10 @@ class EvalPlayer:
         self._is_fixed = bool(experiment.eval_max_episode_steps or cut_at >= self.limit)
         # How far an episode is always followed. Training itself cannot finish a longer one.
         self._longest = min(_FOLLOWED_STEPS, (experiment.max_env_steps or math.inf) / experiment.num_envs)
+        self._follow_at = time.monotonic() + _REST * _FOLLOWING_SECONDS
         self._experiment, self._envs = experiment, envs
+        # Whether an episode without a key of `info` counts as 0. One eval may never see a key that the last one did.
+        self._info_is_zero = {key: True for key in experiment.info_metrics if key in SUCCESS_KEYS}
         self._driver: BaseDriver | None = None
 
     @property
@@ -66,15 +71,17 @@ class EvalPlayer:
         """Whether `play` is likely to take steps of episodes that it does not return."""
         return not (self._is_fixed or self._envs.declared_limit)
 
+    def reconsider_limit(self, final: bool) -> None:
+        """Lets the next `play` follow an episode again, if it is time to. Better weights may now reach its end."""
+        is_due = time.monotonic() > self._follow_at or (final and self._longest > self.limit)
+        if is_due and not self._experiment.eval_max_episode_steps:
+            self._is_fixed = False
+
     def play(self, seats: Sequence[Seat], until: Callable[[], Any] | None = None, fresh: bool = False) -> list[Episode]:
         """Returns the episodes stream by stream."""
-        usual = self.limit, self._is_fixed
-        if fresh and not self._experiment.eval_max_episode_steps and self._longest > self.limit:
-            self._is_fixed = False  # These are compared with no others, and trained weights may now reach an end.
         episodes = self._play_streams(eval_seeds(self._experiment, fresh), seats, until)
-        if fresh:
-            self.limit, self._is_fixed = usual
-        return episodes
+        self._info_is_zero = merged_info_is_zero(episodes, self._info_is_zero)
+        return [dataclasses.replace(episode, info_is_zero=self._info_is_zero) for episode in episodes]
 
     def _play_streams(self, seeds: list[int], seats: Sequence[Seat], until: Callable[[], Any] | None) -> list[Episode]:
         """After a cut, a stream goes on from a new seed."""
@@ -83,8 +90,10 @@ class EvalPlayer:
         played: list[list[Episode]] = [[] for _ in seeds]
         while streams := [stream for stream, count in enumerate(left) if count][:size]:
             idle = [(streams[0] + env) % len(seeds) for env in range(len(streams), size)]
-            turn = _Turn([seeds[stream] for stream in streams + idle], [left[one] for one in streams] + [0] * len(idle))
-            episodes = self._play_whole(turn, seats, until)
+            round_ = _Round(
+                [seeds[stream] for stream in streams + idle], [left[one] for one in streams] + [0] * len(idle)
+            )
+            episodes = self._play_whole(round_, seats, until)
             for env, episode in episodes:
                 stream = streams[env]
                 played[stream].append(episode)
@@ -96,29 +105,31 @@ class EvalPlayer:
         return list(itertools.chain(*played))
 
     def _play_whole(
-        self, turn: _Turn, seats: Sequence[Seat], until: Callable[[], Any] | None
+        self, round_: _Round, seats: Sequence[Seat], until: Callable[[], Any] | None
     ) -> list[tuple[int, Episode]]:
-        """Plays a turn, and again with a higher limit if an episode that was cut turns out to end."""
+        """Plays a round, and again with a higher limit if an episode that was cut turns out to end."""
         while True:
-            episodes = self._run(self._envs, turn, seats, self.limit, until)
+            episodes = self._run(self._envs, round_, seats, self.limit, until)
             cut = next((env for env, episode in episodes if episode.is_cut), None)
             if cut is None or self._is_fixed:
                 return episodes
-            length = self._follow(turn, cut, sum(env == cut for env, _ in episodes), seats, until)
+            began = time.monotonic()
+            length = self._follow(round_, cut, sum(env == cut for env, _ in episodes), seats, until)
             if length is None:
-                self._is_fixed = True
+                self._is_fixed, now = True, time.monotonic()
+                self._follow_at = now + _REST * (now - began)
                 return episodes
             self.limit = 2 * max(length, self.limit)
 
     def _follow(
-        self, turn: _Turn, env: int, count: int, seats: Sequence[Seat], until: Callable[[], Any] | None
+        self, round_: _Round, env: int, count: int, seats: Sequence[Seat], until: Callable[[], Any] | None
     ) -> int | None:
         """Plays one env's first `count` episodes again. Returns the last one's length, or None if it does not end."""
         experiment, began = self._experiment, time.monotonic()
         alone = None if isinstance(self._envs, PacedEnvs) else self._envs.first(1)
         shares = [count * (other == env) for other in range(self._envs.size)]
-        turn = _Turn([turn.seeds[env]], [count]) if alone else _Turn(turn.seeds, shares)
-        last_step = self.env_steps + self._longest * len(turn.seeds)
+        round_ = _Round([round_.seeds[env]], [count]) if alone else _Round(round_.seeds, shares)
+        last_step = self.env_steps + self._longest * len(round_.seeds)
 
         def gives_up() -> Any:
             seconds = time.monotonic() - began
@@ -127,15 +138,15 @@ class EvalPlayer:
 
         unobserved = [dataclasses.replace(seat, observers=()) for seat in seats]
         limit = max(_FOLLOWED_CHEAP_STEPS, 2 * self.limit)
-        episodes = [episode for _, episode in self._run(alone or self._envs, turn, unobserved, limit, gives_up)]
+        episodes = [episode for _, episode in self._run(alone or self._envs, round_, unobserved, limit, gives_up)]
         return episodes[-1].length if len(episodes) == count and not episodes[-1].is_cut else None
 
     def _run(
-        self, envs: AnyEnvs, turn: _Turn, seats: Sequence[Seat], limit: int, until: Callable[[], Any] | None
+        self, envs: AnyEnvs, round_: _Round, seats: Sequence[Seat], limit: int, until: Callable[[], Any] | None
     ) -> list[tuple[int, Episode]]:
-        driver = driver_for(envs, seats, turn.seeds, self._experiment.info_reductions)
+        driver = driver_for(envs, seats, round_.seeds, self._experiment.info_reductions)
         driver.env_steps, driver.limit, self._driver = self.env_steps, limit, driver
-        episodes = driver.run_shares(turn.shares, until=until)
+        episodes = driver.run_shares(round_.shares, until=until)
         driver.end_episodes()
         return episodes
 

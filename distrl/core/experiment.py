@@ -40,8 +40,8 @@ class Experiment(Settings):
         eval_episodes: Episodes in each eval.
         num_eval_envs: Envs in eval. None takes `num_envs` at most. 0 turns eval off, and the return of the collectors'
             latest `eval_episodes` episodes takes the place of its results.
-        eval_max_episode_steps: Eval cuts an episode here. None plays episodes whole, and cuts only those of an env
-            that does not end.
+        eval_max_episode_steps: Eval cuts an episode here. None plays episodes whole, and cuts only those that show
+            no sign of ending.
         save_period: Env steps between checkpoints.
         max_loss: A loss above this counts as diverging. NaN and infinity always do.
         max_loss_patience: How many updates running may exceed `max_loss` before the run stops as diverged.

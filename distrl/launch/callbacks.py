@@ -32,6 +32,7 @@ class Callback:
     """Extend it, and pass an instance in `callbacks`. It runs in your process, one call at a time, beside training."""
 
     _run: "Callbacks | None" = None
+    _may_set_parameters = True
 
     def on_train(self, row: dict[str, Any]) -> None:
         """Gets each row of `train/metrics.jsonl`."""
@@ -53,8 +54,10 @@ def _check_hooks(callback: Callback) -> None:
     """Refuses a method that looks like a hook that the callback lacks, since it would never be called."""
     missing = [name for name in _HOOKS if getattr(getattr(callback, name), "__func__", None) is getattr(Callback, name)]
     for name in dir(callback):
-        is_stray = name.lstrip("_").startswith("on_") and name not in _HOOKS
-        if is_stray and ((hint := did_you_mean(name, missing)) or len(missing) == len(_HOOKS)):
+        if name in _HOOKS or not name.lstrip("_").startswith("on_") or not callable(getattr(callback, name)):
+            continue
+        hint = "" if name.startswith("_") else did_you_mean(name, missing)
+        if hint or len(missing) == len(_HOOKS):
             raise ConfigError(f"A callback has {name}, but distrl calls only {', '.join(_HOOKS)}.{hint}")
 
 
@@ -72,7 +75,7 @@ class Callbacks:
         scored = next(iter(experiment.eval_envs().values()))
         self._would_stop_early = experiment.stop_at_return is not None and bool(scored.env_parameters)
         has_schedule = parameters_at(self._parameters, 0) != parameters_at(self._parameters)
-        if callbacks and self._would_stop_early and not has_schedule:
+        if any(one._may_set_parameters for one in callbacks) and self._would_stop_early and not has_schedule:
             raise ConfigError(_UNKNOWN_LAST_STAGE)
         self._request = messages.Request(finish=False, env_parameters={})
         self._rows: queue.SimpleQueue[tuple[str, Row] | None] = queue.SimpleQueue()

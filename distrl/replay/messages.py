@@ -91,6 +91,7 @@ class EvalReport(Settings):
     version: Whole
     result: dict[str, float] | None
     env_parameters: dict[str, Any] | None = None  # If eval's env follows them.
+    episode_limit: Whole = 0  # At which eval now cuts episodes, if it has chosen that itself.
 
     def check(self) -> None:
         if self.result is not None and "return_mean" not in self.result:

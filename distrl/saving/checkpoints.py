@@ -45,6 +45,7 @@ class Checkpoint:
     env_parameters: dict[str, Any] | None = None  # As `curriculum.encoded` gives them.
     chosen_parameters: Sequence[str] = ()  # Those of them that a callback has set.
     task: dict[str, str] | None = None  # The settings that say what the scores are on. New in format 3.
+    cut_at: float | None = None  # Where episodes behind `eval_return` were cut, if any were. New in format 3.
     format: int = FORMAT  # Of the file that it was read from.
 
 

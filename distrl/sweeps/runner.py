@@ -53,6 +53,8 @@ def say(words: str) -> None:
 
 
 class _Pruning(Callback):
+    _may_set_parameters = False
+
     def __init__(self, trial: Any, metric: str, setup: Setup) -> None:
         self.has_pruned = False
         self._trial, self._metric, self._experiment = trial, metric, setup.experiment

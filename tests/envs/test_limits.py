@@ -107,9 +107,20 @@ def test_the_limit_is_above_every_episode_that_has_ended_and_then_stays():
         assert (row()["length_mean"], player.limit) == (expected, 60)
 
 
-def test_the_fresh_episodes_are_whole_even_if_earlier_weights_never_reached_an_end():
-    row = player_of(lambda: Counter(45), cut_at=20)[1]
-    assert (row(fresh=True)["length_mean"], row()["length_mean"]) == (45, 20)
+@pytest.mark.parametrize("final", [True, False])
+def test_episodes_are_whole_again_once_later_weights_reach_an_end(final, monkeypatch):
+    monkeypatch.setattr(evaluation, "_REST", 10**6 if final else 0)
+    lengths = [NEVER]
+    player, row = player_of(lambda: with_attribute(Counter(), _lengths=iter(lambda: lengths[0], None)))
+    assert row()["cut_at"] == 10
+    lengths[0] = 45
+    player.reconsider_limit(final)
+    assert (row()["length_mean"], row(fresh=True)["length_mean"]) == (45, 45)
+
+
+def test_an_eval_without_a_success_has_a_rate_of_zero():
+    row = player_of(lambda: Counter(3), info_metrics=["is_success"])[1]()
+    assert (row["success_rate"], row["info_share/is_success"]) == (0, 0)
 
 
 def test_a_restarted_eval_cuts_where_the_last_did():

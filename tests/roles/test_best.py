@@ -1,12 +1,17 @@
 """The best checkpoint and `stop_at_return` go by the task that the run ends with."""
 
+from pathlib import Path
+
 import pytest
 
 import distrl
+from distrl.config.bindings import own_gin_state
+from distrl.config.gin_config import make_run_spec, read_config
 from distrl.core.errors import ConfigError, NotSaved
 from distrl.core.experiment import Experiment
 from distrl.launch.callbacks import Callbacks
 from distrl.replay.messages import CollectReport, EvalReport
+from distrl.roles.train import task
 from distrl.saving import checkpoints
 from tests.population.helpers import serving
 from tests.research.envs import Paid
@@ -24,12 +29,12 @@ def start(tmp_path):
         yield lambda *bindings: start_trainer(state_in(tmp_path, *bindings))
 
 
-def judge(trainer, steps, score):
+def judge(trainer, steps, score, limit=0, follows=True, **result):
     state = trainer.state
     state.clock.env_steps = state.clock.train_steps = steps
     trainer.publish_candidate()
-    clock, parameters = state.clock, state.env_parameters() or None
-    trainer._hear_eval(EvalReport(clock.generation, clock.version, {"return_mean": score}, parameters))
+    clock, parameters = state.clock, (follows and state.env_parameters()) or None
+    trainer._hear_eval(EvalReport(clock.generation, clock.version, {"return_mean": score} | result, parameters, limit))
     trainer.save()
 
 
@@ -78,6 +83,30 @@ def test_scores_from_before_a_resume_stand_only_on_the_same_task(start, binding,
     assert kept == ([] if is_same_task else [9])
 
 
+def test_an_eval_with_its_own_task_ends_the_run_for_good_at_any_stage(start):
+    judge(start(TARGET, STAGES), 100, 9, follows=False)
+    assert start(TARGET, STAGES).done
+
+
+def test_cut_episodes_neither_meet_a_negative_target_nor_outrank_whole_ones(start):
+    target = "Experiment.stop_at_return = -700"
+    judge(start(target), 100, -500, limit=500, cut_at=500)
+    resumed = start(target)
+    assert not resumed.done
+    judge(resumed, 200, -800, limit=1600)
+    assert best_of(resumed) == (200, -800)
+
+
+def test_a_run_from_before_format_3_has_the_same_task_under_the_new_defaults(tmp_path):
+    sample, root = Path(__file__).parents[1] / "formats" / "v2" / "whole", tmp_path
+    stored, config = checkpoints.Checkpoints(sample, "main").latest(), (sample / "config.gin").read_text()
+    (root / "config.gin").write_text(config.replace("eval_max_episode_steps = 20", "eval_max_episode_steps = 30000"))
+    for binding, has_changed in (("eval_max_episode_steps = None", False), ("eval_max_episode_steps = 9", True)):
+        with own_gin_state():
+            run_spec = make_run_spec(read_config([root / "config.gin"], [f"Experiment.{binding}"]))
+            assert task.has_changed(run_spec, stored, root) == has_changed
+
+
 def test_untrained_weights_do_not_meet_the_target(start):
     trainer = start(TARGET)
     judge(trainer, 0, 9)
@@ -119,4 +148,4 @@ def test_a_target_is_refused_where_a_callback_decides_the_last_stage(tmp_path):
 def test_a_callback_that_would_never_be_called_is_refused(tmp_path, name):
     with pytest.raises(ConfigError, match=f"has {name}, but distrl calls only on_train"):
         callbacks(type("Mine", (distrl.Callback,), {name: print})(), tmp_path)
-    callbacks(type("Mine", (Promoting,), {"on_eval_row": print})(), tmp_path)
+    callbacks(type("Mine", (Promoting,), {"on_eval_row": print, "_on_event": print, "on_track": True})(), tmp_path)

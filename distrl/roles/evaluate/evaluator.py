@@ -134,6 +134,8 @@ class Evaluator:
         for name in names:
             self._report(name, None)
         set_parameters(self.newest[names[0]].env_parameters)
+        for player in self._players.values():
+            player.reconsider_limit(self.newest[names[0]].final)
         values: dict[str, dict[str, list[float]]] = collections.defaultdict(lambda: collections.defaultdict(list))
         for lineup in self._run_spec.lineups:
             if not set(names).isdisjoint(lineup.values()):
@@ -234,5 +236,6 @@ class Evaluator:
 
     def _report(self, name: str, result: dict[str, float] | None) -> None:
         clock, parameters = self.newest[name].clock, self.newest[name].env_parameters if self._follows else None
-        self._results[name] = EvalReport(clock.generation, clock.version, result, parameters)
+        limit = 0 if self._run_spec.experiment.eval_max_episode_steps else self._player.limit
+        self._results[name] = EvalReport(clock.generation, clock.version, result, parameters, limit)
         self._reporters[name].write_bytes(messages.encode(self._results[name]))

@@ -18,12 +18,14 @@ class Candidates:
         self._state = state
         self._best_return: float | None = None
         self._best_parameters: Encoded | None = None
+        self._best_cut_at: float | None = None
         self._by_version: dict[int, Checkpoint] = {}
         self._playing: int | None = None
         if state.has_resumed:
             with contextlib.suppress(FileNotFoundError, checkpoints.Damaged):
                 stored = checkpoints.read(state.checkpoints.best)
                 self._best_return, self._best_parameters = stored.eval_return, stored.env_parameters
+                self._best_cut_at = stored.cut_at
 
     @property
     def latest_return(self) -> float | None:
@@ -48,11 +50,15 @@ class Candidates:
         self.latest_result, mean = report, report.result["return_mean"]
         if report.version not in self._by_version:
             return None
-        checkpoint = dataclasses.replace(self._by_version.pop(report.version), eval_return=mean)
+        if self._best_cut_at and report.episode_limit > self._best_cut_at:
+            self.forget_best()
+        cut_at = report.result.get("cut_at")
+        checkpoint = dataclasses.replace(self._by_version.pop(report.version), eval_return=mean, cut_at=cut_at)
         if report.env_parameters is not None:
             checkpoint = dataclasses.replace(checkpoint, env_parameters=report.env_parameters)
         if self._is_best(mean, report.env_parameters):
             self._best_return, self._best_parameters = mean, checkpoint.env_parameters
+            self._best_cut_at = cut_at
             self._state.save_best(checkpoint)
         return checkpoint
 

@@ -149,7 +149,8 @@ class PolicyState:
             lineage=list(self.lineage),
             meaning=self._meaning,
             task=self._task,
-            env_parameters=self.env_parameters(),
+            # A target is met on the last stage, or by an eval that has no stages.
+            env_parameters=self.env_parameters() if self.reached_return is None else self.last_env_parameters(),
             chosen_parameters=list(self.chosen_parameters.keys() & self.env_parameters().keys()),
         )
 

@@ -12,6 +12,7 @@ from distrl.saving.checkpoints import Checkpoint
 _OF_EVAL = ("wrappers", "eval_env", "eval_env_arguments", "best_eval_env", "eval_max_episode_steps")
 _OF_PLAYERS = ("Policies.opponents", "Policies.assignment")
 _SCORED_BY = "scored by"
+_NEW_DEFAULT = ("Experiment.eval_max_episode_steps", ("None", "30000"))  # Since format 3, and before it.
 
 
 def task_of(run_spec: RunSpec) -> Flat:
@@ -25,7 +26,8 @@ def has_changed(run_spec: RunSpec, stored: Checkpoint, root: Path) -> bool:
     ours = task_of(run_spec)
     if stored.task is not None:
         return bool(changes(ours, stored.task, is_strict=True))
-    return bool(changes(ours, _settings(run_spec, stored_bindings(root))))
+    changed = changes(ours, _settings(run_spec, stored_bindings(root)))
+    return bool(changed.items() - {_NEW_DEFAULT})
 
 
 def _settings(run_spec: RunSpec, bindings: Iterable[Binding]) -> Flat:

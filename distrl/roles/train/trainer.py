@@ -233,7 +233,8 @@ class Trainer:
             return
         is_last_stage = report.env_parameters in (None, self.state.last_env_parameters())
         is_trained = checkpoint.clock.train_steps or not checkpoint.state
-        if is_last_stage and is_trained:
+        is_flattered = mean < 0 and checkpoint.cut_at and report.episode_limit  # A cut episode is spared its costs.
+        if is_last_stage and is_trained and not is_flattered:
             # Training has moved on while eval played, and not necessarily for the better.
             self.state.take_over(checkpoint)
             self.state.reached_return, self._losses.high_losses = mean, 0
