@@ -6,6 +6,7 @@ env answers from those notes. The env itself is not asked: some change as they a
 
 import contextlib
 import copy
+import itertools
 import math
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,6 +20,7 @@ from distrl.core.errors import ConfigError
 from distrl.core.nests import Nest
 from distrl.core.types import ACHIEVED_GOAL, DESIRED_GOAL, SUCCESS_KEYS, Trajectory
 from distrl.envs.batch import Envs, Tick
+from distrl.envs.goal_leaks import as_rows, follows_goal
 from distrl.envs.layers import layers_of
 
 _REWARD, _TERMINATED = "compute_reward", "compute_terminated"
@@ -26,12 +28,17 @@ _SCALARS = (bool, int, float, str, type(None), np.generic)
 _MOST_NUMBERS, _MOST_ENTRIES = 1024, 64  # In an array and in a container, for an attribute to be noted.
 _ROUNDING = 1e-6  # Goals are stored as float32.
 _STEPS_TO_SHOW_GOALS_MATTER = 1000
+_STEPS_TO_FIND_LEAKS = (250, 1000, 4000)  # After each, the notes so far are searched for the real goal.
 
 
 class _Note(NamedTuple):
     info: dict[Any, Any]
     attributes: list[dict[str, Any]]  # The small, plain ones of each of `_owners`.
     desired_goals: list[Nest]  # What the env passed to its own `compute_reward`.
+
+    def entries(self) -> dict[tuple[int, Any], Any]:
+        """The values by place and name. Place 0 is `info`."""
+        return {(place, name): x for place, one in enumerate((self.info, *self.attributes)) for name, x in one.items()}
 
 
 class _Watched:
@@ -99,6 +106,7 @@ class Goals:
         self._methods, self._owners = _methods(self._env), list[Any]()
         self._copies: list[Any] = []
         self._steps, self._goals_matter = 0, False
+        self._first_steps: list[tuple[bytes, Nest, Nest, Nest]] = []  # The note, achieved before and after, and goal.
 
     def __call__(self, rows: Trajectory, notes: np.ndarray, goals: Nest) -> tuple[np.ndarray, np.ndarray]:
         """The rewards and discounts `[T, K]` of an episode's `rows [T+1]`, had its goals been `goals [T, K, ...]`."""
@@ -121,6 +129,12 @@ class Goals:
                 goal = nests.take(goals, (step, place))
                 rewards[step, place] = self._ask(_REWARD, achieved, goal, note)
                 discounts[step, place] = not (has_fallen or self._ask(_TERMINATED, achieved, goal, note))
+            self._steps += 1
+            if self._steps <= _STEPS_TO_FIND_LEAKS[-1]:
+                before = nests.take(rows.observation[ACHIEVED_GOAL], step)
+                self._first_steps.append((notes[step], *copy.deepcopy((before, achieved, real[0]))))
+                if self._steps in _STEPS_TO_FIND_LEAKS:
+                    self._check_real_goal_is_unread()
             if not self._goals_matter:
                 self._goals_matter = not np.allclose(rewards[step], rows.reward[step], 1e-3, 1e-4)
                 self._check_goal_is_read(achieved, note)
@@ -156,7 +170,6 @@ class Goals:
 
     def _check_goal_is_read(self, achieved: Nest, note: _Note) -> None:
         """A reward that has not depended on the goal so far may yet do so, if it fails without one."""
-        self._steps += 1
         if self._goals_matter or self._steps != _STEPS_TO_SHOW_GOALS_MATTER:
             return
         try:
@@ -167,6 +180,38 @@ class Goals:
             "The env's compute_reward ignores desired_goal, so hindsight would give other goals the real goal's "
             "reward. Compare its two arguments there, in place of a goal or a distance from self or from info."
         )
+
+    def _check_real_goal_is_unread(self) -> None:
+        """Raises if a verdict on another goal changes with an entry of the notes that follows the real goal."""
+        notes, *columns = zip(*self._first_steps, strict=True)
+        entries = [pickle.loads(note).entries() for note in notes]  # noqa: S301
+        before, after, goals = map(as_rows, columns)
+        by_distance = np.linalg.norm(after - goals, axis=1).argsort()
+        near, far = by_distance[0], by_distance[-1]
+        achieved, elsewhere = columns[1][far], columns[1][near]
+
+        def verdict(method: str, place: int, change: dict[Any, Any]) -> list[float]:
+            note = pickle.loads(notes[far])  # noqa: S301
+            (note.info, *note.attributes)[place].update(change)
+            return [self._ask(method, achieved, goal, note) for goal in (achieved, elsewhere)]
+
+        for (place, name), value in entries[far].items():
+            try:
+                values = as_rows([one[place, name] for one in entries])
+            except (KeyError, TypeError, ValueError):
+                continue
+            if not any(follows_goal(values, reached, goals) for reached in (before, after)):
+                continue
+            others = [entries[near][place, name]]
+            if isinstance(value, np.ndarray) and value.shape == np.shape(achieved):  # As if the goal were reached.
+                others.append(achieved if np.allclose(values, goals) else np.zeros_like(value))
+            for method, other in itertools.product(list(self._methods), others):
+                if not np.allclose(verdict(method, place, {}), verdict(method, place, {name: other})):
+                    raise ConfigError(
+                        f"The env's {method} reads {f'self.{name}' if place else f'info[{name!r}]'}, which depends on "
+                        "the real goal, so hindsight would judge other goals wrongly. Work that value out in "
+                        f"{method}, from its arguments achieved_goal and desired_goal."
+                    )
 
     def _ask(self, method: str, achieved: Nest, desired: Nest, note: _Note) -> float:
         if method not in self._methods:

@@ -224,10 +224,71 @@ class BySuccess(Counter):
     ],
 )
 def test_an_env_whose_verdict_on_other_goals_would_be_wrong_is_refused(env, words):
+    with pytest.raises(distrl.ConfigError, match=words):
+        play(env, 2200)
+
+
+class Point(gymnasium.Env):
+    """Walks in a plane. Its reward is `pay(self, distance, info)`, less the cost of the action and of the place."""
+
+    observation_space = gymnasium.spaces.Dict(
+        {name: gymnasium.spaces.Box(-9, 9, (2,)) for name in ("achieved_goal", "desired_goal")}
+    )
+    action_space = gymnasium.spaces.Discrete(4)
+
+    def __init__(self, pay, goal=None):
+        self.pay, self.fixed = pay, goal
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.at, self.goal = self.np_random.uniform(-1, 1, (2, 2))
+        self.goal, self.count = self.goal if self.fixed is None else np.array(self.fixed), 0
+        return {"achieved_goal": self.at, "desired_goal": self.goal}, {}
+
+    def step(self, action):
+        before = np.linalg.norm(self.at - self.goal)
+        self.at, self.count = self.at + 0.2 * np.array([[0, 1], [1, 0], [0, -1], [-1, 0]][action]), self.count + 1
+        distance = np.linalg.norm(self.at - self.goal)
+        info = {"distance": distance, "before": before, "near": distance < 0.8, "offset": self.goal - self.at}
+        info |= {"effort": 0.1 * action, "wind": np.linalg.norm(self.at), "name": "point", "nothing": None}
+        reward = self.compute_reward(self.at, self.goal, info)
+        return {"achieved_goal": self.at, "desired_goal": self.goal}, reward, False, self.count == 10, info
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return self.pay(self, np.linalg.norm(achieved_goal - desired_goal), info) - info["effort"] - info["wind"]
+
+
+def play(env, steps):
     bench = Bench(SHORT, env, num_envs=1)
     bench.actor.load(bench.weights())
-    with pytest.raises(distrl.ConfigError, match=words):
-        bench.driver.run(max_steps=2200)
+    bench.driver.run(max_steps=steps)
+    return bench
+
+
+@pytest.mark.parametrize(
+    ("pay", "goal", "entry"),
+    [
+        (lambda env, distance, info: -np.linalg.norm(env.at - env.goal), None, "self.goal"),
+        (lambda env, distance, info: float(np.linalg.norm(env.at - env.goal) < 0.01) - distance, None, "self.goal"),
+        (lambda env, distance, info: 10 * (distance < 0.1) - info["distance"], None, "distance"),
+        (lambda env, distance, info: 10 * (distance < 0.1) - info["distance"], (0.5, 0.5), "distance"),
+        (lambda env, distance, info: info["before"] - distance, None, "before"),
+        (lambda env, distance, info: info["near"] - distance, None, "near"),
+        (lambda env, distance, info: -abs(info["offset"]).sum() - distance, None, "offset"),
+    ],
+)
+def test_a_reward_that_reads_the_real_goal_is_refused(pay, goal, entry):
+    with pytest.raises(distrl.ConfigError, match=f"reads .*{entry}.*depends on the real goal"):
+        play(lambda: Point(pay, goal), 1100)
+
+
+@pytest.mark.parametrize("goal", [None, (0.0, 0.0), (0.5, 0.5)])
+def test_costs_that_do_not_depend_on_the_goal_are_kept(goal):
+    items = play(lambda: Point(lambda env, distance, info: -distance - env.count, goal), 300).collect()
+    reached, goals, reward, _ = judged(items)
+    real = steps_of(items, items.observation["desired_goal"])[steps_of(items)][:, None]
+    change = np.linalg.norm(reached - real, axis=-1) - np.linalg.norm(reached - goals, axis=-1)
+    np.testing.assert_allclose(reward, steps_of(items, items.reward)[steps_of(items)][:, None] + change, atol=1e-4)
 
 
 def test_what_hindsight_cannot_work_with_is_named():
