@@ -23,6 +23,7 @@ from distrl.envs.wrappers import stacks_frames
 
 AGENT = "agent"  # The one agent of an ordinary env.
 WAITING = 3  # In place of a step type: it is another agent's turn. No policy and no observer gets such a row.
+TIMED_OUT = "TimeLimit.truncated"  # In `info`, from gym and Stable-Baselines3: this end is a truncation.
 _STEP_TYPE = np.array([MID, LAST], np.int32)  # By whether the episode has ended.
 _DISCOUNT = np.array([1, 0], np.float32)  # By whether it has terminated.
 
@@ -105,6 +106,8 @@ class PlainEnvs(Envs):
         except (ValueError, TypeError):
             raise EnvError("The env's step() must return (observation, reward, terminated, truncated, info).") from None
         tick = next_tick(self._ended, self._stack(observations), rewards, terminated, truncated)
+        if any(terminated):
+            tick.agents[AGENT].discount[[isinstance(x, dict) and bool(x.get(TIMED_OUT)) for x in infos]] = 1
         if self._info_names:
             tick = tick._replace(info=plain_infos(self._info_names, infos))
         self._ended = tick.ended

@@ -13,7 +13,7 @@ from distrl.core.errors import ConfigError
 from distrl.core.nests import Nest
 from distrl.core.specs import Spaces
 from distrl.envs.autoreset import SAMPLES, ResetWatch
-from distrl.envs.batch import AGENT, Envs, Tick, first_tick, next_tick
+from distrl.envs.batch import AGENT, TIMED_OUT, Envs, Tick, first_tick, next_tick
 from distrl.envs.infos import plain_infos, vector_infos
 from distrl.envs.layers import copy_observations, is_pool, layers_of
 from distrl.envs.paced import AnyEnvs, Handover, PacedEnvs
@@ -94,6 +94,12 @@ def _metrics(names: Sequence[str], info: Any, stepped: np.ndarray) -> dict[str, 
     return plain_infos(names, [one if has_stepped else None for one, has_stepped in zip(info, stepped, strict=False)])
 
 
+def _truncate(tick: Tick, flags: np.ndarray) -> None:
+    """Makes truncations of the flagged ends. There is a flag for each env, or for each that ended."""
+    envs = tick.ended.nonzero()[0]
+    tick.agents[AGENT].discount[envs[flags if len(flags) == len(envs) else flags[envs]]] = 1
+
+
 def _differ(one: Nest, other: Nest) -> np.ndarray:
     """Returns a flag for each field."""
     return ~np.array(list(map(np.array_equal, nests.leaves(one), nests.leaves(other))))
@@ -143,6 +149,10 @@ class _Vector:
         reward = np.array(reward)
         reward[was_reset] = 0
         tick = next_tick(was_reset, self.observed(observation, len(was_reset)), reward, terminated, truncated)
+        if (type(info) is not dict or TIMED_OUT in info or "final_info" in info) and tick.ended.any():
+            for flags in (_entry(info, TIMED_OUT), _entry(_entry(info, "final_info"), TIMED_OUT)):
+                if flags is not None:
+                    _truncate(tick, np.asarray(flags, bool).ravel())
         if self.info_names:
             tick = tick._replace(info=_metrics(self.info_names, info, ~was_reset))
         if self._score:

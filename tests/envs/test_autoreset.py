@@ -10,6 +10,7 @@ from gymnasium.vector import AutoresetMode
 
 from distrl.core.errors import ConfigError
 from distrl.core.types import FIRST, LAST
+from distrl.envs.batch import TIMED_OUT, PlainEnvs
 from distrl.envs.make import make_envs
 from tests.acting.paced import Stored
 from tests.envs.test_vectors import evaluate
@@ -136,3 +137,35 @@ def test_eval_makes_an_env_again_that_is_seeded_only_when_it_is_made():
             return super().reset(seed=next(self._seeds))
 
     assert len(set(evaluate(experiment(Sealed, wrappers=[gymnasium.vector.VectorWrapper]), SIZE))) > 3
+
+
+@pytest.mark.parametrize("resets", ["SameStep", "NextStep"])
+@pytest.mark.parametrize(
+    "info",
+    [
+        lambda flags, ended: {TIMED_OUT: flags},
+        lambda flags, ended: {TIMED_OUT: flags[ended]},
+        lambda flags, ended: {"final_info": {TIMED_OUT: flags}},
+        lambda flags, ended: [{TIMED_OUT: True} if flag else {} for flag in flags],
+    ],
+)
+def test_an_end_that_info_calls_a_time_limit_is_a_truncation(resets, info):
+    class Done(Batch):
+        def step(self, actions):
+            observation, reward, never, ended, _ = super().step(actions)
+            return observation, reward, ended, never, info(reward == 4, ended)
+
+    stored = Stored(make_envs(experiment(lambda: Done(resets, resets, lengths=(2, 4))), SIZE), "episode", 9)
+    stored.driver.run(max_episodes=40)
+    lengths = [item.step_type.tolist().index(LAST) for item in stored.items]
+    assert {(n, item.discount[n - 1]) for n, item in zip(lengths, stored.items, strict=True)} == {(2, 0), (4, 1)}
+
+
+def test_a_plain_envs_time_limit_in_info_is_a_truncation():
+    class Done(gymnasium.Wrapper):
+        def step(self, action):
+            return *self.env.step(action)[:2], True, False, {TIMED_OUT: action == 1}
+
+    envs = PlainEnvs([Done(gymnasium.make("CartPole-v1")) for _ in range(2)])
+    envs.reset([0, 1])
+    assert envs.step({"agent": np.arange(2)}).agents["agent"].discount.tolist() == [0, 1]
