@@ -151,7 +151,8 @@ def refuse_running_statistics(layers: Sequence[Any]) -> None:
         raise ConfigError(
             f"{names[0]} normalises the env's observations by running statistics, which are neither shared between "
             "envs nor saved with the policy. Remove it, and set normalize_observations = 'running' on the algorithm, "
-            "as ppo.gin does. To keep statistics that you have fixed, set its update_running_mean to False."
+            "as ppo.gin does. If its statistics are fixed, stop it from updating them, and say so by giving it the "
+            "attribute update_running_mean = False. Only gymnasium's own wrapper stops because of that attribute."
         )
 
 
