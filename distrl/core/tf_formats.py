@@ -22,6 +22,7 @@ DTYPES = {
 STRING_DTYPE = 7
 SESSION_START = 1
 _HEADER_BYTES = 12  # Of an entry of a TFRecord file: its length, and the checksum of that.
+_BLOCK_BYTES = 1024  # So many zeros are passed over at once.
 
 _MESSAGES = build_messages(
     {
@@ -89,7 +90,8 @@ def scan_records(path: Path) -> Iterator[int | None]:
             if header[8:] != _checksum(header[:8]):  # Then the next entry may start at any byte.
                 if not is_lost:
                     yield None
-                offset, is_lost = offset + 1, True
+                is_zeros = not any(header) and file.read(_BLOCK_BYTES) == bytes(_BLOCK_BYTES)
+                offset, is_lost = offset + (_BLOCK_BYTES if is_zeros else 1), True
                 continue
             end = offset + _HEADER_BYTES + length + 4
             if end > size:

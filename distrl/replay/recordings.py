@@ -25,6 +25,7 @@ from distrl.replay.signatures import Field, read_fields
 
 FORMAT = 1
 LENGTH = 64  # Steps in a window that a role records.
+_COUNT_SECONDS, _FIRST_COUNT = 10.0, 16  # An open file's count is renewed so often, and whenever it has doubled.
 
 # TF-Agents cannot encode these.
 _STAND_INS = {"bool": np.uint8, "uint32": np.int64, "uint64": np.int64}
@@ -50,6 +51,7 @@ class RecordingFile:
         self.path = folder / f"{name}-{started}-{secrets.token_hex(4)}.tfrecord"
         self.waiting: collections.deque[bytes] = collections.deque()
         self._spaces, self._spec, self._written = spaces, b"", 0
+        self._counted, self._counted_at = 0, time.monotonic()
 
     def write(self, windows: Trajectory) -> None:
         stored = nests.map_leaves(lambda x: x.astype(_STAND_INS.get(x.dtype.name, x.dtype), copy=False), windows)
@@ -58,10 +60,20 @@ class RecordingFile:
             self._spec = self._spec or as_record(encode_spec(window))
             self.waiting.append(as_record(encode_example(window)))
         self._write_waiting()
+        if (
+            self._written >= max(2 * self._counted, _FIRST_COUNT)
+            or time.monotonic() > self._counted_at + _COUNT_SECONDS
+        ):
+            with contextlib.suppress(OSError):  # The earlier count is still true.
+                self._count()
 
     def close(self) -> None:
-        """Notes how many windows the file has, so that a reader can tell if it was cut short later."""
         self._write_waiting()
+        self._count()
+
+    def _count(self) -> None:
+        """Notes how many windows are on the disk, so that a reader can tell if the file was cut short later."""
+        self._counted, self._counted_at = self._written, time.monotonic()
         if self._written:
             files.sync(self.path)
             _write_manifest(self.path, self._spaces, self._written)
@@ -177,11 +189,18 @@ def _checked(path: Path) -> Recording | None:
     except _UNREADABLE as error:
         raise _damaged(path, f"cannot be read with the .json and .spec files beside it ({error})") from None
     offsets = [at for at in scanned if at is not None]
-    if len(offsets) < len(scanned):
+    if None in scanned[: len(offsets)] or (None in scanned and not _ends_in_zeros(path)):
         raise _damaged(path, f"is damaged after {scanned.index(None):,} windows")
     if len(offsets) < promised:
         raise _damaged(path, f"has {len(offsets):,} of the {promised:,} windows that were written to it")
     return Recording(path, offsets, fields, spaces) if offsets else None
+
+
+def _ends_in_zeros(path: Path) -> bool:
+    """Whether zeros stand in place of the last checksum, as a power cut leaves what had not reached the disk."""
+    with path.open("rb") as file:
+        file.seek(-4, os.SEEK_END)
+        return not any(file.read(4))
 
 
 def _damaged(path: Path, problem: str) -> ConfigError:

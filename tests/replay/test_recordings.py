@@ -128,3 +128,16 @@ def test_a_killed_writer_may_stop_at_any_byte_and_other_programs_files_are_passe
     for size in range(recording.offsets[2], len(data)):
         recording.path.write_bytes(data[:size])
         assert observations(tmp_path) == windows[:2]
+
+
+@pytest.mark.parametrize("start", [0, 5, 40])
+def test_a_killed_writers_file_may_end_in_zeros_but_not_before_its_count(tmp_path, start):
+    record(tmp_path, steps=40, length=2, is_killed=True)
+    (recording,), windows = find_recordings(tmp_path), observations(tmp_path)
+    data, end = recording.path.read_bytes(), recording.offsets[-1] + start
+    recording.path.write_bytes(data[:end] + bytes(1 << 20))
+    assert observations(tmp_path) == windows[:-1]
+    for tail in (b"", bytes(4096)):
+        recording.path.write_bytes(data[: recording.offsets[9] + start] + tail)
+        with pytest.raises(distrl.ConfigError, match=r"has 9 of the \d+ windows"):
+            find_recordings(tmp_path)
