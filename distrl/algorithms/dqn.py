@@ -43,7 +43,7 @@ from distrl.networks import (
     tf,
 )
 
-_OUTLIERS = 0.01  # The Huber loss shrugs off a few wild rewards, so they need not set the unit.
+_OUTLIERS = 0.01  # The loss's gradient is bounded, so a few large rewards need not set the unit.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -165,6 +165,8 @@ class DQNLearner(NeuralLearner):
             return Update(np.zeros(0), {})
         period = max(1, round(self._config.target_update_period * self._config.updates_per_step))
         copies = (clock.train_steps + 1 + np.arange(self._data.most_updates)) % period == 0
+        # Huber's loss finds the mean only of errors below its threshold, so that must cover a rare large reward.
+        hyper = hyper | {"huber_threshold": max(1.0, self._rewards.largest)}
         terms = self.run_steps(rows, hyper, (draws, copies.astype(np.float32)), count)
         update = self._data.outcome(items, draws, terms, "loss/q")
         return update._replace(metrics=self._rewards.reported(update.metrics))
@@ -200,9 +202,9 @@ class DQNLearner(NeuralLearner):
             values = self._sequence_values if self._policy.is_recurrent else self._transition_values
             value, worth = values(weights, targets, batch)
             error = tf.abs(value - tf.stop_gradient(batch["reward"] + batch["discount"] * worth))
-            near = tf.minimum(error, 1.0)
+            near = tf.minimum(error, hyper["huber_threshold"])
             weight = batch["weight"][:, None] if self._policy.is_recurrent else batch["weight"]
-            huber = weight * (0.5 * near * near + error - near)
+            huber = weight * (0.5 * near * near / hyper["huber_threshold"] + error - near)
             terms = {"loss": huber, "policy/value": value, **self._data.errors(error)}
             return {name: tf.reshape(term, [-1]) for name, term in terms.items()}
 

@@ -54,6 +54,11 @@ class RewardUnit:
         """A prediction in the env's own units."""
         return value * weights[UNIT] + weights[OFFSET]
 
+    @property
+    def largest(self) -> float:
+        """The size, in the unit, that three different steps' rewards have reached. 0 until there have been three."""
+        return self._wild.recurring / self._unit
+
     def scaled(self, items: Trajectory, valid: np.ndarray, gamma: float) -> Trajectory:
         """Measures the `valid [B, L]` steps, and returns the items with rewards in the unit."""
         given, items = items, self._wild.clipped(items, valid, self._unit)

@@ -26,6 +26,11 @@ class WildRewards:
         self._largest = np.zeros((_WITNESSES, 2))  # The size and the checksum of each of the largest steps so far.
         self._has_clipped = False
 
+    @property
+    def recurring(self) -> float:
+        """The largest size that is no longer wild."""
+        return float(self._largest[-1, 0])
+
     def clipped(self, items: Trajectory, valid: np.ndarray, unit: float = 1.0) -> Trajectory:
         """Takes in the `valid [B, L]` steps. Returns `items` itself unless one is wild. `unit` is the usual size."""
         sizes = np.abs(steps_of(items, items.reward)[valid])

@@ -81,7 +81,8 @@ def test_priorities_follow_the_td_errors_and_importance_weights_undo_them():
     values = bench.policy.q_values(OPS, bench.weights(), items.observation[:, 0])
     errors = items.reward[:, 0] - values[np.arange(4), items.action[:, 0]]
     np.testing.assert_allclose(update.priorities, errors, rtol=1e-4)
-    assert update.losses[0] == pytest.approx(np.average(errors - 0.5, weights=1 / chances), 1e-4)
+    huber = np.where(errors < 200, errors**2 / 400, errors - 100)  # Its threshold is the third largest reward.
+    assert update.losses[0] == pytest.approx(np.average(huber, weights=1 / chances), 1e-4)
 
 
 def test_ppo_clips_only_the_side_that_would_gain():

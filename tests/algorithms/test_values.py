@@ -105,3 +105,27 @@ def test_one_wild_reward_and_one_wild_observation_do_no_lasting_harm(name):
         return items
 
     assert_right_values(name, True, 1, spoil, watch_from=ALGORITHMS[name][1] // 2)
+
+
+class Lottery(gymnasium.Env):
+    """Action 0 pays 0.01. Action 1 pays 1,000 on every 200th try, and so 5 on average."""
+
+    observation_space, action_space, tries = gymnasium.spaces.Discrete(1), gymnasium.spaces.Discrete(2), 0
+
+    def reset(self, *, seed=None, options=None):
+        self.tries = self.tries or (seed or 0) % 200
+        return 0, {}
+
+    def step(self, action):
+        self.tries += action
+        return 0, 1000.0 * (self.tries % 200 == 0) if action else 0.01, True, False, {}
+
+
+def test_dqn_values_a_rare_large_reward_at_its_mean():
+    bench = Bench(distrl.DQN(hidden_sizes=[8], learning_rate=3e-3), Lottery, num_envs=64)
+    batches = [bench.collect() for _ in range(40)]
+    for items in batches * 5:
+        bench.update(items)
+    paid = np.concatenate([x.reward[:, :-1][steps_of(x) & (x.action[:, :-1] == 1)] for x in batches])
+    assert paid.mean() > 2
+    assert bench.greedy().value(np.zeros(1, np.int64), ()) == pytest.approx(paid.mean(), rel=0.5)
