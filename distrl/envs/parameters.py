@@ -2,7 +2,9 @@
 
 import inspect
 import json
+import math
 import mmap
+import numbers
 import weakref
 import zlib
 from collections.abc import Collection, Sequence
@@ -101,15 +103,16 @@ class _OnReset:
     def __call__(self, **keywords: Any) -> Any:
         self._text = _newest(self._text)
         values = _decoded(self._text)
-        self._used |= _set_attributes(self._layers, values)
+        attributes = _set_attributes(self._layers, values)
         options = _Options(values, self._used)
         result = self.__wrapped__(**keywords | ({"options": options} if self._takes_options else {}))
+        self._used |= {name for layer, name in attributes if not _is_overwritten(layer, name, values[name])}
         kept = weakref.ref(options)
         del options
         # An env that keeps its options may read them in a step, so it has until an episode ends.
         has_ended_one, self._has_reset = self._has_reset and keywords.get("seed") is None, True
         if kept() is None or has_ended_one:
-            _refuse(values.keys() - self._used, self._layers, "Its reset() did not read that entry of its options")
+            _refuse(values.keys() - self._used, self._layers, "Nor did reset() read that entry of its options")
         return result
 
 
@@ -139,12 +142,21 @@ class _OnChange:
             self._layers[0].call("set_wrapper_attr", name, values[name])
 
 
-def _set_attributes(layers: Sequence[Any], values: dict[str, Any]) -> set[str]:
-    """Sets each value on the layers that have an attribute of its name, and returns those names."""
+def _set_attributes(layers: Sequence[Any], values: dict[str, Any]) -> list[tuple[Any, str]]:
+    """Sets each value on the layers that have an attribute of its name, and returns those layers with the names."""
     found = [(layer, name) for layer in layers for name in values if _is_attribute(layer, name)]
     for layer, name in found:
         setattr(layer, name, values[name])
-    return {name for _, name in found}
+    return found
+
+
+def _is_overwritten(layer: Any, name: str, value: Any) -> bool:
+    """Whether a number or a text has been replaced by another. Any other value may only have been converted."""
+    now = vars(layer).get(name, value) if hasattr(layer, "__dict__") else value
+    if isinstance(value, numbers.Real) and isinstance(now, numbers.Real):
+        is_rounded = isinstance(now, numbers.Integral) and abs(float(now) - float(value)) < 1
+        return not (is_rounded or math.isclose(now, value, rel_tol=1e-3))
+    return isinstance(value, str) and isinstance(now, str) and now != value
 
 
 def _takes_options(layer: Any) -> bool:
@@ -161,8 +173,9 @@ def _is_attribute(layer: Any, name: str) -> bool:
 def _refuse(unused: Collection[str], layers: Sequence[Any], about_options: str) -> None:
     for name in sorted(unused):
         attributes = [key for layer in layers for key in dir(layer) if _is_attribute(layer, key)]
-        hint = did_you_mean(name, attributes) or " Correct the name, or have the env use it."
+        hint = did_you_mean(name, set(attributes) - {name}) or " Correct the name, or have the env use it."
         raise ConfigError(
-            f"Experiment.env_parameters has {name!r}, which would change nothing. The env has no such attribute. "
+            f"Experiment.env_parameters has {name!r}, which would change nothing. The env has no such attribute, "
+            "or its reset() overwrites it. "
             f"{about_options}.{hint}"
         )

@@ -64,6 +64,16 @@ def test_a_name_that_the_env_does_not_use_is_refused(vectorization):
         made("CartPole-v1", {"gravty": 5.0}, vectorization=vectorization)
 
 
+def test_an_attribute_that_reset_overwrites_is_refused():
+    def started():
+        env = Paid()
+        env.reset()
+        return env
+
+    with pytest.raises(ConfigError, match="has 'steps', which would change nothing"):
+        made(started, {"steps": 3})
+
+
 def test_an_env_that_keeps_its_options_has_an_episode_to_read_them():
     assert roll(made(Keeping, {"late": 7}), 6).agents["agent"].reward.tolist() == [[0, 1, 1, 1, 1, 8, 0]]
     with pytest.raises(ConfigError, match="has 'ltae'"):
