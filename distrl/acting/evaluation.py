@@ -23,7 +23,7 @@ from distrl.saving.checkpoints import Checkpoint
 _SEED_BRANCH, _FRESH_SEED_BRANCH = 2, 4
 _LEAST_LIMIT = 500  # Steps of an episode.
 # An episode is followed for this many steps to see whether it ends, and for more if they take little time.
-_FOLLOWED_STEPS, _FOLLOWED_CHEAP_STEPS, _FOLLOWING_SECONDS = 30_000, 100_000, 10.0
+_FOLLOWED_STEPS, _FOLLOWED_CHEAP_STEPS, _FOLLOWING_SECONDS = 30_000, 100_000, 5.0
 _REST = 10  # After an episode that did not end, none is followed for this many times as long as that took.
 
 

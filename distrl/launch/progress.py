@@ -161,6 +161,8 @@ def result_words(root: Path, summary: dict[str, Any]) -> str:
     if summary["status"] == "finished" and summary.get("cut_share"):
         words += f" Eval cut {summary['cut_share']:.0%} of its episodes at {summary['cut_at']:,.0f} steps;"
         words += " Experiment.eval_max_episode_steps sets that."
+    if summary.get("before_last_stage"):
+        words += " That is on an earlier stage of the curriculum than its last. Train for more steps to reach that."
     return words
 
 

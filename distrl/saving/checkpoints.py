@@ -46,6 +46,7 @@ class Checkpoint:
     chosen_parameters: Sequence[str] = ()  # Those of them that a callback has set.
     task: dict[str, str] | None = None  # The settings that say what the scores are on. New in format 3.
     cut_at: float | None = None  # Where episodes behind `eval_return` were cut, if any were. New in format 3.
+    final_score: Sequence[float] | None = None  # The train steps and the return of the last final eval. Likewise.
     format: int = FORMAT  # Of the file that it was read from.
 
 

@@ -11,7 +11,7 @@ from distrl.saving.checkpoints import Checkpoints, saved_policies
 
 FORMAT = 1
 # Fields of the final eval that only some runs have.
-IF_PRESENT = ("shaped_return_mean", "cut_share", "cut_at", "fresh_cut_share", "fresh_cut_at")
+IF_PRESENT = ("shaped_return_mean", "cut_share", "cut_at", "fresh_cut_share", "fresh_cut_at", "before_last_stage")
 _WORST_FIRST = ("diverged", "failed", "untrained", "interrupted", "finished")
 
 

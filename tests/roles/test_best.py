@@ -107,6 +107,21 @@ def test_a_run_from_before_format_3_has_the_same_task_under_the_new_defaults(tmp
             assert task.has_changed(run_spec, stored, root) == has_changed
 
 
+@pytest.mark.parametrize("score", [9, 4])
+def test_a_resumed_run_has_met_its_target_only_if_eval_says_so_again(start, score):
+    first = start(TARGET)
+    judge(first, 100, 9)
+    first.conclude()
+    clock = first.state.clock
+    first._hear_eval(EvalReport(clock.generation, clock.version, {"return_mean": 9}))
+    first.save()
+    resumed = start(TARGET)
+    assert resumed.awaits_confirmation
+    clock = resumed.state.clock
+    resumed._hear_eval(EvalReport(clock.generation, clock.version, {"return_mean": score}))
+    assert (resumed.awaits_confirmation, resumed.done, best_of(resumed)) == (False, score == 9, (100, score))
+
+
 def test_untrained_weights_do_not_meet_the_target(start):
     trainer = start(TARGET)
     judge(trainer, 0, 9)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 
 from distrl.core.curriculum import Encoded
 from distrl.replay.messages import EvalReport
@@ -10,6 +11,7 @@ from distrl.saving import checkpoints
 from distrl.saving.checkpoints import Checkpoint
 
 _KEPT = 3  # Besides the one that eval is playing.
+_STANDARD_ERRORS = 4  # By which two evals of an env that takes no seed may differ.
 
 
 class Candidates:
@@ -50,6 +52,7 @@ class Candidates:
         self.latest_result, mean = report, report.result["return_mean"]
         if report.version not in self._by_version:
             return None
+        self._check_same_task(self._by_version[report.version], report.result)
         if self._best_cut_at and report.episode_limit > self._best_cut_at:
             self.forget_best()
         cut_at = report.result.get("cut_at")
@@ -61,6 +64,19 @@ class Candidates:
             self._best_cut_at = cut_at
             self._state.save_best(checkpoint)
         return checkpoint
+
+    def _check_same_task(self, checkpoint: Checkpoint, result: dict[str, float]) -> None:
+        """Notices a change to the env's code, by another score than the same weights had before a resume."""
+        state = self._state
+        if not state.final_score or state.final_score[0] != checkpoint.clock.train_steps:
+            return
+        score, state.final_score = state.final_score[1], None
+        error = result.get("return_std", 0.0) * math.sqrt(
+            2 / max(1, result.get("episodes", 1))
+        )  # Of a difference of two.
+        if not math.isclose(result["return_mean"], score, rel_tol=1e-3, abs_tol=_STANDARD_ERRORS * error):
+            state.set_best_aside()
+            self.forget_best()
 
     def _is_best(self, mean: float, parameters: Encoded | None) -> bool:
         """Returns compare within one stage of a curriculum. A new stage replaces any other but the last."""

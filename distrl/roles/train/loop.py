@@ -103,7 +103,10 @@ class LearnerLoop:
             self._arrived.clear()
             trained = [self._train_once(trainer) for trainer in active]
             if not any(trained):
-                self._heartbeat.doing(Activity.FOR_DATA, active[0].reader.table)
+                if active[0].awaits_confirmation:
+                    self._heartbeat.doing(Activity.FOR_EVAL, tables.candidates(active[0].state.name))
+                else:
+                    self._heartbeat.doing(Activity.FOR_DATA, active[0].reader.table)
                 self._arrived.wait(_POLL_SECONDS)
             self._run_periodic_tasks()
             due = self._exports.next_due([trainer.state for trainer in self._trainers.values() if trainer.is_sound])
@@ -112,6 +115,8 @@ class LearnerLoop:
                 self._exports.write(due)
 
     def _train_once(self, trainer: Trainer) -> bool:
+        if trainer.awaits_confirmation:
+            return False
         # Taking a batch from a queue releases the collectors, which should then find the newest weights.
         if trainer.state.spec.replay.is_queue and not trainer.channel.variables.flush(_POLL_SECONDS):
             return False
@@ -136,7 +141,9 @@ class LearnerLoop:
             if is_new_server:
                 policy.greet_server()
             policy.run_periodic_tasks()
-            if trainer.done and not trainer.concluded:
+            if trainer.awaits_confirmation and self._has_no_eval():
+                trainer.awaits_confirmation = False
+            if trainer.done and not trainer.concluded and not trainer.awaits_confirmation:
                 self._heartbeat.doing(Activity.SAVING)
                 policy.conclude()
                 trainer.log.write()
@@ -151,6 +158,13 @@ class LearnerLoop:
         # Not at first: a run that is started again has ended until the learner that diverged is back.
         if self._has_peers and time.monotonic() > self._opened_at + _GRACE_SECONDS:
             self._heartbeat.stops_on = {"diverged"}
+
+    def _has_no_eval(self) -> bool:
+        """Whether no eval role has come in the time that a finished run waits for one."""
+        if time.monotonic() < self._opened_at + self._run_spec.runtime.final_eval_timeout:
+            return False
+        status = self._heartbeat.status()
+        return not (status and explain.alive(status, "eval"))
 
     def _open(self) -> None:
         self._opened_at = time.monotonic()
@@ -262,6 +276,8 @@ def _result(trainer: Trainer, status: str) -> dict[str, Any]:
     counters = {"env_steps": clock.env_steps, "train_steps": clock.train_steps, "seconds": seconds}
     returns = {name: (trainer.final_eval or {}).get(name) for name in ("return_mean", "fresh_return_mean")}
     extras = {name: value for name, value in (trainer.final_eval or {}).items() if name in summary.IF_PRESENT}
+    if trainer.ends_before_last_stage:
+        extras["before_last_stage"] = True
     if status == "finished" and trainer.state.is_untrained:
         status = "untrained"
     return {"status": status, **counters, **returns, **extras}
@@ -269,10 +285,11 @@ def _result(trainer: Trainer, status: str) -> dict[str, Any]:
 
 def _made_no_update(state: PolicyState) -> ConfigError:
     replay = state.spec.replay
-    needed = max(replay.batch if replay.is_queue else 0, replay.min_size) * (replay.stride or replay.length)
+    windows = state.run_spec.experiment.num_envs * len(state.spec.env_agents)  # These fill side by side.
+    needed = max(replay.batch if replay.is_queue else replay.min_size, windows) * (replay.stride or replay.length)
     spent = f"{state.clock.env_steps:,} steps and {state.stopwatch.seconds:,.0f} s"
     return ConfigError(
         f"Policy {state.name!r} made no update in {spent}, so it is untrained. Its first update needs about "
         f"{needed:,} usable steps. Run again with more steps or time, or in a new folder with a lower warmup_steps or "
-        "batch_size."
+        "batch_size, or fewer envs."
     )

@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -68,6 +68,7 @@ class PolicyState:
         self.has_diverged = False
         self.reached_return: float | None = None  # Set once the weights in hand have met `stop_at_return`.
         self.eval_score: float | None = None
+        self.final_score: Sequence[float] | None = None  # The train steps and the return of the last final eval.
         self.training_score: float | None = None
         self.lineage: list[dict[str, Any]] = []  # Only a member of a population adds to it.
         self.chosen_parameters: Encoded = {}  # By a callback.
@@ -101,11 +102,16 @@ class PolicyState:
 
     def begin_generation(self, last_known: int) -> None:
         """Starts a stretch of training. It comes after every check that may refuse the run, and before any save."""
-        if self._has_new_task and self.checkpoints.best.exists():
-            folder = resume.set_aside(self.checkpoints)
-            log.warning(f"the task has changed, so {self.name} needs a new best checkpoint. The old is in {folder}.")
+        if self._has_new_task:
+            self.set_best_aside()
         self.clock.generation = max(self.clock.generation, last_known) + 1
         self.stopwatch.start()
+
+    def set_best_aside(self) -> None:
+        """Moves the best checkpoint out of the way, because its score is on another task."""
+        if self.checkpoints.best.exists():
+            folder = resume.set_aside(self.checkpoints)
+            log.warning(f"the task has changed, so {self.name} needs a new best checkpoint. The old is in {folder}.")
 
     def hyperparameters(self) -> dict[str, float]:
         return self.algorithm.hyperparameters(self.clock.env_steps, self.run_spec.experiment.max_env_steps)
@@ -149,6 +155,7 @@ class PolicyState:
             lineage=list(self.lineage),
             meaning=self._meaning,
             task=self._task,
+            final_score=self.final_score,
             # A target is met on the last stage, or by an eval that has no stages.
             env_parameters=self.env_parameters() if self.reached_return is None else self.last_env_parameters(),
             chosen_parameters=list(self.chosen_parameters.keys() & self.env_parameters().keys()),
@@ -199,7 +206,8 @@ class PolicyState:
             self.chosen_parameters = {name: (saved.env_parameters or {})[name] for name in saved.chosen_parameters}
         if saved and self._origin in (None, saved.origin):
             self._has_new_task = task.has_changed(self.run_spec, saved, root)
-            self._resume(dataclasses.replace(saved, score=None, eval_return=None) if self._has_new_task else saved)
+            unscored = dataclasses.replace(saved, score=None, eval_return=None, final_score=None)
+            self._resume(unscored if self._has_new_task else saved)
             return True
         if self._origin:
             source = resume.borrowed(self.run_spec, self._origin, self.name, blank)
@@ -213,7 +221,7 @@ class PolicyState:
 
     def _resume(self, saved: Checkpoint) -> None:
         self.take_over(saved)
-        self._origin, self.eval_score = saved.origin, saved.score
+        self._origin, self.eval_score, self.final_score = saved.origin, saved.score, saved.final_score
         target = self.run_spec.experiment.stop_at_return
         is_last_stage = (saved.env_parameters or {}) == self.last_env_parameters()
         if target is not None and saved.eval_return is not None and saved.eval_return >= target and is_last_stage:

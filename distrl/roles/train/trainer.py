@@ -28,6 +28,7 @@ from distrl.roles.train.policy_state import PolicyState
 from distrl.roles.train.round_fit import RoundFit
 from distrl.roles.train.train_log import TrainLog
 from distrl.roles.train.workers.leader import SharedLearner, SharedReader
+from distrl.saving.checkpoints import Checkpoint
 
 
 def _reader_for(
@@ -54,6 +55,9 @@ class Trainer:
         self.state, self.log, self.channel = state, log, Channel(state, shards)
         self.retired = False  # Another policy, or a callback, has ended the run.
         self.concluded = False
+        # The env's code may have changed since a resumed run met its target, so eval has to confirm that.
+        is_checkable = state.run_spec.experiment.has_eval and state.spec.entry.kind != "member"
+        self.awaits_confirmation = is_checkable and state.reached_return is not None
         self.collect_listeners: list[Callable[[CollectReport], None]] = [log.add_collected]
         replay, self._experiment = state.spec.replay, state.run_spec.experiment
         self.reader = _reader_for(state, shards, arrived)
@@ -97,6 +101,12 @@ class Trainer:
             return report.result
         return None
 
+    @property
+    def ends_before_last_stage(self) -> bool:
+        """Whether the final eval played an earlier stage of a curriculum than its last."""
+        report = self._candidates.latest_result
+        return bool(self.final_eval and report and not self._is_on_last_stage(report))
+
     def train(self, batch: Batch) -> None:
         state, clock = self.state, self.state.clock
         chances = batch.chances if state.spec.replay.prioritized else None
@@ -136,7 +146,7 @@ class Trainer:
         self._publish()
         if self.channel.candidates.latest:
             self.channel.candidates.publish(self.channel.candidates.latest)
-        elif not self.done:
+        elif self.awaits_confirmation or not self.done:
             self.publish_candidate()
 
     def run_periodic_tasks(self) -> None:
@@ -223,18 +233,28 @@ class Trainer:
             self._publish()
 
     def _hear_eval(self, report: EvalReport) -> None:
-        checkpoint = self._candidates.hear(report)
+        state, checkpoint = self.state, self._candidates.hear(report)
         if report.result is None:
             return
         self._diagnostics.ask_for_held_out_items()
-        self.state.eval_score = mean = report.result["return_mean"]
-        target = self._experiment.stop_at_return
-        if not checkpoint or target is None or mean < target or self.done:
-            return
-        is_last_stage = report.env_parameters in (None, self.state.last_env_parameters())
+        state.eval_score = mean = report.result["return_mean"]
+        if self.final_eval and self._experiment.has_eval:
+            state.final_score = (state.clock.train_steps, mean)
+        meets_target = checkpoint is not None and self._meets_target(checkpoint, report)
+        if self.awaits_confirmation:
+            self.awaits_confirmation, state.reached_return = False, mean if meets_target else None
+        elif checkpoint and meets_target and not self.done:
+            # Training has moved on while eval played, and not necessarily for the better.
+            state.take_over(checkpoint)
+            state.reached_return, self._losses.high_losses = mean, 0
+
+    def _meets_target(self, checkpoint: Checkpoint, report: EvalReport) -> bool:
+        target, mean = self._experiment.stop_at_return, checkpoint.eval_return
+        if target is None or mean is None or mean < target:
+            return False
         is_trained = checkpoint.clock.train_steps or not checkpoint.state
         is_flattered = mean < 0 and checkpoint.cut_at and report.episode_limit  # A cut episode is spared its costs.
-        if is_last_stage and is_trained and not is_flattered:
-            # Training has moved on while eval played, and not necessarily for the better.
-            self.state.take_over(checkpoint)
-            self.state.reached_return, self._losses.high_losses = mean, 0
+        return bool(self._is_on_last_stage(report) and is_trained and not is_flattered)
+
+    def _is_on_last_stage(self, report: EvalReport) -> bool:
+        return report.env_parameters in (None, self.state.last_env_parameters())
