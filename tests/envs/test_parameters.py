@@ -38,7 +38,7 @@ class Keeping(Paid):
         return super().step(action)
 
 
-@pytest.mark.parametrize("value", [(1, 0), {1: 2.0}, np.float32([[1, 2], [3, 4]]), {"a", "b"}], ids=repr)
+@pytest.mark.parametrize("value", [(1, 0), {1: 2.0}, np.float32([[1, 2], [3, 4]]), {"a", "b"}])
 def test_an_env_gets_the_type_that_was_passed(value):
     envs = made(lambda: gymnasium.wrappers.Autoreset(Paid()), {"bonus": 0, "metadata": value})
     got = envs.gym_envs()[0].unwrapped.metadata
