@@ -44,7 +44,7 @@ class Dataset(abc.ABC):
         """Raises `ConfigError` if a sample of the steps is in other units than the env's, or too fine for float32."""
         order, sample, room = np.random.default_rng(0).permutation(self.size)[:_SAMPLE_PIECES], [], _SAMPLE_NUMBERS
         if starts:
-            check_starts(starts, spaces, self.pieces(order.tolist(), spaces), source)
+            check_starts(starts, spaces, self.spaces or spaces, self.pieces(order.tolist(), spaces), source)
         for piece in self.logged(order.tolist(), spaces):
             sample.append(nests.map_leaves(_thinned, piece))
             room -= sum(leaf.size for leaf in nests.leaves(piece))
@@ -58,7 +58,7 @@ class Dataset(abc.ABC):
         for (path, spec), rows in zip(specs, nests.leaves({"observation": observation, "action": action}), strict=True):
             if not spec.categorical and not np.can_cast(rows.dtype, np.float32):
                 check_resolution(rows.reshape(len(rows), -1), path, spec.span.ravel())
-        check_actions(spaces, action, source)
+        check_actions(spaces, self.spaces or spaces, action, source)
         if has_env:  # Observations are never clipped, so their bounds only matter as a sign of the env's units.
             check_observations(spaces, self.spaces or spaces, observation, source)
 

@@ -50,12 +50,10 @@ def measure_starts(envs: AnyEnvs) -> Starts:
                     playing[place].append(nests.take(step.observation, [row]))
                 paced.send({agent: legal_actions(spaces, step.observation, rng.standard_normal)})
     played = [_entries(spaces, nests.concatenate(rows)) for rows in episodes if len(rows) > 1]
-    return (
-        {name: _summary([one[name] for one in played]) for name in played[0]} if len(played) >= _LEAST_EPISODES else {}
-    )
+    return {x: _summary([one[x] for one in played]) for x in played[0]} if len(played) >= _LEAST_EPISODES else {}
 
 
-def check_starts(env: Starts, spaces: Spaces, pieces: Iterable[Trajectory], source: object) -> None:
+def check_starts(env: Starts, spaces: Spaces, declared: Spaces, pieces: Iterable[Trajectory], source: object) -> None:
     """`pieces` are episodes or windows. If none begins an episode, their first rows stand in."""
     sample, openers, deadline = [], [], time.monotonic() + 5 * _SECONDS
     for piece in itertools.takewhile(lambda _: time.monotonic() < deadline, pieces):
@@ -64,12 +62,16 @@ def check_starts(env: Starts, spaces: Spaces, pieces: Iterable[Trajectory], sour
             end = first + np.argmax(piece.step_type[first:] == LAST)
             openers.append({name: values[first : end + 1] for name, values in sample[-1].items()})
     everything = {name: np.concatenate([one[name] for one in sample]) for name in env if sample}
-    is_normalized = len(sample) >= _LEAST_EPISODES and all(map(_is_standard, filter(np.ptp, everything.values())))
+    are_standard = (abs(x.mean()) < 0.1 and abs(x.std() - 1) < 0.1 for x in everything.values() if np.ptp(x))
+    is_normalized = len(sample) >= _LEAST_EPISODES and all(are_standard)
+    bounds = (nests.map_leaves(lambda x: np.stack([x.low, x.high]), one.observation) for one in (spaces, declared))
+    ours, theirs = (_entries(spaces, one) for one in bounds)
+    logged = {name: _summary([one[name][:_ROWS] for one in openers or sample]) for name in everything}
+    # An entry that starts wider with the env's steps explains why a constant one does too.
+    starts_wider = any(logged[x][0] > _STEP_SCALE * env[x][0] > 0 < logged[x][1] < _GAP * env[x][1] for x in logged)
     for name, values in everything.items():
         size, step, spread, drift, low, high = env[name]
-        their_size, their_step, their_spread, _, *their_range = _summary(
-            [one[name][:_ROWS] for one in openers or sample]
-        )
+        their_size, their_step, their_spread, _, their_low, their_high = logged[name]
         least, most = np.quantile(values, [0.001, 0.999], method="nearest")
         # A constant, a clock or a rare event shows no unit.
         if not (spread or step) or least == most or len(values) < _LEAST_VALUES:
@@ -78,15 +80,15 @@ def check_starts(env: Starts, spaces: Spaces, pieces: Iterable[Trajectory], sour
         is_smaller = size > _SCALE * max(-least, most) and _is_scaled(step, their_step, size / max(their_size, 1e-30))
         gap = max(least - high - _DRIFT_STEPS * max(drift, 0), low - most - _DRIFT_STEPS * max(-drift, 0))
         is_shifted = gap > _GAP * max(high - low, most - least) and their_spread <= _GAP * spread
-        is_apart = (
-            max(their_range[0] - high, low - their_range[1]) > 0 or not 1 / _GAP < their_size / (size or 1) < _GAP
-        )
-        if is_larger or is_smaller or is_shifted or (is_normalized and is_apart):
+        is_apart = their_low > high or their_high < low or not 1 / _GAP < their_size / (size or 1) < _GAP
+        is_elsewhere = (is_larger and not starts_wider) or is_smaller or is_shifted or (is_normalized and is_apart)
+        is_declared = (ours[name] != theirs[name]).any() and -1e30 < theirs[name][0] <= low <= high <= theirs[name][1]
+        if ((is_larger or is_smaller) and step) or (is_elsewhere and not is_declared):
             raise ConfigError(
-                f"{source} seems to be in other units than the env: {name} runs from {their_range[0]:.4g} to "
-                f"{their_range[1]:.4g} in the first steps of its episodes, and from {low:.4g} to {high:.4g} in the "
-                "env's. Convert the data to the env's units, and undo any normalisation. If the data is right, add "
-                "episodes that start where the env's do."
+                f"{source} seems to be in other units than the env: {name} runs from {their_low:.4g} to "
+                f"{their_high:.4g} in the first steps of its episodes, and from {low:.4g} to {high:.4g} in the "
+                "env's. Convert the data to the env's units, and undo any normalisation. If it only starts elsewhere, "
+                "say so: in a Minari dataset, declare finite bounds, other than the env's, that hold both ranges."
             )
 
 
@@ -114,7 +116,3 @@ def _summary(episodes: list[np.ndarray]) -> tuple[float, ...]:
 def _is_scaled(long_step: float, short_step: float, factor: float) -> bool:
     """Whether the steps differ by about `factor`, as they do in other units. A policy can change them somewhat."""
     return max(_STEP_SCALE, factor / _SCALE) * short_step <= long_step <= factor * _SCALE * short_step
-
-
-def _is_standard(values: np.ndarray) -> bool:
-    return bool(abs(values.mean()) < 0.1 and abs(values.std() - 1) < 0.1)

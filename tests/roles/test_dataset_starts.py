@@ -67,7 +67,8 @@ def played(name):
 def check(name, episodes):
     kinds = [np.array([FIRST, *[MID] * (len(rows) - 2), LAST]) for rows in episodes]
     pieces = [Trajectory(kind, rows, *[()] * 5) for kind, rows in zip(kinds, episodes, strict=True)]
-    check_starts(*measured(name), pieces, "the log")
+    env, spaces = measured(name)
+    check_starts(env, spaces, spaces, pieces, "the log")
 
 
 @pytest.mark.parametrize("name", [*REAL, "room", "fixed"])

@@ -17,6 +17,7 @@ from distrl.replay.table_writer import TableWriter
 
 _ITEMS_AT_ONCE = 128
 _POLL_SECONDS = 0.1
+_GOLDEN_RATIO = 1.6180339887  # In the order of its multiples' fractions, the pieces that fit are an even sample.
 
 log = logging.getLogger(__name__)
 
@@ -52,8 +53,9 @@ class Prefill:
 
     def _items(self) -> Iterator[Trajectory]:
         spec = self._policy_spec
+        order = sorted(range(self._dataset.size), key=lambda i: i * _GOLDEN_RATIO % 1)
         room, blank = spec.replay.pools[0].capacity, nests.take(spec.layout.blank.policy_info, None)
-        for items in self._dataset.items(range(self._dataset.size), spec.policy.spaces, spec.replay):
+        for items in self._dataset.items(order, spec.policy.spaces, spec.replay):
             self._stop.check()
             kept = nests.take(items, slice(room))
             yield kept._replace(policy_info=nests.take(blank, [0] * len(kept.step_type)))
