@@ -11,6 +11,7 @@ import pytest
 from distrl.core.errors import RunError
 from distrl.launch.fetch import archive
 from distrl.launch.fetch.folder import merge
+from distrl.launch.fetch.volumes import _TAR
 from tests.cluster import SCRIPTS, TIMEOUT
 
 # A run whose Jobs are gone. Each pod is named after its part, and its volume is the folder of that name.
@@ -164,3 +165,12 @@ def test_learners_share_one_log_and_one_summary(tmp_path, all_have_ended):
     if all_have_ended:
         summary = json.loads(merged["summary.json"])
         assert (summary["return_mean"], list(summary["policies"])) == (30, ["p1", "p2"])
+
+
+def test_a_recordings_count_is_packed_before_its_data(tmp_path):
+    (tmp_path / "a policy").mkdir()
+    for name in ("x.tfrecord", "x.tfrecord.json"):
+        (tmp_path / "a policy" / name).touch()
+    stream = io.BytesIO(subprocess.check_output(["sh", "-c", _TAR], cwd=tmp_path))
+    with tarfile.open(fileobj=stream) as file:
+        assert [one.name for one in file if one.isfile()] == ["./a policy/x.tfrecord.json", "./a policy/x.tfrecord"]

@@ -14,7 +14,9 @@ from distrl.launch.manifests import FILES_LABEL, ROLE_LABEL, ROOT
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # A role that never started has made no folder.
-_PACK = f"if [ -d {ROOT} ]; then tar -cf - -C {ROOT} .; else head -c 1024 /dev/zero; fi"
+# Recordings' counts go first. One that was read after its growing file could exceed what was copied of that.
+_TAR = "find . -name '*.tfrecord.json' | tar -cf - --files-from=- --exclude='*.tfrecord.json' ."
+_PACK = f"if [ -d {ROOT} ]; then (cd {ROOT} && {_TAR}); else head -c 1024 /dev/zero; fi"
 _PACK_LIVE = f"{_PACK} || [ $? -eq 1 ]"  # To tar, 1 is a file that changed as it was read.
 
 
