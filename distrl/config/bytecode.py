@@ -1,8 +1,9 @@
 """What a function imports, reads and writes, by its instructions."""
 
 import dis
+import enum
 import importlib.util
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from types import CodeType, FunctionType
 
 _ENV_METHODS = {"__init__", "reset", "step", "render", "close"}
@@ -10,6 +11,14 @@ _MUTATORS = {"append", "extend", "add", "update", "setdefault", "pop", "clear"}
 _NOISE = {"EXTENDED_ARG", "COPY", "DUP_TOP", "PUSH_NULL"}
 _LOADS, _ATTRIBUTES = ("LOAD_GLOBAL", "LOAD_NAME"), ("LOAD_ATTR", "LOAD_METHOD")
 
+
+class Access(enum.Enum):
+    ATTRIBUTE = enum.auto()
+    ITEM = enum.auto()
+    TRUTH = enum.auto()  # As in `if x` and `x is None`.
+
+
+Step = tuple[Access, str]
 Window = tuple[dis.Instruction, dis.Instruction, dis.Instruction]
 
 
@@ -36,6 +45,33 @@ def globals_read(function: FunctionType) -> set[tuple[str, str]]:
     """Returns each global that a function reads, with the attribute that it takes from it at once, or ''."""
     windows = _windows(function.__code__)
     return {(x.argval, y.argval if y.opname in _ATTRIBUTES else "") for x, y, _ in windows if x.opname in _LOADS}
+
+
+def accesses(code: CodeType) -> Iterator[tuple[str, list[Step]]]:
+    """Yields each global that code reads, with what it takes from it at once, as in `config.args["pay"]`."""
+    instructions = [one for one in dis.get_instructions(code) if one.opname != "EXTENDED_ARG"]
+    for index, one in enumerate(instructions):
+        if one.opname in (*_LOADS, "LOAD_FROM_DICT_OR_GLOBALS"):
+            yield one.argval, list(_steps(instructions, index + 1))
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from accesses(constant)
+
+
+def _steps(instructions: Sequence[dis.Instruction], index: int) -> Iterator[Step]:
+    while index + 1 < len(instructions):
+        one, after = instructions[index : index + 2]
+        constant = one.argval if one.opname == "LOAD_CONST" else ...
+        if one.opname in _ATTRIBUTES:
+            yield Access.ATTRIBUTE, one.argval
+            index += 1
+        elif isinstance(constant, str) and after.opname == "BINARY_SUBSCR":
+            yield Access.ITEM, constant
+            index += 2
+        else:
+            if one.opname.startswith(("POP_JUMP", "TO_BOOL")) or (constant is None and after.opname == "IS_OP"):
+                yield Access.TRUTH, ""
+            return
 
 
 def written_by_envs(functions: Iterable[FunctionType]) -> set[str]:

@@ -28,6 +28,8 @@ _SECRET = re.compile(
     r"(?i)(^token$)|(api|access|secret|private|licen[cs]e|auth|session|hf|hub|wandb)[_-]?(key|token)(s|_?id)?$"
     r"|secret|passw|credential|authorization"
 )
+_SECRET_NAME = re.compile(r"(?i)key|token|secret|auth|pass|pwd|credential|cookie|header|login|dsn")
+_SECRET_TEXT = re.compile(r"://.*[@?]|(?=[A-Za-z]*\d)[A-Za-z\d]{16}")  # A URL's user or query, or a random word.
 _USERINFO = re.compile(r"(?<=://)[^/@\s]+@")
 _STARTED = psutil.Process().create_time() - 2  # The kernel knows it only to a second or so.
 
@@ -52,6 +54,15 @@ def digest(value: Any, with_code: bool = True) -> str:
 def is_secret(name: Any, value: Any) -> bool:
     """Whether it is surely a credential, which may change from call to call of one run."""
     return isinstance(value, str) and bool(_SECRET.search(str(name)))
+
+
+def might_hold_secret(value: Any, name: str = "") -> bool:
+    """Whether any text in a literal might be a credential, by its name or its form."""
+    if isinstance(value, dict):
+        return any(might_hold_secret(part, f"{name} {key}") for key, part in value.items())
+    if isinstance(value, list | tuple):
+        return any(might_hold_secret(part, name) for part in value)
+    return isinstance(value, str | bytes) and bool(_SECRET_NAME.search(name) or _SECRET_TEXT.search(str(value)))
 
 
 class Digester:

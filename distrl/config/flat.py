@@ -53,7 +53,7 @@ def changes(
     for key in sorted(ours.keys() | theirs.keys()):
         default = None if key in ours and key in theirs else (defaults or {}).get(key) or _default(key)
         one, other = (side.get(key, default or ("not set" if is_strict else None)) for side in (ours, theirs))
-        is_unrecorded = key.endswith(_DIGEST) and not (key in ours and key in theirs)
+        is_unrecorded = _DIGEST in key and not (key in ours and key in theirs)
         if one and other and not is_unrecorded and not _are_equal(one, other):
             found[key] = (one, other)
     return found
@@ -106,7 +106,8 @@ class _Walk:
             values = {b.parameter: b.value for b in sorted(applying, key=lambda binding: len(binding.scope))}
             name = owner
             if owner == _PYTHON_OBJECT:
-                held = {_DIGEST: values["digest"]} if "digest" in values else {}
+                where = f" of {values['setting']}" if "setting" in values else ""
+                held = {_DIGEST + where: values["digest"]} if "digest" in values else {}
                 name, values = re.split("[:.]", str(values.get("path")))[-1], (values.get("keywords") or {}) | held
             count = sum(label.partition("#")[0] == name for label in self._labels.values())
             label = self._labels[owner, scope] = f"{name}#{count + 1}" if count else name

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from distrl.config.bindings import Resolved
-from distrl.config.digests import digest
+from distrl.config.digests import digest, might_hold_secret
 from distrl.config.gin_files import Binding, Reference, is_literal
+from distrl.config.literals import literal_of
 from distrl.config.python_objects import is_importable, locate
 from distrl.config.registry import SETTINGS, WRAPPERS, find_configurable, stored_name
 from distrl.core.settings import Settings
@@ -40,23 +41,26 @@ class _Writer:
             binding = Binding(scope, owner, parameter, self._value(value, f"{owner}.{parameter}"), origin="")
             self.bindings[binding.key] = binding
 
-    def _value(self, value: Any, setting: str) -> Any:
+    def _value(self, value: Any, setting: str, place: str = "") -> Any:
+        """`place` is the way to the value within the setting, such as `['size']`."""
         value = value.item() if isinstance(value, np.generic) else value
         if is_literal(value):
-            return value if len(repr(value)) <= _LONGEST_VALUE else self._python_object(value, setting)
+            return value if len(repr(value)) <= _LONGEST_VALUE else self._python_object(value, setting, place)
         if type(value) is dict and is_literal(list(value)):
-            return {key: self._value(part, setting) for key, part in value.items()}
+            return {key: self._value(part, setting, f"{place}[{key!r}]") for key, part in value.items()}
         if type(value) in (tuple, list):
-            return type(value)(self._value(part, setting) for part in value)
+            return type(value)(self._value(part, setting, f"{place}[{index}]") for index, part in enumerate(value))
         if isinstance(value, Settings):
             return self._reference(type(value), _fields(value), setting, called=True)
         if isinstance(value, functools.partial) and not value.args:
             return self._reference(value.func, value.keywords, setting, called=False)
+        if not callable(value):
+            return self._python_object(value, setting, place)
         return self._reference(value, {}, setting, called=False)
 
     def _reference(self, target: Any, keywords: dict[str, Any], setting: str, called: bool) -> Reference:
         if not any(target is known for known in (*SETTINGS, *WRAPPERS)):
-            return self._python_object(target, setting, keywords, called)
+            return self._python_object(target, setting, "", keywords, called)
         owner = stored_name(find_configurable(f"distrl.{target.__name__}", setting))
         # The first of a kind needs no scope if every field is written out, since the others then inherit nothing.
         scope = self._new_scope(owner, "" if called and (owner, "") not in self._taken else setting)
@@ -64,13 +68,17 @@ class _Writer:
         return Reference(f"{scope}/{owner}".lstrip("/"), called)
 
     def _python_object(
-        self, target: Any, setting: str, keywords: dict[str, Any] | None = None, called: bool = False
+        self, target: Any, setting: str, place: str, keywords: dict[str, Any] | None = None, called: bool = False
     ) -> Reference:
-        owner, arguments = "distrl.python_object", locate(target)
-        if not is_importable(arguments["path"]):
-            self.notes.append(f"{setting} has {arguments['path']!r}, which gin cannot say.")
+        owner, arguments = "distrl.python_object", dict[str, Any](locate(target))
+        literal = literal_of(target)
+        if literal and len(repr(literal)) <= _LONGEST_VALUE and not might_hold_secret(literal):
+            arguments["literal"] = literal
+        elif not is_importable(arguments["path"]):
+            self.notes.append(f"{setting}{place} has {arguments['path']!r}, which gin cannot say.")
         if "key" in arguments and not setting.startswith(_ONLY_WATCHING):
             arguments["digest"] = digest(target, with_code=False)
+            arguments["setting"] = setting + place
         said = {name: self._value(value, f"{setting}.{name}") for name, value in (keywords or {}).items()}
         scope = self._new_scope(owner, setting)
         for parameter, value in {**arguments, "keywords": said, "call": called}.items():

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from distrl.config.gin_files import Binding, Statement
+from distrl.config.literals import Literal, rebuilt
 from distrl.core import scripts
 from distrl.core.errors import ConfigError
 
@@ -37,12 +38,15 @@ def python_object(
     keywords: dict[str, Any] | None = None,
     call: bool = False,
     digest: str | None = None,
+    setting: str | None = None,
+    literal: Literal | None = None,
 ) -> Any:
     """The object at `module:name`, with `keywords` bound to it, and called if `call`.
 
     `digest` stands for the values that it held, so that a resume can tell if they have changed.
+    `setting` is where it was given, for messages. A plain value, such as a small array, is rebuilt from `literal`.
     """
-    found = _held[key] if key in _held else _imported(path)
+    found = _held[key] if key in _held else _rebuilt(literal, path, setting)
     if call:
         return found(**keywords or {})
     return functools.partial(found, **keywords) if keywords else found
@@ -78,7 +82,10 @@ def is_importable(path: str) -> bool:
     return "<" not in path and (scripts.has_guard(module.removeprefix(MAIN_OF)) if is_script else module != "__main__")
 
 
-def _imported(path: str) -> Any:
+def _rebuilt(literal: Literal | None, path: str, setting: str | None) -> Any:
+    if literal:
+        with contextlib.suppress(ImportError, AttributeError, ValueError):  # Its class is missing, or has changed.
+            return rebuilt(literal)
     module, _, name = path.partition(":")
     problem = "which only the program that trained had"
     if module.startswith(MAIN_OF):
@@ -92,4 +99,4 @@ def _imported(path: str) -> Any:
         else:
             if found is not None:
                 return found
-    raise Unavailable(f"The run was trained with {path}, {problem}.")
+    raise Unavailable(f"The run was trained with {path}, {problem}." + f" It is in {setting}." * bool(setting))

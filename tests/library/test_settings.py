@@ -13,6 +13,7 @@ from gymnasium import wrappers
 import distrl
 from distrl.config import python_objects
 from distrl.config.bindings import own_gin_state
+from distrl.config.flat import changes, flat_settings
 from distrl.config.from_python import describe
 from distrl.config.gin_config import bind, read_config
 from distrl.config.setup import Setup
@@ -86,13 +87,26 @@ def test_what_another_process_can_import_comes_back_whole_from_the_config(monkey
 
 
 def test_what_only_this_process_has_is_named_and_never_stored(monkeypatch, tmp_path):
-    arguments = {"table": np.arange(3), "long": list(range(9999)), "limit": float("inf")}
+    arguments = {"table": np.arange(9999), "long": list(range(9999)), "limit": 1j}
     config = describe(Experiment("Env-v0", arguments, algorithm=distrl.PPO()))
     assert len(config.notes) == 3
     assert read(tmp_path, config.text()).experiment.env_arguments["table"] is arguments["table"]
     monkeypatch.setattr(python_objects, "_held", {})
-    with pytest.raises(distrl.ConfigError, match=r"^The run was trained with numpy:<ndarray>, which only .* had\.$"):
+    words = r"^The run was trained with numpy:<ndarray>, which only .* had\. It is in .*env_arguments\['table'\]\.$"
+    with pytest.raises(distrl.ConfigError, match=words):
         read(tmp_path, config.text())
+
+
+def test_a_small_array_comes_back_from_the_config_and_a_change_names_its_setting(monkeypatch, tmp_path):
+    plain = {"walls": {(1, 1), (2, 2)}, "limit": float("inf"), "file": tmp_path.relative_to(tmp_path.parent)}
+    grids = [np.eye(40, dtype=np.int8) * pay for pay in (1, 2)]
+    configs = [describe(Experiment("Env-v0", plain | {"grid": grid}, algorithm=distrl.PPO())) for grid in grids]
+    monkeypatch.setattr(python_objects, "_held", {})
+    again = dict(read(tmp_path, configs[0].text()).experiment.env_arguments)
+    np.testing.assert_array_equal(again.pop("grid"), grids[0], strict=True)
+    assert (again, configs[0].notes) == (plain, [])
+    (key,) = changes(*(flat_settings(config.bindings.values()) for config in configs))
+    assert key.endswith("Experiment.env_arguments['grid']")
 
 
 LOCK = threading.Lock()

@@ -14,6 +14,7 @@ import gin
 from distrl.config import late_bindings, pickling
 from distrl.config.digests import digest
 from distrl.config.gin_files import Binding, Statement
+from distrl.config.literals import Fields, Literal, rebuilt
 from distrl.config.python_objects import Unavailable
 from distrl.core.errors import ConfigError
 
@@ -29,6 +30,7 @@ class Change(NamedTuple):
     has_code: bool = False
     identity: int = 0  # Changes that share one are one object.
     varies: bool = False  # Each import gives another value, so a role may keep its own if it has to.
+    literal: Literal | None = None  # What a config has in place of a pickle.
 
     @property
     def name(self) -> str:
@@ -53,20 +55,28 @@ class Changes(NamedTuple):
         return Changes(values, self.modules, bindings)
 
 
-def script_state(values: dict[str, Any] | None = None, digests: dict[str, str] | None = None) -> None:
-    """What the script had changed in modules, by `module:name`: plain values, and digests of the others."""
+def script_state(
+    values: dict[str, Any] | None = None,
+    digests: dict[str, str] | None = None,
+    objects: dict[str, tuple[int, Literal]] | None = None,
+) -> None:
+    """What the script had changed in modules, by `module:name`: plain values and objects, and digests of the others.
+
+    Names whose objects have the same number hold one object.
+    """
 
 
 def recorded(statements: Sequence[Statement], with_digests: bool = True) -> Changes:
     """Returns the changes that a config lists, for the modules that this process has yet to import."""
     record = {one.parameter: one.value for one in statements if isinstance(one, Binding) and one.owner == RECORD}
-    found = {name: (digest(value), pickling.dump(value)[0]) for name, value in (record.get("values") or {}).items()}
-    others = {name: (text, None) for name, text in (record.get("digests") or {}).items() if with_digests}
+    plain = {name: (0, ("value", value)) for name, value in (record.get("values") or {}).items()}
+    found = {name: ("", *entry) for name, entry in (plain | (record.get("objects") or {})).items()}
+    others = {name: (text, 0, None) for name, text in (record.get("digests") or {}).items() if with_digests}
     values = []
-    for name, (text, pickled) in (found | others).items():
+    for name, (text, identity, literal) in (found | others).items():
         module, _, keys = name.partition(":")
         if module not in sys.modules:
-            values.append(Change(module, tuple(keys.split(".")), text, pickled))
+            values.append(Change(module, tuple(keys.split(".")), text, identity=identity, literal=literal))
     return Changes(values, {change.module for change in values})
 
 
@@ -122,6 +132,7 @@ class Applier:
                 remove(key)
             else:
                 value = _loaded(change)
+                value = value.set_in(_contents(holder).get(key)) if isinstance(value, Fields) else value
                 put(key, self._objects.setdefault(change.identity, value) if change.identity else value)
 
 
@@ -130,6 +141,13 @@ def _contents(holder: Any) -> Any:
 
 
 def _loaded(change: Change) -> Any:
+    if change.literal:
+        try:
+            return rebuilt(change.literal)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise Unavailable(
+                f"The run's script had changed {change.name}, which cannot be rebuilt: {error}."
+            ) from None
     if change.pickled is None and not change.problem:
         raise Unavailable(f"The run's script had changed {change.name}, to a value that its config cannot say.")
     try:

@@ -1,5 +1,6 @@
 """Digests what the user's modules hold: in this process, and after a fresh import in another."""
 
+import argparse
 import contextlib
 import importlib.util
 import os
@@ -26,7 +27,8 @@ from distrl.core.settings import Settings
 Keys = tuple[Any, ...]  # The way from a module to a value: names of attributes, or keys of dicts.
 
 _STANDARD = sysconfig.get_path("stdlib")
-_DEEPEST = 4
+DEEPEST = 4
+_MOST_FIELDS = 1000
 
 
 class Fresh(NamedTuple):
@@ -34,6 +36,7 @@ class Fresh(NamedTuple):
 
     digests: dict[str, dict[Keys, str]]  # By module.
     variables: set[str]  # The environment variables that the user's code names.
+    fields: dict[str, dict[Keys, str]]  # By module: the digests of the fields of its dicts and objects.
 
 
 def is_installed(file: str) -> bool:
@@ -116,7 +119,7 @@ def slots(holder: Any, digester: Digester, module: str, keys: Keys = ()) -> Iter
             outline: Any = digester.function_parts(value)
         elif is_own and value.__qualname__ == ".".join(map(str, here)):
             outline = [value, value.__bases__]
-        elif len(here) < _DEEPEST and _is_container(value) and not _can_pickle(value):
+        elif len(here) < DEEPEST and _is_container(value) and not _can_pickle(value):
             outline = kind
         else:
             if not (issubclass(kind, ModuleType) and value.__name__ == f"{module}.{key}"):
@@ -126,6 +129,15 @@ def slots(holder: Any, digester: Digester, module: str, keys: Keys = ()) -> Iter
             continue
         yield here, digester.of(outline), value
         yield from slots(value, digester, module, here)
+
+
+def _fields(value: Any, digester: Digester, keys: Keys) -> Iterator[tuple[Keys, str]]:
+    is_record = type(value) in (dict, argparse.Namespace) or _is_container(value)
+    held = members(value) if is_record and len(keys) < DEEPEST else {}
+    for key, field in held.items() if len(held) <= _MOST_FIELDS else ():
+        if type(key) is str:
+            yield (*keys, key), digester.of(field)
+            yield from _fields(field, digester, (*keys, key))
 
 
 def _is_container(value: Any) -> bool:
@@ -186,11 +198,14 @@ def _survey(names: list[str], loaded: list[str]) -> Fresh:
             with contextlib.suppress(Exception, SystemExit):  # A role that needs the module will say so.
                 scripts.import_module(name.partition(":")[0].removesuffix(".py"))
         tried.update(wanted)
-        fresh, used = Fresh({}, set()), set[str]()
+        fresh, used = Fresh({}, set(), {}), set[str]()
         for name, module in watched().items():
             digester = Digester(home=name)
-            fresh.digests[name] = {keys: digest for keys, digest, _ in slots(module, digester, name)}
+            found = list(slots(module, digester, name))
+            fresh.digests[name] = {keys: digest for keys, digest, _ in found}
             if not is_installed(str(module.__file__)):
+                apart = Digester(home=name)
+                fresh.fields[name] = dict(one for keys, _, value in found for one in _fields(value, apart, keys))
                 with contextlib.suppress(AttributeError):  # Not every loader keeps the module's own code.
                     digester.of(module.__loader__.get_code(name))  # type: ignore[union-attr]
                 fresh.variables.update(digester.strings & os.environ.keys())

@@ -3,30 +3,31 @@
 import copy
 import dataclasses
 import os
-import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from types import FunctionType, ModuleType
 from typing import Any
 
 import gin
+import gymnasium
 import psutil
 
 from distrl.config import bytecode, pickling
 from distrl.config.bindings import Resolved
-from distrl.config.digests import ATOMS, Digester, digest, is_secret, members
+from distrl.config.digests import ATOMS, Digester, digest, is_secret, members, might_hold_secret
 from distrl.config.gin_files import Binding, Import, Statement, is_literal
+from distrl.config.literals import Fields, literal_of
 from distrl.config.script import modules
 from distrl.config.script.changes import RECORD, Change, Changes
 from distrl.config.script.modules import Keys
+from distrl.config.script.reach import Reach, held_by_packages, is_users
 
 _EMPTY = set(map(digest, (None, 0, 0.0, False, {}, [], set())))
 _LONGEST_VALUE = 1000  # Characters. The config has the digest of a longer one.
-_DELETED = object()
-_SECRET_NAME = re.compile(r"(?i)key|token|secret|auth|pass|pwd|credential|cookie|header|login|dsn")
-_SECRET_TEXT = re.compile(r"://.*[@?]|(?=[A-Za-z]*\d)[A-Za-z\d]{16}")  # A URL's user or query, or a random word.
+_DELETED, _UNCHANGED = object(), object()
 
-_first_seen: dict[str, str | None] = {}  # The digest of each value that varies between imports, at its first run.
+# The digest of each value that varies between imports, at its first run.
+_first_seen: dict[tuple[str, Keys], str | None] = {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +54,7 @@ def capture(passed: Any, names: Sequence[str], timeout: float, with_gin: bool) -
     others = [name for name in (*names, *sorted(named)) if (loaded or variables) and modules.is_users_module(name)]
     wanted = list(dict.fromkeys([*(name for name in loaded if name in named or name in digester.strings), *others]))
 
-    first = fresh = modules.import_afresh(wanted, loaded, timeout) if wanted else modules.Fresh({}, set())
+    first = fresh = modules.import_afresh(wanted, loaded, timeout) if wanted else modules.Fresh({}, set(), {})
     patches = _patches(loaded)
     found = _differences(loaded, fresh) | patches
     # A second import shows which values differ every time, and follows the changed ones to further modules.
@@ -64,7 +65,14 @@ def capture(passed: Any, names: Sequence[str], timeout: float, with_gin: bool) -
         found = _differences(loaded, fresh) | patches
 
     homes, changes = _homes(loaded, fresh, found), []
-    values, digests = dict[str, Any](), dict[str, str]()
+    values, digests, objects = dict[str, Any](), dict[str, str](), dict[str, Any]()
+    numbers: dict[int, int] = {}  # Of the objects, by id.
+    # The script has not run a module that only the roles import, and a fresh import may have failed.
+    users = {name.partition(":")[0].removesuffix(".py") for name in others}
+    is_unknown = not users <= (loaded.keys() & fresh.digests.keys())
+    reach = Reach(
+        _roots(passed, names, loaded, found) if found else (), is_unknown, fresh.fields.keys() - loaded.keys()
+    )
     functions = (one for name in loaded.keys() & fresh.digests.keys() for _, one in _functions_in(loaded[name]))
     written = bytecode.written_by_envs(functions) if found else set()
     for (module, keys), value in found.items():
@@ -74,37 +82,78 @@ def capture(passed: Any, names: Sequence[str], timeout: float, with_gin: bool) -
         # A counter, a cache or a connection.
         is_library_cache = before == digest({}) and modules.is_installed(str(sys.modules[module].__file__))
         is_envs_own = is_library_cache or (before in _EMPTY and not written.isdisjoint(keys))
-        if not (is_envs_own and change.problem):
+        counts = reach.includes(sys.modules[module], keys, value) and not is_envs_own
+        read = _read_part(value, reach, len(keys))
+        if change.problem and isinstance(read, Fields):
+            change = _change(module, keys, read, homes)._replace(varies=varies, identity=id(value))
+        if counts or not change.problem:
             changes.append(change)
-        is_as_imported = varies and _first_seen.setdefault(change.name, change.digest) == change.digest
-        if is_envs_own or is_as_imported or is_secret(keys[-1], value):
+        if isinstance(read, Fields):
+            read = _changed_part(read, module, keys, first, fresh)
+        elif varies and _is_as_first_seen(module, keys, change.digest):
+            read = _UNCHANGED
+        if not counts or read is _UNCHANGED or is_secret(keys[-1], value):
             continue
-        if _may_be_written({change.name.partition(":")[2]: value}) and all(str(key).isidentifier() for key in keys):
-            values[change.name] = copy.deepcopy(value)
+        path, can_be_named = change.name.partition(":")[2], all(str(key).isidentifier() for key in keys)
+        if can_be_named and _may_be_written({path: read}):
+            values[change.name] = copy.deepcopy(read)
+        elif can_be_named and (literal := literal_of(read, homes)) and _may_be_written({path: literal}):
+            objects[change.name] = numbers.setdefault(id(value), len(numbers) + 1), copy.deepcopy(literal)
         else:
-            digests[change.name] = change.digest or ""
+            digests[change.name] = digest(read) if isinstance(read, Fields) else change.digest or ""
     for name in sorted(variables & (digester.strings | fresh.variables)):
         if not is_secret(name, ""):
             digests[f"os:environ.{name}"] = digest([os.environ[name]])
 
     record = list(_said_in_gin(bound, fresh, digests))
-    record += [Binding("", RECORD, name, part, "") for name, part in (("values", values), ("digests", digests)) if part]
+    parts = {"values": values, "digests": digests, "objects": objects}
+    record += [Binding("", RECORD, name, part, "") for name, part in parts.items() if part]
     bindings = [_change("gin", (selector,), by_scope, homes) for selector, by_scope in bound.items()]
     hooked = (loaded.keys() & fresh.digests.keys()) | {change.module for change in changes}
     return ScriptState(Changes(changes, hooked, bindings), [name for name in loaded if name in named], record)
 
 
+def _roots(
+    passed: Any, names: Sequence[str], loaded: Mapping[str, ModuleType], found: Mapping[tuple[str, Keys], Any]
+) -> Iterator[Any]:
+    """Yields what the roles start from: the call's values, and what gymnasium, gin or another package may call."""
+    yield from (passed, [loaded.get(name, name) for name in names], gymnasium.registry)
+    yield from (gin.config._CONFIG, [value for _, value in gin.config._CONSTANTS.items()])
+    yield from (configurable.wrapped for _, configurable in gin.config._REGISTRY.items())
+    yield from (value for (module, _), value in found.items() if not is_users(vars(sys.modules[module])))
+    yield from held_by_packages()
+
+
+def _read_part(value: Any, reach: Reach, depth: int) -> Any:
+    """Returns the fields of a value that the roles read, or the value itself if they can read all of it."""
+    fields = reach.fields_of(value) if depth < modules.DEEPEST else None
+    if fields is None:
+        return value
+    return Fields(type(value) is dict, {name: _read_part(field, reach, depth + 1) for name, field in fields.items()})
+
+
+def _changed_part(read: Any, module: str, keys: Keys, first: modules.Fresh, fresh: modules.Fresh) -> Any:
+    """Returns `read` without the fields that are as a fresh import has them."""
+    theirs = fresh.fields.get(module, {})
+    if isinstance(read, Fields):
+        parts = {name: _changed_part(part, module, (*keys, name), first, fresh) for name, part in read.values.items()}
+        changed = {name: part for name, part in parts.items() if part is not _UNCHANGED and not is_secret(name, part)}
+        had_fields = any(other[:-1] == keys for other in theirs)
+        return Fields(read.of_dict, changed) if changed or not had_fields else _UNCHANGED
+    text, varies = (
+        Digester(home=module).of(read),
+        first.fields.get(module, {}).get(keys) not in (theirs.get(keys), None),
+    )
+    return _UNCHANGED if text == theirs.get(keys) or (varies and _is_as_first_seen(module, keys, text)) else read
+
+
+def _is_as_first_seen(module: str, keys: Keys, text: str | None) -> bool:
+    return _first_seen.setdefault((module, keys), text) == text
+
+
 def _may_be_written(value: Any) -> bool:
     """Whether a config may hold it as it is. Configs are shared, so text that might be a credential is left out."""
-    return is_literal(value) and len(repr(value)) <= _LONGEST_VALUE and not _might_hold_secret(value, "")
-
-
-def _might_hold_secret(value: Any, name: str) -> bool:
-    if isinstance(value, dict):
-        return any(_might_hold_secret(part, f"{name} {key}") for key, part in value.items())
-    if isinstance(value, list | tuple):
-        return any(_might_hold_secret(part, name) for part in value)
-    return isinstance(value, str | bytes) and bool(_SECRET_NAME.search(name) or _SECRET_TEXT.search(str(value)))
+    return is_literal(value) and len(repr(value)) <= _LONGEST_VALUE and not might_hold_secret(value)
 
 
 def _said_in_gin(bound: dict[str, Any], fresh: modules.Fresh, digests: dict[str, str]) -> Iterator[Statement]:
