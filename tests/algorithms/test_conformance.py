@@ -10,8 +10,9 @@ from distrl.algorithms.ppo import PPO, PPOLearner
 from distrl.core.types import LAST, MID
 from tests.algorithms.test_learners import ALGORITHMS
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.slow
+
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_the_built_in_algorithms_bootstrap_as_they_should(name):
     testing.check_boundaries(ALGORITHMS[name][0])

@@ -6,6 +6,8 @@ import pytest
 import distrl
 from tests.cluster import as_flags, play_saved_model
 
+pytestmark = pytest.mark.slow
+
 SECONDS = 3
 
 

@@ -10,6 +10,8 @@ from distrl.saving.checkpoints import Checkpoints
 from tests.cluster import as_flags
 from tests.faults.helpers import EXIT_SECONDS, board_entry, distrl_status, seconds_to_exit
 
+pytestmark = pytest.mark.slow
+
 LENGTH, ENVS = 16, 2
 BINDINGS = (
     "Experiment.algorithm = @PPO()",

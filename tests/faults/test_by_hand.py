@@ -18,6 +18,8 @@ from tests.cluster import SCRIPTS, as_flags
 from tests.faults.envs import set_fault
 from tests.faults.helpers import board_entry, distrl_status, faulty_dqn, rises
 
+pytestmark = pytest.mark.slow
+
 STEPS, SAVE_PERIOD = 4_000, 1_000
 
 

@@ -12,6 +12,8 @@ from distrl.saving.checkpoints import Checkpoints
 from tests.faults.envs import set_fault
 from tests.faults.helpers import EXIT_SECONDS, faulty_dqn, seconds_to_exit
 
+pytestmark = pytest.mark.slow
+
 
 def newest_checkpoint(run):
     return Checkpoints(run.root, "main").latest(pytest.fail)

@@ -8,6 +8,8 @@ import pytest
 from distrl.replay.ports import claim_port
 from tests.cluster import SCRIPTS, SMALL_DQN, as_flags
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def run(make_cluster):

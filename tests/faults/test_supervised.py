@@ -9,6 +9,8 @@ import pytest
 from tests.faults.envs import set_fault
 from tests.faults.helpers import faulty_dqn, rises
 
+pytestmark = pytest.mark.slow
+
 ROLES = ("collect-0", "eval", "train", "replay")
 
 

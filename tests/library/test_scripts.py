@@ -12,6 +12,8 @@ from distrl.launch import api
 from tests.cluster import SCRIPTS
 from tests.library.helpers import PRELUDE, command
 
+pytestmark = pytest.mark.slow
+
 UNGUARDED = """
 import sys
 print("the script ran", file=sys.stderr)
@@ -70,7 +72,6 @@ def test_play_asks_for_the_env_and_takes_it_from_a_script_without_training_again
     assert (folder / "run/summary.json").read_text() == summary
 
 
-@pytest.mark.slow
 def test_a_scripts_class_is_found_once_it_has_a_guard_and_is_never_taken_for_an_id(tmp_path):
     setup = 'gymnasium.register("Sign-v0", Sign, kwargs={"pay": 7.0})\n'
     training = 'distrl.train(Sign, distrl.PPO(**SMALL), steps=2000, root_dir="run", num_envs=4)\n'
@@ -83,7 +84,6 @@ def test_a_scripts_class_is_found_once_it_has_a_guard_and_is_never_taken_for_an_
     assert json.loads(command(tmp_path, *play).stdout)["return_mean"] == 10
 
 
-@pytest.mark.slow
 def test_sigterm_saves_and_ends_the_script(tmp_path):
     text = """
 import os, signal
@@ -137,7 +137,6 @@ def test_the_caller_gets_its_own_traceback_from_a_role_that_fails(tmp_path):
     assert "in step\n    return self.pay / (action - action)" in last_error
 
 
-@pytest.mark.slow
 def test_a_keras_lambda_trains_and_loads_where_it_was_written_and_elsewhere_is_asked_for(tmp_path):
     text = """
 from tensorflow import keras

@@ -13,6 +13,8 @@ from distrl.monitoring.metrics import read_rows
 from distrl.replay.ports import claim_port
 from tests.cluster import SMALL_DQN, as_flags
 
+pytestmark = pytest.mark.slow
+
 HAS_PROMETHEUS = bool(importlib.util.find_spec("prometheus_client"))
 ROLES = ("replay", "train", "collect", "eval")
 

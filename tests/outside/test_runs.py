@@ -15,6 +15,8 @@ from distrl.replay.ports import claim_port
 from tests.cluster import CHECKOUT, SCRIPTS, SMALL_DQN, TIMEOUT, as_flags
 from tests.toy_envs import EPISODE_STEPS
 
+pytestmark = pytest.mark.slow
+
 
 def simulate(address, ended, greedy=False, pause=0.0):
     env, client = gymnasium.make("tests.toy_envs:Sign-v0"), distrl.Client(address, greedy=greedy, timeout=TIMEOUT)
@@ -51,7 +53,6 @@ def test_a_run_learns_from_clients_across_a_collectors_crash_and_greedy_ones_are
     assert distrl.load_policy(run.root, checkpoint="best").act([0.5]) != distrl.load_policy(run.root).act([-0.5])
 
 
-@pytest.mark.slow
 def test_a_script_needs_no_greedy_client_and_distrl_env_can_be_its_simulator(tmp_path):
     port, env = claim_port(), gymnasium.make("CartPole-v1")
     command = [SCRIPTS / "distrl-env", f"--collector=localhost:{port}"]
@@ -70,7 +71,6 @@ def test_a_script_needs_no_greedy_client_and_distrl_env_can_be_its_simulator(tmp
     assert summary["return_mean"] > 9
 
 
-@pytest.mark.slow
 def test_central_inference_trains_with_no_env_in_a_collector(make_cluster):
     flags = as_flags(
         *SMALL_DQN, "Runtime.env_hosts = 2", "Experiment.wrappers = [@ClipReward]", "ClipReward.max_reward = 0.5"
@@ -97,7 +97,6 @@ def test_a_gpu_that_is_not_there_is_an_error(make_cluster):
     assert "finds none" in collector.output
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(900)
 @pytest.mark.skipif(not shutil.which("cargo"), reason="It needs Rust.")
 def test_the_client_in_rust_trains_a_policy(make_cluster, tmp_path):

@@ -12,6 +12,8 @@ from distrl.launch.progress import closing_words
 from distrl.population.ratings import likeliest_rating
 from tests.cluster import CHECKOUT, SCRIPTS, TIMEOUT, Results
 
+pytestmark = pytest.mark.slow
+
 NIM = ["Experiment.env = 'tests.turn_envs:Nim'", "Experiment.num_envs = 8", "Experiment.eval_episodes = 40"]
 SMALL = ["PPO.batch_size = 256", "PPO.hidden_sizes = [32]", "PPO.learning_rate = 0.01", "Experiment.eval_period = 4000"]
 
@@ -56,7 +58,6 @@ def test_the_closing_words_lead_to_games_against_an_opponent(run):
     assert command.endswith("--against=random")
 
 
-@pytest.mark.slow
 def test_a_population_is_ranked_against_a_stored_opponent(run, tmp_path):
     pbt = ["Policies.population = @PBT()", "PBT.size = 2", "PBT.period = 2000", "PBT.ranges = {'gamma': (0.9, 1)}"]
     more = [

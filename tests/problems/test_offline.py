@@ -18,6 +18,8 @@ from tests.library.helpers import command
 from tests.population.helpers import spec_of
 from tests.problems.helpers import SMALL, Steer, as_minari, play
 
+pytestmark = pytest.mark.slow
+
 ENV = "problems.helpers:Steer"
 POSITIONS = np.float32([[-0.5], [0.0], [0.7]])
 
@@ -44,7 +46,6 @@ def test_they_mask_and_resume(kind):
     testing.check_resumption(kind(**SMALL))
 
 
-@pytest.mark.slow
 def test_iql_bootstraps_as_it_should():
     testing.check_boundaries(
         distrl.IQL(hidden_sizes=(16,), batch_size=32, fused_updates=8, learning_rate=0.01, tau=0.2)
@@ -119,7 +120,6 @@ def test_a_cloned_actor_starts_another_algorithm_and_waits_for_its_critic(name, 
         } == moved
 
 
-@pytest.mark.slow
 def test_a_run_without_an_env_counts_updates_picks_its_best_and_can_go_on_with_one(expert, tmp_path):
     flags = [
         "--gin_file=bc",
@@ -146,7 +146,6 @@ def test_a_run_without_an_env_counts_updates_picks_its_best_and_can_go_on_with_o
     assert rows_in(root, "eval")[-1]["return_mean"] > -1
 
 
-@pytest.mark.slow
 def test_demonstrations_are_a_fixed_share_of_each_batch(expert, tmp_path):
     class Counting(distrl.SAC):
         def learner(self, policy, seed):

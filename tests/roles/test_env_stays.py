@@ -11,6 +11,8 @@ from tests.cluster import SCRIPTS, as_flags
 from tests.library.helpers import PRELUDE, command
 from tests.population.helpers import SMALL_PPO
 
+pytestmark = pytest.mark.slow
+
 SEATS = """
 import fcntl, os, sys, gin
 
@@ -52,7 +54,6 @@ def probe(cluster, what):
     return result.returncode, result.stdout
 
 
-@pytest.mark.slow
 def test_the_server_and_the_learner_wait_for_the_spaces_and_later_have_them_in_their_folder(cluster):
     server, learner = cluster.start("replay"), cluster.start("train")
     cluster.wait_until(lambda: "waiting for the env's spaces" in server.output, "the server's reason")
@@ -97,7 +98,6 @@ def test_each_env_of_a_run_has_an_index_of_its_own_and_there_is_no_spare(cluster
     assert run.eval_rows[-1]["episodes"] == 10
 
 
-@pytest.mark.slow
 def test_a_single_simulator_trains_with_eval_off(cluster):
     crowded = cluster.run(*as_flags("Seat.seats = 1"), name="crowded")
     cluster.wait()

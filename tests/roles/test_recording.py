@@ -27,6 +27,8 @@ from distrl.roles.train.diagnostics import dry_update
 from tests.cluster import SMALL_DQN, as_flags
 from tests.replay.test_recordings import load, record
 
+pytestmark = pytest.mark.slow
+
 
 def policy_spec_of(*bindings, preset="dqn.gin", env="CartPole-v1"):
     try:

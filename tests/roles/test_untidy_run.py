@@ -21,6 +21,8 @@ from tests.cluster import SMALL_DQN, Cluster, as_flags
 from tests.replay.helpers import PATIENCE
 from tests.saving.storage import files_in
 
+pytestmark = pytest.mark.slow
+
 NAME = "résultats 日本"
 DOCUMENTS = [
     b"\xff\x00junk",

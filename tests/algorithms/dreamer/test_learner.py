@@ -22,6 +22,8 @@ from distrl.saving.upgrades import upgraded
 from distrl.testing.bench import Bench, Constant, assert_same_state
 from tests.algorithms.dreamer.helpers import TINY, Cue, without_xla
 
+pytestmark = pytest.mark.slow
+
 HYPER = {"importance_exponent": 0.0}
 
 
@@ -78,7 +80,6 @@ def test_the_learner_follows_the_collectors_state_through_resets_in_a_window():
     np.testing.assert_allclose(latent[:, :-1][goes_on], stored[goes_on][:, size : policy.rssm.size], atol=1e-4)
 
 
-@pytest.mark.slow
 def test_threads_under_xla_take_the_step_that_one_takes_without(monkeypatch):
     config = dataclasses.replace(distrl.Dreamer(**TINY), prioritized=0.5, batch_size=24)  # Shares of 1 and 2 windows.
     plain = Bench(config, lambda: gymnasium.make("Pendulum-v1"))
