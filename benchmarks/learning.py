@@ -22,6 +22,7 @@ INDEPENDENT = ("Experiment.wrappers=[]", "PPO.critic_only=[]")
 MIXED = ("Runtime.precision='mixed'", "Runtime.xla=False")
 FLOAT32 = ("Runtime.precision='float32'",)
 CATCH = "--env=benchmarks.dreamer_envs:Catch"
+DREAMER_RATIO = "Dreamer.updates_per_step=0.125"  # Half of the default, so that the runs take half as long.
 NO_LUCK = ("Experiment.wrappers=[@FilterObservation]", "FilterObservation.filter_keys=['cue']", "SAC.critic_only=[]")
 
 
@@ -59,11 +60,11 @@ GOALS = {
     "ppo_spread": Goal(lambda base: 0.8 * base, "ppo_spread", baseline=RANDOM),
     "ppo_foraging": Goal(lambda _: 0.8, "ppo_foraging", baseline=RANDOM),
     "pbt_cartpole": Goal(lambda base: max(475, 1.5 * base), "pbt_cartpole", baseline=("PBT.replaced_share=0",)),
-    "dreamer_cartpole": Goal(450, "dreamer", "--env=CartPole-v1"),
-    "dreamer_pendulum": Goal(-200, "dreamer", "--env=Pendulum-v1"),
-    "dreamer_hidden": Goal(400, "dreamer", "--env=CartPole-v1", "--steps=40000", *HIDDEN_VELOCITIES),
-    "dreamer_catch": Goal(0.9, "dreamer", CATCH, "--steps=12000"),
-    "dreamer_recall": Goal(0.95, "dreamer", "--env=benchmarks.dreamer_envs:Recall", "--steps=15000"),
+    "dreamer_cartpole": Goal(450, "dreamer", DREAMER_RATIO, "--env=CartPole-v1"),
+    "dreamer_pendulum": Goal(-200, "dreamer", DREAMER_RATIO, "--env=Pendulum-v1"),
+    "dreamer_hidden": Goal(400, "dreamer", DREAMER_RATIO, "--env=CartPole-v1", "--steps=40000", *HIDDEN_VELOCITIES),
+    "dreamer_catch": Goal(0.9, "dreamer", DREAMER_RATIO, CATCH, "--steps=12000"),
+    "dreamer_recall": Goal(0.95, "dreamer", DREAMER_RATIO, "--env=benchmarks.dreamer_envs:Recall", "--steps=15000"),
     "her_bits": Goal(0.9, "her_dqn", f"{OWN}BitFlip", "--steps=50000", control=NO_HINDSIGHT, metric="success_rate"),
     "her_fetch": Goal(0.95, "her", "--env=FetchReach-v4", metric="success_rate"),
     "mappo_luck": Goal(10, "mappo", f"{OWN}LuckyTeam", "--steps=60000", control=INDEPENDENT),

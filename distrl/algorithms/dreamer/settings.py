@@ -45,7 +45,7 @@ class Dreamer(OffPolicy):
 
     gamma: Fraction = 0.997
     learning_rate: Schedule = 1e-3
-    updates_per_step: Positive = 0.125
+    updates_per_step: Positive = 0.25
     warmup_steps: Whole = 500
     sequence_length: Count = 20
     fused_updates: Count = 1

@@ -8,6 +8,7 @@ from distrl.learning.devices import CPU, Devices, use_devices, visible_devices
 
 TINY = {"memory_size": 16, "blocks": 2, "hidden_sizes": [16], "latents": 4, "cnn_depth": 1, "bins": 63, "horizon": 4}
 TINY |= {"sequence_length": 9, "burn_in": 1, "batch_size": 64, "learning_rate": 0.005, "warmup_updates": 0, "tau": 0.2}
+TINY |= {"updates_per_step": 0.125}
 
 
 @contextlib.contextmanager

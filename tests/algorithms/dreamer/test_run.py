@@ -23,7 +23,7 @@ def run(tmp_path_factory):
     run = Results(tmp_path_factory.mktemp("dreamer"))
     # Without much entropy, the actor settles on one answer before the model has learned the reward.
     wider = TINY | {"hidden_sizes": [48], "memory_size": 48, "learning_rate": 0.004, "entropy_weight": 0.1}
-    algorithm = distrl.Dreamer(**wider, updates_per_step=0.25, warmup_steps=100, prioritized=0.25, recent=0.25)
+    algorithm = distrl.Dreamer(**wider | {"updates_per_step": 0.25}, warmup_steps=100, prioritized=0.25, recent=0.25)
     settings = {"eval_period": 300, "held_out_steps": 200, "runtime": distrl.Runtime(xla=False)}
     for steps in (700, 1800):
         distrl.train(Cue, algorithm, steps=steps, root_dir=run.root, **settings)
