@@ -54,6 +54,7 @@ setup(
         "absl-py>=1.4",
         "cloudpickle>=2.2.1",
         "cramjam>=2.7",
+        "cryptography>=41",
         # The config reader uses gin's internals.
         "gin-config>=0.5,<0.6",
         "google-crc32c>=1.5",

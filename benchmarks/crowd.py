@@ -18,7 +18,7 @@ import grpc._common
 import numpy as np
 import psutil
 
-from benchmarks.runs import DISTRL
+from benchmarks.runs import DISTRL, free_ports
 from distrl.acting.policy_client import PolicyClient
 from distrl.config.gin_config import make_run_spec, read_config
 from distrl.core import nests
@@ -30,7 +30,6 @@ from distrl.monitoring.status import read_status
 from distrl.replay import messages, tables
 from distrl.replay.client.connection import Connection, NoSuchTable, Unreachable
 from distrl.replay.messages import Activity, Publication
-from distrl.replay.ports import claim_ports
 from distrl.replay.readers import BatchReader, Mailbox
 from distrl.replay.variables import ShardedPublisher
 
@@ -102,7 +101,7 @@ def alive(connection: Connection) -> int:
 
 
 def measure(collectors: int, shards: int, width: int, period: float, seconds: float) -> None:
-    context, ports = multiprocessing.get_context("spawn"), claim_ports(shards)
+    context, ports = multiprocessing.get_context("spawn"), free_ports(shards)
     addresses, rounds = [f"127.0.0.1:{port}" for port in ports], context.Value("q", 0)
     with contextlib.ExitStack() as stack:
         root, servers = stack.enter_context(tempfile.TemporaryDirectory()), []

@@ -16,8 +16,7 @@ import numpy as np
 from gymnasium import spaces
 
 import distrl
-from benchmarks.runs import DISTRL
-from distrl.replay.ports import claim_port
+from benchmarks.runs import DISTRL, free_ports
 
 ENV = distrl.External(spaces.Box(-1, 1, (4,)), spaces.Discrete(2))
 EPISODE_STEPS, WARM_UP_SECONDS = 100, 2.0
@@ -69,7 +68,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=5)
     parser.add_argument("--pairs", type=int, default=3)
     arguments = parser.parse_args()
-    ports = {echoing: claim_port(), playing: claim_port()}
+    ports = dict(zip((echoing, playing), free_ports(2), strict=True))
     flags = ["--gin_file=ppo.gin", "--env=benchmarks.round_trips:ENV", "--steps=1e9"]
     with contextlib.ExitStack() as stack:
         multiprocessing.Process(target=serve_echo, args=(ports[echoing],), daemon=True).start()

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import socket
 import subprocess
 import sys
 import tempfile
@@ -101,3 +102,8 @@ def run(preset: str, *flags: str, on_tick=None, distrl: str = DISTRL) -> Run:
             peaks,
             history,
         )
+
+
+def free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("", 0))).getsockname()[1] for _ in range(count)]

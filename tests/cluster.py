@@ -16,8 +16,8 @@ import psutil
 from distrl.monitoring.metrics import read_rows
 from distrl.monitoring.status import read_status
 from distrl.replay.client.connection import Connection, NoSuchTable, Unreachable
-from distrl.replay.ports import claim_port
 from tests import toy_envs
+from tests.ports import free_port
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 SCRIPTS = Path(sys.executable).parent
@@ -182,7 +182,7 @@ class Cluster:
 
     def __init__(self, folder, *flags):
         self.folder, self.flags = folder, flags
-        self.port = claim_port()
+        self.port = free_port()
         self.address = f"127.0.0.1:{self.port}"
         self.processes = []
         self._connection = None

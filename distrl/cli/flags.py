@@ -1,6 +1,7 @@
 """Command-line flags. This module is light, so that `--help` and flag mistakes answer at once."""
 
 import contextlib
+import os
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ from absl import flags
 from distrl.core.errors import ConfigError, did_you_mean
 from distrl.core.files import local_path
 from distrl.core.process import quiet_once_unread
+from distrl.gateway import keys
 
 Define = Callable[[flags.FlagValues], Any]
 
@@ -63,6 +65,23 @@ def server_flag(values: flags.FlagValues) -> None:
     )
 
 
+def key_flag(values: flags.FlagValues) -> None:
+    words = f"A file with the run's key, which `distrl key` makes. Default: the key in {keys.VARIABLE}, if any."
+    flags.DEFINE_string("key_file", None, words, values)
+
+
+def listen_flag(values: flags.FlagValues) -> None:
+    words = "Where callers may come from: this host, or any. The latter needs a key."
+    flags.DEFINE_enum("listen", "loopback", ["loopback", "all"], words, values)
+
+
+def listens_everywhere(values: Any) -> bool:
+    """Whether `--listen` lets other hosts in. It refuses that without a key."""
+    if values.listen == "all":
+        keys.require("--listen=all")
+    return bool(values.listen == "all")
+
+
 def parse(
     usage: str, arguments: Sequence[str], *definitions: Define, positional: bool = False
 ) -> tuple[Any, list[str]]:
@@ -86,6 +105,10 @@ def parse(
         raise ConfigError(
             f"Unexpected argument {rest[0]!r}. Write flags as --name=value, and quote a value with spaces."
         )
+    if "key_file" in values:
+        if values.key_file is not None:  # From there it reaches this process's children too.
+            os.environ[keys.VARIABLE] = keys.read(values.key_file, "--key_file")
+        keys.current()  # A malformed one is refused before anything slow.
     return values, rest
 
 

@@ -2,6 +2,8 @@
 
 import contextlib
 import inspect
+import os
+import stat
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -13,11 +15,12 @@ from distrl.cli import environment, flags
 from distrl.core.errors import ConfigError, Interrupted, RunError, did_you_mean, trace_of
 from distrl.core.files import root_dir
 from distrl.core.process import quiet_once_unread
+from distrl.gateway import keys
 
 
 def _run(usage: str, arguments: list[str]) -> int:
     """Train with all four roles on this machine."""
-    values, _ = flags.parse(usage, arguments, flags.config_flags, flags.root_flag, flags.process_flags)
+    values, _ = flags.parse(usage, arguments, flags.config_flags, flags.root_flag, flags.process_flags, flags.key_flag)
     from distrl.engine import python as engine
     from distrl.launch.preloaded import Standby
 
@@ -57,10 +60,33 @@ def _status(usage: str, arguments: list[str]) -> int:
         words = "What the exit code is about: `run`, `server`, or one role by name, such as `train` or `collect-0`."
         absl_flags.DEFINE_string("probe", "run", words, values)
 
-    values, _ = flags.parse(usage, arguments, flags.server_flag, define)
+    values, _ = flags.parse(usage, arguments, flags.server_flag, define, flags.key_flag)
     from distrl.cli.status import show
 
     return show(flags.servers(values), values.json, values.watch, values.probe)
+
+
+def _key(usage: str, arguments: list[str]) -> int:
+    """Print a new key, which lets roles and clients on other hosts, or of other users, into a run.
+
+    Give it to each in DISTRL_KEY, or in a file that --key_file names. A file that takes this output is made private.
+    """
+    flags.parse(usage.replace(" [flags]", " > FILE"), arguments)
+    if stat.S_ISREG(os.fstat(1).st_mode):
+        with contextlib.suppress(PermissionError):  # Some file systems have no modes.
+            os.fchmod(1, 0o600)
+    print(keys.new())
+    return 0
+
+
+def _tunnel(usage: str, arguments: list[str]) -> int:
+    """Open a port on this host that leads to a run, for your programs that cannot use its key.
+
+    A stock Reverb client, for example, then connects to localhost:PORT. It runs until Ctrl-C.
+    """
+    from distrl.cli import tunnel
+
+    return tunnel.command(usage, arguments)
 
 
 def _k8s(usage: str, arguments: list[str]) -> int:
@@ -129,6 +155,8 @@ _COMMANDS: dict[str, Callable[[str, list[str]], int]] = {
     "sweep": _sweep,
     "presets": _presets,
     "status": _status,
+    "key": _key,
+    "tunnel": _tunnel,
     "play": _play,
     "plot": _plot,
     "export": _export,

@@ -4,7 +4,9 @@ import contextlib
 import dataclasses
 import logging
 import os
+import socket
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from distrl.cli import flags
@@ -98,7 +100,9 @@ def _use_gpu(visible: str | None) -> None:
         )
 
 
-def take_place(runtime: Runtime, place: Place, stop: Stop) -> tuple[str, Peers | None]:
+def take_place(
+    runtime: Runtime, place: Place, listeners: Sequence[socket.socket], run: str, stop: Stop
+) -> tuple[str, Peers | None]:
     """The name of a learner's devices, and its connections if it has other workers."""
     if runtime.learner_workers not in (1, place.count):
         raise ConfigError(
@@ -109,7 +113,7 @@ def take_place(runtime: Runtime, place: Place, stop: Stop) -> tuple[str, Peers |
     if place.count == 1:
         return device, None
     set_tensorflow_threads(runtime.learner_threads or max(1, usable_cores() // place.on_host), inter_op=2)
-    return device, Peers(place, runtime, stop)
+    return device, Peers(place, listeners, run, runtime, stop)
 
 
 def choose_learner_threads(run_spec: RunSpec) -> None:
@@ -121,11 +125,13 @@ def choose_learner_threads(run_spec: RunSpec) -> None:
 
 
 @contextlib.contextmanager
-def with_source(setup: Setup, task: int, port: int, stop: Stop) -> Iterator[tuple[RunSpec, list[AnyEnvs] | Port]]:
+def with_source(
+    setup: Setup, task: int, port: int, root: Path, stop: Stop
+) -> Iterator[tuple[RunSpec, list[AnyEnvs] | Port]]:
     """A collector's envs, or the port at which clients bring theirs, and the `RunSpec` that follows."""
     with contextlib.ExitStack() as stack:
         if setup.runtime.env_hosts:
-            opened = stack.enter_context(clients.listening(setup, port, stop))
+            opened = stack.enter_context(clients.listening(setup, port, root, stop))
             description = clients.await_description(opened, setup.runtime.connect_timeout, stop)
             yield announced(run_spec_without_env(setup, description), []), opened
             return
@@ -133,7 +139,7 @@ def with_source(setup: Setup, task: int, port: int, stop: Stop) -> Iterator[tupl
         run_spec = run_spec_for(setup, batches[0])
         source: list[AnyEnvs] | Port = batches
         if run_spec.env.is_external:
-            source = stack.enter_context(clients.listening(setup, port, stop))
+            source = stack.enter_context(clients.listening(setup, port, root, stop))
         yield announced(run_spec, batches), source
 
 

@@ -21,6 +21,7 @@ from distrl.core.files import root_dir
 from distrl.core.notices import PARENT_VARIABLE
 from distrl.core.process import die_with_parent, exit_at_once
 from distrl.core.stop import Ended, Stop
+from distrl.gateway import ports
 from distrl.roles.train.workers.place import worker_name
 
 if TYPE_CHECKING:
@@ -40,15 +41,14 @@ _exiting = threading.Lock()  # The thread that ends a stuck role must not cut sh
 def replay() -> NoReturn:
     def define(values: Any) -> None:
         flags.define_count(values, "port", 8008, "The port to listen on.", least=1, most=65535)
-        absl_flags.DEFINE_enum("listen", "loopback", ["loopback", "all"], "Who may connect: this host, or any.", values)
 
     def run(values: Any, stop: Stop) -> None:
-        setup = _setup(values, "replay", stop)
+        everywhere, setup = flags.listens_everywhere(values), _setup(values, "replay", stop)
         from distrl.roles.replay.loop import serve
 
-        serve(setup, values.port, values.listen == "loopback", _root(values), stop)
+        serve(setup, values.port, everywhere, _root(values), stop)
 
-    _main("replay", "Serves a run's Reverb tables.", [define], run)
+    _main("replay", "Serves a run's Reverb tables.", [define, flags.listen_flag], run)
 
 
 def train() -> NoReturn:
@@ -62,17 +62,22 @@ def train() -> NoReturn:
         addresses, place, setup = flags.servers(values), workers.place_of(values), _setup(values, "train", stop)
         from distrl.cli.role_setup import choose_learner_threads, take_place
         from distrl.config.setup import run_spec_without_env
+        from distrl.replay.identity import connect_role
         from distrl.roles.train.spaces import await_description
         from distrl.roles.train.start import train
         from distrl.roles.train.workers.peers import WorkerLost
 
-        description = await_description(setup, addresses[0], _root(values), stop)
-        device, peers = take_place(setup.runtime, place, stop)
+        listeners = ports.take(place.port, not place.is_loopback, "--workers") if place.count > 1 else []
+        shards = connect_role(addresses, _root(values))
+        description = await_description(setup, shards[0], _root(values), stop)
+        device, peers = take_place(setup.runtime, place, listeners, shards[0].dialer.run, stop)
+        if peers:
+            _at_exit.callback(peers.close)
         run_spec = run_spec_without_env(setup, description)
         choose_learner_threads(run_spec)
         environment.prepare(worker_name(run_spec.share(values.policies)[0], place.index))
         try:
-            train(run_spec, addresses, _root(values), stop, values.policies, device, peers)
+            train(run_spec, shards, _root(values), stop, values.policies, device, peers)
         except WorkerLost as error:
             if not isinstance(stop.reason, WorkerLost):
                 stop.check()
@@ -100,7 +105,7 @@ def collect() -> NoReturn:
         if setup.experiment.is_offline:
             raise Ended("this run learns from Experiment.dataset, and needs no collector.")
         port = values.client_port or setup.runtime.client_port + (task if task < _FIRST_UNIQUE_TASK else 0)
-        with with_source(setup, task, port, stop) as (run_spec, source):
+        with with_source(setup, task, port, _root(values), stop) as (run_spec, source):
             collect(run_spec, source, addresses, task, _root(values), stop)
 
     _main("collect", "Steps envs with the newest weights, and writes what happens.", [flags.server_flag, define], run)
@@ -207,7 +212,7 @@ def _main(name: str, purpose: str, definitions: list[flags.Define], run: Callabl
         _stop_with_parent(int(_PARENT), stop)
     try:
         usage = f"Usage: distrl-{name} [flags]\n\n{purpose} Give every role of a run the same gin flags."
-        values, _ = flags.parse(usage, sys.argv[1:], *definitions, flags.config_flags, flags.root_flag)
+        values, _ = flags.parse(usage, sys.argv[1:], *definitions, flags.config_flags, flags.root_flag, flags.key_flag)
         _root(values)  # A URL is refused before anything slow.
         has_env = name not in ("replay", "train")
         threads.start_thread("exit if stuck", _exit_if_stuck, stop, has_env)

@@ -17,8 +17,7 @@ from distrl.core.errors import RunError
 from distrl.monitoring import explain
 from distrl.monitoring.explain import Role
 from distrl.monitoring.status import Status, read_status
-from distrl.replay import lobby
-from distrl.replay.client.connection import Connection, NoConnection, NoSuchTable, Unreachable
+from distrl.replay.client.connection import Connection, NoSuchTable, NotStarted, Unreachable
 
 HEALTHY, NO_SERVER, UNHEALTHY = 0, 1, 4
 _WATCH_SECONDS = 1.0
@@ -32,11 +31,10 @@ class _NoTablesYet(RunError):
 def _read(connection: Connection) -> Status:
     try:
         status = read_status(connection)
+    except NotStarted as error:
+        raise _NoTablesYet(f"The replay server at {connection.address} has no tables yet: {error}.") from None
     except Unreachable as error:
         connection.reconnect()
-        answer = lobby.knock(connection.address) if isinstance(error, NoConnection) else None
-        if answer:
-            raise _NoTablesYet(f"The replay server at {connection.address} has no tables yet: {answer}.") from None
         advice = "Check the address, and that distrl-replay is running and not frozen."
         raise RunError(f"Cannot reach the replay server at {connection.address}: {error}. {advice}") from None
     except NoSuchTable:

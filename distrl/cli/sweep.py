@@ -24,7 +24,9 @@ def _define(values: Any) -> None:
 
 
 def command(usage: str, arguments: list[str]) -> int:
-    values, _ = flags.parse(usage, arguments, _define, flags.config_flags, flags.root_flag, flags.process_flags)
+    values, _ = flags.parse(
+        usage, arguments, _define, flags.config_flags, flags.root_flag, flags.process_flags, flags.key_flag
+    )
     from distrl.config.setup import Setup
     from distrl.launch import folders
     from distrl.launch.local import read_setup

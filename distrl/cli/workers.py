@@ -10,7 +10,7 @@ from absl import flags as absl_flags
 
 from distrl.cli import flags
 from distrl.core.errors import ConfigError
-from distrl.core.notices import NOTICES_VARIABLE, SETUP_VARIABLE
+from distrl.core.notices import NOTICES_VARIABLE, PORT_VARIABLE, SETUP_VARIABLE
 from distrl.roles.train.workers.place import Place
 
 
@@ -18,8 +18,7 @@ def define_flags(values: Any) -> None:
     words = "HOST:PORT of each of this learner's workers, with commas, the same for all of them. Default: it is alone."
     absl_flags.DEFINE_string("workers", None, words, values)
     flags.define_count(values, "worker", None, "Which of --workers this is, from 0. Only 0 publishes and saves.")
-    words = "Who may reach this worker's port: this host, or any."
-    absl_flags.DEFINE_enum("listen", "loopback", ["loopback", "all"], words, values)
+    flags.listen_flag(values)
 
 
 def place_of(values: Any) -> Place:
@@ -30,7 +29,7 @@ def place_of(values: Any) -> Place:
     if values.worker is None or values.worker >= len(addresses):
         given = "missing" if values.worker is None else values.worker
         raise ConfigError(f"--worker is {given}. Say which of --workers this is, from 0 to {len(addresses) - 1}.")
-    return Place(values.worker, tuple(addresses), values.listen == "loopback")
+    return Place(values.worker, tuple(addresses), not flags.listens_everywhere(values))
 
 
 class Relaunch:
@@ -40,7 +39,7 @@ class Relaunch:
         self._environment, self._folder = dict(os.environ), os.getcwd()  # noqa: PTH109
         self._descriptors = {
             variable: fcntl.fcntl(int(os.environ[variable]), fcntl.F_DUPFD_CLOEXEC, 3)
-            for variable in (SETUP_VARIABLE, NOTICES_VARIABLE)
+            for variable in (SETUP_VARIABLE, NOTICES_VARIABLE, PORT_VARIABLE)
             if variable in os.environ
         }
         self._environment |= {variable: str(copy) for variable, copy in self._descriptors.items()}

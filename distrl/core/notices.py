@@ -7,10 +7,11 @@ import logging
 import os
 from typing import NamedTuple
 
-# The supervisor sets these for its roles. The last two name descriptors of files that no other process can open.
+# The supervisor sets these for its roles. The last three name descriptors that no other process can open.
 PARENT_VARIABLE = "DISTRL_SUPERVISOR_PID"
 NOTICES_VARIABLE = "DISTRL_NOTICES_FD"
 SETUP_VARIABLE = "DISTRL_SETUP_FD"
+PORT_VARIABLE = "DISTRL_PORT_FD"
 
 
 class Topic(enum.IntEnum):

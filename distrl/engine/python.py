@@ -17,7 +17,17 @@ from distrl.engine import install
 
 VARIABLE = "DISTRL_ENGINE"
 _LENT_VARIABLE = "DISTRL_ENGINE_LENT"  # entry.py reads it.
-_NEEDS = ("reverb", "tensorflow", "tf_agents", "gymnasium", "cramjam", "google_crc32c", "psutil", "rich")
+_NEEDS = (
+    "reverb",
+    "tensorflow",
+    "tf_agents",
+    "gymnasium",
+    "cramjam",
+    "cryptography",
+    "google_crc32c",
+    "psutil",
+    "rich",
+)
 _ASK = (
     "import importlib.util, json, sys;"
     "print(json.dumps([sys.version_info[:2], [x for x in sys.argv[1:] if not importlib.util.find_spec(x)]]))"

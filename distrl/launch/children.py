@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -59,7 +60,10 @@ def role_command(role: str, *arguments: str) -> list[str]:
 
 
 class Child:
-    """Without a `log`, it shares this process's output. `setup` is a file from which a role reads its settings."""
+    """One role as a child process, which can be started again.
+
+    Without a `log`, it shares this process's output. It reads its settings from `setup`, and listens on `port`.
+    """
 
     def __init__(
         self,
@@ -69,6 +73,7 @@ class Child:
         log: Path | None = None,
         setup: IO[bytes] | None = None,
         preloaded: Preloaded | None = None,
+        port: socket.socket | None = None,
     ) -> None:
         self.name, self.role, self.log = name, role, log
         self.error: Notice | None = None  # The one that ended it.
@@ -78,7 +83,7 @@ class Child:
         self._command = command if isinstance(command, Command) else in_this_python(command)
         self._read_to, self._preloaded = 0, preloaded
         self._notices = tempfile.TemporaryFile("a+b") if log else None  # noqa: SIM115
-        files = {notices.NOTICES_VARIABLE: self._notices, notices.SETUP_VARIABLE: setup}
+        files = {notices.NOTICES_VARIABLE: self._notices, notices.SETUP_VARIABLE: setup, notices.PORT_VARIABLE: port}
         self._descriptors = {variable: file.fileno() for variable, file in files.items() if file}
         self.start()
 

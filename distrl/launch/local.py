@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -27,6 +28,7 @@ from distrl.core.stop import Stop
 from distrl.core.tenancy import folder_kept
 from distrl.engine import python as engine
 from distrl.engine.install import check_platform
+from distrl.gateway import ports
 from distrl.launch import folders
 from distrl.launch.callbacks import Callback, Callbacks
 from distrl.launch.children import Child, check_num_learners, learner_flags, with_workers
@@ -39,9 +41,9 @@ from distrl.launch.supervisor import TICK_SECONDS, Supervisor, failure
 from distrl.launch.trackers import Trackers
 from distrl.launch.watchdog import Watchdog
 from distrl.monitoring.env_watch import EnvWatch, bound_timeout
+from distrl.outside.port import takes_other_hosts
 from distrl.population.lineups import MAIN
 from distrl.replay.client.connection import Connection
-from distrl.replay.ports import claim_ports
 from distrl.saving.record import record_start
 from distrl.saving.summary import write_summary
 
@@ -114,24 +116,25 @@ def run_setup(
         raise ConfigError(
             "launch/split.py starts no workers. Leave Runtime.learner_workers at 1, or use Compose alone."
         )
-    packed, (port, *ports) = handoff.pack(setup), claim_ports(1 + num_collectors + num_learners * workers)
-    learners = with_workers(learner_flags(num_learners), workers, lambda _: f"127.0.0.1:{ports.pop()}")
-    server = f"--server=127.0.0.1:{port}"
-    with_env = {f"collect-{task}": [server, f"--task={task}"] for task in range(num_collectors)}
-    if setup.runtime.env_hosts:
-        with_env = _with_env_hosts(with_env, setup.runtime.env_hosts, ports[:num_collectors])
-    if setup.experiment.is_offline:
-        with_env = {}
-    with_env |= {"eval": [server]} if setup.experiment.has_eval else {}
-    without_env = {"replay": [f"--port={port}"]} | {name: [server, *share] for name, share in learners.items()}
-    call = folders.call_of(setup)
+    packed, call = handoff.pack(setup), folders.call_of(setup)
     with contextlib.ExitStack() as stack:
+        held: dict[str, socket.socket] = {}  # By role. This process keeps them, so that a restart finds each free.
+
+        def address(name: str) -> str:
+            is_open = name.startswith("collect") and takes_other_hosts(setup.runtime)
+            held[name] = stack.enter_context(ports.reserve(is_open))
+            return f"127.0.0.1:{ports.number_of(held[name])}"
+
+        server, learners = address("replay"), with_workers(learner_flags(num_learners), workers, address)
+        with_env = _roles_with_env(setup, num_collectors, server, address)
+        without_env = {"replay": [f"--port={ports.number_of(held['replay'])}"]}
+        without_env |= {name: [f"--server={server}", *share] for name, share in learners.items()}
         stack.enter_context(_claiming(root, setup, call))
         # A worker that has lost another starts again from its own command line, so it cannot be preloaded.
         preloaded: Preloaded | None = sweep.forks if sweep and workers == 1 else None
         if workers == 1 and not sweep and not containers and engine.find():
             preloaded = stack.enter_context(contextlib.closing(standby or Standby(packed.modules)))
-        connection = stack.enter_context(contextlib.closing(Connection(f"127.0.0.1:{port}")))
+        connection = stack.enter_context(contextlib.closing(Connection(server)))
         watchdog = Watchdog(setup, connection, learners)
         display = stack.enter_context(open_display(setup.experiment, root, in_log=bool(sweep)))
         supervisor = Supervisor(
@@ -143,7 +146,7 @@ def run_setup(
         stack.enter_context(calls.running(supervisor, display.say))
         stack.callback(trackers.finish, display.say)
         stack.enter_context(_recording_the_end(root, watchdog))
-        starter = Starter(supervisor, packed, root, display.say, preloaded)
+        starter = Starter(supervisor, packed, root, display.say, held, preloaded)
         stack.callback(starter.close)
         stack.callback(supervisor.on_signals())
         stack.callback(supervisor.shut_down)
@@ -151,7 +154,7 @@ def run_setup(
             trained = starter.start_with_env(with_env) if with_env else {MAIN: name_of(setup.experiment.algorithm)}
             check_num_learners(num_learners, trained)
             if containers:
-                stack.enter_context(containers.running(supervisor, display.say, port, learners))
+                stack.enter_context(containers.running(supervisor, display.say, held["replay"], learners))
             else:
                 starter.start_without_env(without_env)
             display.announce(trained, connection.address)
@@ -166,13 +169,19 @@ def run_setup(
         _check_saved(supervisor.children)
 
 
-def _with_env_hosts(collectors: dict[str, list[str]], hosts_each: int, ports: list[int]) -> dict[str, list[str]]:
-    """Free ports, so that two runs can share a machine."""
-    listed = f"--collector={','.join(f'127.0.0.1:{port}' for port in ports)}"
-    hosts = {f"env-{task}": [listed, f"--task={task}"] for task in range(hosts_each * len(ports))}
-    return hosts | {
-        name: [*own, f"--client_port={port}"] for (name, own), port in zip(collectors.items(), ports, strict=True)
-    }
+def _roles_with_env(
+    setup: Setup, num_collectors: int, server: str, address: Callable[[str], str]
+) -> dict[str, list[str]]:
+    """Returns the flags of the roles that make envs, by name. `address` chooses a port for a collector's env hosts."""
+    tasks = range(0 if setup.experiment.is_offline else num_collectors)
+    roles = {f"collect-{task}": [f"--server={server}", f"--task={task}"] for task in tasks}
+    if hosts_each := setup.runtime.env_hosts:
+        collectors = {name: address(name) for name in roles}
+        for name, own in collectors.items():
+            roles[name].append(f"--client_port={own.rpartition(':')[2]}")
+        listed = f"--collector={','.join(collectors.values())}"
+        roles = {f"env-{task}": [listed, f"--task={task}"] for task in range(hosts_each * len(tasks))} | roles
+    return roles | ({"eval": [f"--server={server}"]} if setup.experiment.has_eval else {})
 
 
 @contextlib.contextmanager

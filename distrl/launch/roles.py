@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+import socket
 import tempfile
 import time
 from collections.abc import Callable
@@ -20,7 +21,7 @@ _CRASHES = {128 + number for number in (signal.SIGSEGV, signal.SIGABRT, signal.S
 
 
 class Starter:
-    """Each `flags` has a role's own flags by its name."""
+    """Starts roles. Each `flags` has a role's own flags by its name, and `ports` the socket of each that listens."""
 
     def __init__(
         self,
@@ -28,9 +29,10 @@ class Starter:
         handoff: Handoff,
         root: Path,
         say: Callable[[str], None],
+        ports: dict[str, socket.socket],
         preloaded: Preloaded | None = None,
     ) -> None:
-        self._preloaded = preloaded
+        self._ports, self._preloaded = ports, preloaded
         self._supervisor, self._handoff, self._root, self._say = supervisor, handoff, root, say
         self._files = contextlib.ExitStack()
 
@@ -69,7 +71,7 @@ class Starter:
                 command = engine.command(python, f"distrl.cli.roles:{role}", words, self._handoff.modules)
             log = self._root / "logs" / f"{name}.log"
             preloaded = self._preloaded if role in ("replay", "train") else None
-            self._supervisor.children.append(Child(name, role, command, log, file, preloaded))
+            self._supervisor.children.append(Child(name, role, command, log, file, preloaded, self._ports.get(name)))
 
 
 def _refuse_first_failure(child: Child) -> None:

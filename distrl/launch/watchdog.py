@@ -50,7 +50,8 @@ class Watchdog:
         return self._begun == self._progress.keys()
 
     def look(self, children: Sequence[Child], say: Callable[[str], None]) -> None:
-        self._poll_status()
+        # The port stays open while the server is down, so a question would wait until it timed out.
+        self._poll_status(is_down=any(child.role == "replay" and child.exit_code is not None for child in children))
         # If this process was itself suspended, that time counts against nobody.
         elapsed, self._looked_at = min(time.monotonic() - self._looked_at, _LONGEST_TICK), time.monotonic()
         limit = self._setup.runtime.heartbeat_timeout
@@ -113,12 +114,12 @@ class Watchdog:
         health.silence = health.silence + elapsed if not heard and (can_tell or child.is_stopped) else 0.0
         return health.silence
 
-    def _poll_status(self) -> None:
+    def _poll_status(self, is_down: bool) -> None:
         if time.monotonic() < self._status_at + _STATUS_SECONDS:
             return
         status = None
         with contextlib.suppress(Unreachable, NoSuchTable):
-            status = read_status(self._connection)
+            status = None if is_down else read_status(self._connection)
         self.status, self._answering, self._status_at = status or self.status, status is not None, time.monotonic()
         for role in status["roles"] if status else ():
             if role["name"] in self._progress and role["state"] == "alive" and role["env_steps"]:

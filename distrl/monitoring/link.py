@@ -9,8 +9,8 @@ from distrl.config.flat import changes, in_words
 from distrl.config.run_spec import RunSpec
 from distrl.core.errors import ConfigError, RunError, differences
 from distrl.monitoring.status import read_document
-from distrl.replay import lobby, tables
-from distrl.replay.client.connection import Connection, NoConnection, NoSuchTable, ServerInfo, Unreachable
+from distrl.replay import tables
+from distrl.replay.client.connection import Connection, NoSuchTable, NotStarted, ServerInfo, Unreachable
 from distrl.replay.client.writer import Writer
 
 _REDIAL_SECONDS, _CONFIRM_SECONDS = 10.0, 0.25
@@ -27,12 +27,12 @@ class Link:
         self.connection = connection
         self.server_id: int | None = None  # Of the server that was last found to run the same config.
         self.unreachable = 0.0  # Seconds since it last answered.
-        self.absent = 0.0  # Seconds since it or its lobby did.
+        self.absent = 0.0  # Seconds since it or its gateway did.
         self.period = 0.0  # As the last heartbeat gave it. The server expects the next by then.
         self._run_spec = run_spec
         # The tables are made for the collectors' env, so it is eval's that must fit.
         is_second = run_spec.has_eval_env and not run_spec.experiment.is_offline
-        self._offer = b"" if is_second else run_spec.env.encode()
+        connection.dialer.registration = b"" if is_second else run_spec.env.encode()
         self._heartbeats: Writer | None = None
         self._redialled = self._sent_at = 0.0
         self._trusted_stream = 0
@@ -62,9 +62,9 @@ class Link:
             if self.unreachable > self._redialled + _REDIAL_SECONDS:
                 self._redialled = self.unreachable
                 self.connection.reconnect()
-            reason = knock(self.connection.address, self._run_spec.env.settings, self._offer, error)
-            self.absent = 0.0 if isinstance(reason, InLobby) else self.absent + elapsed
-            raise reason from None
+            is_there = is_starting(self.connection.address, self._run_spec.env.settings, error)
+            self.absent = 0.0 if is_there else self.absent + elapsed
+            raise
         self.connection.answers = True
         self.unreachable = self.absent = self._redialled = 0.0
 
@@ -100,17 +100,14 @@ class Link:
         check_same(address, ours, theirs, _SAME_ENV)
 
 
-class InLobby(Unreachable):
-    """The server is there, and has no tables yet. A role waits for that as long as it takes."""
+def is_starting(address: str, settings: dict[str, str], error: Unreachable) -> bool:
+    """Whether the server has yet to make its tables, which a role waits for as long as it takes.
 
-
-def knock(address: str, settings: dict[str, str], offer: bytes, error: Unreachable) -> Unreachable:
-    """After `error`, gives the server the env's spaces in case it waits for them. Returns the better reason."""
-    answer = lobby.knock(address, offer) if isinstance(error, NoConnection) else None
-    if not answer:
-        return error
-    check_same(address, settings, answer.settings)
-    return InLobby(str(answer))
+    Raises `ConfigError` if it expects an env with other `settings`.
+    """
+    if isinstance(error, NotStarted) and error.settings is not None:
+        check_same(address, settings, error.settings)
+    return isinstance(error, NotStarted)
 
 
 def check_is_ours(address: str, info: ServerInfo) -> None:
@@ -127,7 +124,7 @@ def check_same(address: str, ours: dict[str, Any], theirs: dict[str, Any], way_o
 
 
 def waiting(address: str, reason: Unreachable, left: float) -> str:
-    if isinstance(reason, InLobby):
+    if isinstance(reason, NotStarted):
         return f"waiting for the replay server at {address}: {reason}."
     deadline = f"giving up in {left:.0f} s (Runtime.connect_timeout)"
     return f"waiting for the replay server at {address}: {reason}; {deadline}. {_CHECK_SERVER}"

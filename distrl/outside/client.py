@@ -14,6 +14,7 @@ class Client:
 
     It connects on first use, and again if the collector restarts. A call raises `ValueError` for a bad observation,
     after which the episode can go on, `TimeoutError` with the reason, or `Client.Finished` once training is over.
+    For a run on another host, or of another user, set `DISTRL_KEY` to its key.
 
     Args:
         address: `"HOST:PORT"` of a collector, at `Runtime.client_port` for the first.

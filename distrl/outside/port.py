@@ -1,19 +1,23 @@
 """Where a collector takes clients. The thread that acts for them also does the talking, whenever it is free to."""
 
 import contextlib
+import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import grpc
 from google.protobuf.message import DecodeError
 
 from distrl.config.env_description import EnvDescription
-from distrl.core.errors import ConfigError, differences
+from distrl.core.errors import differences
+from distrl.core.experiment import Runtime
 from distrl.core.specs import flat_spaces
 from distrl.core.threads import start_thread
 from distrl.envs.batch import AGENT
 from distrl.envs.external import ClientEnvs
+from distrl.gateway import keys
+from distrl.gateway.server import Gateway
 from distrl.outside import protocol
 from distrl.outside.guest import Guest
 from distrl.outside.protocol import Reply, Request
@@ -24,12 +28,18 @@ _ABSENCE_SECONDS, _STAND_IN_SECONDS = 0.02, 0.005
 _SPARE_STREAMS = 64
 _OPTIONS = [
     *protocol.OPTIONS,
-    ("grpc.so_reuseport", 0),
     # Pings find a client whose host has gone without closing its connection.
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.keepalive_timeout_ms", 20_000),
     ("grpc.http2.max_pings_without_data", 0),
 ]
+
+
+def takes_other_hosts(runtime: Runtime) -> bool:
+    """Whether clients may come from other hosts. It refuses that without a key."""
+    if runtime.client_listen == "all":
+        keys.require("Runtime.client_listen = 'all'")
+    return runtime.client_listen == "all"
 
 
 class _Refusal(Exception):
@@ -40,8 +50,11 @@ class _Refusal(Exception):
 class Port:
     """Clients wait until it is opened. `settings` are those that a `distrl-env` must have, if the run has its own."""
 
-    def __init__(self, number: int, is_loopback: bool, most_envs: int, settings: dict[str, str] | None) -> None:
-        self.address, self.most_envs = f"{'127.0.0.1' if is_loopback else '[::]'}:{number}", most_envs
+    def __init__(
+        self, listeners: Sequence[socket.socket], run: str, most_envs: int, settings: dict[str, str] | None
+    ) -> None:
+        host, number = listeners[0].getsockname()[:2]
+        self.address, self.most_envs = f"[{host}]:{number}" if ":" in host else f"{host}:{number}", most_envs
         self.explain: Callable[[], str] = lambda: "starting"  # What the collector is doing.
         self.offered: EnvDescription | None = None  # By the first `distrl-env`.
         self._settings = settings
@@ -49,11 +62,9 @@ class Port:
         self._guests: dict[Stream, Guest | None] = {}  # None until it is welcomed.
         self._early: dict[Stream, bytes] = {}  # Hellos from before the opening.
         self._polled_at, self._is_closed = 0.0, False
-        try:
-            self._server = Server(self.address, f"/{protocol.SERVICE}/{protocol.METHOD}", _OPTIONS, self._meet)
-        except OSError:
-            fix = "Stop what uses that port, or change Runtime.client_port."
-            raise ConfigError(f"Cannot take clients at {self.address}. {fix}") from None
+        self._gateway, method = Gateway(listeners, run), f"/{protocol.SERVICE}/{protocol.METHOD}"
+        self._server = Server(f"unix:{self._gateway.path}", method, _OPTIONS, self._meet)
+        self._gateway.is_ready = True
         self._thread = start_thread("clients' port", self._stand_in)
 
     def open(self, training: ClientEnvs, greedy: ClientEnvs) -> None:
@@ -72,6 +83,7 @@ class Port:
             for stream in self._guests:
                 stream.end(code, run_ending or "The collector has stopped.")
             self._server.close(_PARTING_SECONDS)
+        self._gateway.close()
 
     def _poll(self, seconds: float) -> bool:
         self._polled_at = time.monotonic() + seconds

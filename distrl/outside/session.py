@@ -11,6 +11,7 @@ import grpc
 
 from distrl.core.errors import ConfigError, RunError
 from distrl.core.specs import Spaces
+from distrl.gateway.client import Dialer, SameRun
 from distrl.outside import protocol
 from distrl.outside.protocol import Reply, Request
 
@@ -18,6 +19,7 @@ _FIRST_WORD_SECONDS, _NEXT_WORD_SECONDS, _RETRY_SECONDS, _WATCH_SECONDS = 5.0, 1
 _SLOW_START_SECONDS = 60.0  # A shorter wait is no cause for a warning.
 _SILENT_SECONDS = 10.0  # A collector that keeps a client waiting says why each second.
 _OPTIONS = [*protocol.OPTIONS, ("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
+_SILENT = "it does not answer, so it is frozen or cut off"
 _ABSENT = (
     "nothing answers there. Check that the run has started, that this is its Runtime.client_port, and that it has "
     "Runtime.client_listen = 'all' if it is on another host"
@@ -33,7 +35,7 @@ class Finished(RunError):
 
 
 class Session:
-    def __init__(self, address: str, hello: dict[str, Any], timeout: float) -> None:
+    def __init__(self, address: str, hello: dict[str, Any], timeout: float, keeps_to_run: bool = False) -> None:
         match = re.fullmatch(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):(\d{1,5})", address) if isinstance(address, str) else None
         if not match or not 0 < int(match[2]) < 65536:
             raise ConfigError(f"The collector's address is {address!r}. Write HOST:PORT, such as 'localhost:8100'.")
@@ -41,6 +43,7 @@ class Session:
             raise ConfigError(f"timeout is {timeout!r}, but must be a number of seconds above 0.")
         self.spaces: Spaces | None = None
         self._address, self._timeout = address, timeout
+        self._dialer = Dialer(address, SameRun(address) if keeps_to_run else None)
         self._hello = Request(hello=hello).SerializeToString()
         self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._channel: Any = None
@@ -59,7 +62,12 @@ class Session:
         while not self._call:
             if self._finished:
                 raise self._finished
-            self._channel, self._requests = grpc.insecure_channel(self._address, _OPTIONS), queue.SimpleQueue()
+            try:
+                self._channel, self._requests = self._dialer.channel(_OPTIONS), queue.SimpleQueue()
+            except OSError as error:
+                self._keep_waiting(_SILENT if isinstance(error, TimeoutError) else _ABSENT)
+                time.sleep(_RETRY_SECONDS)
+                continue
             play = self._channel.stream_stream(f"/{protocol.SERVICE}/{protocol.METHOD}")
             self._call = play(iter(self._requests.get, None))
             threading.Thread(target=self._watch, args=(self._call,), name="distrl client", daemon=True).start()
@@ -106,7 +114,7 @@ class Session:
         self.close()
         self._cancel_at = None
         if code == grpc.StatusCode.CANCELLED and not reason.startswith("it is"):
-            reason = "it does not answer, so it is frozen or cut off"
+            reason = _SILENT
         self._keep_waiting(self._reason_to_retry(code, details) or reason)
         time.sleep(_RETRY_SECONDS)
         return None

@@ -10,9 +10,10 @@ from typing import Any
 
 from distrl.core.algorithm import Pool, ReplaySpec
 from distrl.core.process import native_output_hidden, native_output_sifted
+from distrl.gateway.private import moving_to
+from distrl.gateway.server import Gateway
 from distrl.replay import tables
 from distrl.replay.native import reverb_core
-from distrl.replay.ports import port_reserved, shut_out_other_hosts
 from distrl.replay.restore import Start, fit_checkpoint
 
 _MAILBOX_SIZE = 100_000
@@ -94,20 +95,19 @@ def without_notices(scratch: Path) -> contextlib.AbstractContextManager[None]:
 def serve(
     specs: Mapping[str, ReplaySpec],
     signatures: Mapping[str, bytes],
-    port: int,
-    loopback: bool,
+    gateway: Gateway,
     scratch: Path,
     snapshot: Start | None = None,
     frozen: Sequence[str] = (),
     members: Sequence[str] = (),
     companions: Collection[str] = (),
 ) -> Iterator[None]:
-    """Runs the server, with the experience in `snapshot`. It owns the folder `scratch`, and checkpoints into it.
+    """Runs Reverb behind `gateway`, with the experience in `snapshot`. It checkpoints into `scratch`, which it owns.
 
     `specs` has the policies that train, and `members` those of them that clone each other. `signatures` is by table.
     `companions` are those of the `unsaved` and `oldest` tables that are wanted.
     """
-    with port_reserved(port), contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
         made = _make_tables(specs, signatures, frozen, members, companions)
         shutil.rmtree(scratch, ignore_errors=True)
         stack.callback(shutil.rmtree, scratch, ignore_errors=True)
@@ -121,13 +121,12 @@ def serve(
             count = fit_checkpoint(snapshot, scratch / "start", lasting)
             log.info(f"restoring {count:,} items from {snapshot.parts[-1]}.")
         start = str(scratch / "start") if snapshot else None
-        with without_notices(scratch):
+        with without_notices(scratch), moving_to(gateway.path) as port:
             checkpointer = reverb_core().create_default_checkpointer(str(scratch / "new"), "", start)
             server = reverb_core().Server(made, port, checkpointer)
         shutil.rmtree(scratch / "start", ignore_errors=True)
         try:
-            if loopback:
-                shut_out_other_hosts(port)
+            gateway.is_ready = True
             yield
         finally:
             with native_output_hidden():

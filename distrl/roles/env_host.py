@@ -25,7 +25,7 @@ def host(envs: AnyEnvs, description: EnvDescription, address: str, greedy: bool,
     if list(envs.spaces) != [AGENT]:
         raise ConfigError("The env has several agents, and distrl-env takes only one. Set Runtime.env_hosts = 0.")
     hello = {"num_envs": envs.size, "greedy": greedy, "description": description.encode()}
-    session, paced = Session(address, hello, timeout), as_paced(envs)
+    session, paced = Session(address, hello, timeout, keeps_to_run=True), as_paced(envs)
     try:
         while True:
             session.begin_waiting()

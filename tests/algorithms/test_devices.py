@@ -19,10 +19,10 @@ from distrl.core.experiment import Runtime
 from distrl.core.lazy import tf
 from distrl.core.stop import Stop
 from distrl.core.types import LAST
+from distrl.gateway import ports
 from distrl.learning.devices import CPU, Devices, use_devices, visible_devices
 from distrl.learning.xla import suits_xla
 from distrl.networks import staging
-from distrl.replay.ports import claim_ports
 from distrl.replay.readers import Batch
 from distrl.roles.train.hardware import own_gpus
 from distrl.roles.train.workers import orders
@@ -30,6 +30,7 @@ from distrl.roles.train.workers.peers import Peers
 from distrl.roles.train.workers.place import Place
 from distrl.testing.bench import Bench, assert_same_state
 from tests.cluster import CHECKOUT, TIMEOUT
+from tests.ports import free_ports
 
 SMALL = {"hidden_sizes": [8], "sequence_length": 8}
 OFF_POLICY = SMALL | {"batch_size": 7, "fused_updates": 4, "normalize_observations": "running"}
@@ -51,7 +52,9 @@ def compare(worker, addresses, each, xla):
     cpu = tf.config.list_physical_devices("CPU")[0]
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * each)
     place = Place(worker, addresses)
-    peers = Peers(place, Runtime(), Stop()) if place.count > 1 else None
+    peers = (
+        Peers(place, ports.take(place.port, False, "--workers"), "test", Runtime(), Stop()) if place.count > 1 else None
+    )
     shared = Devices([f"/device:CPU:{index}" for index in range(each)], worker, place.count, xla)
 
     def joined(items):
@@ -84,7 +87,7 @@ def compare(worker, addresses, each, xla):
 @pytest.mark.slow
 @pytest.mark.parametrize(("workers", "each", "xla"), [(1, 2, True), (2, 1, None), (2, 2, False)])
 def test_a_shared_update_equals_that_of_one_device_and_workers_stay_identical(workers, each, xla):
-    addresses = tuple(f"127.0.0.1:{port}" for port in claim_ports(workers))
+    addresses = tuple(f"127.0.0.1:{port}" for port in free_ports(workers))
     with contextlib.ExitStack() as stack:
         processes = []
         for worker in range(workers):

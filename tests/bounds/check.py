@@ -19,7 +19,7 @@ from distrl.config.bindings import own_gin_state
 from distrl.config.gin_config import bind, read_config
 from distrl.core import nests
 from distrl.envs.make import make_envs
-from distrl.replay.ports import claim_port
+from distrl.gateway import ports
 
 PRESETS = ("dqn_atari", "ppo_atari", "ppo_foraging", "ppo_hopper", "ppo_lunarlander", "ppo_minigrid")
 SECONDS = 150
@@ -69,7 +69,8 @@ def central_inference_trains() -> None:
 
 
 def a_run_records_and_serves_metrics() -> None:
-    port, served = claim_port(), b""
+    with ports.reserve() as free:
+        port, served = ports.number_of(free), b""
     bindings = [f"Runtime.prometheus_port={port}", "Runtime.resource_seconds=1", "Experiment.record=['eval']"]
     command = ["distrl", "run", "--gin_file=dqn_cartpole.gin", "--steps=3000", "--root_dir=run"]
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))

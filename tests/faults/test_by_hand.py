@@ -12,11 +12,11 @@ import pytest
 
 from distrl.monitoring.explain import policy_lags
 from distrl.monitoring.metrics import read_rows
-from distrl.replay.ports import claim_port
 from distrl.saving.checkpoints import Checkpoints
 from tests.cluster import SCRIPTS, as_flags
 from tests.faults.envs import set_fault
 from tests.faults.helpers import board_entry, distrl_status, faulty_dqn, rises
+from tests.ports import free_port
 
 pytestmark = pytest.mark.slow
 
@@ -33,7 +33,7 @@ def cluster(make_cluster):
 @pytest.fixture(scope="module")
 def opening(cluster):
     """The server and eval, then the learner, then a slow collector."""
-    seen = types.SimpleNamespace(wrong_address=f"127.0.0.1:{claim_port()}")
+    seen = types.SimpleNamespace(wrong_address=f"127.0.0.1:{free_port()}")
     set_fault(cluster, "slow")
     seen.replay, seen.evaluator = cluster.start("replay"), cluster.start("eval")
     flags = (f"--server={seen.wrong_address}", *as_flags("Runtime.connect_timeout = 7"))

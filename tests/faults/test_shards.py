@@ -5,8 +5,8 @@ import types
 
 import pytest
 
-from distrl.replay.ports import claim_port
 from tests.cluster import SCRIPTS, SMALL_DQN, as_flags
+from tests.ports import free_port
 
 pytestmark = pytest.mark.slow
 
@@ -16,7 +16,7 @@ def run(make_cluster):
     with make_cluster(
         *as_flags(*SMALL_DQN, "DQN.prioritized = True", "DQN.warmup_steps = 100"), "--steps=5000"
     ) as cluster:
-        port = claim_port()
+        port = free_port()
         servers = f"--server={cluster.address},127.0.0.1:{port}"
 
         def status():

@@ -6,9 +6,9 @@ import types
 
 import pytest
 
-from distrl.replay.ports import claim_ports
 from tests.cluster import SMALL_DQN, as_flags
 from tests.faults.helpers import board_entry, distrl_status, rises
+from tests.ports import free_ports
 
 BINDINGS = ("DQN.prioritized = 0.5", "Experiment.save_period = 250", "Experiment.held_out_steps = 100")
 
@@ -16,7 +16,7 @@ BINDINGS = ("DQN.prioritized = 0.5", "Experiment.save_period = 250", "Experiment
 @pytest.fixture(scope="module")
 def run(make_cluster):
     with make_cluster(*as_flags(*SMALL_DQN, *BINDINGS, "Runtime.histogram_period = 1000"), "--steps=3000") as cluster:
-        listed = f"--workers={','.join(f'127.0.0.1:{port}' for port in claim_ports(2))}"
+        listed = f"--workers={','.join(f'127.0.0.1:{port}' for port in free_ports(2))}"
 
         def worker(index):
             return cluster.start("train", listed, f"--worker={index}", name=f"worker-{index}")
@@ -80,7 +80,7 @@ def test_a_local_run_outlives_its_first_worker_stops_saved_and_resumes_with_anot
 @pytest.mark.slow
 def test_workers_that_each_list_themselves_first_say_so_and_can_be_stopped(make_cluster):
     with make_cluster(*as_flags(*SMALL_DQN)) as cluster:
-        a, b = (f"127.0.0.1:{port}" for port in claim_ports(2))
+        a, b = (f"127.0.0.1:{port}" for port in free_ports(2))
         cluster.start("replay"), cluster.start("collect")
         workers = [
             cluster.start("train", f"--workers={listed}", "--worker=0", name=f"worker-{index}")

@@ -16,8 +16,8 @@ from distrl.replay import messages, tables
 from distrl.replay.client.connection import Connection
 from distrl.replay.client.writer import Writer
 from distrl.replay.messages import Heartbeat
-from distrl.replay.ports import claim_port
 from tests.cluster import SMALL_DQN, as_flags
+from tests.ports import free_port
 
 pytestmark = pytest.mark.slow
 
@@ -25,7 +25,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def run(make_cluster):
     with make_cluster(*as_flags(*SMALL_DQN)) as cluster, cluster.braked(), contextlib.ExitStack() as stack:
-        port = claim_port()
+        port = free_port()
         addresses = [cluster.address, f"127.0.0.1:{port}"]
         servers = f"--server={','.join(addresses)}"
         cluster.start("replay"), cluster.start("replay", f"--port={port}", name="shard")

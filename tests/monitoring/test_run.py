@@ -10,8 +10,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from distrl.core.machine import usable_cores
 from distrl.monitoring.metrics import read_rows
-from distrl.replay.ports import claim_port
 from tests.cluster import SMALL_DQN, as_flags
+from tests.ports import free_port
 
 pytestmark = pytest.mark.slow
 
@@ -39,7 +39,7 @@ def run(make_cluster):
         "Runtime.resource_seconds = 0.3",
         "Runtime.histogram_period = 1000",
         "Runtime.metrics_sinks = [@broken, @slow_copy]",
-        f"Runtime.prometheus_port = {claim_port() if HAS_PROMETHEUS else None}",
+        f"Runtime.prometheus_port = {free_port() if HAS_PROMETHEUS else None}",
     )
     with make_cluster(*flags) as cluster:
         with cluster.braked():

@@ -15,21 +15,26 @@ import distrl
 from distrl.core.errors import ConfigError
 from distrl.envs.external import ClientEnvs
 from distrl.envs.spaces import to_spaces
+from distrl.gateway import ports
 from distrl.outside import protocol
 from distrl.outside.port import Port
 from distrl.outside.protocol import Reply, Request
-from distrl.replay.ports import claim_port
 from tests.acting.paced import Stored
 from tests.envs.toys import Counter
+from tests.ports import free_port
 from tests.replay.helpers import eventually
 
 COUNTER = to_spaces(Counter.observation_space, Counter.action_space)
 
 
+def port_at(number, size=1):
+    return Port(ports.take(number, False, "--port"), "test", size, None)
+
+
 @contextlib.contextmanager
 def serving(number=None, its_spaces=COUNTER, size=4, ending=None):
     port, batch, closed = (
-        Port(number or claim_port(), True, size, None),
+        port_at(number or free_port(), size),
         ClientEnvs(its_spaces, size),
         threading.Event(),
     )
@@ -86,7 +91,7 @@ def test_an_episode_that_is_left_or_started_over_is_stored_as_truncated():
 
 
 def test_a_client_may_come_first_and_outlives_a_restart_and_hears_of_the_end():
-    number = claim_port()
+    number = free_port()
     client = distrl.Client(f"localhost:{number}")
     early = threading.Thread(target=client.start, args=([0, 0, 0],))
     early.start()
@@ -165,17 +170,15 @@ def test_the_limit_on_clients_is_told_at_once():
 
 
 def test_each_wait_ends_with_its_reason():
-    number = claim_port()
+    number = free_port()
     with pytest.raises(TimeoutError, match="nothing answers there"):
         distrl.Client(f"127.0.0.1:{number}", timeout=0.5).start(0)
-    with contextlib.closing(Port(number, True, 1, None)) as port:
+    with contextlib.closing(port_at(number)) as port:
         port.explain = lambda: "waiting for weights"
         with pytest.raises(TimeoutError, match="it is waiting for weights"):
             distrl.Client(port.address, timeout=3).start(0)
-        with pytest.raises(ConfigError, match=r"Runtime\.client_port"):
-            Port(number, True, 1, None)
         hosts = {one.laddr.ip for one in psutil.Process().net_connections() if one.laddr.port == number}
-        assert hosts <= {"127.0.0.1", "::ffff:127.0.0.1"}
+        assert hosts <= {"127.0.0.1", "::1"}
     with pytest.raises(ConfigError, match="Write HOST:PORT"):
         distrl.Client("localhost")
 

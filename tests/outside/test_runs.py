@@ -11,8 +11,8 @@ import gymnasium
 import pytest
 
 import distrl
-from distrl.replay.ports import claim_port
 from tests.cluster import CHECKOUT, SCRIPTS, SMALL_DQN, TIMEOUT, as_flags
+from tests.ports import free_port
 from tests.toy_envs import EPISODE_STEPS
 
 pytestmark = pytest.mark.slow
@@ -31,7 +31,7 @@ def simulate(address, ended, greedy=False, pause=0.0):
 
 
 def test_a_run_learns_from_clients_across_a_collectors_crash_and_greedy_ones_are_its_eval(make_cluster):
-    port, ended = claim_port(), []
+    port, ended = free_port(), []
     clients = [{}, {}, {"greedy": True, "pause": 0.05}]
     threads = [
         threading.Thread(target=simulate, args=(f"localhost:{port}", ended), kwargs=x, daemon=True) for x in clients
@@ -54,7 +54,7 @@ def test_a_run_learns_from_clients_across_a_collectors_crash_and_greedy_ones_are
 
 
 def test_a_script_needs_no_greedy_client_and_distrl_env_can_be_its_simulator(tmp_path):
-    port, env = claim_port(), gymnasium.make("CartPole-v1")
+    port, env = free_port(), gymnasium.make("CartPole-v1")
     command = [SCRIPTS / "distrl-env", f"--collector=localhost:{port}"]
     with contextlib.ExitStack() as stack:
         right, wrong = (
@@ -100,7 +100,7 @@ def test_a_gpu_that_is_not_there_is_an_error(make_cluster):
 @pytest.mark.timeout(900)
 @pytest.mark.skipif(not shutil.which("cargo"), reason="It needs Rust.")
 def test_the_client_in_rust_trains_a_policy(make_cluster, tmp_path):
-    folder, port = shutil.copytree(CHECKOUT / "docs/examples/rust_client", tmp_path / "client"), claim_port()
+    folder, port = shutil.copytree(CHECKOUT / "docs/examples/rust_client", tmp_path / "client"), free_port()
     variables = {"DISTRL_PROTO_DIR": str(CHECKOUT / "distrl/outside"), "CARGO_TARGET_DIR": str(tmp_path)}
     subprocess.run(["cargo", "build", "--quiet"], cwd=folder, env=os.environ | variables, check=True)
     flags = as_flags(f"Runtime.client_port = {port}", "PPO.batch_size = 512", "Experiment.num_envs = 1")

@@ -7,13 +7,11 @@ import numpy as np
 
 from distrl.config.bindings import own_gin_state
 from distrl.config.gin_config import make_run_spec, read_config
-from distrl.replay import server
-from distrl.replay.client.connection import Connection
-from distrl.replay.ports import claim_port
 from distrl.replay.readers import Batch
 from distrl.roles.train.member import Member
 from distrl.roles.train.train_log import TrainLog
 from distrl.roles.train.trainer import Trainer
+from tests.ports import serving_tables
 
 SMALL_PPO = (
     "Experiment.algorithm = @PPO()",
@@ -37,11 +35,8 @@ def spec_of(env, *bindings):
 @contextlib.contextmanager
 def serving(run_spec, folder):
     """Yields a function that takes a `PolicyState`, and returns its `Trainer`, or the `Member` that holds that."""
-    port, replays = claim_port(), {name: spec.replay for name, spec in run_spec.trained.items()}
-    with (
-        server.serve(replays, {}, port, True, folder / "scratch", None, run_spec.frozen, run_spec.members),
-        contextlib.closing(Connection(f"127.0.0.1:{port}")) as connection,
-    ):
+    replays = {name: spec.replay for name, spec in run_spec.trained.items()}
+    with serving_tables(replays, {}, folder / "scratch", None, run_spec.frozen, run_spec.members) as connection:
 
         def start(state):
             root = state.checkpoints.folder.parents[2]

@@ -14,9 +14,8 @@ from distrl.replay.client.connection import Connection
 from distrl.replay.client.protocol import encode_items
 from distrl.replay.client.writer import Writer
 from distrl.replay.layout import Layout
-from distrl.replay.ports import claim_port
 from distrl.replay.readers import BatchReader, Mailbox
-from distrl.replay.server import serve
+from tests.ports import serving_tables
 from tests.replay.helpers import PATIENCE, eventually, numbered, queue
 
 LAYOUT = Layout(nests.take(numbered(1), 0))
@@ -106,9 +105,8 @@ def test_a_mailbox_delivers_messages_in_order_and_skips_the_rest(connection, wri
 
 @pytest.fixture(scope="module")
 def replay_address(tmp_path_factory):
-    port = claim_port()
-    with serve(REPLAY_PLANS, {}, port, True, tmp_path_factory.mktemp("scratch")):
-        yield f"127.0.0.1:{port}"
+    with serving_tables(REPLAY_PLANS, {}, tmp_path_factory.mktemp("scratch")) as connection:
+        yield connection.address
 
 
 @pytest.mark.parametrize("name", REPLAY_PLANS)

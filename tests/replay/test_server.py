@@ -1,12 +1,8 @@
-import socket
 
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from distrl.core.algorithm import ReplaySpec
-from distrl.core.errors import ConfigError
-from distrl.replay.ports import claim_port
 from distrl.replay.server import limiter_arguments
 
 
@@ -26,8 +22,3 @@ def test_an_insert_or_a_sample_can_always_go_ahead(ratio, min_size, slack, past_
 def test_a_queue_blocks_at_its_capacity_instead_of_dropping():
     limits = limiter_arguments(ReplaySpec("pack", 1, batch=4, capacity=8))
     assert limits == {"samples_per_insert": 1, "min_size_to_sample": 1, "min_diff": 0, "max_diff": 8}
-
-
-def test_a_port_in_use_is_refused():
-    with socket.create_server(("127.0.0.1", 0)) as user, pytest.raises(ConfigError, match="change --port"):
-        claim_port(user.getsockname()[1])

@@ -9,14 +9,12 @@ import pytest
 from distrl.core import nests
 from distrl.core.algorithm import ReplaySpec
 from distrl.replay import tables
-from distrl.replay.client.connection import Connection
 from distrl.replay.layout import Layout
-from distrl.replay.ports import claim_port
 from distrl.replay.priorities import PriorityWriter
 from distrl.replay.readers import BatchReader
-from distrl.replay.server import serve
 from distrl.replay.signatures import RunSignature
 from distrl.replay.table_writer import TableWriter
+from tests.ports import serving_tables
 from tests.replay.helpers import PATIENCE, eventually, numbered
 
 
@@ -38,9 +36,7 @@ def start(tmp_path):
             shards, names = [], tables.pools("p", plan)
             signatures = dict.fromkeys(names, RunSignature(LAYOUT, (), 1, tuple(names[1:])).encode())
             for index in range(count):
-                port = claim_port()
-                stack.enter_context(serve({"p": plan}, signatures, port, True, tmp_path / str(index)))
-                shards.append(stack.enter_context(contextlib.closing(Connection(f"127.0.0.1:{port}"))))
+                shards.append(stack.enter_context(serving_tables({"p": plan}, signatures, tmp_path / str(index))))
             writer = TableWriter(shards, names[0])
             for first in range(0, items, 10):
                 writer.add(nests.take(stamped(items), slice(first, first + 10)))

@@ -11,10 +11,10 @@ import distrl
 from distrl.config.bindings import own_gin_state
 from distrl.config.gin_config import make_run_spec, read_config
 from distrl.core.types import MID, UNKNOWN, Trajectory
-from distrl.replay import messages, server
+from distrl.replay import messages
 from distrl.replay.client.connection import Connection
-from distrl.replay.ports import claim_port
 from distrl.replay.readers import BatchReader, Mailbox
+from tests.ports import serving_tables
 from tests.replay.helpers import PATIENCE, drain, eventually, queue
 
 SAC = ["SAC.sequence_length = 2", "SAC.batch_size = 2", "SAC.fused_updates = 1", "SAC.warmup_steps = 0"]
@@ -30,11 +30,8 @@ def live(folder, preset, env, *bindings):
     with own_gin_state():
         config = read_config([preset], [f"Experiment.env = 'tests.toy_envs:{env}'", *bindings])
         spec = make_run_spec(config).policies["main"]
-    port, signatures = claim_port(), {"episodes/main": spec.signature.encode()}
-    with (
-        server.serve({"main": spec.replay}, signatures, port, True, folder),
-        contextlib.closing(Connection(f"127.0.0.1:{port}")) as connection,
-    ):
+    signatures = {"episodes/main": spec.signature.encode()}
+    with serving_tables({"main": spec.replay}, signatures, folder) as connection:
         yield spec, connection
 
 

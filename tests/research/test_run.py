@@ -11,9 +11,9 @@ import pytest
 import distrl
 from distrl.cli import track
 from distrl.monitoring.metrics import read_rows
-from distrl.replay.ports import claim_port
 from distrl.tools.curves import read_run
 from distrl.tools.playback import opened
+from tests.ports import free_port
 from tests.research.envs import Paid
 
 pytestmark = pytest.mark.slow
@@ -85,7 +85,7 @@ def run(tmp_path_factory):
             role: [*read_rows(root / role / "metrics.jsonl"), *read_rows(root / role / "abandoned.jsonl")]
             for role in first.rows
         }
-        patch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{claim_port()}")
+        patch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{free_port()}")
         patch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
         with pytest.raises(KeyError) as failure:
             distrl.train(Paid, PPO, steps=2 * 10**7, callbacks=[second, Failing()], **settings)

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from distrl.replay import lobby
+from distrl.replay.client.connection import Connection, NotStarted
 from tests.cluster import SCRIPTS, as_flags
 from tests.library.helpers import PRELUDE, command
 from tests.population.helpers import SMALL_PPO
@@ -61,8 +61,10 @@ def test_the_server_and_the_learner_wait_for_the_spaces_and_later_have_them_in_t
     assert probe(cluster, "server")[0] == 0
     code, words = probe(cluster, "run")
     assert (code, "Start distrl-collect" in words) == (4, True)
-    for junk in (b"{", b"[]", b'{"format": 1, "spaces": {"agent": 3}}'):
-        assert not lobby.knock(cluster.address, junk).has_spaces
+    connection = Connection(cluster.address)
+    for connection.dialer.registration in (b"{", b"[]", b'{"format": 1, "spaces": {"agent": 3}}', b""):
+        with pytest.raises(NotStarted, match="needs the env's spaces"):
+            connection.info()
     stranger = cluster.start("collect", "--env=CartPole-v1", name="stranger")
     cluster.wait(stranger)
     assert (stranger.exit_code, "Experiment.env is 'CartPole-v1' here and @Seat there" in stranger.output) == (2, True)

@@ -18,13 +18,13 @@ from distrl.core.errors import ConfigError, NotSaved
 from distrl.core.stop import Stop
 from distrl.core.types import LAST, Trajectory, steps_of
 from distrl.monitoring.percentiles import observation_percentiles
-from distrl.replay import server, tables
+from distrl.replay import tables
 from distrl.replay.client.connection import Connection
 from distrl.replay.held_out import held_out_observer
-from distrl.replay.ports import claim_port
 from distrl.roles.replay.prefill import Prefill
 from distrl.roles.train.diagnostics import dry_update
 from tests.cluster import SMALL_DQN, as_flags
+from tests.ports import free_port, serving_tables
 from tests.replay.test_recordings import load, record
 
 pytestmark = pytest.mark.slow
@@ -39,12 +39,9 @@ def policy_spec_of(*bindings, preset="dqn.gin", env="CartPole-v1"):
 
 @contextlib.contextmanager
 def prefilled(path, own, scratch):
-    prefill, port = Prefill(path, own, Stop()), claim_port()
+    prefill = Prefill(path, own, Stop())
     signatures = dict.fromkeys(tables.pools("main", own.replay), own.signature.encode())
-    with (
-        server.serve({"main": prefill.with_room(own.replay)}, signatures, port, True, scratch),
-        contextlib.closing(Connection(f"127.0.0.1:{port}")) as connection,
-    ):
+    with serving_tables({"main": prefill.with_room(own.replay)}, signatures, scratch) as connection:
         prefill.write(connection)
         yield connection
 
@@ -106,7 +103,7 @@ def test_eval_drops_held_out_items_while_the_server_is_away():
     own = policy_spec_of("DQN.sequence_length = 4")
     row = own.layout.unpack([bytes(own.layout.item_bytes)])[0]
     row = Trajectory(*({k: v[:, 0] for k, v in x.items()} if isinstance(x, dict) else x[:, 0] for x in row))
-    with contextlib.closing(Connection(f"127.0.0.1:{claim_port()}")) as connection:
+    with contextlib.closing(Connection(f"127.0.0.1:{free_port()}")) as connection:
         writer, started = held_out_observer(connection, "main", own.replay.holding_out(12)), time.monotonic()
         for _ in range(100):
             writer(row._replace(step_type=row.step_type + 1))

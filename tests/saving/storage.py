@@ -5,12 +5,11 @@ import resource
 from pathlib import Path
 
 from distrl.core.algorithm import ReplaySpec
-from distrl.replay import server, tables
-from distrl.replay.client.connection import Connection
+from distrl.replay import tables
 from distrl.replay.client.writer import Writer
-from distrl.replay.ports import claim_port
 from distrl.replay.restore import Start
-from tests.replay.helpers import PATIENCE, eventually
+from tests.ports import serving_tables
+from tests.replay.helpers import PATIENCE
 
 EPISODES = tables.episodes("main")
 REPLAY = ReplaySpec("pack", length=1, batch=1, capacity=2000, limiter="ratio", samples_per_insert=50.0, slack=2000)
@@ -50,12 +49,8 @@ def full_disk():
 
 @contextlib.contextmanager
 def serving(folder, spec=REPLAY, snapshot=None, companions=()):
-    port, start = claim_port(), Start([snapshot]) if isinstance(snapshot, Path) else snapshot
-    with (
-        server.serve({"main": spec}, {}, port, True, folder / "scratch", start, companions=companions),
-        contextlib.closing(Connection(f"127.0.0.1:{port}")) as connection,
-    ):
-        eventually(connection.info)
+    start = Start([snapshot]) if isinstance(snapshot, Path) else snapshot
+    with serving_tables({"main": spec}, {}, folder / "scratch", start, companions=companions) as connection:
         yield connection
 
 

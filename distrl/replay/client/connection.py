@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import logging
 import math
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from typing import Any, NamedTuple
 import grpc
 
 from distrl.core.errors import RunError
+from distrl.gateway.client import DIAL_SECONDS, Dialer, NotReady
 from distrl.replay.client.protocol import MESSAGES, SERVICE, decode_bytes
 
 _CHANNEL_OPTIONS = [
@@ -25,9 +27,6 @@ _CHANNEL_OPTIONS = [
     ("grpc.enable_retries", 0),
     ("grpc.max_receive_message_length", -1),
     ("grpc.max_send_message_length", -1),
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 500),
-    ("grpc.dns_min_time_between_resolutions_ms", 1000),
     # Otherwise a new channel would share the dead socket of the one that it replaces.
     ("grpc.use_local_subchannel_pool", 1),
 ]
@@ -50,6 +49,14 @@ class Unreachable(RunError):
 
 class NoConnection(Unreachable):
     """Nothing listens at the address, or nothing leads there."""
+
+
+class NotStarted(NoConnection):
+    """The server is there, and has no tables yet. `settings` are those of the env that it expects."""
+
+    def __init__(self, waiting: str = "it is starting", settings: dict[str, str] | None = None) -> None:
+        super().__init__(waiting)
+        self.settings = settings
 
 
 class Refused(RunError):
@@ -85,22 +92,22 @@ class Sample(NamedTuple):
 
 
 class Connection:
-    """One server. Any thread may use it."""
+    """A connection to one server, which any thread may use. It dials on first use, and again after each break.
 
-    def __init__(self, address: str) -> None:
-        self.address = address
+    Without a `dialer`, it takes any run at that address, and a stock Reverb server too.
+    """
+
+    def __init__(self, address: str, dialer: Dialer | None = None) -> None:
+        self.address, self.dialer = address, dialer or Dialer(address, takes_stock=True)
         self.answers = True  # As far as whoever watches this server knows.
         self._closed = False
         self._told: set[grpc.StatusCode] = set()
-        self._channel = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
+        self._channel: grpc.Channel | None = None
+        self._replacing = threading.Lock()
 
     def info(self, timeout: float = 2.0) -> ServerInfo:
         try:
             reply = self._call("ServerInfo", MESSAGES["Empty"](), "ServerInfo", timeout)
-        except NoConnection:
-            # A channel that failed to connect takes 5 s or more to notice a server. A new one does at once.
-            self.reconnect()
-            raise
         except Refused as error:  # Something else has the port, perhaps only for now.
             raise Unreachable(str(error)) from None
         tables = {
@@ -147,8 +154,8 @@ class Connection:
         milliseconds = 0 if wait is None else int(wait * 1000) or 1  # Reverb reads 0 as "for ever".
         request = MESSAGES["SampleRequest"](table=table, count=count, timeout={"milliseconds": milliseconds})
         deadline = time.monotonic() + (timeout or math.inf)
-        with self.translated_errors(table):
-            method = self._channel.unary_stream(SERVICE + "SampleStream", None, MESSAGES["SampleResponse"].FromString)
+        with self._calling(table, timeout) as channel:
+            method = channel.unary_stream(SERVICE + "SampleStream", None, MESSAGES["SampleResponse"].FromString)
             try:
                 yield from method(request.SerializeToString(), timeout=timeout)
             except grpc.RpcError as error:
@@ -161,10 +168,11 @@ class Connection:
         samples = [sample for part in self.sample(table, 1, wait=0.01, timeout=timeout) for sample in part]
         return samples[0].data if samples else None
 
-    def insert_stream(self, requests: Iterator[bytes]) -> Any:
-        """Opens a call that sends `requests` and yields the server's confirmations."""
-        method = self._channel.stream_stream(SERVICE + "InsertStream", None, MESSAGES["InsertResponse"].FromString)
-        return method(requests)
+    def insert_stream(self, table: str, requests: Iterator[bytes]) -> Iterator[Any]:
+        """Sends `requests` to a table, and yields the server's confirmations."""
+        with self._calling(table, None) as channel:
+            method = channel.stream_stream(SERVICE + "InsertStream", None, MESSAGES["InsertResponse"].FromString)
+            yield from method(requests)
 
     def prioritize(self, table: str, priorities: dict[int, float]) -> None:
         updates = [{"key": key, "priority": priority} for key, priority in priorities.items()]
@@ -179,23 +187,23 @@ class Connection:
 
     def reconnect(self) -> None:
         """Ends every call in progress and dials again. A cut network breaks no socket, so nothing else ends them."""
-        old, self._channel = self._channel, grpc.insecure_channel(self.address, _CHANNEL_OPTIONS)
-        old.close()
+        self._drop(self._channel)
 
     def close(self) -> None:
         self._closed = True
-        self._channel.close()
+        self.reconnect()
 
     @contextlib.contextmanager
-    def translated_errors(self, table: str = "") -> Iterator[None]:
-        """Turns grpcio's errors into `Unreachable`, `Refused` and `NoSuchTable`."""
-        channel = self._channel
+    def _calling(self, table: str, timeout: float | None) -> Iterator[grpc.Channel]:
+        """Yields the channel, and turns grpcio's errors into `Unreachable`, `Refused` and `NoSuchTable`."""
+        channel = self._channel or self._dial(min(timeout or DIAL_SECONDS, DIAL_SECONDS))
         try:
-            yield
+            yield channel
         except grpc.RpcError as error:
             if error.code() == grpc.StatusCode.NOT_FOUND:
                 raise self._no_such_table(table) from None
             if error.code() == grpc.StatusCode.UNAVAILABLE:
+                self._drop(channel)
                 raise NoConnection("no connection") from None
             if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
                 raise Unreachable("no reply in time") from None
@@ -208,14 +216,38 @@ class Connection:
                 log.warning(f"a request for {table} at {self.address} failed, and is tried again: {details}")
             raise Unreachable(details) from None
         except ValueError:  # What grpcio raises for a call on a closed channel.
-            if channel is self._channel and not self._closed:
+            if channel is self._channel:
                 raise
             raise Unreachable("the connection was closed") from None
+
+    def _dial(self, seconds: float) -> grpc.Channel:
+        if self._closed:
+            raise Unreachable("the connection was closed")
+        try:
+            new = self.dialer.channel(_CHANNEL_OPTIONS, seconds)
+        except NotReady as error:
+            raise NotStarted(**error.about) from None
+        except TimeoutError:
+            raise Unreachable("no reply in time") from None
+        except OSError:
+            raise NoConnection("no connection") from None
+        with self._replacing:  # Another thread may have dialled, or closed, meanwhile.
+            self._channel = channel = None if self._closed else self._channel or new
+        if channel is not new:
+            new.close()
+        return channel or new
+
+    def _drop(self, channel: grpc.Channel | None) -> None:
+        with self._replacing:
+            if channel is self._channel:
+                self._channel = None
+        if channel:
+            channel.close()
 
     def _no_such_table(self, name: str) -> NoSuchTable:
         return NoSuchTable(f"The Reverb server at {self.address} has no table {name!r}.")
 
     def _call(self, name: str, request: Any, reply_type: str, timeout: float | None) -> Any:
-        with self.translated_errors():
-            method = self._channel.unary_unary(SERVICE + name, None, MESSAGES[reply_type].FromString)
+        with self._calling("", timeout) as channel:
+            method = channel.unary_unary(SERVICE + name, None, MESSAGES[reply_type].FromString)
             return method(request.SerializeToString(), timeout=timeout)

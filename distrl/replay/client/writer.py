@@ -91,9 +91,8 @@ class Writer:
                     self._changed.notify_all()
 
     def _read_confirmations(self) -> None:
-        with self._connection.translated_errors(self.table):
-            for reply in self._connection.insert_stream(iter(self._outbox.get, None)):
-                with self._changed:
-                    for key in reply.keys:
-                        self._unconfirmed.pop(key, None)
-                    self._changed.notify_all()
+        for reply in self._connection.insert_stream(self.table, iter(self._outbox.get, None)):
+            with self._changed:
+                for key in reply.keys:
+                    self._unconfirmed.pop(key, None)
+                self._changed.notify_all()

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 from distrl.acting.driver import Seat
 from distrl.acting.paced_driver import PacedDriver
@@ -17,8 +18,10 @@ from distrl.core.stop import Ended, Stop
 from distrl.core.threads import start_thread
 from distrl.envs.batch import AGENT
 from distrl.envs.external import ClientEnvs
+from distrl.gateway import ports
 from distrl.networks.actor import Actor
-from distrl.outside.port import Port
+from distrl.outside.port import Port, takes_other_hosts
+from distrl.replay.identity import name_of_run
 from distrl.replay.messages import Publication
 
 _POLL_SECONDS, _FIRST_WORD_SECONDS, _NEXT_WORD_SECONDS = 0.02, 10.0, 20.0
@@ -27,11 +30,12 @@ log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
-def listening(setup: Setup, number: int, stop: Stop) -> Iterator[Port]:
+def listening(setup: Setup, number: int, root: Path, stop: Stop) -> Iterator[Port]:
     runtime = setup.runtime
     most_envs = max(runtime.max_clients, 2 * runtime.env_hosts * setup.experiment.num_envs)
     settings = env_settings(setup.config) if runtime.env_hosts else None
-    port = Port(number, runtime.client_listen == "loopback", most_envs, settings)
+    listeners = ports.take(number, takes_other_hosts(runtime), "Runtime.client_port")
+    port = Port(listeners, name_of_run(root), most_envs, settings)
     log.info(f"taking clients at {port.address}.")
     try:
         yield port

@@ -12,7 +12,7 @@ from distrl.core.stop import Ended, Stop
 from distrl.envs.paced import AnyEnvs
 from distrl.monitoring.heartbeat import HeartbeatSender
 from distrl.outside.port import Port
-from distrl.replay.client.connection import Connection
+from distrl.replay.identity import connect_role
 from distrl.replay.messages import Activity
 from distrl.roles.collect.clients import batch_for, serve_greedily
 from distrl.roles.collect.env_group import EnvGroup
@@ -33,7 +33,7 @@ def collect(
         if isinstance(source, Port):
             training, greedy = (stack.enter_context(contextlib.closing(batch_for(run_spec, source))) for _ in range(2))
         batches = [training] if isinstance(source, Port) else source
-        shards = [Connection(address) for address in addresses]
+        shards = connect_role(addresses, root)
         groups = [
             EnvGroup(run_spec, lineup, envs, shards, task, root)
             for lineup, envs in zip(run_spec.lineups, batches, strict=True)

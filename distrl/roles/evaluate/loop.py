@@ -10,7 +10,7 @@ from distrl.core.stop import Stop
 from distrl.envs.paced import AnyEnvs
 from distrl.monitoring.heartbeat import HeartbeatSender
 from distrl.replay import tables
-from distrl.replay.client.connection import Connection
+from distrl.replay.identity import connect_role
 from distrl.replay.messages import Activity
 from distrl.roles.evaluate.evaluator import Evaluator
 
@@ -20,7 +20,7 @@ _POLL_SECONDS = 0.1
 def evaluate(run_spec: RunSpec, envs: dict[str, AnyEnvs], address: str, root: Path, stop: Stop) -> None:
     with contextlib.ExitStack() as stack:
         stack.enter_context(files.exclusive(root / "eval", "distrl-eval"))
-        connection = Connection(address)
+        (connection,) = connect_role([address], root)
         heartbeat = stack.enter_context(HeartbeatSender([connection], "eval", "eval", run_spec, stop).beating())
         evaluator = Evaluator(run_spec, envs, connection, root, heartbeat, stop)
         stack.callback(evaluator.close)

@@ -13,15 +13,16 @@ from distrl.config.setup import Setup, run_spec_without_env
 from distrl.core import files
 from distrl.core.notices import Topic
 from distrl.core.stop import Stop
+from distrl.gateway import ports
+from distrl.gateway.server import Gateway
 from distrl.monitoring import explain, prometheus
 from distrl.monitoring.crowd import Crowd
 from distrl.monitoring.resources import Meter
 from distrl.monitoring.status import StatusTracker
-from distrl.replay import lobby, messages, server, tables
+from distrl.replay import identity, messages, server, tables
 from distrl.replay.client.connection import Connection, Unreachable
 from distrl.replay.client.writer import Writer
 from distrl.replay.messages import Heartbeat
-from distrl.replay.ports import claim_port
 from distrl.replay.readers import Mailbox
 from distrl.replay.signatures import RunSignature
 from distrl.replay.variables import stock_signature
@@ -39,22 +40,18 @@ _LONGEST_TICK = 3.0
 log = logging.getLogger(__name__)
 
 
-def serve(setup: Setup, port: int, loopback: bool, root: Path, stop: Stop) -> None:
-    claim_port(port)
-    if not loopback:
-        log.warning(
-            "listening on every interface. Reverb has no authentication: whoever reaches this port can read and "
-            "change the run's data and weights. Keep it on a private network."
-        )
+def serve(setup: Setup, port: int, everywhere: bool, root: Path, stop: Stop) -> None:
     reception = Reception(setup.config, setup.experiment.has_envs)
     with contextlib.ExitStack() as stack:
         stack.enter_context(files.exclusive(root / "replay", "distrl-replay"))
-        with lobby.serving(port, loopback, reception.receive):
-            run_spec = run_spec_without_env(setup, reception.wait(root, stop))
-            limits.check_server(run_spec)
-            scratch, snapshots = root / "replay" / ".scratch", snapshots_of(run_spec, root)
-            start = starting_point(run_spec, snapshots, root) if snapshots else None
-            prefills = {} if start else _prefills(run_spec, stop)
+        run = identity.declare(root, port)  # Before the port, which another run may have.
+        gateway = Gateway(ports.take(port, everywhere, "--port"), run, reception.about, reception.receive)
+        stack.callback(gateway.close)
+        run_spec = run_spec_without_env(setup, reception.wait(root, stop))
+        limits.check_server(run_spec)
+        scratch, snapshots = root / "replay" / ".scratch", snapshots_of(run_spec, root)
+        start = starting_point(run_spec, snapshots, root) if snapshots else None
+        prefills = {} if start else _prefills(run_spec, stop)
         held_out, guard = run_spec.experiment.held_out_steps, MemoryGuard(run_spec)
         replay_specs = {name: spec.replay.holding_out(held_out) for name, spec in run_spec.trained.items()}
         replay_specs |= {name: prefill.with_room(replay_specs[name]) for name, prefill in prefills.items()}
@@ -63,7 +60,7 @@ def serve(setup: Setup, port: int, loopback: bool, root: Path, stop: Stop) -> No
         written = {name: _with_companions(spec, companions) for name, spec in run_spec.trained.items()}
         tables_of_run = (run_spec.frozen, run_spec.members, companions)
         stack.enter_context(
-            server.serve(replay_specs, _signatures(run_spec, written), port, loopback, scratch, start, *tables_of_run)
+            server.serve(replay_specs, _signatures(run_spec, written), gateway, scratch, start, *tables_of_run)
         )
         log.info(f"serving on port {port}.")
         connection = stack.enter_context(contextlib.closing(Connection(f"127.0.0.1:{port}")))

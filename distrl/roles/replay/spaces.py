@@ -4,15 +4,19 @@ import logging
 import threading
 import time
 from pathlib import Path
+from typing import Any
 
 from distrl.config.bindings import Resolved
 from distrl.config.env_description import EnvDescription, env_settings
 from distrl.core.notices import Topic
 from distrl.core.stop import Stop
-from distrl.replay.lobby import Answer
 
 _POLL_SECONDS, _FIRST_WORD_SECONDS, _NEXT_WORD_SECONDS = 0.1, 3.0, 10.0
 _START_COLLECTOR = "no collector is connected. Start distrl-collect or distrl-eval"
+_NO_SPACES = (
+    "it needs the env's spaces, and no collector or eval has brought them. "
+    "Start distrl-collect with the same --server and gin flags"
+)
 
 log = logging.getLogger(__name__)
 
@@ -24,12 +28,15 @@ class Reception:
         self._offers: list[EnvDescription] = []
         self._arrived = threading.Event()
 
-    def receive(self, data: bytes) -> Answer:
-        """A role with another env learns so from the answer, and leaves."""
+    def about(self) -> dict[str, Any]:
+        """Returns the arguments of a caller's `NotStarted`. A role with another env learns so from them, and leaves."""
+        return {"settings": self._settings} | ({} if self._offers else {"waiting": _NO_SPACES})
+
+    def receive(self, data: bytes) -> None:
+        """Takes a role's description of its env, if it is the first that fits the config."""
         offer = None if self._offers else EnvDescription.decode(data)
         if offer and offer.settings == self._settings:
             self._take(offer)
-        return Answer(self._settings, bool(self._offers))
 
     def wait(self, root: Path, stop: Stop) -> EnvDescription:
         for folder in (root, root / "replay"):

@@ -1,6 +1,5 @@
 """How the learner learns the env's spaces: from the server, which may need them from the learner's folder first."""
 
-import contextlib
 import logging
 import time
 from pathlib import Path
@@ -10,7 +9,7 @@ from distrl.config.setup import Setup
 from distrl.core.lazy import tf
 from distrl.core.notices import Topic
 from distrl.core.stop import Stop
-from distrl.monitoring.link import InLobby, check_is_ours, check_same, giving_up, knock, waiting
+from distrl.monitoring.link import check_is_ours, check_same, giving_up, is_starting, waiting
 from distrl.replay import tables
 from distrl.replay.client.connection import Connection, Unreachable
 
@@ -19,30 +18,30 @@ _POLL_SECONDS, _FIRST_WORD_SECONDS, _NEXT_WORD_SECONDS, _LONGEST_TICK = 0.05, 5.
 log = logging.getLogger(__name__)
 
 
-def await_description(setup: Setup, address: str, root: Path, stop: Stop) -> EnvDescription:
+def await_description(setup: Setup, connection: Connection, root: Path, stop: Stop) -> EnvDescription:
     """The server's comes first: if the env has changed, the learner refuses its checkpoints and changes nothing."""
     tf.nest  # noqa: B018 - the import takes seconds, in which the server can start.
     settings, stored = env_settings(setup.config), EnvDescription.load(root, setup.config)
     if not setup.experiment.has_envs:
         stored = EnvDescription.of_dataset(setup.experiment, setup.config)
-    offer, limit = stored.encode() if stored else b"", setup.runtime.connect_timeout
+    connection.dialer.registration = stored.encode() if stored else b""
+    address, limit = connection.address, setup.runtime.connect_timeout
     absent, before = 0.0, time.monotonic()
     word_due = before + _FIRST_WORD_SECONDS
-    with contextlib.closing(Connection(address)) as connection:
-        while True:
-            stop.check()
-            try:
-                return _fetch(connection, settings)
-            except Unreachable as error:
-                reason = knock(address, settings, offer, error)
-            elapsed, before = min(time.monotonic() - before, _LONGEST_TICK), time.monotonic()
-            absent = 0.0 if isinstance(reason, InLobby) else absent + elapsed
-            if absent > limit:
-                raise giving_up(address, reason, limit)
-            if before > word_due:
-                word_due = before + _NEXT_WORD_SECONDS
-                log.warning(waiting(address, reason, limit - absent), extra={"topic": Topic.SERVER_LOST})
-            time.sleep(_POLL_SECONDS)
+    while True:
+        stop.check()
+        try:
+            return _fetch(connection, settings)
+        except Unreachable as error:
+            reason = error
+        elapsed, before = min(time.monotonic() - before, _LONGEST_TICK), time.monotonic()
+        absent = 0.0 if is_starting(address, settings, reason) else absent + elapsed
+        if absent > limit:
+            raise giving_up(address, reason, limit)
+        if before > word_due:
+            word_due = before + _NEXT_WORD_SECONDS
+            log.warning(waiting(address, reason, limit - absent), extra={"topic": Topic.SERVER_LOST})
+        time.sleep(_POLL_SECONDS)
 
 
 def _fetch(connection: Connection, settings: dict[str, str]) -> EnvDescription:

@@ -1,7 +1,6 @@
 """What a learner's process does before its loop, alone or as one of several workers."""
 
 import contextlib
-from collections.abc import Sequence
 from pathlib import Path
 
 from distrl.config import limits
@@ -24,7 +23,7 @@ from distrl.roles.train.workers.place import worker_name
 
 def train(
     run_spec: RunSpec,
-    addresses: Sequence[str],
+    shards: list[Connection],
     root: Path,
     stop: Stop,
     policies: str | None,
@@ -41,7 +40,6 @@ def train(
                 stack.enter_context(files.exclusive(root / "train", "learner", f".lock-{policy}"))
             folder.refuse_strangers(run_spec, root)
         limits.check_learner(run_spec, trained)
-        shards = [Connection(address) for address in addresses]
         heartbeat = HeartbeatSender(shards, "train", name, run_spec, stop)
         heartbeat.device, heartbeat.counters = device, lambda: {"policies": {policy: {} for policy in served}}
         stack.enter_context(heartbeat.beating())

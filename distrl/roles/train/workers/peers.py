@@ -8,8 +8,9 @@ import contextlib
 import functools
 import logging
 import os
+import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -18,10 +19,14 @@ from distrl.core.experiment import Runtime
 from distrl.core.lazy import tf
 from distrl.core.stop import Stop
 from distrl.core.threads import start_thread
+from distrl.gateway import ports
+from distrl.gateway.client import Dialer, SameRun
+from distrl.gateway.private import moving_to
+from distrl.gateway.server import Gateway
+from distrl.gateway.tunnel import tunnel
 from distrl.learning.devices import CPU
 from distrl.monitoring.heartbeat import HeartbeatSender
 from distrl.replay.messages import Activity
-from distrl.replay.ports import claim_port, shut_out_other_hosts
 from distrl.roles.train.workers.place import Place
 
 _GROUP, _FIRST_KEY = 2, 1 << 30  # Apart from those of `Devices`.
@@ -40,31 +45,40 @@ class WorkerLeft(WorkerLost):
 
 
 class Peers:
-    """Make it before TensorFlow runs anything."""
+    """One worker's connections to the others of the same `run`. Make it before TensorFlow runs anything.
 
-    def __init__(self, place: Place, runtime: Runtime, stop: Stop) -> None:
+    Whoever reaches TensorFlow's server can run code in it, so it listens behind a gateway. Its client speaks only plain
+    TCP, so it reaches each of the others through a tunnel.
+    """
+
+    def __init__(
+        self, place: Place, listeners: Sequence[socket.socket], run: str, runtime: Runtime, stop: Stop
+    ) -> None:
         from tensorflow.python.eager.context import context
 
         self.place, self._runtime, self._stop, self._context = place, runtime, stop, context()
         self._others = [index for index in range(place.count) if index != place.index]
         self._lost: WorkerLost | None = None
-        claim_port(place.port, "--workers")
-        os.environ["no_grpc_proxy"] = ",".join(place.hosts)  # noqa: SIM112
+        self._dialers = [Dialer(address, SameRun(address, lambda: run)) for address in place.addresses]
+        self._open = contextlib.ExitStack()
+        gateway = self._open.enter_context(contextlib.closing(Gateway(listeners, run)))
+        os.environ |= {"no_grpc_proxy": "127.0.0.1", "TF_GRPC_REUSE_PORT": "true"}
         try:
             self._context.configure_collective_ops(_task(0), (), device_filters=(_task(place.index),))
         except RuntimeError:
             raise ConfigError(f"Cannot join the other workers. {Place.STARTED_EARLY}") from None
-        cluster = tf.train.ClusterSpec({"worker": list(place.addresses)}).as_cluster_def()
+        entrances = {index: self._tunnel_to(self._dialers[index]) for index in self._others}
         own = {"job_name": "worker", "task_index": place.index, "default_session_config": self._context.config}
-        self._context.enable_collective_ops(tf.train.ServerDef(cluster=cluster, protocol="grpc", **own))
-        self._context.ensure_initialized()
-        if place.is_loopback:
-            shut_out_other_hosts(place.port)
-        else:
-            log.warning(
-                f"listening for workers on every interface. TensorFlow has no authentication: whoever reaches port "
-                f"{place.port} can run code as this process. Keep it on a private network."
-            )
+        with moving_to(gateway.path) as port:
+            addresses = [f"127.0.0.1:{entrances.get(index, port)}" for index in range(place.count)]
+            cluster = tf.train.ClusterSpec({"worker": addresses}).as_cluster_def()
+            self._context.enable_collective_ops(tf.train.ServerDef(cluster=cluster, protocol="grpc", **own))
+            self._context.ensure_initialized()
+        gateway.is_ready = True
+
+    def close(self) -> None:
+        """Closes the gateway and the tunnels."""
+        self._open.close()
 
     def join(self, heartbeat: HeartbeatSender) -> None:
         limit = self._runtime.connect_timeout
@@ -110,6 +124,12 @@ class Peers:
             time.sleep(0 if self._lost else 2 * _LOOK_SECONDS)  # The watch can tell which.
             raise self._lost or WorkerLost("a worker has broken off.") from None
 
+    def _tunnel_to(self, dialer: Dialer) -> int:
+        """Returns a port of this host that leads to a worker."""
+        entrance = ports.reserve()
+        self._open.enter_context(tunnel([entrance], lambda: dialer.address, dialer.check_run))
+        return ports.number_of(entrance)
+
     def _gather(self, data: bytes, words: int) -> np.ndarray:
         key = _FIRST_KEY + (words.bit_length() << 4) + (words >> words.bit_length() - 4)
         with self.losses_named(), tf.device(CPU):
@@ -137,7 +157,10 @@ class Peers:
         self._context.abort_collective_ops(tf.errors.UNAVAILABLE, str(self._lost))
 
     def _answers(self, index: int) -> bool:
-        return not self._trouble(index)
+        with contextlib.suppress(OSError):
+            self._dialers[index].route()  # It raises `Denied`, which TensorFlow would take for silence.
+            return not self._trouble(index)
+        return False
 
     def _trouble(self, index: int) -> Exception | None:
         try:

@@ -1,0 +1,158 @@
+"""Connects to a gateway: checks who answers and which run it serves, and picks the way in."""
+
+import contextlib
+import json
+import os
+import socket
+import ssl
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import grpc
+
+from distrl.core.errors import ConfigError
+from distrl.gateway import keys, owners, tls, wire
+
+DIAL_SECONDS = 2.0
+_TLS_PAUSE_SECONDS = 0.5  # Between hellos to a server that is starting, which a thousand collectors may be sending.
+
+
+class Denied(ConfigError):
+    """The gateway does not admit this process, or is not that of this process's run."""
+
+
+class NotReady(ConnectionError):
+    """The gateway answers, and the server behind it has not started. `about` is what that has to say."""
+
+    def __init__(self, about: dict[str, Any]) -> None:
+        super().__init__("it is starting")
+        self.about = about
+
+
+class Route(NamedTuple):
+    """A checked way to a server."""
+
+    greeting: wire.Greeting | None  # None for a stock gRPC server.
+    peer: tuple[str, int]  # The address that answered, of those that its name may have.
+    key: str | None = None  # If the way is TLS.
+    path: str | None = None  # The private socket, if this process can use it.
+
+    def connect(self, seconds: float = DIAL_SECONDS) -> socket.socket:
+        """Connects to the TCP port, with TLS if this route has it."""
+        connection = socket.create_connection(self.peer, seconds)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return tls.client_context(self.key).wrap_socket(connection) if self.key else connection
+
+
+class Dialer:
+    """Dials one address. Its methods raise `OSError` where trying again may help, and `Denied` where it would not.
+
+    Attributes:
+        check_run: Gets the run of each gateway that answers, and may raise `Denied`.
+        registration: Sent to a gateway whose server has not started.
+        takes_stock: Whether anybody's stock gRPC server will do, if this process has no key and has met no gateway.
+    """
+
+    def __init__(self, address: str, check_run: Callable[[str], None] | None = None, takes_stock: bool = False) -> None:
+        self.address, self.check_run, self.takes_stock, self.registration = address, check_run, takes_stock, b""
+        self.run = ""  # That of the gateway that last admitted this process.
+        self._key = keys.current()
+        self._starting: tuple[float, dict[str, Any]] = (0.0, {})  # Until when to repeat `NotReady`, and with what.
+
+    def channel(self, options: Sequence[tuple[str, Any]], seconds: float = DIAL_SECONDS) -> grpc.Channel:
+        """Opens a gRPC channel. Replace it once a call finds it broken, since gRPC would redial without any check."""
+        until, about = self._starting
+        if time.monotonic() < until:
+            raise NotReady(about)
+        route = self.route(seconds)
+        if route.greeting and not route.greeting.path:
+            self._starting = (time.monotonic() + _TLS_PAUSE_SECONDS * bool(route.key), route.greeting.about or {})
+            raise NotReady(self._starting[1])
+        if route.path:
+            return grpc.insecure_channel(f"unix:{route.path}", options)
+        host, port = route.peer
+        target = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        if not (route.key and route.greeting):
+            return grpc.insecure_channel(target, options)
+        name = ("grpc.ssl_target_name_override", tls.host_name(route.greeting.run))
+        return grpc.secure_channel(target, grpc.ssl_channel_credentials(*tls.credentials(route.key)), [*options, name])
+
+    def route(self, seconds: float = DIAL_SECONDS) -> Route:
+        """Says hello in plain text, and again with TLS if both ends have a key."""
+        host, _, port = self.address.rpartition(":")
+        with socket.create_connection((host.strip("[]"), int(port)), seconds) as connection:
+            greeting, peer = self._greet(connection), connection.getpeername()[:2]
+            is_own = owners.user_of_peer(connection) == os.getuid()
+            if not greeting:
+                return self._stock_route(peer, is_own)
+            if not (self._key and greeting.offers_tls):
+                if not (is_own and greeting.is_admitted):
+                    raise Denied(self._refusal(greeting))
+                return self._admitted(connection, Route(greeting, peer, None, _usable(greeting.path)))
+        try:
+            with Route(greeting, peer, self._key).connect(seconds) as connection:
+                if not (greeting := self._greet(connection)):
+                    raise ConnectionError("what answers is no gateway")
+                return self._admitted(connection, Route(greeting, peer, self._key, _usable(is_own and greeting.path)))
+        except ssl.SSLCertVerificationError:
+            fix = f"{keys.HOW_TO_GIVE}, or check the address."
+            raise Denied(f"The run at {self.address} has another key than this process. {fix}") from None
+
+    def _greet(self, connection: socket.socket) -> wire.Greeting | None:
+        """Returns None if a stock gRPC server answers."""
+        connection.sendall(wire.hello(bool(self._key)))
+        with connection.makefile("rb") as file:
+            if file.peek(1).startswith(b"\0"):  # The length of an HTTP/2 frame.
+                return None
+            try:
+                return wire.Greeting(**json.loads(file.readline(wire.MOST_BYTES)))
+            except (ValueError, TypeError, RecursionError):
+                raise ConnectionError("what answers is no gateway") from None
+
+    def _stock_route(self, peer: tuple[str, int], is_own: bool) -> Route:
+        if is_own or (self.takes_stock and not self._key):
+            return Route(None, peer)
+        fix = f"For a Reverb server of your own, unset {keys.VARIABLE}." if self.takes_stock else "Check the address."
+        raise Denied(f"The server at {self.address} is not distrl's, or is of an older release. {fix}")
+
+    def _admitted(self, connection: socket.socket, route: Route) -> Route:
+        assert route.greeting
+        self.takes_stock = False
+        if self.check_run:
+            self.check_run(route.greeting.run)
+        self.run = route.greeting.run
+        if self.registration and not route.greeting.path:
+            connection.sendall(self.registration)
+        return route
+
+    def _refusal(self, greeting: wire.Greeting) -> str:
+        whose = f"The run at {self.address} is another user's or on another host"
+        if greeting.offers_tls:
+            return f"{whose}, and this process has no key. {keys.HOW_TO_GIVE}."
+        return f"{whose}, and has no key, so only its owner may connect. Check the address, or start it with a key."
+
+
+class SameRun:
+    """A `Dialer.check_run` for a role: it takes the run that `expected` names, or else the first that it meets."""
+
+    def __init__(self, address: str, expected: Callable[[], str | None] = lambda: None) -> None:
+        self._address, self._expected = address, expected
+        self._joined: str | None = None
+
+    def __call__(self, run: str) -> None:
+        self._joined = self._joined or self._expected() or run
+        if run != self._joined:
+            raise Denied(
+                f"The port at {self._address} belongs to another run: that of {run}, not of {self._joined}. "
+                "Give each run a port of its own. If you have moved this run, start its roles again."
+            )
+
+
+def _usable(path: Any) -> str | None:
+    """Returns `path` if it is this user's. In another container, or through a tunnel, it does not exist."""
+    with contextlib.suppress(OSError):
+        if path and Path(path).stat().st_uid == os.getuid():
+            return str(path)
+    return None
