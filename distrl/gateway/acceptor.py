@@ -87,10 +87,10 @@ class Acceptor:
             upstream.sendall(opening)
             _pump(caller, upstream)
 
-    def refuse(self, caller: Caller, opening: bytes, greeting: wire.Greeting, message: str) -> None:
-        """Tells a caller that it is not admitted: a hello with `greeting`, and a gRPC client with `message`."""
+    def refuse(self, caller: Caller, opening: bytes, message: str, offers_tls: bool = False) -> None:
+        """Tells a caller that it is not admitted, in the protocol that it has opened with."""
         if wire.is_hello(opening):
-            caller.connection.sendall(greeting.encode())
+            caller.connection.sendall(wire.Greeting(False, offers_tls, message).encode())
             caller.connection.recv(1)  # It looks up this end's user before it closes.
         else:
             wire.refuse_call(caller.connection, message)

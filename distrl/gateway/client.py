@@ -16,6 +16,12 @@ from distrl.core.errors import ConfigError
 from distrl.gateway import keys, owners, tls, wire
 
 DIAL_SECONDS = 2.0
+_CHANNEL_OPTIONS = [
+    # A proxy from the environment would apply even to 127.0.0.1, and look like a dead server.
+    ("grpc.enable_http_proxy", 0),
+    # Otherwise a new channel would share the dead socket of the one that it replaces.
+    ("grpc.use_local_subchannel_pool", 1),
+]
 _TLS_PAUSE_SECONDS = 0.5  # Between hellos to a server that is starting, which a thousand collectors may be sending.
 
 
@@ -61,12 +67,12 @@ class Dialer:
         self._key = keys.current()
         self._starting: tuple[float, dict[str, Any]] = (0.0, {})  # Until when to repeat `NotReady`, and with what.
 
-    def channel(self, options: Sequence[tuple[str, Any]], seconds: float = DIAL_SECONDS) -> grpc.Channel:
+    def channel(self, options: Sequence[tuple[str, Any]] = (), seconds: float = DIAL_SECONDS) -> grpc.Channel:
         """Opens a gRPC channel. Replace it once a call finds it broken, since gRPC would redial without any check."""
         until, about = self._starting
         if time.monotonic() < until:
             raise NotReady(about)
-        route = self.route(seconds)
+        route, options = self.route(seconds), [*_CHANNEL_OPTIONS, *options]
         if route.greeting and not route.greeting.path:
             self._starting = (time.monotonic() + _TLS_PAUSE_SECONDS * bool(route.key), route.greeting.about or {})
             raise NotReady(self._starting[1])
@@ -89,7 +95,7 @@ class Dialer:
                 return self._stock_route(peer, is_own)
             if not (self._key and greeting.offers_tls):
                 if not (is_own and greeting.is_admitted):
-                    raise Denied(self._refusal(greeting))
+                    raise Denied(self._refusal(greeting, is_own))
                 return self._admitted(connection, Route(greeting, peer, None, _usable(greeting.path)))
         try:
             with Route(greeting, peer, self._key).connect(seconds) as connection:
@@ -127,11 +133,13 @@ class Dialer:
             connection.sendall(self.registration)
         return route
 
-    def _refusal(self, greeting: wire.Greeting) -> str:
+    def _refusal(self, greeting: wire.Greeting, is_own: bool) -> str:
         whose = f"The run at {self.address} is another user's or on another host"
         if greeting.offers_tls:
             return f"{whose}, and this process has no key. {keys.HOW_TO_GIVE}."
-        return f"{whose}, and has no key, so only its owner may connect. Check the address, or start it with a key."
+        if is_own:  # Such as a tunnel, which knows more. A stranger's words are not shown.
+            return greeting.refusal
+        return f"{whose}, and this port takes no key. Check the address, or have its owner start it with one."
 
 
 class SameRun:

@@ -11,7 +11,7 @@ from typing import Any
 from distrl.gateway import keys, tls, wire
 from distrl.gateway.acceptor import Acceptor, Caller
 
-REFUSAL = (
+_REFUSAL = (
     "This port of a distrl run admits only the run's owner, on the run's host. From anywhere else, "
     "connect through `distrl tunnel`, with the run's key."
 )
@@ -57,7 +57,7 @@ class Gateway:
             if not (has_key and offers_tls):  # Such a caller comes back with TLS.
                 reason = "this run has no key" if has_key else "it has given no key"
                 self._acceptor.log_refusal(caller, f"it is not the run's owner on this host, and {reason}")
-            self._acceptor.refuse(caller, opening, wire.Greeting(offers_tls=offers_tls), REFUSAL)
+            self._acceptor.refuse(caller, opening, _REFUSAL, offers_tls)
         elif wire.is_hello(opening):
             self._greet(caller.connection, offers_tls)
         elif self.is_ready:  # Until then, a gRPC client finds the connection closed, and tries again.
@@ -77,8 +77,9 @@ class Gateway:
             raise
 
     def _greet(self, connection: socket.socket, offers_tls: bool) -> None:
-        path = self.path if self.is_ready else None
-        connection.sendall(wire.Greeting(True, offers_tls, self._run, path, None if path else self._about()).encode())
+        greeting = wire.Greeting(True, offers_tls, run=self._run)
+        greeting = greeting._replace(path=self.path) if self.is_ready else greeting._replace(about=self._about())
+        connection.sendall(greeting.encode())
         with connection.makefile("rb") as file:
             registration = file.read(wire.MOST_BYTES) if file.peek(1) else b""
         if registration:

@@ -25,7 +25,7 @@ def tunnel(
             route = Dialer(address(), check_run).route()
         except Denied as error:
             acceptor.log_refusal(caller, str(error).rstrip("."))
-            acceptor.refuse(caller, opening, wire.Greeting(), str(error))
+            acceptor.refuse(caller, opening, str(error))
             return
         upstream = connect_privately(route.path) if route.path and not wire.is_hello(opening) else route.connect()
         acceptor.relay(caller, opening, upstream)

@@ -22,10 +22,11 @@ _UNAUTHENTICATED = "16"
 
 
 class Greeting(NamedTuple):
-    """A gateway's answer to a hello. A caller that is not admitted learns only the first two fields."""
+    """A gateway's answer to a hello. A caller that is not admitted learns only the first three fields."""
 
     is_admitted: bool = False
     offers_tls: bool = False
+    refusal: str = ""
     run: str = ""  # The same for each start of one run's server.
     path: str | None = None  # Of the private socket, once the server behind the gateway has started.
     about: dict[str, Any] | None = None  # What that server tells callers until then.

@@ -18,7 +18,6 @@ from distrl.outside.protocol import Reply, Request
 _FIRST_WORD_SECONDS, _NEXT_WORD_SECONDS, _RETRY_SECONDS, _WATCH_SECONDS = 5.0, 10.0, 0.2, 0.25
 _SLOW_START_SECONDS = 60.0  # A shorter wait is no cause for a warning.
 _SILENT_SECONDS = 10.0  # A collector that keeps a client waiting says why each second.
-_OPTIONS = [*protocol.OPTIONS, ("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
 _SILENT = "it does not answer, so it is frozen or cut off"
 _ABSENT = (
     "nothing answers there. Check that the run has started, that this is its Runtime.client_port, and that it has "
@@ -63,7 +62,7 @@ class Session:
             if self._finished:
                 raise self._finished
             try:
-                self._channel, self._requests = self._dialer.channel(_OPTIONS), queue.SimpleQueue()
+                self._channel, self._requests = self._dialer.channel(protocol.OPTIONS), queue.SimpleQueue()
             except OSError as error:
                 self._keep_waiting(_SILENT if isinstance(error, TimeoutError) else _ABSENT)
                 time.sleep(_RETRY_SECONDS)

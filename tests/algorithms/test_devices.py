@@ -5,6 +5,7 @@ import dataclasses
 import gc
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import gymnasium
 import numpy as np
@@ -31,6 +32,7 @@ from distrl.roles.train.workers.place import Place
 from distrl.testing.bench import Bench, assert_same_state
 from tests.cluster import CHECKOUT, TIMEOUT
 from tests.ports import free_ports
+from tests.replay.helpers import eventually
 
 SMALL = {"hidden_sizes": [8], "sequence_length": 8}
 OFF_POLICY = SMALL | {"batch_size": 7, "fused_updates": 4, "normalize_observations": "running"}
@@ -55,6 +57,8 @@ def compare(worker, addresses, each, xla):
     peers = (
         Peers(place, ports.take(place.port, False, "--workers"), "test", Runtime(), Stop()) if place.count > 1 else None
     )
+    if peers:
+        peers.join(SimpleNamespace(wait=lambda _, __, is_ready: eventually(is_ready), doing=lambda _: None))
     shared = Devices([f"/device:CPU:{index}" for index in range(each)], worker, place.count, xla)
 
     def joined(items):

@@ -21,14 +21,10 @@ from distrl.gateway.client import DIAL_SECONDS, Dialer, NotReady
 from distrl.replay.client.protocol import MESSAGES, SERVICE, decode_bytes
 
 _CHANNEL_OPTIONS = [
-    # A proxy from the environment would apply even to 127.0.0.1, and look like a dead server.
-    ("grpc.enable_http_proxy", 0),
     # With retries, grpcio 1.74 sometimes loses a stream that was refused, and the call outlives its timeout.
     ("grpc.enable_retries", 0),
     ("grpc.max_receive_message_length", -1),
     ("grpc.max_send_message_length", -1),
-    # Otherwise a new channel would share the dead socket of the one that it replaces.
-    ("grpc.use_local_subchannel_pool", 1),
 ]
 _PERMANENT = {
     grpc.StatusCode.INVALID_ARGUMENT,

@@ -12,6 +12,7 @@ import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
 
+import grpc
 import numpy as np
 
 from distrl.core.errors import ConfigError, RunError
@@ -32,6 +33,7 @@ from distrl.roles.train.workers.place import Place
 _GROUP, _FIRST_KEY = 2, 1 << 30  # Apart from those of `Devices`.
 _SHORT_WORDS = 64  # A message of up to this many int64, its length included, takes one round.
 _LOOK_SECONDS = 1.0
+_GET_STATUS = "/tensorflow.WorkerService/GetStatus"
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +62,7 @@ class Peers:
         self._others = [index for index in range(place.count) if index != place.index]
         self._lost: WorkerLost | None = None
         self._dialers = [Dialer(address, SameRun(address, lambda: run)) for address in place.addresses]
+        self._channels: dict[int, grpc.Channel] = {}
         self._open = contextlib.ExitStack()
         gateway = self._open.enter_context(contextlib.closing(Gateway(listeners, run)))
         os.environ |= {"no_grpc_proxy": "127.0.0.1", "TF_GRPC_REUSE_PORT": "true"}
@@ -148,7 +151,7 @@ class Peers:
             time.sleep(_LOOK_SECONDS / 2)
             for index in watched:
                 trouble = self._trouble(index)
-                is_slow = isinstance(trouble, tf.errors.DeadlineExceededError)
+                is_slow = trouble == grpc.StatusCode.DEADLINE_EXCEEDED
                 silent[index] = silent[index] + 1.5 * _LOOK_SECONDS if is_slow else 0.0
                 limit = 2 * _LOOK_SECONDS if self._stop.reason else self._runtime.heartbeat_timeout
                 if trouble and (not is_slow or silent[index] > limit):
@@ -157,17 +160,18 @@ class Peers:
         self._context.abort_collective_ops(tf.errors.UNAVAILABLE, str(self._lost))
 
     def _answers(self, index: int) -> bool:
+        """Dials a worker. Raises `Denied` if that has another key or run, which TensorFlow would take for silence."""
         with contextlib.suppress(OSError):
-            self._dialers[index].route()  # It raises `Denied`, which TensorFlow would take for silence.
+            self._channels[index] = self._dialers[index].channel()
             return not self._trouble(index)
         return False
 
-    def _trouble(self, index: int) -> Exception | None:
+    def _trouble(self, index: int) -> grpc.StatusCode | None:
+        """Asks a worker's server for its status. TensorFlow's own call for this holds the GIL, which stalls tunnels."""
         try:
-            self._context.check_collective_ops_peer_health(_task(index), int(1000 * _LOOK_SECONDS))
-        except tf.errors.OpError as error:
-            trouble: Exception = error
-            return trouble
+            self._channels[index].unary_unary(_GET_STATUS)(b"", timeout=_LOOK_SECONDS)
+        except grpc.RpcError as error:
+            return error.code()
         return None
 
     def _name(self, index: int) -> str:
