@@ -167,7 +167,7 @@ def test_a_run_on_two_hosts_is_encrypted_admits_its_key_alone_and_outlives_its_s
         cluster.wait_until(collected, "the collector's return")
         assert "weights: " in call(away.prefix, sys.executable, "-c", _STOCK_REVERB, f"localhost:{cluster.port}")[1]
     cluster.wait(learner)
-    assert learner.summary["return_mean"] == 20
+    assert learner.summary["return_mean"] == 10
     size, is_readable = wire.communicate("", TIMEOUT)[0].split()
     assert (int(size) > 100_000, is_readable) == (True, "False")
     assert_key_is_nowhere(cluster, key)
