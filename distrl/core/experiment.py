@@ -214,7 +214,7 @@ class Runtime(Settings):
             for the first, and then ten times the longest so far, or 10 minutes if that is more.
         last_snapshot_seconds: Seconds that a server with a large table spends on saving it, when it is stopped.
         client_port: Where collector 0 takes the clients of a `distrl.External` run. Collector N adds N.
-        client_listen: Who may be a client: this host, or any.
+        client_listen: Where clients may come from: this host, or any. The latter needs a key.
         max_clients: How many clients' envs one collector takes, and as many greedy ones.
         env_hosts: For central inference: `distrl-env` processes for each collector. Each has `num_envs` envs, and the
             collector has none.
