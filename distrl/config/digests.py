@@ -25,7 +25,7 @@ from distrl.core.settings import Settings
 ATOMS = (type(None), bool, int, float, complex, str)
 
 _SECRET = re.compile(
-    r"(?i)(^token$)|(api|access|secret|private|licen[cs]e|auth|session|hf|hub|wandb)[_-]?(key|token)(s|_?id)?$"
+    r"(?i)(^token$)|(api|access|secret|private|licen[cs]e|auth|session|hf|hub|wandb|distrl)[_-]?(key|token)(s|_?id)?$"
     r"|secret|passw|credential|authorization"
 )
 _SECRET_NAME = re.compile(r"(?i)key|token|secret|auth|pass|pwd|credential|cookie|header|login|dsn")

@@ -16,8 +16,8 @@ from collections.abc import Callable, Sequence
 from distrl.core.threads import start_thread
 from distrl.gateway import owners, wire
 
-_OPENING_SECONDS, _PARTING_SECONDS = 10.0, 1.0
-_WANTED_DESCRIPTORS, _MOST_OPENING = 1 << 16, 128
+_SILENT_SECONDS, _PARTING_SECONDS = 10.0, 1.0
+_WANTED_DESCRIPTORS, _MOST_PENDING = 1 << 16, 128
 _LOG_SECONDS, _MOST_LOGGED = 60.0, 5
 _TLS_RECORD_BYTES, _READ_BYTES, _READS_AT_ONCE = 1 << 14, 1 << 16, 16
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
@@ -33,9 +33,11 @@ class Caller:
     name: str  # Its user if it is on this host, or else its host.
     is_owner: bool
     active_at: float = dataclasses.field(default_factory=time.monotonic)
+    is_cut_off: bool = False
 
     def cut_off(self) -> None:
         """Ends whatever its thread is waiting for."""
+        self.is_cut_off = True
         with contextlib.suppress(OSError):
             socket.socket.shutdown(self.connection, socket.SHUT_RDWR)  # A TLS socket's own is not for other threads.
 
@@ -43,15 +45,16 @@ class Caller:
 class Acceptor:
     """The connections of one port.
 
-    Callers that are being relayed and those that are not have separate limits, so the latter displace only each other.
+    A caller is pending until its bytes are relayed. The two kinds have separate limits, so no pending caller displaces
+    a relayed one.
     """
 
     def __init__(self, listeners: Sequence[socket.socket]) -> None:
         self.port = listeners[0].getsockname()[1]
         descriptors = _raise_descriptor_limit()
         # A relayed caller takes three descriptors, and the role needs some of its own.
-        self._most_opening, self._most_relayed = min(_MOST_OPENING, descriptors // 8), descriptors // 5
-        self._opening, self._relayed = set[Caller](), set[Caller]()
+        self._most_pending, self._most_relayed = min(_MOST_PENDING, descriptors // 8), descriptors // 5
+        self._pending, self._relayed = set[Caller](), set[Caller]()
         self._changed = threading.Condition()
         self._logged, self._logged_since, self._unlogged = set[str](), time.monotonic(), 0
         self._listeners = listeners
@@ -73,13 +76,13 @@ class Acceptor:
             one.close()
         with self._changed:
             self._changed.wait_for(lambda: not self._relayed, _PARTING_SECONDS)
-            for caller in self._opening | self._relayed:
+            for caller in self._pending | self._relayed:
                 caller.cut_off()
 
     def relay(self, caller: Caller, opening: bytes, upstream: socket.socket) -> None:
         """Passes bytes both ways, starting with the caller's `opening`, until either end closes."""
         with self._changed:
-            self._opening.discard(caller)
+            self._pending.discard(caller)
             if len(self._relayed) >= self._most_relayed:
                 _displace(self._relayed)
             self._relayed.add(caller)
@@ -125,31 +128,39 @@ class Acceptor:
 
     def _start(self, connection: socket.socket, address: tuple) -> None:
         try:
-            connection.settimeout(_OPENING_SECONDS)
+            connection.settimeout(_SILENT_SECONDS)
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             user = owners.user_of_peer(connection)
         except OSError:
             connection.close()
             return
-        name = f"a caller from {owners.as_end(address)[0]}" if user is None else f"user {user} of this host"
+        host, _ = owners.as_end(address)
+        place = "this host" if host.is_loopback else host  # One user may call from many loopback addresses.
+        name = f"a caller from {place}" if user is None else f"user {user} of this host"
         caller = Caller(connection, name, is_owner=user == os.getuid())
         with self._changed:
-            if len(self._opening) >= self._most_opening:
-                _displace(self._opening)
-            self._opening.add(caller)
-        start_thread("gateway's caller", self._serve_and_close, caller)
+            if len(self._pending) >= self._most_pending:
+                _displace(self._pending)
+            self._pending.add(caller)
+        try:
+            start_thread("gateway's caller", self._serve_and_close, caller)
+        except RuntimeError:  # The system allows no more threads.
+            self._close(caller)
 
     def _serve_and_close(self, caller: Caller) -> None:
         try:
             with contextlib.suppress(OSError):
                 self._serve(caller)
         finally:
-            with self._changed:
-                self._opening.discard(caller)
-                self._relayed.discard(caller)
-                caller.connection.close()
-                self._changed.notify_all()
+            self._close(caller)
+
+    def _close(self, caller: Caller) -> None:
+        with self._changed:
+            self._pending.discard(caller)
+            self._relayed.discard(caller)
+            caller.connection.close()
+            self._changed.notify_all()
 
 
 def _raise_descriptor_limit() -> int:

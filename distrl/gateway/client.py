@@ -5,7 +5,9 @@ import json
 import os
 import socket
 import ssl
+import sys
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +24,7 @@ _CHANNEL_OPTIONS = [
     # Otherwise a new channel would share the dead socket of the one that it replaces.
     ("grpc.use_local_subchannel_pool", 1),
 ]
+_READ_BYTES = 1 << 16
 _TLS_PAUSE_SECONDS = 0.5  # Between hellos to a server that is starting, which a thousand collectors may be sending.
 
 
@@ -58,11 +61,15 @@ class Dialer:
     Attributes:
         check_run: Gets the run of each gateway that answers, and may raise `Denied`.
         registration: Sent to a gateway whose server has not started.
-        takes_stock: Whether anybody's stock gRPC server will do, if this process has no key and has met no gateway.
+        takes_stock: Whether a stock gRPC server will do, as long as no gateway has answered at this address.
     """
 
     def __init__(self, address: str, check_run: Callable[[str], None] | None = None, takes_stock: bool = False) -> None:
         self.address, self.check_run, self.takes_stock, self.registration = address, check_run, takes_stock, b""
+        host, _, port = address.rpartition(":")
+        if not (host and port.isdecimal() and int(port) < 1 << 16):
+            raise ConfigError(f"The server's address is {address!r}. Write HOST:PORT, such as 'localhost:8008'.")
+        self._target = (host.strip("[]"), int(port))
         self.run = ""  # That of the gateway that last admitted this process.
         self._key = keys.current()
         self._starting: tuple[float, dict[str, Any]] = (0.0, {})  # Until when to repeat `NotReady`, and with what.
@@ -77,7 +84,7 @@ class Dialer:
             self._starting = (time.monotonic() + _TLS_PAUSE_SECONDS * bool(route.key), route.greeting.about or {})
             raise NotReady(self._starting[1])
         if route.path:
-            return grpc.insecure_channel(f"unix:{route.path}", options)
+            return _private_channel(Path(route.path), options)
         host, port = route.peer
         target = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         if not (route.key and route.greeting):
@@ -87,45 +94,53 @@ class Dialer:
 
     def route(self, seconds: float = DIAL_SECONDS) -> Route:
         """Says hello in plain text, and again with TLS if both ends have a key."""
-        host, _, port = self.address.rpartition(":")
-        with socket.create_connection((host.strip("[]"), int(port)), seconds) as connection:
-            greeting, peer = self._greet(connection), connection.getpeername()[:2]
-            is_own = owners.user_of_peer(connection) == os.getuid()
+        with socket.create_connection(self._target, seconds) as connection:
+            greeting, peer = self._greet(connection, seconds), connection.getpeername()[:2]
+            user = owners.user_of_peer(connection)
+            is_own = user == os.getuid()
             if not greeting:
-                return self._stock_route(peer, is_own)
+                return self._stock_route(peer, user)
             if not (self._key and greeting.offers_tls):
+                if greeting.is_admitted and user is None:
+                    raise ConnectionError("the gateway has closed before its user was known")
                 if not (is_own and greeting.is_admitted):
                     raise Denied(self._refusal(greeting, is_own))
                 return self._admitted(connection, Route(greeting, peer, None, _usable(greeting.path)))
         try:
             with Route(greeting, peer, self._key).connect(seconds) as connection:
-                if not (greeting := self._greet(connection)):
+                if not (greeting := self._greet(connection, seconds)):
                     raise ConnectionError("what answers is no gateway")
                 return self._admitted(connection, Route(greeting, peer, self._key, _usable(is_own and greeting.path)))
         except ssl.SSLCertVerificationError:
             fix = f"{keys.HOW_TO_GIVE}, or check the address."
             raise Denied(f"The run at {self.address} has another key than this process. {fix}") from None
 
-    def _greet(self, connection: socket.socket) -> wire.Greeting | None:
+    def _greet(self, connection: socket.socket, seconds: float) -> wire.Greeting | None:
         """Returns None if a stock gRPC server answers."""
         connection.sendall(wire.hello(bool(self._key)))
-        with connection.makefile("rb") as file:
-            if file.peek(1).startswith(b"\0"):  # The length of an HTTP/2 frame.
-                return None
-            try:
-                return wire.Greeting(**json.loads(file.readline(wire.MOST_BYTES)))
-            except (ValueError, TypeError, RecursionError):
-                raise ConnectionError("what answers is no gateway") from None
+        deadline, line = time.monotonic() + seconds, connection.recv(_READ_BYTES)
+        if line.startswith(b"\0"):  # The length of an HTTP/2 frame.
+            return None
+        while not line.endswith(b"\n") and (more := connection.recv(_READ_BYTES)):
+            line += more
+            if time.monotonic() > deadline:
+                raise TimeoutError("the greeting does not end")
+        try:
+            return wire.Greeting(**json.loads(line))
+        except (ValueError, TypeError, RecursionError):
+            raise ConnectionError("what answers is no gateway") from None
 
-    def _stock_route(self, peer: tuple[str, int], is_own: bool) -> Route:
-        if is_own or (self.takes_stock and not self._key):
-            return Route(None, peer)
-        fix = f"For a Reverb server of your own, unset {keys.VARIABLE}." if self.takes_stock else "Check the address."
+    def _stock_route(self, peer: tuple[str, int], user: int | None) -> Route:
+        fix = "Check the address."
+        if self.takes_stock and not self.run:
+            # With a key, whoever could answer in a gateway's place must not get plain text. Docker's ports are root's.
+            if user == os.getuid() or (user in (None, 0) and not self._key):
+                return Route(None, peer)
+            fix = "It is another user's." if user else f"For a Reverb server of your own, unset {keys.VARIABLE}."
         raise Denied(f"The server at {self.address} is not distrl's, or is of an older release. {fix}")
 
     def _admitted(self, connection: socket.socket, route: Route) -> Route:
         assert route.greeting
-        self.takes_stock = False
         if self.check_run:
             self.check_run(route.greeting.run)
         self.run = route.greeting.run
@@ -156,6 +171,19 @@ class SameRun:
                 f"The port at {self._address} belongs to another run: that of {run}, not of {self._joined}. "
                 "Give each run a port of its own. If you have moved this run, start its roles again."
             )
+
+
+def _private_channel(path: Path, options: Sequence[tuple[str, Any]]) -> grpc.Channel:
+    """Opens a channel to a Unix socket. Once its folder is gone, another user may make one of that name.
+
+    So on Linux, where /tmp is shared, the channel names the folder by a descriptor.
+    """
+    if sys.platform != "linux":
+        return grpc.insecure_channel(f"unix:{path}", options)
+    folder = os.open(path.parent, os.O_RDONLY)
+    channel = grpc.insecure_channel(f"unix:/proc/self/fd/{folder}/{path.name}", options)
+    weakref.finalize(channel, os.close, folder)
+    return channel
 
 
 def _usable(path: Any) -> str | None:

@@ -1,21 +1,38 @@
 """The TCP sockets that gateways listen on. A port is held from the moment that it is chosen."""
 
+import contextlib
 import errno
 import os
 import socket
+from collections.abc import Iterator
 
 from distrl.core.errors import ConfigError
 from distrl.core.notices import PORT_VARIABLE
 
 
 def reserve(everywhere: bool = False) -> socket.socket:
-    """Binds a free port. A launcher keeps it, and lends it to each start of a role through `PORT_VARIABLE`."""
+    """Binds a free port, on 127.0.0.1 or on every interface."""
     is_dual = everywhere and socket.has_dualstack_ipv6()
     held = socket.socket(socket.AF_INET6 if is_dual else socket.AF_INET)
     if is_dual:
         held.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
     held.bind(("" if everywhere else "127.0.0.1", 0))
     return held
+
+
+@contextlib.contextmanager
+def holding(everywhere: bool = False) -> Iterator[socket.socket]:
+    """Reserves a port, which a launcher lends to each start of a role. It also keeps others from that port of ::1."""
+    with contextlib.ExitStack() as stack:
+        while True:
+            held = stack.enter_context(reserve(everywhere))
+            try:
+                stack.enter_context(socket.socket(socket.AF_INET6)).bind(("::1", number_of(held)))
+            except OSError as error:
+                if error.errno == errno.EADDRINUSE and not everywhere:
+                    continue
+            break
+        yield held
 
 
 def number_of(held: socket.socket) -> int:

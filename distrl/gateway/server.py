@@ -1,6 +1,5 @@
 """The gateway: it holds a server's TCP port, checks who calls, and passes their bytes to the server's Unix socket."""
 
-import contextlib
 import re
 import socket
 import ssl
@@ -8,7 +7,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from distrl.gateway import keys, tls, wire
+from distrl.gateway import keys, tls, unix_socket, wire
 from distrl.gateway.acceptor import Acceptor, Caller
 
 _REFUSAL = (
@@ -61,13 +60,15 @@ class Gateway:
         elif wire.is_hello(opening):
             self._greet(caller.connection, offers_tls)
         elif self.is_ready:  # Until then, a gRPC client finds the connection closed, and tries again.
-            self._acceptor.relay(caller, opening, connect_privately(self.path))
+            self._acceptor.relay(caller, opening, unix_socket.connect(self.path))
 
     def _shake_hands(self, caller: Caller) -> None:
         if not self._tls:
             self._acceptor.log_refusal(caller, "it speaks TLS, and this run has no key")
             raise ConnectionError("this run has no key")
         caller.connection = secured = self._tls.wrap_socket(caller.connection, True, do_handshake_on_connect=False)
+        if caller.is_cut_off:  # That has missed the new socket.
+            raise ConnectionError("the caller has been displaced")
         try:
             secured.do_handshake()
         except ssl.SSLEOFError:
@@ -84,12 +85,3 @@ class Gateway:
             registration = file.read(wire.MOST_BYTES) if file.peek(1) else b""
         if registration:
             self._register(registration)
-
-
-def connect_privately(path: str) -> socket.socket:
-    """Connects to a server's Unix socket."""
-    with contextlib.ExitStack() as stack:
-        connection = stack.enter_context(socket.socket(socket.AF_UNIX))
-        connection.connect(path)
-        stack.pop_all()
-    return connection

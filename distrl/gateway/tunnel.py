@@ -4,10 +4,9 @@ import contextlib
 import socket
 from collections.abc import Callable, Iterator, Sequence
 
-from distrl.gateway import wire
+from distrl.gateway import unix_socket, wire
 from distrl.gateway.acceptor import Acceptor, Caller
 from distrl.gateway.client import Denied, Dialer
-from distrl.gateway.server import connect_privately
 
 
 @contextlib.contextmanager
@@ -27,7 +26,7 @@ def tunnel(
             acceptor.log_refusal(caller, str(error).rstrip("."))
             acceptor.refuse(caller, opening, str(error))
             return
-        upstream = connect_privately(route.path) if route.path and not wire.is_hello(opening) else route.connect()
+        upstream = unix_socket.connect(route.path) if route.path and not wire.is_hello(opening) else route.connect()
         acceptor.relay(caller, opening, upstream)
 
     acceptor.start(serve)

@@ -12,7 +12,7 @@ import urllib.parse
 from typing import Any, NamedTuple
 
 TLS_START = b"\x16"
-MOST_BYTES = 64 << 20  # Of a greeting or a registration.
+MOST_BYTES = 64 << 20  # Of a registration.
 
 _PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _FRAME = struct.Struct("!BHBBI")  # Length in two parts, type, flags, stream.

@@ -122,7 +122,7 @@ def run_setup(
 
         def address(name: str) -> str:
             is_open = name.startswith("collect") and takes_other_hosts(setup.runtime)
-            held[name] = stack.enter_context(ports.reserve(is_open))
+            held[name] = stack.enter_context(ports.holding(is_open))
             return f"127.0.0.1:{ports.number_of(held[name])}"
 
         server, learners = address("replay"), with_workers(learner_flags(num_learners), workers, address)

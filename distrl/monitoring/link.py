@@ -10,7 +10,7 @@ from distrl.config.run_spec import RunSpec
 from distrl.core.errors import ConfigError, RunError, differences
 from distrl.monitoring.status import read_document
 from distrl.replay import tables
-from distrl.replay.client.connection import Connection, NoSuchTable, NotStarted, ServerInfo, Unreachable
+from distrl.replay.client.connection import Connection, NoSuchTable, NotStarted, Unreachable
 from distrl.replay.client.writer import Writer
 
 _REDIAL_SECONDS, _CONFIRM_SECONDS = 10.0, 0.25
@@ -53,7 +53,7 @@ class Link:
         try:
             info = self.connection.info()
             if info.id != self.server_id:
-                self._check_config(info)
+                self._check_config()
                 self.server_id, self._sent_at = info.id, 0.0
                 self._heartbeats = self._heartbeats or Writer(self.connection, tables.HEARTBEATS)
         except Unreachable as error:
@@ -62,7 +62,7 @@ class Link:
             if self.unreachable > self._redialled + _REDIAL_SECONDS:
                 self._redialled = self.unreachable
                 self.connection.reconnect()
-            is_there = is_starting(self.connection.address, self._run_spec.env.settings, error)
+            is_there = check_if_starting(self.connection.address, self._run_spec.env.settings, error)
             self.absent = 0.0 if is_there else self.absent + elapsed
             raise
         self.connection.answers = True
@@ -81,9 +81,8 @@ class Link:
                 self._heartbeats.flush(1.0 if self.connection.answers else 0.1)
             self._heartbeats.close()
 
-    def _check_config(self, info: ServerInfo) -> None:
+    def _check_config(self) -> None:
         address = self.connection.address
-        check_is_ours(address, info)
         theirs = read_document(self.connection, tables.CONFIG, lambda config: "protocol" in config)
         if theirs is None:
             raise Unreachable("it has not published its config")
@@ -100,7 +99,7 @@ class Link:
         check_same(address, ours, theirs, _SAME_ENV)
 
 
-def is_starting(address: str, settings: dict[str, str], error: Unreachable) -> bool:
+def check_if_starting(address: str, settings: dict[str, str], error: Unreachable) -> bool:
     """Whether the server has yet to make its tables, which a role waits for as long as it takes.
 
     Raises `ConfigError` if it expects an env with other `settings`.
@@ -108,13 +107,6 @@ def is_starting(address: str, settings: dict[str, str], error: Unreachable) -> b
     if isinstance(error, NotStarted) and error.settings is not None:
         check_same(address, settings, error.settings)
     return isinstance(error, NotStarted)
-
-
-def check_is_ours(address: str, info: ServerInfo) -> None:
-    if tables.CONFIG not in info.tables:
-        raise ConfigError(f"The Reverb server at {address} is not distrl's. Point --server at a distrl-replay.")
-    if tables.SPACES not in info.tables:
-        raise ConfigError(f"The server at {address} runs an older distrl. Give every role the same release.")
 
 
 def check_same(address: str, ours: dict[str, Any], theirs: dict[str, Any], way_out: str = _SAME_FLAGS) -> None:

@@ -22,7 +22,7 @@ def name_of_run(root: Path) -> str:
     return str(root.resolve())
 
 
-def declare(root: Path, port: int) -> str:
+def record_port(root: Path, port: int) -> str:
     """Notes, for the roles that share `root`, that this port is meant to be their server's. Returns the run's name."""
     with contextlib.suppress(OSError):  # The first save will say so.
         files.write_text(root / _NOTE, json.dumps({port: name_of_run(root)}))
@@ -31,11 +31,11 @@ def declare(root: Path, port: int) -> str:
 
 def connect_role(addresses: Sequence[str], root: Path) -> list[Connection]:
     """Returns a role's connection to each shard. Each keeps to one run for as long as the role lives."""
-    checks = [SameRun(address, functools.partial(_declared, root, address)) for address in addresses]
+    checks = [SameRun(address, functools.partial(_recorded_run, root, address)) for address in addresses]
     return [Connection(address, Dialer(address, check)) for address, check in zip(addresses, checks, strict=True)]
 
 
-def _declared(root: Path, address: str) -> str | None:
+def _recorded_run(root: Path, address: str) -> str | None:
     """Returns the run of the server that has started in `root`, if it asked for the port of this host at `address`."""
     local = re.fullmatch(r"(?:localhost|127\.0\.0\.1|\[::1\]):(\d+)", address)
     with contextlib.suppress(OSError, ValueError):

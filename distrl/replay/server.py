@@ -10,8 +10,8 @@ from typing import Any
 
 from distrl.core.algorithm import Pool, ReplaySpec
 from distrl.core.process import native_output_hidden, native_output_sifted
-from distrl.gateway.private import moving_to
 from distrl.gateway.server import Gateway
+from distrl.gateway.unix_socket import moving_to
 from distrl.replay import tables
 from distrl.replay.native import reverb_core
 from distrl.replay.restore import Start, fit_checkpoint

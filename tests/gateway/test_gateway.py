@@ -4,24 +4,26 @@ import contextlib
 import os
 import random
 import select
+import shutil
 import socket
 import ssl
 import stat
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 import reverb
 
 from distrl.core.errors import ConfigError
-from distrl.gateway import acceptor, keys, owners, ports, tls
+from distrl.gateway import acceptor, keys, owners, ports, tls, unix_socket
 from distrl.gateway.client import Denied, Dialer, SameRun
-from distrl.gateway.private import moving_to
 from distrl.gateway.tunnel import tunnel
-from distrl.replay.client.connection import Connection
+from distrl.gateway.unix_socket import moving_to
+from distrl.replay.client.connection import Connection, Unreachable
 from tests.gateway.helpers import AS_NOBODY, NOBODY, OPENING, answer_to, connect, needs_root, stock_call
-from tests.ports import free_port
+from tests.ports import free_port, serving_tables
 from tests.replay.helpers import eventually
 
 
@@ -60,20 +62,20 @@ def test_a_caller_that_has_closed_or_shares_a_listeners_port_is_nobodys(stack):
         accepted = stack.enter_context(listener.accept()[0])
         assert owners.user_of_peer(accepted) == NOBODY
     assert owners.user_of_peer(accepted) is None  # The kernel now calls it root's.
-    listening = owners.as_end(listener.getsockname())
-    assert owners._ask_netlink(listening, (listening[0], 1)) is None
+    posing = SimpleNamespace(getsockname=lambda: ("127.0.0.1", 1), getpeername=listener.getsockname)
+    assert owners.user_of_peer(posing) is None
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "127.0.0.2", "::1"])
-@pytest.mark.parametrize("platform", ["linux", "darwin"])
-def test_both_ways_of_asking_find_the_owner_on_every_local_address(stack, monkeypatch, host, platform):
+@pytest.mark.parametrize("has_netlink", [True, False])
+def test_both_ways_of_asking_find_the_owner_on_every_local_address(stack, monkeypatch, host, has_netlink):
     if host == "::1" and len([stack.enter_context(one) for one in ports.take(free_port(), False, "--port")]) == 1:
         pytest.skip("This host has no IPv6.")
     listener = stack.enter_context(ports.reserve(everywhere=True))
     listener.listen()
     caller = stack.enter_context(socket.create_connection((host, ports.number_of(listener))))
     accepted = stack.enter_context(listener.accept()[0])
-    monkeypatch.setattr(owners.sys, "platform", platform)
+    monkeypatch.setattr(owners, "_has_netlink", lambda: has_netlink)
     assert owners.user_of_peer(accepted) == owners.user_of_peer(caller) == os.getuid()
 
 
@@ -185,6 +187,46 @@ def test_reverb_answers_on_no_tcp_port_even_before_its_move(stack, tmp_path_fact
     assert list(reverb.Client(f"unix:{path}").server_info(10)) == ["items"]
 
 
+def test_reverb_is_moved_where_proc_does_not_show_what_epoll_watches(stack, tmp_path_factory, monkeypatch):
+    monkeypatch.setattr(unix_socket, "_epoll_watches", list)
+    path = str(tmp_path_factory.mktemp("r") / "socket")
+    with moving_to(path) as port:
+        stack.callback(reverb.Server([reverb.Table.queue("items", 1)], port).stop)
+    for _ in range(3):
+        with unix_socket.connect(path) as connection:
+            assert select.select([connection], [], [], 10)[0]
+    with connect(port) as connection:
+        assert select.select([connection], [], [], 0.3)[0] == [] or answer_to(connection) == b""
+
+
+def test_an_idle_connection_does_not_follow_its_socket_to_a_new_folder(stack, tmp_path):
+    with serving_tables({}, {}, tmp_path) as first:
+        connection = stack.enter_context(contextlib.closing(Connection(first.address)))
+        connection.info()
+        path = Path(connection.dialer.route().path)
+    path.parent.mkdir()
+    stack.callback(shutil.rmtree, path.parent)
+    impostor = stack.enter_context(socket.create_server(str(path), family=socket.AF_UNIX))
+    for _ in range(2):
+        with pytest.raises(Unreachable):
+            connection.info(0.5)
+    assert select.select([impostor], [], [], 0)[0] == []
+
+
+@needs_root
+def test_an_observers_connection_refuses_another_users_stock_server(stack):
+    listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+
+    def pose():
+        connection = stack.enter_context(listener.accept()[0])
+        os.fchown(connection.fileno(), NOBODY, NOBODY)
+        connection.sendall(OPENING[-9:])
+
+    threading.Thread(target=pose).start()
+    with pytest.raises(Denied, match="another user's"):
+        Connection(f"127.0.0.1:{ports.number_of(listener)}").info()
+
+
 def test_a_stock_server_of_ones_own_is_used_with_or_without_a_key(key, stack):
     server = reverb.Server([reverb.Table.queue("items", 1)])
     stack.callback(server.stop)
@@ -194,5 +236,8 @@ def test_a_stock_server_of_ones_own_is_used_with_or_without_a_key(key, stack):
 
 @pytest.mark.parametrize("everywhere", [False, True])
 def test_a_port_that_is_held_cannot_be_taken(everywhere):
-    with ports.reserve() as held, pytest.raises(ConfigError, match="change --port"):
-        ports.take(ports.number_of(held), everywhere, "--port")
+    with ports.holding() as held:
+        with pytest.raises(ConfigError, match="change --port"):
+            ports.take(ports.number_of(held), everywhere, "--port")
+        with pytest.raises(OSError, match=r"in use|assign|not supported"):
+            socket.create_server(("::1", ports.number_of(held)), family=socket.AF_INET6)

@@ -182,7 +182,7 @@ class Connection:
         return str(self._call("Checkpoint", MESSAGES["Empty"](), "CheckpointResponse", timeout=None).path)
 
     def reconnect(self) -> None:
-        """Ends every call in progress and dials again. A cut network breaks no socket, so nothing else ends them."""
+        """Ends every call in progress, so that the next dials again. On a cut network nothing else would end them."""
         self._drop(self._channel)
 
     def close(self) -> None:

@@ -44,7 +44,7 @@ def serve(setup: Setup, port: int, everywhere: bool, root: Path, stop: Stop) -> 
     reception = Reception(setup.config, setup.experiment.has_envs)
     with contextlib.ExitStack() as stack:
         stack.enter_context(files.exclusive(root / "replay", "distrl-replay"))
-        run = identity.declare(root, port)  # Before the port, which another run may have.
+        run = identity.record_port(root, port)  # Before the port, which another run may have.
         gateway = Gateway(ports.take(port, everywhere, "--port"), run, reception.about, reception.receive)
         stack.callback(gateway.close)
         run_spec = run_spec_without_env(setup, reception.wait(root, stop))

@@ -9,7 +9,7 @@ from distrl.config.setup import Setup
 from distrl.core.lazy import tf
 from distrl.core.notices import Topic
 from distrl.core.stop import Stop
-from distrl.monitoring.link import check_is_ours, check_same, giving_up, is_starting, waiting
+from distrl.monitoring.link import check_same, giving_up, waiting
 from distrl.replay import tables
 from distrl.replay.client.connection import Connection, Unreachable
 
@@ -35,7 +35,7 @@ def await_description(setup: Setup, connection: Connection, root: Path, stop: St
         except Unreachable as error:
             reason = error
         elapsed, before = min(time.monotonic() - before, _LONGEST_TICK), time.monotonic()
-        absent = 0.0 if is_starting(address, settings, reason) else absent + elapsed
+        absent = 0.0 if check_if_starting(address, settings, reason) else absent + elapsed
         if absent > limit:
             raise giving_up(address, reason, limit)
         if before > word_due:
@@ -45,7 +45,6 @@ def await_description(setup: Setup, connection: Connection, root: Path, stop: St
 
 
 def _fetch(connection: Connection, settings: dict[str, str]) -> EnvDescription:
-    check_is_ours(connection.address, connection.info())
     description = EnvDescription.decode(connection.newest(tables.SPACES))
     if not description:
         raise Unreachable("it has not published the env's spaces")

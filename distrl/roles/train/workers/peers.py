@@ -22,9 +22,9 @@ from distrl.core.stop import Stop
 from distrl.core.threads import start_thread
 from distrl.gateway import ports
 from distrl.gateway.client import Dialer, SameRun
-from distrl.gateway.private import moving_to
 from distrl.gateway.server import Gateway
 from distrl.gateway.tunnel import tunnel
+from distrl.gateway.unix_socket import moving_to
 from distrl.learning.devices import CPU
 from distrl.monitoring.heartbeat import HeartbeatSender
 from distrl.replay.messages import Activity
