@@ -304,6 +304,7 @@ def test_sweeps_that_vary_other_values_have_other_folders(tmp_path, monkeypatch)
         ({"MODE": "hard", "PATH": "data/levels_2024.csv", "NUM_KEYS": 3}, True),
         ({"AUTH": ("me", "pw")}, False),
         ({"API_KEYS": ["k"]}, False),
+        ({"DISTRL_KEY": "k"}, False),
         ({"CONFIG": {"db": {"pwd": "pw"}}}, False),
         ({"HEADERS": {"X-Thing": "pw"}}, False),
         ({"URL": "https://host/x?k=abc"}, False),

@@ -9,7 +9,7 @@ from distrl.config.setup import Setup
 from distrl.core.lazy import tf
 from distrl.core.notices import Topic
 from distrl.core.stop import Stop
-from distrl.monitoring.link import check_same, giving_up, waiting
+from distrl.monitoring.link import check_if_starting, check_same, giving_up, waiting
 from distrl.replay import tables
 from distrl.replay.client.connection import Connection, Unreachable
 
