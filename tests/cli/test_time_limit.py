@@ -43,7 +43,7 @@ def test_the_time_limit_finishes_the_run(run):
 
 def test_the_collector_steps_the_vector_version(cluster, run):
     assert cluster.journal("vector_size") == [3]
-    assert run.summary["env_steps"] > 0
+    assert run.summary["env_steps"] > 0  # Even if the first update has outlasted the limit.
 
 
 def test_exported_continuous_actions_are_in_the_envs_own_range(run):

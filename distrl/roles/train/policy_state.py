@@ -91,9 +91,13 @@ class PolicyState:
 
     @property
     def has_reached_its_end(self) -> bool:
-        steps, seconds = self.run_spec.experiment.max_env_steps, self.run_spec.experiment.max_seconds
-        out_of_steps = steps is not None and self.clock.env_steps >= steps
-        return out_of_steps or (seconds is not None and self.stopwatch.seconds >= seconds)
+        steps = self.run_spec.experiment.max_env_steps
+        return (steps is not None and self.clock.env_steps >= steps) or self.is_out_of_time
+
+    @property
+    def is_out_of_time(self) -> bool:
+        seconds = self.run_spec.experiment.max_seconds
+        return seconds is not None and self.stopwatch.seconds >= seconds
 
     @property
     def is_untrained(self) -> bool:

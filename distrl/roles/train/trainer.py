@@ -218,7 +218,9 @@ class Trainer:
             self.channel.variables.publish(self.channel.variables.latest)
 
     def _hear_collector(self, report: CollectReport) -> None:
-        if not self.state.spec.counts_rows and not self.done:
+        # When time runs out during an update, the steps that it has trained on may not have been reported yet.
+        is_counting = not self.done or (self.state.is_out_of_time and not self.concluded)
+        if not self.state.spec.counts_rows and is_counting:
             self.state.clock.env_steps += report.env_steps
         if self.state.spec.replay.drops:
             self.log.totals["collect/env_steps"] += report.env_steps
