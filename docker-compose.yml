@@ -6,7 +6,7 @@ x-service: &service
   pull_policy: never
   # Reverb has no build for ARM.
   platform: linux/amd64
-  environment:
+  environment: &environment
     DISTRL_GIN: ${DISTRL_GIN:-ppo_cartpole.gin}
     DISTRL_BINDINGS: ${DISTRL_BINDINGS:-}
     DISTRL_NAME: ${DISTRL_NAME:-}
@@ -16,6 +16,9 @@ x-service: &service
     DISTRL_COLLECTORS: ${DISTRL_COLLECTORS:-2}
     DISTRL_ENV_HOSTS: ${DISTRL_ENV_HOSTS:-0}
     DISTRL_USER: ${DISTRL_USER:-}
+    # Unless you give a key, the first container to start makes one in this file, which only root can read.
+    DISTRL_KEY: ${DISTRL_KEY:-}
+    DISTRL_KEY_FILE: /distrl-key/key
     # Only docker/env.yml uses these, and it empties this, so that they are never ignored in silence.
     DISTRL_UNUSED_ENV_IMAGE: ${DISTRL_ENV_IMAGE:-}${DISTRL_ENV_BASE_IMAGE:-}
   volumes:
@@ -25,9 +28,10 @@ x-service: &service
     - ${DISTRL_CODE:-.}/start DISTRL_CODE with ./../:/start DISTRL_CODE with ./ to name a folder:ro
     - ${DISTRL_RUNS:-./runs}:/runs
     - ${DISTRL_CODE:-.}:/work:ro
+    - key:/distrl-key
   # distrl-service restarts a role after any crash, but not after exit 2 or 3. Docker's policies can't tell them apart.
   restart: "no"
-  # distrl-service is root only until it has handed the results folder to the host's user. Roles run as that user.
+  # distrl-service is root only to read the key and to hand the results folder to the host's user, who runs the roles.
   user: "0:0"
   cap_drop: [ALL]
   cap_add: [CHOWN, DAC_OVERRIDE, SETGID, SETUID]
@@ -97,8 +101,15 @@ services:
   tensorboard:
     <<: *service
     command: [distrl-service, tensorboard]
+    environment:
+      <<: *environment
+      DISTRL_KEY: ""
+      DISTRL_KEY_FILE: ""
     healthcheck:
       <<: *health
       test: [CMD, distrl-service, --probe, tensorboard]
     depends_on: [replay]
     ports: ["127.0.0.1:${DISTRL_TENSORBOARD_PORT:-6006}:6006"]
+
+volumes:
+  key:

@@ -14,6 +14,7 @@ import shlex
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import zlib
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ from typing import Any, NoReturn
 
 from distrl.core import files
 from distrl.core.errors import ConfigError, Interrupted, RunError
+from distrl.gateway import keys
 from distrl.launch.children import Child, learner_flags, with_workers
 from distrl.launch.supervisor import TICK_SECONDS, Supervisor
 
@@ -179,6 +181,27 @@ def make_root_dir(uid: int, gid: int) -> None:
         os.chown(root_dir(), uid, gid, follow_symlinks=False)
 
 
+def make_key_file(path: Path) -> None:
+    """Writes a new key that only this user can read, unless another container has written one first."""
+    with tempfile.NamedTemporaryFile("w", dir=path.parent) as file, contextlib.suppress(FileExistsError):
+        print(keys.new(), file=file, flush=True)
+        os.fsync(file.fileno())
+        os.link(file.name, path)  # Unlike a rename, this never replaces a file.
+
+
+def load_key() -> None:
+    """Puts the run's key in the environment, since the roles cannot read its file."""
+    path = os.environ.get(keys.FILE_VARIABLE)
+    try:
+        if path and not os.environ.get(keys.VARIABLE) and not Path(path).exists():
+            make_key_file(Path(path))
+        os.environ[keys.VARIABLE] = keys.current() or ""
+    except OSError as error:
+        refuse(f"cannot write the run's key to {path}: {error.strerror}. Set {keys.VARIABLE} to one from `distrl key`.")
+    except ConfigError as error:
+        refuse(str(error))
+
+
 def ending(root: Path) -> int | None:
     """When the summary of a run that is over was written."""
     with contextlib.suppress(OSError, ValueError, KeyError):
@@ -278,6 +301,7 @@ def main() -> None:
             "DISTRL_ENV_IMAGE or DISTRL_ENV_BASE_IMAGE is set, but only docker/env.yml uses them. "
             "Run: docker compose -f docker-compose.yml -f docker/env.yml up"
         )
+    load_key()
     if os.getuid() == 0:
         uid, gid = host_user()
         if not probing:

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import os
 import re
+import secrets
 import shutil
 import signal
 import subprocess
@@ -23,11 +24,14 @@ from tests.docker.cluster import (
     ROOT,
     USER,
     Cluster,
+    check_is_refused,
+    check_key_is_hidden,
     docker,
     ends_once_with,
     exit_codes,
     inspect,
     logs,
+    status_from_outside,
     wait,
 )
 
@@ -59,6 +63,7 @@ Experiment.eval_episodes = 2
 Experiment.save_period = 1_000
 DQN.updates_per_step = 0.05
 """
+KEY_FILE = "/distrl-key/key"
 TINY_POPULATION = [
     "PBT.size=2",
     "PBT.initial=None",
@@ -80,6 +85,19 @@ def page(url: str) -> bytes:
     return b""
 
 
+def only_roles_have_the_key(cluster: Cluster) -> str:
+    """Returns the key."""
+    server, board = cluster.containers("replay", "tensorboard")
+    key = docker("exec", server, "cat", KEY_FILE)
+    check_is_refused(f"{PROJECT}_default", "replay:8008")
+    assert status_from_outside(f"{PROJECT}_default", "replay:8008", key).returncode == 0
+    assert docker("exec", server, "stat", "--format=%u %a", KEY_FILE) == "0 600"
+    environments = "for process in /proc/[0-9]*; do cat $process/environ 2>/dev/null; done; true"
+    seen = docker("exec", f"--user={USER}:{os.getgid()}", board, "sh", "-c", environments)
+    assert ("TF_CPP_MIN_LOG_LEVEL" in seen, key in seen) == (True, False)
+    return key
+
+
 def default_preset_reaches_its_target(cluster: Cluster) -> None:
     cluster.compose("up", "-d")
     roles, (learner, board) = cluster.containers(*ROLES), cluster.containers("train", "tensorboard")
@@ -88,6 +106,10 @@ def default_preset_reaches_its_target(cluster: Cluster) -> None:
     docker("exec", f"--user={USER}", learner, "python", "-Ic", FREEZE, "/opt/distrl/bin/distrl-train")
     for container in [*roles, board]:  # A health check is root for its first moments.
         wait("no process is root's", lambda one=container: owners(one) == {str(USER)}, 30)
+    key = only_roles_have_the_key(cluster)
+    cluster.crash("replay", "--listen=all")
+    wait("the collectors are back at the new server", lambda: len(cluster.alive("collect")) == 2)
+    check_key_is_hidden(key, [*roles, board], cluster.runs)
     cluster.crash("train", "/opt/distrl/bin/distrl-train")
     assert not any(inspect(one)["HostConfig"]["PortBindings"] for one in roles)
     assert exit_codes(roles) == {0}
@@ -99,6 +121,7 @@ def default_preset_reaches_its_target(cluster: Cluster) -> None:
     (port,) = inspect(board)["NetworkSettings"]["Ports"]["6006/tcp"]
     assert port["HostIp"] == "127.0.0.1"
     wait("TensorBoard shows the run", lambda: b"ppo_cartpole" in page(f"http://127.0.0.1:{port['HostPort']}/data/runs"))
+    check_key_is_hidden(key, [board], cluster.runs)
     cluster.compose("down")
     assert {path.stat().st_uid for path in [cluster.runs, *cluster.runs.rglob("*")]} == {USER}
     subprocess.run(["rm", "-r", "runs"], cwd=cluster.checkout, user=USER, check=True)
@@ -161,9 +184,11 @@ def roles_may_share_a_pid(_: Cluster) -> None:
 
 def central_inference_trains_two_workers(cluster: Cluster) -> None:
     cluster.settings = {"BINDINGS": "Experiment.max_env_steps=20000", "COLLECTORS": "1", "ENV_HOSTS": "2"}
-    cluster.settings["WORKERS"] = "2"
+    cluster.settings |= {"WORKERS": "2", "KEY": secrets.token_hex(16)}
     cluster.compose("up", "-d", *ROLES, "env")
     hosts = cluster.containers("env")
+    own_key = f"{PROJECT}_default", "replay:8008", cluster.settings["KEY"]
+    wait("the user's own key is the run's", lambda: status_from_outside(*own_key).returncode == 0)
     assert exit_codes([*cluster.containers(*ROLES), *hosts]) == {0}
     assert ["envs for the collector" in logs(one) for one in hosts] == [True, True]
     assert "train-worker-1: training has finished" in logs(*cluster.containers("train"))
@@ -320,7 +345,7 @@ def main() -> None:
                 print(cluster.compose("logs", "--no-color", "--tail=25"))
                 raise
             finally:
-                cluster.compose("down", "--timeout=0")
+                cluster.compose("down", "--timeout=0", "--volumes")
                 if others := docker("ps", "-aq", f"--filter=label={PROJECT}").split():
                     docker("rm", "--force", *others)
     print(f"docker: {len(scenarios)} passed, 0 failed")

@@ -1,5 +1,6 @@
 """A Compose project in a copy of the checkout, and ways to look at its containers."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -48,6 +49,27 @@ def wait(what: str, ready: Callable[[], Any], seconds: float = 240) -> None:
 def exit_codes(containers: list[str]) -> set[int]:
     wait("they have exited", lambda: not any(inspect(one)["State"]["Running"] for one in containers), 600)
     return {inspect(one)["State"]["ExitCode"] for one in containers}
+
+
+def status_from_outside(network: str, server: str, key: str = "") -> subprocess.CompletedProcess[str]:
+    """Runs `distrl status` in a container of its own, as a user who has no part in the run."""
+    command = ["docker", "run", "--rm", f"--network={network}", "--user=23456", "--env=DISTRL_KEY", IMAGE]
+    command += ["distrl", "status", f"--server={server}", "--json"]
+    return subprocess.run(command, env=os.environ | {"DISTRL_KEY": key}, text=True, capture_output=True, check=False)
+
+
+def check_is_refused(network: str, server: str, key: str = "") -> None:
+    done = status_from_outside(network, server, key)
+    assert (done.returncode, "DISTRL_KEY" in done.stderr) == (2, True), done
+
+
+def check_key_is_hidden(key: str, containers: list[str], folder: Path) -> None:
+    """Looks for the key in the containers' logs, the folder's files and this machine's command lines."""
+    assert len(key) >= 32
+    assert [one for one in containers if key in logs(one) + docker("top", one, "-ww", "-o", "pid,args")] == []
+    for path in [*folder.rglob("*"), *Path("/proc").glob("[0-9]*/cmdline")]:
+        with contextlib.suppress(OSError):  # It is a folder, or has gone.
+            assert key.encode() not in path.read_bytes(), path
 
 
 class Cluster:
