@@ -30,6 +30,28 @@ data:
     PPO.gae_lambda = 0.9
     PPO.entropy_weight = 0.01
 ---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: ppo-cartpole-key
+  labels:
+    app.kubernetes.io/name: distrl
+    app.kubernetes.io/instance: ppo-cartpole
+    app.kubernetes.io/component: key
+automountServiceAccountToken: false
+---
+apiVersion: v1
+kind: Secret
+metadata:
+  name: ppo-cartpole-key
+  labels:
+    app.kubernetes.io/name: distrl
+    app.kubernetes.io/instance: ppo-cartpole
+    app.kubernetes.io/component: key
+  annotations:
+    kubernetes.io/service-account.name: ppo-cartpole-key
+type: kubernetes.io/service-account-token
+---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -178,6 +200,12 @@ spec:
           capabilities:
             drop:
             - ALL
+        env:
+        - name: DISTRL_KEY
+          valueFrom:
+            secretKeyRef:
+              name: ppo-cartpole-key
+              key: token
         volumeMounts:
         - name: config
           mountPath: /config
@@ -304,6 +332,12 @@ spec:
           capabilities:
             drop:
             - ALL
+        env:
+        - name: DISTRL_KEY
+          valueFrom:
+            secretKeyRef:
+              name: ppo-cartpole-key
+              key: token
         volumeMounts:
         - name: config
           mountPath: /config
@@ -404,6 +438,12 @@ spec:
           capabilities:
             drop:
             - ALL
+        env:
+        - name: DISTRL_KEY
+          valueFrom:
+            secretKeyRef:
+              name: ppo-cartpole-key
+              key: token
         volumeMounts:
         - name: config
           mountPath: /config
@@ -498,6 +538,12 @@ spec:
           capabilities:
             drop:
             - ALL
+        env:
+        - name: DISTRL_KEY
+          valueFrom:
+            secretKeyRef:
+              name: ppo-cartpole-key
+              key: token
         volumeMounts:
         - name: config
           mountPath: /config

@@ -12,6 +12,7 @@ from distrl.cli import flags
 from distrl.core.errors import ConfigError
 from distrl.core.experiment import Runtime
 from distrl.core.process import stdout_to_stderr
+from distrl.gateway import keys
 from distrl.launch import k8s_sizes, manifests
 from distrl.launch.k8s_config import (
     CLUSTER_DEFAULTS,
@@ -21,6 +22,7 @@ from distrl.launch.k8s_config import (
     collectors_may_record,
     has_workers,
     metrics_port,
+    warn,
 )
 
 _LONGEST_NAME = 40  # Pod names add a role and an index, and must fit in 63 characters.
@@ -42,6 +44,7 @@ def define_flags(values: Any) -> None:
     absl_flags.DEFINE_string("volume_size", "10Gi", words, values)
     words = "Each replay server's memory request and limit, such as 8Gi. Default: a request that fits full tables."
     absl_flags.DEFINE_string("replay_memory", None, words, values)
+    flags.key_flag(values)
 
 
 def render(values: Any) -> str:
@@ -90,7 +93,10 @@ def render(values: Any) -> str:
         workers=int(number("learner_workers", 1)),
         collectors_record=collectors_may_record(config),
         replay_volume_size=replay_volume,
+        key=keys.current(),
     )
+    if run.key:
+        warn(f"these manifests hold your key, from {keys.VARIABLE} or --key_file, so keep them private.")
     return manifests.to_yaml(manifests.manifests(run))
 
 

@@ -1,5 +1,6 @@
 """The Kubernetes objects of one run, as plain data, and their YAML."""
 
+import base64
 import dataclasses
 import hashlib
 import math
@@ -8,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from distrl.gateway import keys
 from distrl.launch.children import learner_flags, with_workers
 
 PORT, WORKER_PORT = 8008, 8200
@@ -22,6 +24,7 @@ _GPU = "nvidia.com/gpu"
 _REVERB_ARCH = "amd64"  # It has no other wheels.
 CLIENT_LABEL, _WORKER_LABEL = "distrl/client-of", "distrl/worker-of"
 _COLLECTOR_LABEL = "distrl/collector-of"
+_KEY_ENTRY = "token"  # The entry of a Secret that the cluster fills with a ServiceAccount's token.
 
 Manifest = dict[str, Any]
 
@@ -51,6 +54,7 @@ class Run:
     workers: int = 1  # For each learner.
     collectors_record: bool = False
     replay_volume_size: str | None = None  # In place of `volume_size`.
+    key: str | None = dataclasses.field(default=None, repr=False)  # The user's own. With None, the cluster makes one.
 
     @property
     def with_env(self) -> tuple[str, ...]:
@@ -84,6 +88,7 @@ def manifests(run: Run) -> list[Manifest]:
     workers = with_workers(learners, run.workers, lambda name: f"{run.name}-{name}:{WORKER_PORT}")
     return [
         config,
+        *_key(run),
         _network_policy(run),
         *(_claim(run, shard, run.replay_volume_size) for shard in run.shards),
         *(_claim(run, part) for part in (*(workers if run.num_gpus else learners), *run.recorders, *evals)),
@@ -104,8 +109,22 @@ def _object(run: Run, version: str, kind: str, name: str, part: str, **body: Any
     return {"apiVersion": version, "kind": kind, "metadata": metadata, **body}
 
 
+def _key(run: Run) -> list[Manifest]:
+    """Returns the objects that give the run its key, which no later `kubectl apply` can change.
+
+    The default key is the token of an account with no rights: the one secret that a cluster makes by itself, once.
+    """
+    if run.key:
+        data = {_KEY_ENTRY: base64.b64encode(run.key.encode()).decode()}
+        return [_object(run, "v1", "Secret", "key", "key", type="Opaque", immutable=True, data=data)]
+    account = _object(run, "v1", "ServiceAccount", "key", "key", automountServiceAccountToken=False)
+    secret = _object(run, "v1", "Secret", "key", "key", type="kubernetes.io/service-account-token")
+    secret["metadata"]["annotations"] = {"kubernetes.io/service-account.name": account["metadata"]["name"]}
+    return [account, secret]  # In this order, since the cluster deletes a token that has no account.
+
+
 def _network_policy(run: Run) -> Manifest:
-    """Reverb has no authentication, so only the run's own pods may reach it."""
+    """Lets only the run's own pods and its clients reach its ports. NCCL's ports have no other protection."""
     ours = {"matchLabels": {"app.kubernetes.io/name": "distrl", RUN_LABEL: run.name}}
     rules = [{"from": [{"podSelector": ours}], "ports": [{"protocol": "TCP", "port": PORT}]}]
     if run.client_port:
@@ -164,7 +183,7 @@ def _train(run: Run, name: str, arguments: list[str], leads: bool) -> Manifest:
     container["command"] += [*arguments, *["--listen=all"] * (run.workers > 1)]
     if run.num_gpus:
         container["command"].append(f"--gin_bindings=Runtime.learner_gpus={run.num_gpus}")
-        container["env"] = [{"name": "CUDA_CACHE_PATH", "value": "/data/cuda-cache"}]
+        container["env"].append({"name": "CUDA_CACHE_PATH", "value": "/data/cuda-cache"})
     elif not leads:  # It keeps nothing.
         container["volumeMounts"] = [mount for mount in container["volumeMounts"] if mount["name"] != "data"]
     job = _with_gpus(_job(run, name, container, grace=120), run.num_gpus)
@@ -274,7 +293,8 @@ def _role(run: Run, role: str, arguments: list[str], cores: int, memory: str) ->
         command.append(f"--root_dir={ROOT}")
         mounts.append({"name": "data", "mountPath": "/data"})
     container = _container(run, role, command, {"cpu": str(cores), "memory": memory})
-    return container | {"volumeMounts": mounts, "terminationMessagePolicy": "FallbackToLogsOnError"}
+    key = {"name": keys.VARIABLE, "valueFrom": {"secretKeyRef": {"name": f"{run.name}-key", "key": _KEY_ENTRY}}}
+    return container | {"env": [key], "volumeMounts": mounts, "terminationMessagePolicy": "FallbackToLogsOnError"}
 
 
 def _container(run: Run, name: str, command: list[str], requests: dict[str, str]) -> Manifest:

@@ -1,5 +1,6 @@
 """`distrl k8s` without a cluster. `.ci/check_k8s.sh` has one."""
 
+import base64
 import os
 import subprocess
 
@@ -85,6 +86,22 @@ def test_shards_gpus_and_bindings_shape_the_jobs(call):
     assert {"Runtime.linger_seconds = 7", "Runtime.connect_timeout = 1800"} <= set(config_of(result))
 
 
+def test_every_role_gets_the_key_from_one_secret_whoever_makes_it(call, tmp_path):
+    key = "k" * 32
+    (tmp_path / "key").write_text(f"{key}\n")
+    flags = [*CARTPOLE, "--name=a", *as_flags("Runtime.env_hosts=1", "Runtime.learner_workers=2")]
+    default, own = call(*flags), call(*flags, "--key_file=key")
+    assert "data" not in of_kind(default, "Secret")["a-key"]
+    secret = of_kind(own, "Secret")["a-key"]
+    assert (secret["immutable"], base64.b64decode(secret["data"]["token"]).decode()) == (True, key)
+    assert (bool(default.stderr), "hold your key" in own.stderr, key in own.stdout + own.stderr) == (False, True, False)
+    assert call(*flags, DISTRL_KEY=key).stdout == own.stdout
+    assert of_kind(own, "Job") == of_kind(default, "Job")
+    variable = {"name": "DISTRL_KEY", "valueFrom": {"secretKeyRef": {"name": "a-key", "key": "token"}}}
+    assert all(variable in container_of(job)["env"] for job in of_kind(own, "Job").values())
+    assert "DISTRL_KEY" not in str(of_kind(own, "Deployment"))
+
+
 def test_each_learner_has_its_own_share_probes_volume_and_gpus(call):
     result = call(*POPULATION, "--name=a", "--num_learners=3", "--num_gpus=2")
     jobs, deployments = of_kind(result, "Job"), of_kind(result, "Deployment")
@@ -122,7 +139,7 @@ def test_each_worker_has_a_job_and_a_name_that_only_workers_may_reach(call):
 def test_a_learner_with_gpus_insists_on_them_and_keeps_what_the_driver_compiles(call):
     container = container_of(of_kind(call(*CARTPOLE, "--name=a", "--num_gpus=2"), "Job")["a-train"])
     assert "--gin_bindings=Runtime.learner_gpus=2" in container["command"]
-    assert container["env"] == [{"name": "CUDA_CACHE_PATH", "value": "/data/cuda-cache"}]
+    assert {"name": "CUDA_CACHE_PATH", "value": "/data/cuda-cache"} in container["env"]
     assert {"name": "shm", "mountPath": "/dev/shm"} in container["volumeMounts"]
 
 

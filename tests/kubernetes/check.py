@@ -1,7 +1,9 @@
 """Checks the manifests against a real control plane. `.ci/check_k8s.sh` runs it; pytest does not collect it."""
 
+import base64
 import json
 import re
+import secrets
 import shlex
 import signal
 import sys
@@ -69,6 +71,56 @@ def check_validation(cluster):
     say("the example is valid, and spoilt copies of it are refused")
 
 
+def documented(words, run):
+    """Returns the arguments of the kubectl command in the row of the manual that starts with `words`."""
+    command = re.search(rf"\| {words}.*`kubectl (.*)`", (CHECKOUT / "docs" / "kubernetes.md").read_text())[1]
+    return shlex.split(command.replace("$run", f"app.kubernetes.io/instance={run}"))
+
+
+def check_key(cluster, folder):
+    def with_key(key):
+        (folder / "own.key").write_text(key)
+        return manifests("keyed", "--gin_file=ppo_cartpole.gin", f"--key_file={folder}/own.key")
+
+    def is_refused(text):
+        said = ""
+        try:
+            cluster.apply(text)
+        except AssertionError as error:
+            said = str(error)
+        assert not any(key in said or base64.b64encode(key.encode()).decode() in said for key in own), said
+        return "immutable" in said
+
+    own = secrets.token_hex(16), secrets.token_hex(16)
+    plain, first, second = manifests("keyed", "--gin_file=ppo_cartpole.gin"), *map(with_key, own)
+    cluster.apply(plain)
+    made = cluster.secret("keyed-key")
+    cluster.apply(plain)
+    assert is_refused(first)
+    cluster.kubectl(*documented("Stop", "keyed"))
+    cluster.apply(plain)
+    pods_of(cluster, "keyed", 4)
+    assert cluster.secret("keyed-key") == made
+    assert not cluster.answers("auth", "can-i", "list", "pods", "--as=system:serviceaccount:test:keyed-key")
+
+    # No controller here frees a claim, so this would wait for ever.
+    cluster.kubectl(*documented("Delete everything", "keyed"), "--wait=false")
+    assert not cluster.get("secrets,serviceaccounts", "-l=app.kubernetes.io/instance=keyed")
+    for claim in cluster.get("pvc", "-l=app.kubernetes.io/instance=keyed"):
+        cluster.kubectl("patch", "pvc", claim["metadata"]["name"], "-p", '{"metadata": {"finalizers": null}}')
+    cluster.apply(first)
+    cluster.apply(first)
+    assert is_refused(second)
+    assert is_refused(plain)
+    assert cluster.secret("keyed-key") == own[0]
+
+    cluster.kubectl(*documented("Stop", "keyed"))
+    cluster.kubectl(*documented("Change the key", "keyed"))
+    cluster.apply(plain)
+    assert cluster.secret("keyed-key") not in (made, *own)
+    say("the cluster makes a key or takes the user's, and keeps it through a second apply, a resume and another key")
+
+
 def check_failure_policy(cluster):
     # Unquoted, this name would be a boolean.
     flags = ["--gin_file=dqn.gin", f"--env={AWKWARD}", "--num_collectors=3", "--num_shards=2", "--num_gpus=1"]
@@ -134,7 +186,7 @@ def check_dead_node(cluster, folder):
 def check_probes(node, pods, *roles):
     for role in roles:
         until(f"{role} to start", lambda role=role: node.probe(pods[role], "startupProbe"))
-        # A kubelet too goes by several probes. A server is silent between its lobby and its tables.
+        # A kubelet too goes by several probes. A server is silent while it makes its tables.
         until(f"{role} to be live", lambda role=role: node.probe(pods[role], "livenessProbe"))
 
 
@@ -179,6 +231,10 @@ def check_training(cluster, node, image, env_image, folder):
     assert not node.probe(pods["eval"], "startupProbe")
     start("replay-0", "replay-1", "train")
     check_probes(node, pods, "replay-0", "replay-1", "eval", "train")
+    keyless = node.execute(pods["eval"], "env", "-u", "DISTRL_KEY", "distrl", "status", "--server=real-replay-0:8008")
+    assert (keyless.returncode, b"DISTRL_KEY" in keyless.stderr) == (2, True), keyless
+    node.kill_and_start(pods["replay-0"])
+    check_probes(node, pods, "replay-0", "train")
     with fetching(cluster, "real", folder, "--now", node=node) as fetch:
         fetch.ends_with(0)
         fetch.says(f"from {pods['train']['metadata']['name']}")
@@ -189,6 +245,9 @@ def check_training(cluster, node, image, env_image, folder):
 
     results = complete_and_fetch(cluster, node, "real", pods, 2, folder)
     summary = finished_summary(results)
+    key = cluster.secret("real-key")
+    assert [role for role, pod in pods.items() if key in json.dumps(pod) + node.logs(pod)] == []
+    assert [path for path in results.rglob("*") if path.is_file() and key.encode() in path.read_bytes()] == []
     assert (results / "eval/metrics.jsonl").is_file()
     assert (results / "policies/main/greedy/saved_model.pb").is_file()
     if env_image:
@@ -248,6 +307,7 @@ def main(image=None, env_image=None):
         with ThreadPoolExecutor() as pool:
             beside = [
                 pool.submit(check_validation, cluster),
+                pool.submit(check_key, cluster, Path(folder)),
                 pool.submit(check_failure_policy, cluster),
                 pool.submit(check_dead_node, cluster, Path(folder) / "dead"),
             ]

@@ -1,5 +1,6 @@
 """A real etcd, API server and controller manager on loopback. There is no kubelet, so tests report for the pods."""
 
+import base64
 import contextlib
 import json
 import os
@@ -13,8 +14,9 @@ from pathlib import Path
 TOOLS = Path(os.environ.get("KUBERNETES_TOOLS", ""))
 
 
-def call(*command, text=None):
-    result = subprocess.run(command, input=text, capture_output=True, text=True, check=False, timeout=120)
+def call(*command, text=None, variables=None):
+    env = os.environ | (variables or {})
+    result = subprocess.run(command, input=text, env=env, capture_output=True, text=True, check=False, timeout=120)
     assert result.returncode == 0, f"{command} exited {result.returncode}: {result.stderr}"
     return result.stdout
 
@@ -45,6 +47,11 @@ class Cluster:
     def get(self, *what):
         found = json.loads(self.kubectl("get", *what, "-o", "json"))
         return found.get("items", found)
+
+    def secret(self, name, entry="token"):
+        """Returns an entry's text. As a kubelet does, it waits until there is one."""
+        data = until(f"the Secret {name} to be filled", lambda: self.get("secret", name).get("data"))
+        return base64.b64decode(data[entry]).decode()
 
     def pending(self, run):
         return self.get("pods", f"-l=app.kubernetes.io/instance={run}", "--field-selector=status.phase=Pending")
@@ -133,7 +140,8 @@ def control_plane(folder):
         f"--kubeconfig={folder}/kubeconfig",
         "--secure-port=0",
         "--leader-elect=false",
-        "--controllers=job,deployment,replicaset,serviceaccount,garbagecollector,podgc",
+        "--controllers=job,deployment,replicaset,serviceaccount,serviceaccount-token,garbagecollector,podgc",
+        f"--service-account-private-key-file={folder}/key",
     ]
     with _process(folder, "etcd", *etcd), _process(folder, "kube-apiserver", *apiserver):
         until("the API server", lambda: cluster.answers("get", "--raw=/readyz"))

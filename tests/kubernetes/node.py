@@ -33,7 +33,8 @@ class Node:
         options = [f"--name={self._name(pod)}", f"--network={self.prefix}", "--pull=never", "--no-healthcheck"]
         options += [f"--user={user['runAsUser']}:{user['runAsGroup']}", "--read-only"]
         options += ["--security-opt=no-new-privileges", *(f"--cap-drop={c}" for c in security["capabilities"]["drop"])]
-        options += [f"--env={entry['name']}={_variable(entry, pod)}" for entry in container.get("env", [])]
+        variables = {entry["name"]: self._variable(entry, pod) for entry in container.get("env", [])}
+        options += [f"--env={name}" for name in variables]
         options += [self._mount(pod, mount) for mount in container["volumeMounts"]]
         for service in self._cluster.get("services"):
             if service["spec"]["selector"].items() <= pod["metadata"]["labels"].items():
@@ -43,8 +44,16 @@ class Node:
         program, *arguments = command = container["command"] + container.get("args", [])
         assert not any("$" in word for word in command), "A kubelet would expand this command."
         self._containers.append(self._name(pod))
-        call("docker", "run", "--detach", *options, f"--entrypoint={program}", container["image"], *arguments)
+        options += ["--detach", f"--entrypoint={program}"]
+        call("docker", "run", *options, container["image"], *arguments, variables=variables)
         self._cluster.report(pod, phase="Running")
+
+    def kill_and_start(self, pod):
+        call("docker", "kill", self._name(pod))
+        call("docker", "start", self._name(pod))
+
+    def logs(self, pod):
+        return subprocess.check_output(["docker", "logs", self._name(pod)], stderr=subprocess.STDOUT, text=True)
 
     @contextlib.contextmanager
     def paused(self, pod):
@@ -90,9 +99,10 @@ class Node:
                 call("docker", "run", *options, "--entrypoint=sh", pod["spec"]["containers"][0]["image"], "-c", own)
         return f"--volume={source}:{mount['mountPath']}{':ro' if mount.get('readOnly') else ''}"
 
-
-def _variable(entry, pod):
-    if "value" in entry:
-        return entry["value"]
-    kind, key = re.fullmatch(r"metadata\.(\w+)\['(.+)'\]", entry["valueFrom"]["fieldRef"]["fieldPath"]).groups()
-    return pod["metadata"][kind][key]
+    def _variable(self, entry, pod):
+        if "value" in entry:
+            return entry["value"]
+        if secret := entry["valueFrom"].get("secretKeyRef"):
+            return self._cluster.secret(secret["name"], secret["key"])
+        kind, key = re.fullmatch(r"metadata\.(\w+)\['(.+)'\]", entry["valueFrom"]["fieldRef"]["fieldPath"]).groups()
+        return pod["metadata"][kind][key]
