@@ -35,7 +35,7 @@ def define_flags(values: Any) -> None:
 def main(arguments: list[str]) -> int:
     command = shlex.join(["python", sys.argv[0]])
     usage = f"Usage: {command} [flags]\n\n{__doc__}"
-    values, _ = flags.parse(usage, arguments, flags.config_flags, flags.root_flag, define_flags)
+    values, _ = flags.parse(usage, arguments, flags.config_flags, flags.root_flag, flags.key_flag, define_flags)
     root, code = root_dir(values.root_dir, values.gin_file), 0
     setup = bind(read_config(values.gin_file, flags.bindings(values)))
     root = root if values.root_dir else default_folder(root, setup)

@@ -1,11 +1,13 @@
 """A local run's server and learners as containers, for `launch/split.py`."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import tempfile
 import time
@@ -16,8 +18,10 @@ from typing import Any
 import yaml
 
 from distrl.core.errors import ConfigError, RunError
-from distrl.core.notices import NOTICES_VARIABLE, Notice
+from distrl.core.notices import NOTICES_VARIABLE
 from distrl.engine.python import Command
+from distrl.gateway import keys
+from distrl.gateway.tunnel import tunnel
 from distrl.launch.children import Child
 from distrl.launch.supervisor import TICK_SECONDS, Supervisor
 
@@ -43,7 +47,7 @@ def find_compose() -> list[str]:
     raise ConfigError("Neither `docker compose` nor `docker-compose` runs here. Install Docker Compose.")
 
 
-def services(checkout: Path, project: str, root: Path, port: int, roles: dict[str, list[str]]) -> dict[str, Any]:
+def services(checkout: Path, project: str, root: Path, roles: dict[str, list[str]]) -> dict[str, Any]:
     """Those of docker-compose.yml, but each runs one bare role, since the supervisor on this machine restarts them."""
     stock = yaml.safe_load((checkout / "docker-compose.yml").read_text())["services"]
     mounts = {"/runs": root, "/work": Path.cwd(), "/source/distrl": checkout / "distrl"}
@@ -59,14 +63,24 @@ def services(checkout: Path, project: str, root: Path, port: int, roles: dict[st
             "container_name": f"{project}-{name}",
             # Docker carries two streams: stdout takes the role's notices, and stderr its log.
             "command": ["sh", "-c", 'exec "$$@" 3>&1 1>&2', "sh", *command],
-            "environment": {NOTICES_VARIABLE: "3", "PYTHONPATH": "/source"},
+            # Compose takes a variable without a value from its own environment, so the key is in no file.
+            "environment": {NOTICES_VARIABLE: "3", "PYTHONPATH": "/source", keys.VARIABLE: None},
             "user": f"${{DISTRL_USER:-{os.getuid()}:{os.getgid()}}}",
             "volumes": volumes,
             "init": True,  # PID 1 would ignore a signal that comes before its handlers.
             "healthcheck": {"disable": True},
         }
-    made["replay"]["ports"] = [f"127.0.0.1:{port}:{_PORT}"]
+    made["replay"]["ports"] = [f"127.0.0.1::{_PORT}"]
     return made
+
+
+@functools.lru_cache(maxsize=1)
+def published_address(container: str, started_at: float) -> str:
+    """Returns where Docker publishes the server's port. That changes at each start, hence `started_at`."""
+    found = subprocess.run(["docker", "port", container, str(_PORT)], capture_output=True, text=True, check=False)
+    if not found.stdout.strip():
+        raise ConnectionRefusedError(f"{container} is not running")
+    return found.stdout.split()[0]
 
 
 class Container(Child):
@@ -77,21 +91,15 @@ class Container(Child):
         attach = f'exec docker start --attach "$1" >>/dev/fd/${NOTICES_VARIABLE}'
         super().__init__(name, name.partition("-")[0], ["sh", "-c", attach, "sh", container], log)
 
-    def start(self) -> None:
-        self._unwanted = int(self.role == "replay")
-        super().start()
+    def address(self) -> str:
+        """Returns the server's HOST:PORT on this machine, and raises OSError while its container is down."""
+        return published_address(self._container, self.started_at)
 
     def has_sent(self, heartbeat: dict[str, Any]) -> bool:
         """Its PID in the container means nothing here."""
         return bool(
             heartbeat["name"] == self.name and heartbeat["heartbeat_age"] + 1 < time.monotonic() - self.started_at
         )
-
-    def warnings(self) -> list[Notice]:
-        """The server's first is that it listens on every interface. Those are only its container's."""
-        found = super().warnings()
-        wanted, self._unwanted = found[self._unwanted :], 0 if found else self._unwanted
-        return wanted
 
     def send(self, signal_number: int) -> None:
         """By name, since the numbers differ between systems. A container that is still starting takes none."""
@@ -115,21 +123,28 @@ class Project:
 
     @contextlib.contextmanager
     def running(
-        self, supervisor: Supervisor, say: Callable[[str], None], port: int, learners: dict[str, list[str]]
+        self,
+        supervisor: Supervisor,
+        say: Callable[[str], None],
+        listener: socket.socket,
+        learners: dict[str, list[str]],
     ) -> Iterator[None]:
+        """Runs the containers with a key, and passes this user's connections to `listener` on to the server."""
+        os.environ[keys.VARIABLE] = keys.current() or keys.new()
         roles = {"replay": ["--listen=all", f"--port={_PORT}"]}
         roles |= {name: [f"--server=replay:{_PORT}", *share] for name, share in learners.items()}
-        with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
-            json.dump(
-                {"services": services(self._checkout, self._name, self._root, port, roles)}, file, ensure_ascii=False
-            )
+        with tempfile.NamedTemporaryFile("w", suffix=".json") as file, contextlib.ExitStack() as stack:
+            json.dump({"services": services(self._checkout, self._name, self._root, roles)}, file, ensure_ascii=False)
             file.flush()
             compose = [*self._compose, "-f", file.name, "--project-directory", str(self._checkout), "-p", self._name]
             try:
                 self._create([*compose, "up", "--no-start", "--force-recreate", "--remove-orphans"], supervisor, say)
                 for name in roles:
                     log = self._root / "logs" / f"{name}.log"
-                    supervisor.children.append(Container(name, f"{self._name}-{name}", log))
+                    container = Container(name, f"{self._name}-{name}", log)
+                    supervisor.children.append(container)
+                    if name == "replay":  # The tunnel closes last, since collectors send their last steps through it.
+                        stack.enter_context(tunnel([listener], container.address))
                 yield
             finally:
                 supervisor.shut_down()

@@ -13,7 +13,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from tests.docker.cluster import Cluster, docker, inspect, wait
+from tests.docker.cluster import Cluster, check_is_refused, check_key_is_hidden, docker, inspect, wait
 from tests.docker.env_image import FOLDER, users_python
 
 # The containers can read this file, but could not import it.
@@ -116,14 +116,23 @@ def split_trains_on_loopback_and_saves(cluster: Cluster) -> None:
     with started(cluster, "dqn", "--gin_file=dqn.gin", "--env=host_env:make", "--steps=1e8") as split:
         split.trains("from the host's env")
         server, learner = (inspect(split.containers()[role]) for role in ("replay", "train"))
-        ((published,),) = server["HostConfig"]["PortBindings"].values()
+        ((published,),) = server["NetworkSettings"]["Ports"].values()
         assert (published["HostIp"], bool(learner["HostConfig"]["PortBindings"])) == ("127.0.0.1", False)
         others = subprocess.check_output([python, "-c", OWN_ADDRESSES], text=True).split()
         assert others
         assert [one for one in ["127.0.0.1", *others] if answers(one, int(published["HostPort"]))] == ["127.0.0.1"]
+        held = re.search(r"127\.0\.0\.1:\d+", split.output())[0]
+        subprocess.run([python.with_name("distrl"), "status", f"--server={held}"], check=True, capture_output=True)
+        for address in (held, f"127.0.0.1:{published['HostPort']}"):
+            check_is_refused("host", address)
+        docker("kill", server["Id"])
+        wait("the server is restarted", lambda: "replay was ended by SIGKILL; restart 1" in split.output())
+        wait("the collector is back", lambda: "collect-0: reached the replay server" in split.output())
+        split.trains("through the server's new port")
+        key = dict(entry.split("=", 1) for entry in server["Config"]["Env"])["DISTRL_KEY"]
+        check_key_is_hidden(key, [server["Id"], learner["Id"]], split.folder)
         os.killpg(split.process.pid, signal.SIGINT)  # As a terminal does.
         split.ends_with(130, "split.py --root_dir=runs/dqn")
-        assert "every interface" not in split.output()
     assert not set(server["NetworkSettings"]["Networks"]) & set(docker("network", "ls", "--format={{.Name}}").split())
     summary = split.summary()
     assert (summary["status"], summary["train_steps"] > 0) == ("interrupted", True), summary
