@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import subprocess
 import time
 from collections.abc import Callable
@@ -58,9 +59,10 @@ def status_from_outside(network: str, server: str, key: str = "") -> subprocess.
     return subprocess.run(command, env=os.environ | {"DISTRL_KEY": key}, text=True, capture_output=True, check=False)
 
 
-def check_is_refused(network: str, server: str, key: str = "") -> None:
-    done = status_from_outside(network, server, key)
-    assert (done.returncode, "DISTRL_KEY" in done.stderr) == (2, True), done
+def check_is_refused(network: str, server: str) -> None:
+    """Checks that a user without the key is told so. A server that is merely down would give no such reason."""
+    done = status_from_outside(network, server)
+    assert (done.returncode, bool(re.search("key|admits only", done.stdout))) == (1, True), done
 
 
 def check_key_is_hidden(key: str, containers: list[str], folder: Path) -> None:

@@ -5,6 +5,7 @@ import functools
 import json
 import os
 import re
+import secrets
 import shutil
 import signal
 import socket
@@ -122,12 +123,13 @@ def split_trains_on_loopback_and_saves(cluster: Cluster) -> None:
         assert others
         assert [one for one in ["127.0.0.1", *others] if answers(one, int(published["HostPort"]))] == ["127.0.0.1"]
         held = re.search(r"127\.0\.0\.1:\d+", split.output())[0]
-        subprocess.run([python.with_name("distrl"), "status", f"--server={held}"], check=True, capture_output=True)
+        probe = [python.with_name("distrl"), "status", f"--server={held}", "--probe=collect-0"]
+        subprocess.run(probe, check=True, stdout=subprocess.DEVNULL)  # The owner needs no key.
         for address in (held, f"127.0.0.1:{published['HostPort']}"):
             check_is_refused("host", address)
         docker("kill", server["Id"])
         wait("the server is restarted", lambda: "replay was ended by SIGKILL; restart 1" in split.output())
-        wait("the collector is back", lambda: "collect-0: reached the replay server" in split.output())
+        wait("the collector is back", lambda: subprocess.run(probe, check=False, capture_output=True).returncode == 0)
         split.trains("through the server's new port")
         key = dict(entry.split("=", 1) for entry in server["Config"]["Env"])["DISTRL_KEY"]
         check_key_is_hidden(key, [server["Id"], learner["Id"]], split.folder)
@@ -156,7 +158,8 @@ def split_resumes_after_kills(cluster: Cluster) -> None:
         split.process.wait()
         assert set(split.containers()) == {"replay", "train"}
     saved = max(int(path.stem) for path in split.root.glob("train/checkpoints/main/0*.npz"))
-    with started(cluster, "killed", *flags, f"--steps={saved + 20_000}") as split:
+    (FOLDER / "own.key").write_text(secrets.token_hex(16))
+    with started(cluster, "killed", *flags, f"--steps={saved + 20_000}", f"--key_file={FOLDER}/own.key") as split:
         split.ends_with(0, "Resuming the run")
         assert (split.summary()["status"], split.summary()["return_mean"] is None) == ("finished", False)
     play = [light_python(cluster.checkout).with_name("distrl"), "play", f"--root_dir={split.root}", "--json"]

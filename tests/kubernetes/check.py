@@ -232,7 +232,7 @@ def check_training(cluster, node, image, env_image, folder):
     start("replay-0", "replay-1", "train")
     check_probes(node, pods, "replay-0", "replay-1", "eval", "train")
     keyless = node.execute(pods["eval"], "env", "-u", "DISTRL_KEY", "distrl", "status", "--server=real-replay-0:8008")
-    assert (keyless.returncode, b"DISTRL_KEY" in keyless.stderr) == (2, True), keyless
+    assert (keyless.returncode, b"DISTRL_KEY" in keyless.stdout + keyless.stderr) == (1, True), keyless
     node.kill_and_start(pods["replay-0"])
     check_probes(node, pods, "replay-0", "train")
     with fetching(cluster, "real", folder, "--now", node=node) as fetch:
