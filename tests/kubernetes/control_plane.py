@@ -50,8 +50,8 @@ class Cluster:
 
     def secret(self, name, entry="token"):
         """Returns an entry's text. As a kubelet does, it waits until there is one."""
-        data = until(f"the Secret {name} to be filled", lambda: self.get("secret", name).get("data"))
-        return base64.b64decode(data[entry]).decode()
+        query = ("get", "secret", name, "-o", f"jsonpath={{.data.{entry}}}")
+        return base64.b64decode(until(f"the Secret {name} to be filled", lambda: self.kubectl(*query))).decode()
 
     def pending(self, run):
         return self.get("pods", f"-l=app.kubernetes.io/instance={run}", "--field-selector=status.phase=Pending")
