@@ -90,7 +90,7 @@ def only_roles_have_the_key(cluster: Cluster) -> str:
     server, board = cluster.containers("replay", "tensorboard")
     key = docker("exec", server, "cat", KEY_FILE)
     check_is_refused(f"{PROJECT}_default", "replay:8008")
-    assert status_from_outside(f"{PROJECT}_default", "replay:8008", key).returncode == 0
+    assert "roles" in status_from_outside(f"{PROJECT}_default", "replay:8008", key)
     assert docker("exec", server, "stat", "--format=%u %a", KEY_FILE) == "0 600"
     environments = "for process in /proc/[0-9]*; do cat $process/environ 2>/dev/null; done; true"
     seen = docker("exec", f"--user={USER}:{os.getgid()}", board, "sh", "-c", environments)
@@ -188,7 +188,7 @@ def central_inference_trains_two_workers(cluster: Cluster) -> None:
     cluster.compose("up", "-d", *ROLES, "env")
     hosts = cluster.containers("env")
     own_key = f"{PROJECT}_default", "replay:8008", cluster.settings["KEY"]
-    wait("the user's own key is the run's", lambda: status_from_outside(*own_key).returncode == 0)
+    wait("the user's own key is the run's", lambda: "roles" in status_from_outside(*own_key))
     assert exit_codes([*cluster.containers(*ROLES), *hosts]) == {0}
     assert ["envs for the collector" in logs(one) for one in hosts] == [True, True]
     assert "train-worker-1: training has finished" in logs(*cluster.containers("train"))

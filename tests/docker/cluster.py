@@ -52,17 +52,19 @@ def exit_codes(containers: list[str]) -> set[int]:
     return {inspect(one)["State"]["ExitCode"] for one in containers}
 
 
-def status_from_outside(network: str, server: str, key: str = "") -> subprocess.CompletedProcess[str]:
+def status_from_outside(network: str, server: str, key: str = "") -> dict[str, Any]:
     """Runs `distrl status` in a container of its own, as a user who has no part in the run."""
     command = ["docker", "run", "--rm", f"--network={network}", "--user=23456", "--env=DISTRL_KEY", IMAGE]
     command += ["distrl", "status", f"--server={server}", "--json"]
-    return subprocess.run(command, env=os.environ | {"DISTRL_KEY": key}, text=True, capture_output=True, check=False)
+    done = subprocess.run(command, env=os.environ | {"DISTRL_KEY": key}, stdout=subprocess.PIPE, check=False)
+    return json.loads(done.stdout)
 
 
 def check_is_refused(network: str, server: str) -> None:
     """Checks that a user without the key is told so. A server that is merely down would give no such reason."""
-    done = status_from_outside(network, server)
-    assert (done.returncode, bool(re.search("key|admits only", done.stdout))) == (1, True), done
+    status = status_from_outside(network, server)
+    assert "roles" not in status
+    assert re.search("key|admits only", status["problems"][0]), status
 
 
 def check_key_is_hidden(key: str, containers: list[str], folder: Path) -> None:
