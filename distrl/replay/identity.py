@@ -6,11 +6,13 @@ A run is named by its server's folder: that outlasts a restart, and two runs on 
 import contextlib
 import functools
 import json
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from distrl.core import files
+from distrl.core.notices import PORT_VARIABLE
 from distrl.gateway.client import Dialer, SameRun
 from distrl.replay.client.connection import Connection
 
@@ -24,8 +26,9 @@ def name_of_run(root: Path) -> str:
 
 def record_port(root: Path, port: int) -> str:
     """Notes, for the roles that share `root`, that this port is meant to be their server's. Returns the run's name."""
-    with contextlib.suppress(OSError):  # The first save will say so.
-        files.write_text(root / _NOTE, json.dumps({port: name_of_run(root)}))
+    if PORT_VARIABLE not in os.environ:  # No other run can have a port that a launcher holds.
+        with contextlib.suppress(OSError):  # The first save will say so.
+            files.write_text(root / _NOTE, json.dumps({port: name_of_run(root)}))
     return name_of_run(root)
 
 

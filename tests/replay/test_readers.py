@@ -88,7 +88,7 @@ def test_an_item_that_is_sent_again_is_read_once(connection, closing):
     first, second = encode_items("items", 1, [LAYOUT.pack(numbered(2))])
     reader = closing(read_queue(connection, 1))
     for requests, expected in [([first], 0), ([first, second], 1)]:
-        list(connection.insert_stream(iter(requests)))
+        list(connection.insert_stream("items", iter(requests)))
         assert eventually(reader.poll).items.action[0, 0] == expected
 
 

@@ -183,11 +183,12 @@ class Connection:
 
     def reconnect(self) -> None:
         """Ends every call in progress, so that the next dials again. On a cut network nothing else would end them."""
+        self._closed = False
         self._drop(self._channel)
 
     def close(self) -> None:
         self._closed = True
-        self.reconnect()
+        self._drop(self._channel)
 
     @contextlib.contextmanager
     def _calling(self, table: str, timeout: float | None) -> Iterator[grpc.Channel]:
