@@ -35,7 +35,7 @@ def _read(connection: Connection) -> Status:
         raise _NoTablesYet(f"The replay server at {connection.address} has no tables yet: {error}.") from None
     except Unreachable as error:
         connection.reconnect()
-        advice = "Check the address, and that distrl-replay is running and not frozen."
+        advice = "Check the address, and that distrl-replay is running and not frozen. Other hosts need --listen=all."
         raise RunError(f"Cannot reach the replay server at {connection.address}: {error}. {advice}") from None
     except NoSuchTable:
         raise RunError(f"The Reverb server at {connection.address} is not distrl's.") from None

@@ -1,4 +1,4 @@
-"""Accepts connections, each on a thread of its own, and bounds what they can hold."""
+"""Accepts connections, serves each on a thread of its own, and bounds what they can hold."""
 
 import collections
 import contextlib
@@ -16,8 +16,10 @@ from collections.abc import Callable, Sequence
 from distrl.core.threads import start_thread
 from distrl.gateway import owners, wire
 
+UNKNOWN_USER = "an unknown user of this host"
+
 _SILENT_SECONDS, _PARTING_SECONDS = 10.0, 1.0
-_WANTED_DESCRIPTORS, _MOST_PENDING = 1 << 16, 128
+_WANTED_DESCRIPTORS, _MOST_PENDING, _MOST_THREADS_EACH = 1 << 16, 128, 32
 _LOG_SECONDS, _MOST_LOGGED = 60.0, 5
 _TLS_RECORD_BYTES, _READ_BYTES, _READS_AT_ONCE = 1 << 14, 1 << 16, 16
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
@@ -33,6 +35,7 @@ class Caller:
     name: str  # Its user if it is on this host, or else its host.
     is_owner: bool
     active_at: float = dataclasses.field(default_factory=time.monotonic)
+    has_thread: bool = False
     is_cut_off: bool = False
 
     def cut_off(self) -> None:
@@ -81,11 +84,7 @@ class Acceptor:
 
     def relay(self, caller: Caller, opening: bytes, upstream: socket.socket) -> None:
         """Passes bytes both ways, starting with the caller's `opening`, until either end closes."""
-        with self._changed:
-            self._pending.discard(caller)
-            if len(self._relayed) >= self._most_relayed:
-                _displace(self._relayed)
-            self._relayed.add(caller)
+        self._add(caller, self._relayed, self._most_relayed)
         with upstream:
             upstream.sendall(opening)
             _pump(caller, upstream)
@@ -112,21 +111,30 @@ class Acceptor:
         log.warning(words + f" Other refusals since the last such line: {others:,}." * bool(others))
 
     def _accept_all(self) -> None:
-        poller, by_descriptor = select.poll(), {one.fileno(): one for one in self._listeners}
+        """Accepts callers, and gives each a thread once it has sent something. Silent ones so cost almost nothing."""
+        poller, listeners, silent = select.poll(), {one.fileno(): one for one in self._listeners}, dict[int, Caller]()
         for one in (*self._listeners, self._closed):
             poller.register(one, select.POLLIN)
-        while True:
-            for descriptor, _ in poller.poll():
-                if descriptor not in by_descriptor:
-                    return
-                try:
-                    connection, address = by_descriptor[descriptor].accept()
-                except OSError:  # The caller has left already, or something else has used up the descriptors.
-                    time.sleep(0.001)
-                else:
-                    self._start(connection, address)
+        while self._closed.fileno() not in (ready := dict(poller.poll(1000 if silent else None))):
+            for descriptor in ready:
+                if descriptor in silent:
+                    poller.unregister(descriptor)
+                    self._start_serving(silent.pop(descriptor))
+                elif caller := self._accept(listeners[descriptor]):
+                    silent[caller.connection.fileno()] = caller
+                    poller.register(caller.connection, select.POLLIN)
+            oldest = next(iter(silent.values()), None)
+            if oldest and time.monotonic() > oldest.active_at + _SILENT_SECONDS:
+                oldest.cut_off()
+        for caller in silent.values():
+            self._close(caller)
 
-    def _start(self, connection: socket.socket, address: tuple) -> None:
+    def _accept(self, listener: socket.socket) -> Caller | None:
+        try:
+            connection, address = listener.accept()
+        except OSError:  # The caller has left already, or something else has used up the descriptors.
+            time.sleep(0.001)
+            return None
         try:
             connection.settimeout(_SILENT_SECONDS)
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -134,19 +142,37 @@ class Acceptor:
             user = owners.user_of_peer(connection)
         except OSError:
             connection.close()
-            return
+            return None
         host, _ = owners.as_end(address)
-        place = "this host" if host.is_loopback else host  # One user may call from many loopback addresses.
-        name = f"a caller from {place}" if user is None else f"user {user} of this host"
-        caller = Caller(connection, name, is_owner=user == os.getuid())
+        # One user may call from many loopback addresses.
+        unknown = UNKNOWN_USER if host.is_loopback else f"a caller from {host}"
+        caller = Caller(connection, unknown if user is None else f"user {user} of this host", user == os.getuid())
+        self._add(caller, self._pending, self._most_pending)
+        return caller
+
+    def _add(self, caller: Caller, group: set[Caller], limit: int) -> None:
+        """Adds a caller to a group. If that is full, whoever has the most in it loses their longest idle connection."""
         with self._changed:
-            if len(self._pending) >= self._most_pending:
-                _displace(self._pending)
-            self._pending.add(caller)
-        try:
-            start_thread("gateway's caller", self._serve_and_close, caller)
-        except RuntimeError:  # The system allows no more threads.
-            self._close(caller)
+            self._pending.discard(caller)
+            group.add(caller)
+            if len(group) <= limit:
+                return
+            counts = collections.Counter(one.name for one in group)
+            displaced = max(group, key=lambda one: (counts[one.name], -one.active_at))
+            group.remove(displaced)
+            displaced.cut_off()
+        self.log_refusal(displaced, "it has too many idle connections")
+
+    def _start_serving(self, caller: Caller) -> None:
+        """Starting a thread is slow, so a user or host with many unanswered calls gets no more for now."""
+        with self._changed:
+            busy = sum(one.has_thread for one in self._pending if one.name == caller.name)
+        if not caller.is_cut_off and (caller.is_owner or busy < _MOST_THREADS_EACH):
+            with contextlib.suppress(RuntimeError):  # The system allows no more threads.
+                caller.has_thread = True
+                start_thread("gateway's caller", self._serve_and_close, caller)
+                return
+        self._close(caller)
 
     def _serve_and_close(self, caller: Caller) -> None:
         try:
@@ -169,14 +195,6 @@ def _raise_descriptor_limit() -> int:
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _WANTED_DESCRIPTORS)), hard))
     return min(resource.getrlimit(resource.RLIMIT_NOFILE)[0], _WANTED_DESCRIPTORS)
-
-
-def _displace(callers: set[Caller]) -> None:
-    """Cuts off the longest idle connection of the user or host that has the most."""
-    counts = collections.Counter(caller.name for caller in callers)
-    chosen = max(callers, key=lambda caller: (counts[caller.name], -caller.active_at))
-    callers.remove(chosen)
-    chosen.cut_off()
 
 
 def _pump(caller: Caller, upstream: socket.socket) -> None:

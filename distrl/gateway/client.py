@@ -112,7 +112,7 @@ class Dialer:
                     raise ConnectionError("what answers is no gateway")
                 return self._admitted(connection, Route(greeting, peer, self._key, _usable(is_own and greeting.path)))
         except ssl.SSLCertVerificationError:
-            fix = f"{keys.HOW_TO_GIVE}, or check the address."
+            fix = "Check the address, and that the key is whole and is that run's."
             raise Denied(f"The run at {self.address} has another key than this process. {fix}") from None
 
     def _greet(self, connection: socket.socket, seconds: float) -> wire.Greeting | None:
@@ -154,7 +154,7 @@ class Dialer:
             return f"{whose}, and this process has no key. {keys.HOW_TO_GIVE}."
         if is_own:  # Such as a tunnel, which knows more. A stranger's words are not shown.
             return greeting.refusal
-        return f"{whose}, and this port takes no key. Check the address, or have its owner start it with one."
+        return f"{whose}, and this port admits only its owner. To share a run, start it with a key."
 
 
 class SameRun:

@@ -11,6 +11,7 @@ from distrl.core.errors import ConfigError
 VARIABLE = "DISTRL_KEY"
 FILE_VARIABLE = "DISTRL_KEY_FILE"  # Compose sets it, so that `docker compose exec` has the key too.
 HOW_TO_GIVE = f"Set {VARIABLE} to the run's key, or pass --key_file"
+_HOW_TO_GET = "To join a run, copy its key. For a new run, `distrl key` prints one."
 
 # Whoever reaches a port can test guesses against its certificate, so a password would not do.
 _FORM = re.compile(r"[!-~]{32,4096}")
@@ -37,9 +38,7 @@ def read(path: str, name: str) -> str:
         with Path(path).expanduser().open("rb") as file:
             data = file.read(_MOST_FILE_BYTES)
     except OSError as error:  # The path is left out, since it may be the key itself.
-        raise ConfigError(
-            f"Cannot read the file that {name} names: {error.strerror}. Make one with: distrl key > run.key"
-        ) from None
+        raise ConfigError(f"Cannot read the file that {name} names: {error.strerror}. {_HOW_TO_GET}") from None
     return _checked(data.decode(json.detect_encoding(data), errors="replace"), f"The file that {name} names")
 
 
@@ -55,10 +54,10 @@ def require(setting: str) -> None:
 
 
 def _checked(text: str, source: str) -> str:
-    key = text.strip().strip("'\"")  # Docker's --env-file keeps quotes.
+    key = text.strip().removeprefix(f"{VARIABLE}=").strip("'\"")  # As in a .env file.
     if not _FORM.fullmatch(key):
         raise ConfigError(
             f"{source} does not hold a key, which is one word of 32 or more ASCII characters. "
-            "Make one with: distrl key > run.key"
+            f"{VARIABLE} takes the key itself, and --key_file a file with it. {_HOW_TO_GET}"
         )
     return key

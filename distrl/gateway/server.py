@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from distrl.gateway import keys, tls, unix_socket, wire
-from distrl.gateway.acceptor import Acceptor, Caller
+from distrl.gateway.acceptor import UNKNOWN_USER, Acceptor, Caller
 
 _REFUSAL = (
     "This port of a distrl run admits only the run's owner, on the run's host. From anywhere else, "
@@ -53,7 +53,8 @@ class Gateway:
         offers_tls = bool(self._tls) and not is_tls
         if not (is_tls or caller.is_owner):
             has_key = opening == wire.hello(has_key=True)
-            if not (has_key and offers_tls):  # Such a caller comes back with TLS.
+            has_left = wire.is_hello(opening) and caller.name == UNKNOWN_USER  # It may be the owner, tired of waiting.
+            if not (has_key and offers_tls) and not has_left:  # A caller with a key comes back with TLS.
                 reason = "this run has no key" if has_key else "it has given no key"
                 self._acceptor.log_refusal(caller, f"it is not the run's owner on this host, and {reason}")
             self._acceptor.refuse(caller, opening, _REFUSAL, offers_tls)

@@ -166,13 +166,22 @@ def test_idle_connections_are_bounded_and_keep_nobody_out(key, start, stack, mon
 
 
 @needs_root
-def test_a_flood_displaces_only_its_own_users_connections(start, stack):
+def test_a_flood_displaces_only_its_own_users_connections_and_is_named(start, stack, refusals):
     server = start()
     slow, relayed = (stack.enter_context(connect(server.port)) for _ in range(2))
     answer_to(relayed)
     flood = [stack.enter_context(connect(server.port, NOBODY)) for _ in range(300)]
     assert flood[0].recv(1) == b""
     assert (answer_to(slow), answer_to(relayed, b"more")) == (OPENING, b"more")
+    assert refusals == [f"refused user {NOBODY} of this host at port {server.port}: it has too many idle connections."]
+
+
+def test_silent_connections_get_no_thread_and_are_closed_in_time(start, stack, monkeypatch):
+    monkeypatch.setattr(acceptor, "_SILENT_SECONDS", 0.2)
+    monkeypatch.setattr(acceptor.Acceptor, "_serve_and_close", lambda *_: served.append(1))
+    server, served = start(), []
+    silent = [stack.enter_context(connect(server.port)) for _ in range(20)]
+    assert ([one.recv(1) for one in silent], served) == ([b""] * 20, [])
 
 
 def test_reverb_answers_on_no_tcp_port_even_before_its_move(stack, tmp_path_factory):

@@ -27,7 +27,7 @@ def test_the_command_prints_new_keys_and_makes_their_file_private(tmp_path):
 
 
 @pytest.mark.parametrize("encoding", ["ascii", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("form", ["{}", "{}\r\n", "\n {} \n\n", '"{}"\n'])
+@pytest.mark.parametrize("form", ["{}", "{}\r\n", "\n {} \n\n", '"{}"\n', "DISTRL_KEY={}\n"])
 def test_a_key_file_as_people_save_it_gives_the_same_key(tmp_path, encoding, form):
     (tmp_path / "key").write_bytes(form.format(KEY).encode(encoding))
     flags.parse("", [f"--key_file={tmp_path / 'key'}"], flags.key_flag)
