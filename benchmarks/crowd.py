@@ -28,9 +28,10 @@ from distrl.monitoring import explain
 from distrl.monitoring.heartbeat import HeartbeatSender
 from distrl.monitoring.status import read_status
 from distrl.replay import messages, tables
-from distrl.replay.client.connection import Connection, NoSuchTable, Unreachable
 from distrl.replay.messages import Activity, Publication
 from distrl.replay.readers import BatchReader, Mailbox
+from distrl.replay.reverb.client import Connection
+from distrl.replay.tables import NoSuchTable, Unreachable
 from distrl.replay.variables import ShardedPublisher
 
 IN_A_PROCESS, ITEMS_IN_A_ROUND = 50, 16

@@ -17,9 +17,10 @@ from distrl.core.algorithm import ReplaySpec
 from distrl.gateway import keys, ports
 from distrl.gateway.client import DIAL_SECONDS, Dialer, Route
 from distrl.gateway.server import Gateway
-from distrl.replay import server, tables
-from distrl.replay.client.connection import Connection, Unreachable
-from distrl.replay.client.writer import Writer
+from distrl.replay import tables
+from distrl.replay.reverb import server
+from distrl.replay.reverb.client import Connection
+from distrl.replay.tables import Unreachable
 
 TABLE, ITEM_BYTES, ITEMS_AT_ONCE = tables.episodes("main"), 1 << 16, 32
 REPLAY = ReplaySpec("pack", 1, 1, capacity=1000, limiter="ratio", samples_per_insert=1.0, slack=10**9)
@@ -54,7 +55,7 @@ def rate(work: Callable[[], float], seconds: float) -> float:
 def measure(connection: Connection, seconds: float) -> tuple[float, float, float]:
     """MB/s in, MB/s out, and round trips of one small item a second."""
     items = np.random.default_rng(0).integers(0, 256, (ITEMS_AT_ONCE, ITEM_BYTES), np.uint8)
-    large, small = Writer(connection, TABLE), Writer(connection, tables.variables("main"))
+    large, small = connection.writer(TABLE), connection.writer(tables.variables("main"))
 
     def insert() -> float:
         large.write([items])

@@ -15,7 +15,8 @@ import psutil
 
 from distrl.monitoring.metrics import read_rows
 from distrl.monitoring.status import read_status
-from distrl.replay.client.connection import Connection, NoSuchTable, Unreachable
+from distrl.replay.reverb.client import Connection
+from distrl.replay.tables import NoSuchTable, Unreachable
 from tests import toy_envs
 from tests.ports import free_port
 

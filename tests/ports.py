@@ -4,8 +4,8 @@ import contextlib
 
 from distrl.gateway import ports
 from distrl.gateway.server import Gateway
-from distrl.replay import server
-from distrl.replay.client.connection import Connection
+from distrl.replay.reverb import server
+from distrl.replay.reverb.client import Connection
 
 
 def free_ports(count):

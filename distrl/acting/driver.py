@@ -14,7 +14,7 @@ from distrl.core.types import FIRST, PLAYER, PolicyStep, TimeStep, Trajectory, T
 from distrl.envs.batch import AGENT, Envs, Tick
 from distrl.envs.paced import AnyEnvs
 from distrl.networks.actor import Actor
-from distrl.replay.hindsight import NOTE
+from distrl.replay.windows import NOTE
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,7 +12,7 @@ from distrl.core.nests import Nest
 from distrl.core.types import Lanes, PolicyStep, TimeStep, Trajectory
 from distrl.envs.batch import WAITING, Tick
 from distrl.envs.paced import AnyEnvs, PacedEnvs, as_paced
-from distrl.replay.hindsight import NOTE
+from distrl.replay.windows import NOTE
 
 
 def driver_for(

@@ -7,18 +7,16 @@ from distrl.acting.episodes import Episode, columns, policy_returns
 from distrl.config.run_spec import PolicySpec
 from distrl.networks.actor import Actor
 from distrl.replay import messages, tables
-from distrl.replay.client.connection import Connection
-from distrl.replay.client.writer import Writer
-from distrl.replay.hindsight import Judge
 from distrl.replay.messages import CollectReport, Publication
-from distrl.replay.observers import observer_for
-from distrl.replay.table_writer import TableWriter
+from distrl.replay.observers import TableWriter, observer_for
+from distrl.replay.tables import Tables, Writer
 from distrl.replay.variables import Subscriber
+from distrl.replay.windows import Judge
 
 
 class PolicyClient:
     def __init__(
-        self, spec: PolicySpec, agents: Sequence[str], shards: list[Connection], task: int, goals: Judge | None = None
+        self, spec: PolicySpec, agents: Sequence[str], shards: Sequence[Tables], task: int, goals: Judge | None = None
     ) -> None:
         self.spec, self.name, self.agents = spec, spec.name, agents
         self.publication: Publication | None = None
@@ -29,7 +27,7 @@ class PolicyClient:
         self.subscriber = Subscriber(shards[0], tables.variables(spec.name), spec.blank_acting_weights, self._home)
         self.writer = TableWriter(shards, tables.episodes(spec.name), first=task)
         self.observer = observer_for(spec.replay, self.writer, goals, seed=task)
-        self._first, self._reporters = shards[0], dict[Connection, Writer]()
+        self._first, self._reporters = shards[0], dict[Tables, Writer]()
         self._task, self._overflows, self._dropped = task, 0, 0
         self._loaded: Publication | None = None
         self.generation_began = 0  # At this tick of the driver.
@@ -79,7 +77,7 @@ class PolicyClient:
     def _reporter(self) -> Writer:
         shard = self._home if self._home.answers else self._first
         if shard not in self._reporters:
-            self._reporters[shard] = Writer(shard, tables.reports(self.name))
+            self._reporters[shard] = shard.writer(tables.reports(self.name))
         return self._reporters[shard]
 
     def _report(self, env_steps: int, episodes: list[Episode], amounts: dict[str, float]) -> CollectReport:

@@ -18,7 +18,7 @@ from distrl.core.process import exit_at_once
 
 _MOST_BYTES, _MOST_FILES, _POLL_SECONDS = 1 << 16, 8, 0.05
 _FOR_LEARNERS = ("distrl.cli.role_setup", "distrl.roles.train.start")
-_FOR_SWEEPS = (*_FOR_LEARNERS, "reverb", "distrl.roles.replay.loop")
+_FOR_SWEEPS = (*_FOR_LEARNERS, "reverb", "distrl.roles.replay.server")
 
 
 def stand_by() -> NoReturn:

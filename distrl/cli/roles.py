@@ -44,7 +44,7 @@ def replay() -> NoReturn:
 
     def run(values: Any, stop: Stop) -> None:
         everywhere, setup = flags.listens_everywhere(values), _setup(values, "replay", stop)
-        from distrl.roles.replay.loop import serve
+        from distrl.roles.replay.server import serve
 
         serve(setup, values.port, everywhere, _root(values), stop)
 
@@ -62,8 +62,8 @@ def train() -> NoReturn:
         addresses, place, setup = flags.servers(values), workers.place_of(values), _setup(values, "train", stop)
         from distrl.cli.role_setup import choose_learner_threads, take_place
         from distrl.config.setup import run_spec_without_env
-        from distrl.replay.identity import connect_role
-        from distrl.roles.train.spaces import await_description
+        from distrl.monitoring.link import await_description
+        from distrl.replay.reverb.client import connect_role
         from distrl.roles.train.start import train
         from distrl.roles.train.workers.peers import WorkerLost
 

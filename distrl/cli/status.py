@@ -17,7 +17,8 @@ from distrl.core.errors import RunError
 from distrl.monitoring import explain
 from distrl.monitoring.explain import Role
 from distrl.monitoring.status import Status, read_status
-from distrl.replay.client.connection import Connection, NoSuchTable, NotStarted, Unreachable
+from distrl.replay.reverb.client import Connection
+from distrl.replay.tables import NoSuchTable, NotStarted, Unreachable
 
 HEALTHY, NO_SERVER, UNHEALTHY = 0, 1, 4
 _WATCH_SECONDS = 1.0

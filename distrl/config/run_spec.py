@@ -21,10 +21,8 @@ from distrl.networks.actor import Actor, acting_weights
 from distrl.population.lineups import Entry, Lineup
 from distrl.population.policies import Policies
 from distrl.replay import tables
-from distrl.replay.hindsight import no_goals
-from distrl.replay.layout import Layout
-from distrl.replay.signatures import RunSignature
-from distrl.replay.windows import blank_item
+from distrl.replay.items import Layout, RunSignature
+from distrl.replay.windows import blank_item, no_goals
 
 ITEM_OVERHEAD = 1700  # Bytes that Reverb keeps beside each item.
 PROTOCOL = 1  # Of the tables and messages. Roles of different protocols refuse each other.

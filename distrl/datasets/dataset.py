@@ -14,7 +14,7 @@ from distrl.core.specs import Spaces
 from distrl.core.types import Trajectory
 from distrl.datasets.starts import Starts, check_starts
 from distrl.datasets.units import LEAST_ROWS, check_actions, check_observations
-from distrl.replay.packer import Packer
+from distrl.replay.windows import Packer
 
 _SAMPLE_PIECES, _SAMPLE_NUMBERS, _NUMBERS_OF_A_PIECE = 300, 5_000_000, 20_000
 

@@ -17,8 +17,8 @@ from distrl.core.specs import Spaces, Spec
 from distrl.core.types import FIRST, MID, Trajectory
 from distrl.datasets.dataset import Dataset, check_same, shapes_of
 from distrl.envs.spaces import FLAG, REWARD, EnvError, conform_batch, to_spaces
-from distrl.replay.packer import sealed
-from distrl.replay.signatures import as_sampled
+from distrl.replay.items import as_sampled
+from distrl.replay.windows import sealed
 
 METADATA = "metadata.json"
 _BYTES_ADVICE = " Minari 0.5.3 garbles a uint8 field that is no image as it writes it, so write that as int16."

@@ -12,9 +12,9 @@ from distrl.core.specs import Spaces, Spec, flat_spaces
 from distrl.core.types import LAST, Trajectory
 from distrl.datasets.dataset import Dataset, check_same, other_spaces, shapes_of
 from distrl.envs.spaces import EnvError, conform_batch
-from distrl.replay.packer import sealed
+from distrl.replay.items import as_sampled
 from distrl.replay.recordings import Recording, find_recordings
-from distrl.replay.signatures import as_sampled
+from distrl.replay.windows import sealed
 
 
 class Recorded(Dataset):

@@ -16,8 +16,7 @@ from distrl.core.stop import Stop
 from distrl.monitoring.metrics import Row
 from distrl.monitoring.tail import Tail
 from distrl.replay import messages, tables
-from distrl.replay.client.connection import Connection
-from distrl.replay.client.writer import Writer
+from distrl.replay.tables import Tables, Writer
 
 _HOOKS = ("on_train", "on_eval", "on_end")
 _POLL_SECONDS, _REPEAT_SECONDS, _WORD_SECONDS = 0.05, 1.0, 5.0
@@ -95,8 +94,8 @@ class Callbacks:
             raise ConfigError(f"set_env_parameters {error}") from None
         self._request = messages.Request(self._request.finish, chosen)
 
-    def connect(self, connection: Connection, policies: Collection[str]) -> None:
-        self._writers = [Writer(connection, tables.reports(name)) for name in policies if self._callbacks]
+    def connect(self, connection: Tables, policies: Collection[str]) -> None:
+        self._writers = [connection.writer(tables.reports(name)) for name in policies if self._callbacks]
 
     @contextlib.contextmanager
     def running(self, stop: Stop, say: Callable[[str], None]) -> Iterator[None]:

@@ -43,7 +43,7 @@ from distrl.launch.watchdog import Watchdog
 from distrl.monitoring.env_watch import EnvWatch, bound_timeout
 from distrl.outside.port import takes_other_hosts
 from distrl.population.lineups import MAIN
-from distrl.replay.client.connection import Connection
+from distrl.replay.reverb.client import Connection
 from distrl.saving.record import record_start
 from distrl.saving.summary import write_summary
 

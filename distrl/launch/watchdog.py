@@ -11,8 +11,8 @@ from distrl.launch.children import Child
 from distrl.launch.supervisor import STEADY_SECONDS
 from distrl.monitoring import explain
 from distrl.monitoring.status import Status, read_status
-from distrl.replay.client.connection import Connection, NoSuchTable, Unreachable
 from distrl.replay.messages import Activity
+from distrl.replay.tables import NoSuchTable, Tables, Unreachable
 
 _STATUS_SECONDS = 0.5
 _LONGEST_TICK = 3.0
@@ -30,7 +30,7 @@ class _Health:
 
 
 class Watchdog:
-    def __init__(self, setup: Setup, connection: Connection, learners: Iterable[str]) -> None:
+    def __init__(self, setup: Setup, connection: Tables, learners: Iterable[str]) -> None:
         self.status: Status | None = None
         self._setup, self._connection = setup, connection
         self._status_at, self._answering, self._looked_at = 0.0, False, time.monotonic()

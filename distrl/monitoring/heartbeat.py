@@ -22,8 +22,8 @@ from distrl.monitoring.env_watch import main_stack
 from distrl.monitoring.link import Link, giving_up, waiting
 from distrl.monitoring.status import Status, read_document, read_status
 from distrl.replay import messages, tables
-from distrl.replay.client.connection import Connection, NoSuchTable, Unreachable
 from distrl.replay.messages import Activity, Heartbeat
+from distrl.replay.tables import NoSuchTable, Tables, Unreachable
 
 _BEAT_SECONDS = 0.5
 _NEWS_SECONDS = 0.9
@@ -44,7 +44,7 @@ class HeartbeatSender:
 
     def __init__(
         self,
-        shards: Sequence[Connection],
+        shards: Sequence[Tables],
         role: Literal["collect", "train", "eval"],
         name: str,
         run_spec: RunSpec,

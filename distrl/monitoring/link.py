@@ -1,17 +1,24 @@
 """One role's watch on one server: whether it answers, whether it runs the same config, and heartbeats to it."""
 
 import contextlib
+import logging
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+from distrl.config.env_description import EnvDescription, env_settings
 from distrl.config.flat import changes, in_words
 from distrl.config.run_spec import RunSpec
+from distrl.config.setup import Setup
 from distrl.core.errors import ConfigError, RunError, differences
+from distrl.core.lazy import tf
+from distrl.core.notices import Topic
+from distrl.core.stop import Stop
 from distrl.monitoring.status import read_document
 from distrl.replay import tables
-from distrl.replay.client.connection import Connection, NoSuchTable, NotStarted, Unreachable
-from distrl.replay.client.writer import Writer
+from distrl.replay.reverb.client import Connection
+from distrl.replay.tables import NoSuchTable, NotStarted, Tables, Unreachable, Writer
 
 _REDIAL_SECONDS, _CONFIRM_SECONDS = 10.0, 0.25
 _SAME_FLAGS = "Give every role the same gin flags."
@@ -23,7 +30,7 @@ _CHECK_SERVER = "Check --server, that distrl-replay is running, and that it has 
 
 
 class Link:
-    def __init__(self, connection: Connection, run_spec: RunSpec) -> None:
+    def __init__(self, connection: Tables, run_spec: RunSpec) -> None:
         self.connection = connection
         self.server_id: int | None = None  # Of the server that was last found to run the same config.
         self.unreachable = 0.0  # Seconds since it last answered.
@@ -32,7 +39,8 @@ class Link:
         self._run_spec = run_spec
         # The tables are made for the collectors' env, so it is eval's that must fit.
         is_second = run_spec.has_eval_env and not run_spec.experiment.is_offline
-        connection.dialer.registration = b"" if is_second else run_spec.env.encode()
+        if isinstance(connection, Connection):
+            connection.dialer.registration = b"" if is_second else run_spec.env.encode()
         self._heartbeats: Writer | None = None
         self._redialled = self._sent_at = 0.0
         self._trusted_stream = 0
@@ -55,7 +63,7 @@ class Link:
             if info.id != self.server_id:
                 self._check_config()
                 self.server_id, self._sent_at = info.id, 0.0
-                self._heartbeats = self._heartbeats or Writer(self.connection, tables.HEARTBEATS)
+                self._heartbeats = self._heartbeats or self.connection.writer(tables.HEARTBEATS)
         except Unreachable as error:
             self.connection.answers = False
             self.unreachable += elapsed
@@ -124,3 +132,42 @@ def waiting(address: str, reason: Unreachable, left: float) -> str:
 
 def giving_up(address: str, reason: Unreachable, limit: float) -> RunError:
     return RunError(f"Gave up on the replay server at {address} after {limit:g} s ({reason}). {_CHECK_SERVER}")
+
+
+_POLL_SECONDS, _FIRST_WORD_SECONDS, _NEXT_WORD_SECONDS, _LONGEST_TICK = 0.05, 5.0, 10.0, 5.0
+
+log = logging.getLogger(__name__)
+
+
+def await_description(setup: Setup, connection: Connection, root: Path, stop: Stop) -> EnvDescription:
+    """The server's comes first: if the env has changed, the learner refuses its checkpoints and changes nothing."""
+    tf.nest  # noqa: B018 - the import takes seconds, in which the server can start.
+    settings, stored = env_settings(setup.config), EnvDescription.load(root, setup.config)
+    if not setup.experiment.has_envs:
+        stored = EnvDescription.of_dataset(setup.experiment, setup.config)
+    connection.dialer.registration = stored.encode() if stored else b""
+    address, limit = connection.address, setup.runtime.connect_timeout
+    absent, before = 0.0, time.monotonic()
+    word_due = before + _FIRST_WORD_SECONDS
+    while True:
+        stop.check()
+        try:
+            return _fetch(connection, settings)
+        except Unreachable as error:
+            reason = error
+        elapsed, before = min(time.monotonic() - before, _LONGEST_TICK), time.monotonic()
+        absent = 0.0 if check_if_starting(address, settings, reason) else absent + elapsed
+        if absent > limit:
+            raise giving_up(address, reason, limit)
+        if before > word_due:
+            word_due = before + _NEXT_WORD_SECONDS
+            log.warning(waiting(address, reason, limit - absent), extra={"topic": Topic.SERVER_LOST})
+        time.sleep(_POLL_SECONDS)
+
+
+def _fetch(connection: Connection, settings: dict[str, str]) -> EnvDescription:
+    description = EnvDescription.decode(connection.newest(tables.SPACES))
+    if not description:
+        raise Unreachable("it has not published the env's spaces")
+    check_same(connection.address, settings, description.settings)
+    return description

@@ -20,7 +20,7 @@ from distrl.config.env_description import EnvDescription
 from distrl.core.algorithm import Clock
 from distrl.core.errors import NotSaved
 from distrl.core.files import append, in_turn, replacing
-from distrl.core.tf_formats import DTYPES, SESSION_START, STRING_DTYPE, Event, as_record, read_record
+from distrl.core.protos import DTYPES, SESSION_START, STRING_DTYPE, Event, as_record, read_record
 
 FORMAT = 1
 _BUCKETS = 30

@@ -9,8 +9,8 @@ from typing import Any
 
 from distrl.core.algorithm import ReplaySpec
 from distrl.replay import messages, tables
-from distrl.replay.client.connection import Connection, ServerInfo
 from distrl.replay.messages import Activity, Heartbeat
+from distrl.replay.tables import ServerInfo, Tables
 
 FORMAT = 1
 SILENT_SECONDS = 5.0  # After this long without a heartbeat, a role counts as silent.
@@ -21,13 +21,13 @@ Status = dict[str, Any]
 log = logging.getLogger(__name__)
 
 
-def read_status(connection: Connection) -> Status | None:
+def read_status(connection: Tables) -> Status | None:
     """None until the server has published one. Raises `Unreachable` or `NoSuchTable`."""
     connection.info()  # Dials again if need be, and so finds a new server at once.
     return read_document(connection, tables.STATUS, _is_status)
 
 
-def read_document(connection: Connection, table: str, is_sound: Callable[[Any], bool]) -> dict[str, Any] | None:
+def read_document(connection: Tables, table: str, is_sound: Callable[[Any], bool]) -> dict[str, Any] | None:
     """The server rewrites its documents every few seconds, so a malformed one does not last."""
     if (data := connection.newest(table)) is None:
         return None

@@ -1,7 +1,12 @@
 """Observers cut a driver's rows into items, for a Reverb table or a file. Roles and users' programs share them."""
 
+import contextlib
+import dataclasses
+import logging
+import math
 import os
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -11,10 +16,158 @@ from distrl.core.algorithm import Overflow, ReplaySpec
 from distrl.core.errors import ConfigError, RunError
 from distrl.core.files import local_path
 from distrl.core.types import PLAYER, Lanes, Trajectory, steps_of
-from distrl.replay.hindsight import HindsightCutter, Judge
+from distrl.replay import messages, tables
+from distrl.replay.items import PlainSignature, RunSignature, read_signature
+from distrl.replay.messages import CollectReport
 from distrl.replay.recordings import LENGTH, RecordingFile, without_state
-from distrl.replay.table_writer import BlockingWriter, ItemList, TableWriter
-from distrl.replay.windows import Cutter, EpisodeCutter, PackedCutter, PaddedCutter
+from distrl.replay.reverb.client import Connection
+from distrl.replay.tables import NoSuchTable, Tables, Unreachable, Writer
+from distrl.replay.windows import Cutter, EpisodeCutter, HindsightCutter, Judge, PackedCutter, PaddedCutter
+
+_MAX_PENDING_ITEMS = 256
+_POLL_SECONDS = 0.1
+_CHECK_SECONDS = 0.5
+_EXPLAIN_SECONDS = 8.0
+
+log = logging.getLogger(__name__)
+
+
+class ItemList(list[Trajectory]):
+    """In place of a table, for whoever wants the items in this process."""
+
+    table = ""
+    add = list.append
+
+
+class TableWriter:
+    """Holds items until `send`, which gives them to the next shard that answers. Only `flush` waits.
+
+    What a lost shard never confirmed waits for its return.
+    """
+
+    def __init__(self, shards: Sequence[Tables], table: str, first: int = 0) -> None:
+        self.table = table
+        self.held = 0  # Items.
+        self._shards, self._current = shards, first % len(shards)
+        self._held: list[Trajectory] = []
+        self._unsent: list[tuple[Trajectory, float]] = []  # These wait for the signature.
+        self._signature: PlainSignature | RunSignature | None = None
+        self._writers: list[Writer] = []
+
+    @property
+    def pending(self) -> int:
+        """How many items have been sent, and are not yet in the table."""
+        return sum(len(items.step_type) for items, _ in self._unsent) + sum(x.pending for x in self._writers)
+
+    def add(self, items: Trajectory) -> None:
+        self._held.append(items)
+        self.held += len(items.step_type)
+
+    def discard(self) -> None:
+        self._held, self.held = [], 0
+
+    def send(self, priority: float = 1.0) -> None:
+        if self._held:
+            self._unsent.append((nests.concatenate(self._held), priority))
+            self.discard()
+            self._write_unsent()
+
+    def flush(self, timeout: float, leave: int = 0) -> bool:
+        """Whether the latest items are in their table, or went to a shard that the run can do without and has lost."""
+        self._write_unsent()
+        if not self._writers:
+            has_room = self.pending <= leave
+            time.sleep(0 if has_room else min(timeout, _POLL_SECONDS))
+            return has_room
+        lost = self._current > 0 and not self._shards[self._current].answers
+        return self._writers[0 if lost else self._current].flush(timeout, leave)
+
+    def close(self) -> None:
+        for writer in self._writers:
+            writer.close()
+
+    def _write_unsent(self) -> None:
+        if self._unsent and self._signature is None:
+            with contextlib.suppress(Unreachable):
+                self._signature = signature = read_signature(self._shards[0].table(self.table).signature)
+                self._writers = [shard.writer(self.table, signature.other_tables) for shard in self._shards]
+        while self._unsent and self._signature:
+            self._write(self._signature, *self._unsent.pop(0))
+
+    def _write(self, signature: PlainSignature | RunSignature, items: Trajectory, priority: float) -> None:
+        try:
+            columns = signature.columns(items)
+        except ConfigError as error:
+            problem = str(error).rstrip(".")
+            raise ConfigError(
+                f"The items do not fit the table {self.table!r} at {self._shards[0].address}: {problem}. "
+                "Give the observer the table's length, and the driver the same env and wrappers."
+            ) from None
+        turns = [(self._current + step) % len(self._shards) for step in range(1, len(self._shards) + 1)]
+        free = (index for index in turns if self._shards[index].answers and not self._writers[index].pending)
+        self._current = next(free, 0)
+        self._writers[self._current].write(columns, priority)
+
+
+class BlockingWriter(TableWriter):
+    """For a program that is not a role: it sends at once, waits while the table is full, and says why."""
+
+    def __init__(self, address: str, table: str) -> None:
+        self._connection = Connection(address)
+        self._reporter: Writer | None = None
+        self._checked_at = 0.0
+        super().__init__([self._connection], table)
+
+    def add(self, items: Trajectory) -> None:
+        super().add(items)
+        self.send()
+        # A run's steps would go stale in a backlog.
+        self.wait(None, 0 if self._reporter else _MAX_PENDING_ITEMS)
+        self._check_still_training()
+
+    def wait(self, timeout: float | None, leave: int = 0) -> None:
+        now = time.monotonic()
+        deadline, explain_at = now + (math.inf if timeout is None else timeout), now + _EXPLAIN_SECONDS
+        while not self.flush(_POLL_SECONDS, leave):
+            self._check_still_training()
+            if time.monotonic() >= deadline:
+                raise TimeoutError(self._explain())
+            if time.monotonic() >= explain_at:
+                explain_at += _EXPLAIN_SECONDS
+                log.warning(self._explain())
+        if self._reporter and not leave:
+            self._reporter.flush(1.0)
+
+    def close(self) -> None:
+        super().close()
+        if self._reporter:
+            self._reporter.close()
+        self._connection.close()
+
+    def _write(self, signature: PlainSignature | RunSignature, items: Trajectory, priority: float) -> None:
+        super()._write(signature, items, priority)
+        report = signature.report(items)
+        if report:
+            table, env_steps = report
+            self._reporter = self._reporter or self._connection.writer(table)
+            self._reporter.write_bytes(messages.encode(CollectReport(env_steps, 0, {}, {})))
+
+    def _check_still_training(self) -> None:
+        if not self._reporter or time.monotonic() < self._checked_at + _CHECK_SECONDS:  # Only a run has a reporter.
+            return
+        self._checked_at, ended = time.monotonic(), None
+        with contextlib.suppress(Unreachable, NoSuchTable):
+            ended = messages.decode_document(self._connection.newest(tables.ENDED) or b"")
+        if ended and ended.get("outcome") in ("finished", "diverged"):
+            raise RunError(f"Training has ended, so {self.table!r} takes no more items.")
+
+    def _explain(self) -> str:
+        waiting = f"{self.pending} items are waiting for table {self.table!r} at {self._connection.address}"
+        try:
+            self._connection.info(timeout=1.0)
+        except Unreachable as error:
+            return f"{waiting}: {error}. Check the address, and that the server is running."
+        return f"{waiting}, whose rate limiter takes no more until something samples it."
 
 
 class Observer:
@@ -175,3 +328,24 @@ def observer_for(
     if spec.observer == "episode":
         return EpisodeObserver(writer, writer.table, spec.length, on_overflow=spec.on_overflow)
     return SequenceObserver(writer, writer.table, spec.length, mode=spec.observer, stride=spec.stride)
+
+
+class HeldOutWriter(TableWriter):
+    """Sends at once, and drops items while a table's worth of them has not reached the server."""
+
+    def __init__(self, connection: Tables, policy: str, capacity: int) -> None:
+        super().__init__([connection], tables.held_out(policy))
+        self._capacity = capacity
+
+    def add(self, items: Trajectory) -> None:
+        self.flush(0)
+        room = self._capacity - self.pending
+        if room > 0:
+            super().add(nests.take(items, slice(room)))
+            self.send()
+
+
+def held_out_observer(connection: Tables, policy: str, spec: ReplaySpec) -> TableObserver:
+    # Eval's episodes may be longer than any that a collector sees, and that must not end the run.
+    splitting = dataclasses.replace(spec, on_overflow="split")
+    return observer_for(splitting, HeldOutWriter(connection, policy, spec.held_out))

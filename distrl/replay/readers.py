@@ -1,10 +1,12 @@
 """Threads that sample tables, so that a role's main loop never blocks on the network."""
 
 import collections
+import contextlib
 import functools
 import itertools
 import logging
 import math
+import queue
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -15,9 +17,9 @@ from distrl.core.algorithm import ReplaySpec
 from distrl.core.errors import ConfigError
 from distrl.core.threads import start_thread
 from distrl.core.types import Trajectory
-from distrl.replay.client.connection import Connection, NoSuchTable, Sample, Unreachable
-from distrl.replay.client.writer import Writer
-from distrl.replay.layout import Layout
+from distrl.replay import tables
+from distrl.replay.items import Layout
+from distrl.replay.tables import NoSuchTable, Sample, Tables, Unreachable, key_in_table
 
 _WAIT_SECONDS = 0.5
 _KNOCK = b"knock"
@@ -58,7 +60,7 @@ class _Reader:
 
     def _start(
         self,
-        connection: Connection,
+        connection: Tables,
         table: str,
         wanted: Callable[[], int],
         receive: Callable[[list[Sample]], None],
@@ -84,13 +86,13 @@ class _Reader:
 class Mailbox(_Reader, Generic[Message]):
     """Receives every message in a table, once. `decode` raises ValueError for a malformed one."""
 
-    def __init__(self, connection: Connection, table: str, decode: Callable[[Any], Message]) -> None:
+    def __init__(self, connection: Tables, table: str, decode: Callable[[Any], Message]) -> None:
         super().__init__(table)
         self._decode = decode
         # Not a SimpleQueue, whose timed get() can block for ever after a signal handler on Python 3.11.
         self._messages: collections.deque[Message] = collections.deque()
         self._arrived = threading.Event()
-        self._knocker = Writer(connection, table)
+        self._knocker = connection.writer(table)
         self._start(connection, table, self._knock, self._receive)
 
     def take(self, timeout: float = 0.0) -> list[Message]:
@@ -138,7 +140,7 @@ class BatchReader(_Reader):
 
     def __init__(
         self,
-        shards: Sequence[Connection],
+        shards: Sequence[Tables],
         names: Sequence[str],
         spec: ReplaySpec,
         layout: Layout,
@@ -233,3 +235,68 @@ class BatchReader(_Reader):
         items = self._prepare(items) if self._prepare else items
         self._batch, self._asked = Batch(items, np.array(shards), keys, np.array(chances)), False
         self._arrived.set()
+
+
+_WAITING_UPDATES = 16
+_PRIORITY_DECAY = 0.99  # Per batch, so that one early error does not favour new items for ever.
+
+
+class PriorityWriter:
+    """Sends each item's new priority to the shard that it came from. Never blocks: a late priority is worth little."""
+
+    def __init__(self, shards: Sequence[Tables], policy: str, spec: ReplaySpec) -> None:
+        self.highest = 1.0  # Of the priorities given lately. New items get it.
+        self._queues: list[queue.Queue[dict[int, float]]] = []
+        if not spec.prioritized:
+            return
+        self._pool = [pool.kind for pool in spec.pools].index("prioritized")
+        self._table = tables.pools(policy, spec)[self._pool]
+        self._queues = [queue.Queue(_WAITING_UPDATES) for _ in shards]
+        for arguments in zip(shards, self._queues, strict=True):
+            start_thread(f"prioritize {self._table}", self._run, *arguments)
+
+    def write(self, batch: Batch, priorities: np.ndarray | None) -> None:
+        if priorities is None or not self._queues:
+            return
+        # One negative priority would wedge the table for good, and an infinite one would starve every other item.
+        sound = np.isfinite(priorities) & (priorities >= 0)
+        self.highest = max(_PRIORITY_DECAY * self.highest, float(priorities.max(initial=0, where=sound)))
+        for shard, updates in enumerate(self._queues):
+            chosen = np.flatnonzero(sound & (batch.shards == shard)).tolist()
+            with contextlib.suppress(queue.Full):
+                if chosen:
+                    updates.put_nowait({key_in_table(batch.keys[i], self._pool): float(priorities[i]) for i in chosen})
+
+    def _run(self, shard: Tables, updates: "queue.Queue[dict[int, float]]") -> None:
+        while True:
+            with contextlib.suppress(Unreachable, NoSuchTable):
+                shard.update_priorities(self._table, updates.get())
+
+
+class HeldOutReader:
+    """Samples only when asked, so that a batch is never older than the eval that it follows."""
+
+    def __init__(self, connection: Tables, policy: str, spec: ReplaySpec, layout: Layout) -> None:
+        self._connection, self._table, self._layout = connection, tables.held_out(policy), layout
+        self._batch = spec.batch
+        self._batches: queue.SimpleQueue[Trajectory] = queue.SimpleQueue()
+        self._thread: threading.Thread | None = None
+
+    def ask(self) -> None:
+        if not (self._thread and self._thread.is_alive()) and self._batches.empty():
+            self._thread = start_thread(f"read {self._table}", self._sample)
+
+    def poll(self) -> Trajectory | None:
+        return None if self._batches.empty() else self._batches.get()
+
+    def _sample(self) -> None:
+        try:
+            parts = self._connection.sample(self._table, self._batch, 10.0, 60.0)
+            buffers = [sample.data for part in parts for sample in part if len(sample.data) == self._layout.item_bytes]
+        except NoSuchTable as error:
+            raise ConfigError(f"{error} Give every role the same Experiment.held_out_steps.") from None
+        except Unreachable:  # The role's heartbeat explains it.
+            pass
+        else:
+            if len(buffers) == self._batch:
+                self._batches.put(self._layout.unpack(buffers)[0])

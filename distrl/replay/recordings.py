@@ -17,11 +17,11 @@ import numpy as np
 from distrl.core import files, nests
 from distrl.core.errors import ConfigError, RunError
 from distrl.core.lazy import import_tf_agents, tf
+from distrl.core.protos import as_record, decode_example, encode_example, encode_spec, read_record, scan_records
 from distrl.core.specs import Spaces
-from distrl.core.tf_formats import as_record, decode_example, encode_example, encode_spec, read_record, scan_records
 from distrl.core.types import STATE, Trajectory
-from distrl.replay.hindsight import NOTE
-from distrl.replay.signatures import Field, read_fields
+from distrl.replay.items import Field, read_fields
+from distrl.replay.windows import NOTE
 
 FORMAT = 1
 LENGTH = 64  # Steps in a window that a role records.

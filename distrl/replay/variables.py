@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from distrl.core.errors import ConfigError, differences
-from distrl.core.tf_formats import encode_spec
+from distrl.core.protos import encode_spec
 from distrl.core.types import Weights
-from distrl.replay.client.connection import Connection, NoSuchTable, Unreachable
-from distrl.replay.client.writer import Writer
-from distrl.replay.messages import Publication
+from distrl.replay import messages, tables
+from distrl.replay.messages import Publication, Standing
+from distrl.replay.tables import NoSuchTable, Tables, Unreachable
 
 _REFRESH_SECONDS, _RETRY_SECONDS = 30.0, 0.05
 _MOST_MISFITS = 3
@@ -41,11 +41,11 @@ def stock_signature(weights: Weights) -> bytes:
 
 class Publisher:
     def __init__(
-        self, connection: Connection, table: str, columns: Callable[[Publication], list[np.ndarray]] = _as_bytes
+        self, connection: Tables, table: str, columns: Callable[[Publication], list[np.ndarray]] = _as_bytes
     ) -> None:
         self._columns = columns
         self.latest: Publication | None = None
-        self._writer = Writer(connection, table)
+        self._writer = connection.writer(table)
         self._unsent, self._sent_at = False, 0.0
 
     def publish(self, publication: Publication) -> None:
@@ -69,7 +69,7 @@ class Publisher:
 class ShardedPublisher:
     """Publishes to every shard, and waits for none that the run has lost."""
 
-    def __init__(self, shards: Sequence[Connection], table: str) -> None:
+    def __init__(self, shards: Sequence[Tables], table: str) -> None:
         self._shards, self._publishers = shards, [Publisher(shard, table) for shard in shards]
 
     @property
@@ -92,7 +92,7 @@ class Subscriber:
     It asks `home` first, as long as that answers and has any.
     """
 
-    def __init__(self, connection: Connection, table: str, expected: Weights, home: Connection | None = None) -> None:
+    def __init__(self, connection: Tables, table: str, expected: Weights, home: Tables | None = None) -> None:
         self.table = table
         self._connection, self._home = connection, None if home is connection else home
         self._shapes = {name: array.shape for name, array in expected.items()}
@@ -124,7 +124,7 @@ class Subscriber:
         self._misfits = 0
         return publication
 
-    def _sources(self) -> list[Connection]:
+    def _sources(self) -> Sequence[Tables]:
         return [self._home, self._connection] if self._home and self._home.answers else [self._connection]
 
     def _download(self, timeout: float) -> Any | None:
@@ -146,3 +146,54 @@ class Subscriber:
             raise ValueError("its weights do not fit this policy")
         found = "; ".join(differences(self._shapes, shapes, "from the learner")[:3])
         raise ConfigError(f"The weights in {self.table} do not fit: {found}. Give every role the same network code.")
+
+
+_FETCH_SECONDS = 8.0  # The learner hears no signal meanwhile, and has 10 s to exit after one.
+
+
+class Exchange:
+    """One member's end. A server that is away only makes the news old."""
+
+    def __init__(self, connection: Tables, name: str, members: Sequence[str]) -> None:
+        self._connection, self._name = connection, name
+        self._others = [member for member in members if member != name]
+        self._writer, self._states = (
+            connection.writer(tables.standings(name)),
+            Publisher(connection, tables.states(name)),
+        )
+        self._standings: dict[str, Standing] = {}
+        self._seen: dict[str, tuple[int, int]] = {}
+        self._unsent = False
+
+    def post(self, standing: Standing, state: Publication | None = None) -> None:
+        self._standings[self._name], self._unsent = standing, True
+        if state:
+            self._states.publish(state)
+        self.flush()
+
+    def flush(self) -> None:
+        """A standing follows its state, so that whoever acts on it finds that state."""
+        if self._states.flush(0) and self._unsent and self._writer.flush(0):
+            self._writer.write_bytes(messages.encode(self._standings[self._name]))
+            self._unsent = False
+
+    def standings(self) -> dict[str, Standing]:
+        if self._connection.answers:
+            with contextlib.suppress(Unreachable, NoSuchTable):
+                info = self._connection.info()
+                for member in self._others:
+                    table = info.tables.get(name := tables.standings(member))
+                    if table and table.size and self._seen.get(member) != (info.id, table.inserts):
+                        self._read(member, self._connection.newest(name))
+                        self._seen[member] = (info.id, table.inserts)
+        return dict(self._standings)
+
+    def fetch(self, member: str, like: Weights) -> Publication | None:
+        return Subscriber(self._connection, tables.states(member), like).poll(_FETCH_SECONDS)
+
+    def _read(self, member: str, data: bytes | None) -> None:
+        with contextlib.suppress(ValueError):
+            if isinstance(standing := messages.decode(data), Standing):
+                self._standings[member] = standing
+                return
+        log.warning(f"skipped a malformed item in {tables.standings(member)}.")

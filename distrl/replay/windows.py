@@ -2,15 +2,16 @@
 
 import abc
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from distrl.core import nests
-from distrl.core.algorithm import Overflow
+from distrl.core.algorithm import Overflow, ReplaySpec
 from distrl.core.errors import ConfigError
 from distrl.core.nests import Nest
-from distrl.core.types import FIRST, LAST, Lanes, Trajectory
+from distrl.core.types import ACHIEVED_GOAL, DESIRED_GOAL, FIRST, HINDSIGHT, LAST, Lanes, Trajectory, steps_of
 
 _ALL = slice(None)
 Envs = np.ndarray | slice
@@ -203,3 +204,87 @@ class EpisodeCutter(PaddedCutter):
     def _keeps(self, steps: int, ended: bool) -> bool:
         self.overflows += int(steps == self._length and not ended)
         return self._on_overflow == "split" or (ended and steps <= self._length)
+
+
+def sealed(rows: Trajectory) -> Trajectory:
+    """With a boundary in the last row's place, which truncates an episode that goes on."""
+    rows = rows._replace(step_type=rows.step_type.copy(), next_step_type=rows.next_step_type.copy())
+    rows.step_type[-1] = LAST
+    rows.next_step_type[:] = np.append(rows.step_type[1:], FIRST)
+    return rows
+
+
+class Packer:
+    """It cuts as the spec's observer would. Each call takes `[rows, ...]` that end with a boundary row."""
+
+    def __init__(self, spec: ReplaySpec) -> None:
+        self._length, self._stride, self._packs = spec.length, spec.stride or spec.length, spec.observer == "pack"
+        self._rest: list[Trajectory] = []
+
+    def add(self, rows: Trajectory) -> list[Trajectory]:
+        if not self._packs:
+            ends = np.flatnonzero(rows.step_type == LAST)
+            each = [np.arange(before + 1, end, self._stride) for before, end in zip([-1, *ends], ends, strict=False)]
+            return self._windows(rows, np.concatenate(each), np.repeat(ends, [*map(len, each)])[:, None])
+        # Only an episode's start may follow a boundary row.
+        items = [] if rows.step_type[0] == FIRST else self.flush()
+        rows = nests.concatenate([*self._rest, rows])
+        starts = np.arange(0, len(rows.step_type) - self._length, self._stride)
+        self._rest = [nests.take(rows, slice(len(starts) * self._stride, None))]
+        return items + self._windows(rows, starts, len(rows.step_type) - 1)
+
+    def flush(self) -> list[Trajectory]:
+        """What does not fill a window, padded."""
+        if not self._rest:
+            return []
+        rows = self._rest.pop()
+        return self._windows(rows, np.zeros(1, int), len(rows.step_type) - 1)
+
+    def _windows(self, rows: Trajectory, starts: np.ndarray, ends: np.ndarray | int) -> list[Trajectory]:
+        index = np.minimum(starts[:, None] + np.arange(self._length + 1), ends)
+        index = index[(rows.step_type[index[:, :-1]] != LAST).any(1)]
+        return [nests.take(rows, index)] if len(index) else []
+
+
+_LONGEST_WAIT = 1000  # Steps. A longer episode is relabelled in parts.
+NOTE = "note"  # In `policy_info`, until a row is cut: what the env needs to judge that step again.
+
+# From an episode's `rows [T+1]`, their notes and `goals [T, K, ...]` to the rewards and discounts `[T, K]`.
+Judge = Callable[[Trajectory, np.ndarray, Nest], tuple[np.ndarray, np.ndarray]]
+
+
+def no_goals(observation: Nest, count: int, rows: int) -> dict[str, Nest]:
+    """For `policy_info`, shaped by an `observation [B, ...]`."""
+    numbers = {name: np.zeros((rows, count), np.float32) for name in ("reward", "discount")}
+    goal = nests.zeros_like_rows(observation[DESIRED_GOAL], rows, count)
+    return {HINDSIGHT: {"goal": goal, "known": np.zeros((rows, count), bool), **numbers}}
+
+
+class HindsightCutter(PaddedCutter):
+    """Holds each episode until its end, and then packs it."""
+
+    def __init__(self, spec: ReplaySpec, judge: Judge, seed: Any) -> None:
+        super().__init__(_LONGEST_WAIT)
+        self._count, self._judge, self._packer = spec.hindsight, judge, Packer(spec)
+        self._rng, self._is_draining = np.random.default_rng(seed), False
+
+    def _drain(self, envs: np.ndarray) -> None:
+        self._is_draining = True
+
+    def _collect(self) -> Trajectory | None:
+        episodes, items = super()._collect(), []
+        for index, steps in enumerate(steps_of(episodes).sum(1) if episodes else []):
+            rows = nests.take(episodes, np.s_[index, : steps + 1])
+            items += self._packer.add(self._with_goals(sealed(rows)))
+        if self._is_draining:
+            items, self._is_draining = items + self._packer.flush(), False
+        return nests.concatenate(items) if items else None
+
+    def _with_goals(self, rows: Trajectory) -> Trajectory:
+        size, info = len(rows.step_type), dict(rows.policy_info)
+        steps = np.arange(size - 1)[:, None].repeat(self._count, 1)
+        goals = nests.take(rows.observation[ACHIEVED_GOAL], self._rng.integers(steps + 1, size))
+        reward, discount = self._judge(rows, info.pop(NOTE), goals)
+        info |= no_goals(rows.observation, self._count, size)
+        nests.put(info[HINDSIGHT], np.s_[:-1], {"goal": goals, "known": True, "reward": reward, "discount": discount})
+        return rows._replace(policy_info=info)

@@ -17,7 +17,7 @@ from typing import Any
 
 from distrl.core.errors import ConfigError, OtherSetup, differences
 from distrl.core.files import sync, write_text
-from distrl.replay.restore import Start
+from distrl.replay.reverb.checkpoints import Start
 
 FORMAT = 2
 _PARTS = ("tables.tfrecord", "items.tfrecord", "chunks.tfrecord")

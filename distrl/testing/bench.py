@@ -14,8 +14,7 @@ from distrl.envs.batch import AGENT, PlainEnvs
 from distrl.envs.goals import Goals, NotedEnvs
 from distrl.envs.padding import MaxItems
 from distrl.networks.actor import Actor, acting_weights
-from distrl.replay.observers import observer_for
-from distrl.replay.table_writer import ItemList
+from distrl.replay.observers import ItemList, observer_for
 
 
 class Constant(gymnasium.Env):

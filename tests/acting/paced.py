@@ -8,8 +8,7 @@ from distrl.core import nests
 from distrl.core.algorithm import ReplaySpec
 from distrl.core.types import LAST, PolicyStep
 from distrl.networks.actor import Actor
-from distrl.replay.observers import observer_for
-from distrl.replay.table_writer import ItemList
+from distrl.replay.observers import ItemList, observer_for
 
 
 class Counting:

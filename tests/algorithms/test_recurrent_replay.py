@@ -15,9 +15,8 @@ from distrl.envs.batch import AGENT, PlainEnvs
 from distrl.learning import Sequences
 from distrl.networks import GRU
 from distrl.networks.actor import Actor
-from distrl.replay.layout import Layout
-from distrl.replay.observers import observer_for
-from distrl.replay.table_writer import ItemList
+from distrl.replay.items import Layout
+from distrl.replay.observers import ItemList, observer_for
 from distrl.testing.bench import Constant
 from tests.algorithms.bench import DISCRETE
 from tests.algorithms.test_stock import dqn

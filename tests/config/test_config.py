@@ -6,7 +6,7 @@ from distrl.config import gin_files
 from distrl.config.bindings import own_gin_state
 from distrl.config.gin_config import make_run_spec, read_config
 from distrl.core.errors import ConfigError
-from distrl.replay.server import limiter_arguments
+from distrl.replay.reverb.server import limiter_arguments
 
 OPENING = "include 'dqn_cartpole.gin'\n# A comment.\n"
 CLEAN = OPENING + "Experiment.max_env_steps = 100000  # Für später.\nDQN.hidden_sizes = [\n  8,\n  4,\n]\n"

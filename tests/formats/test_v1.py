@@ -12,7 +12,7 @@ from distrl.config.bindings import own_gin_state
 from distrl.config.gin_config import make_run_spec, read_config
 from distrl.core.types import steps_of
 from distrl.monitoring.metrics import Metrics
-from distrl.roles.replay.snapshotter import snapshots_of
+from distrl.roles.replay.experience import snapshots_of
 from distrl.roles.train.policy_state import PolicyState
 from tests.cluster import Results
 from tests.saving.storage import EPISODES, draw, put, serving

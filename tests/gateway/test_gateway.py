@@ -21,7 +21,8 @@ from distrl.gateway import acceptor, keys, owners, ports, tls, unix_socket
 from distrl.gateway.client import Denied, Dialer, SameRun
 from distrl.gateway.tunnel import tunnel
 from distrl.gateway.unix_socket import moving_to
-from distrl.replay.client.connection import Connection, Unreachable
+from distrl.replay.reverb.client import Connection
+from distrl.replay.tables import Unreachable
 from tests.gateway.helpers import AS_NOBODY, NOBODY, OPENING, answer_to, connect, needs_root, stock_call
 from tests.ports import free_port, serving_tables
 from tests.replay.helpers import eventually

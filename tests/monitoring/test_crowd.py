@@ -13,9 +13,8 @@ from distrl.config.gin_config import make_run_spec, read_config
 from distrl.core.stop import Stop
 from distrl.monitoring.heartbeat import HeartbeatSender
 from distrl.replay import messages, tables
-from distrl.replay.client.connection import Connection
-from distrl.replay.client.writer import Writer
 from distrl.replay.messages import Heartbeat
+from distrl.replay.reverb.client import Connection
 from tests.cluster import SMALL_DQN, as_flags
 from tests.ports import free_port
 
@@ -35,7 +34,7 @@ def run(make_cluster):
 
 
 def fill(cluster, shard, count):
-    with contextlib.closing(Writer(shard, tables.HEARTBEATS)) as writer:
+    with contextlib.closing(shard.writer(tables.HEARTBEATS)) as writer:
         for task in range(100, 100 + count):
             stalled = 30.0 if task % 50 == 0 else 0.0
             fields = (f"collect-{task}", "collect", str(task), 1, "collecting", stalled, {}, 10, 0, {}, None, False)

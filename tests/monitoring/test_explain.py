@@ -5,8 +5,8 @@ import pytest
 from distrl.core.algorithm import ReplaySpec
 from distrl.monitoring import explain
 from distrl.monitoring.status import StatusTracker
-from distrl.replay.client.connection import ServerInfo, TableInfo
 from distrl.replay.messages import Activity, Heartbeat
+from distrl.replay.tables import ServerInfo, TableInfo
 
 TABLE = "episodes/main"
 

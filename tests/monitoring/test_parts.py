@@ -11,7 +11,7 @@ import pytest
 from distrl.core.algorithm import Clock
 from distrl.core.errors import ConfigError, NotSaved
 from distrl.core.experiment import Runtime
-from distrl.core.tf_formats import Event, read_record
+from distrl.core.protos import Event, read_record
 from distrl.monitoring import metrics, prometheus, resources, sinks
 from tests.replay.helpers import eventually
 

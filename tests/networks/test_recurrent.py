@@ -11,7 +11,7 @@ from distrl.core.lazy import import_tf_agents
 from distrl.core.types import STATE
 from distrl.networks import GRU, RecurrentCore
 from distrl.networks.ops import NumpyOps
-from distrl.replay.layout import Layout
+from distrl.replay.items import Layout
 from distrl.saving.saved_model import save_model
 from distrl.testing.bench import Bench
 

@@ -13,7 +13,7 @@ from distrl.core.stop import Stop
 from distrl.datasets.opening import open_dataset
 from distrl.datasets.starts import measure_starts
 from distrl.envs.batch import AGENT, PlainEnvs
-from distrl.roles.replay.prefill import Prefill
+from distrl.roles.replay.experience import Prefill
 from tests.problems.helpers import as_minari
 from tests.roles.test_recording import policy_spec_of
 

@@ -21,10 +21,9 @@ from distrl.datasets.pool import Pool
 from distrl.envs.batch import AGENT, PlainEnvs
 from distrl.envs.spaces import to_spaces
 from distrl.networks.actor import Actor
-from distrl.replay.observers import observer_for
-from distrl.replay.packer import Packer
+from distrl.replay.observers import ItemList, observer_for
 from distrl.replay.recordings import RecordingFile
-from distrl.replay.table_writer import ItemList
+from distrl.replay.windows import Packer
 from tests.problems.helpers import Steer, as_minari, play, rows_of, steps_in
 
 SPACES, SPEC = to_spaces(Steer.observation_space, Steer.action_space), ReplaySpec("pack", 8, 4, 100)

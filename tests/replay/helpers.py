@@ -5,7 +5,7 @@ import numpy as np
 import reverb
 
 from distrl.core.types import MID, Trajectory
-from distrl.replay.client.connection import Unreachable
+from distrl.replay.tables import Unreachable
 
 PATIENCE = 20.0  # Only a failing test waits this long.
 

@@ -2,15 +2,15 @@ import socket
 
 import pytest
 
-from distrl.replay.client.connection import Connection, NoSuchTable, TableInfo, Unreachable
-from distrl.replay.client.writer import Writer
+from distrl.replay.reverb.client import Connection
+from distrl.replay.tables import NoSuchTable, TableInfo, Unreachable
 from tests.replay.helpers import PATIENCE, drain, queue
 
 
 def test_info_counts_what_went_in_and_out(start_server, closing):
     connection = closing(Connection(start_server(queue(9)).address))
     assert (connection.newest("items"), drain(connection)) == (None, [])
-    writer = closing(Writer(connection, "items"))
+    writer = closing(connection.writer("items"))
     for data in (b"a", b"b", b"c"):
         writer.write_bytes(data)
     assert writer.flush(PATIENCE)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from distrl.core import nests
 from distrl.core.types import LAST, Trajectory
 from distrl.envs.batch import AGENT, PlainEnvs
-from distrl.replay.layout import Layout
+from distrl.replay.items import Layout
 from distrl.replay.windows import EpisodeCutter, PackedCutter, PaddedCutter
 from tests.replay.helpers import numbered
 

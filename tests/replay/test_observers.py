@@ -15,7 +15,7 @@ from tf_agents.trajectories import time_step
 import distrl
 from distrl.core import nests
 from distrl.core.types import LAST, Trajectory, steps_of
-from distrl.replay import table_writer
+from distrl.replay import observers
 from tests.envs.toys import Counter
 from tests.replay.helpers import PATIENCE, queue
 
@@ -138,7 +138,7 @@ def test_a_missing_table_is_named(address):
 
 
 def test_a_full_table_is_explained_and_closing_can_be_tried_again(start_server, caplog, monkeypatch):
-    monkeypatch.setattr(table_writer, "_EXPLAIN_SECONDS", 0.02)
+    monkeypatch.setattr(observers, "_EXPLAIN_SECONDS", 0.02)
     address = start_server(queue(2)).address
     observer = distrl.EpisodeObserver(address, "items", 1)
     drive(StockEnv(1), observer, max_episodes=3)

@@ -10,11 +10,10 @@ from distrl.core.algorithm import ReplaySpec
 from distrl.core.errors import ConfigError
 from distrl.core.types import steps_of
 from distrl.replay import messages, tables
-from distrl.replay.client.connection import Connection
-from distrl.replay.client.protocol import encode_items
-from distrl.replay.client.writer import Writer
-from distrl.replay.layout import Layout
+from distrl.replay.items import Layout
 from distrl.replay.readers import BatchReader, Mailbox
+from distrl.replay.reverb.client import Connection
+from distrl.replay.reverb.wire import encode_items
 from tests.ports import serving_tables
 from tests.replay.helpers import PATIENCE, eventually, numbered, queue
 
@@ -34,7 +33,7 @@ def connection(start_server, closing):
 
 @pytest.fixture
 def writer(connection, closing):
-    return closing(Writer(connection, "items"))
+    return closing(connection.writer("items"))
 
 
 def read_queue(connection, batch, arrived=None):
@@ -113,7 +112,7 @@ def replay_address(tmp_path_factory):
 def test_a_replay_table_holds_its_ratio_and_never_deadlocks(name, replay_address, closing):
     plan, table = REPLAY_PLANS[name], tables.episodes(name)
     ratio, connection = plan.samples_per_insert, closing(Connection(replay_address))
-    writer = closing(Writer(connection, table))
+    writer = closing(connection.writer(table))
     reader = closing(BatchReader([connection], [table], plan, LAYOUT, threading.Event()))
     writer.write([LAYOUT.pack(numbered(plan.min_size + int(3 * plan.batch / ratio) + 200))])
     for _ in range(2):

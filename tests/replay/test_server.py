@@ -2,7 +2,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from distrl.core.algorithm import ReplaySpec
-from distrl.replay.server import limiter_arguments
+from distrl.replay.reverb.server import limiter_arguments
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=200)

@@ -9,11 +9,9 @@ import pytest
 from distrl.core import nests
 from distrl.core.algorithm import ReplaySpec
 from distrl.replay import tables
-from distrl.replay.layout import Layout
-from distrl.replay.priorities import PriorityWriter
-from distrl.replay.readers import BatchReader
-from distrl.replay.signatures import RunSignature
-from distrl.replay.table_writer import TableWriter
+from distrl.replay.items import Layout, RunSignature
+from distrl.replay.observers import TableWriter
+from distrl.replay.readers import BatchReader, PriorityWriter
 from tests.ports import serving_tables
 from tests.replay.helpers import PATIENCE, eventually, numbered
 

@@ -12,8 +12,8 @@ from distrl.config.bindings import own_gin_state
 from distrl.config.gin_config import make_run_spec, read_config
 from distrl.core.types import MID, UNKNOWN, Trajectory
 from distrl.replay import messages
-from distrl.replay.client.connection import Connection
 from distrl.replay.readers import BatchReader, Mailbox
+from distrl.replay.reverb.client import Connection
 from tests.ports import serving_tables
 from tests.replay.helpers import PATIENCE, drain, eventually, queue
 

@@ -2,9 +2,8 @@ import numpy as np
 import pytest
 
 from distrl.core.algorithm import Clock
-from distrl.replay.client.connection import Connection
-from distrl.replay.client.writer import Writer
 from distrl.replay.messages import Publication
+from distrl.replay.reverb.client import Connection
 from distrl.replay.variables import Publisher, Subscriber
 from tests.replay.helpers import PATIENCE, eventually, newest_only
 
@@ -53,7 +52,7 @@ def test_without_a_server_or_a_table_there_is_nothing_new(connection, dead_addre
     ids=["noise", "shape"],
 )
 def test_foreign_weights_are_skipped_with_one_message(connection, closing, caplog, data, reason):
-    subscriber, writer = subscribe(connection), closing(Writer(connection, "weights"))
+    subscriber, writer = subscribe(connection), closing(connection.writer("weights"))
     writer.write_bytes(data)
     assert writer.flush(PATIENCE)
     assert (subscriber.poll(), subscriber.poll()) == (None, None)

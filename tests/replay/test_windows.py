@@ -12,8 +12,7 @@ from distrl.core import nests
 from distrl.core.algorithm import ReplaySpec
 from distrl.core.errors import ConfigError
 from distrl.core.types import FIRST, LAST, MID, Trajectory, steps_of
-from distrl.replay.observers import observer_for
-from distrl.replay.table_writer import ItemList
+from distrl.replay.observers import ItemList, observer_for
 from distrl.replay.windows import EpisodeCutter, PackedCutter, PaddedCutter
 
 quick = settings(derandomize=True, database=None, deadline=None, max_examples=150)

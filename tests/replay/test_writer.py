@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import reverb
 
-from distrl.replay.client.connection import Connection, NoSuchTable
-from distrl.replay.client.writer import Writer
+from distrl.replay.reverb.client import Connection
+from distrl.replay.tables import NoSuchTable
 from tests.replay.helpers import PATIENCE, drain, eventually, queue
 
 
@@ -11,7 +11,7 @@ def test_reverbs_own_client_reads_every_dtype(start_server, closing):
     address = start_server(queue()).address
     dtypes = ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"]
     columns = [np.arange(12).reshape(2, 3, 2).astype(dtype).swapaxes(1, 2) for dtype in dtypes]
-    writer = closing(Writer(closing(Connection(address)), "items"))
+    writer = closing(closing(Connection(address)).writer("items"))
     writer.write(columns)
     assert writer.flush(PATIENCE)
     for index, sample in enumerate(reverb.Client(address).sample("items", 2, emit_timesteps=False)):
@@ -21,7 +21,7 @@ def test_reverbs_own_client_reads_every_dtype(start_server, closing):
 
 def test_large_items_arrive_in_order(start_server, closing):
     connection = closing(Connection(start_server(queue()).address))
-    writer = closing(Writer(connection, "items"))
+    writer = closing(connection.writer("items"))
     items = np.random.default_rng(0).integers(256, size=(3, 5 << 20), dtype=np.uint8)
     writer.write([items])
     assert writer.flush(PATIENCE)
@@ -30,7 +30,7 @@ def test_large_items_arrive_in_order(start_server, closing):
 
 def test_a_full_table_holds_items_back_without_loss(start_server, closing):
     connection = closing(Connection(start_server(queue(2)).address))
-    writer = closing(Writer(connection, "items"))
+    writer = closing(connection.writer("items"))
     writer.write([np.arange(5, dtype=np.uint8)])
     assert writer.flush(PATIENCE, leave=3)
     assert (writer.flush(0.05), writer.pending) == (False, 3)
@@ -44,7 +44,7 @@ def test_unconfirmed_items_go_to_a_restarted_server(start_server, closing):
     server = start_server(queue(2))
     connection = closing(Connection(server.address))
     first_id, port = connection.info().id, server.port
-    writer = closing(Writer(connection, "items"))
+    writer = closing(connection.writer("items"))
     writer.write([np.arange(2, dtype=np.uint8)])
     assert writer.flush(PATIENCE)
     # Without a stream to wait for, the server stops at once.
@@ -61,7 +61,7 @@ def test_unconfirmed_items_go_to_a_restarted_server(start_server, closing):
 
 
 def test_a_missing_table_fails_every_flush(start_server, closing):
-    writer = closing(Writer(closing(Connection(start_server(queue()).address)), "other"))
+    writer = closing(closing(Connection(start_server(queue()).address)).writer("other"))
     writer.write_bytes(b"x")
     for _ in range(2):
         with pytest.raises(NoSuchTable, match="'other'"):
@@ -69,7 +69,7 @@ def test_a_missing_table_fails_every_flush(start_server, closing):
 
 
 def test_text_is_refused(dead_address, closing):
-    writer = closing(Writer(closing(Connection(dead_address)), "items"))
+    writer = closing(closing(Connection(dead_address)).writer("items"))
     with pytest.raises(TypeError, match="numbers and booleans"):
         writer.write([np.array(["text"])])
     assert writer.pending == 0

@@ -4,7 +4,7 @@ import types
 from distrl.core import threads
 from distrl.core.experiment import Runtime
 from distrl.core.stop import Stop
-from distrl.roles.replay.ending import Ending
+from distrl.roles.replay.server import Ending
 
 RUN_SPEC = types.SimpleNamespace(runtime=Runtime(connect_timeout=60), env=types.SimpleNamespace(save=lambda _: None))
 

@@ -6,7 +6,8 @@ import subprocess
 
 import pytest
 
-from distrl.replay.client.connection import Connection, NotStarted
+from distrl.replay.reverb.client import Connection
+from distrl.replay.tables import NotStarted
 from tests.cluster import SCRIPTS, as_flags
 from tests.library.helpers import PRELUDE, command
 from tests.population.helpers import SMALL_PPO

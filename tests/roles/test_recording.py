@@ -19,9 +19,9 @@ from distrl.core.stop import Stop
 from distrl.core.types import LAST, Trajectory, steps_of
 from distrl.monitoring.percentiles import observation_percentiles
 from distrl.replay import tables
-from distrl.replay.client.connection import Connection
-from distrl.replay.held_out import held_out_observer
-from distrl.roles.replay.prefill import Prefill
+from distrl.replay.observers import held_out_observer
+from distrl.replay.reverb.client import Connection
+from distrl.roles.replay.experience import Prefill
 from distrl.roles.train.diagnostics import dry_update
 from tests.cluster import SMALL_DQN, as_flags
 from tests.ports import free_port, serving_tables

@@ -14,9 +14,8 @@ import pytest
 
 from distrl.core.algorithm import Clock
 from distrl.replay import tables
-from distrl.replay.client.connection import Connection
-from distrl.replay.client.writer import Writer
 from distrl.replay.messages import Publication
+from distrl.replay.reverb.client import Connection
 from tests.cluster import SMALL_DQN, Cluster, as_flags
 from tests.replay.helpers import PATIENCE
 from tests.saving.storage import files_in
@@ -43,7 +42,7 @@ READERS = {
 
 
 def put_junk(connection, table, *more):
-    with contextlib.closing(Writer(connection, table)) as writer:
+    with contextlib.closing(connection.writer(table)) as writer:
         writer.write([np.ones((1, 3, 2), np.float32)])
         writer.write([np.ones((1, 3), np.int64), np.ones((1, 2), np.uint8)])
         for data in (*DOCUMENTS, *more):

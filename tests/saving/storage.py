@@ -6,8 +6,7 @@ from pathlib import Path
 
 from distrl.core.algorithm import ReplaySpec
 from distrl.replay import tables
-from distrl.replay.client.writer import Writer
-from distrl.replay.restore import Start
+from distrl.replay.reverb.checkpoints import Start
 from tests.ports import serving_tables
 from tests.replay.helpers import PATIENCE
 
@@ -55,7 +54,7 @@ def serving(folder, spec=REPLAY, snapshot=None, companions=()):
 
 
 def put(connection, table, *items):
-    with contextlib.closing(Writer(connection, table)) as writer:
+    with contextlib.closing(connection.writer(table)) as writer:
         for item in items:
             writer.write_bytes(item)
         assert writer.flush(PATIENCE)

@@ -10,9 +10,8 @@ import pytest
 from distrl.core.errors import ConfigError
 from distrl.core.machine import Memory
 from distrl.replay import tables
-from distrl.replay.client.writer import Writer
-from distrl.replay.pieces import write_piece
-from distrl.roles.replay import memory_guard
+from distrl.replay.reverb.checkpoints import write_piece
+from distrl.roles.replay import experience
 from distrl.saving.snapshots import Snapshots
 from tests.replay.helpers import PATIENCE, eventually
 from tests.saving.storage import EPISODES, REPLAY, damage, draw, put, serving
@@ -27,7 +26,7 @@ def item(number):
 
 
 def write(connection, companion, numbers):
-    with contextlib.closing(Writer(connection, EPISODES, [companion])) as writer:
+    with contextlib.closing(connection.writer(EPISODES, [companion])) as writer:
         for number in numbers:
             writer.write_bytes(item(number))
         assert writer.flush(PATIENCE)
@@ -94,8 +93,8 @@ def test_stale_experience_is_set_aside_and_not_deleted(store, tmp_path, caplog, 
 @pytest.mark.parametrize("warmup", [16, 1600])
 def test_replay_stops_growing_when_memory_is_short(tmp_path, monkeypatch, caplog, warmup):
     run_spec, free = state_in(tmp_path, f"DQN.warmup_steps = {warmup}").run_spec, [1000]
-    monkeypatch.setattr(memory_guard, "memory", lambda: Memory(free[0], 1000, "in this test"))
-    guard, spec = memory_guard.MemoryGuard(run_spec), dataclasses.replace(run_spec.policies["main"].replay, slack=10**6)
+    monkeypatch.setattr(experience, "memory", lambda: Memory(free[0], 1000, "in this test"))
+    guard, spec = experience.MemoryGuard(run_spec), dataclasses.replace(run_spec.policies["main"].replay, slack=10**6)
     with serving(tmp_path, spec, companions=[OLDEST]) as connection:
         write(connection, OLDEST, range(40))
         free[0] = 100

@@ -1,13 +1,12 @@
 import dataclasses
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from distrl.core.errors import ConfigError
 from distrl.replay import tables
-from distrl.replay.client.connection import Refused
+from distrl.replay.tables import Refused
 from distrl.saving import snapshots
 from distrl.saving.snapshots import Snapshots
 from tests.saving.storage import DAMAGE, EPISODES, REPLAY, damage, draw, files_in, flip, full_disk, put, serving
@@ -17,7 +16,7 @@ ITEMS = [np.random.default_rng(number).bytes(8) for number in range(1000)]
 
 
 def snapshot(store, connection):
-    store.keep(Path(connection.checkpoint()))
+    store.keep(connection.snapshot())
 
 
 @pytest.fixture(scope="module")

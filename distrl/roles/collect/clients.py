@@ -21,8 +21,8 @@ from distrl.envs.external import ClientEnvs
 from distrl.gateway import ports
 from distrl.networks.actor import Actor
 from distrl.outside.port import Port, takes_other_hosts
-from distrl.replay.identity import name_of_run
 from distrl.replay.messages import Publication
+from distrl.replay.reverb.client import name_of_run
 
 _POLL_SECONDS, _FIRST_WORD_SECONDS, _NEXT_WORD_SECONDS = 0.02, 10.0, 20.0
 

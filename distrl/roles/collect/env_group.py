@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +21,8 @@ from distrl.monitoring import explain
 from distrl.monitoring.heartbeat import HeartbeatSender
 from distrl.networks.actor import Actor
 from distrl.population.lineups import Lineup, agents_by_policy
-from distrl.replay.client.connection import Connection
 from distrl.replay.messages import Activity
+from distrl.replay.tables import Tables
 
 _PULL_SECONDS = 0.5
 _STUCK_SECONDS = 3.0
@@ -46,7 +46,7 @@ class EnvGroup:
     """It works in rounds, each about one item per env."""
 
     def __init__(
-        self, run_spec: RunSpec, lineup: Lineup, envs: AnyEnvs, shards: list[Connection], task: int, root: Path
+        self, run_spec: RunSpec, lineup: Lineup, envs: AnyEnvs, shards: Sequence[Tables], task: int, root: Path
     ) -> None:
         seats = agents_by_policy(lineup).items()
         has_goals = any(spec.replay.hindsight for spec in run_spec.trained.values())

@@ -12,8 +12,8 @@ from distrl.core.stop import Ended, Stop
 from distrl.envs.paced import AnyEnvs
 from distrl.monitoring.heartbeat import HeartbeatSender
 from distrl.outside.port import Port
-from distrl.replay.identity import connect_role
 from distrl.replay.messages import Activity
+from distrl.replay.reverb.client import connect_role
 from distrl.roles.collect.clients import batch_for, serve_greedily
 from distrl.roles.collect.env_group import EnvGroup
 

@@ -28,10 +28,9 @@ from distrl.monitoring.metrics import Metrics, read_rows
 from distrl.networks.actor import Actor
 from distrl.population.lineups import Lineup, agents_by_policy
 from distrl.replay import messages, tables
-from distrl.replay.client.connection import Connection
-from distrl.replay.client.writer import Writer
-from distrl.replay.held_out import held_out_observer
 from distrl.replay.messages import Activity, EvalReport, Publication
+from distrl.replay.observers import held_out_observer
+from distrl.replay.tables import Tables
 from distrl.replay.variables import Subscriber
 from distrl.roles.evaluate.games import Games
 from distrl.roles.evaluate.videos import EvalVideos
@@ -41,7 +40,7 @@ _POLL_SECONDS = 0.1
 log = logging.getLogger(__name__)
 
 
-def _observers(experiment: Experiment, spec: PolicySpec, connection: Connection, root: Path) -> list[Any]:
+def _observers(experiment: Experiment, spec: PolicySpec, connection: Tables, root: Path) -> list[Any]:
     observers: list[Any] = [Recorder(root, spec, "eval")] if "eval" in experiment.record else []
     if experiment.held_out_steps and spec.entry.trains:
         observers.append(held_out_observer(connection, spec.name, spec.replay.holding_out(experiment.held_out_steps)))
@@ -63,7 +62,7 @@ class Evaluator:
         self,
         run_spec: RunSpec,
         envs: dict[str, AnyEnvs],
-        connection: Connection,
+        connection: Tables,
         root: Path,
         heartbeat: HeartbeatSender,
         stop: Stop,
@@ -84,7 +83,7 @@ class Evaluator:
         self._subscribers = {
             n: Subscriber(connection, tables.candidates(n), spec.blank_weights) for n, spec in policies
         }
-        self._reporters = {name: Writer(connection, tables.reports(name)) for name in run_spec.policies}
+        self._reporters = {name: connection.writer(tables.reports(name)) for name in run_spec.policies}
         self._observers = {name: _observers(run_spec.experiment, spec, connection, root) for name, spec in policies}
         self._results: dict[str, EvalReport] = {}
         self._traced: dict[str, Actor] = {}

@@ -10,8 +10,8 @@ from distrl.core.stop import Stop
 from distrl.envs.paced import AnyEnvs
 from distrl.monitoring.heartbeat import HeartbeatSender
 from distrl.replay import tables
-from distrl.replay.identity import connect_role
 from distrl.replay.messages import Activity
+from distrl.replay.reverb.client import connect_role
 from distrl.roles.evaluate.evaluator import Evaluator
 
 _POLL_SECONDS = 0.1

@@ -7,15 +7,15 @@ from typing import Any
 from distrl.core.types import Weights
 from distrl.networks.actor import acting_weights
 from distrl.replay import messages, tables
-from distrl.replay.client.connection import Connection
 from distrl.replay.messages import Publication
 from distrl.replay.readers import Mailbox
+from distrl.replay.tables import Tables
 from distrl.replay.variables import Publisher, ShardedPublisher, as_stock_variables
 from distrl.roles.train.policy_state import PolicyState
 
 
 class Channel:
-    def __init__(self, state: PolicyState, shards: Sequence[Connection]) -> None:
+    def __init__(self, state: PolicyState, shards: Sequence[Tables]) -> None:
         connection = shards[0]
         self.variables = ShardedPublisher(shards, tables.variables(state.name))
         self.candidates = Publisher(connection, tables.candidates(state.name))

@@ -6,8 +6,8 @@ import numpy as np
 
 from distrl.core.algorithm import Clock, Learner, ShowsGradients, ShowsRollouts, Update
 from distrl.core.types import Trajectory, Weights
-from distrl.replay.client.connection import Connection
-from distrl.replay.held_out import HeldOutReader
+from distrl.replay.readers import HeldOutReader
+from distrl.replay.tables import Tables
 from distrl.roles.train.period import Period
 from distrl.roles.train.policy_state import PolicyState
 from distrl.roles.train.train_log import TrainLog
@@ -16,7 +16,7 @@ from distrl.roles.train.train_log import TrainLog
 class Diagnostics:
     """Histograms, a model's rollouts, and the loss on held-out items."""
 
-    def __init__(self, state: PolicyState, log: TrainLog, connection: Connection) -> None:
+    def __init__(self, state: PolicyState, log: TrainLog, connection: Tables) -> None:
         self._state, self._log = state, log
         self._histograms = Period(state.run_spec.runtime.histogram_period)
         self._rollouts = Period(state.run_spec.experiment.eval_period, state.clock.env_steps)

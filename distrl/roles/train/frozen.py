@@ -1,8 +1,10 @@
 """Serves a policy that acts and never trains: a frozen one, or a past version in self-play."""
 
+from collections.abc import Sequence
+
 from distrl.population.policies import SelfPlay
-from distrl.replay.client.connection import Connection
 from distrl.replay.messages import CollectReport
+from distrl.replay.tables import Tables
 from distrl.roles.train.channel import Channel
 from distrl.roles.train.policy_state import PolicyState
 from distrl.roles.train.train_log import TrainLog
@@ -18,7 +20,7 @@ def follow(state: PolicyState, host: PolicyState) -> None:
 class FrozenPolicy:
     """The past versions in a pool take the host's weights in turn, one each period."""
 
-    def __init__(self, state: PolicyState, log: TrainLog, host: Trainer, shards: list[Connection]) -> None:
+    def __init__(self, state: PolicyState, log: TrainLog, host: Trainer, shards: Sequence[Tables]) -> None:
         self.state, self.log = state, log
         self._host, self._channel = host, Channel(state, shards)
         state.resumed_at.env_steps = state.clock.env_steps

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import threading
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,8 @@ from distrl.monitoring import explain
 from distrl.monitoring.heartbeat import HeartbeatSender
 from distrl.monitoring.metrics import Metrics
 from distrl.replay import tables
-from distrl.replay.client.connection import Connection
 from distrl.replay.messages import Activity
+from distrl.replay.tables import Tables
 from distrl.replay.variables import Subscriber
 from distrl.roles.train import folder
 from distrl.roles.train.exports import Exports
@@ -41,7 +42,7 @@ class LearnerLoop:
         run_spec: RunSpec,
         states: list[PolicyState],
         root: Path,
-        shards: list[Connection],
+        shards: Sequence[Tables],
         heartbeat: HeartbeatSender,
         stop: Stop,
     ) -> None:

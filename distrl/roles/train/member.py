@@ -15,10 +15,10 @@ from distrl.core import files
 from distrl.core.errors import Diverged
 from distrl.core.types import Weights
 from distrl.population.pbt import PBT, Hyperparameters, Scorecard
-from distrl.replay.client.connection import Connection
-from distrl.replay.exchange import Exchange
 from distrl.replay.messages import CollectReport, Publication, Standing
 from distrl.replay.readers import Batch
+from distrl.replay.tables import Tables
+from distrl.replay.variables import Exchange
 from distrl.roles.train.trainer import Trainer
 
 LINEAGE_FORMAT = 1
@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 class Member:
     """At the end of each period it posts its score and state. It decides once all have, or half a period later."""
 
-    def __init__(self, trainer: Trainer, connection: Connection, root: Path) -> None:
+    def __init__(self, trainer: Trainer, connection: Tables, root: Path) -> None:
         self.trainer, self._state = trainer, trainer.state
         state, pbt = trainer.state, trainer.state.run_spec.policy_settings.population
         assert isinstance(pbt, PBT)

@@ -1,6 +1,7 @@
 """What a learner's process does before its loop, alone or as one of several workers."""
 
 import contextlib
+from collections.abc import Sequence
 from pathlib import Path
 
 from distrl.config import limits
@@ -11,7 +12,7 @@ from distrl.core.settings import name_of
 from distrl.core.stop import Ended, Stop
 from distrl.learning import Neural
 from distrl.monitoring.heartbeat import HeartbeatSender
-from distrl.replay.client.connection import Connection
+from distrl.replay.tables import Tables
 from distrl.roles.train import folder
 from distrl.roles.train.loop import LearnerLoop
 from distrl.roles.train.policy_state import PolicyState
@@ -23,7 +24,7 @@ from distrl.roles.train.workers.place import worker_name
 
 def train(
     run_spec: RunSpec,
-    shards: list[Connection],
+    shards: Sequence[Tables],
     root: Path,
     stop: Stop,
     policies: str | None,

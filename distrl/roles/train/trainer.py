@@ -12,10 +12,9 @@ from distrl.learning.rewards import UNIT_METRIC
 from distrl.monitoring.status import Status
 from distrl.networks.staging import stage
 from distrl.replay import tables
-from distrl.replay.client.connection import Connection
 from distrl.replay.messages import CollectReport, EvalReport, Request
-from distrl.replay.priorities import PriorityWriter
-from distrl.replay.readers import Batch, BatchReader
+from distrl.replay.readers import Batch, BatchReader, PriorityWriter
+from distrl.replay.tables import Tables
 from distrl.roles.train.candidates import Candidates
 from distrl.roles.train.channel import Channel
 from distrl.roles.train.collected_returns import CollectedReturns
@@ -32,7 +31,7 @@ from distrl.saving.checkpoints import Checkpoint
 
 
 def _reader_for(
-    state: PolicyState, shards: Sequence[Connection], arrived: threading.Event
+    state: PolicyState, shards: Sequence[Tables], arrived: threading.Event
 ) -> BatchReader | SharedReader | DatasetReader:
     spec, learner, devices = state.spec, state.learner, visible_devices()
     source = (shards, tables.pools(state.name, spec.replay), spec.replay, spec.layout, arrived)
@@ -50,7 +49,7 @@ class Trainer:
     """`arrived` is set whenever `reader` has a batch."""
 
     def __init__(
-        self, state: PolicyState, log: TrainLog, shards: Sequence[Connection], arrived: threading.Event, root: Path
+        self, state: PolicyState, log: TrainLog, shards: Sequence[Tables], arrived: threading.Event, root: Path
     ) -> None:
         self.state, self.log, self.channel = state, log, Channel(state, shards)
         self.retired = False  # Another policy, or a callback, has ended the run.

@@ -14,9 +14,9 @@ from distrl.core.stop import Ended, Stop
 from distrl.core.threads import start_thread
 from distrl.monitoring.heartbeat import HeartbeatSender
 from distrl.replay import tables
-from distrl.replay.client.connection import Connection
 from distrl.replay.messages import Activity
 from distrl.replay.readers import Batch, BatchReader
+from distrl.replay.tables import Tables
 from distrl.roles.train.policy_state import seed_of
 from distrl.roles.train.workers import orders
 from distrl.roles.train.workers.peers import Peers, WorkerLost
@@ -28,7 +28,7 @@ _PARTING_SECONDS = 2.0
 class _Copy:
     """Of one policy's learner."""
 
-    def __init__(self, peers: Peers, run_spec: RunSpec, spec: PolicySpec, shards: Sequence[Connection]) -> None:
+    def __init__(self, peers: Peers, run_spec: RunSpec, spec: PolicySpec, shards: Sequence[Tables]) -> None:
         self.clock = Clock()
         self._peers, self._blank, self._arrived = peers, spec.layout.blank, threading.Event()
         names = tables.pools(spec.name, spec.replay)
@@ -64,7 +64,7 @@ def follow(
     peers: Peers,
     run_spec: RunSpec,
     trained: list[str],
-    shards: Sequence[Connection],
+    shards: Sequence[Tables],
     heartbeat: HeartbeatSender,
     stop: Stop,
 ) -> None:

@@ -6,19 +6,42 @@ protocol through grpcio and does none of that.
 """
 
 import contextlib
-import dataclasses
+import functools
+import json
 import logging
 import math
+import os
+import queue
+import re
+import secrets
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
 import grpc
+import numpy as np
 
-from distrl.core.errors import RunError
-from distrl.gateway.client import DIAL_SECONDS, Dialer, NotReady
-from distrl.replay.client.protocol import MESSAGES, SERVICE, decode_bytes
+from distrl.core import files
+from distrl.core.errors import RunError, as_run_error
+from distrl.core.notices import PORT_VARIABLE
+from distrl.core.threads import start_thread
+from distrl.gateway.client import DIAL_SECONDS, Dialer, NotReady, SameRun
+from distrl.replay.reverb.wire import MESSAGES, SERVICE, decode_bytes, encode_items
+from distrl.replay.tables import (
+    KEY_BITS,
+    NoConnection,
+    NoSuchTable,
+    NotStarted,
+    Refused,
+    Sample,
+    ServerInfo,
+    TableInfo,
+    Tables,
+    Unreachable,
+    Writer,
+)
 
 _CHANNEL_OPTIONS = [
     # With retries, grpcio 1.74 sometimes loses a stream that was refused, and the call outlives its timeout.
@@ -39,55 +62,7 @@ _PERMANENT = {
 log = logging.getLogger(__name__)
 
 
-class Unreachable(RunError):
-    """The server did not answer. Trying again may succeed."""
-
-
-class NoConnection(Unreachable):
-    """Nothing listens at the address, or nothing leads there."""
-
-
-class NotStarted(NoConnection):
-    """The server is there, and has no tables yet. `settings` are those of the env that it expects."""
-
-    def __init__(self, waiting: str = "it is starting", settings: dict[str, str] | None = None) -> None:
-        super().__init__(waiting)
-        self.settings = settings
-
-
-class Refused(RunError):
-    """The server answered that the request is wrong. Trying again would not help."""
-
-
-class NoSuchTable(RunError):
-    """The server answered, and has no table of that name."""
-
-
-@dataclasses.dataclass(frozen=True)
-class TableInfo:
-    """A table's counters, in items."""
-
-    size: int
-    max_size: int
-    min_size: int
-    samples_per_insert: float
-    inserts: int
-    samples: int
-    signature: bytes = b""  # A serialised `StructuredValue`.
-
-
-class ServerInfo(NamedTuple):
-    id: int  # New each time that the server starts.
-    tables: dict[str, TableInfo]
-
-
-class Sample(NamedTuple):
-    key: int
-    data: Any  # A buffer.
-    chance: float  # Relative to uniform sampling.
-
-
-class Connection:
+class Connection(Tables):
     """A connection to one server, which any thread may use. It dials on first use, and again after each break.
 
     Without a `dialer`, it takes any run at that address, and a stock Reverb server too.
@@ -120,11 +95,8 @@ class Connection:
         }
         return ServerInfo(reply.id.low, tables)
 
-    def table(self, name: str) -> TableInfo:
-        tables = self.info().tables
-        if name not in tables:
-            raise self._no_such_table(name)
-        return tables[name]
+    def writer(self, table: str, other_tables: Sequence[str] = ()) -> Writer:
+        return _StreamWriter(self, table, other_tables)
 
     def sample(
         self, table: str, count: int, wait: float | None, timeout: float | None = None
@@ -159,27 +131,22 @@ class Connection:
                 if error.code() != grpc.StatusCode.DEADLINE_EXCEEDED or time.monotonic() >= deadline:
                     raise
 
-    def newest(self, table: str, timeout: float = 2.0) -> Any | None:
-        """The content of a table that keeps one item, or None while it is empty."""
-        samples = [sample for part in self.sample(table, 1, wait=0.01, timeout=timeout) for sample in part]
-        return samples[0].data if samples else None
-
     def insert_stream(self, table: str, requests: Iterator[bytes]) -> Iterator[Any]:
         """Sends `requests` to a table, and yields the server's confirmations."""
         with self._calling(table, None) as channel:
             method = channel.stream_stream(SERVICE + "InsertStream", None, MESSAGES["InsertResponse"].FromString)
             yield from method(requests)
 
-    def prioritize(self, table: str, priorities: dict[int, float]) -> None:
+    def update_priorities(self, table: str, priorities: dict[int, float]) -> None:
         updates = [{"key": key, "priority": priority} for key, priority in priorities.items()]
         self._call("MutatePriorities", MESSAGES["PriorityRequest"](table=table, updates=updates), "Empty", timeout=10.0)
 
     def delete(self, table: str, keys: Sequence[int]) -> None:
         self._call("MutatePriorities", MESSAGES["PriorityRequest"](table=table, deletes=keys), "Empty", timeout=10.0)
 
-    def checkpoint(self) -> str:
+    def snapshot(self) -> Path:
         """Makes the server write its tables to its own disk, and returns the folder."""
-        return str(self._call("Checkpoint", MESSAGES["Empty"](), "CheckpointResponse", timeout=None).path)
+        return Path(self._call("Checkpoint", MESSAGES["Empty"](), "CheckpointResponse", timeout=None).path)
 
     def reconnect(self) -> None:
         """Ends every call in progress, so that the next dials again. On a cut network nothing else would end them."""
@@ -198,7 +165,7 @@ class Connection:
             yield channel
         except grpc.RpcError as error:
             if error.code() == grpc.StatusCode.NOT_FOUND:
-                raise self._no_such_table(table) from None
+                raise NoSuchTable(self.address, table) from None
             if error.code() == grpc.StatusCode.UNAVAILABLE:
                 self._drop(channel)
                 raise NoConnection("no connection") from None
@@ -241,10 +208,120 @@ class Connection:
         if channel:
             channel.close()
 
-    def _no_such_table(self, name: str) -> NoSuchTable:
-        return NoSuchTable(f"The Reverb server at {self.address} has no table {name!r}.")
-
     def _call(self, name: str, request: Any, reply_type: str, timeout: float | None) -> Any:
         with self._calling("", timeout) as channel:
             method = channel.unary_unary(SERVICE + name, None, MESSAGES[reply_type].FromString)
             return method(request.SerializeToString(), timeout=timeout)
+
+
+_RETRY_SECONDS = 0.1
+_REQUEST_BYTES = 4 << 20
+
+
+class _StreamWriter(Writer):
+    """`write` never blocks; callers bound their memory with `flush`.
+
+    A blocked table stalls its whole stream, so each table needs a writer of its own. An item keeps its key when it is
+    sent again, which lets the server and the readers drop the copy.
+    """
+
+    def __init__(self, connection: Connection, table: str, other_tables: Sequence[str] = ()) -> None:
+        """Items go into `other_tables` too, which must never block."""
+        self.table, self._other_tables = table, other_tables
+        self.streams = 0  # How many it has opened.
+        self._connection = connection
+        self._next_key = secrets.randbits(KEY_BITS - 1) + 1
+        self._unconfirmed: dict[int, bytes] = {}
+        self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._changed = threading.Condition()
+        self._closed = threading.Event()
+        self._error: RunError | None = None
+        start_thread(f"write {table}", self._keep_stream_open)
+
+    @property
+    def pending(self) -> int:
+        """How many items the server has not yet confirmed."""
+        return len(self._unconfirmed)
+
+    def write(self, columns: Sequence[np.ndarray], priority: float = 1.0) -> None:
+        """Sends one item for each leading index of `columns`."""
+        if self._error and not isinstance(self._error, NoSuchTable):  # Not every caller flushes.
+            raise self._error
+        with self._changed:
+            items = encode_items(self.table, self._next_key, columns, priority, self._other_tables)
+            self._unconfirmed.update(enumerate(items, self._next_key))
+            self._next_key += len(items)
+            self._send(items)
+
+    def flush(self, timeout: float, leave: int = 0) -> bool:
+        """Waits until at most `leave` items are unconfirmed. Returns False if that takes more than `timeout` s."""
+        with self._changed:
+            done = self._changed.wait_for(lambda: self.pending <= leave or self._error is not None, timeout)
+        if self._error:
+            raise self._error
+        return done
+
+    def close(self) -> None:
+        """Ends the stream. Unconfirmed items may be lost."""
+        with self._changed:
+            self._closed.set()
+            self._outbox.put(None)
+
+    def _send(self, items: list[bytes]) -> None:
+        per_request = max(1, _REQUEST_BYTES // max(map(len, items), default=1))
+        for start in range(0, len(items), per_request):
+            self._outbox.put(b"".join(items[start : start + per_request]))
+
+    def _keep_stream_open(self) -> None:
+        while self._error is None:
+            with self._changed:
+                if self._closed.is_set():
+                    return
+                self._outbox.put(None)
+                self._outbox, self.streams = queue.SimpleQueue(), self.streams + 1
+                self._send(list(self._unconfirmed.values()))
+            try:
+                self._read_confirmations()
+            except Unreachable:
+                self._closed.wait(_RETRY_SECONDS)
+            except Exception as error:
+                with self._changed:
+                    self._error = as_run_error(error, f"Writing to {self.table} failed: ")
+                    self._changed.notify_all()
+
+    def _read_confirmations(self) -> None:
+        for reply in self._connection.insert_stream(self.table, iter(self._outbox.get, None)):
+            with self._changed:
+                for key in reply.keys:
+                    self._unconfirmed.pop(key, None)
+                self._changed.notify_all()
+
+
+_NOTE = Path("replay", ".port")
+
+
+def name_of_run(root: Path) -> str:
+    """Returns the name by which a gateway tells its run from others."""
+    return str(root.resolve())
+
+
+def record_port(root: Path, port: int) -> str:
+    """Notes, for the roles that share `root`, that this port is meant to be their server's. Returns the run's name."""
+    if PORT_VARIABLE not in os.environ:  # No other run can have a port that a launcher holds.
+        with contextlib.suppress(OSError):  # The first save will say so.
+            files.write_text(root / _NOTE, json.dumps({port: name_of_run(root)}))
+    return name_of_run(root)
+
+
+def connect_role(addresses: Sequence[str], root: Path) -> list[Connection]:
+    """Returns a role's connection to each shard. Each keeps to one run for as long as the role lives."""
+    checks = [SameRun(address, functools.partial(_recorded_run, root, address)) for address in addresses]
+    return [Connection(address, Dialer(address, check)) for address, check in zip(addresses, checks, strict=True)]
+
+
+def _recorded_run(root: Path, address: str) -> str | None:
+    """Returns the run of the server that has started in `root`, if it asked for the port of this host at `address`."""
+    local = re.fullmatch(r"(?:localhost|127\.0\.0\.1|\[::1\]):(\d+)", address)
+    with contextlib.suppress(OSError, ValueError):
+        return dict(json.loads((root / _NOTE).read_bytes())).get(local and local[1])
+    return None

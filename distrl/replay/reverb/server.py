@@ -1,6 +1,8 @@
 """The Reverb server and its tables."""
 
 import contextlib
+import ctypes
+import importlib.util
 import logging
 import shutil
 import sys
@@ -13,8 +15,7 @@ from distrl.core.process import native_output_hidden, native_output_sifted
 from distrl.gateway.server import Gateway
 from distrl.gateway.unix_socket import moving_to
 from distrl.replay import tables
-from distrl.replay.native import reverb_core
-from distrl.replay.restore import Start, fit_checkpoint
+from distrl.replay.reverb.checkpoints import Start, fit_checkpoint
 
 _MAILBOX_SIZE = 100_000
 _MOST_ITEMS = 2**31 - 1  # Reverb takes no more, and no memory would hold them.
@@ -131,3 +132,21 @@ def serve(
         finally:
             with native_output_hidden():
                 server.Stop()
+
+
+_NAME = "reverb.libpybind"
+
+
+def _file(package: str, name: str) -> str:
+    spec: Any = importlib.util.find_spec(package)
+    return str(Path(spec.origin).with_name(name))
+
+
+def reverb_core() -> Any:
+    """It is registered under its usual name, so that a later `import reverb` does not load it a second time."""
+    if _NAME not in sys.modules:
+        ctypes.CDLL(_file("tensorflow", "libtensorflow_framework.so.2"))
+        spec = importlib.util.spec_from_file_location(_NAME, _file("reverb", "libpybind.so"))
+        assert spec
+        sys.modules[_NAME] = importlib.util.module_from_spec(spec)
+    return sys.modules[_NAME]

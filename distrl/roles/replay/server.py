@@ -4,10 +4,14 @@ import contextlib
 import dataclasses
 import json
 import logging
+import threading
 import time
 from pathlib import Path
+from typing import Any
 
 from distrl.config import limits
+from distrl.config.bindings import Resolved
+from distrl.config.env_description import EnvDescription, env_settings
 from distrl.config.run_spec import PolicySpec, RunSpec
 from distrl.config.setup import Setup, run_spec_without_env
 from distrl.core import files
@@ -18,19 +22,23 @@ from distrl.gateway.server import Gateway
 from distrl.monitoring import explain, prometheus
 from distrl.monitoring.crowd import Crowd
 from distrl.monitoring.resources import Meter
-from distrl.monitoring.status import StatusTracker
-from distrl.replay import identity, messages, server, tables
-from distrl.replay.client.connection import Connection, Unreachable
-from distrl.replay.client.writer import Writer
+from distrl.monitoring.status import Status, StatusTracker
+from distrl.replay import messages, tables
+from distrl.replay.items import RunSignature
 from distrl.replay.messages import Heartbeat
 from distrl.replay.readers import Mailbox
-from distrl.replay.signatures import RunSignature
+from distrl.replay.reverb import server
+from distrl.replay.reverb.client import Connection, record_port
+from distrl.replay.tables import Unreachable
 from distrl.replay.variables import stock_signature
-from distrl.roles.replay.ending import Ending
-from distrl.roles.replay.memory_guard import MemoryGuard
-from distrl.roles.replay.prefill import Prefill
-from distrl.roles.replay.snapshotter import Snapshotter, saved_in_pieces, snapshots_of, starting_point
-from distrl.roles.replay.spaces import Reception
+from distrl.roles.replay.experience import (
+    MemoryGuard,
+    Prefill,
+    Snapshotter,
+    saved_in_pieces,
+    snapshots_of,
+    starting_point,
+)
 from distrl.saving.snapshots import Snapshots
 
 _STATUS_SECONDS = 0.5
@@ -44,7 +52,7 @@ def serve(setup: Setup, port: int, everywhere: bool, root: Path, stop: Stop) -> 
     reception = Reception(setup.config, setup.experiment.has_envs)
     with contextlib.ExitStack() as stack:
         stack.enter_context(files.exclusive(root / "replay", "distrl-replay"))
-        run = identity.record_port(root, port)  # Before the port, which another run may have.
+        run = record_port(root, port)  # Before the port, which another run may have.
         gateway = Gateway(ports.take(port, everywhere, "--port"), run, reception.about, reception.receive)
         stack.callback(gateway.close)
         run_spec = run_spec_without_env(setup, reception.wait(root, stop))
@@ -89,13 +97,11 @@ def _mark_if_diverged(snapshots: Snapshots, tracker: StatusTracker) -> None:
 
 
 def _publish_status(
-    run_spec: RunSpec, tracker: StatusTracker, meter: Meter, connection: Connection, ending: Ending, stop: Stop
+    run_spec: RunSpec, tracker: StatusTracker, meter: Meter, connection: Connection, ending: "Ending", stop: Stop
 ) -> None:
     config, has_ended = run_spec.fingerprint() | {"arguments": run_spec.arguments()}, False
     heartbeats = Mailbox(connection, tables.HEARTBEATS, messages.decode)
-    writers = {
-        table: Writer(connection, table) for table in (tables.CONFIG, tables.SPACES, tables.STATUS, tables.ENDED)
-    }
+    writers = {table: connection.writer(table) for table in (tables.CONFIG, tables.SPACES, tables.STATUS, tables.ENDED)}
     spaces, spaces_due = run_spec.env.encode(), 0.0
     now, status_due, news_due, word_due = 0.0, 0.0, 0.0, _EXPLAIN_SECONDS / 2
     before = time.monotonic()
@@ -158,3 +164,88 @@ def _signatures(run_spec: RunSpec, written: dict[str, RunSignature]) -> dict[str
         if spec.by_field:
             signatures[tables.variable_container(name)] = stock_signature(spec.blank_acting_weights)
     return signatures
+
+
+_GONE_SECONDS = 15.0  # Nobody waits longer for a silent role.
+
+
+class Ending:
+    """The first server of a run that goes on waits for its roles as long as it takes. A further shard does not."""
+
+    def __init__(self, run_spec: RunSpec, folder: Path) -> None:
+        self._runtime, self._env = run_spec.runtime, run_spec.env
+        self._marker = folder / ".further-shard"  # Only roles can tell it, and after a restart there may be none.
+        self._is_shard = self._marker.exists()
+        self._running_at = self._visited_at = 0.0
+
+    def has_come(self, status: Status, now: float) -> bool:
+        present = (role for role in status["roles"] if role["state"] != "left")
+        here = [role for role in present if role["heartbeat_age"] < _GONE_SECONDS + role["period"]]
+        if here:
+            self._visited_at = now
+            self._note_place(any(role["shard"] for role in here))
+        if not status["outcome"]:
+            self._running_at = now
+        elif not here and now >= self._running_at + self._runtime.linger_seconds:
+            log.info(f"training has {status['outcome']}, and every role has left.")
+            return True
+        is_partly_over = not status["outcome"] and any(table["outcome"] for table in status["tables"].values())
+        patience = self._runtime.connect_timeout
+        if (is_partly_over or (self._is_shard and not status["outcome"])) and now > self._visited_at + patience:
+            log.warning(f"no role has come for {patience:g} s (Runtime.connect_timeout), so the run must be over.")
+            return True
+        return False
+
+    def _note_place(self, is_shard: bool) -> None:
+        if is_shard != self._is_shard:
+            self._is_shard = is_shard
+            with contextlib.suppress(OSError):
+                self._marker.unlink(missing_ok=True)
+                if is_shard:
+                    self._marker.touch()
+                    self._env.save(self._marker.parent)  # Or it would wait for the spaces instead.
+
+
+_POLL_SECONDS, _FIRST_WORD_SECONDS, _NEXT_WORD_SECONDS = 0.1, 3.0, 10.0
+_START_COLLECTOR = "no collector is connected. Start distrl-collect or distrl-eval"
+_NO_SPACES = (
+    "it needs the env's spaces, and no collector or eval has brought them. "
+    "Start distrl-collect with the same --server and gin flags"
+)
+
+
+class Reception:
+    def __init__(self, config: Resolved, has_envs: bool = True) -> None:
+        self._advice = _START_COLLECTOR if has_envs else "they come from the dataset. Start distrl-train"
+        self._config, self._settings = config, env_settings(config)
+        self._offers: list[EnvDescription] = []
+        self._arrived = threading.Event()
+
+    def about(self) -> dict[str, Any]:
+        """Returns the arguments of a caller's `NotStarted`. A role with another env learns so from them, and leaves."""
+        return {"settings": self._settings} | ({} if self._offers else {"waiting": _NO_SPACES})
+
+    def receive(self, data: bytes) -> None:
+        """Takes a role's description of its env, if it is the first that fits the config."""
+        offer = None if self._offers else EnvDescription.decode(data)
+        if offer and offer.settings == self._settings:
+            self._take(offer)
+
+    def wait(self, root: Path, stop: Stop) -> EnvDescription:
+        for folder in (root, root / "replay"):
+            stored = EnvDescription.load(folder, self._config)
+            if stored:
+                self._take(stored)
+        word_due = time.monotonic() + _FIRST_WORD_SECONDS
+        while not self._arrived.wait(_POLL_SECONDS):
+            stop.check()
+            if time.monotonic() > word_due:
+                word_due = time.monotonic() + _NEXT_WORD_SECONDS
+                advice = f"{self._advice} with the same gin flags"
+                words = f"waiting for the env's spaces, which the tables are made from; {advice}."
+                log.warning(words, extra={"topic": Topic.WAIT})
+        return self._offers[0]
+
+    def _take(self, offer: EnvDescription) -> None:
+        self._offers.append(offer)
+        self._arrived.set()

@@ -10,8 +10,8 @@ from typing import Any
 import cramjam
 import numpy as np
 
-from distrl.core.protos import build_messages
-from distrl.core.tf_formats import DTYPES
+from distrl.core.protos import DTYPES, build_messages
+from distrl.replay.tables import key_in_table
 
 SERVICE = "/deepmind.reverb.ReverbService/"
 
@@ -46,13 +46,6 @@ _MESSAGES = {
 }
 
 MESSAGES = build_messages(_MESSAGES)
-
-KEY_BITS = 62  # The bits above these number the tables that share an item.
-
-
-def key_in_table(key: int, table_index: int) -> int:
-    """The key that an item has in another of its tables. Only that in the first has to be unlike the others."""
-    return key % (1 << KEY_BITS) + (min(table_index, 3) << KEY_BITS)
 
 
 def encode_items(

@@ -1,1 +1,0 @@
-"""A client for Reverb's gRPC service that needs no TensorFlow."""

@@ -1,0 +1,1 @@
+"""Tables on a Reverb server. No other part of replay knows Reverb or gRPC."""
