@@ -126,7 +126,7 @@ setup(
             "distrl-collect=distrl.cli.roles:collect",
             "distrl-eval=distrl.cli.roles:evaluate",
             "distrl-env=distrl.cli.roles:env",
-            "distrl-service=distrl.cli.service:main",
+            "distrl-service=distrl.launch.compose.service:main",
         ],
     },
     classifiers=[

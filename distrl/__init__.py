@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from distrl.population.policies import Policies, SelfPlay
     from distrl.replay.observers import EpisodeObserver, RecordingObserver, SequenceObserver
     from distrl.replay.recordings import load_recording
-    from distrl.sweeps.api import sweep
+    from distrl.sweeps.runner import sweep
 
 __version__ = "0.1.0"
 __all__ = [
@@ -87,7 +87,7 @@ _HOMES = {
     "distrl.envs.team_state": ["TeamState"],
     "distrl.launch.api": ["run", "train"],
     "distrl.launch.callbacks": ["Callback"],
-    "distrl.sweeps.api": ["sweep"],
+    "distrl.sweeps.runner": ["sweep"],
     "distrl.outside.client": ["Client"],
     "distrl.population.pbt": ["PBT"],
     "distrl.population.policies": ["Policies", "SelfPlay"],

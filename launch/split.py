@@ -18,10 +18,10 @@ try:
     from distrl.config.gin_config import bind, read_config
     from distrl.core.errors import Interrupted
     from distrl.core.files import root_dir
-    from distrl.launch.containers import Project
+    from distrl.launch.compose.split import Project
     from distrl.launch.folders import default_folder
-    from distrl.launch.local import run_setup
-    from distrl.launch.progress import closing_words
+    from distrl.launch.local.display import closing_words
+    from distrl.launch.local.run import run_setup
 except ImportError as error:
     print(f"distrl: {sys.executable} lacks {error.name}. Run: python -m pip install {CHECKOUT}", file=sys.stderr)
     sys.exit(2)

@@ -27,8 +27,8 @@ def _run(usage: str, arguments: list[str]) -> int:
     root = root_dir(values.root_dir, values.gin_file)
     with contextlib.nullcontext() if engine.is_needed() else contextlib.closing(Standby()) as standby:
         from distrl.launch.folders import default_folder
-        from distrl.launch.local import read_setup, run_setup
-        from distrl.launch.progress import closing_words
+        from distrl.launch.local.display import closing_words
+        from distrl.launch.local.run import read_setup, run_setup
 
         try:
             setup = read_setup(values.gin_file, flags.bindings(values))
@@ -43,9 +43,9 @@ def _run(usage: str, arguments: list[str]) -> int:
 
 def _presets(usage: str, arguments: list[str]) -> int:
     """List the presets that --gin_file takes, or print one in full, to copy and edit."""
-    from distrl.cli import presets
+    from distrl.cli.commands import presets_command
 
-    return presets.command(usage.replace("[flags]", "[NAME] [flags]"), arguments)
+    return presets_command(usage.replace("[flags]", "[NAME] [flags]"), arguments)
 
 
 def _status(usage: str, arguments: list[str]) -> int:
@@ -84,14 +84,14 @@ def _tunnel(usage: str, arguments: list[str]) -> int:
 
     A stock Reverb client, for example, then connects to localhost:PORT. It runs until Ctrl-C.
     """
-    from distrl.cli import tunnel
+    from distrl.cli.commands import tunnel_command
 
-    return tunnel.command(usage, arguments)
+    return tunnel_command(usage, arguments)
 
 
 def _k8s(usage: str, arguments: list[str]) -> int:
     """Print the Kubernetes manifests of a run, for `kubectl apply -f -`."""
-    from distrl.cli import k8s
+    from distrl.cli import kubernetes as k8s
 
     values, _ = flags.parse(usage, arguments, flags.config_flags, k8s.define_flags)
     print(k8s.render(values), end="")
@@ -100,44 +100,44 @@ def _k8s(usage: str, arguments: list[str]) -> int:
 
 def _fetch(usage: str, arguments: list[str]) -> int:
     """Copy the results of a run on Kubernetes into one folder, through kubectl, once it has ended."""
-    from distrl.cli import fetch
+    from distrl.cli.kubernetes import fetch_command
 
-    return fetch.command(usage, arguments)
+    return fetch_command(usage, arguments)
 
 
 def _play(usage: str, arguments: list[str]) -> int:
     """Play a trained policy, with no server, and optionally film it."""
-    from distrl.cli import play
+    from distrl.cli.results import play_command
 
-    return play.command(usage, arguments)
+    return play_command(usage, arguments)
 
 
 def _plot(usage: str, arguments: list[str]) -> int:
     """Draw the learning curves of the runs in the given folders."""
-    from distrl.cli import plot
+    from distrl.cli.results import plot_command
 
-    return plot.command(usage.replace("[flags]", "RUN... [flags]"), arguments)
+    return plot_command(usage.replace("[flags]", "RUN... [flags]"), arguments)
 
 
 def _export(usage: str, arguments: list[str]) -> int:
     """Write a trained policy as a SavedModel or an ONNX file, or a recording as a Minari dataset."""
-    from distrl.cli import export
+    from distrl.cli.results import export_command
 
-    return export.command(usage, arguments)
+    return export_command(usage, arguments)
 
 
 def _sweep(usage: str, arguments: list[str]) -> int:
     """Train with many settings and seeds, and rank them. The same command resumes."""
-    from distrl.cli import sweep
+    from distrl.cli.commands import sweep_command
 
-    return sweep.command(usage, arguments)
+    return sweep_command(usage, arguments)
 
 
 def _track(usage: str, arguments: list[str]) -> int:
     """Send a run to Weights & Biases or MLflow, or what they still lack of it."""
-    from distrl.cli import track
+    from distrl.cli.results import track_command
 
-    return track.command(usage, arguments)
+    return track_command(usage, arguments)
 
 
 def _engine(usage: str, arguments: list[str]) -> int:
@@ -145,9 +145,9 @@ def _engine(usage: str, arguments: list[str]) -> int:
 
     install builds it now, path prints its Python, and remove deletes it. DISTRL_ENGINE names a Python in its place.
     """
-    from distrl.cli import engine
+    from distrl.cli.commands import engine_command
 
-    return engine.command(usage.replace("[flags]", "install|path|remove"), arguments)
+    return engine_command(usage.replace("[flags]", "install|path|remove"), arguments)
 
 
 _COMMANDS: dict[str, Callable[[str, list[str]], int]] = {

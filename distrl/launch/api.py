@@ -26,8 +26,8 @@ from distrl.envs.external import External
 from distrl.envs.make import resolve_env
 from distrl.launch.callbacks import Callback
 from distrl.launch.folders import default_folder
-from distrl.launch.local import read_setup, run_setup
-from distrl.launch.progress import result_words
+from distrl.launch.local.display import result_words
+from distrl.launch.local.run import read_setup, run_setup
 from distrl.population.policies import Policies
 
 

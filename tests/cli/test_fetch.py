@@ -9,9 +9,9 @@ import tarfile
 import pytest
 
 from distrl.core.errors import RunError
-from distrl.launch.fetch import archive
-from distrl.launch.fetch.folder import merge
-from distrl.launch.fetch.volumes import _TAR
+from distrl.launch.kubernetes import results
+from distrl.launch.kubernetes.results import merge
+from distrl.launch.kubernetes.volumes import _TAR
 from tests.cluster import SCRIPTS, TIMEOUT
 
 # A run whose Jobs are gone. Each pod is named after its part, and its volume is the folder of that name.
@@ -135,13 +135,13 @@ def packed(*entries):
 @pytest.mark.parametrize("name", ["../outside", "a/../../outside", "{}/outside"])
 def test_a_name_cannot_leave_the_folder(tmp_path, name):
     with pytest.raises(RunError, match="leads out"):
-        archive.unpack(packed((name.format(tmp_path), tarfile.REGTYPE, "")), tmp_path / "in")
+        results.unpack(packed((name.format(tmp_path), tarfile.REGTYPE, "")), tmp_path / "in")
     assert not (tmp_path / "outside").exists()
 
 
 def test_links_pipes_and_modes_are_left_out(tmp_path):
     odd = [("up", tarfile.SYMTYPE, ".."), ("hard", tarfile.LNKTYPE, "../x"), ("pipe", tarfile.FIFOTYPE, "")]
-    assert archive.unpack(packed(*odd, ("up/x", tarfile.REGTYPE, "")), tmp_path / "in") == ["up", "hard", "pipe"]
+    assert results.unpack(packed(*odd, ("up/x", tarfile.REGTYPE, "")), tmp_path / "in") == ["up", "hard", "pipe"]
     assert files_in(tmp_path) == {"in/up/x": ""}
     assert not (tmp_path / "in/up/x").stat().st_mode & 0o4111
 

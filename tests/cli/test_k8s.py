@@ -7,8 +7,8 @@ import subprocess
 import pytest
 import yaml
 
-from distrl.launch import manifests
-from distrl.launch.k8s_config import CLUSTER_DEFAULTS
+from distrl.launch.kubernetes import manifests
+from distrl.launch.kubernetes.config import CLUSTER_DEFAULTS
 from tests.cluster import CHECKOUT, SCRIPTS, TIMEOUT, as_flags
 
 CARTPOLE = ("--gin_file=ppo_cartpole.gin", "--image=distrl:1")

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from distrl.cli import service
+from distrl.launch.compose import service
 
 
 @pytest.fixture

@@ -151,7 +151,7 @@ def own_image_is_built_on_and_kept(cluster: Cluster) -> None:
     try:
         cluster.compose("build")
         assert inspect(own)["Id"] == before
-        docker("run", "--rm", built, "python", "-c", "import own_package, distrl.cli.service, reverb")
+        docker("run", "--rm", built, "python", "-c", "import own_package, distrl.launch.compose.service, reverb")
     finally:
         subprocess.run(["docker", "rmi", built, own], capture_output=True, check=False)
 

@@ -12,7 +12,7 @@ import pytest
 
 import distrl
 from distrl.acting.trained import TrainedPolicy
-from distrl.cli import export, play
+from distrl.cli.results import export_command, play_command
 from distrl.core.lazy import import_tf_agents, tf
 from distrl.roles.train.policy_state import PolicyState
 from distrl.testing.bench import Bench
@@ -41,18 +41,18 @@ def assert_answers(policy):
 
 def test_it_loads_and_plays_as_it_did(root, capfd):
     assert_answers(distrl.load_policy(root))
-    assert play.command("", [f"--root_dir={root}", "--json"]) == 0
+    assert play_command("", [f"--root_dir={root}", "--json"]) == 0
     expected = json.loads((root / "summary.json").read_text())["return_mean"]
     assert json.loads(capfd.readouterr().out)["return_mean"] == pytest.approx(expected, abs=1e-5)
 
 
 def test_its_exports_act_as_it_did(root):
-    export.command("", [f"--root_dir={root}", f"--out={root / 'model'}"])
+    export_command("", [f"--root_dir={root}", f"--out={root / 'model'}"])
     step = import_tf_agents("trajectories").restart(tf.nest.map_structure(tf.constant, BATCH), len(ANSWERS))
     model = tf.saved_model.load(str(root / "model"))
     np.testing.assert_allclose(model.action(step, ()).action, ACTIONS, atol=1e-5)
     pytest.importorskip("tf2onnx")
-    export.command("", [f"--root_dir={root}", f"--out={root / 'model.onnx'}"])
+    export_command("", [f"--root_dir={root}", f"--out={root / 'model.onnx'}"])
     session = pytest.importorskip("onnxruntime").InferenceSession(root / "model.onnx")
     inputs = {f"observation/{name}": leaf for name, leaf in BATCH.items()}
     np.testing.assert_allclose(session.run(None, inputs)[0], ACTIONS, atol=1e-5)
@@ -78,8 +78,8 @@ def test_a_config_that_no_longer_fits_the_checkpoint_is_refused(root, binding):
         config.write(f"{binding}\n")
     for use in (
         lambda: distrl.load_policy(root),
-        lambda: play.command("", [f"--root_dir={root}"]),
-        lambda: export.command("", [f"--root_dir={root}", f"--out={root / 'model'}"]),
+        lambda: play_command("", [f"--root_dir={root}"]),
+        lambda: export_command("", [f"--root_dir={root}", f"--out={root / 'model'}"]),
     ):
         with pytest.raises(distrl.ConfigError, match=r"does not fit the checkpoint: \S+ is .* here"):
             use()

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from distrl.launch.children import Child
-from distrl.launch.priority import Priorities
+from distrl.launch.local.watchdog import Priorities
 
 
 @pytest.mark.parametrize(("cores", "nice"), [(8, 0), (2, 3)])

@@ -9,9 +9,9 @@ import subprocess
 import pytest
 from rich.console import Console
 
-from distrl.launch import progress, screen
-from distrl.launch.progress import closing_words, leading_returns
-from distrl.launch.screen import Moment
+from distrl.launch.local import display, screen
+from distrl.launch.local.display import closing_words, leading_returns
+from distrl.launch.local.screen import Moment
 
 
 def role(name, **changes):
@@ -109,6 +109,6 @@ def test_a_thousand_collectors_in_trouble_are_counted_too():
 
 @pytest.mark.parametrize("binding", ["a = 'b'", "a = '$HOME'", "a = '`id`'", "a = '\\\\'", 'a = "it\'s"', "a = 'b!!'"])
 def test_a_shell_reads_a_suggested_command_as_it_was_given(binding):
-    line = progress._typed(["printf", "%s", binding])
+    line = display._typed(["printf", "%s", binding])
     assert subprocess.check_output(["bash", "-c", line], text=True) == binding
     assert ('"a = ' in line) == (binding == "a = 'b'")

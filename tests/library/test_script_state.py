@@ -17,7 +17,7 @@ from distrl.config.flat import changes, flat_settings
 from distrl.config.script import state
 from distrl.engine import portable
 from distrl.launch import api, folders
-from distrl.launch.local import read_setup
+from distrl.launch.local.run import read_setup
 from distrl.sweeps.space import checked_space
 from tests.cluster import SCRIPTS
 from tests.library.helpers import command

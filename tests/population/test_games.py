@@ -8,7 +8,7 @@ import pytest
 import distrl
 from distrl.acting.episodes import Episode
 from distrl.acting.matches import is_competitive
-from distrl.launch.progress import closing_words
+from distrl.launch.local.display import closing_words
 from distrl.population.ratings import likeliest_rating
 from tests.cluster import CHECKOUT, SCRIPTS, TIMEOUT, Results
 

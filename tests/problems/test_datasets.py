@@ -12,7 +12,7 @@ from hypothesis import strategies
 
 import distrl
 from distrl.acting.driver import Driver, Seat
-from distrl.cli import export
+from distrl.cli.results import export_command
 from distrl.core import nests
 from distrl.core.algorithm import ReplaySpec
 from distrl.core.types import LAST
@@ -124,7 +124,7 @@ def test_a_recording_becomes_whole_minari_episodes_with_every_step(tmp_path, mon
     minari = pytest.importorskip("minari")
     items, episodes = record(tmp_path / "run" / "recordings" / "main", Steer)
     np.testing.assert_array_equal(steps_in(items_of(tmp_path / "run")), steps_in(items))
-    export.command("", [f"--root_dir={tmp_path / 'run'}", "--format=minari", f"--out={tmp_path / 'steer-v0'}"])
+    export_command("", [f"--root_dir={tmp_path / 'run'}", "--format=minari", f"--out={tmp_path / 'steer-v0'}"])
     np.testing.assert_allclose(steps_in(items_of(tmp_path / "steer-v0")), steps_in(items), atol=1e-6)
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     written = list(minari.load_dataset("steer-v0"))
@@ -149,8 +149,8 @@ def test_pixels_and_choices_survive_the_export(tmp_path):
     pytest.importorskip("minari")
     items, _ = record(tmp_path / "recording", Noise)
     with pytest.raises(distrl.ConfigError, match="needs a name with a version"):
-        export.command("", [f"--root_dir={tmp_path / 'recording'}", "--format=minari", f"--out={tmp_path / 'x'}"])
-    export.command("", [f"--root_dir={tmp_path / 'recording'}", "--format=minari", f"--out={tmp_path / 'noise-v0'}"])
+        export_command("", [f"--root_dir={tmp_path / 'recording'}", "--format=minari", f"--out={tmp_path / 'x'}"])
+    export_command("", [f"--root_dir={tmp_path / 'recording'}", "--format=minari", f"--out={tmp_path / 'noise-v0'}"])
     read = items_of(tmp_path / "noise-v0", to_spaces(Noise.observation_space, Noise.action_space))
     images = [{image.tobytes() for image in nests.merge_axes(x.observation["image"])} for x in (items, read)]
     assert images[0] == images[1]

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import distrl
-from distrl.cli import track
+from distrl.cli.results import track_command
 from distrl.monitoring.metrics import read_rows
 from distrl.tools.curves import read_run
 from distrl.tools.playback import opened
@@ -90,7 +90,7 @@ def run(tmp_path_factory):
         with pytest.raises(KeyError) as failure:
             distrl.train(Paid, PPO, steps=2 * 10**7, callbacks=[second, Failing()], **settings)
         patch.setenv("MLFLOW_TRACKING_URI", store)
-        track.command("", [f"--root_dir={root}", "--mlflow_experiment=tests"])
+        track_command("", [f"--root_dir={root}", "--mlflow_experiment=tests"])
         yield types.SimpleNamespace(
             root=root, first=first, second=second, summary=summary, files=files, error=failure.value
         )

@@ -11,11 +11,11 @@ from unittest import mock
 import pytest
 
 import distrl
-from distrl.cli import sweep
+from distrl.cli.commands import sweep_command
 from distrl.core.algorithm import Clock
 from distrl.core.errors import Diverged
 from distrl.launch.api import setup_of
-from distrl.launch.local import read_setup
+from distrl.launch.local.run import read_setup
 from distrl.monitoring.metrics import Metrics
 from distrl.networks import GRU
 from distrl.sweeps import results, runner
@@ -65,7 +65,7 @@ def test_python_names_reach_nested_settings():
 )
 def test_a_mistake_in_any_trial_is_caught_before_the_first_run(vary, words, tmp_path):
     with pytest.raises(distrl.ConfigError, match=words):
-        sweep.command("", [*FLAGS, f"--vary={vary}", f"--root_dir={tmp_path / 'sweep'}"])
+        sweep_command("", [*FLAGS, f"--vary={vary}", f"--root_dir={tmp_path / 'sweep'}"])
     assert not (tmp_path / "sweep").exists()
 
 

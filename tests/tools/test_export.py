@@ -14,7 +14,7 @@ import pytest
 
 import distrl
 from distrl.acting.trained import find_checkpoint, rebuilt
-from distrl.cli import export
+from distrl.cli.results import export_command
 from distrl.config.gin_files import PRESETS
 from distrl.core import nests
 from distrl.core.errors import ConfigError
@@ -76,7 +76,7 @@ def cases(tmp_path_factory):
 
 
 def run_export(root, out, *flags):
-    return export.command("", [f"--root_dir={root}", f"--out={out}", *flags])
+    return export_command("", [f"--root_dir={root}", f"--out={out}", *flags])
 
 
 def check_saved_model(case, out):

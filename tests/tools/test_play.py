@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 from distrl.acting.evaluation import eval_seeds
-from distrl.cli import play
+from distrl.cli.results import play_command
 from distrl.core.errors import ConfigError
 from distrl.envs.make import make_envs
 from distrl.monitoring.metrics import read_rows
@@ -21,7 +21,7 @@ from tests.tools.filmable import LAMP, Lamp, make_run
 @pytest.fixture
 def played(capfd):
     def run(root, *flags):
-        assert play.command("", [f"--root_dir={root}", "--json", *flags]) == 0
+        assert play_command("", [f"--root_dir={root}", "--json", *flags]) == 0
         return json.loads(capfd.readouterr().out)
 
     return run

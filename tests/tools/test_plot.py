@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from distrl import tools
-from distrl.cli import plot
+from distrl.cli.results import plot_command
 from distrl.core.errors import ConfigError
 from distrl.tools import curves
 
@@ -93,7 +93,7 @@ def test_a_sweep_s_folder_gives_each_run_that_has_a_result_once(tmp_path, patter
 def test_each_format_is_written_even_after_one_eval(tmp_path, suffix, magic):
     pytest.importorskip("matplotlib")
     out = tmp_path / "new" / f"curves.{suffix}"
-    assert plot.command("", [str(make_run(tmp_path, returns=[1])), f"--out={out}"]) == 0
+    assert plot_command("", [str(make_run(tmp_path, returns=[1])), f"--out={out}"]) == 0
     assert out.read_bytes().startswith(magic)
 
 
@@ -117,5 +117,5 @@ def test_a_mistake_gets_one_line(tmp_path, monkeypatch, arguments, words):
     monkeypatch.delitem(sys.modules, "distrl.tools.charts", raising=False)
     monkeypatch.delattr(tools, "charts", raising=False)
     with pytest.raises(ConfigError, match=words) as caught:
-        plot.command("", arguments)
+        plot_command("", arguments)
     assert "\n" not in str(caught.value)

@@ -5,7 +5,7 @@ import dataclasses
 import gin
 import pytest
 
-from distrl.cli import presets
+from distrl.cli.commands import presets_command
 from distrl.config.bindings import own_gin_state
 from distrl.config.gin_config import bind, make_run_spec, read_config
 from distrl.config.gin_files import preset_names
@@ -14,7 +14,7 @@ from distrl.core.experiment import Experiment, Runtime
 
 
 def printed(capsys, *arguments):
-    assert presets.command("", list(arguments)) == 0
+    assert presets_command("", list(arguments)) == 0
     return capsys.readouterr().out
 
 
@@ -51,4 +51,4 @@ def test_flags_apply_and_a_copy_in_this_folder_does_not_hide_the_preset(capsys, 
 
 def test_an_unknown_name_gets_a_suggestion():
     with pytest.raises(ConfigError, match="Did you mean 'ppo_cartpole'"):
-        presets.command("", ["ppo_cartpol"])
+        presets_command("", ["ppo_cartpol"])

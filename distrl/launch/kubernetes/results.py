@@ -1,16 +1,76 @@
-"""Merges the copies of a run's volumes into one folder that is an ordinary `--root_dir`."""
+"""Unpacks the copies of a run's volumes, and merges them into one folder that is an ordinary `--root_dir`."""
 
 import contextlib
 import json
+import os
 import shutil
+import tarfile
 import tempfile
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from typing import IO, cast
 
 from distrl.core import files
 from distrl.core.errors import ConfigError, RunError
-from distrl.launch.fetch.archive import inside
 from distrl.saving import record, summary
+
+_END_BYTES = 2 * tarfile.BLOCKSIZE  # The zeros that close an archive.
+
+
+class BrokenArchive(RunError):
+    """The stream ended early, or is no archive."""
+
+
+class _Counted:
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream = stream
+        self.count = 0
+
+    def read(self, size: int) -> bytes:
+        data = self._stream.read(size)
+        self.count += len(data)
+        return data
+
+
+def inside(folder: Path, name: str) -> Path:
+    path = PurePosixPath(name)
+    if path.is_absolute() or ".." in path.parts:
+        raise RunError(f"The name {name!r} leads out of the run's folder, so nothing was fetched.")
+    return folder / path
+
+
+def unpack(stream: IO[bytes], folder: Path) -> list[str]:
+    """Makes only folders and plain files, with this user's own modes. Returns the names of the other entries."""
+    counted = _Counted(stream)
+    try:
+        with tarfile.open(fileobj=cast("IO[bytes]", counted), mode="r|") as archive:
+            left_out = [member.name for member in archive if not _unpack_one(archive, member, folder)]
+            end = archive.offset + _END_BYTES
+    except tarfile.TarError as error:
+        raise BrokenArchive(f"the archive is broken ({error}).") from None
+    while counted.read(tarfile.RECORDSIZE):
+        pass
+    # tarfile takes a stream that is cut between two files for a whole one.
+    if counted.count < end:
+        raise BrokenArchive("the archive was cut short.")
+    return left_out
+
+
+def _unpack_one(archive: tarfile.TarFile, member: tarfile.TarInfo, folder: Path) -> bool:
+    path = inside(folder, member.name)
+    if member.isdir():
+        path.mkdir(parents=True, exist_ok=True)
+        return True
+    content = archive.extractfile(member) if member.isfile() else None
+    if content is None:
+        return False
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        shutil.copyfileobj(content, file)
+    with contextlib.suppress(OverflowError, ValueError):
+        os.utime(path, (member.mtime, member.mtime))
+    return True
+
 
 _RECORD = ".fetched.json"  # Which run, and which files. Those alone are a later fetch's to replace.
 _STAGING = ".fetching-"

@@ -2,26 +2,41 @@
 
 import contextlib
 import functools
+import importlib.util
 import json
 import os
+import shlex
 import shutil
 import signal
 import socket
+import sys
+import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from distrl.config import handoff
 from distrl.config.bindings import own_gin_state
 from distrl.config.gin_config import bind, checked
 from distrl.config.gin_files import read_statements
+from distrl.config.handoff import Handoff
 from distrl.config.limits import check_processes
 from distrl.config.python_objects import advising
 from distrl.config.setup import Setup
 from distrl.core import files
-from distrl.core.errors import ConfigError, Diverged, Hung, InAnotherProcess, Interrupted, NotSaved, RunError
+from distrl.core.errors import (
+    ConfigError,
+    Diverged,
+    Hung,
+    InAnotherProcess,
+    Interrupted,
+    NotSaved,
+    RunError,
+    missing_module,
+)
+from distrl.core.experiment import Runtime
 from distrl.core.machine import usable_cores
 from distrl.core.settings import name_of
 from distrl.core.stop import Stop
@@ -31,21 +46,19 @@ from distrl.engine.install import check_platform
 from distrl.gateway import ports
 from distrl.launch import folders
 from distrl.launch.callbacks import Callback, Callbacks
-from distrl.launch.children import Child, check_num_learners, learner_flags, with_workers
-from distrl.launch.containers import Project
+from distrl.launch.children import Child, check_num_learners, learner_flags, role_command, with_workers
+from distrl.launch.compose.split import Project
+from distrl.launch.local.display import Display, open_display
+from distrl.launch.local.watchdog import Priorities, Watchdog
 from distrl.launch.preloaded import ForkServer, Preloaded, Standby
-from distrl.launch.priority import Priorities
-from distrl.launch.progress import Display, open_display
-from distrl.launch.roles import Starter
 from distrl.launch.supervisor import TICK_SECONDS, Supervisor, failure
-from distrl.launch.trackers import Trackers
-from distrl.launch.watchdog import Watchdog
 from distrl.monitoring.env_watch import EnvWatch, bound_timeout
 from distrl.outside.port import takes_other_hosts
 from distrl.population.lineups import MAIN
 from distrl.replay.reverb.client import Connection
 from distrl.saving.record import record_start
 from distrl.saving.summary import write_summary
+from distrl.trackers.services import SERVICES, Service
 
 _PARTING_SECONDS = 5.0
 _UNAVAILABLE = "Define it at the top level of a module, and name it in the config, or for the env with --env."
@@ -207,7 +220,7 @@ def _claiming(root: Path, setup: Setup, call: str) -> Iterator[None]:
 
 
 def _watch(
-    supervisor: Supervisor, watchdog: Watchdog, display: Display, root: Path, trackers: Trackers, call: str
+    supervisor: Supervisor, watchdog: Watchdog, display: Display, root: Path, trackers: "Trackers", call: str
 ) -> None:
     children, disk_checked_at = supervisor.children, 0.0
     children.sort(key=lambda child: ("replay", "train", "eval", "collect", "env").index(child.role))
@@ -281,3 +294,117 @@ def _recording_the_end(root: Path, watchdog: Watchdog) -> Iterator[None]:
             with contextlib.suppress(OSError):
                 write_summary(root, {"return_mean": None, "fresh_return_mean": None} | summary | {"status": status})
         raise
+
+
+_FIRST_WORD_SECONDS, _NEXT_WORD_SECONDS = 10.0, 20.0
+_CRASHES = {128 + number for number in (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)}
+
+
+class Starter:
+    """Starts roles. Each `flags` has a role's own flags by its name, and `ports` the socket of each that listens."""
+
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        handoff: Handoff,
+        root: Path,
+        say: Callable[[str], None],
+        ports: dict[str, socket.socket],
+        preloaded: Preloaded | None = None,
+    ) -> None:
+        self._ports, self._preloaded = ports, preloaded
+        self._supervisor, self._handoff, self._root, self._say = supervisor, handoff, root, say
+        self._files = contextlib.ExitStack()
+
+    def close(self) -> None:
+        self._files.close()
+
+    def start_with_env(self, flags: dict[str, list[str]]) -> dict[str, str]:
+        """Waits until one has made its envs, and returns the algorithm of each policy that trains."""
+        self._start(flags, self._handoff.with_env, None)
+        children = self._supervisor.children
+        started, word_due = time.monotonic(), _FIRST_WORD_SECONDS
+        while True:
+            self._supervisor.tend(on_failure=_refuse_first_failure)
+            for child in children:
+                if child.trained:
+                    return child.trained
+            if time.monotonic() - started > word_due:
+                first = children[0]
+                self._say(f"{first.name} is making its envs ({word_due:.0f} s so far). Its log is {first.log}.")
+                word_due += _NEXT_WORD_SECONDS
+            time.sleep(TICK_SECONDS / 4)
+
+    def start_without_env(self, flags: dict[str, list[str]]) -> None:
+        python = engine.ensure(self._say, self._supervisor.tend) if engine.is_needed() else None
+        self._start(flags, self._handoff.without_env, python)
+
+    def _start(self, flags: dict[str, list[str]], setup: bytes, python: Path | None) -> None:
+        file: IO[bytes] = self._files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        file.write(setup)
+        file.flush()
+        for name, own in flags.items():
+            role, arguments = name.partition("-")[0], [f"--root_dir={self._root}", *own]
+            command: list[str] | engine.Command = role_command(role, *arguments)
+            if python:
+                words = [f"distrl-{role}", *arguments]
+                command = engine.command(python, f"distrl.cli.roles:{role}", words, self._handoff.modules)
+            log = self._root / "logs" / f"{name}.log"
+            preloaded = self._preloaded if role in ("replay", "train") else None
+            self._supervisor.children.append(Child(name, role, command, log, file, preloaded, self._ports.get(name)))
+
+
+def _refuse_first_failure(child: Child) -> None:
+    """Until an env has been made once, there is no reason to think that a second try would do better."""
+    if child.exit_code == ConfigError.exit_code and child.error:
+        trace = child.error.traceback
+        raise ConfigError(child.error.text) from (InAnotherProcess(trace) if trace else None)
+    if child.exit_code == RunError.exit_code or child.exit_code in _CRASHES:
+        raise failure(child, RunError)
+
+
+_TRACKER_SECONDS, _WORD_SECONDS = 60.0, 5.0
+
+
+def check_installed(kinds: Iterable[type[Service]]) -> None:
+    for kind in kinds:
+        spec = importlib.util.find_spec(kind.module)
+        if not (spec and spec.origin):  # The folder of an earlier run's files can pass for a package.
+            raise missing_module(f"Runtime.{kind.setting}", ImportError(name=kind.module))
+
+
+class Trackers:
+    def __init__(self, runtime: Runtime, root: Path) -> None:
+        self._places = {kind: place for kind in SERVICES if (place := getattr(runtime, kind.setting))}
+        self._root, self._children = root, list[Child]()
+        check_installed(self._places)
+
+    def start(self) -> None:
+        for kind, place in self._places.items():
+            flags = [f"--root_dir={self._root}", f"--{kind.setting}={place}", "--watch"]
+            command = [sys.executable, "-m", "distrl.cli.main", "track", *flags]
+            self._children.append(Child(kind.module, "track", command, self._root / "logs" / f"{kind.module}.log"))
+
+    def tend(self, say: Callable[[str], None]) -> None:
+        for child in self._children:
+            for notice in child.warnings():
+                say(notice.text)
+
+    def finish(self, say: Callable[[str], None]) -> None:
+        started, has_spoken = time.monotonic(), False
+        for child in self._children:
+            child.send(signal.SIGTERM)
+        try:
+            while time.monotonic() < started + _TRACKER_SECONDS and any(x.exit_code is None for x in self._children):
+                if not has_spoken and time.monotonic() > started + _WORD_SECONDS:
+                    has_spoken = True
+                    say(f"Waiting up to {_TRACKER_SECONDS:g} s for the trackers.")
+                time.sleep(0.05)
+        finally:
+            self.tend(say)
+            for child in self._children:
+                if child.exit_code != 0:
+                    again = shlex.join(["distrl", "track", f"--root_dir={self._root}"])
+                    words = f"{child.name} does not have all of this run; see {child.log}. To send the rest: {again}"
+                    print(words, file=sys.stderr)  # In a sweep, `say` writes only to the run's log.
+                child.close()

@@ -17,8 +17,8 @@ from rich.live import Live
 from distrl.config.env_description import EnvDescription
 from distrl.core.experiment import Experiment
 from distrl.core.settings import name_of
-from distrl.launch import screen
-from distrl.launch.screen import Moment
+from distrl.launch.local import screen
+from distrl.launch.local.screen import Moment
 from distrl.monitoring import explain
 from distrl.monitoring.metrics import has_team_return, read_returns
 from distrl.monitoring.status import Status

@@ -1,0 +1,319 @@
+"""The commands that read a run's folder: `play`, `plot`, `export` and `track`."""
+
+import contextlib
+import json
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from absl import flags as absl_flags
+
+from distrl.cli import flags
+from distrl.core import files
+from distrl.core.errors import ConfigError, RunError, did_you_mean, missing_module
+from distrl.core.files import local_path
+from distrl.core.notices import PARENT_VARIABLE
+from distrl.core.process import die_with_parent, stdout_to_stderr
+from distrl.core.stop import Stop
+from distrl.core.tenancy import sys_exit_refused
+
+_FORMATS = ("saved_model", "onnx", "minari", "recording")
+
+
+def _export_flags(values: Any) -> None:
+    absl_flags.DEFINE_string("root_dir", None, "The folder of a run. Required.", values)
+    absl_flags.DEFINE_string("out", None, "The folder to write, or the .onnx file. Required.", values)
+    formats = (
+        "saved_model or onnx; minari for the run's recordings, or recording for what is intact of damaged ones. "
+        "Default: onnx if --out ends in .onnx."
+    )
+    absl_flags.DEFINE_string("format", None, formats, values)
+    absl_flags.DEFINE_string("policy", None, "Which policy, if the run has several.", values)
+    absl_flags.DEFINE_string("checkpoint", "latest", "best, latest, or a checkpoint's env steps.", values)
+
+
+def export_command(usage: str, arguments: list[str]) -> int:
+    values, _ = flags.parse(usage, arguments, _export_flags)
+    root = flags.required_root_dir(values)
+    if not values.out:
+        example = "policy.onnx" if values.format == "onnx" else "policy"
+        raise ConfigError(f"--out is missing. Say where the policy goes, such as --out={example}.")
+    out = local_path(values.out, "--out")
+    kind = values.format or ("onnx" if out.suffix == ".onnx" else "saved_model")
+    if kind not in _FORMATS:
+        raise ConfigError(
+            f"--format is {kind!r}, but must be saved_model, onnx, minari or recording.{did_you_mean(kind, _FORMATS)}"
+        )
+    if kind in ("minari", "recording"):
+        if out.exists():
+            raise ConfigError(f"{out} exists, so it stays. Give --out a new folder.")
+        with _writing(out):
+            print(_write_minari(root, values.policy, out) if kind == "minari" else _copy_intact(root, out))
+        return 0
+    from distrl.acting.trained import find_checkpoint
+
+    name, checkpoint = find_checkpoint(root, values.policy, values.checkpoint)
+    _move_to_engine(root)
+    with _writing(out):
+        lines = (_write_onnx if kind == "onnx" else _write_saved_model)(root, checkpoint, out)
+    print(f"Wrote policy {name!r}, at {checkpoint.clock.env_steps:,} steps, to {out}.", *lines, sep="\n")
+    return 0
+
+
+@contextlib.contextmanager
+def _writing(out: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"Cannot write {out}: {error.strerror or error}. Choose another --out.") from None
+
+
+def _copy_intact(root: Path, out: Path) -> str:
+    from distrl.replay.recordings import copy_intact
+
+    kept = dict(copy_intact(root, out))
+    if not any(kept.values()):
+        raise ConfigError(f"There is no intact window of a recording at {root}.")
+    return "".join(f"{path}: kept {count:,} windows\n" for path, count in kept.items()) + f"Wrote them to {out}."
+
+
+def _move_to_engine(root: Path | None) -> None:
+    from distrl.cli.commands import say
+    from distrl.config.gin_files import read_statements
+    from distrl.config.imports import modules_named
+    from distrl.engine import python as engine
+
+    if engine.is_needed():
+        modules = modules_named(read_statements([root / "config.gin"], []) if root else ())
+        engine.switch("distrl.cli.main:main", modules, say, lambda: None)
+
+
+def _write_minari(root: Path, policy: str | None, out: Path) -> str:
+    """`root` may be a recording itself."""
+    _move_to_engine(None)
+    from distrl.tools.export_minari import write_minari
+
+    folder = root / "recordings" if (root / "recordings").is_dir() else root
+    names = [path.name for path in folder.glob("*/") if any(path.glob("*.tfrecord"))]
+    if not policy and len(names) > 1:
+        raise ConfigError(f"{folder} has the recordings of several policies. Pass --policy: {', '.join(names)}.")
+    episodes, steps = write_minari(folder / policy if policy else folder, out.absolute())
+    return f"Wrote {episodes:,} episodes, with {steps:,} steps, to {out}."
+
+
+def _write_saved_model(root: Path, checkpoint: Any, out: Path) -> list[str]:
+    from distrl.acting.trained import fitted, rebuilt
+    from distrl.saving.saved_model import is_export, save_model
+
+    if out.resolve() == Path.cwd():
+        raise ConfigError(f"--out is the current folder, which an export would replace. Try --out={out / 'policy'}.")
+    if out.exists() and not (out.is_dir() and (not any(out.iterdir()) or is_export(out))):
+        raise ConfigError(f"{out} exists and is not just an earlier export, so it stays. Give --out a new folder.")
+    with rebuilt(root, checkpoint) as policy:
+        weights = fitted(checkpoint, policy).weights
+        try:
+            save_model(policy, weights, checkpoint.clock, out.resolve())
+        except (OSError, ConfigError):
+            raise
+        except Exception as error:  # A user's own layer or agent can raise anything.
+            cause = " ".join(str(error).split())[:300].rstrip(".")
+            raise ConfigError(f"TensorFlow cannot save this policy: {cause}. Use distrl.load_policy.") from None
+    return []
+
+
+def _write_onnx(root: Path, checkpoint: Any, out: Path) -> list[str]:
+    """Returns a table of the inputs and outputs."""
+    from distrl.acting.trained import fitted, rebuilt
+    from distrl.core import files
+    from distrl.tools.export_onnx import to_onnx
+
+    if out.is_dir():
+        raise ConfigError(f"{out} is a folder, but ONNX is one file. Try --out={out / 'policy.onnx'}.")
+    if out.exists() and out.suffix != ".onnx":
+        raise ConfigError(f"{out} exists and is no .onnx file, so it stays. Give --out a new name.")
+    with rebuilt(root, checkpoint) as policy:
+        model = to_onnx(policy, fitted(checkpoint, policy).weights)
+    with files.replacing(out.resolve()) as file:
+        file.write(model.content)
+    width = max(map(len, [*model.inputs, *model.outputs]))
+    lines = [
+        f"  {side:<6}  {name:<{width}}  {array.dtype.name:<7}  [{', '.join(['batch', *map(str, array.shape[1:])])}]"
+        for side, arrays in (("input", model.inputs), ("output", model.outputs))
+        for name, array in arrays.items()
+    ]
+    if any(name.partition("/")[0] == "state" for name in model.inputs):
+        lines.append("Start each episode with a state of zeros, and then pass each next_state back in.")
+    return lines
+
+
+def _play_flags(values: Any) -> None:
+    absl_flags.DEFINE_string("root_dir", None, "The folder of a run. Required.", values)
+    absl_flags.DEFINE_string("env", None, "An id, module:Id or module:function. Default: the run's env.", values)
+    flags.define_count(values, "episodes", None, "Episodes to play. Default: as many as the run's eval.", least=1)
+    absl_flags.DEFINE_string("checkpoint", "latest", "`latest`, `best`, or a checkpoint's env steps.", values)
+    words = "Which policy, if the run has several. Its lineup plays along. Default: a population's best member."
+    absl_flags.DEFINE_string("policy", None, words, values)
+    flags.define_count(values, "seed", None, "Seeds the envs. Default: the run's, which gives eval's episodes.")
+    absl_flags.DEFINE_string("video", None, "Film the episodes into this .mp4 or .gif file.", values)
+    words = "Play from each seat against `random`, or against a run's policy, as in runs/a or runs/a@best."
+    absl_flags.DEFINE_string("against", None, words, values)
+    absl_flags.DEFINE_bool("json", False, "Print JSON.", values)
+
+
+def play_command(usage: str, arguments: list[str]) -> int:
+    values, _ = flags.parse(usage, arguments, _play_flags)
+    root = flags.required_root_dir(values).absolute()  # An env may move the process to another folder.
+    video = None if values.video is None else local_path(values.video, "--video")
+    if video and (video.suffix.lower() not in (".mp4", ".gif") or video.is_dir()):
+        raise ConfigError(f"--video is {values.video!r}. Name a file that ends in .mp4 or .gif.")
+    os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+    video_path = video and video.absolute()
+    against = values.against
+    if against not in (None, "random"):
+        against = str(local_path(against, "--against").absolute())
+    with stdout_to_stderr(), sys_exit_refused():
+        from distrl.tools.playback import opened
+
+        changes = {"env": values.env, "eval_episodes": values.episodes, "seed": values.seed}
+        with opened(root, values.policy, values.checkpoint, changes, films=bool(video)) as playback:
+            results = playback.against(against, video_path) if against else playback.results(video_path)
+    about = {"policy": playback.policy, "checkpoint": values.checkpoint, "seed": playback.run_spec.experiment.seed}
+    if against:
+        lines = [
+            f"{playback.policy} as {seat}, against {values.against}: {_record(one)}" for seat, one in results.items()
+        ]
+        if against != "random":
+            lines.append("The policy is greedy and its opponent draws its actions, so to compare two, swap them too.")
+        whole = about | {"against": values.against, "seats": results, "video": video and str(video)}
+        print(json.dumps(whole, indent=2) if values.json else "\n".join(lines))
+        return 0
+    if values.json:
+        rest = {"lineup": playback.lineup, "policies": results, "video": video and str(video)}
+        sys.stdout.write(json.dumps(about | results[playback.policy] | rest, indent=2) + "\n")
+        return 0
+    for name, result in results.items():
+        print(_describe(name, result))
+    team = results[playback.policy].get("team_return_mean")
+    if team is not None:
+        print(f"Team return: {team:,.2f}.")
+    if video:
+        print(f"Wrote {video}.")
+    return 0
+
+
+def _record(result: dict[str, Any]) -> str:
+    shares = ", ".join(f"{result[kind]:.1%} {kind}" for kind in ("wins", "draws", "losses"))
+    return f"{shares}, over {result['episodes']:,} game{'s' * (result['episodes'] > 1)}."
+
+
+def _describe(name: str, result: dict[str, Any]) -> str:
+    who = f"{name} (frozen)" if result["frozen"] else f"{name} at {result['env_steps']:,} steps"
+    count = result["episodes"]
+    if not count:
+        return f"{who}: took part in no episode."
+    shaped = f" Shaped for training: {result['shaped_return_mean']:,.2f}." if "shaped_return_mean" in result else ""
+    cut = f" {result['cut_share']:.0%} were cut at {result['cut_at']:,.0f} steps." if "cut_at" in result else ""
+    return (
+        f"{who}: return {result['return_mean']:,.2f} ± {result['return_std']:,.2f} "
+        f"({result['return_min']:,.2f} to {result['return_max']:,.2f}), length {result['length_mean']:,.1f}, "
+        f"over {count:,} episode{'s' * (count > 1)}.{shaped}{cut}"
+    )
+
+
+def _plot_flags(values: Any) -> None:
+    absl_flags.DEFINE_string("out", "curves.png", "The picture to write: a .png, .svg or .pdf file.", values)
+
+
+def plot_command(usage: str, arguments: list[str]) -> int:
+    values, folders = flags.parse(usage, arguments, _plot_flags, positional=True)
+    if not folders:
+        raise ConfigError("Name the folder of one run or more, as in: distrl plot runs/a runs/b --out=curves.png")
+    out = files.local_path(values.out, "--out")
+    if out.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise ConfigError(f"--out is {values.out!r}. Name a file that ends in .png, .svg or .pdf.")
+    from distrl.tools import curves
+
+    groups = curves.grouped(curves.read_runs([files.local_path(x, "The folder to plot") for x in folders], print))
+    try:
+        from distrl.tools import charts
+    except ImportError as error:
+        raise missing_module("Plotting", error) from None
+    figure = charts.draw(groups)
+    try:
+        with files.replacing(out) as file:
+            figure.savefig(file, format=out.suffix[1:].lower(), dpi=140)
+    except OSError as error:
+        raise ConfigError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from None
+    print(f"Wrote {out}.")
+    return 0
+
+
+_ROUND_SECONDS, _SLOW_SECONDS, _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 2.0, 20.0, 10.0, 300.0
+
+log = logging.getLogger(__name__)
+
+
+def _track_flags(values: Any) -> None:
+    absl_flags.DEFINE_string("root_dir", None, "The folder of a run. Required.", values)
+    absl_flags.DEFINE_string("wandb_project", None, "Default: the run's Runtime.wandb_project.", values)
+    absl_flags.DEFINE_string("mlflow_experiment", None, "Default: the run's Runtime.mlflow_experiment.", values)
+    absl_flags.DEFINE_bool("watch", False, "Follow the run until Ctrl-C.", values)
+
+
+def track_command(usage: str, arguments: list[str]) -> int:
+    values, _ = flags.parse(usage, arguments, _track_flags)
+    root, stop = flags.required_root_dir(values), Stop()
+    restore_signals = stop.on_signals()
+    if PARENT_VARIABLE in os.environ:  # A launcher's, which must not outlive it.
+        die_with_parent(signal.SIGKILL)
+    from distrl.config.history import stored_bindings
+    from distrl.launch.local.run import check_installed
+    from distrl.trackers.services import SERVICES
+    from distrl.trackers.upload import Upload
+
+    stored = {binding.key: binding.value for binding in stored_bindings(root)}
+    given = {kind: values[kind.setting].value for kind in SERVICES}
+    places = given if any(given.values()) else {kind: stored.get(f"Runtime.{kind.setting}") for kind in SERVICES}
+    if not (stored or values.watch):
+        raise ConfigError(f"{root} holds no run. Pass the --root_dir of `distrl run` or of distrl-train.")
+    if not any(places.values()):
+        raise ConfigError(f"The run in {root} names no tracker. Pass --wandb_project or --mlflow_experiment.")
+    check_installed(kind for kind, place in places.items() if place)
+    uploads = {kind.module: Upload(kind, place, root) for kind, place in places.items() if place}
+    pause = _ROUND_SECONDS
+    while values.watch and not stop.reason:
+        went_well = [_attempt(name, upload.send_news) for name, upload in uploads.items()]
+        pause = _ROUND_SECONDS if all(went_well) else min(max(2 * pause, _FIRST_RETRY_SECONDS), _LONGEST_RETRY_SECONDS)
+        deadline = time.monotonic() + pause
+        while time.monotonic() < deadline and not stop.reason:
+            time.sleep(0.1)
+    if not values.watch:
+        restore_signals()
+    went_well = [_attempt(name, upload.finish) for name, upload in uploads.items()]
+    if not all(went_well):
+        raise RunError(f"Not all was sent. To try again: distrl track --root_dir={root}")
+    print(f"{' and '.join(uploads)}: up to date with {root}.")
+    return 0
+
+
+def _attempt(name: str, send: Callable[[], Any]) -> bool:
+    """Both libraries retry for minutes without a word."""
+    words = f"{name} has not answered for {_SLOW_SECONDS:g} s. Training does not wait for it, and nothing is lost."
+    timer = threading.Timer(_SLOW_SECONDS, log.warning, [words])
+    timer.daemon = True
+    timer.start()
+    try:
+        send()
+    except Exception as error:
+        cause = " ".join(f"{type(error).__name__}: {error}".split())[:300].rstrip(".")
+        log.warning(f"cannot send to {name} ({cause}). Training does not wait for it, and nothing is lost.")
+        return False
+    finally:
+        timer.cancel()
+    return True

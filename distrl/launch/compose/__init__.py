@@ -1,0 +1,1 @@
+"""Runs roles in the containers of Docker Compose."""

@@ -1,1 +1,0 @@
-"""`distrl fetch`: the volumes of a run on Kubernetes, as one folder on this machine."""

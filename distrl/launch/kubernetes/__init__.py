@@ -1,0 +1,1 @@
+"""Writes a run's Kubernetes manifests, and fetches its results."""

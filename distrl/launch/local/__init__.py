@@ -1,0 +1,1 @@
+"""Runs the roles as processes on this machine."""
