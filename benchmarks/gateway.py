@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.runs import free_ports
-from distrl.core.algorithm import ReplaySpec
+from distrl.core.algorithm import Limiter, ReplaySpec
 from distrl.gateway import keys, ports
 from distrl.gateway.client import DIAL_SECONDS, Dialer, Route
 from distrl.gateway.server import Gateway
@@ -23,7 +23,7 @@ from distrl.replay.reverb.client import Connection
 from distrl.replay.tables import Unreachable
 
 TABLE, ITEM_BYTES, ITEMS_AT_ONCE = tables.episodes("main"), 1 << 16, 32
-REPLAY = ReplaySpec("pack", 1, 1, capacity=1000, limiter="ratio", samples_per_insert=1.0, slack=10**9)
+REPLAY = ReplaySpec("pack", 1, 1, capacity=1000, limiter=Limiter("ratio", slack=10**9))
 
 
 class FixedDialer(Dialer):

@@ -16,7 +16,7 @@ from distrl.core.types import SUCCESS_KEYS
 from distrl.envs.paced import AnyEnvs, PacedEnvs
 from distrl.envs.places import eval_streams
 from distrl.networks.actor import Actor
-from distrl.population.lineups import Lineup, agents_by_policy
+from distrl.population.policies import Lineup, agents_by_policy
 from distrl.replay.messages import Publication
 from distrl.saving.checkpoints import Checkpoint
 

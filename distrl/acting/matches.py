@@ -19,8 +19,7 @@ from distrl.core.files import local_path
 from distrl.core.specs import Spaces, flat_spaces
 from distrl.core.types import Weights
 from distrl.networks.actor import Actor
-from distrl.population.lineups import agents_by_policy
-from distrl.population.policies import SelfPlay, matches
+from distrl.population.policies import SelfPlay, agents_by_policy, matches
 from distrl.saving.checkpoints import saved_policies
 
 RANDOM = "random"

@@ -29,11 +29,10 @@ from distrl.core.types import Weights
 from distrl.envs.spaces import EnvError, conform_batch, stack, unstack
 from distrl.envs.wrapping import wrap
 from distrl.networks.actor import Actor, acting_spaces
-from distrl.population.lineups import MAIN
-from distrl.population.policies import best_match
-from distrl.saving import checkpoints, record
+from distrl.population.policies import MAIN, best_match
+from distrl.saving import checkpoints, records
 from distrl.saving.checkpoints import Checkpoint, Checkpoints, default_policy, saved_policies
-from distrl.saving.upgrades import upgraded_weights
+from distrl.saving.migrations import upgraded_weights
 
 REBUILDING = (
     "Pass the run's algorithm to distrl.load_policy(..., algorithm=...), or use the SavedModel in its policies/ "
@@ -270,7 +269,7 @@ def _is_unfinished(root: Path) -> bool:
     """Whether a run has started in `root`, and has not finished. One that meets its target at once needs no step."""
     with contextlib.suppress(OSError, ValueError):
         return bool(json.loads((root / "summary.json").read_text())["status"] != "finished")
-    return (root / record.FILE).exists()
+    return (root / records.STARTS_FILE).exists()
 
 
 def rebuilt(root: Path, checkpoint: Checkpoint) -> contextlib.AbstractContextManager[Policy]:

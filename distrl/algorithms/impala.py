@@ -77,7 +77,8 @@ class IMPALA(Neural):
 
     def replay(self, num_envs: int) -> ReplaySpec:
         batch = self.batch_size // self.sequence_length
-        return ReplaySpec("pack", self.sequence_length, batch, self.queue_batches * batch + num_envs, drops=True)
+        capacity = self.queue_batches * batch + num_envs
+        return ReplaySpec("pack", self.sequence_length, batch, capacity).with_limiter(drops=True)
 
     def policy(self, spaces: Spaces) -> PPOPolicy:
         return PPOPolicy(self.as_ppo(), spaces)

@@ -139,7 +139,7 @@ class PPO(Neural):
             return ReplaySpec.queue(self.max_episode_steps, self.batch_episodes, num_envs, "episode", self.on_overflow)
         items = max(1, round((self.batch_size or _USUAL_BATCH) / self.sequence_length))
         spec = ReplaySpec.queue(self.sequence_length, items, num_envs)
-        return dataclasses.replace(spec, is_elastic=self.batch_size is None)
+        return spec.with_limiter(is_elastic=self.batch_size is None)
 
     def policy(self, spaces: Spaces) -> "PPOPolicy":
         return PPOPolicy(self, spaces)

@@ -23,7 +23,7 @@ from distrl.datasets.starts import Starts, measure_starts
 from distrl.envs.batch import AGENT
 from distrl.envs.external import ClientEnvs
 from distrl.envs.paced import AnyEnvs
-from distrl.population.lineups import MAIN
+from distrl.population.policies import MAIN
 
 FORMAT = 1
 _FILE = "spaces.json"

@@ -60,7 +60,9 @@ def check_server(run_spec: RunSpec) -> None:
     may_end_early = experiment.max_seconds is not None or experiment.stop_at_return is not None
     for spec in run_spec.trained.values():
         _check_item(spec)
-        items = spec.replay.min_size if may_end_early and not spec.replay.is_queue else most_items(run_spec, spec)
+        items = (
+            spec.replay.limiter.min_size if may_end_early and not spec.replay.is_queue else most_items(run_spec, spec)
+        )
         least += items * (ITEM_OVERHEAD + spec.layout.item_bytes / _BEST_COMPRESSION)
         sizes = _named(spec, _BATCH_FIELDS if spec.replay.is_queue else ("capacity", "warmup_steps"))
         what = f"Replay with {sizes} holds {in_units(items * spec.layout.item_bytes)}. Even at best, its items"
@@ -72,7 +74,7 @@ def most_items(run_spec: RunSpec, spec: PolicySpec) -> int:
     steps, capacity = run_spec.experiment.max_env_steps, spec.replay.pools[0].capacity
     if steps is None or run_spec.experiment.prefill:
         return capacity
-    return min(capacity, steps * len(spec.env_agents) // (spec.replay.stride or spec.replay.length) + 1)
+    return min(capacity, steps * len(spec.env_agents) // spec.replay.steps_per_item + 1)
 
 
 def _check_item(spec: PolicySpec) -> None:

@@ -18,8 +18,7 @@ from distrl.core.experiment import Experiment, Runtime
 from distrl.core.specs import flat_spaces
 from distrl.core.types import PLAYER, Trajectory, Weights
 from distrl.networks.actor import Actor, acting_weights
-from distrl.population.lineups import Entry, Lineup
-from distrl.population.policies import Policies
+from distrl.population.policies import Entry, Lineup, Policies
 from distrl.replay import tables
 from distrl.replay.items import Layout, RunSignature
 from distrl.replay.windows import blank_item, no_goals
@@ -76,7 +75,7 @@ class PolicySpec:
     @property
     def signature(self) -> RunSignature:
         others = tuple(tables.pools(self.name, self.replay)[1:])
-        stride = self.replay.stride or self.replay.length
+        stride = self.replay.steps_per_item
         return RunSignature(self.layout, self.policy.spaces.action, stride, others, tables.reports(self.name))
 
 

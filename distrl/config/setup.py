@@ -19,9 +19,8 @@ from distrl.core.errors import ConfigError, NeedsTensorFlow, did_you_mean
 from distrl.core.experiment import Experiment, Runtime
 from distrl.core.settings import SettingError
 from distrl.envs.paced import AnyEnvs
-from distrl.population.lineups import agents_by_policy, make_lineups
 from distrl.population.pbt import PBT
-from distrl.population.policies import Policies, best_match
+from distrl.population.policies import Policies, agents_by_policy, best_match, make_lineups
 
 
 class Setup(NamedTuple):

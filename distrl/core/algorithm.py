@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import math
 from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -16,7 +17,7 @@ Overflow = Literal["error", "split", "drop"]
 
 
 class Pool(NamedTuple):
-    """One table that batches draw from."""
+    """One of the tables that a batch is drawn from, with its share of the batch and its size, in items."""
 
     kind: Literal["queue", "uniform", "prioritized", "recent", "fresh"]
     batch: int
@@ -28,79 +29,143 @@ class Pool(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class ReplaySpec:
-    """How steps become items, and how items reach the learner. Sizes count items."""
+class Limiter:
+    """How collectors and the learner wait for each other. Sizes count items.
 
-    observer: Cut
-    length: int  # Env steps in an item.
-    batch: int  # Items in one call of `Learner.update`.
-    capacity: int
-    # A queue gives out each item once. A ratio holds the next field. A dataset takes the place of replay.
-    limiter: Literal["queue", "ratio", "dataset"] = "queue"
+    Attributes:
+        kind: A `'queue'` serves each item once. A `'ratio'` holds `samples_per_insert`. With `'dataset'`, the learner
+            reads `Experiment.dataset`, and nothing is collected.
+        samples_per_insert: For a ratio: how often an item is sampled, on average.
+        min_size: For a ratio: how many items are inserted before the first is sampled.
+        slack: For a ratio: how far inserts may run ahead of it.
+        drops: For a queue: when it is full, the oldest item goes, and no collector waits.
+        is_elastic: For a queue: to keep the lag down, collectors may use fewer envs, and batches may double.
+    """
+
+    kind: Literal["queue", "ratio", "dataset"] = "queue"
     samples_per_insert: float = 1.0
     min_size: int = 1
-    slack: int = 2  # How far inserts may run ahead of `samples_per_insert`.
-    stride: int | None = None
-    on_overflow: Overflow = "error"
-    prioritized: int = 0  # Of a batch. What has no other source is uniform.
+    slack: int = 2
+    drops: bool = False
+    is_elastic: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Mixture:
+    """How many items of a batch come from each source. The rest are sampled uniformly.
+
+    Attributes:
+        prioritized: Items that are sampled by priority.
+        priority_exponent: The power that priorities are raised to.
+        recent: Items that are sampled from the newest `recent_capacity`.
+        recent_capacity: How many items count as recent.
+        demonstrations: Items from `Experiment.dataset`. They come last in the batch.
+    """
+
+    prioritized: int = 0
     priority_exponent: float = 1.0
     recent: int = 0
     recent_capacity: int = 1
-    held_out: int = 0  # The capacity of the table that eval fills, if there is one.
-    is_elastic: bool = False  # Of a queue: to keep the lag down, collectors may use fewer envs, and batches may double.
-    drops: bool = False  # Of a queue: when it is full, the oldest item goes, and no collector waits.
-    fresh: int = 0  # Of a ratio: this many of the newest items can wait to be served once, ahead of any sample.
-    demonstrations: int = 0  # Of a ratio's batch: these come from `Experiment.dataset`, after the rest.
-    hindsight: int = 0  # Collectors store this many other goals with each step.
+    demonstrations: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class ReplaySpec:
+    """How steps become items, and how items reach the learner.
+
+    Attributes:
+        observer: Whether a window runs on into the next episode (`'pack'`), is padded at an episode's end (`'pad'`), or
+            is a whole `'episode'`.
+        length: Env steps in an item.
+        batch: Items in one call of the learner's `update`.
+        capacity: Items that the table holds.
+        limiter: How collectors and the learner wait for each other.
+        mixture: Where the items of a batch come from.
+        stride: Env steps from the start of one window to that of the next. None is `length`.
+        on_overflow: What happens to a whole episode that is longer than `length`.
+        fresh: With a ratio, this many of the newest items can wait to be served once, ahead of any sample.
+        hindsight: How many other goals collectors store with each step.
+        held_out: The capacity of the table that eval fills. 0 is no such table.
+    """
+
+    observer: Cut
+    length: int
+    batch: int
+    capacity: int
+    limiter: Limiter = Limiter()
+    mixture: Mixture = Mixture()
+    stride: int | None = None
+    on_overflow: Overflow = "error"
+    fresh: int = 0
+    hindsight: int = 0
+    held_out: int = 0
 
     @classmethod
     def queue(
         cls, length: int, batch: int, num_envs: int, observer: Cut = "pack", on_overflow: Overflow = "error"
     ) -> "ReplaySpec":
-        """For an on-policy learner. The round that completes a batch does not fit, so its collector waits.
+        """Returns the spec of an on-policy learner: a queue that holds just less than a batch.
 
-        That keeps the lag at one version, while collecting and training still overlap. All but one item of that round
-        fit, since the server is slow to hand items over one at a time.
+        The round that completes a batch does not fit, so its collector waits. That keeps the lag at one version, while
+        collecting and training still overlap. All but one item of that round fit, since the server is slow to hand
+        items over one at a time.
         """
-        return cls(observer, length, batch, max(1, batch // num_envs * num_envs - 1), on_overflow=on_overflow)
+        whole_rounds = batch // num_envs * num_envs
+        return cls(observer, length, batch, capacity=max(1, whole_rounds - 1), on_overflow=on_overflow)
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "ReplaySpec":
+        """Returns the spec for which `dataclasses.asdict` gave `fields`."""
+        return cls(**fields | {"limiter": Limiter(**fields["limiter"]), "mixture": Mixture(**fields["mixture"])})
+
+    def with_limiter(self, **fields: Any) -> "ReplaySpec":
+        """Returns a copy whose limiter has other values for `fields`."""
+        return dataclasses.replace(self, limiter=dataclasses.replace(self.limiter, **fields))
 
     def holding_out(self, steps: int) -> "ReplaySpec":
-        return dataclasses.replace(self, held_out=-(-steps // (self.stride or self.length)))
+        """Returns a copy with a held-out table for so many env steps."""
+        return dataclasses.replace(self, held_out=math.ceil(steps / self.steps_per_item))
 
     @property
     def pools(self) -> list[Pool]:
-        """Every item goes into each. The first one has the rate limiter, and gives up its places to fresh items."""
+        """The tables that every item goes into. The first has the limiter, and fresh items replace its samples."""
         if self.is_offline:
             return [Pool("uniform", self.batch, 1)]  # It stays empty.
         pools = [
             Pool("queue" if self.is_queue else "uniform", self.uniform, self.capacity),
-            Pool("prioritized", self.prioritized, self.capacity),
-            Pool("recent", self.recent, self.recent_capacity),
+            Pool("prioritized", self.mixture.prioritized, self.capacity),
+            Pool("recent", self.mixture.recent, self.mixture.recent_capacity),
         ]
         fresh = [Pool("fresh", 0, self.fresh)] if self.fresh and not self.is_queue else []
         return [pool for pool in pools if pool.batch] + fresh
 
     @property
     def is_queue(self) -> bool:
-        return self.limiter == "queue"
+        return self.limiter.kind == "queue"
 
     @property
     def is_offline(self) -> bool:
-        return self.limiter == "dataset"
+        return self.limiter.kind == "dataset"
+
+    @property
+    def steps_per_item(self) -> int:
+        """The env steps of an item that the one before it does not have."""
+        return self.stride or self.length
 
     @property
     def uniform(self) -> int:
-        return self.batch - self.prioritized - self.recent - self.demonstrations
+        """How many items of a batch are sampled uniformly."""
+        return self.batch - self.mixture.prioritized - self.mixture.recent - self.mixture.demonstrations
 
     @property
     def from_dataset(self) -> int:
-        """Of a batch."""
-        return self.batch if self.is_offline else self.demonstrations
+        """How many items of a batch come from `Experiment.dataset`."""
+        return self.batch if self.is_offline else self.mixture.demonstrations
 
 
 @dataclasses.dataclass
 class Clock:
-    """Where one policy's training stands."""
+    """Counts how far one policy's training has come."""
 
     env_steps: int = 0
     train_steps: int = 0  # Optimizer updates.
@@ -118,8 +183,9 @@ class Update(NamedTuple):
 
 
 class Policy(Protocol):
-    """Pure functions of named weights. `ops` is a `networks.ops.Ops`, and arrays have one batch axis.
+    """Chooses actions, as pure functions of named weights.
 
+    `ops` is a `networks.ops.Ops`, and arrays have one batch axis.
     Weights whose names start with `critic` stay with the learner, so `act` must not use them.
     """
 
@@ -135,7 +201,9 @@ class Policy(Protocol):
     def value(self, ops: Any, weights: Weights, observation: Nest, state: Nest) -> Array: ...
 
 
-class Learner(Protocol):
+class AlgorithmLearner(Protocol):
+    """Holds a policy's weights, and updates them from batches. It does no I/O: the learner role does that."""
+
     def update(
         self, items: Trajectory, clock: Clock, hyper: dict[str, float], chances: np.ndarray | None = None
     ) -> Update:
@@ -145,12 +213,13 @@ class Learner(Protocol):
         """
 
     def weights(self, clock: Clock, hyper: dict[str, float]) -> Weights:
-        """The policy's weights as they stand."""
+        """Returns the policy's weights as they stand."""
 
     def state(self) -> Weights:
-        """Everything that training depends on."""
+        """Returns everything that training depends on, such as weights and the optimizer's slots."""
 
-    def load(self, state: Weights) -> None: ...
+    def load(self, state: Weights) -> None:
+        """Goes on from what `state` has returned."""
 
 
 @runtime_checkable
@@ -160,7 +229,7 @@ class ShowsGradients(Protocol):
     def gradients(
         self, items: Trajectory, clock: Clock, hyper: dict[str, float], chances: np.ndarray | None = None
     ) -> Weights:
-        """Those of the first step that `update` would take, by weight. Empty if it would take none. Changes nothing."""
+        """Returns the gradients of `update`'s first step by weight, or none if it would take none. Changes nothing."""
 
 
 @runtime_checkable
@@ -168,7 +237,7 @@ class ShowsRollouts(Protocol):
     """A learner with a model of the env. What it predicts goes to TensorBoard each `eval_period`."""
 
     def rollouts(self, items: Trajectory) -> dict[str, np.ndarray]:
-        """By tag, single numbers, and videos as bytes `[frames, height, width, 3]`. Changes nothing."""
+        """Returns single numbers, and videos as bytes `[frames, height, width, 3]`, by tag. Changes nothing."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -177,23 +246,24 @@ class Algorithm(Settings, abc.ABC):
 
     @abc.abstractmethod
     def replay(self, num_envs: int) -> ReplaySpec:
-        """`num_envs` is the size of one collector's batch."""
+        """Returns how steps become items and batches. `num_envs` is the size of one collector's batch."""
 
     @abc.abstractmethod
     def policy(self, spaces: Spaces) -> Policy:
-        """Raises `ConfigError` for spaces that it cannot handle."""
+        """Returns the policy for one agent's spaces. Raises `ConfigError` for spaces that it cannot handle."""
 
     @abc.abstractmethod
-    def learner(self, policy: Any, seed: int) -> Learner:
-        """`policy` is what the method of that name returned."""
+    def learner(self, policy: Any, seed: int) -> AlgorithmLearner:
+        """Returns a learner with fresh weights. `policy` is what the method of that name returned."""
 
     @abc.abstractmethod
     def hyperparameters(self, env_steps: int, max_env_steps: int | None) -> dict[str, float]:
-        """The values that may change during a run. The learner takes them as inputs, so a change costs no retrace."""
+        """Returns the values that may change during a run. They are inputs, so a change costs no retrace."""
 
     def with_values(self, values: dict[str, Any]) -> "Algorithm":
+        """Returns a copy with other values for some settings."""
         return dataclasses.replace(self, **values)
 
     def for_collector(self, weights: Weights, task: int) -> Weights:
-        """The published weights as one collector should use them."""
+        """Returns the published weights as collector number `task` should use them."""
         return weights

@@ -175,7 +175,7 @@ class Experiment(Settings):
         if replay.is_offline and not self.dataset:
             problem = f"is not set, and {name} learns from nothing else. Pass a recording or a Minari dataset"
             raise SettingError(self, "dataset", f"{problem}, such as --dataset=runs/expert/recordings.")
-        if self.prefill and replay.limiter != "ratio":
+        if self.prefill and replay.limiter.kind != "ratio":
             problem = (
                 f"is set, but {name} is {'on-policy' if replay.is_queue else 'offline'} and keeps no replay to fill."
             )

@@ -20,11 +20,13 @@ ACHIEVED_GOAL, DESIRED_GOAL = "achieved_goal", "desired_goal"  # In a Dict obser
 HINDSIGHT = "hindsight"  # In `policy_info`: each step's other `goal`s, their `reward` and `discount`, and if `known`.
 SUCCESS_KEYS = ("is_success", "success")  # In an env's `info`.
 
-Array = Any  # A NumPy array or a TensorFlow tensor.
+Array = Any  # A NumPy array, or a tensor of the backend.
 Weights = dict[str, Array]
 
 
 class TimeStep(NamedTuple):
+    """An observation, with the reward and discount of the step that led to it."""
+
     step_type: np.ndarray
     reward: np.ndarray
     discount: np.ndarray
@@ -32,6 +34,8 @@ class TimeStep(NamedTuple):
 
 
 class PolicyStep(NamedTuple):
+    """An action, the policy's memory after it, and what else the learner needs to know about the choice."""
+
     action: Nest
     state: Nest
     info: dict[str, Array]
@@ -50,21 +54,23 @@ class Trajectory(NamedTuple):
 
 
 class Transition(NamedTuple):
+    """One env step: what the policy saw, what it did, and what followed."""
+
     time_step: TimeStep
     action_step: PolicyStep
     next_time_step: TimeStep
 
 
 class Lanes(NamedTuple):
-    """Whose rows these are, when not everyone has one. A lane is one agent in one env."""
+    """Says which of `size` lanes some rows belong to, when not all have one. A lane is one agent in one env."""
 
     indices: np.ndarray
     size: int
 
 
 def steps_of(items: Trajectory, values: np.ndarray | None = None) -> np.ndarray:
-    """For items of `[B, L+1]` rows: `values` without the last row, which is only there to bootstrap from.
+    """Returns `values` `[B, L+1]` without each item's last row, which is only there to bootstrap from.
 
-    With no `values`, the `[B, L]` mask of the rows that are env steps.
+    With no `values`, it returns the `[B, L]` mask of the rows that are env steps.
     """
     return (items.step_type != LAST if values is None else values)[:, :-1]

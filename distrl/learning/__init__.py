@@ -1,6 +1,6 @@
 """What an algorithm is written with. `docs/api.md` describes each name."""
 
-from distrl.core.algorithm import Clock, Overflow, ReplaySpec, Update
+from distrl.core.algorithm import Clock, Limiter, Mixture, Overflow, ReplaySpec, Update
 from distrl.core.settings import Count, Fraction, Positive, Schedule, SettingError, Whole, scheduled
 from distrl.core.types import PolicyStep, Trajectory, steps_of
 from distrl.learning.fused import averages
@@ -34,6 +34,8 @@ __all__ = [
     "Count",
     "Fraction",
     "LaProp",
+    "Limiter",
+    "Mixture",
     "Neural",
     "NeuralLearner",
     "NeuralPolicy",

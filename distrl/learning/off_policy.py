@@ -4,7 +4,7 @@ import dataclasses
 import math
 from typing import ClassVar, Literal
 
-from distrl.core.algorithm import ReplaySpec
+from distrl.core.algorithm import Mixture, ReplaySpec
 from distrl.core.settings import Count, Fraction, Positive, Schedule, SettingError, Whole, scheduled
 from distrl.learning import sizing
 from distrl.learning.neural import Neural
@@ -64,7 +64,7 @@ class OffPolicy(Neural):
         if self.demonstrations and self.replay(1).uniform < 1:
             problem = f"leaves no part of a batch to sample uniformly. Lower it, {name}.prioritized or {name}.recent."
             raise SettingError(self, "demonstrations", problem)
-        if self.replay(1).pools[0].capacity < self.replay(1).min_size:
+        if self.replay(1).pools[0].capacity < self.replay(1).limiter.min_size:
             problem = f"is below {name}.warmup_steps, so training would never start."
             raise SettingError(self, "recent_steps", problem, "warmup_steps")
         if self.n_step > self.sequence_length:
@@ -83,16 +83,16 @@ class OffPolicy(Neural):
     def replay(self, num_envs: int) -> ReplaySpec:
         batch = self.batch_items()
         prioritized = round(self.prioritized * batch)
-        return dataclasses.replace(
-            sizing.rate_limited(self, self.stride, num_envs),
-            batch=batch,
-            slack=num_envs if self.slack_steps is None else sizing.windows(self.slack_steps, self.stride),
+        mixture = Mixture(
             prioritized=prioritized,
             priority_exponent=self.priority_exponent,
             recent=round((self.prioritized + self.recent) * batch) - prioritized,
             recent_capacity=sizing.windows(self.recent_steps, self.stride),
             demonstrations=math.ceil(self.demonstrations * batch),
         )
+        slack = num_envs if self.slack_steps is None else sizing.windows(self.slack_steps, self.stride)
+        spec = sizing.rate_limited(self, self.stride, num_envs).with_limiter(slack=slack)
+        return dataclasses.replace(spec, batch=batch, mixture=mixture)
 
     def hyperparameters(self, env_steps: int, max_env_steps: int | None) -> dict[str, float]:
         names = ("gamma", "learning_rate", "importance_exponent", *self.more_hyperparameters)

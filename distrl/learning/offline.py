@@ -3,7 +3,7 @@
 import dataclasses
 from typing import ClassVar, Literal
 
-from distrl.core.algorithm import ReplaySpec
+from distrl.core.algorithm import Limiter, ReplaySpec
 from distrl.core.settings import Count, Schedule, scheduled
 from distrl.learning.neural import Neural
 from distrl.learning.sizing import windows
@@ -37,7 +37,7 @@ class Offline(Neural):
 
     def replay(self, num_envs: int) -> ReplaySpec:
         batch = windows(self.fused_updates * self.batch_size, _LENGTH)
-        return ReplaySpec("pack", _LENGTH, batch, windows(self.capacity, _LENGTH), limiter="dataset")
+        return ReplaySpec("pack", _LENGTH, batch, windows(self.capacity, _LENGTH), Limiter("dataset"))
 
     def hyperparameters(self, env_steps: int, max_env_steps: int | None) -> dict[str, float]:
         return scheduled(self, ("learning_rate", *self.more_hyperparameters), self.anneal, env_steps, max_env_steps)

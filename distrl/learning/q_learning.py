@@ -52,7 +52,7 @@ class QLearning(OffPolicy):
         # A minibatch is whole windows, so an update uses up more steps than `batch_size` says.
         steps_per_update = spec.batch // self.fused_updates * self.stride
         ratio = self.updates_per_step * steps_per_update
-        return dataclasses.replace(spec, observer="pad", stride=self.stride, samples_per_insert=ratio)
+        return dataclasses.replace(spec, observer="pad", stride=self.stride).with_limiter(samples_per_insert=ratio)
 
     def batch_items(self) -> int:
         return self.fused_updates * math.ceil(self.batch_size / self.stride) if self.core else super().batch_items()

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from distrl.core.algorithm import ReplaySpec
+from distrl.core.algorithm import Limiter, ReplaySpec
 from distrl.core.settings import SettingError
 
 
@@ -19,10 +19,12 @@ def rate_limited(settings: Any, stride: int, num_envs: int) -> ReplaySpec:
         length=settings.sequence_length,
         batch=windows(settings.fused_updates * settings.batch_size, stride),
         capacity=windows(settings.capacity, stride),
-        limiter="ratio",
-        samples_per_insert=settings.updates_per_step * settings.batch_size,
-        min_size=windows(settings.warmup_steps, stride),
-        slack=num_envs,
+        limiter=Limiter(
+            kind="ratio",
+            samples_per_insert=settings.updates_per_step * settings.batch_size,
+            min_size=windows(settings.warmup_steps, stride),
+            slack=num_envs,
+        ),
     )
 
 

@@ -140,7 +140,7 @@ class StatusTracker:
             "outcome": self._outcomes[policy],
             "queue": spec.is_queue,
             "offline": spec.is_offline,
-            "steps_per_item": spec.stride or spec.length,
+            "steps_per_item": spec.steps_per_item,
             "batch": spec.pools[0].batch,
             "inserts_per_second": rates.of("inserts"),
             "samples_per_second": rates.of("samples"),

@@ -247,7 +247,7 @@ class PriorityWriter:
     def __init__(self, shards: Sequence[Tables], policy: str, spec: ReplaySpec) -> None:
         self.highest = 1.0  # Of the priorities given lately. New items get it.
         self._queues: list[queue.Queue[dict[int, float]]] = []
-        if not spec.prioritized:
+        if not spec.mixture.prioritized:
             return
         self._pool = [pool.kind for pool in spec.pools].index("prioritized")
         self._table = tables.pools(policy, spec)[self._pool]

@@ -218,7 +218,7 @@ class Packer:
     """It cuts as the spec's observer would. Each call takes `[rows, ...]` that end with a boundary row."""
 
     def __init__(self, spec: ReplaySpec) -> None:
-        self._length, self._stride, self._packs = spec.length, spec.stride or spec.length, spec.observer == "pack"
+        self._length, self._stride, self._packs = spec.length, spec.steps_per_item, spec.observer == "pack"
         self._rest: list[Trajectory] = []
 
     def add(self, rows: Trajectory) -> list[Trajectory]:

@@ -26,7 +26,7 @@ from distrl.envs.camera import Camera
 from distrl.envs.make import make_plain, resolve_env
 from distrl.envs.paced import AnyEnvs
 from distrl.envs.places import num_eval_envs
-from distrl.population.lineups import Lineup, agents_by_policy
+from distrl.population.policies import Lineup, agents_by_policy
 from distrl.saving.checkpoints import Checkpoint, Checkpoints, default_policy, saved_policies
 from distrl.tools import video
 

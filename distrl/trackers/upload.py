@@ -12,8 +12,8 @@ from distrl.core import files
 from distrl.core.errors import RunError
 from distrl.monitoring.metrics import Row, is_number, read_rows
 from distrl.monitoring.tail import ROLES, Tail
-from distrl.population.lineups import MAIN
-from distrl.saving import record
+from distrl.population.policies import MAIN
+from distrl.saving import records
 from distrl.trackers.services import Entry, Service, Steps, WandB, new_run_id
 
 FORMAT = 2
@@ -52,7 +52,7 @@ class Upload:
     def finish(self) -> None:
         """Sends the rest, with the final policy if the run has ended, and closes the run."""
         summary = self._root / "summary.json"
-        paths = [self._root / name for name in ("policies", "config.gin", summary.name, record.FILE)]
+        paths = [self._root / name for name in ("policies", "config.gin", summary.name, records.STARTS_FILE)]
         for _ in range(_ATTEMPTS):
             try:
                 status = json.loads(summary.read_text())["status"] if summary.exists() else None

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import distrl
-from distrl.saving import checkpoints, record
+from distrl.saving import checkpoints, records
 from tests.library.helpers import command
 from tests.tools.filmable import LAMP, Lamp, make_run
 
@@ -107,7 +107,7 @@ for method in ("fork", "spawn"):
 
 def test_a_run_that_has_saved_only_its_first_weights_gives_them_only_on_request(tmp_path):
     make_run(tmp_path, LAMP)
-    record.record_start(tmp_path, "train")
+    records.record_start(tmp_path, "train")
     with pytest.raises(distrl.ConfigError, match="before the first step"):
         distrl.load_policy(tmp_path)
     assert distrl.load_policy(tmp_path, checkpoint=0).act([0]) in (0, 1)

@@ -57,7 +57,7 @@ def test_what_the_rate_limiter_gives_out_pays_for_the_updates_asked(batch_size, 
         drawn = rng.choice(size, spec.batch, p=weights / weights.sum())
         chances = weights[drawn] / weights.mean() if prioritized else None
         updates += data.cut(nests.take(table, drawn), hyper, chances, rng)[2]
-    episodes = batches * spec.batch / spec.samples_per_insert / size
+    episodes = batches * spec.batch / spec.limiter.samples_per_insert / size
     assert updates / (episodes * episode) == pytest.approx(0.25, rel=0.04)
 
 
@@ -65,7 +65,7 @@ def test_what_the_rate_limiter_gives_out_pays_for_the_updates_asked(batch_size, 
 def test_the_ratio_holds_while_replay_is_full_of_episodes_of_another_length(old, new):
     algorithm = DQN(lstm_size=2, hidden_sizes=[])
     spec, table, data = algorithm.replay(1), one_episode(algorithm, old), Sequences(algorithm, algorithm.burn_in)
-    steps_per_batch = spec.batch / spec.samples_per_insert * new / len(one_episode(algorithm, new).step_type)
+    steps_per_batch = spec.batch / spec.limiter.samples_per_insert * new / len(one_episode(algorithm, new).step_type)
     clock, rng, hyper = Clock(), np.random.default_rng(0), algorithm.hyperparameters(0, None)
     counts = []
     for batch in range(300):

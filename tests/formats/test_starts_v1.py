@@ -4,7 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
-from distrl.saving.record import FILE, record_start
+from distrl.saving.records import STARTS_FILE, record_start
 
 SAMPLE = Path(__file__).parent / "v1_starts"
 
@@ -12,8 +12,8 @@ SAMPLE = Path(__file__).parent / "v1_starts"
 def test_a_new_start_keeps_the_earlier_lines_and_has_their_fields(tmp_path):
     root = shutil.copytree(SAMPLE, tmp_path / "run")
     record_start(root, "launcher")
-    assert (root / FILE).read_bytes().startswith((SAMPLE / FILE).read_bytes())
-    *earlier, new = map(json.loads, (root / FILE).read_text().splitlines())
+    assert (root / STARTS_FILE).read_bytes().startswith((SAMPLE / STARTS_FILE).read_bytes())
+    *earlier, new = map(json.loads, (root / STARTS_FILE).read_text().splitlines())
     assert [(start["format"], start["process"]) for start in earlier] == [(1, "train"), (1, "launcher")]
     for start in earlier:
         assert start.keys() <= new.keys()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from distrl.core.algorithm import ReplaySpec
+from distrl.core.algorithm import Limiter, ReplaySpec
 from distrl.monitoring import explain
 from distrl.monitoring.status import StatusTracker
 from distrl.replay.messages import Activity, Heartbeat
@@ -14,11 +14,7 @@ TABLE = "episodes/main"
 @pytest.fixture
 def board():
     return StatusTracker(
-        {
-            "main": ReplaySpec(
-                "pack", length=10, batch=8, capacity=1000, limiter="ratio", samples_per_insert=4, min_size=100
-            )
-        },
+        {"main": ReplaySpec("pack", length=10, batch=8, capacity=1000, limiter=Limiter("ratio", 4, min_size=100))},
         1,
     )
 

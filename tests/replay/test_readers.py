@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from distrl.core import nests
-from distrl.core.algorithm import ReplaySpec
+from distrl.core.algorithm import Limiter, ReplaySpec
 from distrl.core.errors import ConfigError
 from distrl.core.types import steps_of
 from distrl.replay import messages, tables
@@ -20,7 +20,7 @@ from tests.replay.helpers import PATIENCE, eventually, numbered, queue
 LAYOUT = Layout(nests.take(numbered(1), 0))
 REPLAY_PLANS = {
     f"batch {batch}, ratio {ratio}, slack {slack}": ReplaySpec(
-        "pack", 1, batch, 50, "ratio", ratio, min_size=10, slack=slack
+        "pack", 1, batch, 50, Limiter("ratio", ratio, min_size=10, slack=slack)
     )
     for batch, ratio, slack in itertools.product([1, 7, 256], [0.25, 1.0, 2.5, 128.0], [1, 64])
 }
@@ -111,17 +111,17 @@ def replay_address(tmp_path_factory):
 @pytest.mark.parametrize("name", REPLAY_PLANS)
 def test_a_replay_table_holds_its_ratio_and_never_deadlocks(name, replay_address, closing):
     plan, table = REPLAY_PLANS[name], tables.episodes(name)
-    ratio, connection = plan.samples_per_insert, closing(Connection(replay_address))
+    ratio, connection = plan.limiter.samples_per_insert, closing(Connection(replay_address))
     writer = closing(connection.writer(table))
     reader = closing(BatchReader([connection], [table], plan, LAYOUT, threading.Event()))
-    writer.write([LAYOUT.pack(numbered(plan.min_size + int(3 * plan.batch / ratio) + 200))])
+    writer.write([LAYOUT.pack(numbered(plan.limiter.min_size + int(3 * plan.batch / ratio) + 200))])
     for _ in range(2):
         assert len(eventually(reader.poll).items.action) == plan.batch
     # The reader fetches one batch ahead, and no more.
     eventually(lambda: connection.info().tables[table].samples == 3 * plan.batch)
     assert not writer.flush(0.01)
-    lead = (connection.info().tables[table].inserts - plan.min_size) * ratio - 3 * plan.batch
-    assert 0 <= lead <= max(plan.slack * ratio, ratio + 2)
+    lead = (connection.info().tables[table].inserts - plan.limiter.min_size) * ratio - 3 * plan.batch
+    assert 0 <= lead <= max(plan.limiter.slack * ratio, ratio + 2)
 
 
 def test_a_mailbox_gets_every_message_that_was_confirmed_though_an_earlier_reader_has_gone(connection, writer, closing):

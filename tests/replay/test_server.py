@@ -1,14 +1,14 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from distrl.core.algorithm import ReplaySpec
+from distrl.core.algorithm import Limiter, ReplaySpec
 from distrl.replay.reverb.server import limiter_arguments
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=200)
 @given(st.floats(0.25, 128), st.integers(1, 10_000), st.integers(0, 256), st.integers(0, 10**6))
 def test_an_insert_or_a_sample_can_always_go_ahead(ratio, min_size, slack, past_warm_up):
-    limits = limiter_arguments(ReplaySpec("pack", 1, 1, min_size, "ratio", ratio, min_size, slack))
+    limits = limiter_arguments(ReplaySpec("pack", 1, 1, min_size, Limiter("ratio", ratio, min_size, slack)))
     inserts = min_size + past_warm_up
     samples = int(past_warm_up * ratio)
     for taken in range(max(0, samples - 3), samples + 1):

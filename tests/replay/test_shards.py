@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from distrl.core import nests
-from distrl.core.algorithm import ReplaySpec
+from distrl.core.algorithm import Limiter, Mixture, ReplaySpec
 from distrl.replay import tables
 from distrl.replay.items import Layout, RunSignature
 from distrl.replay.observers import TableWriter
@@ -22,7 +22,7 @@ def stamped(count):
 
 
 LAYOUT = Layout(nests.take(stamped(1), 0))
-UNLIMITED = {"limiter": "ratio", "samples_per_insert": 1e6, "slack": 10**6}
+UNLIMITED = Limiter("ratio", samples_per_insert=1e6, slack=10**6)
 
 
 @pytest.fixture
@@ -66,7 +66,7 @@ def test_queues_on_several_shards_give_each_item_once(start):
 
 
 def test_a_priority_goes_to_the_shard_that_holds_the_item(start):
-    plan = ReplaySpec("pack", 1, batch=200, capacity=100, prioritized=200, **UNLIMITED)
+    plan = ReplaySpec("pack", 1, batch=200, capacity=100, limiter=UNLIMITED, mixture=Mixture(prioritized=200))
     shards, reader = start(plan, 2, items=20)
     prioritizer, favourites = PriorityWriter(shards, "p", plan), {3, 14}
 
@@ -80,7 +80,7 @@ def test_a_priority_goes_to_the_shard_that_holds_the_item(start):
 
 
 def test_impossible_priorities_never_reach_the_table(start):
-    plan = ReplaySpec("pack", 1, batch=400, capacity=100, prioritized=400, **UNLIMITED)
+    plan = ReplaySpec("pack", 1, batch=400, capacity=100, limiter=UNLIMITED, mixture=Mixture(prioritized=400))
     shards, reader = start(plan, 1, items=10)
     batch = eventually(reader.poll)
     PriorityWriter(shards, "p", plan).write(
@@ -90,8 +90,8 @@ def test_impossible_priorities_never_reach_the_table(start):
 
 
 def test_each_part_of_a_mixture_follows_its_own_distribution(start):
-    mixture = {"prioritized": 300, "priority_exponent": 0.5, "recent": 200, "recent_capacity": 10}
-    plan = ReplaySpec("pack", 1, batch=1000, capacity=100, **mixture, **UNLIMITED)
+    mixture = Mixture(prioritized=300, priority_exponent=0.5, recent=200, recent_capacity=10)
+    plan = ReplaySpec("pack", 1, batch=1000, capacity=100, limiter=UNLIMITED, mixture=mixture)
     shards, reader = start(plan, 1, items=40)
     prioritizer, priorities = PriorityWriter(shards, "p", plan), np.arange(1.0, 41) ** 2
     by_priority = priorities**0.5 / (priorities**0.5).sum()
@@ -113,7 +113,7 @@ def test_each_part_of_a_mixture_follows_its_own_distribution(start):
 @pytest.mark.parametrize("shards", [1, 2])
 def test_each_fresh_item_is_served_once_ahead_of_the_samples(start, shards):
     # The only samples are of the newest item on each shard, so any other can only have come as a fresh one.
-    plan = ReplaySpec("pack", 1, batch=8, capacity=100, recent=8, fresh=50, **UNLIMITED)
+    plan = ReplaySpec("pack", 1, batch=8, capacity=100, limiter=UNLIMITED, mixture=Mixture(recent=8), fresh=50)
     connections, reader = start(plan, shards, items=20)
     sampled, served = {9, 19} if shards == 2 else {19}, []
 

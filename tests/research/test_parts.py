@@ -17,7 +17,7 @@ from distrl.envs.parameters import set_parameters
 from distrl.monitoring.metrics import Metrics
 from distrl.monitoring.sinks import Sinks
 from distrl.monitoring.tail import Tail
-from distrl.saving.record import record_start
+from distrl.saving.records import record_start
 from tests.research.envs import Paid
 
 

@@ -4,14 +4,14 @@ import contextlib
 import resource
 from pathlib import Path
 
-from distrl.core.algorithm import ReplaySpec
+from distrl.core.algorithm import Limiter, ReplaySpec
 from distrl.replay import tables
 from distrl.replay.reverb.checkpoints import Start
 from tests.ports import serving_tables
 from tests.replay.helpers import PATIENCE
 
 EPISODES = tables.episodes("main")
-REPLAY = ReplaySpec("pack", length=1, batch=1, capacity=2000, limiter="ratio", samples_per_insert=50.0, slack=2000)
+REPLAY = ReplaySpec("pack", length=1, batch=1, capacity=2000, limiter=Limiter("ratio", 50.0, slack=2000))
 
 
 def flip(data, bit):

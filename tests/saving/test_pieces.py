@@ -17,7 +17,7 @@ from tests.replay.helpers import PATIENCE, eventually
 from tests.saving.storage import EPISODES, REPLAY, damage, draw, put, serving
 from tests.saving.test_checkpoints import state_in
 
-SPEC = dataclasses.replace(REPLAY, capacity=30, samples_per_insert=2000.0, slack=10**6)
+SPEC = dataclasses.replace(REPLAY, capacity=30).with_limiter(samples_per_insert=2000.0, slack=10**6)
 UNSAVED, OLDEST = tables.unsaved("main"), tables.oldest("main")
 
 
@@ -94,7 +94,7 @@ def test_stale_experience_is_set_aside_and_not_deleted(store, tmp_path, caplog, 
 def test_replay_stops_growing_when_memory_is_short(tmp_path, monkeypatch, caplog, warmup):
     run_spec, free = state_in(tmp_path, f"DQN.warmup_steps = {warmup}").run_spec, [1000]
     monkeypatch.setattr(experience, "memory", lambda: Memory(free[0], 1000, "in this test"))
-    guard, spec = experience.MemoryGuard(run_spec), dataclasses.replace(run_spec.policies["main"].replay, slack=10**6)
+    guard, spec = experience.MemoryGuard(run_spec), run_spec.policies["main"].replay.with_limiter(slack=10**6)
     with serving(tmp_path, spec, companions=[OLDEST]) as connection:
         write(connection, OLDEST, range(40))
         free[0] = 100

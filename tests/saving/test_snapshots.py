@@ -43,7 +43,7 @@ def store(folder):
 
 def test_every_item_and_nothing_else_comes_back_on_each_restart(store, folder, tmp_path):
     # Restored items earn no samples, so one item more pays for enough draws to see them all.
-    plan = dataclasses.replace(REPLAY, samples_per_insert=20_000.0)
+    plan = REPLAY.with_limiter(samples_per_insert=20_000.0)
     for _ in range(3):
         with serving(tmp_path, plan, snapshot=store.latest()) as connection:
             sizes = {name: table.size for name, table in connection.info().tables.items() if table.size}
@@ -59,7 +59,7 @@ def test_every_item_and_nothing_else_comes_back_on_each_restart(store, folder, t
 
 
 def test_a_new_capacity_and_ratio_apply_and_the_newest_items_stay(store, tmp_path):
-    plan = dataclasses.replace(REPLAY, capacity=10, samples_per_insert=1000.0)
+    plan = dataclasses.replace(REPLAY, capacity=10).with_limiter(samples_per_insert=1000.0)
     with serving(tmp_path, plan, snapshot=store.latest()) as connection:
         table = connection.info().tables[EPISODES]
         assert (table.size, table.max_size, table.samples_per_insert) == (10, 10, 1000)

@@ -94,7 +94,7 @@ class Dreamer(OffPolicy):
 
     def replay(self, num_envs: int) -> ReplaySpec:
         spec = super().replay(num_envs)
-        waiting = spec.min_size + spec.slack + spec.batch if self.fresh_first else 0
+        waiting = spec.limiter.min_size + spec.limiter.slack + spec.batch if self.fresh_first else 0
         return dataclasses.replace(spec, stride=self.stride, fresh=waiting)
 
     def policy(self, spaces: Spaces) -> DreamerPolicy:

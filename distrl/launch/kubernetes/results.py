@@ -12,7 +12,7 @@ from typing import IO, cast
 
 from distrl.core import files
 from distrl.core.errors import ConfigError, RunError
-from distrl.saving import record, summary
+from distrl.saving import records
 
 _END_BYTES = 2 * tarfile.BLOCKSIZE  # The zeros that close an archive.
 
@@ -74,7 +74,7 @@ def _unpack_one(archive: tarfile.TarFile, member: tarfile.TarInfo, folder: Path)
 
 _RECORD = ".fetched.json"  # Which run, and which files. Those alone are a later fetch's to replace.
 _STAGING = ".fetching-"
-_LOGS = ("train/metrics.jsonl", record.FILE)
+_LOGS = ("train/metrics.jsonl", records.STARTS_FILE)
 
 
 class Destination:
@@ -143,7 +143,7 @@ def merge(parts: Sequence[Path], merged: Path) -> None:
         (merged / "summary.json").unlink(missing_ok=True)
         if len(ended) == len(learners):
             trained = sorted(policy for one in ended for policy in one["policies"])
-            summary.add_results(merged, {}, trained, has_eval="return_of" not in ended[0])
+            records.add_results(merged, {}, trained, has_eval="return_of" not in ended[0])
 
 
 def _whole_lines(path: Path) -> Iterator[bytes]:

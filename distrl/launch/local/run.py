@@ -54,10 +54,9 @@ from distrl.launch.preloaded import ForkServer, Preloaded, Standby
 from distrl.launch.supervisor import TICK_SECONDS, Supervisor, failure
 from distrl.monitoring.env_watch import EnvWatch, bound_timeout
 from distrl.outside.port import takes_other_hosts
-from distrl.population.lineups import MAIN
+from distrl.population.policies import MAIN
 from distrl.replay.reverb.client import Connection
-from distrl.saving.record import record_start
-from distrl.saving.summary import write_summary
+from distrl.saving.records import record_start, write_summary
 from distrl.trackers.services import SERVICES, Service
 
 _PARTING_SECONDS = 5.0

@@ -32,16 +32,16 @@ def _min_size(items: int) -> dict[str, Any]:
 
 def limiter_arguments(spec: ReplaySpec) -> dict[str, Any]:
     """Reverb keeps `inserts * samples_per_insert - samples` between `min_diff` and `max_diff`."""
-    if spec.is_queue and spec.drops:
+    if spec.is_queue and spec.limiter.drops:
         return _min_size(1)
     if spec.is_queue:
         return {"samples_per_insert": 1.0, "min_size_to_sample": 1, "min_diff": 0.0, "max_diff": float(spec.capacity)}
-    ratio = spec.samples_per_insert * spec.pools[0].batch / spec.batch
+    ratio = spec.limiter.samples_per_insert * spec.pools[0].batch / spec.batch
     # The warm-up earns no samples. With room for one insert and one sample, one of the two can always go ahead.
-    least, room = ratio * spec.min_size, max(ratio * spec.slack, ratio + 2)
+    least, room = ratio * spec.limiter.min_size, max(ratio * spec.limiter.slack, ratio + 2)
     return {
         "samples_per_insert": ratio,
-        "min_size_to_sample": spec.min_size,
+        "min_size_to_sample": spec.limiter.min_size,
         "min_diff": least,
         "max_diff": least + room,
     }
@@ -62,7 +62,7 @@ def _make_tables(
 
     def sampler(pool: Pool, spec: ReplaySpec) -> Any:
         if pool.kind == "prioritized":
-            return core.PrioritizedSelector(spec.priority_exponent)
+            return core.PrioritizedSelector(spec.mixture.priority_exponent)
         return core.FifoSelector() if pool.is_served_once else core.UniformSelector()
 
     newest, mailboxes, made = [tables.CONFIG, tables.SPACES, tables.STATUS, tables.ENDED], [tables.HEARTBEATS], []
@@ -73,7 +73,7 @@ def _make_tables(
         mailboxes += [tables.reports(policy)]
     for policy, spec in specs.items():
         for name, pool in zip(tables.pools(policy, spec), spec.pools, strict=True):
-            limits = _min_size(1 if pool.is_served_once else min(spec.min_size, pool.capacity))
+            limits = _min_size(1 if pool.is_served_once else min(spec.limiter.min_size, pool.capacity))
             limits = limiter_arguments(spec) if pool == spec.pools[0] else limits
             made.append(table(name, sampler(pool, spec), pool.capacity, limits, int(pool.is_served_once)))
         orders = {tables.unsaved(policy): core.LifoSelector, tables.oldest(policy): core.FifoSelector}

@@ -20,7 +20,7 @@ from distrl.envs.workers import SubprocessEnvs
 from distrl.monitoring import explain
 from distrl.monitoring.heartbeat import HeartbeatSender
 from distrl.networks.actor import Actor
-from distrl.population.lineups import Lineup, agents_by_policy
+from distrl.population.policies import Lineup, agents_by_policy
 from distrl.replay.messages import Activity
 from distrl.replay.tables import Tables
 
@@ -77,7 +77,7 @@ class EnvGroup:
         restarts = (sum(first.clock.generation for first in firsts), sum(first.servers for first in firsts))
         seeds = draw_seeds(len(self.clients) + self._envs.size, *seed_path, *restarts)
         on_gpu = self._run_spec.runtime.inference_device == "gpu"
-        any_batch = is_uneven(self._envs) or any(client.spec.replay.is_elastic for client in self.clients)
+        any_batch = is_uneven(self._envs) or any(client.spec.replay.limiter.is_elastic for client in self.clients)
         for client in self.clients:
             actor = Actor(client.spec.policy, False, seeds.pop(), any_batch, in_tensorflow=on_gpu)
             observers: list[Any] = [client.observer] if client.spec.entry.trains else []

@@ -26,7 +26,7 @@ from distrl.envs.parameters import set_parameters
 from distrl.monitoring.heartbeat import HeartbeatSender
 from distrl.monitoring.metrics import Metrics, read_rows
 from distrl.networks.actor import Actor
-from distrl.population.lineups import Lineup, agents_by_policy
+from distrl.population.policies import Lineup, agents_by_policy
 from distrl.replay import messages, tables
 from distrl.replay.messages import Activity, EvalReport, Publication
 from distrl.replay.observers import held_out_observer

@@ -13,7 +13,7 @@ from distrl.envs.places import num_eval_envs
 from distrl.monitoring.clip import Clip
 from distrl.monitoring.metrics import Metrics
 from distrl.networks.actor import Actor
-from distrl.population.lineups import Lineup
+from distrl.population.policies import Lineup
 from distrl.replay.messages import Publication
 
 _MOST_DEATHS = 2  # While filming, in a row. One may have another cause.

@@ -1,7 +1,6 @@
 """Turns a dataset into a policy's items, for the replay role to start with."""
 
 import contextlib
-import dataclasses
 import json
 import logging
 import math
@@ -55,7 +54,7 @@ class Prefill:
 
     def with_room(self, replay: ReplaySpec) -> ReplaySpec:
         """The rate limiter lets a warm-up in at once and pays no samples for it, so the dataset counts as one."""
-        return dataclasses.replace(replay, min_size=max(replay.min_size, self._count))
+        return replay.with_limiter(min_size=max(replay.limiter.min_size, self._count))
 
     def write(self, connection: Connection) -> None:
         writer = TableWriter([connection], tables.episodes(self._policy_spec.name))
@@ -93,7 +92,7 @@ def snapshots_of(run_spec: RunSpec, root: Path) -> Snapshots | None:
     """A queue is not worth keeping: after a restart, its items are too old to train on."""
     contents: dict[str, Any] = {}
     for name, spec in run_spec.trained.items():
-        if spec.replay.limiter == "ratio":
+        if spec.replay.limiter.kind == "ratio":
             contents[f"{name}: env"] = run_spec.env.name
             contents[f"{name}: algorithm"] = type(spec.algorithm).__name__
             contents[f"{name}: sequence_length"] = spec.replay.length
@@ -251,7 +250,7 @@ class MemoryGuard:
         info, at_hand, is_first = connection.info(_CALL_SECONDS).tables, memory(), not self._held
         self._mark = at_hand.free - self._reserve / 5
         for name, spec in self.policies.items():
-            table, length = info[tables.episodes(name)], spec.replay.stride or spec.replay.length
+            table, length = info[tables.episodes(name)], spec.replay.steps_per_item
             if table.size < table.min_size:
                 raise ConfigError(
                     f"Memory is short with {table.size * length:,} steps in replay, and {at_hand}. Training cannot "

@@ -75,7 +75,7 @@ class DatasetReader:
         if self._is_ready:
             spec = self._state.spec.replay
             how = "all of Experiment.dataset" if self._pool.is_whole else "and the rest of Experiment.dataset streams"
-            log.info(f"holding about {self._pool.size * (spec.stride or spec.length):,} steps, {how}.")
+            log.info(f"holding about {self._pool.size * spec.steps_per_item:,} steps, {how}.")
 
     def _with_info(self, items: Trajectory) -> Trajectory:
         return items._replace(policy_info=nests.take(self._blank_info, np.zeros(len(items.step_type), int)))

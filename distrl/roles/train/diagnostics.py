@@ -4,7 +4,7 @@ import copy
 
 import numpy as np
 
-from distrl.core.algorithm import Clock, Learner, ShowsGradients, ShowsRollouts, Update
+from distrl.core.algorithm import AlgorithmLearner, Clock, ShowsGradients, ShowsRollouts, Update
 from distrl.core.types import Trajectory, Weights
 from distrl.replay.readers import HeldOutReader
 from distrl.replay.tables import Tables
@@ -45,7 +45,7 @@ class Diagnostics:
             self._log.add_held_out(dry_update(state.learner, items, state.clock, state.hyperparameters()))
 
 
-def dry_update(learner: Learner, items: Trajectory, clock: Clock, hyper: dict[str, float]) -> Update:
+def dry_update(learner: AlgorithmLearner, items: Trajectory, clock: Clock, hyper: dict[str, float]) -> Update:
     """An update that changes nothing, for its losses."""
     # An on-policy learner would mask what older weights did.
     stamps = {name: np.full_like(items.policy_info[name], getattr(clock, name)) for name in ("version", "generation")}
@@ -58,7 +58,7 @@ def dry_update(learner: Learner, items: Trajectory, clock: Clock, hyper: dict[st
 
 
 def weights_and_gradients(
-    learner: Learner, items: Trajectory, clock: Clock, hyper: dict[str, float], chances: np.ndarray | None
+    learner: AlgorithmLearner, items: Trajectory, clock: Clock, hyper: dict[str, float], chances: np.ndarray | None
 ) -> Weights:
     """By tag, the arrays to draw histograms of. Empty if the learner shows gradients, and these items give none."""
     weights = {name: array for name, array in learner.weights(clock, hyper).items() if array.ndim}

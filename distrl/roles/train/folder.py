@@ -10,9 +10,9 @@ from distrl.config.run_spec import RunSpec
 from distrl.core import files
 from distrl.core.errors import ConfigError, RunError
 from distrl.roles.train.policy_state import PolicyState
-from distrl.saving import summary
+from distrl.saving import records
 from distrl.saving.checkpoints import Checkpoints, saved_policies
-from distrl.saving.record import record_start
+from distrl.saving.records import record_start
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ def take_over(run_spec: RunSpec, root: Path, states: Sequence[PolicyState]) -> s
             _refuse_if_nothing_is_left(root, trained, history.bearing_on_training(changed))
             kept = history.replace_config(root, config.text())
             run_spec.env.save(root)
-            summary.withdraw(root, (state.name for state in trained))
+            records.withdraw_results(root, (state.name for state in trained))
             for state in states:
                 files.clear_partial(Checkpoints(root, state.name).folder)
             for folder in (root, root / "configs"):

@@ -26,7 +26,7 @@ from distrl.roles.train.policy_state import PolicyState
 from distrl.roles.train.train_log import TrainLog
 from distrl.roles.train.trainer import Trainer
 from distrl.roles.train.workers.peers import WorkerLost
-from distrl.saving import summary
+from distrl.saving import records
 
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 10.0
@@ -93,7 +93,7 @@ class LearnerLoop:
         results = {name: _result(trainer, status) for name, trainer in self._trainers.items()}
         has_eval = all(not one.collected or one.collected.is_greedy for one in self._trainers.values())
         try:
-            summary.add_results(self._root, results, self._run_spec.trained, has_eval)
+            records.add_results(self._root, results, self._run_spec.trained, has_eval)
         except OSError as error:
             if status == "finished":  # Otherwise there is an error to tell already.
                 raise NotSaved(f"Could not write the summary in {self._root}: {error.strerror}.") from None
@@ -276,7 +276,7 @@ def _result(trainer: Trainer, status: str) -> dict[str, Any]:
     clock, seconds = trainer.state.clock, trainer.state.stopwatch.seconds
     counters = {"env_steps": clock.env_steps, "train_steps": clock.train_steps, "seconds": seconds}
     returns = {name: (trainer.final_eval or {}).get(name) for name in ("return_mean", "fresh_return_mean")}
-    extras = {name: value for name, value in (trainer.final_eval or {}).items() if name in summary.IF_PRESENT}
+    extras = {name: value for name, value in (trainer.final_eval or {}).items() if name in records.IF_PRESENT}
     if trainer.ends_before_last_stage:
         extras["before_last_stage"] = True
     if status == "finished" and trainer.state.is_untrained:
@@ -287,7 +287,7 @@ def _result(trainer: Trainer, status: str) -> dict[str, Any]:
 def _made_no_update(state: PolicyState) -> ConfigError:
     replay = state.spec.replay
     windows = state.run_spec.experiment.num_envs * len(state.spec.env_agents)  # These fill side by side.
-    needed = max(replay.batch if replay.is_queue else replay.min_size, windows) * (replay.stride or replay.length)
+    needed = max(replay.batch if replay.is_queue else replay.limiter.min_size, windows) * replay.steps_per_item
     spent = f"{state.clock.env_steps:,} steps and {state.stopwatch.seconds:,.0f} s"
     return ConfigError(
         f"Policy {state.name!r} made no update in {spent}, so it is untrained. Its first update needs about "

@@ -17,7 +17,7 @@ from distrl.roles.train.meaning import changed_meaning
 from distrl.roles.train.offline_start import can_take_actor, settings_needed, with_actor
 from distrl.saving import checkpoints
 from distrl.saving.checkpoints import Checkpoint, Checkpoints
-from distrl.saving.upgrades import upgraded
+from distrl.saving.migrations import upgraded
 
 
 def resumable(run_spec: RunSpec, store: Checkpoints, blank: Checkpoint) -> Checkpoint | None:

@@ -49,7 +49,9 @@ class RoundFit:
     def __init__(self, spec: PolicySpec) -> None:
         self.fit = Fit(0, spec.replay.batch)
         self._spec, self._warned_of = spec, _LARGE_LAG / 2
-        self._largest = memory().free // (_COPIES_OF_A_BATCH * spec.layout.item_bytes) if spec.replay.is_elastic else 0
+        self._largest = (
+            memory().free // (_COPIES_OF_A_BATCH * spec.layout.item_bytes) if spec.replay.limiter.is_elastic else 0
+        )
 
     def follow(self, status: Status) -> bool:
         """Returns whether `fit` has changed."""
@@ -58,7 +60,7 @@ class RoundFit:
         collectors = [Collector(int(x["envs"]), int(x["agents"]), bool(x["can_idle"])) for x in told if "envs" in x]
         if not collectors:
             return False
-        if spec.replay.is_elastic:
+        if spec.replay.limiter.is_elastic:
             self.fit = fit(collectors, spec.replay.batch, self._largest)
         who = f"{len(collectors):,} collector{'s' * (len(collectors) > 1)}"
         steps = f"batches of {self.fit.batch * spec.replay.length:,} steps"

@@ -72,7 +72,7 @@ class Trainer:
         if not self._experiment.has_eval and not replay.is_offline:
             self.collected = CollectedReturns(state, root / "eval")
             self.collect_listeners.append(self.collected.add)
-        self._rounds = RoundFit(state.spec) if replay.is_queue and not replay.drops else None
+        self._rounds = RoundFit(state.spec) if replay.is_queue and not replay.limiter.drops else None
         log.totals["train/empty_batches"] = 0.0
 
     @property
@@ -108,7 +108,7 @@ class Trainer:
 
     def train(self, batch: Batch) -> None:
         state, clock = self.state, self.state.clock
-        chances = batch.chances if state.spec.replay.prioritized else None
+        chances = batch.chances if state.spec.replay.mixture.prioritized else None
         self._diagnostics.before_update(batch.items, chances)
         hyper = state.hyperparameters()
         update = state.learner.update(batch.items, clock, hyper, chances)
@@ -221,7 +221,7 @@ class Trainer:
         is_counting = not self.done or (self.state.is_out_of_time and not self.concluded)
         if not self.state.spec.counts_rows and is_counting:
             self.state.clock.env_steps += report.env_steps
-        if self.state.spec.replay.drops:
+        if self.state.spec.replay.limiter.drops:
             self.log.totals["collect/env_steps"] += report.env_steps
         for listener in self.collect_listeners:
             listener(report)

@@ -18,7 +18,7 @@ from distrl.learning import RewardUnit, Windows, as_sequences, flatten_time
 from distrl.learning.xla import CpuXlaOps
 from distrl.networks.ops import NumpyOps, TensorFlowOps
 from distrl.saving import checkpoints
-from distrl.saving.upgrades import upgraded
+from distrl.saving.migrations import upgraded
 from distrl.testing.bench import Bench, Constant, assert_same_state
 from tests.algorithms.dreamer.helpers import TINY, Cue, without_xla
 

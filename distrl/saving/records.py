@@ -1,25 +1,75 @@
-"""`summary.json`, which several learners may have to put together."""
+"""A run's records: `starts.jsonl` says what each start was made with, and `summary.json` how the run ended."""
 
 import contextlib
+import functools
+import importlib.metadata
 import json
+import platform
+import re
+import shlex
+import subprocess
+import sys
+import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import distrl
 from distrl.core import files
 from distrl.saving.checkpoints import Checkpoints, saved_policies
 
-FORMAT = 1
+STARTS_FORMAT = 1
+STARTS_FILE = "starts.jsonl"
+
+
+def record_start(root: Path, process: str) -> None:
+    """`process` is the launcher or a learner, which may run in different Pythons."""
+    command = re.sub(r"(?<=://)[^/@\s]+@", "", shlex.join(sys.orig_argv))  # A URL may hold a password.
+    about = {
+        "format": STARTS_FORMAT,
+        "time": time.time(),
+        "process": process,
+        "command": command,
+        "folder": str(Path.cwd()),
+    }
+    about |= {"git": _commit(), "python": platform.python_version(), "packages": _packages()}
+    with contextlib.suppress(OSError):  # The first save will say so.
+        files.append(root / STARTS_FILE, json.dumps(about).encode() + b"\n")
+
+
+@functools.cache
+def _packages() -> dict[str, str]:
+    found = {one.name: one.version for one in reversed(list(importlib.metadata.distributions())) if one.name}
+    return dict(sorted((found | {"distrl": distrl.__version__}).items()))
+
+
+def _commit() -> dict[str, Any] | None:
+    """Of the user's script, or else of the working folder."""
+    script = Path(getattr(sys.modules["__main__"], "__file__", None) or "").absolute()
+    is_users = script.suffix == ".py" and not any(
+        map(script.is_relative_to, (Path(sys.prefix), Path(distrl.__file__).parent))
+    )
+    command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "--untracked-files=no"]
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        status = subprocess.run(
+            command, cwd=script.parent if is_users else None, capture_output=True, timeout=5, check=True
+        )
+        lines = status.stdout.decode(errors="replace").splitlines()
+        return {"commit": lines[0].split()[-1], "has_changes": any(not line.startswith("#") for line in lines)}
+    return None
+
+
+SUMMARY_FORMAT = 1
 # Fields of the final eval that only some runs have.
 IF_PRESENT = ("shaped_return_mean", "cut_share", "cut_at", "fresh_cut_share", "fresh_cut_at", "before_last_stage")
 _WORST_FIRST = ("diverged", "failed", "untrained", "interrupted", "finished")
 
 
 def write_summary(root: Path, summary: dict[str, Any]) -> None:
-    files.write_text(root / "summary.json", json.dumps({"format": FORMAT, **summary}, indent=2) + "\n")
+    files.write_text(root / "summary.json", json.dumps({"format": SUMMARY_FORMAT, **summary}, indent=2) + "\n")
 
 
-def withdraw(root: Path, policies: Iterable[str]) -> None:
+def withdraw_results(root: Path, policies: Iterable[str]) -> None:
     for policy in policies:
         Checkpoints(root, policy).result.unlink(missing_ok=True)
     (root / "summary.json").unlink(missing_ok=True)
@@ -31,7 +81,7 @@ def add_results(
     """Stores these policies' results, and writes the summary if no other learner in `root` is still at work."""
     with files.in_turn(root / "train"):
         for policy, result in results.items():
-            text = json.dumps({"format": FORMAT, **result})
+            text = json.dumps({"format": SUMMARY_FORMAT, **result})
             files.write_text(Checkpoints(root, policy).result, text + "\n")
         here = [policy for policy in trained if policy in results or policy in saved_policies(root)]
         with contextlib.suppress(FileNotFoundError, ValueError):
