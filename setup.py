@@ -46,7 +46,7 @@ setup(
     package_dir={"distrl.presets": "gin"},
     package_data={
         "distrl": ["py.typed"],
-        "distrl.outside": ["*.proto"],
+        "distrl.clients": ["*.proto"],
         "distrl.engine": ["pins.txt"],
         "distrl.presets": ["*.gin"],
     },

@@ -19,7 +19,6 @@ import numpy as np
 import psutil
 
 from benchmarks.runs import DISTRL, free_ports
-from distrl.acting.policy_client import PolicyClient
 from distrl.config.gin_config import make_run_spec, read_config
 from distrl.core import nests
 from distrl.core.algorithm import Clock
@@ -33,6 +32,7 @@ from distrl.replay.readers import BatchReader, Mailbox
 from distrl.replay.reverb.client import Connection
 from distrl.replay.tables import NoSuchTable, Unreachable
 from distrl.replay.variables import ShardedPublisher
+from distrl.roles.collect.policy_client import PolicyClient
 
 IN_A_PROCESS, ITEMS_IN_A_ROUND = 50, 16
 _JOIN_SECONDS = 0.15  # Between two collectors, which share this machine's cores with the servers.

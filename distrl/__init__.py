@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from distrl.algorithms.ppo import PPO
     from distrl.algorithms.sac import SAC
     from distrl.algorithms.tf_agents.stock_agent import StockAgent
+    from distrl.clients.client import Client
     from distrl.core.algorithm import Algorithm
     from distrl.core.errors import ConfigError, RunError
     from distrl.core.experiment import Runtime
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
     from distrl.envs.team_state import TeamState
     from distrl.launch.api import run, train
     from distrl.launch.callbacks import Callback
-    from distrl.outside.client import Client
     from distrl.population.pbt import PBT
     from distrl.population.policies import Policies, SelfPlay
     from distrl.replay.observers import EpisodeObserver, RecordingObserver, SequenceObserver
@@ -88,7 +88,7 @@ _HOMES = {
     "distrl.launch.api": ["run", "train"],
     "distrl.launch.callbacks": ["Callback"],
     "distrl.sweeps.runner": ["sweep"],
-    "distrl.outside.client": ["Client"],
+    "distrl.clients.client": ["Client"],
     "distrl.population.pbt": ["PBT"],
     "distrl.population.policies": ["Policies", "SelfPlay"],
     "distrl.replay.observers": ["EpisodeObserver", "RecordingObserver", "SequenceObserver"],

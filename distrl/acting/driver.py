@@ -11,8 +11,7 @@ from distrl.acting.episodes import Episode, Tally
 from distrl.core import nests, pulse
 from distrl.core.errors import ConfigError
 from distrl.core.types import FIRST, PLAYER, PolicyStep, TimeStep, Trajectory, Transition
-from distrl.envs.batch import AGENT, Envs, Tick
-from distrl.envs.paced import AnyEnvs
+from distrl.envs.batch import AGENT, Envs, SyncEnvs, Tick
 from distrl.networks.actor import Actor
 from distrl.replay.windows import NOTE
 
@@ -36,7 +35,7 @@ def draw_seeds(count: int, *path: int) -> list[int]:
 class BaseDriver(abc.ABC):
     """Episodes and policy state carry on from one call of `run` to the next."""
 
-    def __init__(self, envs: AnyEnvs, seats: Sequence[Seat], info: Mapping[str, str] | None) -> None:
+    def __init__(self, envs: Envs, seats: Sequence[Seat], info: Mapping[str, str] | None) -> None:
         """`info` says how to sum up each value that the envs report over an episode."""
         self.env_steps = 0
         self.limit: int | None = None  # For eval: an episode is cut after so many steps, and its env plays no more.
@@ -99,7 +98,7 @@ class Driver(BaseDriver):
     """For envs in lockstep, where every agent has a row on every tick."""
 
     def __init__(
-        self, envs: Envs, seats: Sequence[Seat], seeds: Sequence[int], info: Mapping[str, str] | None = None
+        self, envs: SyncEnvs, seats: Sequence[Seat], seeds: Sequence[int], info: Mapping[str, str] | None = None
     ) -> None:
         super().__init__(envs, seats, info)
         self._envs = envs

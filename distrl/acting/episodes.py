@@ -7,8 +7,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 import numpy as np
 
 from distrl.core.types import LAST, SUCCESS_KEYS
-from distrl.envs.batch import Tick
-from distrl.envs.paced import Handover
+from distrl.envs.batch import StepResult, Tick
 
 
 @dataclasses.dataclass(slots=True)
@@ -102,9 +101,9 @@ class PacedTally(Tally):
         self._rows = np.zeros(size, np.int64)  # Of each env's episode so far. All but the first follow a step.
         self._resumed: set[int] = set()
 
-    def take(self, handover: Handover, limit: int | None = None) -> tuple[list[tuple[int, Episode]], int]:
+    def take(self, result: StepResult, limit: int | None = None) -> tuple[list[tuple[int, Episode]], int]:
         """Returns the episodes that have ended or reached `limit` steps, and how many env steps were taken."""
-        envs, tick, lost, resumed = handover
+        envs, tick, lost, resumed = result
         episodes, steps = [], 0
         if tick:
             self.ticks += 1

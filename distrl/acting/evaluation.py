@@ -13,7 +13,7 @@ from distrl.acting.paced_driver import driver_for
 from distrl.config.run_spec import RunSpec
 from distrl.core.experiment import Experiment
 from distrl.core.types import SUCCESS_KEYS
-from distrl.envs.paced import AnyEnvs, PacedEnvs
+from distrl.envs.batch import Envs
 from distrl.envs.places import eval_streams
 from distrl.networks.actor import Actor
 from distrl.population.policies import Lineup, agents_by_policy
@@ -49,7 +49,7 @@ class EvalPlayer:
     does not, it stays until `reconsider_limit` finds that it is time to look again.
     """
 
-    def __init__(self, experiment: Experiment, envs: AnyEnvs, cut_at: int = 0) -> None:
+    def __init__(self, experiment: Experiment, envs: Envs, cut_at: int = 0) -> None:
         """`cut_at` is where the run's evals have cut episodes before, if they have."""
         self.limit = experiment.eval_max_episode_steps or max(_LEAST_LIMIT, envs.declared_limit, cut_at)
         self._is_fixed = bool(experiment.eval_max_episode_steps or cut_at >= self.limit)
@@ -126,7 +126,7 @@ class EvalPlayer:
     ) -> int | None:
         """Plays one env's first `count` episodes again. Returns the last one's length, or None if it does not end."""
         experiment, began = self._experiment, time.monotonic()
-        alone = None if isinstance(self._envs, PacedEnvs) else self._envs.first(1)
+        alone = None if self._envs.is_async else self._envs.first(1)
         shares = [count * (other == env) for other in range(self._envs.size)]
         round_ = _Round([round_.seeds[env]], [count]) if alone else _Round(round_.seeds, shares)
         last_step = self.env_steps + self._longest * len(round_.seeds)
@@ -142,7 +142,7 @@ class EvalPlayer:
         return episodes[-1].length if len(episodes) == count and not episodes[-1].is_cut else None
 
     def _run(
-        self, envs: AnyEnvs, round_: _Round, seats: Sequence[Seat], limit: int, until: Callable[[], Any] | None
+        self, envs: Envs, round_: _Round, seats: Sequence[Seat], limit: int, until: Callable[[], Any] | None
     ) -> list[tuple[int, Episode]]:
         driver = driver_for(envs, seats, round_.seeds, self._experiment.info_reductions)
         driver.env_steps, driver.limit, self._driver = self.env_steps, limit, driver

@@ -1,7 +1,8 @@
 """Games between one side and an opponent. Where one agent's gain is another's loss, nothing else measures skill."""
 
+import collections
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,13 @@ from distrl.config.run_spec import RunSpec
 from distrl.core.algorithm import Policy
 from distrl.core.errors import ConfigError, differences
 from distrl.core.files import local_path
+from distrl.core.settings import SettingError
 from distrl.core.specs import Spaces, flat_spaces
 from distrl.core.types import Weights
+from distrl.monitoring.metrics import read_rows
 from distrl.networks.actor import Actor
 from distrl.population.policies import SelfPlay, agents_by_policy, matches
+from distrl.replay.messages import Publication
 from distrl.saving.checkpoints import saved_policies
 
 RANDOM = "random"
@@ -130,3 +134,84 @@ def is_competitive(episodes: Sequence[Episode]) -> bool:
     """Whether some of these games had a winner, and the returns in all of those add up to the same."""
     sums = [sum(one.returns.values()) for one in episodes if len(set(one.returns.values())) > 1]
     return bool(sums) and max(sums) - min(sums) < 1e-6
+
+
+_MOST_VERSIONS = 16
+
+Columns = dict[str, list[float]]
+
+
+class Games:
+    def __init__(
+        self, run_spec: RunSpec, player: EvalPlayer, takes_turns: bool, folder: Path, until: Callable[[], Any]
+    ) -> None:
+        self._run_spec, self._folder = run_spec, folder
+        self._referee = Referee(player, run_spec.experiment.seed, until)
+        self._ladders: dict[str, list[tuple[float, Team]]] = collections.defaultdict(list)
+        self._traced: dict[Any, Actor] = {}
+        spaces, settings = run_spec.env.spaces, run_spec.policy_settings
+        names = settings.opponents
+        if names and len(spaces) < 2:
+            raise SettingError(settings, "opponents", "is set, but the env has only one agent. Remove it.")
+        if names is None and takes_turns and len(spaces) > 1:
+            names = (RANDOM,) if isinstance(settings.population, SelfPlay) or self._has_winners(player, until) else ()
+        self.opponents = dict(opponent_named(name, spaces) for name in names or ())
+
+    def measure(self, name: str, newest: Mapping[str, Publication]) -> Columns:
+        """Its returns take the place of those from the policy's own lineups."""
+        lineup = next(lineup for lineup in self._run_spec.lineups if name in lineup.values())
+        policies = self._run_spec.policies
+        players = {one: Player(policies[one].policy, newest[one].weights, self._traced) for one in lineup.values()}
+        found: Columns = collections.defaultdict(list)
+        for metric, column in self._against_opponents(name, players[name], newest[name].final):
+            found[metric] += column
+        team = {agent: players[policy] for agent, policy in lineup.items()}
+        return found | {"rating": [self._rate(name, players[name], team)]}
+
+    def _has_winners(self, player: EvalPlayer, until: Callable[[], Any]) -> bool:
+        team = opponent_named(RANDOM, self._run_spec.env.spaces)[1]
+        seats = [Seat(one.actor(False, seed), [agent]) for seed, (agent, one) in enumerate(team.items())]
+        return is_competitive(player.play(seats, until))
+
+    def _against_opponents(self, name: str, ours: Player, final: bool) -> Iterator[tuple[str, list[float]]]:
+        for label, theirs in self.opponents.items():
+            for seat, side in sides_of(self._run_spec, name).items():
+                match = self._referee.play(ours, side, theirs)
+                yield "return_mean", match.returns
+                yield f"against/{label}/return_mean", match.returns
+                yield from ((f"against/{label}/{seat}/{kind}", column) for kind, column in match.columns().items())
+                if final:
+                    yield "fresh_return_mean", self._referee.play(ours, side, theirs, fresh=True).returns
+
+    def _rate(self, name: str, ours: Player, team: Team) -> float:
+        """A random player has 0. After a restart, the ladder begins again from the last rating that was logged."""
+        ladder = self._ladders[name]
+        rows = [] if ladder else read_rows(self._folder / "metrics.jsonl")
+        rating = next((row["rating"] for row in rows[::-1] if row["policy"] == name and "rating" in row), None)
+        if rating is None:
+            rungs = [ladder[place] for place in {len(ladder) // 2, len(ladder) - 1} if ladder]
+            results = []
+            for known, theirs in [(0.0, opponent_named(RANDOM, self._run_spec.env.spaces)[1]), *rungs]:
+                sides = sides_of(self._run_spec, name).values()
+                played = [self._referee.play(ours, side, theirs, greedy=False) for side in sides]
+                results.append((known, [score for match in played for score in match.scores]))
+            rating = likeliest_rating(results)
+        if len(ladder) == _MOST_VERSIONS:
+            del ladder[:-1:2]
+        ladder.append((rating, team))
+        return float(rating)
+
+
+def expected_score(lead: float) -> float:
+    return float(1 / (1 + 10 ** (-lead / 400)))
+
+
+def likeliest_rating(results: Sequence[tuple[float, Sequence[float]]]) -> float:
+    """From each opponent's rating and the scores against it. One more draw with each keeps a clean sweep finite."""
+    total = sum(sum(scores) + 0.5 for _, scores in results)
+    low, high = min(rating for rating, _ in results) - 4000, max(rating for rating, _ in results) + 4000
+    while high - low > 0.01:
+        middle = (low + high) / 2
+        expected = sum((len(scores) + 1) * expected_score(middle - rating) for rating, scores in results)
+        low, high = (middle, high) if expected < total else (low, middle)
+    return (low + high) / 2

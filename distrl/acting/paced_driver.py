@@ -10,16 +10,15 @@ from distrl.acting.episodes import Episode, PacedTally
 from distrl.core import nests, pulse
 from distrl.core.nests import Nest
 from distrl.core.types import Lanes, PolicyStep, TimeStep, Trajectory
-from distrl.envs.batch import WAITING, Tick
-from distrl.envs.paced import AnyEnvs, PacedEnvs, as_paced
+from distrl.envs.batch import WAITING, Envs, SyncEnvs, Tick
 from distrl.replay.windows import NOTE
 
 
 def driver_for(
-    envs: AnyEnvs, seats: Sequence[Seat], seeds: Sequence[int], info: Mapping[str, str] | None = None
+    envs: Envs, seats: Sequence[Seat], seeds: Sequence[int], info: Mapping[str, str] | None = None
 ) -> BaseDriver:
-    if isinstance(envs, PacedEnvs) or envs.takes_turns:
-        return PacedDriver(as_paced(envs), seats, seeds, info)
+    if not isinstance(envs, SyncEnvs) or envs.takes_turns:
+        return PacedDriver(envs, seats, seeds, info)
     return Driver(envs, seats, seeds, info)
 
 
@@ -29,7 +28,7 @@ class PacedDriver(BaseDriver):
     _tally: PacedTally
 
     def __init__(
-        self, envs: PacedEnvs, seats: Sequence[Seat], seeds: Sequence[int], info: Mapping[str, str] | None = None
+        self, envs: Envs, seats: Sequence[Seat], seeds: Sequence[int], info: Mapping[str, str] | None = None
     ) -> None:
         super().__init__(envs, seats, info)
         self._envs, self._tally = envs, PacedTally(envs.spaces, envs.size, self._info)
@@ -45,19 +44,19 @@ class PacedDriver(BaseDriver):
             player.end(np.arange(self._size))
 
     def step(self) -> list[tuple[int, Episode]]:
-        handover = self._envs.receive()
+        result = self._envs.receive()
         pulse.beats[0] += 1
-        if handover.tick:
+        if result.tick:
             actions: dict[str, Nest] = {}
             for player in self._players:
-                actions |= player.act(handover.envs, handover.tick)
+                actions |= player.act(result.envs, result.tick)
             self._envs.send(actions)  # First, so that the envs work while their rows are stored.
             for player in self._players:
-                player.record(handover.tick.notes)
-        if len(handover.lost):
+                player.record(result.tick.notes)
+        if len(result.lost):
             for player in self._players:
-                player.end(np.asarray(handover.lost))
-        episodes, steps = self._tally.take(handover, self.limit)
+                player.end(np.asarray(result.lost))
+        episodes, steps = self._tally.take(result, self.limit)
         self.env_steps += steps
         return episodes
 
@@ -65,7 +64,7 @@ class PacedDriver(BaseDriver):
 class _Player:
     """One seat. A lane's row is complete only when that lane is ready again, so its first half waits here."""
 
-    def __init__(self, seat: Seat, envs: PacedEnvs, stamp: dict[str, np.ndarray]) -> None:
+    def __init__(self, seat: Seat, envs: Envs, stamp: dict[str, np.ndarray]) -> None:
         self._seat, self._stamp, self._takes_turns = seat, stamp, envs.takes_turns
         self._offsets, self._size = np.arange(len(seat.agents))[:, None] * envs.size, len(seat.agents) * envs.size
         self._initial = seat.actor.policy.initial_state(self._size)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from distrl.cli import flags
+from distrl.clients.port import Port
 from distrl.config import gin_config, handoff, limits
 from distrl.config.gin_files import Binding, Statement, read_statements
 from distrl.config.imports import modules_named
@@ -26,14 +27,13 @@ from distrl.core.settings import name_of
 from distrl.core.specs import flat_spaces
 from distrl.core.stop import Ended, Stop
 from distrl.engine import python as engine
+from distrl.envs.batch import Envs
 from distrl.envs.make import make_envs
-from distrl.envs.paced import AnyEnvs
 from distrl.envs.places import first_collector_index, num_eval_envs
 from distrl.learning import NeuralPolicy
 from distrl.monitoring import metrics, prometheus
 from distrl.monitoring.env_watch import EnvWatch, bound_timeout
 from distrl.monitoring.sinks import Sinks
-from distrl.outside.port import Port
 from distrl.roles.collect import clients
 from distrl.roles.train.hardware import take_devices
 from distrl.roles.train.workers.peers import Peers
@@ -127,7 +127,7 @@ def choose_learner_threads(run_spec: RunSpec) -> None:
 @contextlib.contextmanager
 def with_source(
     setup: Setup, task: int, port: int, root: Path, stop: Stop
-) -> Iterator[tuple[RunSpec, list[AnyEnvs] | Port]]:
+) -> Iterator[tuple[RunSpec, list[Envs] | Port]]:
     """A collector's envs, or the port at which clients bring theirs, and the `RunSpec` that follows."""
     with contextlib.ExitStack() as stack:
         if setup.runtime.env_hosts:
@@ -137,22 +137,22 @@ def with_source(
             return
         batches = stack.enter_context(collectors_envs(setup, task, stop))
         run_spec = run_spec_for(setup, batches[0])
-        source: list[AnyEnvs] | Port = batches
+        source: list[Envs] | Port = batches
         if run_spec.env.is_external:
             source = stack.enter_context(clients.listening(setup, port, root, stop))
         yield announced(run_spec, batches), source
 
 
-def collectors_envs(setup: Setup, task: int, stop: Stop) -> contextlib.AbstractContextManager[list[AnyEnvs]]:
+def collectors_envs(setup: Setup, task: int, stop: Stop) -> contextlib.AbstractContextManager[list[Envs]]:
     size, groups = setup.experiment.num_envs, setup.policies.num_lineups
     first = first_collector_index(setup.experiment, setup.runtime, task, groups)
     return with_envs(setup, size, range(first, first + groups * size, size), False, stop)
 
 
 @contextlib.contextmanager
-def with_eval_envs(setup: Setup, stop: Stop) -> Iterator[tuple[RunSpec, dict[str, AnyEnvs]]]:
+def with_eval_envs(setup: Setup, stop: Stop) -> Iterator[tuple[RunSpec, dict[str, Envs]]]:
     """A batch for each of `Experiment.eval_envs()`."""
-    experiment, size, batches = setup.experiment, num_eval_envs(setup.experiment), dict[str, AnyEnvs]()
+    experiment, size, batches = setup.experiment, num_eval_envs(setup.experiment), dict[str, Envs]()
     with contextlib.ExitStack() as stack:
         for place, (name, own) in enumerate(experiment.eval_envs().items()):
             made = with_envs(
@@ -176,12 +176,12 @@ def _eval_setting(experiment: Experiment) -> str:
     return next((name for name in ("eval_env", "eval_env_arguments") if getattr(experiment, name)), "env")
 
 
-def _flat(envs: AnyEnvs) -> dict[str, Any]:
+def _flat(envs: Envs) -> dict[str, Any]:
     prefixes = {agent: f"{agent}/" * (len(envs.spaces) > 1) for agent in envs.spaces}
     return {path: x for agent, one in envs.spaces.items() for path, x in flat_spaces(one, prefixes[agent]).items()}
 
 
-def announced(run_spec: RunSpec, batches: Sequence[AnyEnvs]) -> RunSpec:
+def announced(run_spec: RunSpec, batches: Sequence[Envs]) -> RunSpec:
     """Tells the launcher that this config can run. Returns `run_spec` with all that the other roles need of the env."""
     limits.check_collector(run_spec)
     if batches and not run_spec.has_eval_env:  # An eval env may start elsewhere than the data does.
@@ -196,7 +196,7 @@ def announced(run_spec: RunSpec, batches: Sequence[AnyEnvs]) -> RunSpec:
 @contextlib.contextmanager
 def with_envs(
     setup: Setup, size: int, firsts: Sequence[int], for_eval: bool, stop: Stop, setting: str = "env"
-) -> Iterator[list[AnyEnvs]]:
+) -> Iterator[list[Envs]]:
     """Makes a batch of envs for each first index."""
     with contextlib.ExitStack() as stack:
         watch, batches = stack.enter_context(EnvWatch(setup.runtime.env_timeout, stop.request).running()), []
@@ -215,7 +215,7 @@ def with_envs(
         stop.request(Ended("finished."))
 
 
-def _close(envs: AnyEnvs) -> None:
+def _close(envs: Envs) -> None:
     """The work is done, or has failed for a reason that must not be hidden."""
     try:
         envs.close()

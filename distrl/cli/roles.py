@@ -100,7 +100,7 @@ def collect() -> NoReturn:
         environment.prepare(f"collect-{task}")
         addresses, setup = flags.servers(values), _setup(values, "collect", stop)
         from distrl.cli.role_setup import with_source
-        from distrl.roles.collect.loop import collect
+        from distrl.roles.collect.collector import collect
 
         if setup.experiment.is_offline:
             raise Ended("this run learns from Experiment.dataset, and needs no collector.")
@@ -144,7 +144,7 @@ def evaluate() -> NoReturn:
     def run(values: Any, stop: Stop) -> None:
         addresses, setup = flags.servers(values), _setup(values, "eval", stop)
         from distrl.cli.role_setup import with_eval_envs
-        from distrl.roles.evaluate.loop import evaluate
+        from distrl.roles.evaluate.evaluator import evaluate
 
         if not setup.experiment.has_eval:
             raise Ended(

@@ -20,9 +20,8 @@ from distrl.core.settings import Settings, as_text
 from distrl.core.specs import Spaces
 from distrl.datasets.opening import open_dataset
 from distrl.datasets.starts import Starts, measure_starts
-from distrl.envs.batch import AGENT
+from distrl.envs.batch import AGENT, Envs
 from distrl.envs.external import ClientEnvs
-from distrl.envs.paced import AnyEnvs
 from distrl.population.policies import MAIN
 
 FORMAT = 1
@@ -65,7 +64,7 @@ class EnvDescription(Settings):
     starts: Starts = dataclasses.field(default_factory=dict, compare=False)  # Only for a run with logged data.
 
     @classmethod
-    def of(cls, experiment: Experiment, config: Resolved, envs: AnyEnvs) -> "EnvDescription":
+    def of(cls, experiment: Experiment, config: Resolved, envs: Envs) -> "EnvDescription":
         ours = {kind.__name__ for kind in SETTINGS}  # The learner knows their defaults itself.
         used = [b for b in defaults_used() if b.key not in config.bindings and b.owner not in ours]
         defaults = [(b.scope, b.owner, b.parameter, repr(b.value)) for b in used]
@@ -82,7 +81,7 @@ class EnvDescription(Settings):
             raise ConfigError(f"Experiment.dataset: {experiment.dataset} does not say what its spaces are. Pass --env.")
         return cls("", {AGENT: spaces}, env_settings(config))
 
-    def with_starts(self, experiment: Experiment, envs: AnyEnvs) -> "EnvDescription":
+    def with_starts(self, experiment: Experiment, envs: Envs) -> "EnvDescription":
         """Adds how the env's episodes start, if the run has logged data to compare. Parameters can move the starts."""
         is_wanted = (experiment.dataset or experiment.prefill) and not (self.is_external or experiment.env_parameters)
         return dataclasses.replace(self, starts=measure_starts(envs)) if is_wanted else self

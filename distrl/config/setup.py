@@ -18,7 +18,7 @@ from distrl.core.algorithm import Algorithm
 from distrl.core.errors import ConfigError, NeedsTensorFlow, did_you_mean
 from distrl.core.experiment import Experiment, Runtime
 from distrl.core.settings import SettingError
-from distrl.envs.paced import AnyEnvs
+from distrl.envs.batch import Envs
 from distrl.population.pbt import PBT
 from distrl.population.policies import Policies, agents_by_policy, best_match, make_lineups
 
@@ -60,7 +60,7 @@ def build_run_spec(setup: Setup, env: EnvDescription) -> RunSpec:
     return run_spec
 
 
-def run_spec_for(setup: Setup, envs: AnyEnvs) -> RunSpec:
+def run_spec_for(setup: Setup, envs: Envs) -> RunSpec:
     """For a process that has made its envs."""
     return build_run_spec(setup, EnvDescription.of(setup.experiment, setup.config, envs))
 

@@ -15,7 +15,7 @@ from distrl.core import nests
 from distrl.core.errors import ConfigError
 from distrl.core.specs import Spaces
 from distrl.core.types import FIRST, LAST, Trajectory
-from distrl.envs.paced import AnyEnvs, as_paced
+from distrl.envs.batch import Envs
 from distrl.envs.trial import legal_actions
 
 Starts = dict[str, tuple[float, ...]]  # The result of `_summary`, by the name of each entry of the observation.
@@ -28,9 +28,9 @@ _GAP = 3.0  # Between two ranges, in widths of the wider one.
 _DRIFT_STEPS = 300  # A log may start this far into an episode.
 
 
-def measure_starts(envs: AnyEnvs) -> Starts:
+def measure_starts(envs: Envs) -> Starts:
     """Plays the first steps of some episodes with random actions. The envs need a reset afterwards."""
-    (agent, spaces), paced = next(iter(envs.spaces.items())), as_paced(envs)
+    (agent, spaces), paced = next(iter(envs.spaces.items())), envs
     if len(envs.spaces) > 1 or not _entries(spaces, spaces.zero_observation(1)):
         return {}
     rng, deadline, episodes = np.random.default_rng(0), time.monotonic() + _SECONDS, list[list[nests.Nest]]()

@@ -1,11 +1,12 @@
-"""Batches of envs that step together.
+"""The protocol of a batch of envs, and the plain batch that steps gymnasium envs one after another.
 
 The step after an episode's last resets that env and ignores its action. That tick is the data contract's boundary
 row, so a batch stays rectangular.
 """
 
+import abc
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
@@ -24,47 +25,115 @@ from distrl.envs.wrappers import stacks_frames
 AGENT = "agent"  # The one agent of an ordinary env.
 WAITING = 3  # In place of a step type: it is another agent's turn. No policy and no observer gets such a row.
 TIMED_OUT = "TimeLimit.truncated"  # In `info`, from gym and Stable-Baselines3: this end is a truncation.
+POLL_SECONDS = 0.1  # The longest that `Envs.receive` waits for a row.
 _STEP_TYPE = np.array([MID, LAST], np.int32)  # By whether the episode has ended.
 _DISCOUNT = np.array([1, 0], np.float32)  # By whether it has terminated.
 
 
 class Tick(NamedTuple):
+    """One row from each of some envs. Every array has a leading `[envs]` axis."""
+
     agents: dict[str, TimeStep]
     ended: np.ndarray  # Which envs' episodes are over, so that their next step is a reset.
-    # `[envs]` floats by name: NaN where the env gave none, and on a reset.
+    # Floats from the env's `info`, by name: NaN where the env gave none, and on a reset.
     info: dict[str, np.ndarray] = {}  # noqa: RUF012
-    # `[envs]` by agent, if wrappers shape the rewards: those from beneath them.
+    # By agent, if wrappers shape the rewards: those from beneath the wrappers.
     own_rewards: dict[str, np.ndarray] = {}  # noqa: RUF012
-    notes: Any = ()  # For hindsight: `[envs]` objects, with what `compute_reward` may read of each step.
+    notes: Any = ()  # For hindsight: objects with what `compute_reward` may read of each step.
 
 
-class Envs(Protocol):
+class StepResult(NamedTuple):
+    """The rows that a batch has ready, and the episodes that it could not follow from start to end."""
+
+    envs: np.ndarray = np.zeros(0, np.intp)  # The indices of the envs whose rows `tick` has.
+    tick: Tick | None = None
+    lost: Sequence[int] = ()  # The envs whose episodes end with the last row that they have given, even in this tick.
+    resumed: Sequence[int] = ()  # The envs whose `FIRST` row is from the middle of an episode.
+
+
+class Envs(abc.ABC):
+    """A batch of envs. Call `start`, and then answer each tick from `receive` with `send` before receiving the next."""
+
     size: int
     spaces: dict[str, Spaces]  # By agent.
-    takes_turns: bool = False  # Whether an agent's row can be `WAITING`.
-    declared_limit: int = 0  # The most steps of an episode, if the env says.
+    is_async = True  # Whether a tick can have the rows of only some envs, or none.
+    takes_turns = False  # Whether an agent's row can be `WAITING`.
+    declared_limit = 0  # The most steps of an episode, if the env says.
+    rebuilds = 0  # How often an env has failed and been made again.
 
-    def reset(self, seeds: Sequence[int]) -> Tick: ...
+    @property
+    def taken(self) -> int:
+        """How many of the `size` slots have an env now."""
+        return self.size
 
-    def step(self, actions: dict[str, Nest]) -> Tick: ...
+    @property
+    def is_lockstep(self) -> bool:
+        """Whether every agent of every env acts on every tick."""
+        return not (self.is_async or self.takes_turns)
 
-    def close(self) -> None: ...
+    @abc.abstractmethod
+    def start(self, seeds: Sequence[int]) -> None:
+        """Resets every env. Rows from before are never received."""
 
-    def first(self, count: int) -> "Envs | None":
-        """A batch of so many of these envs, if they can be stepped without the others. It needs a reset."""
+    @abc.abstractmethod
+    def receive(self) -> StepResult:
+        """Returns the rows that are ready. If it can, it returns after `POLL_SECONDS` even with none."""
+
+    @abc.abstractmethod
+    def send(self, actions: dict[str, Nest]) -> None:
+        """Gives the envs of the latest tick their actions, by agent."""
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """Closes every env."""
+
+    def first(self, count: int) -> "SyncEnvs | None":
+        """Returns a batch of the first `count` envs, if they can be stepped without the others. It needs a reset."""
         return None
 
     def gym_envs(self) -> Sequence[gymnasium.Env]:
-        """The envs themselves, if they are gymnasium's and in this process."""
+        """Returns the envs themselves, if they are gymnasium's and in this process."""
         return ()
 
 
+class SyncEnvs(Envs):
+    """A batch whose envs all step in one call. A subclass writes `reset`, `step` and `close`."""
+
+    is_async = False
+
+    @abc.abstractmethod
+    def reset(self, seeds: Sequence[int]) -> Tick:
+        """Resets every env, and returns their first rows."""
+
+    @abc.abstractmethod
+    def step(self, actions: dict[str, Nest]) -> Tick:
+        """Steps every env, and returns their next rows. An env whose episode had ended is reset instead."""
+
+    def start(self, seeds: Sequence[int]) -> None:
+        self._all_envs = np.arange(self.size)
+        with pulse.during(pulse.STEP):
+            self._latest = self.reset(seeds)
+
+    def receive(self) -> StepResult:
+        return StepResult(self._all_envs, self._latest)
+
+    def send(self, actions: dict[str, Nest]) -> None:
+        pulse.inside = pulse.STEP  # `pulse.during` would cost as much as a small env's step.
+        try:
+            self._latest = self.step(actions)
+        finally:
+            pulse.inside = None
+            pulse.beats[0] += 1
+
+
 def first_tick(observation: Nest, size: int, info_names: Sequence[str]) -> Tick:
+    """Returns the tick of `size` single-agent envs that have just been reset."""
     step = TimeStep(np.full(size, FIRST, np.int32), np.zeros(size, np.float32), np.ones(size, np.float32), observation)
     return Tick({AGENT: step}, np.zeros(size, bool), no_infos(info_names, size))
 
 
 def next_tick(was_reset: np.ndarray, observation: Nest, reward: Any, terminated: Any, truncated: Any) -> Tick:
+    """Checks what a step of single-agent envs returned, and makes a tick of it. `was_reset` marks first rows."""
     size = len(was_reset)
     terminated = conform(FLAG, terminated, size, "terminated")
     ended = terminated | conform(FLAG, truncated, size, "truncated")
@@ -74,7 +143,7 @@ def next_tick(was_reset: np.ndarray, observation: Nest, reward: Any, terminated:
     return Tick({AGENT: step}, ended)
 
 
-class PlainEnvs(Envs):
+class PlainEnvs(SyncEnvs):
     """Steps each env in turn. Gymnasium's `SyncVectorEnv` does the same at twice the cost of a small env's step."""
 
     def __init__(
@@ -97,7 +166,8 @@ class PlainEnvs(Envs):
         return first_tick(self._stack(observations), self.size, self._info_names)
 
     def step(self, actions: dict[str, Nest]) -> Tick:
-        results, beats = [], pulse.beats
+        results = []
+        beats = pulse.beats
         for env, action, ended in zip(self._envs, unstack(actions[AGENT]), self._ended.tolist(), strict=True):
             results.append((env.reset()[0], 0.0, False, False, {}) if ended else env.step(action))
             beats[0] += 1
@@ -107,7 +177,8 @@ class PlainEnvs(Envs):
             raise EnvError("The env's step() must return (observation, reward, terminated, truncated, info).") from None
         tick = next_tick(self._ended, self._stack(observations), rewards, terminated, truncated)
         if any(terminated):
-            tick.agents[AGENT].discount[[isinstance(x, dict) and bool(x.get(TIMED_OUT)) for x in infos]] = 1
+            timed_out = [isinstance(info, dict) and bool(info.get(TIMED_OUT)) for info in infos]
+            tick.agents[AGENT].discount[timed_out] = 1
         if self._info_names:
             tick = tick._replace(info=plain_infos(self._info_names, infos))
         self._ended = tick.ended
@@ -117,7 +188,7 @@ class PlainEnvs(Envs):
         for env in self._envs:
             env.close()
 
-    def first(self, count: int) -> Envs:
+    def first(self, count: int) -> SyncEnvs:
         return PlainEnvs(self._envs[:count], self._info_names, self._max_items)
 
     def gym_envs(self) -> Sequence[gymnasium.Env]:

@@ -15,8 +15,7 @@ from distrl.core.errors import ConfigError
 from distrl.core.nests import Nest
 from distrl.core.specs import Spaces
 from distrl.core.types import LAST, TimeStep
-from distrl.envs.batch import AGENT, Tick
-from distrl.envs.paced import POLL_SECONDS, Handover, PacedEnvs
+from distrl.envs.batch import AGENT, POLL_SECONDS, Envs, StepResult, Tick
 from distrl.envs.spaces import to_spaces
 
 
@@ -61,7 +60,7 @@ class _Lost(NamedTuple):
     are_free: bool
 
 
-class ClientEnvs(PacedEnvs):
+class ClientEnvs(Envs):
     """Any thread may call `admit`, `submit` and `lose`. An env's next rows must wait for the answer to its last."""
 
     def __init__(self, spaces: Spaces, size: int = 0, info_names: Sequence[str] = ()) -> None:
@@ -92,7 +91,7 @@ class ClientEnvs(PacedEnvs):
     def start(self, seeds: Sequence[int]) -> None:
         pass  # Clients reset their own envs.
 
-    def receive(self) -> Handover:
+    def receive(self) -> StepResult:
         self._asked, event = [], self._next(POLL_SECONDS)
         while isinstance(event, Rows):
             self._asked.append(event)
@@ -101,7 +100,7 @@ class ClientEnvs(PacedEnvs):
         if isinstance(event, _Lost) and event.are_free:
             with self._lock:
                 self._free = sorted(self._free + lost)
-        return self._joined(self._asked, lost) if self._asked else Handover(lost=lost)
+        return self._joined(self._asked, lost) if self._asked else StepResult(lost=lost)
 
     def send(self, actions: dict[str, Nest]) -> None:
         leaves, start = nests.leaves(actions), 0
@@ -113,7 +112,7 @@ class ClientEnvs(PacedEnvs):
     def close(self) -> None:
         pass
 
-    def _joined(self, requests: list[Rows], lost: list[int]) -> Handover:
+    def _joined(self, requests: list[Rows], lost: list[int]) -> StepResult:
         columns: list[Any] = [*zip(*requests, strict=True)][:4]
         envs, step_types, rewards, discounts = (
             np.array([*itertools.chain(*column)], dtype)
@@ -125,7 +124,7 @@ class ClientEnvs(PacedEnvs):
         if any(rows.own_rewards for rows in requests):
             own = np.concatenate([rows.own_rewards or rows.rewards for rows in requests])
             tick = tick._replace(own_rewards={AGENT: own})
-        return Handover(envs, tick, lost, [env for rows in requests for env in rows.resumed])
+        return StepResult(envs, tick, lost, [env for rows in requests for env in rows.resumed])
 
     def _next(self, seconds: float) -> Rows | _Lost | None:
         if not self.fetch:  # Then this is not the main thread, where a signal can make such a wait endless.

@@ -19,7 +19,7 @@ from distrl.core import nests
 from distrl.core.errors import ConfigError
 from distrl.core.nests import Nest
 from distrl.core.types import ACHIEVED_GOAL, DESIRED_GOAL, SUCCESS_KEYS, Trajectory
-from distrl.envs.batch import Envs, Tick
+from distrl.envs.batch import SyncEnvs, Tick
 from distrl.envs.goal_leaks import as_rows, follows_goal
 from distrl.envs.layers import layers_of
 
@@ -74,10 +74,10 @@ class _NoteTaker:
         return result
 
 
-class NotedEnvs(Envs):
+class NotedEnvs(SyncEnvs):
     """A batch whose ticks have notes."""
 
-    def __init__(self, batch: Envs) -> None:
+    def __init__(self, batch: SyncEnvs) -> None:
         self.size, self.spaces, self._batch = batch.size, batch.spaces, batch
         self._takers = [x.step if isinstance(x.step, _NoteTaker) else _NoteTaker(x) for x in batch.gym_envs()]
 
@@ -90,7 +90,7 @@ class NotedEnvs(Envs):
     def close(self) -> None:
         self._batch.close()
 
-    def first(self, count: int) -> Envs | None:
+    def first(self, count: int) -> SyncEnvs | None:
         fewer = self._batch.first(count)
         return fewer and NotedEnvs(fewer)
 

@@ -14,7 +14,7 @@ from distrl.core.curriculum import parameters_at
 from distrl.core.errors import ConfigError, did_you_mean, differences
 from distrl.core.experiment import Experiment, Runtime
 from distrl.core.specs import flat_spaces
-from distrl.envs.batch import AGENT, Envs, PlainEnvs
+from distrl.envs.batch import AGENT, Envs, PlainEnvs, SyncEnvs
 from distrl.envs.external import ClientEnvs, External
 from distrl.envs.layers import (
     declared_limit,
@@ -26,7 +26,6 @@ from distrl.envs.layers import (
 )
 from distrl.envs.multi_agent import ParallelEnvs
 from distrl.envs.names import resolve
-from distrl.envs.paced import AnyEnvs, PacedEnvs
 from distrl.envs.parameters import follow_parameters
 from distrl.envs.places import Place
 from distrl.envs.room import EnvGrowth, check_room_for_envs
@@ -52,7 +51,7 @@ def make_envs(
     for_eval: bool = False,
     first_index: int = 0,
     tries_first: bool = False,
-) -> AnyEnvs:
+) -> Envs:
     """Eval never uses an env's vector version, which takes no seed for each env."""
     check_room_for_envs(size, size * _LEAST_ENV_BYTES)
     if experiment.vectorization == "native" and not for_eval:
@@ -60,9 +59,9 @@ def make_envs(
     if experiment.vectorization != "subprocess":
         return make_plain(experiment, size, for_eval, first_index, tries_first)
 
-    def make_share(share: range) -> Envs:
+    def make_share(share: range) -> SyncEnvs:
         envs = make_plain(experiment, len(share), for_eval, first_index + share.start, tries_first)
-        if isinstance(envs, PacedEnvs | NativeEnvs):
+        if not isinstance(envs, SyncEnvs) or isinstance(envs, NativeEnvs):
             envs.close()
             raise ConfigError(
                 "The env is a batch already, and needs no workers. Set Experiment.vectorization to 'plain'."
@@ -76,7 +75,7 @@ def make_envs(
 
 def make_plain(
     experiment: Experiment, size: int, for_eval: bool = False, first_index: int = 0, tries_first: bool = False
-) -> AnyEnvs:
+) -> Envs:
     """With `tries_first`, the first env takes a trial step before the others are made.
 
     A factory that returns a whole batch is called once, and its size stands.
@@ -122,7 +121,7 @@ def _place(experiment: Experiment, for_eval: bool, number: int, size: int) -> Pl
     return Place("eval" if for_eval else "collect", number, size, seed)
 
 
-def _vector(env: Any, experiment: Experiment, place: Place, make: Callable[[Place], Any]) -> AnyEnvs:
+def _vector(env: Any, experiment: Experiment, place: Place, make: Callable[[Place], Any]) -> Envs:
     if experiment.check_spaces:
         raise ConfigError("Experiment.check_spaces cannot look inside a vector env. Turn it off, or use the plain env.")
     # Making an env again can be slow, so it is done only where that is the way to seed it.
@@ -137,11 +136,11 @@ def _close_quietly(env: Any) -> None:
         env.close()
 
 
-def batch_of(envs: list[Any], experiment: Experiment) -> Envs:
+def batch_of(envs: list[Any], experiment: Experiment) -> SyncEnvs:
     return Scored.if_shaped(_unscored_batch(envs, experiment), envs)
 
 
-def _unscored_batch(envs: list[Any], experiment: Experiment) -> Envs:
+def _unscored_batch(envs: list[Any], experiment: Experiment) -> SyncEnvs:
     # Each one takes the trial step, so that an env's episodes do not depend on its place in a batch.
     if has_paired_tuples(envs[0].observation_space, envs[0].action_space) and all(map(pays_each_agent, envs)):
         envs = [TupleAgents(env) for env in envs]
@@ -221,7 +220,7 @@ def _make_one(experiment: Experiment, place: Place) -> Any:
     return env
 
 
-def _make_native(experiment: Experiment, size: int, first_index: int) -> AnyEnvs:
+def _make_native(experiment: Experiment, size: int, first_index: int) -> Envs:
     place = _place(experiment, False, first_index, size)
     way_out = "Set Experiment.vectorization to 'plain' or 'subprocess'."
     env_id = resolve_env(experiment.env) if isinstance(experiment.env, str) else None

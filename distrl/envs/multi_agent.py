@@ -15,7 +15,7 @@ from distrl.core.errors import ConfigError
 from distrl.core.nests import Nest
 from distrl.core.specs import Spaces
 from distrl.core.types import MASK_KEY, TimeStep
-from distrl.envs.batch import Envs, Tick
+from distrl.envs.batch import SyncEnvs, Tick
 from distrl.envs.infos import no_infos, team_infos
 from distrl.envs.layers import copy_observations, share_an_array
 from distrl.envs.padding import MaxItems
@@ -25,7 +25,7 @@ from distrl.envs.streams import seed_globals
 from distrl.envs.turns import Turns
 
 
-class ParallelEnvs(Envs):
+class ParallelEnvs(SyncEnvs):
     """Steps each of PettingZoo's envs, parallel or turn-based, in turn."""
 
     def __init__(
@@ -67,7 +67,7 @@ class ParallelEnvs(Envs):
             if hasattr(roster.env, "close"):
                 roster.env.close()
 
-    def first(self, count: int) -> Envs:
+    def first(self, count: int) -> SyncEnvs:
         fewer = copy.copy(self)
         fewer.size, fewer._rosters = min(count, self.size), self._rosters[:count]
         return fewer

@@ -14,7 +14,7 @@ from gymnasium import wrappers
 from distrl.core.errors import ConfigError
 from distrl.core.nests import Nest
 from distrl.core.types import FIRST
-from distrl.envs.batch import AGENT, Envs, Tick
+from distrl.envs.batch import AGENT, SyncEnvs, Tick
 from distrl.envs.layers import can_patch, has_remote, inner_envs, is_pool, is_stock, kind_of, layers_of
 from distrl.envs.per_turn import PerTurn
 
@@ -143,15 +143,15 @@ def score_of(env: Any) -> Any:
     return getattr(env, "__dict__", {}).get("_distrl_score")
 
 
-class Scored(Envs):
+class Scored(SyncEnvs):
     """A batch whose ticks also have the envs' own rewards."""
 
-    def __init__(self, batch: Envs, scores: Sequence[Score]) -> None:
+    def __init__(self, batch: SyncEnvs, scores: Sequence[Score]) -> None:
         self.size, self.spaces, self.takes_turns = batch.size, batch.spaces, batch.takes_turns
         self._batch, self._scores = batch, scores
 
     @classmethod
-    def if_shaped(cls, batch: Envs, envs: Sequence[Any]) -> Envs:
+    def if_shaped(cls, batch: SyncEnvs, envs: Sequence[Any]) -> SyncEnvs:
         scores = [score_of(env) for env in envs]
         return cls(batch, [score for score in scores if score]) if all(scores) else batch
 
@@ -179,7 +179,7 @@ class Scored(Envs):
     def close(self) -> None:
         self._batch.close()
 
-    def first(self, count: int) -> Envs | None:
+    def first(self, count: int) -> SyncEnvs | None:
         fewer = self._batch.first(count)
         return fewer and Scored(fewer, self._scores[:count])
 

@@ -17,7 +17,7 @@ from distrl.core.nests import Nest
 from distrl.core.notices import Topic
 from distrl.core.specs import Spaces
 from distrl.core.types import MASK_KEY
-from distrl.envs.batch import Envs
+from distrl.envs.batch import SyncEnvs
 from distrl.envs.layers import can_patch, is_pool, layers_of
 from distrl.envs.spaces import EnvError, NotFinite
 
@@ -29,7 +29,7 @@ OLD_GYM = (
 log = logging.getLogger(__name__)
 
 
-def try_out(env: Any, batch: Envs) -> None:
+def try_out(env: Any, batch: SyncEnvs) -> None:
     """`batch` holds `env` alone."""
     layers = layers_of(env)
     results: dict[str, Any] = {}

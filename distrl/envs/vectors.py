@@ -13,10 +13,9 @@ from distrl.core.errors import ConfigError
 from distrl.core.nests import Nest
 from distrl.core.specs import Spaces
 from distrl.envs.autoreset import SAMPLES, ResetWatch
-from distrl.envs.batch import AGENT, TIMED_OUT, Envs, Tick, first_tick, next_tick
+from distrl.envs.batch import AGENT, TIMED_OUT, Envs, StepResult, SyncEnvs, Tick, first_tick, next_tick
 from distrl.envs.infos import plain_infos, vector_infos
 from distrl.envs.layers import copy_observations, is_pool, layers_of
-from distrl.envs.paced import AnyEnvs, Handover, PacedEnvs
 from distrl.envs.scores import score_of
 from distrl.envs.spaces import conform, stack, to_spaces
 from distrl.envs.streams import seed_globals
@@ -39,7 +38,7 @@ def is_vector(env: Any) -> bool:
     return isinstance(env, gymnasium.vector.VectorEnv) or is_pool(env)
 
 
-def vector_batch(env: Any, remake: Remake | None, info_names: Iterable[str]) -> AnyEnvs:
+def vector_batch(env: Any, remake: Remake | None, info_names: Iterable[str]) -> Envs:
     """Returns the batch that steps a vector env. `remake` is used if the env ignores the seed of a reset."""
     if not hasattr(env, "single_observation_space"):
         raise ConfigError("The env's pool does not have gymnasium's API. Make it with envpool.make_gymnasium.")
@@ -217,7 +216,7 @@ class _Vector:
         self.mode = found
 
 
-class NativeEnvs(Envs):
+class NativeEnvs(SyncEnvs):
     """A vector env that resets on the next step, as gymnasium's do by default. That is lockstep as it stands."""
 
     def __init__(self, env: Any, info_names: Iterable[str] = (), remake: Remake | None = None) -> None:
@@ -237,7 +236,7 @@ class NativeEnvs(Envs):
         self._vector.env.close()
 
 
-class _PacedVector(PacedEnvs):
+class _PacedVector(Envs):
     def __init__(self, env: Any, info_names: Iterable[str], remake: Remake | None) -> None:
         self._vector = _Vector(env, info_names, remake)
         self.size, self.spaces = self._vector.size, self._vector.spaces
@@ -258,7 +257,7 @@ class VectorEnvs(_PacedVector):
         self._actions = nests.map_leaves(
             lambda spec: np.zeros((self.size, *spec.shape), spec.dtype), self.spaces[AGENT].action
         )
-        # A reset writes over the final observation if the env reuses an array. Envs in this process can copy it.
+        # A reset writes over the final observation if the env reuses an array. SyncEnvs in this process can copy it.
         is_local = isinstance(env.unwrapped, SyncVectorEnv)
         for one in env.unwrapped.envs if is_local else ():
             copy_observations(one)
@@ -268,16 +267,16 @@ class VectorEnvs(_PacedVector):
         self._seeds, self._is_resetting = seeds, np.zeros(self.size, bool)
         with pulse.during(pulse.STEP):
             self._observation = self._at_start = self._vector.reset(seeds)
-        self._firsts: Handover | None = self._first_rows(self._all)
+        self._firsts: StepResult | None = self._first_rows(self._all)
 
-    def receive(self) -> Handover:
+    def receive(self) -> StepResult:
         if self._firsts:
-            handover, self._firsts = self._firsts, None
+            ready, self._firsts = self._firsts, None
         else:
             with pulse.during(pulse.STEP):
-                handover = self._stepped()
-        self._asked = handover.envs
-        return handover
+                ready = self._stepped()
+        self._asked = ready.envs
+        return ready
 
     def send(self, actions: dict[str, Nest]) -> None:
         nests.put(self._actions, self._asked, actions[AGENT])
@@ -285,10 +284,10 @@ class VectorEnvs(_PacedVector):
             with pulse.during(pulse.STEP):
                 self._result = self._vector.env.step(nests.map_leaves(np.copy, self._actions))
 
-    def _first_rows(self, envs: np.ndarray) -> Handover:
-        return Handover(envs, first_tick(nests.take(self._observation, envs), len(envs), self._vector.info_names))
+    def _first_rows(self, envs: np.ndarray) -> StepResult:
+        return StepResult(envs, first_tick(nests.take(self._observation, envs), len(envs), self._vector.info_names))
 
-    def _stepped(self) -> Handover:
+    def _stepped(self) -> StepResult:
         vector = self._vector
         tick = vector.tick(self._is_resetting, self._result)
         before, self._observation = self._observation, tick.agents[AGENT].observation
@@ -298,14 +297,14 @@ class VectorEnvs(_PacedVector):
             if vector.mode is None:
                 vector.probe_mode(tick)
                 self.start(self._seeds)
-                return Handover(lost=self._all.tolist())
+                return StepResult(lost=self._all.tolist())
             self._observation = nests.map_leaves(np.copy, self._observation)
             if vector.mode is AutoresetMode.SAME_STEP:
                 self._put_finals(tick, before, self._result[-1])
             else:
                 self._reset_ended(tick.ended)
             self._firsts = self._first_rows(self._all[tick.ended])
-        return Handover(self._all, tick)
+        return StepResult(self._all, tick)
 
     def _reset_ended(self, ended: np.ndarray) -> None:
         first = self._vector.observed(self._vector.env.reset(options={"reset_mask": ended.copy()})[0], self.size)
@@ -340,13 +339,13 @@ class PoolEnvs(_PacedVector):
             self._vector.remake(seeds[0])
             self._vector.env.async_reset()
 
-    def receive(self) -> Handover:
+    def receive(self) -> StepResult:
         with pulse.during(pulse.STEP):
             result = self._vector.env.recv()
         self._asked = envs = result[-1]["env_id"].copy()
         tick = self._vector.tick(self._is_resetting[envs], result)
         self._is_resetting[envs] = tick.ended
-        return Handover(envs, tick)
+        return StepResult(envs, tick)
 
     def send(self, actions: dict[str, Nest]) -> None:
         self._vector.env.send(actions[AGENT], self._asked)

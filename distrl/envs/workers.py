@@ -1,9 +1,13 @@
 """A batch of envs in worker processes. Each goes at its own pace, and one that fails is made again."""
 
 import atexit
+import contextlib
 import dataclasses
+import faulthandler
 import json
 import logging
+import mmap
+import os
 import pickle
 import selectors
 import signal
@@ -11,21 +15,99 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from distrl.core import nests
-from distrl.core.errors import ConfigError, InAnotherProcess
+from distrl.core import nests, pulse
+from distrl.core.errors import ConfigError, InAnotherProcess, RunError, trace_of
 from distrl.core.experiment import Runtime
 from distrl.core.machine import usable_cores
 from distrl.core.nests import Nest
 from distrl.core.pulse import START_FACTOR
-from distrl.envs.batch import Envs
-from distrl.envs.nursery import Nursery
-from distrl.envs.paced import POLL_SECONDS, Handover, PacedEnvs
+from distrl.core.specs import Spaces
+from distrl.core.types import TimeStep
+from distrl.envs.batch import POLL_SECONDS, Envs, StepResult, SyncEnvs, Tick
+from distrl.envs.goals import NotedEnvs
+from distrl.envs.nursery import SHOW_STACK, Nursery
+from distrl.envs.scores import Scored
 from distrl.envs.spaces import EnvError
-from distrl.envs.worker import CLOSE, DONE, STEP, TAKE_NOTES, Failure, Form, SharedRows, work
+
+STEP, CLOSE, TAKE_NOTES = b"", b"close", b"notes"  # Any other order is a reset, as a JSON list of seeds.
+DONE = b""  # Any other answer is a pickled `Form` or `Failure`, or the notes of a tick.
+_ALIGNMENT = 64
+
+
+class Form(NamedTuple):
+    """A worker's first answer, once it has made its envs."""
+
+    spaces: dict[str, Spaces]
+    takes_turns: bool
+    is_scored: bool
+    declared_limit: int
+
+
+class Failure(NamedTuple):
+    error: RunError
+    trace: str
+
+
+class SharedRows:
+    """The latest action and row of every env, and its pulse."""
+
+    def __init__(self, file: IO[bytes], form: Form, info_names: tuple[str, ...], size: int) -> None:
+        def column(dtype: Any, *shape: int) -> np.ndarray:
+            return np.broadcast_to(np.zeros((), dtype), (size, *shape))
+
+        actions, steps = {}, {}
+        for agent, spaces in form.spaces.items():
+            actions[agent] = nests.map_leaves(lambda spec: column(spec.dtype, *spec.shape), spaces.action)
+            observation = nests.map_leaves(lambda spec: column(spec.stored_dtype, *spec.shape), spaces.observation)
+            steps[agent] = TimeStep(column(np.int32), column(np.float32), column(np.float32), observation)
+        info = {name: column(float) for name in info_names}
+        own_rewards = {agent: column(float) for agent in form.spaces if form.is_scored}
+        layout = (actions, Tick(steps, column(bool), info, own_rewards), column(np.uint64))
+        ends = np.cumsum([0, *(-(-leaf.nbytes // _ALIGNMENT) * _ALIGNMENT for leaf in nests.leaves(layout))])
+        if not os.fstat(file.fileno()).st_size:
+            file.write(bytes(ends[-1]))  # A full disk is an error here. Behind a sparse file, it would be a crash.
+            file.flush()
+        memory = mmap.mmap(file.fileno(), ends[-1])
+        views: list[np.ndarray] = [
+            np.ndarray(x.shape, x.dtype, memory, at) for x, at in zip(nests.leaves(layout), ends, strict=False)
+        ]
+        self.actions, self.tick, self.beats = nests.unflatten(layout, views)
+
+
+def work(make: Callable[[], SyncEnvs], share: range, attach: Callable[[Form], SharedRows], pipe: Connection) -> None:
+    faulthandler.register(SHOW_STACK, 2, all_threads=False)
+    with contextlib.ExitStack() as stack:
+        try:
+            envs = stack.enter_context(contextlib.closing(make()))
+            form = Form(envs.spaces, envs.takes_turns, isinstance(envs, Scored), envs.declared_limit)
+            pipe.send(form)
+            order = pipe.recv_bytes()  # The memory is there by then.
+            if order != CLOSE:
+                _obey(envs, attach(form), slice(share.start, share.stop), order, pipe)
+        except RunError as error:
+            pipe.send(Failure(error, trace_of(error.__cause__)))
+        except (Exception, SystemExit) as error:
+            message = f"An env failed in its worker process: {type(error).__name__}: {error}"
+            with contextlib.suppress(ConnectionError):
+                pipe.send(Failure(EnvError(message), trace_of(error)))
+
+
+def _obey(envs: SyncEnvs, rows: SharedRows, share: slice, order: bytes, pipe: Connection) -> None:
+    pulse.beats = rows.beats[share]
+    actions, columns = nests.take(rows.actions, share), nests.leaves(nests.take(rows.tick, share))
+    if order == TAKE_NOTES:
+        envs, order = NotedEnvs(envs), pipe.recv_bytes()
+    while order != CLOSE:
+        tick = envs.step(nests.map_leaves(np.array, actions)) if order == STEP else envs.reset(json.loads(order))
+        for column, leaf in zip(columns, nests.leaves(tick[:-1]), strict=True):
+            column[...] = leaf
+        pipe.send_bytes(pickle.dumps(tick.notes) if len(tick.notes) else DONE)
+        order = pipe.recv_bytes()
+
 
 _MOST_WORKERS = 32  # By default, unless there are more cores.
 _LONGEST_TICK, _FIRST_WORD_SECONDS, _NEXT_WORD_SECONDS = 1.0, 5.0, 30.0
@@ -51,7 +133,7 @@ class _Worker:
     word_due: float = _FIRST_WORD_SECONDS
 
 
-class SubprocessEnvs(PacedEnvs):
+class SubprocessEnvs(Envs):
     """Make it before the process opens a connection or runs TensorFlow.
 
     `together` holds rows back until every env has one. The last bits of a policy's output depend on its batch, so only
@@ -60,7 +142,7 @@ class SubprocessEnvs(PacedEnvs):
 
     def __init__(
         self,
-        make_share: Callable[[range], Envs],
+        make_share: Callable[[range], SyncEnvs],
         size: int,
         runtime: Runtime,
         info_names: Sequence[str] = (),
@@ -108,18 +190,18 @@ class SubprocessEnvs(PacedEnvs):
             if not worker.is_busy:
                 self._order(worker)
 
-    def receive(self) -> Handover:
+    def receive(self) -> StepResult:
         for key, _ in self._selector.select(POLL_SECONDS):
             self._hear(key.data)
         if time.monotonic() > self._tended_at + POLL_SECONDS:
             self._tend()
         lost, self._lost = self._lost, []
         if not self._ready or (self._together and len(self._ready) < len(self._workers)):
-            return Handover(lost=lost)
+            return StepResult(lost=lost)
         ready, self._ready = sorted(self._ready, key=lambda worker: worker.number), []
         envs = np.concatenate([worker.envs for worker in ready])
         self._asked = (ready, envs)
-        return Handover(envs, nests.take(self._rows.tick._replace(notes=self._notes), envs), lost)
+        return StepResult(envs, nests.take(self._rows.tick._replace(notes=self._notes), envs), lost)
 
     def send(self, actions: dict[str, Nest]) -> None:
         workers, envs = self._asked

@@ -6,26 +6,25 @@ from typing import Any
 
 import numpy as np
 
+from distrl.clients.client import Session
+from distrl.clients.protocol import Request
 from distrl.config.env_description import EnvDescription
 from distrl.core import nests
 from distrl.core.errors import ConfigError, RunError
 from distrl.core.stop import Stop
 from distrl.core.types import LAST
-from distrl.envs.batch import AGENT, Tick
-from distrl.envs.paced import AnyEnvs, PacedEnvs, as_paced
-from distrl.outside.protocol import Request
-from distrl.outside.session import Session
+from distrl.envs.batch import AGENT, Envs, Tick
 
 log = logging.getLogger(__name__)
 
 
-def host(envs: AnyEnvs, description: EnvDescription, address: str, greedy: bool, timeout: float, stop: Stop) -> None:
+def host(envs: Envs, description: EnvDescription, address: str, greedy: bool, timeout: float, stop: Stop) -> None:
     if description.is_external:
         raise ConfigError("The env is a distrl.External, which has nothing to step. Pass the simulator with --env.")
     if list(envs.spaces) != [AGENT]:
         raise ConfigError("The env has several agents, and distrl-env takes only one. Set Runtime.env_hosts = 0.")
     hello = {"num_envs": envs.size, "greedy": greedy, "description": description.encode()}
-    session, paced = Session(address, hello, timeout, keeps_to_run=True), as_paced(envs)
+    session, paced = Session(address, hello, timeout, keeps_to_run=True), envs
     try:
         while True:
             session.begin_waiting()
@@ -40,7 +39,7 @@ def host(envs: AnyEnvs, description: EnvDescription, address: str, greedy: bool,
         session.close()
 
 
-def _step_until_cut_off(envs: PacedEnvs, session: Session, stop: Stop) -> None:
+def _step_until_cut_off(envs: Envs, session: Session, stop: Stop) -> None:
     while True:
         stop.check()
         # A lost episode needs no word: the collector ends it when that env starts another.

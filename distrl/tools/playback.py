@@ -3,9 +3,14 @@
 import contextlib
 import dataclasses
 import inspect
+import os
+import subprocess
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from distrl.acting.episodes import columns, summarize
 from distrl.acting.evaluation import EvalPlayer, greedy_seats
@@ -20,15 +25,15 @@ from distrl.config.run_spec import RunSpec
 from distrl.config.script.changes import installed, recorded
 from distrl.config.setup import env_errors_located, run_spec_for
 from distrl.core import curriculum
-from distrl.core.errors import ConfigError, differences
+from distrl.core.errors import ConfigError, RunError, differences, missing_module
 from distrl.core.specs import Spaces, flat_spaces
+from distrl.envs.batch import Envs
 from distrl.envs.camera import Camera
 from distrl.envs.make import make_plain, resolve_env
-from distrl.envs.paced import AnyEnvs
 from distrl.envs.places import num_eval_envs
+from distrl.monitoring.clip import resized
 from distrl.population.policies import Lineup, agents_by_policy
 from distrl.saving.checkpoints import Checkpoint, Checkpoints, default_policy, saved_policies
-from distrl.tools import video
 
 # The rest may name files and modules that only training needs.
 _NEEDED = [
@@ -49,7 +54,7 @@ class Playback:
     policy: str  # The one that was asked for. The others in its lineup play along.
     lineup: Lineup
     checkpoints: dict[str, Checkpoint]
-    envs: AnyEnvs
+    envs: Envs
     camera: Camera | None  # If there is one, `envs` is what it films.
 
     def results(self, video_path: Path | None = None) -> dict[str, dict[str, Any]]:
@@ -87,7 +92,7 @@ class Playback:
             yield None
             return
         frame = self.camera.frame
-        with video.streaming(path, self.camera.fps, frame().shape) as add:
+        with streaming(path, self.camera.fps, frame().shape) as add:
             yield lambda: add(frame())
 
 
@@ -212,3 +217,52 @@ def _for_playing(statement: Statement, checkpoint: Checkpoint) -> Statement:
     if statement.key == "Experiment.env_parameters" and values_in(value, Reference) and checkpoint.env_parameters:
         value = dict.fromkeys(checkpoint.env_parameters, 0)
     return dataclasses.replace(statement, value=value)
+
+
+FORMATS = {
+    # H.264 in the pixel format that every player reads, which needs even sides.
+    ".mp4": "-vf pad=ceil(iw/2)*2:ceil(ih/2)*2 -c:v libx264 -preset veryfast -pix_fmt yuv420p -movflags +faststart",
+    # A palette for each frame, since one for all would hold every frame in memory. Browsers slow a GIF above 50 fps.
+    # Without `-gifflags 0`, ffmpeg compares frames across palettes, and leaves out pixels that did change.
+    ".gif": "-vf fps=min(source_fps\\,50),split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1 "
+    "-gifflags 0",
+}
+
+
+@contextlib.contextmanager
+def streaming(path: Path, fps: float, shape: tuple[int, ...]) -> Iterator[Callable[[np.ndarray], None]]:
+    """Yields a function that takes each frame. The file appears whole or not at all."""
+    try:
+        import imageio_ffmpeg
+    except ImportError as error:
+        raise missing_module("--video", error) from None
+    suffix = path.suffix.lower()
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial").absolute()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.touch()
+    except OSError as error:
+        raise ConfigError(f"Cannot write {path}: {error.strerror}. Choose another --video.") from None
+    source = f"-y -loglevel error -f rawvideo -pix_fmt rgb24 -s {shape[1]}x{shape[0]} -r {fps} -i -"
+    arguments = f"{source} {FORMATS[suffix]} -f {suffix[1:]}".split()
+    try:
+        with tempfile.TemporaryFile() as complaints:
+            command = [imageio_ffmpeg.get_ffmpeg_exe(), *arguments, str(partial)]
+            encoder = subprocess.Popen(command, stdin=subprocess.PIPE, stderr=complaints)
+
+            def add(frame: np.ndarray) -> None:
+                assert encoder.stdin
+                encoder.stdin.write(resized(frame, shape).tobytes())
+
+            try:
+                with contextlib.suppress(BrokenPipeError):  # Its exit code and its last words say more.
+                    yield add
+            finally:
+                encoder.communicate()
+            if encoder.returncode:
+                complaints.seek(0)
+                cause = complaints.read().decode(errors="replace").strip().partition("\n")[0]
+                raise RunError(f"ffmpeg could not write {path}: {cause or f'exit code {encoder.returncode}'}")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 
 from distrl.core import nests
-from distrl.envs.batch import PlainEnvs
-from distrl.envs.paced import Handover, PacedEnvs
+from distrl.envs.batch import Envs, PlainEnvs, StepResult
 from tests.acting.paced import Stored
 from tests.envs.toys import Counter
 
@@ -17,7 +16,7 @@ def counters():
     ]
 
 
-class Shuffled(PacedEnvs):
+class Shuffled(Envs):
     """Hands over a random few of its envs, and may lose one."""
 
     def __init__(self, envs, seed, loses=0.0):
@@ -31,9 +30,9 @@ class Shuffled(PacedEnvs):
         if self._rng.random() < self._loses:
             env = int(self._rng.integers(self.size))
             self._ticks[env] = self._batches[env].reset([0])
-            return Handover(lost=[env])
+            return StepResult(lost=[env])
         self._asked = self._rng.permutation(self.size)[: self._rng.integers(1, self.size + 1)]
-        return Handover(self._asked, nests.concatenate([self._ticks[env] for env in self._asked]))
+        return StepResult(self._asked, nests.concatenate([self._ticks[env] for env in self._asked]))
 
     def send(self, actions):
         for row, env in enumerate(self._asked):

@@ -9,7 +9,6 @@ from gymnasium import spaces
 from distrl.algorithms.ppo import PPO
 from distrl.core import nests
 from distrl.core.experiment import Experiment
-from distrl.envs.paced import as_paced
 
 
 class Counter(gymnasium.Env):
@@ -119,7 +118,7 @@ def roll(envs, ticks):
         agent: nests.map_leaves(lambda spec: np.stack([spec.low] * envs.size), own.action)
         for agent, own in envs.spaces.items()
     }
-    paced, history = as_paced(envs), []
+    paced, history = envs, []
     paced.start(range(envs.size))
     while len(history) <= ticks:
         if tick := paced.receive().tick:

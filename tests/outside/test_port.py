@@ -12,13 +12,13 @@ import pytest
 from gymnasium import spaces
 
 import distrl
+from distrl.clients import protocol
+from distrl.clients.port import Port
+from distrl.clients.protocol import Reply, Request
 from distrl.core.errors import ConfigError
 from distrl.envs.external import ClientEnvs
 from distrl.envs.spaces import to_spaces
 from distrl.gateway import ports
-from distrl.outside import protocol
-from distrl.outside.port import Port
-from distrl.outside.protocol import Reply, Request
 from tests.acting.paced import Stored
 from tests.envs.toys import Counter
 from tests.ports import free_port

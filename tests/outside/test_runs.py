@@ -101,7 +101,7 @@ def test_a_gpu_that_is_not_there_is_an_error(make_cluster):
 @pytest.mark.skipif(not shutil.which("cargo"), reason="It needs Rust.")
 def test_the_client_in_rust_trains_a_policy(make_cluster, tmp_path):
     folder, port = shutil.copytree(CHECKOUT / "docs/examples/rust_client", tmp_path / "client"), free_port()
-    variables = {"DISTRL_PROTO_DIR": str(CHECKOUT / "distrl/outside"), "CARGO_TARGET_DIR": str(tmp_path)}
+    variables = {"DISTRL_PROTO_DIR": str(CHECKOUT / "distrl/clients"), "CARGO_TARGET_DIR": str(tmp_path)}
     subprocess.run(["cargo", "build", "--quiet"], cwd=folder, env=os.environ | variables, check=True)
     flags = as_flags(f"Runtime.client_port = {port}", "PPO.batch_size = 512", "Experiment.num_envs = 1")
     with make_cluster("--gin_file=ppo.gin", "--env=tests.outside.spaces:CORRIDOR", "--steps=12000", *flags) as cluster:

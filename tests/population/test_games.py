@@ -7,9 +7,8 @@ import pytest
 
 import distrl
 from distrl.acting.episodes import Episode
-from distrl.acting.matches import is_competitive
+from distrl.acting.matches import is_competitive, likeliest_rating
 from distrl.launch.local.display import closing_words
-from distrl.population.ratings import likeliest_rating
 from tests.cluster import CHECKOUT, SCRIPTS, TIMEOUT, Results
 
 pytestmark = pytest.mark.slow

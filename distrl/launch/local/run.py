@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
 
+from distrl.clients.port import takes_other_hosts
 from distrl.config import handoff
 from distrl.config.bindings import own_gin_state
 from distrl.config.gin_config import bind, checked
@@ -53,7 +54,6 @@ from distrl.launch.local.watchdog import Priorities, Watchdog
 from distrl.launch.preloaded import ForkServer, Preloaded, Standby
 from distrl.launch.supervisor import TICK_SECONDS, Supervisor, failure
 from distrl.monitoring.env_watch import EnvWatch, bound_timeout
-from distrl.outside.port import takes_other_hosts
 from distrl.population.policies import MAIN
 from distrl.replay.reverb.client import Connection
 from distrl.saving.records import record_start, write_summary

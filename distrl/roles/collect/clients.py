@@ -8,7 +8,7 @@ from pathlib import Path
 
 from distrl.acting.driver import Seat
 from distrl.acting.paced_driver import PacedDriver
-from distrl.acting.policy_client import PolicyClient
+from distrl.clients.port import Port, takes_other_hosts
 from distrl.config.env_description import EnvDescription, env_settings
 from distrl.config.run_spec import RunSpec
 from distrl.config.setup import Setup
@@ -20,9 +20,9 @@ from distrl.envs.batch import AGENT
 from distrl.envs.external import ClientEnvs
 from distrl.gateway import ports
 from distrl.networks.actor import Actor
-from distrl.outside.port import Port, takes_other_hosts
 from distrl.replay.messages import Publication
 from distrl.replay.reverb.client import name_of_run
+from distrl.roles.collect.policy_client import PolicyClient
 
 _POLL_SECONDS, _FIRST_WORD_SECONDS, _NEXT_WORD_SECONDS = 0.02, 10.0, 20.0
 

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import itertools
 import logging
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,15 +14,17 @@ import numpy as np
 
 from distrl.acting.episodes import Episode, columns, summarize
 from distrl.acting.evaluation import EvalPlayer, greedy_seats
+from distrl.acting.matches import Games
 from distrl.acting.recorder import Recorder
 from distrl.acting.trained import TrainedPolicy
 from distrl.config.run_spec import PolicySpec, RunSpec
+from distrl.core import files
 from distrl.core.algorithm import Clock
 from distrl.core.curriculum import as_metrics
 from distrl.core.errors import ConfigError
 from distrl.core.experiment import Experiment
 from distrl.core.stop import Stop
-from distrl.envs.paced import AnyEnvs
+from distrl.envs.batch import Envs
 from distrl.envs.parameters import set_parameters
 from distrl.monitoring.heartbeat import HeartbeatSender
 from distrl.monitoring.metrics import Metrics, read_rows
@@ -30,9 +33,9 @@ from distrl.population.policies import Lineup, agents_by_policy
 from distrl.replay import messages, tables
 from distrl.replay.messages import Activity, EvalReport, Publication
 from distrl.replay.observers import held_out_observer
+from distrl.replay.reverb.client import connect_role
 from distrl.replay.tables import Tables
 from distrl.replay.variables import Subscriber
-from distrl.roles.evaluate.games import Games
 from distrl.roles.evaluate.videos import EvalVideos
 
 _POLL_SECONDS = 0.1
@@ -61,7 +64,7 @@ class Evaluator:
     def __init__(
         self,
         run_spec: RunSpec,
-        envs: dict[str, AnyEnvs],
+        envs: dict[str, Envs],
         connection: Tables,
         root: Path,
         heartbeat: HeartbeatSender,
@@ -238,3 +241,28 @@ class Evaluator:
         limit = 0 if self._run_spec.experiment.eval_max_episode_steps else self._player.limit
         self._results[name] = EvalReport(clock.generation, clock.version, result, parameters, limit)
         self._reporters[name].write_bytes(messages.encode(self._results[name]))
+
+
+def evaluate(run_spec: RunSpec, envs: dict[str, Envs], address: str, root: Path, stop: Stop) -> None:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(files.exclusive(root / "eval", "distrl-eval"))
+        (connection,) = connect_role([address], root)
+        heartbeat = stack.enter_context(HeartbeatSender([connection], "eval", "eval", run_spec, stop).beating())
+        evaluator = Evaluator(run_spec, envs, connection, root, heartbeat, stop)
+        stack.callback(evaluator.close)
+        heartbeat.counters = evaluator.counters
+        heartbeat.stops_on = {"diverged"}
+        heartbeat.join()
+        while not evaluator.done:
+            stop.check()
+            stop.reclaim_signals()
+            evaluator.pull()
+            if names := evaluator.due():
+                evaluator.judge(names)
+                continue
+            if missing := [name for name in run_spec.policies if name not in evaluator.newest]:
+                heartbeat.doing(Activity.FOR_WEIGHTS, tables.candidates(missing[0]))
+            else:
+                heartbeat.doing(Activity.IDLE_UNTIL_EVAL)
+            time.sleep(_POLL_SECONDS)
+        heartbeat.wait(Activity.FOR_SERVER, "", evaluator.delivered)

@@ -1,5 +1,6 @@
 """One of a collector's groups of envs, and the policies that play in it."""
 
+import contextlib
 import logging
 import time
 from collections.abc import Callable, Sequence
@@ -9,12 +10,13 @@ from typing import Any
 from distrl.acting.driver import BaseDriver, Seat, draw_seeds
 from distrl.acting.episodes import Episode
 from distrl.acting.paced_driver import driver_for
-from distrl.acting.policy_client import PolicyClient
 from distrl.acting.recorder import Recorder
+from distrl.clients.port import Port
 from distrl.config.run_spec import RunSpec
+from distrl.core.stop import Ended, Stop
+from distrl.envs.batch import Envs, SyncEnvs
 from distrl.envs.goals import Goals, NotedEnvs
 from distrl.envs.make import make_plain
-from distrl.envs.paced import AnyEnvs, PacedEnvs, is_uneven
 from distrl.envs.parameters import set_parameters
 from distrl.envs.workers import SubprocessEnvs
 from distrl.monitoring import explain
@@ -22,7 +24,10 @@ from distrl.monitoring.heartbeat import HeartbeatSender
 from distrl.networks.actor import Actor
 from distrl.population.policies import Lineup, agents_by_policy
 from distrl.replay.messages import Activity
+from distrl.replay.reverb.client import connect_role
 from distrl.replay.tables import Tables
+from distrl.roles.collect.clients import batch_for, serve_greedily
+from distrl.roles.collect.policy_client import PolicyClient
 
 _PULL_SECONDS = 0.5
 _STUCK_SECONDS = 3.0
@@ -31,22 +36,22 @@ _ROUND_SECONDS = 0.5
 log = logging.getLogger(__name__)
 
 
-def _with_goals(run_spec: RunSpec, envs: AnyEnvs) -> tuple[AnyEnvs, Goals]:
+def _with_goals(run_spec: RunSpec, envs: Envs) -> tuple[Envs, Goals]:
     """Has the envs take notes for hindsight, and returns what judges goals by them."""
     if isinstance(envs, SubprocessEnvs):
         envs.take_notes()
         spare = make_plain(run_spec.experiment, 1)  # Those in workers are out of reach. This one is never stepped.
     else:
         spare = envs
-    goals = Goals(() if isinstance(spare, PacedEnvs) else spare.gym_envs())
-    return envs if isinstance(envs, PacedEnvs) else NotedEnvs(envs), goals
+    goals = Goals(() if spare.is_async else spare.gym_envs())
+    return NotedEnvs(envs) if isinstance(envs, SyncEnvs) else envs, goals
 
 
 class EnvGroup:
     """It works in rounds, each about one item per env."""
 
     def __init__(
-        self, run_spec: RunSpec, lineup: Lineup, envs: AnyEnvs, shards: Sequence[Tables], task: int, root: Path
+        self, run_spec: RunSpec, lineup: Lineup, envs: Envs, shards: Sequence[Tables], task: int, root: Path
     ) -> None:
         seats = agents_by_policy(lineup).items()
         has_goals = any(spec.replay.hindsight for spec in run_spec.trained.values())
@@ -60,7 +65,7 @@ class EnvGroup:
             for client in self.clients
             if "collect" in run_spec.experiment.record
         }
-        self._can_idle = not isinstance(envs, PacedEnvs) and envs.first(1) is not None
+        self._can_idle = not envs.is_async and envs.first(1) is not None
         self._seats: list[Seat] = []
         self._episodes: list[Episode] = []
         self._mishaps: dict[str, int] = {}  # As they were last reported.
@@ -68,7 +73,7 @@ class EnvGroup:
 
     def width(self, client: PolicyClient) -> dict[str, float]:
         """What the learner needs to know of this group's rounds."""
-        envs = self._envs.taken if isinstance(self._envs, PacedEnvs) else self._envs.size
+        envs = self._envs.taken if self._envs.is_async else self._envs.size
         return {"envs": envs, "agents": len(client.agents), "can_idle": int(self._can_idle)}
 
     def start(self, *seed_path: int) -> None:
@@ -77,7 +82,7 @@ class EnvGroup:
         restarts = (sum(first.clock.generation for first in firsts), sum(first.servers for first in firsts))
         seeds = draw_seeds(len(self.clients) + self._envs.size, *seed_path, *restarts)
         on_gpu = self._run_spec.runtime.inference_device == "gpu"
-        any_batch = is_uneven(self._envs) or any(client.spec.replay.limiter.is_elastic for client in self.clients)
+        any_batch = not self._envs.is_lockstep or any(client.spec.replay.limiter.is_elastic for client in self.clients)
         for client in self.clients:
             actor = Actor(client.spec.policy, False, seeds.pop(), any_batch, in_tensorflow=on_gpu)
             observers: list[Any] = [client.observer] if client.spec.entry.trains else []
@@ -115,7 +120,7 @@ class EnvGroup:
             client.load(seat.actor, self.driver.ticks)
         started, size = time.monotonic(), self._size
         # Envs that keep their own time may give nothing for long, and weights and reports must not wait for them.
-        deadline = started + _ROUND_SECONDS if isinstance(self._envs, PacedEnvs) else None
+        deadline = started + _ROUND_SECONDS if self._envs.is_async else None
         if deadline:
             size = min(size, self._run_spec.experiment.num_envs * max(1, self._run_spec.runtime.env_hosts))
         fed = [client for client in self.clients if client.is_wanted and not client.dropping] or self.clients
@@ -152,7 +157,7 @@ class EnvGroup:
     def _drive(self, seeds: list[int]) -> None:
         """From a reset of as many envs as the learners want."""
         envs, self._size, self._seeds = self._envs, self._wanted_envs(), seeds
-        if self._size < envs.size and not isinstance(envs, PacedEnvs):
+        if self._size < envs.size and not envs.is_async:
             envs = envs.first(self._size) or envs
         driver = driver_for(envs, self._seats, seeds[: envs.size], self._run_spec.experiment.info_reductions)
         driver.env_steps, self.driver = self.driver.env_steps if self.driver else 0, driver
@@ -197,3 +202,103 @@ class EnvGroup:
         for client in self.clients:
             client.send(steps, self._episodes, amounts)
         self.reported_steps, self._episodes, self._sent_at = self.driver.env_steps, [], now
+
+
+_SEED_BRANCH = 1
+_PARTING_SECONDS = 1.0
+_WEIGHTS_SECONDS = 1.0
+
+
+def collect(
+    run_spec: RunSpec, source: Sequence[Envs] | Port, addresses: Sequence[str], task: int, root: Path, stop: Stop
+) -> None:
+    """`source` has one batch of envs for each lineup, or is where clients bring theirs."""
+    experiment = run_spec.experiment
+    with contextlib.ExitStack() as stack:
+        if isinstance(source, Port):
+            training, greedy = (stack.enter_context(contextlib.closing(batch_for(run_spec, source))) for _ in range(2))
+        batches = [training] if isinstance(source, Port) else source
+        shards = connect_role(addresses, root)
+        groups = [
+            EnvGroup(run_spec, lineup, envs, shards, task, root)
+            for lineup, envs in zip(run_spec.lineups, batches, strict=True)
+        ]
+        for group in groups:
+            stack.callback(group.close)
+        heartbeat = HeartbeatSender(shards, "collect", f"collect-{task}", run_spec, stop, home=task % len(shards))
+        stack.enter_context(heartbeat.beating())
+        heartbeat.counters = lambda: _counters(groups)
+        heartbeat.stops_on = {"finished", "diverged"}
+        if isinstance(source, Port):
+            source.explain = lambda: heartbeat.activity.value
+            source.open(training, greedy)
+            serve_greedily(run_spec, greedy, groups[0].clients[0])
+
+        def work() -> tuple[Activity, str]:
+            if isinstance(source, Port) and not training.taken:
+                return Activity.FOR_CLIENTS, source.address
+            return Activity.COLLECTING, ""
+
+        starts = heartbeat.join()
+        log.info(
+            f"collecting from {'clients' if isinstance(source, Port) else f'{sum(x.size for x in batches)} envs'}."
+        )
+        _collect_until_stopped(groups, (experiment.seed, _SEED_BRANCH, task, starts), work, heartbeat, stop)
+        for group in groups:
+            group.end_episodes()
+        if not isinstance(stop.reason, Ended):
+            heartbeat.doing(Activity.LEAVING)
+            for group in groups:
+                group.flush()
+            deadline = time.monotonic() + _PARTING_SECONDS
+            for client in (client for group in groups for client in group.clients if client.is_wanted):
+                client.has_room(max(0.0, deadline - time.monotonic()))
+        stop.check()
+
+
+def _collect_until_stopped(
+    groups: list[EnvGroup],
+    seed_path: tuple[int, ...],
+    work: Callable[[], tuple[Activity, str]],
+    heartbeat: HeartbeatSender,
+    stop: Stop,
+) -> None:
+    """`work` says what a round counts as."""
+    patience = 0.0
+    while not stop.reason:
+        stop.reclaim_signals()
+        waits = []
+        for index, group in enumerate(groups):
+            if not group.driver:
+                if missing := [client for client in group.clients if not client.pull()]:
+                    waits.append((Activity.FOR_WEIGHTS, missing[0].subscriber.table))
+                    missing[0].subscriber.wait(patience and (_WEIGHTS_SECONDS if len(groups) == 1 else patience))
+                    continue
+                heartbeat.doing(Activity.COLLECTING)
+                group.start(*seed_path, index)
+            if obstacle := group.obstacle(patience, heartbeat):
+                waits.append(obstacle)
+            else:
+                heartbeat.doing(*work())
+                group.collect_round(lambda: stop.reason)
+        # A group that has to wait must not hold up one that need not.
+        patience = 0.0 if len(waits) < len(groups) else 0.1 if len(groups) == 1 else 0.002
+        if len(waits) == len(groups):
+            heartbeat.doing(*max(waits, key=lambda wait: bool(wait[1])))
+
+
+def _counters(groups: list[EnvGroup]) -> dict[str, Any]:
+    steps = {group: group.driver.env_steps if group.driver else 0 for group in groups}
+    policies: dict[str, dict[str, float]] = {}
+    for group in groups:
+        for client in group.clients:
+            # A collector's groups take turns, and a policy has the most agents in its first.
+            policies.setdefault(client.name, group.width(client))
+            if client.publication:
+                unsent = steps[group] - group.reported_steps
+                policies[client.name] |= {
+                    "version": client.publication.clock.version,
+                    "lag": client.lag,
+                    "unsent": unsent,
+                }
+    return {"env_steps": sum(steps.values()), "policies": policies}

@@ -1,19 +1,22 @@
-"""A client's stream to a collector. It is opened again whenever it breaks, and no wait on it is silent or endless."""
+"""`distrl.Client`."""
 
 import logging
 import queue
 import re
 import threading
 import time
+import weakref
 from typing import Any
 
 import grpc
 
+from distrl.clients import protocol
+from distrl.clients.protocol import START, STEP, TERMINATED, TRUNCATED, Reply, Request
+from distrl.core import nests
 from distrl.core.errors import ConfigError, RunError
 from distrl.core.specs import Spaces
+from distrl.envs.spaces import REWARD, EnvError, conform, stack, unstack
 from distrl.gateway.client import Dialer, SameRun
-from distrl.outside import protocol
-from distrl.outside.protocol import Reply, Request
 
 _FIRST_WORD_SECONDS, _NEXT_WORD_SECONDS, _RETRY_SECONDS, _WATCH_SECONDS = 5.0, 10.0, 0.2, 0.25
 _SLOW_START_SECONDS = 60.0  # A shorter wait is no cause for a warning.
@@ -146,3 +149,65 @@ class Session:
             time.sleep(_WATCH_SECONDS)
             if (due := self._cancel_at) and time.monotonic() > due and self._call is call:
                 call.cancel()
+
+
+class Client:
+    """For a simulator that owns the loop. Each client plays one episode at a time, from one thread at a time.
+
+    It connects on first use, and again if the collector restarts. A call raises `ValueError` for a bad observation,
+    after which the episode can go on, `TimeoutError` with the reason, or `Client.Finished` once training is over.
+    For a run on another host, or of another user, set `DISTRL_KEY` to its key.
+
+    Args:
+        address: `"HOST:PORT"` of a collector, at `Runtime.client_port` for the first.
+        greedy: Take the best actions in place of sampled ones. Such episodes are the run's eval, and are not stored.
+        timeout: Seconds that one call may wait.
+    """
+
+    Finished = Finished
+
+    def __init__(self, address: str, *, greedy: bool = False, timeout: float = 600.0) -> None:
+        self._session = Session(address, {"num_envs": 1, "greedy": bool(greedy)}, timeout)
+        self._is_playing = False
+        weakref.finalize(self, self._session.close)
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def start(self, observation: Any) -> Any:
+        """Begins an episode, and returns the first action. An unfinished episode is stored as truncated."""
+        return self._ask(START, observation, 0.0)
+
+    def step(self, observation: Any, reward: float) -> Any:
+        """Takes what followed the last action, and returns the next."""
+        return self._ask(STEP, observation, reward)
+
+    def end(self, observation: Any, reward: float, terminated: bool = True) -> None:
+        """Takes what followed the last action. With `terminated=False`, the episode was only cut short."""
+        self._ask(TERMINATED if terminated else TRUNCATED, observation, reward)
+
+    def close(self) -> None:
+        """Leaves the run. An unfinished episode is stored as truncated."""
+        self._is_playing = False
+        self._session.close()
+
+    def _ask(self, kind: int, observation: Any, reward: Any) -> Any:
+        if kind != START and not self._is_playing:
+            raise ValueError("No episode is under way. Call start(observation) first.")
+        session, actions = self._session, None
+        session.begin_waiting()
+        while actions is None:
+            session.connect()
+            try:
+                arrays = nests.leaves(stack(session.observation.spec, [observation], "observation"))
+                rewards = conform(REWARD, [reward], 1, "reward").tolist()
+            except EnvError as error:
+                raise ValueError(error.about("The")) from None
+            actions = session.ask(
+                Request(kinds=[kind], rewards=rewards, observation=session.observation.encode(arrays))
+            )
+        self._is_playing = kind in (START, STEP)
+        return unstack(actions)[0]
