@@ -1,4 +1,4 @@
-"""An env of your own: walk to the end of a corridor that a sign points to. See docs/your-own-env.md."""
+"""An env of your own: walk to the end of a corridor that a sign points to. See docs/tutorial.md."""
 
 import sys
 

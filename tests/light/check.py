@@ -134,9 +134,9 @@ def test_export_goes_through_the_engine_and_a_call_that_cannot_says_so(torchy):
     assert "needs TensorFlow in this process" in result.stderr
 
 
-def test_the_tutorial_goes_from_a_script_through_a_sweep_to_an_export(tmp_path):
-    shutil.copy(CHECKOUT / "docs" / "examples" / "tutorial.py", tmp_path)
-    assert "The best learning rate is 0.003\nFrom 1.5, it pushes by -1" in run(tmp_path, PYTHON, "tutorial.py").stdout
+def test_the_example_goes_from_a_script_through_a_sweep_to_an_export(tmp_path):
+    shutil.copy(CHECKOUT / "docs" / "examples" / "sweep.py", tmp_path)
+    assert "The best learning rate is 0.003\nFrom 1.5, it pushes by -1" in run(tmp_path, PYTHON, "sweep.py").stdout
     run(tmp_path, DISTRL, "export", "--root_dir=runs/slide/best", "--out=slide.onnx")
     session = pytest.importorskip("onnxruntime").InferenceSession(tmp_path / "slide.onnx")
     assert session.run(["action"], {"observation": [[1.5], [-1.5]]})[0].tolist() == [-1, 1]
