@@ -19,7 +19,8 @@ import numpy as np
 import psutil
 
 from benchmarks.runs import DISTRL, free_ports
-from distrl.config.gin_config import make_run_spec, read_config
+from distrl.config.build import make_run_spec
+from distrl.config.gin.resolve import read_config
 from distrl.core import nests
 from distrl.core.algorithm import Clock
 from distrl.core.stop import Stop

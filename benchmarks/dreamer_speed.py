@@ -14,7 +14,8 @@ import numpy as np
 from benchmarks.peers import dreamer as peer
 from benchmarks.peers.install import DREAMER, venv_python
 from distrl.cli.environment import prepare
-from distrl.config.gin_config import make_run_spec, read_config
+from distrl.config.build import make_run_spec
+from distrl.config.gin.resolve import read_config
 from distrl.core.lazy import set_tensorflow_threads, tf
 from distrl.testing.bench import Bench
 

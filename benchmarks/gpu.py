@@ -9,7 +9,8 @@ from concurrent.futures import ProcessPoolExecutor
 import numpy as np
 
 from benchmarks.runs import run
-from distrl.config.gin_config import make_run_spec, read_config
+from distrl.config.build import make_run_spec
+from distrl.config.gin.resolve import read_config
 from distrl.core.algorithm import Clock
 from distrl.core.lazy import tf
 from distrl.envs.make import make_wrapped

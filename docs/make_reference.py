@@ -6,7 +6,7 @@ import re
 import typing
 from pathlib import Path
 
-from distrl.config.registry import GIN_DEFAULTS, SETTINGS
+from distrl.config.gin.registry import GIN_DEFAULTS, SETTINGS
 from distrl.core.settings import describe
 
 PATH = Path(__file__).with_name("reference.md")

@@ -15,7 +15,8 @@ sys.path[0] = str(CHECKOUT)  # The containers get this copy of distrl too, so bo
 try:
     from distrl.cli import flags
     from distrl.cli.main import run_and_exit
-    from distrl.config.gin_config import bind, read_config
+    from distrl.config.gin.resolve import read_config
+    from distrl.config.run_settings import bind
     from distrl.core.errors import Interrupted
     from distrl.core.files import root_dir
     from distrl.launch.compose.split import Project

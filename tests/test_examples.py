@@ -11,8 +11,8 @@ import pytest
 
 import distrl
 from distrl.acting.trained import TrainedPolicy
-from distrl.config.bindings import own_gin_state
-from distrl.config.gin_config import make_run_spec, read_config
+from distrl.config.build import make_run_spec
+from distrl.config.gin.resolve import own_gin_state, read_config
 from distrl.testing.bench import Bench
 from tests.cluster import SCRIPTS, as_flags
 from tests.library.helpers import command

@@ -15,7 +15,8 @@ from distrl.acting.trained import find_checkpoint, fitted, rebuilt
 from distrl.algorithms.baseline import RandomPolicy
 from distrl.config.run_spec import RunSpec
 from distrl.core.algorithm import Policy
-from distrl.core.errors import ConfigError, differences
+from distrl.core.compare import differences, in_words
+from distrl.core.errors import ConfigError
 from distrl.core.files import local_path
 from distrl.core.settings import SettingError
 from distrl.core.specs import Spaces, flat_spaces
@@ -72,10 +73,10 @@ def opponent_named(name: str, spaces: Mapping[str, Spaces]) -> tuple[str, Team]:
 
 def _stored(root: Path, name: str | None, which: str, wanted: Spaces) -> Player:
     checkpoint = find_checkpoint(root, name, which)[1]
-    found = differences(flat_spaces(wanted), flat_spaces(Spaces.from_json(checkpoint.spaces)), "in its checkpoint")
+    found = differences(flat_spaces(wanted), flat_spaces(Spaces.from_json(checkpoint.spaces)))
     if found:
         raise ConfigError(
-            f"The opponent in {root} has trained with other spaces: {found[0]}. "
+            f"The opponent in {root} has trained with other spaces: {in_words(found[:1], 'in its checkpoint')}. "
             "Choose one from this env, with the same wrappers."
         )
     with rebuilt(root, checkpoint) as policy:

@@ -11,17 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from distrl.config import pickling
-from distrl.config.bindings import own_gin_state
-from distrl.config.gin_config import bind_part
-from distrl.config.gin_files import Import, Statement, read_statements
-from distrl.config.policies import ALGORITHM_KEYS, build_policy
-from distrl.config.python_objects import advising, held_objects, hold
-from distrl.config.references import used_by
-from distrl.config.script import changes
+from distrl.config.build import ALGORITHM_KEYS, build_policy
+from distrl.config.gin.python_objects import advising, held_objects, hold
+from distrl.config.gin.resolve import own_gin_state
+from distrl.config.gin.statements import Import, Statement, read_statements, used_by
+from distrl.config.python import changes, pickling
+from distrl.config.run_settings import bind_part
 from distrl.core import nests
 from distrl.core.algorithm import Algorithm, Policy
-from distrl.core.errors import ConfigError, did_you_mean, differences
+from distrl.core.compare import differences, in_words
+from distrl.core.errors import ConfigError, did_you_mean
 from distrl.core.files import local_path
 from distrl.core.nests import Nest
 from distrl.core.specs import Spaces
@@ -282,7 +281,7 @@ def fitted(checkpoint: Checkpoint, policy: Policy, is_passed: bool = False) -> C
     blank = policy.initial_weights(np.random.default_rng(0))
     weights = upgraded_weights(checkpoint, blank)
     ours, theirs = ({name: np.shape(x) for name, x in arrays.items()} for arrays in (blank, weights))
-    found = "; ".join(differences(ours, theirs, "in the checkpoint")[:3])
+    found = in_words(differences(ours, theirs), "in the checkpoint", most=3)
     if found and is_passed:
         raise ConfigError(f"The algorithm does not fit: {found}. Pass the one that trained.")
     if found:

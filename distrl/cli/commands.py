@@ -36,13 +36,13 @@ def sweep_command(usage: str, arguments: list[str]) -> int:
     values, _ = flags.parse(
         usage, arguments, _sweep_flags, flags.config_flags, flags.root_flag, flags.process_flags, flags.key_flag
     )
-    from distrl.config.setup import Setup
+    from distrl.config.build import RunSettings
     from distrl.launch import folders
     from distrl.launch.local.run import read_setup
     from distrl.sweeps.runner import Runner, Sweep
     from distrl.sweeps.space import Values, corners, read_flags
 
-    def make_setup(varied: Values) -> Setup:
+    def make_setup(varied: Values) -> RunSettings:
         return read_setup(values.gin_file, [*flags.bindings(values), *(f"{key} = {x!r}" for key, x in varied.items())])
 
     root, space, call = root_dir(values.root_dir, values.gin_file), read_flags(values.vary), None
@@ -65,7 +65,7 @@ def sweep_command(usage: str, arguments: list[str]) -> int:
 
 def presets_command(usage: str, arguments: list[str]) -> int:
     values, names = flags.parse(usage, arguments, flags.config_flags, positional=True)
-    from distrl.config.gin_files import PRESETS, preset_names
+    from distrl.config.gin.statements import PRESETS, preset_names
 
     if not (files := [*names, *values.gin_file]):
         if flags.bindings(values):
@@ -79,8 +79,7 @@ def presets_command(usage: str, arguments: list[str]) -> int:
         if (stem := name.removesuffix(".gin")) not in known:
             hint = did_you_mean(stem, known) or " `distrl presets` lists them."
             raise ConfigError(f"There is no preset {name!r}.{hint} A file of your own goes in --gin_file.")
-    from distrl.config.gin_config import read_config
-    from distrl.tools.full_config import full_text
+    from distrl.config.gin.resolve import full_text, read_config
 
     # A preset by its path, since a user's copy in this folder often has its name.
     files[: len(names)] = [PRESETS / f"{name.removesuffix('.gin')}.gin" for name in names]

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from distrl.cli import environment
-from distrl.config.policies import algorithm_from
+from distrl.config.build import algorithm_from
 from distrl.core.algorithm import Policy
 from distrl.core.errors import ConfigError, RunError
 from distrl.core.lazy import set_tensorflow_threads

@@ -85,8 +85,8 @@ def _copy_intact(root: Path, out: Path) -> str:
 
 def _move_to_engine(root: Path | None) -> None:
     from distrl.cli.commands import say
-    from distrl.config.gin_files import read_statements
-    from distrl.config.imports import modules_named
+    from distrl.config.gin.registry import modules_named
+    from distrl.config.gin.statements import read_statements
     from distrl.engine import python as engine
 
     if engine.is_needed():

@@ -11,14 +11,17 @@ from typing import Any
 
 from distrl.cli import flags
 from distrl.clients.port import Port
-from distrl.config import gin_config, handoff, limits
-from distrl.config.gin_files import Binding, Statement, read_statements
-from distrl.config.imports import modules_named
+from distrl.config import limits, run_settings
+from distrl.config.build import RunSettings, env_errors_located, run_spec_for, run_spec_without_env
+from distrl.config.gin.registry import modules_named
+from distrl.config.gin.resolve import checked
+from distrl.config.gin.statements import Binding, Statement, read_statements
+from distrl.config.python import changes
+from distrl.config.run_settings import bind, bind_without_env
 from distrl.config.run_spec import RunSpec
-from distrl.config.script import changes
-from distrl.config.setup import Setup, env_errors_located, run_spec_for, run_spec_without_env
 from distrl.core import tenancy
-from distrl.core.errors import ConfigError, RunError, as_run_error, differences
+from distrl.core.compare import differences, in_words
+from distrl.core.errors import ConfigError, RunError, as_run_error
 from distrl.core.experiment import Experiment, Runtime
 from distrl.core.lazy import is_whole_install, set_tensorflow_threads, tf
 from distrl.core.machine import usable_cores
@@ -44,7 +47,7 @@ _GPUS = "CUDA_VISIBLE_DEVICES"
 log = logging.getLogger(__name__)
 
 
-def read_setup(values: Any, role: str, stop: Stop, at_exit: contextlib.ExitStack) -> Setup:
+def read_setup(values: Any, role: str, stop: Stop, at_exit: contextlib.ExitStack) -> RunSettings:
     """On a light install, the server and the learner start again in the engine."""
     has_env, descriptor = role not in ("replay", "train"), os.environ.pop(SETUP_VARIABLE, None)
     given = None if descriptor else read_statements(values.gin_file, flags.bindings(values))
@@ -76,18 +79,18 @@ def read_setup(values: Any, role: str, stop: Stop, at_exit: contextlib.ExitStack
     return setup
 
 
-def _bound(descriptor: int | None, statements: Sequence[Statement], role: str, stop: Stop) -> Setup:
+def _bound(descriptor: int | None, statements: Sequence[Statement], role: str, stop: Stop) -> RunSettings:
     with EnvWatch(Runtime.env_timeout, stop.request).running() as watch, watch.with_backstop():
-        given = statements if descriptor is None else handoff.unpack(descriptor)
-        if isinstance(given, Setup):
+        given = statements if descriptor is None else run_settings.unpack(descriptor)
+        if isinstance(given, RunSettings):
             return given
         if not changes.current().values:  # A config that a script's run has written lists its own.
             changes.install(changes.recorded(given))
         watch.timeout = bound_timeout(given)
         hosts = [one.value for one in given if isinstance(one, Binding) and one.key.endswith("Runtime.env_hosts")]
         if role in ("replay", "train") or (role == "collect" and hosts and isinstance(hosts[-1], int) and hosts[-1]):
-            return gin_config.bind_without_env(given)
-        return gin_config.bind(gin_config.checked(given))
+            return bind_without_env(given)
+        return bind(checked(given))
 
 
 def _use_gpu(visible: str | None) -> None:
@@ -126,7 +129,7 @@ def choose_learner_threads(run_spec: RunSpec) -> None:
 
 @contextlib.contextmanager
 def with_source(
-    setup: Setup, task: int, port: int, root: Path, stop: Stop
+    setup: RunSettings, task: int, port: int, root: Path, stop: Stop
 ) -> Iterator[tuple[RunSpec, list[Envs] | Port]]:
     """A collector's envs, or the port at which clients bring theirs, and the `RunSpec` that follows."""
     with contextlib.ExitStack() as stack:
@@ -143,14 +146,14 @@ def with_source(
         yield announced(run_spec, batches), source
 
 
-def collectors_envs(setup: Setup, task: int, stop: Stop) -> contextlib.AbstractContextManager[list[Envs]]:
+def collectors_envs(setup: RunSettings, task: int, stop: Stop) -> contextlib.AbstractContextManager[list[Envs]]:
     size, groups = setup.experiment.num_envs, setup.policies.num_lineups
     first = first_collector_index(setup.experiment, setup.runtime, task, groups)
     return with_envs(setup, size, range(first, first + groups * size, size), False, stop)
 
 
 @contextlib.contextmanager
-def with_eval_envs(setup: Setup, stop: Stop) -> Iterator[tuple[RunSpec, dict[str, Envs]]]:
+def with_eval_envs(setup: RunSettings, stop: Stop) -> Iterator[tuple[RunSpec, dict[str, Envs]]]:
     """A batch for each of `Experiment.eval_envs()`."""
     experiment, size, batches = setup.experiment, num_eval_envs(setup.experiment), dict[str, Envs]()
     with contextlib.ExitStack() as stack:
@@ -161,10 +164,9 @@ def with_eval_envs(setup: Setup, stop: Stop) -> Iterator[tuple[RunSpec, dict[str
             (batches[name],) = stack.enter_context(made)
         (first, envs), *others = batches.items()
         for name, other in others:
-            if found := differences(_flat(other), _flat(envs), f"in {first!r}"):
-                raise ConfigError(
-                    f"Experiment.eval_env {name!r} has other spaces: {'; '.join(found[:6])}. Give all the same."
-                )
+            if found := differences(_flat(other), _flat(envs)):
+                words = in_words(found, f"in {first!r}")
+                raise ConfigError(f"Experiment.eval_env {name!r} has other spaces: {words}. Give all the same.")
         run_spec = run_spec_for(setup, envs)
         if run_spec.env.is_external:
             raise Ended("this run's eval is its greedy clients.")
@@ -195,7 +197,7 @@ def announced(run_spec: RunSpec, batches: Sequence[Envs]) -> RunSpec:
 
 @contextlib.contextmanager
 def with_envs(
-    setup: Setup, size: int, firsts: Sequence[int], for_eval: bool, stop: Stop, setting: str = "env"
+    setup: RunSettings, size: int, firsts: Sequence[int], for_eval: bool, stop: Stop, setting: str = "env"
 ) -> Iterator[list[Envs]]:
     """Makes a batch of envs for each first index."""
     with contextlib.ExitStack() as stack:
@@ -224,7 +226,7 @@ def _close(envs: Envs) -> None:
 
 
 @contextlib.contextmanager
-def _naming_the_counts(setup: Setup) -> Iterator[None]:
+def _naming_the_counts(setup: RunSettings) -> Iterator[None]:
     """A simulator that has run out of seats, ports or licences fails in a way of its own."""
     try:
         yield

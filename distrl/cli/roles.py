@@ -25,7 +25,7 @@ from distrl.gateway import ports
 from distrl.roles.train.workers.place import worker_name
 
 if TYPE_CHECKING:
-    from distrl.config.setup import Setup
+    from distrl.config.build import RunSettings
 
 _STUCK_SECONDS = 4.0
 _FIRST_UNIQUE_TASK = 10**8
@@ -61,7 +61,7 @@ def train() -> NoReturn:
     def run(values: Any, stop: Stop) -> None:
         addresses, place, setup = flags.servers(values), workers.place_of(values), _setup(values, "train", stop)
         from distrl.cli.role_setup import choose_learner_threads, take_place
-        from distrl.config.setup import run_spec_without_env
+        from distrl.config.build import run_spec_without_env
         from distrl.monitoring.link import await_description
         from distrl.replay.reverb.client import connect_role
         from distrl.roles.train.start import train
@@ -177,7 +177,7 @@ def _task(given: int | None) -> int:
     return _FIRST_UNIQUE_TASK + secrets.randbelow(9 * _FIRST_UNIQUE_TASK)
 
 
-def _setup(values: Any, role: str, stop: Stop) -> "Setup":
+def _setup(values: Any, role: str, stop: Stop) -> "RunSettings":
     from distrl.cli.role_setup import read_setup
 
     return read_setup(values, role, stop, _at_exit)

@@ -16,7 +16,8 @@ from distrl.clients import protocol
 from distrl.clients.protocol import START, STEP, TERMINATED, TRUNCATED, Reply, Request, as_array, fields_of, welcome
 from distrl.clients.streams import Server, Stream
 from distrl.config.env_description import EnvDescription
-from distrl.core.errors import ConfigError, did_you_mean, differences
+from distrl.core.compare import differences, in_words
+from distrl.core.errors import ConfigError, did_you_mean
 from distrl.core.experiment import Runtime
 from distrl.core.specs import flat_spaces
 from distrl.core.threads import start_thread
@@ -248,10 +249,10 @@ class Port:
     def _description(self, hello: Any) -> EnvDescription | None:
         description = EnvDescription.decode(hello.description)
         if description and self._settings is not None:
-            found = differences(description.settings, self._settings, "in the collector")
+            found = differences(description.settings, self._settings)
             if found or list(description.spaces) != [AGENT]:
                 fix = "Give distrl-env the same gin flags as the other roles."
-                raise _Refusal(f"The run has another env: {'; '.join(found):.1000}. {fix}")
+                raise _Refusal(f"The run has another env: {in_words(found, 'in the collector'):.1000}. {fix}")
             self.offered = self.offered or description
         return description
 
@@ -267,9 +268,9 @@ def _hello(data: bytes) -> Any:
 def _check_spaces(batch: ClientEnvs, description: EnvDescription | None, greedy: bool) -> None:
     ours = batch.spaces[AGENT]
     if description:
-        found = differences(flat_spaces(next(iter(description.spaces.values()))), flat_spaces(ours), "in the run")
+        found = differences(flat_spaces(next(iter(description.spaces.values()))), flat_spaces(ours))
         if found:
-            raise _Refusal(f"The env has other spaces: {'; '.join(found[:3]):.1000}.")
+            raise _Refusal(f"The env has other spaces: {in_words(found, 'in the run', most=3):.1000}.")
     elif ours.stacked and not greedy:
         raise _Refusal("This run stores each frame of a stack once, so only its own distrl-env can give it steps.")
 

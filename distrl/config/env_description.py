@@ -8,11 +8,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from distrl.config.absent import Absent
-from distrl.config.bindings import Resolved, defaults_used
-from distrl.config.gin_files import Binding, Macro, Reference, is_literal
-from distrl.config.references import ENV_KEYS, map_values, names_in, used_by
-from distrl.config.registry import SETTINGS
+from distrl.config.gin.registry import SETTINGS, NotImported
+from distrl.config.gin.resolve import GinConfig, defaults_used
+from distrl.config.gin.statements import ENV_KEYS, Binding, Macro, Reference, is_literal, map_values, names_in, used_by
 from distrl.core import files
 from distrl.core.errors import ConfigError
 from distrl.core.experiment import Experiment
@@ -38,13 +36,13 @@ _MALFORMED = (
 )
 
 
-def env_settings(config: Resolved) -> dict[str, str]:
+def env_settings(config: GinConfig) -> dict[str, str]:
     """The settings that make the env, in words that are the same whether or not its modules are imported."""
 
     def named(part: Any) -> Any:
         if isinstance(part, Reference):
-            return Absent(part.owner)
-        return Absent(part.name.rpartition(".")[2]) if isinstance(part, Macro) else part
+            return NotImported(part.owner)
+        return NotImported(part.name.rpartition(".")[2]) if isinstance(part, Macro) else part
 
     values = {"Experiment.env": None, "Experiment.env_arguments": None, "Experiment.wrappers": ()}
     values |= {key: config.bindings[key].value for key in values.keys() & config.bindings.keys()}
@@ -64,7 +62,7 @@ class EnvDescription(Settings):
     starts: Starts = dataclasses.field(default_factory=dict, compare=False)  # Only for a run with logged data.
 
     @classmethod
-    def of(cls, experiment: Experiment, config: Resolved, envs: Envs) -> "EnvDescription":
+    def of(cls, experiment: Experiment, config: GinConfig, envs: Envs) -> "EnvDescription":
         ours = {kind.__name__ for kind in SETTINGS}  # The learner knows their defaults itself.
         used = [b for b in defaults_used() if b.key not in config.bindings and b.owner not in ours]
         defaults = [(b.scope, b.owner, b.parameter, repr(b.value)) for b in used]
@@ -74,7 +72,7 @@ class EnvDescription(Settings):
         )
 
     @classmethod
-    def of_dataset(cls, experiment: Experiment, config: Resolved) -> "EnvDescription":
+    def of_dataset(cls, experiment: Experiment, config: GinConfig) -> "EnvDescription":
         """For a run in which no role makes an env. It has no name, so that a resume can add one."""
         spaces = open_dataset(str(experiment.dataset), MAIN).spaces
         if not spaces:
@@ -86,7 +84,7 @@ class EnvDescription(Settings):
         is_wanted = (experiment.dataset or experiment.prefill) and not (self.is_external or experiment.env_parameters)
         return dataclasses.replace(self, starts=measure_starts(envs)) if is_wanted else self
 
-    def default_bindings(self, config: Resolved) -> list[Binding]:
+    def default_bindings(self, config: GinConfig) -> list[Binding]:
         """They may have come over the network, so they can add only plain values, and only to the env's own names."""
         owners = _env_owners(config) | config.unknown
         bindings = []
@@ -126,11 +124,11 @@ class EnvDescription(Settings):
         return None
 
     @classmethod
-    def load(cls, root: Path, config: Resolved) -> "EnvDescription | None":
+    def load(cls, root: Path, config: GinConfig) -> "EnvDescription | None":
         """None unless `root` has one of the env that `config` names. A role with the env can always give another."""
         stored = cls.stored(root)
         return stored if stored and stored.settings == env_settings(config) else None
 
 
-def _env_owners(config: Resolved) -> set[str]:
+def _env_owners(config: GinConfig) -> set[str]:
     return names_in(used_by(ENV_KEYS, config.statements())) - {"Experiment", "distrl.python_object"}

@@ -1,16 +1,110 @@
-"""The configs that a run's folder has been run with: `config.gin`, and the earlier ones in `configs/`."""
+"""A config as plain names and values, so that two can be compared however each was written."""
 
 import contextlib
+import inspect
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
-from distrl.config.bindings import Resolved
-from distrl.config.flat import changes, flat_settings, in_words
-from distrl.config.gin_files import Binding, read_statements
+from distrl.config.gin.registry import SETTINGS, NotImported, find_configurable
+from distrl.config.gin.resolve import GinConfig
+from distrl.config.gin.statements import ROOTS, Binding, Macro, Reference, helpers_in, map_values, read_statements
 from distrl.core import files
+from distrl.core.compare import DIGEST_MARK, Difference, differences, in_words
 from distrl.core.errors import ConfigError, OtherSetup
+from distrl.core.settings import as_text, name_of
+
+FlatSettings = dict[str, str]
+
+_PYTHON_OBJECT = "python_object"
+_OURS = {name_of(kind) for kind in SETTINGS}
+
+
+def flat_settings(
+    bindings: Iterable[Binding], keys: Iterable[str] | None = None, with_helpers: bool = False
+) -> FlatSettings:
+    """The bindings of `keys`, or of the whole run, and of all that they refer to.
+
+    Scopes are left out, and a configurable that is used in a second one is numbered. Helpers are the configurables that
+    are bound and never referred to.
+    """
+    walk = _Walk([binding for binding in bindings if binding.parameter])
+    for binding in sorted(walk.bindings, key=lambda binding: binding.key):
+        if _short(binding.owner) in ROOTS and (keys is None or binding.key in keys):
+            walk.flat[f"{_short(binding.owner)}.{binding.parameter}"] = walk.text(binding.value, "")
+    helpers = helpers_in(walk.bindings) if with_helpers else ()
+    for binding in walk.bindings:
+        if binding.owner in helpers:
+            walk.visit(_short(binding.owner), binding.scope)
+    return walk.flat
+
+
+def arguments_of(bindings: Iterable[Binding], keys: Iterable[str]) -> FlatSettings:
+    """Those of the wrappers, agents and functions that `keys` refer to, without distrl's own settings."""
+    return {key: text for key, text in flat_settings(bindings, keys).items() if _owner_in(key) not in _OURS}
+
+
+def setting_differences(ours: FlatSettings, theirs: FlatSettings, is_strict: bool = False) -> list[Difference]:
+    """Returns the `differences` of two configs, where a setting that one side lacks has its default."""
+    return differences(ours, theirs, defaults_of(ours, theirs), is_strict)
+
+
+def defaults_of(*sides: FlatSettings) -> FlatSettings:
+    """Returns the default of every parameter of the configurables in `sides`, as far as this process knows them."""
+    defaults = {}
+    for label in {key.partition(".")[0] for side in sides for key in side}:
+        with contextlib.suppress(ConfigError, ValueError):  # Gin does not know it, or it has no signature.
+            function = find_configurable(_owner_in(label), "").wrapped
+            for name, parameter in inspect.signature(function).parameters.items():
+                is_required = parameter.default is inspect.Parameter.empty
+                defaults[f"{label}.{name}"] = "not set" if is_required else as_text(parameter.default)
+    return defaults
+
+
+def _short(name: str) -> str:
+    return name.rpartition(".")[2]
+
+
+def _owner_in(key: str) -> str:
+    return key.partition(".")[0].partition("#")[0]
+
+
+class _Walk:
+    def __init__(self, bindings: list[Binding]) -> None:
+        self.bindings = bindings
+        self.flat: FlatSettings = {}
+        self._labels: dict[tuple[str, str], str] = {}
+
+    def text(self, value: Any, scope: str) -> str:
+        def named(part: Any) -> Any:
+            if isinstance(part, Reference):
+                return NotImported(self.visit(part.owner, part.name.rpartition("/")[0] or scope))
+            return NotImported(_short(part.name)) if isinstance(part, Macro) else part
+
+        return as_text(map_values(named, value))
+
+    def visit(self, owner: str, scope: str) -> str:
+        """Adds the arguments that a configurable has in a scope, and returns its label."""
+        if (owner, scope) not in self._labels:
+            applying = [b for b in self.bindings if _short(b.owner) == owner and _is_within(scope, b.scope)]
+            values = {b.parameter: b.value for b in sorted(applying, key=lambda binding: len(binding.scope))}
+            name = owner
+            if owner == _PYTHON_OBJECT:
+                where = f" of {values['setting']}" if "setting" in values else ""
+                held = {DIGEST_MARK + where: values["digest"]} if "digest" in values else {}
+                name, values = re.split("[:.]", str(values.get("path")))[-1], (values.get("keywords") or {}) | held
+            count = sum(label.partition("#")[0] == name for label in self._labels.values())
+            label = self._labels[owner, scope] = f"{name}#{count + 1}" if count else name
+            for parameter in sorted(values):
+                self.flat[f"{label}.{parameter}"] = self.text(values[parameter], scope)
+        return self._labels[owner, scope]
+
+
+def _is_within(scope: str, outer: str) -> bool:
+    return not outer or f"{scope}/".startswith(f"{outer}/")
+
 
 # These say when to stop, or what to measure and keep. What has been learned does not depend on them.
 _ABOUT_THE_RUN = (
@@ -28,26 +122,24 @@ def stored_bindings(root: Path) -> list[Binding]:
     return []
 
 
-def changed_since(root: Path, config: Resolved) -> dict[str, tuple[str, str]]:
+def changed_since(root: Path, config: GinConfig) -> list[Difference]:
     """The new and the old value of each setting that differs from the folder's."""
     before = stored_bindings(root)
     ours, theirs = (flat_settings(side, with_helpers=True) for side in (config.bindings.values(), before))
-    return changes(ours, theirs) if before else {}
+    return setting_differences(ours, theirs) if before else []
 
 
-def bearing_on_training(found: dict[str, tuple[str, str]]) -> dict[str, tuple[str, str]]:
-    return {key: values for key, values in found.items() if not key.startswith(_ABOUT_THE_RUN)}
+def bearing_on_training(found: list[Difference]) -> list[Difference]:
+    return [one for one in found if not one.key.startswith(_ABOUT_THE_RUN)]
 
 
 @contextlib.contextmanager
-def naming_changes(root: Path, config: Resolved) -> Iterator[None]:
+def naming_changes(root: Path, config: GinConfig) -> Iterator[None]:
     """Stored arrays that do not fit cannot say which setting is why, but the folder's config can."""
     try:
         yield
     except OtherSetup as error:
-        changed = {
-            key: pair for key, pair in bearing_on_training(changed_since(root, config)).items() if key not in str(error)
-        }
+        changed = [one for one in bearing_on_training(changed_since(root, config)) if one.key not in str(error)]
         if changed:
             raise ConfigError(f"{error} The settings that differ: {in_words(changed, 'before')}.") from None
         raise

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from distrl.config.bindings import Resolved, defaults_used
 from distrl.config.env_description import EnvDescription
-from distrl.config.flat import Flat, arguments_of, flat_settings
+from distrl.config.gin.resolve import GinConfig, defaults_used
+from distrl.config.history import FlatSettings, arguments_of, flat_settings
 from distrl.config.weights_room import first_weights
 from distrl.core.algorithm import Algorithm, Policy, ReplaySpec
 from distrl.core.errors import ConfigError, did_you_mean
@@ -86,7 +86,7 @@ class RunSpec:
     policy_settings: Policies
     policies: dict[str, PolicySpec]
     lineups: list[Lineup]
-    config: Resolved
+    config: GinConfig
     env: EnvDescription
     has_eval_env: bool = False  # This is eval, and `env` describes an env of its own.
 
@@ -107,7 +107,7 @@ class RunSpec:
         """For `config.gin`."""
         return self.full_config().text()
 
-    def full_config(self) -> Resolved:
+    def full_config(self) -> GinConfig:
         """With the defaults that the run uses."""
         for spec in self.policies.values():
             spec.blank_weights  # noqa: B018 - a stock agent reads its bindings only when it is built.
@@ -155,11 +155,11 @@ class RunSpec:
             fields |= {prefix + key: value for key, value in spec.algorithm.to_json().items()}
         return fields | self.flat_spaces()
 
-    def arguments(self) -> Flat:
+    def arguments(self) -> FlatSettings:
         """What the roles must agree on besides, where a default may go unsaid."""
         return arguments_of(self.config.bindings.values(), _SHARED_KEYS)
 
-    def experience_source(self) -> Flat:
+    def experience_source(self) -> FlatSettings:
         """What decides which steps the env gives. Any helper may, since an env can be configurable itself."""
         return flat_settings(self.config.bindings.values(), ENV_SOURCE_KEYS, with_helpers=True)
 

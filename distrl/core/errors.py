@@ -3,7 +3,6 @@
 import difflib
 import traceback
 from collections.abc import Iterable
-from typing import Any
 
 # Which of distrl's extras brings each module.
 _EXTRAS = {
@@ -113,10 +112,3 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     by_lower_case = {choice.lower(): choice for choice in choices}
     matches = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
     return f" Did you mean {by_lower_case[matches[0]]!r}?" if matches else ""
-
-
-def differences(ours: dict[str, Any], theirs: dict[str, Any], where: str) -> list[str]:
-    """A phrase for each field that differs. Fields that only one side has are listed if nothing else explains them."""
-    changed = [key for key in ours if key in theirs and ours[key] != theirs[key]]
-    keys = changed or sorted(ours.keys() ^ theirs.keys())
-    return [f"{key} is {ours.get(key, 'absent')} here and {theirs.get(key, 'absent')} {where}" for key in keys]

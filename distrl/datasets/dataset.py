@@ -7,7 +7,8 @@ import numpy as np
 
 from distrl.core import nests
 from distrl.core.algorithm import ReplaySpec
-from distrl.core.errors import ConfigError, differences
+from distrl.core.compare import differences, in_words
+from distrl.core.errors import ConfigError
 from distrl.core.nests import Nest
 from distrl.core.resolution import check_resolution
 from distrl.core.specs import Spaces
@@ -81,8 +82,8 @@ def shapes_of(spaces: Spaces) -> dict[str, str]:
 
 
 def check_same(source: object, ours: dict[str, str], theirs: dict[str, str], where: str) -> None:
-    if found := differences(ours, theirs, where):
-        raise other_spaces(source, "; ".join(found[:6]))
+    if found := differences(ours, theirs):
+        raise other_spaces(source, in_words(found, where))
 
 
 def other_spaces(source: object, found: str) -> ConfigError:

@@ -10,8 +10,9 @@ import numpy as np
 from gymnasium.envs.registration import load_env_creator
 
 from distrl.core import pulse
+from distrl.core.compare import differences, in_words
 from distrl.core.curriculum import parameters_at
-from distrl.core.errors import ConfigError, did_you_mean, differences
+from distrl.core.errors import ConfigError, did_you_mean
 from distrl.core.experiment import Experiment, Runtime
 from distrl.core.specs import flat_spaces
 from distrl.envs.batch import AGENT, Envs, PlainEnvs, SyncEnvs
@@ -244,10 +245,10 @@ def _make_native(experiment: Experiment, size: int, first_index: int) -> Envs:
         batch = _vector(make(place), experiment, place, make)
     except ConfigError as error:
         raise ConfigError(f"{error} {way_out}") from None
-    found = differences(flat_spaces(batch.spaces[AGENT]), flat_spaces(plain_spaces[0]), "in the plain env")
+    found = differences(flat_spaces(batch.spaces[AGENT]), flat_spaces(plain_spaces[0]))
     if found:
         batch.close()
-        problem = f"has other spaces than the plain env, which eval plays: {'; '.join(found[:3])}"
+        problem = f"has other spaces than the plain env, which eval plays: {in_words(found, 'in the plain env', 3)}"
         raise ConfigError(f"The vector version of {experiment.env} {problem}. {way_out}")
     return batch
 

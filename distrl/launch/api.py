@@ -10,12 +10,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from distrl.config.from_python import describe
-from distrl.config.gin_files import PRESETS, Binding, read_statements
-from distrl.config.imports import modules_named
-from distrl.config.registry import ALGORITHMS
+from distrl.config.build import RunSettings
+from distrl.config.gin.registry import ALGORITHMS, modules_named
+from distrl.config.gin.statements import PRESETS, Binding, read_statements
+from distrl.config.python.describe import describe
 from distrl.config.script.state import capture
-from distrl.config.setup import Setup
 from distrl.core import files, scripts
 from distrl.core.algorithm import Algorithm
 from distrl.core.errors import ConfigError, Diverged, Interrupted, did_you_mean
@@ -121,7 +120,7 @@ def setup_of(
     runtime: Runtime | None,
     policies: Policies | None,
     experiment: dict[str, Any],
-) -> Setup:
+) -> RunSettings:
     """From the arguments of `train`."""
     _check_arguments(env, algorithm, experiment, {"runtime": (runtime, Runtime), "policies": (policies, Policies)})
     if isinstance(env, str) and env.startswith("__main__:"):  # A role's own __main__ is another.
@@ -134,10 +133,10 @@ def setup_of(
         runtime or Runtime(),
         policies or Policies(),
     )
-    return _with_script_state(Setup(*settings, describe(*settings), is_from_python=True))
+    return _with_script_state(RunSettings(*settings, describe(*settings), is_from_python=True))
 
 
-def _with_script_state(setup: Setup) -> Setup:
+def _with_script_state(setup: RunSettings) -> RunSettings:
     experiment, passed = setup.experiment, setup[:3] if setup.is_from_python else ()
     envs = [experiment.env, *(own.env for own in experiment.eval_envs().values())]
     names = [*modules_named(setup.config.statements()) * (not passed), *(env for env in envs if isinstance(env, str))]
@@ -145,7 +144,7 @@ def _with_script_state(setup: Setup) -> Setup:
     return setup._replace(config=state.added_to(setup.config), state=state)
 
 
-def folder_of(setup: Setup, root_dir: str | os.PathLike[str] | None, varied: object = None) -> Path:
+def folder_of(setup: RunSettings, root_dir: str | os.PathLike[str] | None, varied: object = None) -> Path:
     """Returns `root_dir`, or else the call's default folder. `varied` is the space of a sweep."""
     if root_dir:
         return files.local_path(root_dir, "root_dir")

@@ -4,11 +4,10 @@ import dataclasses
 from pathlib import Path
 
 from distrl.config import history
-from distrl.config.digests import Digester, digest
-from distrl.config.gin_files import Binding
-from distrl.config.references import ROOTS, helpers_in, used_by, values_in
+from distrl.config.build import RunSettings
+from distrl.config.gin.statements import ROOTS, Binding, helpers_in, used_by, values_in
+from distrl.config.python.digests import Digester, digest
 from distrl.config.script.modules import registrations
-from distrl.config.setup import Setup
 from distrl.core import files
 
 _FILE = ".call"
@@ -16,7 +15,7 @@ _FILE = ".call"
 _FREE = ("max_env_steps", "max_seconds", "stop_at_return", "eval_period", "save_period", "eval_callback")
 
 
-def default_folder(usual: Path, setup: Setup, varied: object = None) -> Path:
+def default_folder(usual: Path, setup: RunSettings, varied: object = None) -> Path:
     """Returns `usual`, with a suffix if another call has taken that."""
     call = call_of(setup, varied)
     own = usual.with_name(f"{usual.name}_{call[:8]}")
@@ -38,7 +37,7 @@ def is_marked(root: Path) -> bool:
     return (root / _FILE).exists()
 
 
-def call_of(setup: Setup, varied: object = None) -> str:
+def call_of(setup: RunSettings, varied: object = None) -> str:
     """Returns a digest of all that decides what a call trains. `varied` is the space of a sweep."""
     digester, statements = Digester(), setup.config.statements()
     if setup.is_from_python:

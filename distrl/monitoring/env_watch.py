@@ -9,7 +9,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 
-from distrl.config.gin_files import Binding, Statement
+from distrl.config.gin.statements import Binding, Statement
 from distrl.core import pulse
 from distrl.core.errors import Hung
 from distrl.core.experiment import Runtime

@@ -7,11 +7,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from distrl.config.build import RunSettings
 from distrl.config.env_description import EnvDescription, env_settings
-from distrl.config.flat import changes, in_words
+from distrl.config.history import setting_differences
 from distrl.config.run_spec import RunSpec
-from distrl.config.setup import Setup
-from distrl.core.errors import ConfigError, RunError, differences
+from distrl.core.compare import differences, in_words
+from distrl.core.errors import ConfigError, RunError
 from distrl.core.lazy import tf
 from distrl.core.notices import Topic
 from distrl.core.stop import Stop
@@ -98,12 +99,13 @@ class Link:
         ours, spaces = self._run_spec.fingerprint(), self._run_spec.flat_spaces()
         if any(theirs.get(key, value) != value for key, value in ours.items() if key not in spaces):
             check_same(address, ours, theirs)
-        found = changes(self._run_spec.arguments(), arguments)
+        found = setting_differences(self._run_spec.arguments(), arguments)
         if found:
             raise ConfigError(f"The server at {address} runs another config: {in_words(found, 'there')}. {_SAME_FLAGS}")
-        unlike = differences(ours, theirs, "in the collectors' env") if self._run_spec.has_eval_env else []
+        unlike = differences(ours, theirs) if self._run_spec.has_eval_env else []
         if unlike:
-            raise ConfigError(f"Experiment.eval_env has other spaces: {'; '.join(unlike[:6])}. Give both the same.")
+            words = in_words(unlike, "in the collectors' env")
+            raise ConfigError(f"Experiment.eval_env has other spaces: {words}. Give both the same.")
         check_same(address, ours, theirs, _SAME_ENV)
 
 
@@ -118,9 +120,9 @@ def check_if_starting(address: str, settings: dict[str, str], error: Unreachable
 
 
 def check_same(address: str, ours: dict[str, Any], theirs: dict[str, Any], way_out: str = _SAME_FLAGS) -> None:
-    found = differences(ours, theirs, "there")
+    found = differences(ours, theirs)
     if found:
-        raise ConfigError(f"The server at {address} runs another config: {'; '.join(found[:8])}. {way_out}")
+        raise ConfigError(f"The server at {address} runs another config: {in_words(found, 'there')}. {way_out}")
 
 
 def waiting(address: str, reason: Unreachable, left: float) -> str:
@@ -139,7 +141,7 @@ _POLL_SECONDS, _FIRST_WORD_SECONDS, _NEXT_WORD_SECONDS, _LONGEST_TICK = 0.05, 5.
 log = logging.getLogger(__name__)
 
 
-def await_description(setup: Setup, connection: Connection, root: Path, stop: Stop) -> EnvDescription:
+def await_description(setup: RunSettings, connection: Connection, root: Path, stop: Stop) -> EnvDescription:
     """The server's comes first: if the env has changed, the learner refuses its checkpoints and changes nothing."""
     tf.nest  # noqa: B018 - the import takes seconds, in which the server can start.
     settings, stored = env_settings(setup.config), EnvDescription.load(root, setup.config)

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from distrl.core.errors import ConfigError, differences
+from distrl.core.compare import differences, in_words
+from distrl.core.errors import ConfigError
 from distrl.core.protos import encode_spec
 from distrl.core.types import Weights
 from distrl.replay import messages, tables
@@ -144,7 +145,7 @@ class Subscriber:
         self._misfits += 1
         if self._misfits < _MOST_MISFITS:
             raise ValueError("its weights do not fit this policy")
-        found = "; ".join(differences(self._shapes, shapes, "from the learner")[:3])
+        found = in_words(differences(self._shapes, shapes), "from the learner", most=3)
         raise ConfigError(f"The weights in {self.table} do not fit: {found}. Give every role the same network code.")
 
 

@@ -15,7 +15,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from distrl.core.errors import ConfigError, OtherSetup, differences
+from distrl.core.compare import differences, in_words
+from distrl.core.errors import ConfigError, OtherSetup
 from distrl.core.files import sync, write_text
 from distrl.replay.reverb.checkpoints import Start
 
@@ -127,9 +128,10 @@ class Snapshots:
             return False
         if manifest["format"] > FORMAT:
             raise ConfigError(f"{path} has format {manifest['format']}, from a newer distrl. Upgrade distrl.")
-        if found := differences(self._contents, manifest["contents"], "in the snapshot"):
+        if found := differences(self._contents, manifest["contents"]):
+            words = in_words(found, "in the snapshot")
             raise OtherSetup(
-                f"The experience in {self._folder} is from another setup: {'; '.join(found[:6])}. Nothing was "
+                f"The experience in {self._folder} is from another setup: {words}. Nothing was "
                 "changed. Go back to the earlier settings, or move that folder away to start with an empty replay."
             )
         return True

@@ -14,9 +14,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from distrl.config import handoff
-from distrl.config.flat import flat_settings
-from distrl.config.setup import Setup
+from distrl.config import run_settings
+from distrl.config.build import RunSettings
+from distrl.config.history import flat_settings
 from distrl.core import scripts
 from distrl.core.algorithm import Algorithm
 from distrl.core.errors import ConfigError, Diverged, Interrupted, RunError, did_you_mean
@@ -63,7 +63,7 @@ def say(words: str) -> None:
 class _Pruning(Callback):
     _may_set_parameters = False
 
-    def __init__(self, trial: Any, metric: str, setup: Setup) -> None:
+    def __init__(self, trial: Any, metric: str, setup: RunSettings) -> None:
         self.has_pruned = False
         self._trial, self._metric, self._experiment = trial, metric, setup.experiment
 
@@ -114,7 +114,7 @@ class Runner:
         with contextlib.ExitStack() as stack:
             stack.callback(stop.on_signals())
             engine.ensure(say, stop.check)
-            forks = ForkServer(handoff.pack(self._first).modules)
+            forks = ForkServer(run_settings.pack(self._first).modules)
             shared = Shared(stop, stack.enter_context(contextlib.closing(forks)))
             with concurrent.futures.ThreadPoolExecutor(jobs) as pool:
                 for job in [pool.submit(self._work, shared, seeds_at_once) for _ in range(jobs)]:
@@ -130,7 +130,7 @@ class Runner:
             raise RunError(f"No trial has finished. {self._root / 'results.csv'} says why.")
         return rows
 
-    def _setup(self, values: Values, seed: int) -> Setup:
+    def _setup(self, values: Values, seed: int) -> RunSettings:
         with self._binding:
             return self._make_setup(values | {_SEED: self._first.experiment.seed + seed})
 
@@ -184,7 +184,7 @@ class Runner:
             return Outcome.FINISHED
         return Outcome.PARTIAL if scores_of(trial) else Outcome.NO_METRIC
 
-    def _run(self, setup: Setup, folder: Path, callbacks: list[_Pruning], shared: Shared) -> float | None:
+    def _run(self, setup: RunSettings, folder: Path, callbacks: list[_Pruning], shared: Shared) -> float | None:
         """Trains one seed, and returns its score. It stops the sweep if no trial can have the metric."""
         sweep, root = self._sweep, folder / f"seed-{setup.experiment.seed}"
         summary = root / "summary.json"
@@ -216,7 +216,7 @@ class _Untrained(RunError):
     """A run has ended without an update, and would do so again."""
 
 
-def _may_gain(metric: str, setup: Setup, space: Space) -> bool:
+def _may_gain(metric: str, setup: RunSettings, space: Space) -> bool:
     """Whether one trial may have `metric` although another lacks it. If not, one run shows that it is misspelt."""
     experiment, name = setup.experiment, metric.rpartition("/")[2]
     is_from_info = any(metric.endswith(f"info/{key}") for key in experiment.info_reductions) or name == "success_rate"

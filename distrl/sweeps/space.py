@@ -13,13 +13,13 @@ import gin
 import numpy as np
 
 from distrl.config import limits
-from distrl.config.bindings import own_gin_state
+from distrl.config.build import RunSettings, build_run_spec
 from distrl.config.env_description import EnvDescription
-from distrl.config.flat import flat_settings
-from distrl.config.from_python import describe
-from distrl.config.gin_files import Binding, read_statements
+from distrl.config.gin.resolve import own_gin_state
+from distrl.config.gin.statements import Binding, read_statements
+from distrl.config.history import flat_settings
+from distrl.config.python.describe import describe
 from distrl.config.run_spec import ENV_SOURCE_KEYS
-from distrl.config.setup import Setup, build_run_spec
 from distrl.core.errors import ConfigError, did_you_mean
 from distrl.core.settings import Settings, as_text, name_of
 from distrl.core.tenancy import folder_kept
@@ -29,7 +29,7 @@ MOST_TRIALS = 10_000
 _MOST_CORNERS = 500
 
 Values = dict[str, Any]  # By setting.
-MakeSetup = Callable[[Values], Setup]
+MakeSetup = Callable[[Values], RunSettings]
 
 
 class Between(NamedTuple):
@@ -111,7 +111,7 @@ def corners(space: Space) -> Iterator[Values]:
     return (first | {name: value} for name, values in ends.items() for value in values)
 
 
-def with_values(setup: Setup, values: Values) -> Setup:
+def with_values(setup: RunSettings, values: Values) -> RunSettings:
     """For settings from Python. `Class.field` changes every instance. A bare field is of the first class with it."""
     experiment = setup.experiment
     found = list(_settings_in((experiment.algorithm, *setup[:3])))
@@ -163,7 +163,7 @@ def check_trials(space: Space, make_setup: MakeSetup) -> None:
                     limits.check_collector(build_run_spec(setup, env))
 
 
-def _description(setup: Setup) -> EnvDescription | None:
+def _description(setup: RunSettings) -> EnvDescription | None:
     """None if the env fails in a way of its own, which its trials will then record."""
     try:
         with contextlib.closing(make_plain(setup.experiment, 1)) as envs:

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from distrl.core import files
-from distrl.core.errors import ConfigError, differences, missing_module
+from distrl.core.compare import differences, in_words
+from distrl.core.errors import ConfigError, missing_module
 from distrl.sweeps.space import MOST_TRIALS, Between, Space, Values, grid_size, labels
 
 FORMAT = 1
@@ -165,9 +166,10 @@ class Study:
         theirs = self._study.user_attrs.get("distrl") or ours
         if self._metric and not any(map(scores_of, self.trials())):
             theirs = theirs | {"metric": self._metric}
-        if found := differences(ours, theirs, "there"):
+        if found := differences(ours, theirs):
+            words = in_words(found, "there")
             raise ConfigError(
-                f"The sweep {self._study.study_name!r} began with other settings: {'; '.join(found[:6])}. Nothing was "
+                f"The sweep {self._study.study_name!r} began with other settings: {words}. Nothing was "
                 "changed. Go back to those, or choose another --root_dir."
             )
         self._study.set_user_attr("distrl", ours)

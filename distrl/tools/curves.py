@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distrl.config.gin_files import Binding, read_statements
+from distrl.config.gin.statements import Binding, read_statements
 from distrl.core.errors import ConfigError
 from distrl.monitoring.metrics import has_team_return, read_returns, read_rows
 

@@ -16,16 +16,16 @@ from distrl.acting.episodes import columns, summarize
 from distrl.acting.evaluation import EvalPlayer, greedy_seats
 from distrl.acting.matches import Player, Referee, opponent_named, sides_of
 from distrl.acting.trained import REBUILDING, find_checkpoint, fitted
-from distrl.config.bindings import Resolved, own_gin_state, resolve_available
-from distrl.config.gin_config import bind, bind_part
-from distrl.config.gin_files import Binding, Reference, Statement, read_statements
-from distrl.config.python_objects import MAIN_OF, Unavailable, advising
-from distrl.config.references import values_in
+from distrl.config.build import env_errors_located, run_spec_for
+from distrl.config.gin.python_objects import MAIN_OF, MissingObject, advising
+from distrl.config.gin.resolve import GinConfig, own_gin_state, resolve_available
+from distrl.config.gin.statements import Binding, Reference, Statement, read_statements, values_in
+from distrl.config.python.changes import installed, recorded
+from distrl.config.run_settings import bind, bind_part
 from distrl.config.run_spec import RunSpec
-from distrl.config.script.changes import installed, recorded
-from distrl.config.setup import env_errors_located, run_spec_for
 from distrl.core import curriculum
-from distrl.core.errors import ConfigError, RunError, differences, missing_module
+from distrl.core.compare import differences, in_words
+from distrl.core.errors import ConfigError, RunError, missing_module
 from distrl.core.specs import Spaces, flat_spaces
 from distrl.envs.batch import Envs
 from distrl.envs.camera import Camera
@@ -143,11 +143,11 @@ def opened(
         }
         for other, stored in chosen.items():
             ours = flat_spaces(run_spec.policies[other].policy.spaces)
-            changed = differences(ours, flat_spaces(Spaces.from_json(stored.spaces)), "in the checkpoint")
-            if changed:
+            found = differences(ours, flat_spaces(Spaces.from_json(stored.spaces)))
+            if changed := in_words(found[:1], "in the checkpoint"):
                 if stored.env == "":
-                    raise ConfigError(f"This env does not fit the run's dataset: {changed[0]}. Pass the dataset's env.")
-                raise ConfigError(f"The env has changed since {other!r} trained: {changed[0]}. Use the env as it was.")
+                    raise ConfigError(f"This env does not fit the run's dataset: {changed}. Pass the dataset's env.")
+                raise ConfigError(f"The env has changed since {other!r} trained: {changed}. Use the env as it was.")
         chosen = {other: fitted(stored, run_spec.policies[other].policy) for other, stored in chosen.items()}
         yield Playback(run_spec, name, lineup, chosen, envs, camera)
 
@@ -175,14 +175,14 @@ def _companion(root: Path, name: str, which: str, lead: Checkpoint) -> Checkpoin
     return find_checkpoint(root, name, str(nearest))[1]
 
 
-def _config(statements: list[Statement], name: str | None, checkpoint: Checkpoint) -> Resolved:
+def _config(statements: list[Statement], name: str | None, checkpoint: Checkpoint) -> GinConfig:
     """`name` is that of --env, unless it names the run's own env."""
     needed = _NEEDED + _OF_EVAL
     for key in ("Experiment.env", "Experiment.env_arguments", "Experiment.wrappers", "Experiment.eval_env"):
         try:
             with own_gin_state():
                 bind_part(statements, key)
-        except Unavailable as error:
+        except MissingObject as error:
             if key == "Experiment.wrappers" and not (name and inspect.isfunction(resolve_env(name))):
                 raise ConfigError(
                     f"{error} Pass --env=module:name, for a function that makes the wrapped env."

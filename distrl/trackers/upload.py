@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from distrl.config.gin_files import is_literal
+from distrl.config.gin.statements import is_literal
 from distrl.config.history import stored_bindings
 from distrl.core import files
 from distrl.core.errors import RunError

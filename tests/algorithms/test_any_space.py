@@ -8,8 +8,8 @@ from gymnasium import spaces
 
 import distrl
 from distrl.algorithms.dqn import DQN
-from distrl.config.bindings import own_gin_state
-from distrl.config.gin_config import make_run_spec, read_config
+from distrl.config.build import make_run_spec
+from distrl.config.gin.resolve import own_gin_state, read_config
 from distrl.core import nests
 from distrl.core.lazy import tf
 from distrl.core.types import FIRST, MID, TimeStep

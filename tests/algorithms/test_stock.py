@@ -9,8 +9,8 @@ import pytest
 import distrl
 from distrl.algorithms.tf_agents.internals import action_spec, observation_spec
 from distrl.algorithms.tf_agents.stock_agent import StockAgent
-from distrl.config import gin_config as config
-from distrl.config.bindings import own_gin_state
+from distrl.config.build import make_run_spec
+from distrl.config.gin.resolve import own_gin_state, read_config
 from distrl.core.algorithm import Clock
 from distrl.core.errors import ConfigError
 from distrl.core.lazy import import_tf_agents, tf
@@ -197,7 +197,7 @@ def test_an_agent_without_a_critic_says_that_it_has_no_values(benches):
 
 def test_a_preset_loads_from_its_folder_and_exports(tmp_path):
     with own_gin_state():
-        run_spec = config.make_run_spec(config.read_config(["td3_pendulum"], []))
+        run_spec = make_run_spec(read_config(["td3_pendulum"], []))
         own = run_spec.policies["main"]
         weights = own.policy.initial_weights(np.random.default_rng(0))
         (tmp_path / "config.gin").write_text(run_spec.config_text())

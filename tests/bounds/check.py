@@ -15,8 +15,8 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 import distrl
-from distrl.config.bindings import own_gin_state
-from distrl.config.gin_config import bind, read_config
+from distrl.config.gin.resolve import own_gin_state, read_config
+from distrl.config.run_settings import bind
 from distrl.core import nests
 from distrl.envs.make import make_envs
 from distrl.gateway import ports

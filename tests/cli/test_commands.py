@@ -7,8 +7,8 @@ import subprocess
 import pytest
 
 from distrl.cli import flags
-from distrl.config.bindings import own_gin_state
-from distrl.config.gin_config import make_run_spec, read_config
+from distrl.config.build import make_run_spec
+from distrl.config.gin.resolve import own_gin_state, read_config
 from distrl.core.errors import ConfigError
 from distrl.core.process import quiet_once_unread
 from tests.cluster import CHECKOUT, SCRIPTS, TIMEOUT

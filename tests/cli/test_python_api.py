@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import distrl
-from distrl.config.bindings import own_gin_state
+from distrl.config.gin.resolve import own_gin_state
 from tests import toy_envs
 from tests.cluster import CHECKOUT, TIMEOUT, Results, is_running
 

@@ -2,9 +2,9 @@ import sys
 
 import pytest
 
-from distrl.config import gin_files
-from distrl.config.bindings import own_gin_state
-from distrl.config.gin_config import make_run_spec, read_config
+from distrl.config.build import make_run_spec
+from distrl.config.gin import statements
+from distrl.config.gin.resolve import own_gin_state, read_config
 from distrl.core.errors import ConfigError
 from distrl.replay.reverb.server import limiter_arguments
 
@@ -186,15 +186,15 @@ def test_an_include_cycle_is_refused(write):
 
 def test_includes_go_as_deep_as_stated_and_no_deeper(write):
     paths = [write("Experiment.seed = 5", "0.gin")]
-    paths += [write(f"include '{n}.gin'", f"{n + 1}.gin") for n in range(gin_files.MAX_INCLUDE_DEPTH + 1)]
+    paths += [write(f"include '{n}.gin'", f"{n + 1}.gin") for n in range(statements.MAX_INCLUDE_DEPTH + 1)]
     assert read_config([paths[-2]], []).bindings["Experiment.seed"].value == 5
     assert "16 deep" in refusal(paths[-1])
 
 
 def test_too_many_files_and_too_many_bytes_are_refused(write):
     write("", "empty.gin")
-    assert "256 files" in refusal(write("include 'empty.gin'\n" * gin_files.MAX_FILES))
-    assert "1 MiB" in refusal(write("#" * (gin_files.MAX_BYTES + 1)))
+    assert "256 files" in refusal(write("include 'empty.gin'\n" * statements.MAX_FILES))
+    assert "1 MiB" in refusal(write("#" * (statements.MAX_BYTES + 1)))
 
 
 def test_a_config_of_a_newer_format_is_refused(write):

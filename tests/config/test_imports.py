@@ -5,12 +5,12 @@ import textwrap
 
 import pytest
 
-from distrl.config.bindings import own_gin_state
+from distrl.config.build import make_run_spec, run_spec_without_env
 from distrl.config.env_description import EnvDescription
-from distrl.config.gin_config import bind_part, bind_without_env, make_run_spec, read_config
-from distrl.config.gin_files import read_statements
-from distrl.config.imports import import_without_env, marked_for_learner
-from distrl.config.setup import run_spec_without_env
+from distrl.config.gin.registry import import_without_env, marked_for_learner
+from distrl.config.gin.resolve import own_gin_state, read_config
+from distrl.config.gin.statements import read_statements
+from distrl.config.run_settings import bind_part, bind_without_env
 from distrl.core.errors import ConfigError
 from tests.cluster import CHECKOUT
 

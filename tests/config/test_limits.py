@@ -4,8 +4,8 @@ import pytest
 
 import distrl
 from distrl.config import limits
-from distrl.config.bindings import own_gin_state
-from distrl.config.gin_config import make_run_spec, read_config
+from distrl.config.build import make_run_spec
+from distrl.config.gin.resolve import own_gin_state, read_config
 from distrl.core import machine
 from distrl.core.errors import ConfigError
 

@@ -8,9 +8,9 @@ import pytest
 from gymnasium import spaces
 
 from distrl.acting.driver import Driver, Seat
-from distrl.config.bindings import own_gin_state
-from distrl.config.gin_config import make_run_spec, read_config
-from distrl.config.registry import WRAPPERS
+from distrl.config.build import make_run_spec
+from distrl.config.gin.registry import WRAPPERS
+from distrl.config.gin.resolve import own_gin_state, read_config
 from distrl.core import nests
 from distrl.core.errors import ConfigError
 from distrl.core.lazy import import_tf_agents

@@ -6,11 +6,13 @@ from pathlib import Path
 
 SAMPLE = Path(__file__).parent / "v1_script_state"
 ROLE = """
-from distrl.config import gin_config, gin_files
-from distrl.config.script import changes
-statements = gin_files.read_statements(["config.gin"], [])
+from distrl.config.gin.resolve import checked
+from distrl.config.gin.statements import read_statements
+from distrl.config.python import changes
+from distrl.config.run_settings import bind
+statements = read_statements(["config.gin"], [])
 changes.install(changes.recorded(statements))
-experiment = gin_config.bind(gin_config.checked(statements)).experiment
+experiment = bind(checked(statements)).experiment
 print(experiment.env(**experiment.env_arguments).step(1)[1])
 """
 

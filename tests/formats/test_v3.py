@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import distrl
-from distrl.config.bindings import own_gin_state
-from distrl.config.gin_config import make_run_spec, read_config
+from distrl.config.build import make_run_spec
+from distrl.config.gin.resolve import own_gin_state, read_config
 from distrl.core import plain_data
 from distrl.launch import api
 from distrl.roles.train.policy_state import PolicyState

@@ -10,8 +10,8 @@ import gymnasium
 import pytest
 
 import distrl
-from distrl.config.gin_files import read_statements
-from distrl.config.script import changes
+from distrl.config.gin.statements import read_statements
+from distrl.config.python import changes
 from distrl.config.script.reach import Reach, held_by_packages
 from distrl.launch import api, folders
 

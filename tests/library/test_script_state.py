@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 
 import distrl
-from distrl.config import bytecode, pickling
-from distrl.config.digests import digest
-from distrl.config.flat import changes, flat_settings
+from distrl.config import bytecode
+from distrl.config.history import flat_settings, setting_differences
+from distrl.config.python import pickling
+from distrl.config.python.digests import digest
 from distrl.config.script import state
-from distrl.engine import portable
 from distrl.launch import api, folders
 from distrl.launch.local.run import read_setup
 from distrl.sweeps.space import checked_space
@@ -88,14 +88,14 @@ gymnasium.register("Arms-v0", "arms:Arms")
 """
 ROLE = """
 import json, os, gymnasium
-from distrl.config import handoff
-handoff.unpack(os.open("packed", os.O_RDONLY))
+from distrl.config import run_settings
+run_settings.unpack(os.open("packed", os.O_RDONLY))
 print(json.dumps([gymnasium.make("arms:Arms-v0").unwrapped.seen(), __import__("arms").ROLE]))
 """
 SCRIPT = """
 import functools, json, os, subprocess, sys
 import gin, gymnasium, arms, helper, late, distrl
-from distrl.config import handoff
+from distrl.config import run_settings
 from distrl.launch import api
 
 arms.BEST, arms.MODE, arms._hidden, arms.Arms.pay, arms.bonus = 2, arms.HARD, 2, 2, lambda: 2
@@ -114,7 +114,7 @@ gymnasium.spec("Arms-v0").kwargs["size"] = 2
 seen = gymnasium.make("Arms-v0").unwrapped.seen()
 
 setup = api.setup_of("Arms-v0", distrl.PPO(), None, 0, None, None, {})
-open("packed", "wb").write(handoff.pack(setup).with_env)
+open("packed", "wb").write(run_settings.pack(setup).with_env)
 role = subprocess.check_output([sys.executable, "role.py"], env=os.environ | {"ROLE": "its own"})
 print(json.dumps([seen, *json.loads(role), setup.config.text()]))
 """
@@ -260,7 +260,7 @@ def test_a_resume_sees_that_a_passed_value_has_changed_unless_the_earlier_config
     configs = [setup_of(lambda pay=pay: Sign(pay)).config for pay in (1, 1, 5)]
     one, same, other = (flat_settings(config.bindings.values()) for config in configs)
     earlier = flat_settings(b for b in configs[0].bindings.values() if b.parameter != "digest")
-    assert [len(changes(one, flat, is_strict=True)) for flat in (same, other, earlier)] == [0, 1, 0]
+    assert [len(setting_differences(one, flat, is_strict=True)) for flat in (same, other, earlier)] == [0, 1, 0]
 
 
 @pytest.mark.parametrize("url", ["s3://bucket/run", "gs:/bucket", "file:///tmp/run"])
@@ -285,7 +285,7 @@ def test_a_pickle_of_a_newer_python_and_numpy_loads():
 def test_a_generator_crosses_as_its_state():
     rng = np.random.default_rng(3)
     pickled = pickling.dump(rng)[0]
-    assert (portable.__name__.encode() in pickled, pickle.loads(pickled).random()) == (True, rng.random())  # noqa: S301
+    assert (pickling.__name__.encode() in pickled, pickle.loads(pickled).random()) == (True, rng.random())  # noqa: S301
 
 
 def test_sweeps_that_vary_other_values_have_other_folders(tmp_path, monkeypatch):

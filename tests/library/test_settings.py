@@ -11,12 +11,12 @@ import pytest
 from gymnasium import wrappers
 
 import distrl
-from distrl.config import python_objects
-from distrl.config.bindings import own_gin_state
-from distrl.config.flat import changes, flat_settings
-from distrl.config.from_python import describe
-from distrl.config.gin_config import bind, read_config
-from distrl.config.setup import Setup
+from distrl.config.build import RunSettings
+from distrl.config.gin import python_objects
+from distrl.config.gin.resolve import own_gin_state, read_config
+from distrl.config.history import flat_settings, setting_differences
+from distrl.config.python.describe import describe
+from distrl.config.run_settings import bind
 from distrl.core.experiment import Experiment
 from distrl.envs.make import make_plain
 from distrl.envs.wrapping import wrap
@@ -105,8 +105,8 @@ def test_a_small_array_comes_back_from_the_config_and_a_change_names_its_setting
     again = dict(read(tmp_path, configs[0].text()).experiment.env_arguments)
     np.testing.assert_array_equal(again.pop("grid"), grids[0], strict=True)
     assert (again, configs[0].notes) == (plain, [])
-    (key,) = changes(*(flat_settings(config.bindings.values()) for config in configs))
-    assert key.endswith("Experiment.env_arguments['grid']")
+    (change,) = setting_differences(*(flat_settings(config.bindings.values()) for config in configs))
+    assert change.key.endswith("Experiment.env_arguments['grid']")
 
 
 LOCK = threading.Lock()
@@ -138,7 +138,7 @@ def test_two_lambdas_get_two_folders_and_one_lambda_the_same_each_time():
 
     envs = (lambda: Sign(1), lambda: Sign(2), paying(1), paying(2), paying(2))
     settings = [(Experiment(env, algorithm=distrl.PPO()), distrl.Runtime(), distrl.Policies()) for env in envs]
-    assert len({call_of(Setup(*parts, describe(*parts), True)) for parts in settings}) == 4
+    assert len({call_of(RunSettings(*parts, describe(*parts), True)) for parts in settings}) == 4
 
 
 def test_settings_are_checked_on_construction():
@@ -164,7 +164,7 @@ def test_a_binding_of_a_core_that_is_not_used_is_refused(tmp_path):
 def test_a_name_that_keras_has_too_stays_with_keras(tmp_path):
     text = """
 import distrl, gin.tf.external_configurables
-from distrl.config.gin_config import read_config
+from distrl.config.gin.resolve import read_config
 ours = ["PPO.optimizer = @distrl.Adam()", "distrl.Adam.beta_1 = 0.5"]
 print(read_config(["ppo"], [*ours, "Adam.beta_1 = 0.25"]).text())
 """

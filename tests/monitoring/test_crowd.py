@@ -8,8 +8,8 @@ import pytest
 from rich.console import Console
 
 from distrl.cli import status as status_command
-from distrl.config.bindings import own_gin_state
-from distrl.config.gin_config import make_run_spec, read_config
+from distrl.config.build import make_run_spec
+from distrl.config.gin.resolve import own_gin_state, read_config
 from distrl.core.stop import Stop
 from distrl.monitoring.heartbeat import HeartbeatSender
 from distrl.replay import messages, tables

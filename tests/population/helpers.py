@@ -5,8 +5,8 @@ import threading
 
 import numpy as np
 
-from distrl.config.bindings import own_gin_state
-from distrl.config.gin_config import make_run_spec, read_config
+from distrl.config.build import make_run_spec
+from distrl.config.gin.resolve import own_gin_state, read_config
 from distrl.replay.readers import Batch
 from distrl.roles.train.member import Member
 from distrl.roles.train.train_log import TrainLog

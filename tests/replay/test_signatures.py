@@ -8,8 +8,8 @@ import pytest
 import tensorflow as tf
 
 import distrl
-from distrl.config.bindings import own_gin_state
-from distrl.config.gin_config import make_run_spec, read_config
+from distrl.config.build import make_run_spec
+from distrl.config.gin.resolve import own_gin_state, read_config
 from distrl.core.types import MID, UNKNOWN, Trajectory
 from distrl.replay import messages
 from distrl.replay.readers import BatchReader, Mailbox

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 from distrl.acting.recorder import Recorder
-from distrl.config.gin_config import make_run_spec, read_config
+from distrl.config.build import make_run_spec
+from distrl.config.gin.resolve import read_config
 from distrl.core import nests
 from distrl.core.algorithm import Clock
 from distrl.core.errors import ConfigError, NotSaved

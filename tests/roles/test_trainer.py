@@ -3,8 +3,8 @@ import types
 
 import pytest
 
-from distrl.config.bindings import own_gin_state
-from distrl.config.gin_config import make_run_spec, read_config
+from distrl.config.build import make_run_spec
+from distrl.config.gin.resolve import own_gin_state, read_config
 from distrl.core.algorithm import Clock
 from distrl.core.errors import ConfigError
 from distrl.monitoring.metrics import Metrics, read_rows

@@ -2,8 +2,8 @@
 
 import pytest
 
-from distrl.config.bindings import own_gin_state
-from distrl.config.gin_config import make_run_spec, read_config
+from distrl.config.build import make_run_spec
+from distrl.config.gin.resolve import own_gin_state, read_config
 from distrl.core.errors import ConfigError
 from distrl.roles.train import folder
 from distrl.roles.train.policy_state import PolicyState

@@ -4,8 +4,8 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from distrl.config.bindings import own_gin_state
-from distrl.config.gin_config import make_run_spec, read_config
+from distrl.config.build import make_run_spec
+from distrl.config.gin.resolve import own_gin_state, read_config
 from distrl.core.algorithm import Clock
 from distrl.envs.spaces import stack
 from distrl.saving.checkpoints import Checkpoint, Checkpoints

@@ -6,8 +6,8 @@ from typing import ClassVar
 import gymnasium
 import numpy as np
 
-from distrl.config.bindings import own_gin_state
-from distrl.config.gin_config import make_run_spec, read_config
+from distrl.config.build import make_run_spec
+from distrl.config.gin.resolve import own_gin_state, read_config
 from distrl.roles.train.policy_state import PolicyState
 from tests.population.helpers import SMALL_PPO
 

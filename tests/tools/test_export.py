@@ -15,7 +15,7 @@ import pytest
 import distrl
 from distrl.acting.trained import find_checkpoint, rebuilt
 from distrl.cli.results import export_command
-from distrl.config.gin_files import PRESETS
+from distrl.config.gin.statements import PRESETS
 from distrl.core import nests
 from distrl.core.errors import ConfigError
 from distrl.core.lazy import import_tf_agents, tf

@@ -6,9 +6,10 @@ import gin
 import pytest
 
 from distrl.cli.commands import presets_command
-from distrl.config.bindings import own_gin_state
-from distrl.config.gin_config import bind, make_run_spec, read_config
-from distrl.config.gin_files import preset_names
+from distrl.config.build import make_run_spec
+from distrl.config.gin.resolve import own_gin_state, read_config
+from distrl.config.gin.statements import preset_names
+from distrl.config.run_settings import bind
 from distrl.core.errors import ConfigError
 from distrl.core.experiment import Experiment, Runtime
 

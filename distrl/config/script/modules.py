@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 import gymnasium
 
-from distrl.config.digests import ATOMS, Digester, members
+from distrl.config.python.digests import ATOMS, Digester, members
 from distrl.core import scripts
 from distrl.core.errors import ConfigError
 from distrl.core.settings import Settings

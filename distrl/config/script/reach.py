@@ -13,7 +13,7 @@ import numpy as np
 
 from distrl.config import bytecode
 from distrl.config.bytecode import Access, Step
-from distrl.config.digests import ATOMS, members
+from distrl.config.python.digests import ATOMS, members
 from distrl.config.script.modules import Keys, is_installed, is_users_module
 
 # Code that uses one of these can read any value without naming it.

@@ -12,13 +12,14 @@ import gin
 import gymnasium
 import psutil
 
-from distrl.config import bytecode, pickling
-from distrl.config.bindings import Resolved
-from distrl.config.digests import ATOMS, Digester, digest, is_secret, members, might_hold_secret
-from distrl.config.gin_files import Binding, Import, Statement, is_literal
-from distrl.config.literals import Fields, literal_of
+from distrl.config import bytecode
+from distrl.config.gin.python_objects import Fields, literal_of
+from distrl.config.gin.resolve import GinConfig
+from distrl.config.gin.statements import Binding, Import, Statement, is_literal
+from distrl.config.python import pickling
+from distrl.config.python.changes import RECORD, Change, Changes
+from distrl.config.python.digests import ATOMS, Digester, digest, is_secret, members, might_hold_secret
 from distrl.config.script import modules
-from distrl.config.script.changes import RECORD, Change, Changes
 from distrl.config.script.modules import Keys
 from distrl.config.script.reach import Reach, held_by_packages, is_users
 
@@ -36,7 +37,7 @@ class ScriptState:
     imports: Sequence[str] = ()  # The script's modules that the call itself names.
     record: Sequence[Statement] = ()  # The changes, as far as gin can say them.
 
-    def added_to(self, config: Resolved) -> Resolved:
+    def added_to(self, config: GinConfig) -> GinConfig:
         imports = [*config.imports, *(one.module for one in self.record if isinstance(one, Import))]
         bindings = config.bindings | {one.key: one for one in self.record if isinstance(one, Binding)}
         return dataclasses.replace(config, imports=list(dict.fromkeys(imports)), bindings=bindings)

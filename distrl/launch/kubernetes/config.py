@@ -13,7 +13,7 @@ from distrl.launch.children import check_num_learners
 from distrl.launch.kubernetes.manifests import PORT, REPLAY_MEMORY
 
 if TYPE_CHECKING:
-    from distrl.config.bindings import Resolved
+    from distrl.config.gin.resolve import GinConfig
     from distrl.config.run_spec import PolicySpec, RunSpec
 
 # A pod can wait minutes for a node and an image, and sees all of its node's cores whatever it has asked for.
@@ -21,21 +21,21 @@ CLUSTER_DEFAULTS = {"connect_timeout": 1800, "final_eval_timeout": 600, "linger_
 WORKER_CORES = 4  # Unless Runtime.env_workers says how many processes there are.
 
 
-def bound_value(config: "Resolved", key: str) -> Any:
+def bound_value(config: "GinConfig", key: str) -> Any:
     return config.bindings[key].value if key in config.bindings else None
 
 
-def has_workers(config: "Resolved") -> bool:
+def has_workers(config: "GinConfig") -> bool:
     return bool(bound_value(config, "Experiment.vectorization") == "subprocess")
 
 
-def collectors_may_record(config: "Resolved") -> bool:
+def collectors_may_record(config: "GinConfig") -> bool:
     """A value that only the image can work out counts as yes."""
     roles = bound_value(config, "Experiment.record") or ()
     return not isinstance(roles, list | tuple) or any(role != "eval" for role in roles)
 
 
-def metrics_port(config: "Resolved") -> int | None:
+def metrics_port(config: "GinConfig") -> int | None:
     """The port that other pods may scrape."""
     port = bound_value(config, "Runtime.prometheus_port")
     if not isinstance(port, int | float) or bound_value(config, "Runtime.prometheus_listen") != "all":
@@ -50,12 +50,11 @@ def metrics_port(config: "Resolved") -> int | None:
 
 def checked_config(
     files: Sequence[str], bindings: Sequence[str], num_learners: int
-) -> tuple["Resolved", "RunSpec | None"]:
+) -> tuple["GinConfig", "RunSpec | None"]:
     """There is no `RunSpec` if the env cannot be made here."""
-    from distrl.config.gin_config import bind, checked
-    from distrl.config.gin_files import Binding, read_statements
-    from distrl.config.imports import import_installed
-    from distrl.config.references import names_in
+    from distrl.config.gin.registry import import_installed
+    from distrl.config.gin.statements import Binding, names_in, read_statements
+    from distrl.config.run_settings import bind, checked
 
     config = checked(read_statements(files, bindings), import_installed)
     ours = [Binding("", "Runtime", parameter, value, "distrl k8s") for parameter, value in _defaults(config).items()]
@@ -77,7 +76,7 @@ def checked_config(
     return config, None
 
 
-def _defaults(config: "Resolved") -> dict[str, Any]:
+def _defaults(config: "GinConfig") -> dict[str, Any]:
     defaults: dict[str, Any] = dict(CLUSTER_DEFAULTS)
     if bound_value(config, "Runtime.env_hosts"):
         defaults["client_listen"] = "all"
@@ -86,8 +85,9 @@ def _defaults(config: "Resolved") -> dict[str, Any]:
     return defaults
 
 
-def _check_env(config: "Resolved", num_learners: int) -> "RunSpec | None":
-    from distrl.config.gin_config import bind, make_run_spec
+def _check_env(config: "GinConfig", num_learners: int) -> "RunSpec | None":
+    from distrl.config.build import make_run_spec
+    from distrl.config.run_settings import bind
 
     if not bind(config).experiment.has_envs:  # The dataset is where the learner runs.
         return None

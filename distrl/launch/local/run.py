@@ -18,14 +18,13 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from distrl.clients.port import takes_other_hosts
-from distrl.config import handoff
-from distrl.config.bindings import own_gin_state
-from distrl.config.gin_config import bind, checked
-from distrl.config.gin_files import read_statements
-from distrl.config.handoff import Handoff
+from distrl.config import run_settings
+from distrl.config.build import RunSettings
+from distrl.config.gin.python_objects import advising
+from distrl.config.gin.resolve import own_gin_state
+from distrl.config.gin.statements import read_statements
 from distrl.config.limits import check_processes
-from distrl.config.python_objects import advising
-from distrl.config.setup import Setup
+from distrl.config.run_settings import PackedSettings, bind, checked
 from distrl.core import files
 from distrl.core.errors import (
     ConfigError,
@@ -71,7 +70,7 @@ class Shared(NamedTuple):
     forks: ForkServer
 
 
-def read_setup(gin_files: Sequence[str], bindings: Sequence[str]) -> Setup:
+def read_setup(gin_files: Sequence[str], bindings: Sequence[str]) -> RunSettings:
     statements = read_statements(gin_files, bindings)
     with own_gin_state(), folder_kept(), _watching_imports(bound_timeout(statements)), advising(_UNAVAILABLE):
         return bind(checked(statements))
@@ -99,7 +98,7 @@ def _watching_imports(timeout: float) -> Iterator[None]:
 
 
 def run_setup(
-    setup: Setup,
+    setup: RunSettings,
     root: Path,
     num_collectors: int,
     num_learners: int,
@@ -128,7 +127,7 @@ def run_setup(
         raise ConfigError(
             "launch/split.py starts no workers. Leave Runtime.learner_workers at 1, or use Compose alone."
         )
-    packed, call = handoff.pack(setup), folders.call_of(setup)
+    packed, call = run_settings.pack(setup), folders.call_of(setup)
     with contextlib.ExitStack() as stack:
         held: dict[str, socket.socket] = {}  # By role. This process keeps them, so that a restart finds each free.
 
@@ -182,7 +181,7 @@ def run_setup(
 
 
 def _roles_with_env(
-    setup: Setup, num_collectors: int, server: str, address: Callable[[str], str]
+    setup: RunSettings, num_collectors: int, server: str, address: Callable[[str], str]
 ) -> dict[str, list[str]]:
     """Returns the flags of the roles that make envs, by name. `address` chooses a port for a collector's env hosts."""
     tasks = range(0 if setup.experiment.is_offline else num_collectors)
@@ -197,7 +196,7 @@ def _roles_with_env(
 
 
 @contextlib.contextmanager
-def _claiming(root: Path, setup: Setup, call: str) -> Iterator[None]:
+def _claiming(root: Path, setup: RunSettings, call: str) -> Iterator[None]:
     """A mistake that shows before the server has started leaves no new folder behind."""
     new, logs = [folder for folder in (root, *root.parents) if not os.path.lexists(folder)], root / "logs"
     with files.exclusive(root, "run"):
@@ -305,7 +304,7 @@ class Starter:
     def __init__(
         self,
         supervisor: Supervisor,
-        handoff: Handoff,
+        handoff: PackedSettings,
         root: Path,
         say: Callable[[str], None],
         ports: dict[str, socket.socket],

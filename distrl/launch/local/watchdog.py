@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from distrl.config.setup import Setup
+from distrl.config.build import RunSettings
 from distrl.launch.children import Child
 from distrl.launch.supervisor import STEADY_SECONDS
 from distrl.monitoring import explain
@@ -33,7 +33,7 @@ class _Health:
 
 
 class Watchdog:
-    def __init__(self, setup: Setup, connection: Tables, learners: Iterable[str]) -> None:
+    def __init__(self, setup: RunSettings, connection: Tables, learners: Iterable[str]) -> None:
         self.status: Status | None = None
         self._setup, self._connection = setup, connection
         self._status_at, self._answering, self._looked_at = 0.0, False, time.monotonic()

@@ -9,9 +9,9 @@ from pathlib import Path
 from distrl.acting.driver import Seat
 from distrl.acting.paced_driver import PacedDriver
 from distrl.clients.port import Port, takes_other_hosts
+from distrl.config.build import RunSettings
 from distrl.config.env_description import EnvDescription, env_settings
 from distrl.config.run_spec import RunSpec
-from distrl.config.setup import Setup
 from distrl.core.errors import RunError
 from distrl.core.notices import Topic
 from distrl.core.stop import Ended, Stop
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
-def listening(setup: Setup, number: int, root: Path, stop: Stop) -> Iterator[Port]:
+def listening(setup: RunSettings, number: int, root: Path, stop: Stop) -> Iterator[Port]:
     runtime = setup.runtime
     most_envs = max(runtime.max_clients, 2 * runtime.env_hosts * setup.experiment.num_envs)
     settings = env_settings(setup.config) if runtime.env_hosts else None

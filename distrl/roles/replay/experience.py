@@ -11,12 +11,18 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from distrl.config.flat import Flat, changes, flat_settings, in_words
-from distrl.config.history import naming_changes, stored_bindings
+from distrl.config.history import (
+    FlatSettings,
+    defaults_of,
+    flat_settings,
+    naming_changes,
+    stored_bindings,
+)
 from distrl.config.limits import most_items
 from distrl.config.run_spec import ENV_SOURCE_KEYS, ITEM_OVERHEAD, PolicySpec, RunSpec
 from distrl.core import nests
 from distrl.core.algorithm import ReplaySpec
+from distrl.core.compare import differences, in_words
 from distrl.core.errors import ConfigError, RunError
 from distrl.core.machine import in_units, memory
 from distrl.core.settings import name_of
@@ -104,13 +110,14 @@ def snapshots_of(run_spec: RunSpec, root: Path) -> Snapshots | None:
 
 
 def starting_point(run_spec: RunSpec, snapshots: Snapshots, root: Path) -> Start | None:
-    def what_differs(source: Flat | None) -> str:
+    def what_differs(source: FlatSettings | None) -> str:
         defaults = {f"{owner.rpartition('.')[2]}.{name}": text for _, owner, name, text in run_spec.env.defaults}
         # For format 1, the run's config has to do. It spells out defaults that this process may not know.
         theirs = flat_settings(stored_bindings(root), ENV_SOURCE_KEYS, with_helpers=True) if source is None else source
         if source is None and not theirs:
             return ""
-        return in_words(changes(run_spec.experience_source(), theirs, defaults, source is not None), "there")
+        ours = run_spec.experience_source()
+        return in_words(differences(ours, theirs, defaults_of(ours, theirs) | defaults, source is not None), "there")
 
     # The server may have been stopped before it heard of it.
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):

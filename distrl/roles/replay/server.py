@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from distrl.config import limits
-from distrl.config.bindings import Resolved
+from distrl.config.build import RunSettings, run_spec_without_env
 from distrl.config.env_description import EnvDescription, env_settings
+from distrl.config.gin.resolve import GinConfig
 from distrl.config.run_spec import PolicySpec, RunSpec
-from distrl.config.setup import Setup, run_spec_without_env
 from distrl.core import files
 from distrl.core.notices import Topic
 from distrl.core.stop import Stop
@@ -48,7 +48,7 @@ _LONGEST_TICK = 3.0
 log = logging.getLogger(__name__)
 
 
-def serve(setup: Setup, port: int, everywhere: bool, root: Path, stop: Stop) -> None:
+def serve(setup: RunSettings, port: int, everywhere: bool, root: Path, stop: Stop) -> None:
     reception = Reception(setup.config, setup.experiment.has_envs)
     with contextlib.ExitStack() as stack:
         stack.enter_context(files.exclusive(root / "replay", "distrl-replay"))
@@ -215,7 +215,7 @@ _NO_SPACES = (
 
 
 class Reception:
-    def __init__(self, config: Resolved, has_envs: bool = True) -> None:
+    def __init__(self, config: GinConfig, has_envs: bool = True) -> None:
         self._advice = _START_COLLECTOR if has_envs else "they come from the dataset. Start distrl-train"
         self._config, self._settings = config, env_settings(config)
         self._offers: list[EnvDescription] = []

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from distrl.config import history
-from distrl.config.flat import in_words
 from distrl.config.run_spec import RunSpec
 from distrl.core import files
+from distrl.core.compare import Difference, in_words
 from distrl.core.errors import ConfigError, RunError
 from distrl.roles.train.policy_state import PolicyState
 from distrl.saving import records
@@ -31,7 +31,7 @@ def take_over(run_spec: RunSpec, root: Path, states: Sequence[PolicyState]) -> s
     config, trained = run_spec.full_config(), [state for state in states if state.spec.entry.trains]
     try:
         with files.in_turn(root / "train"):
-            changed = history.changed_since(root, config) if any(state.has_resumed for state in states) else {}
+            changed = history.changed_since(root, config) if any(state.has_resumed for state in states) else []
             _refuse_if_nothing_is_left(root, trained, history.bearing_on_training(changed))
             kept = history.replace_config(root, config.text())
             run_spec.env.save(root)
@@ -44,13 +44,13 @@ def take_over(run_spec: RunSpec, root: Path, states: Sequence[PolicyState]) -> s
         raise RunError(f"Cannot write to {root}: {error.strerror}.") from None
     record_start(root, "train")
     if changed:
-        level = logging.INFO if changed.keys() == {"Experiment.max_env_steps"} else logging.WARNING
+        level = logging.INFO if [one.key for one in changed] == ["Experiment.max_env_steps"] else logging.WARNING
         words = in_words(changed, "in the run so far", most=30)
         log.log(level, f"resuming with other settings: {words}. The earlier config is {kept}.")
     return config.text()
 
 
-def _refuse_if_nothing_is_left(root: Path, trained: Sequence[PolicyState], changed: dict[str, tuple[str, str]]) -> None:
+def _refuse_if_nothing_is_left(root: Path, trained: Sequence[PolicyState], changed: list[Difference]) -> None:
     """The old result would pass for that of the new settings. One member that has reached its target ends them all."""
     is_solved = any(state.reached_return is not None and state.spec.entry.kind == "member" for state in trained)
     is_over = is_solved or all(state.reached_return is not None or state.has_reached_its_end for state in trained)

@@ -3,10 +3,10 @@
 import re
 from pathlib import Path
 
-from distrl.config.flat import Flat, arguments_of, changes, flat_settings
-from distrl.config.history import stored_bindings
-from distrl.config.policies import ALGORITHM_KEYS
+from distrl.config.build import ALGORITHM_KEYS
+from distrl.config.history import FlatSettings, arguments_of, flat_settings, setting_differences, stored_bindings
 from distrl.config.run_spec import PolicySpec, RunSpec
+from distrl.core.compare import Difference
 from distrl.core.settings import as_text, name_of
 from distrl.learning import Neural
 from distrl.networks.trunk import choose_encoders
@@ -17,7 +17,7 @@ _IF_SET = ("critic_only", "bounded_mean")
 _IN_OLD_CONFIGS = re.compile(r"\.\w*(activation\w*|observation_statistics)$|^(CNN|Attention|KerasEncoder)\b")
 
 
-def meaning_of(run_spec: RunSpec, spec: PolicySpec) -> Flat:
+def meaning_of(run_spec: RunSpec, spec: PolicySpec) -> FlatSettings:
     algorithm, found = spec.algorithm, {}
     # What these do is up to the user's code, so only the names of their arguments can tell.
     if getattr(algorithm, "agent", None) or spec.policy.needs_tensorflow:
@@ -37,14 +37,14 @@ def meaning_of(run_spec: RunSpec, spec: PolicySpec) -> Flat:
     return found
 
 
-def changed_meaning(run_spec: RunSpec, blank: Checkpoint, stored: Checkpoint, path: Path) -> dict[str, tuple[str, str]]:
+def changed_meaning(run_spec: RunSpec, blank: Checkpoint, stored: Checkpoint, path: Path) -> list[Difference]:
     """`path` is the stored checkpoint, or a folder that it is in."""
     if stored.meaning is not None:
-        return changes(blank.meaning or {}, stored.meaning)
+        return setting_differences(blank.meaning or {}, stored.meaning)
     # Format 1 does not say, but the config of its run does, where that has one algorithm.
     root = next((folder for folder in (path, *path.parents[:4]) if (folder / "config.gin").is_file()), path)
     ours, theirs = (flat_settings(side) for side in (run_spec.full_config().bindings.values(), stored_bindings(root)))
     if not theirs or any(side.get("Policies.algorithms", "None") not in ("None", "{}") for side in (ours, theirs)):
-        return {}
+        return []
     shared = ours.keys() & theirs.keys()
-    return {key: pair for key, pair in changes(ours, theirs).items() if key in shared and _IN_OLD_CONFIGS.search(key)}
+    return [one for one in setting_differences(ours, theirs) if one.key in shared and _IN_OLD_CONFIGS.search(one.key)]

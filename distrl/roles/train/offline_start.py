@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 from typing import Any
 
-from distrl.config.flat import Flat
+from distrl.config.history import FlatSettings
 from distrl.config.run_spec import PolicySpec
 from distrl.core import nests
 from distrl.learning.training import with_prefix
@@ -38,7 +38,7 @@ def settings_needed(spec: PolicySpec, blank: Checkpoint, source: Checkpoint) -> 
     return [f"{blank.algorithm}.{field} = {text}" for field, text in needed.items()]
 
 
-def _by_field(checkpoint: Checkpoint) -> Flat:
+def _by_field(checkpoint: Checkpoint) -> FlatSettings:
     layers = itertools.takewhile(checkpoint.weights.__contains__, (f"actor/{i}/bias" for i in itertools.count()))
     sizes = [len(checkpoint.weights[name]) for name in layers]
     return {key.partition(".")[2]: text for key, text in (checkpoint.meaning or {}).items()} | {

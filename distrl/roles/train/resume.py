@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from distrl.config.flat import in_words
 from distrl.config.run_spec import RunSpec
-from distrl.core.errors import ConfigError, OtherSetup, differences
+from distrl.core.compare import Difference, differences, in_words
+from distrl.core.errors import ConfigError, OtherSetup
 from distrl.core.fields import unsized
 from distrl.core.files import local_path
 from distrl.core.specs import Spaces, flat_spaces
@@ -18,6 +18,8 @@ from distrl.roles.train.offline_start import can_take_actor, settings_needed, wi
 from distrl.saving import checkpoints
 from distrl.saving.checkpoints import Checkpoint, Checkpoints
 from distrl.saving.migrations import upgraded
+
+_SHAPE_OF = "the shape of "
 
 
 def resumable(run_spec: RunSpec, store: Checkpoints, blank: Checkpoint) -> Checkpoint | None:
@@ -30,9 +32,9 @@ def resumable(run_spec: RunSpec, store: Checkpoints, blank: Checkpoint) -> Check
     ours = _describe(blank) | {"Experiment.env": blank.env}
     theirs = _describe(checkpoint) | {"Experiment.env": checkpoint.env or blank.env}
     changed = changed_meaning(run_spec, blank, checkpoint, store.folder)
-    if found := _phrases(changed, ours, theirs, "in the checkpoint"):
+    if found := in_words(_causes(changed, ours, theirs), "in the checkpoint"):
         raise OtherSetup(
-            f"The checkpoints in {store.folder} are from another setup: {'; '.join(found[:6])}. "
+            f"The checkpoints in {store.folder} are from another setup: {found}. "
             "Nothing was changed. Go back to the earlier settings, or choose another --root_dir."
         )
     for path in damaged:
@@ -65,9 +67,9 @@ def borrowed(run_spec: RunSpec, origin: str, name: str, blank: Checkpoint) -> Ch
         checkpoint = with_actor(blank, spec.policy, checkpoint)
     checkpoint = upgraded(checkpoint, blank)
     changed = changed_meaning(run_spec, blank, checkpoint, path)
-    if found := _phrases(changed, _describe(blank), _describe(checkpoint), "there"):
+    if found := in_words(_causes(changed, _describe(blank), _describe(checkpoint)), "there"):
         raise ConfigError(
-            f"{start}, which does not fit: {'; '.join(found[:6])}. "
+            f"{start}, which does not fit: {found}. "
             "Give the policy that run's algorithm and networks, through Policies.algorithms."
         )
     return checkpoint
@@ -84,19 +86,17 @@ def set_aside(store: Checkpoints, paths: Sequence[Path] = ()) -> Path:
     return folder
 
 
-def _phrases(
-    changed: dict[str, tuple[str, str]], ours: dict[str, Any], theirs: dict[str, Any], where: str
-) -> list[str]:
+def _causes(changed: list[Difference], ours: dict[str, Any], theirs: dict[str, Any]) -> list[Difference]:
     """Another algorithm or other spaces explain any change of meaning. That in turn may explain the shapes."""
-    found = differences(ours, theirs, where)
-    is_only_shapes = all(phrase.startswith("the shape of") for phrase in found)
-    return [in_words(changed, where), *found] if changed and is_only_shapes else found
+    found = differences(ours, theirs)
+    is_only_shapes = all(one.key.startswith(_SHAPE_OF) for one in found)
+    return changed + found if is_only_shapes else found
 
 
 def _describe(checkpoint: Checkpoint) -> dict[str, Any]:
     # Fixed observation statistics are among the weights only.
     arrays = checkpoint.state | with_prefix(checkpoint.weights, "observation")
-    shapes = {f"the shape of {name}": str(array.shape) for name, array in arrays.items()}
+    shapes = {_SHAPE_OF + name: str(array.shape) for name, array in arrays.items()}
     return {"Experiment.algorithm": checkpoint.algorithm} | _spaces_of(checkpoint) | shapes
 
 

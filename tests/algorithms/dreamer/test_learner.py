@@ -10,7 +10,8 @@ import tensorflow as tf
 
 import distrl
 from distrl.algorithms.dreamer.losses import Losses
-from distrl.config.gin_config import make_run_spec, read_config
+from distrl.config.build import make_run_spec
+from distrl.config.gin.resolve import read_config
 from distrl.core import nests
 from distrl.core.types import FIRST, LAST, MID, Trajectory, steps_of
 from distrl.envs.spaces import to_spaces

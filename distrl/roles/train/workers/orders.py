@@ -8,7 +8,8 @@ import numpy as np
 
 from distrl.config.run_spec import RunSpec
 from distrl.core import nests
-from distrl.core.errors import ConfigError, differences
+from distrl.core.compare import differences, in_words
+from distrl.core.errors import ConfigError
 from distrl.core.types import Trajectory, Weights
 from distrl.learning.devices import visible_devices
 from distrl.replay.readers import Batch
@@ -21,8 +22,9 @@ def check_alike(peers: Peers, run_spec: RunSpec, trained: list[str]) -> None:
     """The server has compared the rest of their configs."""
     ours = {"--policies": trained, "the devices": visible_devices().names, "Runtime.xla": run_spec.runtime.xla}
     for index, theirs in enumerate(peers.exchange(json.dumps(ours).encode())):
-        if found := differences(ours, json.loads(theirs), f"on worker {index}"):
-            raise ConfigError(f"The workers differ: {'; '.join(found)}. Give all the same flags, and as many GPUs.")
+        if found := differences(ours, json.loads(theirs)):
+            words = in_words(found, f"on worker {index}")
+            raise ConfigError(f"The workers differ: {words}. Give all the same flags, and as many GPUs.")
 
 
 def pass_order(peers: Peers, message: bytes) -> dict[str, Any]:

@@ -1,9 +1,11 @@
-"""Pickles the user's objects for a child of this process, which may run in another Python."""
+"""Lets a pickle cross between versions of Python and of NumPy, as from a light install to the engine."""
 
+import contextlib
 import dataclasses
 import importlib
 import io
 import marshal
+import pickle
 import pkgutil
 import sys
 import types
@@ -12,13 +14,55 @@ from typing import Any
 
 import cloudpickle
 import gin
+import numpy as np
 
 from distrl.core import pulse
 from distrl.core.errors import ConfigError
 from distrl.core.scripts import importing, is_importable
 from distrl.core.settings import Settings
-from distrl.engine import portable
 from distrl.engine import python as engine
+
+_CORES = ("numpy._core", "numpy.core")  # In NumPy 2 and NumPy 1.
+_OUR_CORE = _CORES[np.__version__.startswith("1.")]
+
+
+def reduce(value: Any) -> Any:
+    """Reduces those of NumPy's objects whose own pickles changed in NumPy 2. Others give `NotImplemented`."""
+    if isinstance(value, np.random.Generator):
+        return np.random.Generator, (value.bit_generator,)
+    if isinstance(value, np.random.BitGenerator):
+        return _with_state, (type(value), value.state)
+    if type(value) is np.random.RandomState and value.get_state(legacy=False)["bit_generator"] == "MT19937":
+        return np.random.RandomState, (), value.get_state(legacy=False)
+    if value is np.bool_:
+        return getattr, (np.dtype(bool), "type")
+    if type(value) is np.ndarray and not (value.flags.c_contiguous or value.flags.f_contiguous):
+        return np.array, (np.ascontiguousarray(value),)
+    return NotImplemented
+
+
+def _with_state(kind: type, state: dict[str, Any]) -> Any:
+    bits = kind()
+    bits.state = state
+    return bits
+
+
+class Unpickler(pickle.Unpickler):
+    """Finds a name that another version keeps in another private module, such as `pathlib._local.PosixPath`."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        for core in _CORES:
+            if f"{module}.".startswith(f"{core}."):
+                module = _OUR_CORE + module.removeprefix(core)
+        try:
+            return super().find_class(module, name)
+        except (ImportError, AttributeError):
+            public = module.partition("._")[0]
+            if public != module:
+                with contextlib.suppress(ImportError, AttributeError):
+                    return super().find_class(public, name)
+            raise
+
 
 _ABOUT_A_FUNCTION = ("__name__", "__qualname__", "__module__", "__defaults__", "__kwdefaults__")
 Homes = Mapping[int, tuple[str, str]]  # By an object's id: a module that holds it, and its name there.
@@ -45,7 +89,7 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(value, gin.config.ConfigurableReference):
             target = value.configurable
             return _reference, (target.wrapped.__module__, "/".join([*value.scopes, target.selector]), value.evaluate)
-        reduced = portable.reduce(value)
+        reduced = reduce(value)
         if reduced is NotImplemented:
             reduced = super().reducer_override(value)
         if reduced is NotImplemented and isinstance(value, types.FunctionType) and not is_importable(value):
@@ -83,7 +127,7 @@ class _MemberPickler(_Pickler):
         return super().reducer_override(value)
 
 
-class _Unpickler(portable.Unpickler):
+class _Unpickler(Unpickler):
     def persistent_load(self, name: str) -> Any:
         return pkgutil.resolve_name(name)
 

@@ -6,15 +6,42 @@ import functools
 import inspect
 import math
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import gin
 
-from distrl.config import late_bindings
-from distrl.config.gin_files import HEADER, Binding, Import, Macro, Reference, Statement, is_literal
-from distrl.config.imports import Importer, import_all, import_until_known, try_import
-from distrl.config.references import helpers_in, map_values, names_in, used_by, values_in
-from distrl.config.registry import SETTINGS, distrl_configurables, find_configurable, is_known, stored_name
+from distrl.config.gin import registry
+from distrl.config.gin.registry import (
+    ALGORITHMS,
+    CORES,
+    OPTIMIZERS,
+    POPULATIONS,
+    SETTINGS,
+    Importer,
+    distrl_configurables,
+    find_configurable,
+    import_all,
+    import_until_known,
+    is_known,
+    stored_name,
+    try_import,
+)
+from distrl.config.gin.statements import (
+    HEADER,
+    Binding,
+    Import,
+    Macro,
+    Reference,
+    Statement,
+    helpers_in,
+    is_literal,
+    map_values,
+    names_in,
+    read_statements,
+    used_by,
+    values_in,
+)
 from distrl.core.errors import ConfigError, did_you_mean
 
 # Gin keeps all of its state in module globals, and has no public way to list or to swap them.
@@ -24,7 +51,7 @@ _gin: Any = gin.config
 @contextlib.contextmanager
 def own_gin_state() -> Iterator[None]:
     """Starts from no bindings, and gives the calling program its own back afterwards."""
-    stores = (_gin._CONFIG, _gin._OPERATIVE_CONFIG, _gin._IMPORTS, _gin._SINGLETONS, late_bindings.waiting)
+    stores = (_gin._CONFIG, _gin._OPERATIVE_CONFIG, _gin._IMPORTS, _gin._SINGLETONS, registry.waiting)
     saved, locked = [store.copy() for store in stores], gin.config_is_locked()
     clear_gin()
     try:
@@ -37,12 +64,12 @@ def own_gin_state() -> Iterator[None]:
 
 
 def clear_gin() -> None:
-    late_bindings.waiting.clear()
+    registry.waiting.clear()
     gin.clear_config()
 
 
 @dataclasses.dataclass(frozen=True)
-class Resolved:
+class GinConfig:
     """A config with its includes, macros and overrides worked out."""
 
     imports: list[str]
@@ -71,7 +98,7 @@ class Resolved:
 
         known = {key: binding for key, binding in self.bindings.items() if binding.owner not in self.unknown}
         bindings = {key: dataclasses.replace(b, value=map_values(stand_in, b.value)) for key, b in known.items()}
-        return Resolved([module for module in self.imports if module not in self.left_out], bindings).text()
+        return GinConfig([module for module in self.imports if module not in self.left_out], bindings).text()
 
     def give_to_gin(self) -> None:
         """Binds what this process knows. The rest is bound if its configurable is ever used."""
@@ -80,13 +107,13 @@ class Resolved:
             # A light install has tried the modules of distrl's own settings already, and leaves them to the engine.
             is_ours = binding.owner.removeprefix("distrl.") in (kind.__name__ for kind in SETTINGS)
             if names_in([binding]) & self.unknown and not is_ours:
-                late_bindings.waiting[binding.owner] = functools.partial(self._bind_late, binding.owner)
+                registry.waiting[binding.owner] = functools.partial(self._bind_late, binding.owner)
 
     def _bind_late(self, owner: str) -> None:
         own = {key: binding for key, binding in self.bindings.items() if binding.owner == owner}
         import_until_known(names_in(list(own.values())), self.statements())
         unknown = frozenset(name for name in self.unknown if not is_known(name))
-        gin.parse_config(Resolved([], own, unknown=unknown).known_text())
+        gin.parse_config(GinConfig([], own, unknown=unknown).known_text())
 
     def bound(self, *keys: str) -> list[Any]:
         """Gives the config to gin. Returns the values of `keys`, or None for one that is not bound."""
@@ -95,7 +122,7 @@ class Resolved:
         values = {f"{owner}.{name}": x for owner in owners for name, x in gin.get_bindings(f"distrl.{owner}").items()}
         return [values.get(key) for key in keys]
 
-    def with_defaults(self, defaults: Sequence[Binding]) -> "Resolved":
+    def with_defaults(self, defaults: Sequence[Binding]) -> "GinConfig":
         bindings = {binding.key: binding for binding in defaults} | self.bindings
         in_order = sorted(bindings.items(), key=lambda item: (item[1].owner, item[1].scope, item[1].parameter))
         return dataclasses.replace(self, bindings=dict(in_order))
@@ -121,7 +148,7 @@ def defaults_used() -> list[Binding]:
     ]
 
 
-def resolve(statements: Sequence[Statement], importer: Importer = import_all) -> Resolved:
+def resolve(statements: Sequence[Statement], importer: Importer = import_all) -> GinConfig:
     """Imports the modules that the config names, and raises `ConfigError` for any name that leads nowhere."""
     imports = list(dict.fromkeys(statement.module for statement in statements if isinstance(statement, Import)))
     left_out = importer(statements)
@@ -138,10 +165,10 @@ def resolve(statements: Sequence[Statement], importer: Importer = import_all) ->
     for key, binding in final.items():
         final[key] = dataclasses.replace(binding, value=_expand(binding.value, macros, unknown, binding.origin, ()))
     _check_nothing_is_idle(bindings, macros)
-    return Resolved(imports, final, left_out=left_out, unknown=unknown)
+    return GinConfig(imports, final, left_out=left_out, unknown=unknown)
 
 
-def resolve_available(statements: Sequence[Statement], keys: Sequence[str]) -> Resolved:
+def resolve_available(statements: Sequence[Statement], keys: Sequence[str]) -> GinConfig:
     """As `resolve`, for what `keys` may need. A module that cannot be imported is an error only if they do need it."""
     available, failures, is_light = [], [], False
     for statement in statements:
@@ -220,3 +247,101 @@ def _check_nothing_is_idle(bindings: list[Binding], macros: dict[str, Binding]) 
             if scope not in scopes:
                 hint = did_you_mean(scope, scopes) or f" Remove '{scope}/', or refer to @{scope}/{binding.owner}."
                 raise ConfigError(f"{binding.origin}: no reference uses the scope {scope!r}.{hint}")
+
+
+# The parameters that choose one of several classes.
+_CHOICES: dict[str, Sequence[type]] = {
+    "algorithm": ALGORITHMS,
+    "population": POPULATIONS,
+    "recurrent_core": CORES,
+    "optimizer": OPTIMIZERS,
+}
+
+
+def read_config(files: Sequence[str | Path], bindings: Sequence[str]) -> GinConfig:
+    return checked(read_statements(files, bindings))
+
+
+def checked(statements: Sequence[Statement], importer: Importer = import_all) -> GinConfig:
+    config = _with_short_forms_spelt_out(resolve(statements, importer))
+    config = _without_replaced_objects(config)
+    return _without_idle_bindings(config, [statement for statement in statements if isinstance(statement, Binding)])
+
+
+def _with_short_forms_spelt_out(config: GinConfig) -> GinConfig:
+    """`@PPO` and `'ppo'` can only mean `@PPO()`."""
+    binding = config.bindings.get("Experiment.algorithm")
+    if not binding:
+        return config
+    by_word = {kind.__name__.upper(): kind.__name__ for kind in ALGORITHMS}
+    name = binding.value.name if isinstance(binding.value, Reference) else by_word.get(str(binding.value).upper())
+    if not name:
+        return config
+    spelt_out = dataclasses.replace(binding, value=Reference(name, called=True))
+    return dataclasses.replace(config, bindings=config.bindings | {binding.key: spelt_out})
+
+
+def _without_replaced_objects(config: GinConfig) -> GinConfig:
+    """A config that was written from Python describes its env in a scope, which `--env` leaves without a use."""
+    references = values_in([binding.value for binding in config.bindings.values()], Reference)
+    used = {reference.name.rpartition("/")[0] for reference in references}
+    kept = {key: b for key, b in config.bindings.items() if b.owner != "distrl.python_object" or b.scope in used}
+    return dataclasses.replace(config, bindings=kept)
+
+
+def _without_idle_bindings(config: GinConfig, bindings: list[Binding]) -> GinConfig:
+    """A binding such as PPO.gamma would be ignored in a DQN run.
+
+    Only the last word on the matter can be the mistake. Earlier ones belong to a preset whose choice was replaced, and
+    are left out, since the config is written down in another order and read again.
+    """
+    references = values_in([binding.value for binding in config.bindings.values()], Reference)
+    if not references:
+        return config
+    names = {reference.name.rpartition("/")[2] for reference in references}
+    used = {find_configurable(name, "").selector for name in names - config.unknown}
+    idle = set()
+    for parameter, kinds in _CHOICES.items():
+        unused = {f"distrl.{kind.__name__}" for kind in kinds} - used
+        is_last_word = True
+        for binding in reversed([binding for binding in bindings if binding.parameter]):
+            is_last_word &= binding.parameter != parameter
+            if binding.owner in config.unknown:
+                continue
+            owner = find_configurable(binding.owner, binding.origin)
+            if owner.selector in unused and is_last_word:
+                problem = f"{binding.key} has no effect, since this run does not use {owner.name}."
+                setting = "Policies.population" if kinds is POPULATIONS else f"the algorithm's {parameter}"
+                fix = f"choose a {owner.name} preset" if kinds is ALGORITHMS else f"set {setting} = @{owner.name}()"
+                raise ConfigError(f"{binding.origin}: {problem} Remove it, or {fix}.")
+            if owner.selector in unused:
+                idle.add(stored_name(owner))
+    return dataclasses.replace(config, bindings={key: b for key, b in config.bindings.items() if b.owner not in idle})
+
+
+# StockAgent passes this to its agent, so a binding would have no effect.
+_PASSED = ("train_step_counter",)
+
+
+def full_text(config: GinConfig) -> str:
+    """A block for each configurable in use: what the config sets, and then the defaults."""
+    bindings = list(config.bindings.values())
+    referred = [reference.name.rpartition("/")[2] for reference in values_in([b.value for b in bindings], Reference)]
+    last = ["Policies", "Runtime"]
+    owners = [owner for owner in ["Experiment", *referred, *(b.owner for b in bindings)] if owner not in last]
+    blocks = [[HEADER + "# Edit this, and pass it as --gin_file. distrl's docs/reference.md explains each setting."]]
+    blocks.append([f"import {module}" for module in config.imports])
+    for owner in dict.fromkeys([*owners, *last]):
+        lines = [f"{binding.key} = {binding.value!r}" for binding in bindings if binding.owner == owner]
+        known = {} if owner in config.unknown else _defaults(owner)
+        defaults = {f"{owner}.{name}": value for name, value in known.items()}
+        unset = [f"{key} = {value!r}" for key, value in defaults.items() if key not in config.bindings]
+        blocks.append([*lines, f"# Defaults of {owner}:", *unset] if unset else lines)
+    return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"
+
+
+def _defaults(owner: str) -> dict[str, Any]:
+    configurable = find_configurable(owner, owner)
+    parameters = inspect.signature(configurable.wrapped).parameters
+    allowed = set(configurable.allowlist or parameters) - {*(configurable.denylist or ()), *_PASSED}
+    return {name: p.default for name, p in parameters.items() if name in allowed and is_literal(p.default)}

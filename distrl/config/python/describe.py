@@ -7,23 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from distrl.config.bindings import Resolved
-from distrl.config.digests import digest, might_hold_secret
-from distrl.config.gin_files import Binding, Reference, is_literal
-from distrl.config.literals import literal_of
-from distrl.config.python_objects import is_importable, locate
-from distrl.config.registry import SETTINGS, WRAPPERS, find_configurable, stored_name
+from distrl.config.gin.python_objects import can_be_imported, literal_of, locate
+from distrl.config.gin.registry import SETTINGS, WRAPPERS, find_configurable, stored_name
+from distrl.config.gin.resolve import GinConfig
+from distrl.config.gin.statements import Binding, Reference, is_literal
+from distrl.config.python.digests import digest, might_hold_secret
 from distrl.core.settings import Settings
 
 _LONGEST_VALUE = 10_000  # Characters. Anything longer is data, which a config has no room for.
 _ONLY_WATCHING = ("Runtime.", "Experiment.eval_callback")  # What these hold does not change what is learned.
 
 
-def describe(*settings: Settings) -> Resolved:
+def describe(*settings: Settings) -> GinConfig:
     writer = _Writer()
     for part in settings:
         writer.bind("", type(part).__name__, _fields(part))
-    return Resolved([], writer.bindings, writer.notes)
+    return GinConfig([], writer.bindings, writer.notes)
 
 
 def _fields(settings: Settings) -> dict[str, Any]:
@@ -74,7 +73,7 @@ class _Writer:
         literal = literal_of(target)
         if literal and len(repr(literal)) <= _LONGEST_VALUE and not might_hold_secret(literal):
             arguments["literal"] = literal
-        elif not is_importable(arguments["path"]):
+        elif not can_be_imported(arguments["path"]):
             self.notes.append(f"{setting}{place} has {arguments['path']!r}, which gin cannot say.")
         if "key" in arguments and not setting.startswith(_ONLY_WATCHING):
             arguments["digest"] = digest(target, with_code=False)

@@ -11,14 +11,12 @@ from typing import Any, NamedTuple
 
 import gin
 
-from distrl.config import late_bindings, pickling
-from distrl.config.digests import digest
-from distrl.config.gin_files import Binding, Statement
-from distrl.config.literals import Fields, Literal, rebuilt
-from distrl.config.python_objects import Unavailable
+from distrl.config.gin import registry
+from distrl.config.gin.python_objects import RECORD, Fields, Literal, MissingObject, rebuilt
+from distrl.config.gin.statements import Binding, Statement
+from distrl.config.python import pickling
+from distrl.config.python.digests import digest
 from distrl.core.errors import ConfigError
-
-RECORD = "distrl.script_state"  # The name under which a config lists the changes.
 
 
 class Change(NamedTuple):
@@ -53,17 +51,6 @@ class Changes(NamedTuple):
     def for_engine(self) -> "Changes":
         values, bindings = ([change.for_engine() for change in part] for part in (self.values, self.bindings))
         return Changes(values, self.modules, bindings)
-
-
-def script_state(
-    values: dict[str, Any] | None = None,
-    digests: dict[str, str] | None = None,
-    objects: dict[str, tuple[int, Literal]] | None = None,
-) -> None:
-    """What the script had changed in modules, by `module:name`: plain values and objects, and digests of the others.
-
-    Names whose objects have the same number hold one object.
-    """
 
 
 def recorded(statements: Sequence[Statement], with_digests: bool = True) -> Changes:
@@ -145,11 +132,11 @@ def _loaded(change: Change) -> Any:
         try:
             return rebuilt(change.literal)
         except (ImportError, AttributeError, ValueError) as error:
-            raise Unavailable(
+            raise MissingObject(
                 f"The run's script had changed {change.name}, which cannot be rebuilt: {error}."
             ) from None
     if change.pickled is None and not change.problem:
-        raise Unavailable(f"The run's script had changed {change.name}, to a value that its config cannot say.")
+        raise MissingObject(f"The run's script had changed {change.name}, to a value that its config cannot say.")
     try:
         if change.pickled is None:
             raise ConfigError(change.problem)
@@ -167,7 +154,7 @@ def _bind(change: Change) -> None:
 def install(changes: Changes) -> Applier:
     """Makes the changes hold in this process from now on."""
     for change in changes.bindings:
-        late_bindings.waiting[change.keys[0]] = functools.partial(_bind, change)
+        registry.waiting[change.keys[0]] = functools.partial(_bind, change)
     applier = Applier(changes)
     sys.meta_path.insert(0, applier)
     return applier

@@ -1,15 +1,17 @@
 """Reads gin files and their includes into a flat list of statements that know where they came from."""
 
+import ast
 import dataclasses
+import json
 import re
 import tokenize
-from collections.abc import Iterator, Sequence
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from gin import config_parser
 
-from distrl.config import gin_text
 from distrl.core.errors import ConfigError, did_you_mean
 from distrl.core.files import local_path
 
@@ -121,7 +123,7 @@ class _Reader:
             raise ConfigError(
                 f"{path}: a config may hold {MAX_BYTES >> 20} MiB at most. Keep data in files of its own."
             )
-        text = gin_text.decode(data, path)
+        text = decode(data, path)
         yield from self.text(text, str(path), path.parent, (*chain, path.resolve()), numbered=True)
 
     def text(self, text: str, name: str, beside: Path, chain: tuple[Path, ...], numbered: bool) -> Iterator[Statement]:
@@ -135,7 +137,7 @@ class _Reader:
             parsed = list(config_parser.ConfigParser(text + "\n", _Values()))
         except SyntaxError as error:
             line = error.lineno or 1
-            raise ConfigError(f"{where(line)}: {gin_text.explain(text, line, error.msg)}") from None
+            raise ConfigError(f"{where(line)}: {explain(text, line, error.msg)}") from None
         except (tokenize.TokenError, RecursionError, TypeError, ValueError) as error:
             problem = "a bracket or a quote is never closed" if isinstance(error, tokenize.TokenError) else "bad value"
             raise ConfigError(f"{where(_first_unparsed_line(text))}: {problem}.") from None
@@ -175,3 +177,107 @@ def _first_unparsed_line(text: str) -> int:
     except Exception:
         rest = text.split("\n")[line - 1 :]
         return line + next((i for i, row in enumerate(rest) if row.strip() and not row.lstrip().startswith("#")), 0)
+
+
+def decode(data: bytes, path: Path) -> str:
+    text = data.decode(json.detect_encoding(data), errors="replace")
+    # An older Windows encoding does no harm as long as it only shows in comments.
+    for number, line in enumerate(text.splitlines(), 1):
+        if "\ufffd" in _without_comment(line):
+            raise ConfigError(f"{path}, line {number}: this is neither UTF-8 nor UTF-16. Save the file as UTF-8.")
+    # Joined files carry marks in the middle, and DOS editors end a file with Ctrl-Z.
+    return text.replace("\ufeff", "").rstrip("\x1a")
+
+
+def _without_comment(line: str) -> str:
+    return re.sub(r"""('[^']*'|"[^"]*")|#.*""", r"\1", line)
+
+
+def explain(text: str, number: int, message: str) -> str:
+    """Shows the right spelling of a line that gin could not parse, where there is an obvious one."""
+    line = _without_comment([*text.split("\n"), ""][number - 1]).strip()
+    plain = unicodedata.normalize("NFKC", line).translate(str.maketrans("‘’‚“”„−–", "'''\"\"\"--", "\u200b"))  # noqa: RUF001
+    if plain != line:
+        return f"curly quotes and other special characters are not gin. Write: {plain}"
+    key, equals, value = (part.strip() for part in line.partition("="))
+    if not equals and (match := re.fullmatch(r"include\s+([^'\"]+)", key)):
+        return f"a file name needs quotes. Write: include {match[1]!r}"
+    if not equals and (match := re.fullmatch(r"([\w./]+)\s*[: ]\s*(\S.*)", key)):
+        return f"a binding needs an equals sign. Write: {match[1]} = {match[2]}"
+    words = {"true": "True", "false": "False", "none": "None", "null": "None", "yes": "True", "no": "False"}
+    if value.lower() in words:
+        return f"gin spells it {words[value.lower()]}. Write: {key} = {words[value.lower()]}"
+    if re.fullmatch(r"[A-Za-z_][\w.:/-]*", value):
+        if key.endswith(".algorithm"):
+            return f"{value} is not a value as it stands. Write: {key} = @{value.upper()}()"
+        return f'{value} needs quotes. Write: {key} = {value!r}, or in a shell, "{key} = {value!r}"'
+    if re.fullmatch(r"-?\d[\d,. ]*[kKM%]?;?", value):
+        return f"cannot read {value!r} as a number. Write it like 100000, 100_000, 1e5 or 0.5."
+    try:
+        ast.literal_eval(value)
+    except (ValueError, SyntaxError):
+        if equals:
+            return f"cannot read {value!r}. Gin takes numbers, 'strings', True, False, None, lists and @references."
+    return f"cannot read {line!r}: {message.splitlines()[0]}"
+
+
+ROOTS = ("Experiment", "Runtime", "Policies")  # Everything that a run uses hangs from these.
+# The fields of `Experiment` that only the roles with the env need, and what the others have in their place.
+WITHOUT_ENV: dict[str, Any] = {"env": "elsewhere", "env_arguments": None, "wrappers": (), "eval_callback": None}
+WITHOUT_ENV |= dict.fromkeys(("eval_env", "eval_env_arguments", "best_eval_env"))
+ENV_KEYS = tuple(f"Experiment.{field}" for field in WITHOUT_ENV)
+
+
+def used_by(keys: Sequence[str], statements: Sequence[Statement], helpers: Iterable[str] = ()) -> list[Statement]:
+    """The imports, the bindings of `keys` and of `helpers`, and the bindings of everything that they refer to."""
+    owners = {name.rpartition(".")[2] for name in helpers}
+    scopes, wanted = {""}, set(keys)
+
+    def is_used(binding: Binding) -> bool:
+        is_referred_to = binding.owner.rpartition(".")[2] in owners and set(binding.scope.split("/")) <= scopes
+        return binding.key in wanted or is_referred_to
+
+    kept: list[Statement] = []
+    while True:
+        more = [statement for statement in statements if isinstance(statement, Import) or is_used(statement)]
+        if len(more) == len(kept):
+            return kept
+        kept = more
+        values = [statement.value for statement in kept if isinstance(statement, Binding)]
+        wanted.update(macro.name for macro in values_in(values, Macro))
+        for reference in values_in(values, Reference):
+            owners.add(reference.owner)
+            scopes.update(reference.name.split("/")[:-1])
+
+
+def helpers_in(statements: Sequence[Statement]) -> set[str]:
+    """The configurables that are bound and never referred to. An env or a network may call them."""
+    bindings = [statement for statement in statements if isinstance(statement, Binding)]
+    referred = {reference.owner for reference in values_in([binding.value for binding in bindings], Reference)}
+    return {b.owner for b in bindings if b.parameter and b.owner.rpartition(".")[2] not in (*referred, *ROOTS)}
+
+
+def values_in(value: Any, kind: type) -> list[Any]:
+    found: list[Any] = []
+    map_values(lambda part: found.append(part) if isinstance(part, kind) else None, value)
+    return found
+
+
+def map_values(function: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, dict):
+        return {map_values(function, key): map_values(function, part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map_values(function, part) for part in value)
+    return function(value)
+
+
+def names_in(statements: Sequence[Statement]) -> set[str]:
+    """The configurables that are bound or referred to, as written but for scopes, and the constants, with their %."""
+    bindings = [statement for statement in statements if isinstance(statement, Binding)]
+    values = [binding.value for binding in bindings]
+    macros = {binding.key for binding in bindings if not binding.parameter}
+    return (
+        {binding.owner for binding in bindings if binding.parameter}
+        | {reference.name.rpartition("/")[2] for reference in values_in(values, Reference)}
+        | {repr(macro) for macro in values_in(values, Macro) if macro.name not in macros}
+    )

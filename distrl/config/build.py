@@ -1,0 +1,181 @@
+"""Where gin and Python meet: both give a `RunSettings`, and every process builds its `RunSpec` from that."""
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+
+from distrl.config.env_description import EnvDescription
+from distrl.config.gin.python_objects import held_objects, hold
+from distrl.config.gin.registry import find_configurable, import_without_env, modules_named
+from distrl.config.gin.resolve import GinConfig, clear_gin, resolve
+from distrl.config.gin.statements import Statement, helpers_in, names_in, used_by
+from distrl.config.python import changes, pickling
+from distrl.config.run_settings import RunSettings, bind, env_errors_located, errors_at, errors_located
+from distrl.config.run_spec import PolicySpec, RunSpec
+from distrl.config.weights_room import refusing_sizes
+from distrl.core import nests
+from distrl.core.algorithm import Algorithm, Policy
+from distrl.core.errors import NeedsTensorFlow, did_you_mean
+from distrl.core.lazy import is_forked_from_tensorflow, is_whole_install
+from distrl.core.settings import SettingError, name_of
+from distrl.core.specs import Spaces
+from distrl.core.types import ACHIEVED_GOAL, DESIRED_GOAL
+from distrl.engine.policy import EnginePolicy
+from distrl.envs.batch import Envs
+from distrl.envs.make import make_plain
+from distrl.population.pbt import PBT
+from distrl.population.policies import agents_by_policy, best_match, make_lineups
+
+
+def build_run_spec(setup: RunSettings, env: EnvDescription) -> RunSpec:
+    experiment, runtime, settings, config, is_from_python = setup[:5]
+    default = experiment.algorithm
+    assert default is not None
+    spaces, statements = env.spaces, None if is_from_python else config.statements()
+    with errors_located(config):
+        if env.is_external or runtime.env_hosts:
+            _check_clients(setup, env)
+        if env.is_external:  # Greedy clients are its eval.
+            experiment = dataclasses.replace(experiment, num_eval_envs=0)
+        entries, lineups = make_lineups(settings, spaces)
+    policies, by_field = {}, runtime.table_format == "columns"
+    for name, entry in entries.items():
+        widest = max((agents_by_policy(lineup).get(name, []) for lineup in lineups), key=len)
+        algorithm = best_match(settings.algorithms, entry.base) or default
+        with errors_at(config.origin("Experiment.env"), f"policy {name!r}" if len(spaces) > 1 else None):
+            policy = build_policy(algorithm, spaces[widest[0]], entry.base, statements)
+        replay = algorithm.replay(experiment.num_envs * max(1, runtime.env_hosts) * len(widest))
+        policies[name] = PolicySpec(name, algorithm, policy, replay, entry, tuple(spaces), by_field)
+        if isinstance(settings.population, PBT) and entry.kind == "member":
+            with errors_located(config):
+                _check_ranges(settings.population, algorithm)
+    run_spec = RunSpec(experiment, runtime, settings, policies, lineups, config, env)
+    with errors_located(config):
+        check_data(run_spec)
+    return run_spec
+
+
+def run_spec_for(setup: RunSettings, envs: Envs) -> RunSpec:
+    """For a process that has made its envs."""
+    return build_run_spec(setup, EnvDescription.of(setup.experiment, setup.config, envs))
+
+
+def run_spec_without_env(setup: RunSettings, env: EnvDescription) -> RunSpec:
+    """For the server and the learner. A name that neither they nor the env's roles know is a mistake."""
+    for binding in setup.config.bindings.values():
+        for name in names_in([binding]) & setup.config.unknown & set(env.unknown):
+            find_configurable(name, binding.origin)
+    return build_run_spec(setup, env)
+
+
+def _check_clients(setup: RunSettings, env: EnvDescription) -> None:
+    experiment, runtime, policies = setup[:3]
+    if env.is_external and runtime.env_hosts:
+        raise SettingError(runtime, "env_hosts", "is set, but a distrl.External has nothing to step. Set it to 0.")
+    if policies.population:
+        raise SettingError(policies, "population", "needs envs in each collector, and these are in clients. Remove it.")
+    if experiment.env_parameters:
+        raise SettingError(experiment, "env_parameters", "needs envs in each collector, and these are in clients.")
+    if env.is_external and (
+        experiment.eval_env or experiment.held_out_steps or experiment.eval_callback or "eval" in experiment.record
+    ):
+        problem = "is a distrl.External, which has no eval role. Remove eval_env, held_out_steps, eval_callback and "
+        problem += "record='eval'."
+        raise SettingError(experiment, "env", problem)
+
+
+def _check_ranges(pbt: PBT, algorithm: Algorithm) -> None:
+    """Only the inputs of an update can evolve. Anything else would need a new graph, or new tables."""
+    changeable, kind = algorithm.hyperparameters(0, None), type(algorithm).__name__
+    for name, ends in (pbt.ranges or {}).items():
+        if name not in changeable:
+            choices = f"It can change {', '.join(changeable) or 'nothing'}.{did_you_mean(name, changeable)}"
+            raise SettingError(pbt, "ranges", f"names {name!r}, which {kind} cannot change during a run. {choices}")
+        for value in (*ends, *(pbt.initial or {}).get(name, ())):
+            try:
+                algorithm.with_values({name: value})
+            except SettingError as error:
+                raise SettingError(pbt, "ranges", f"or PBT.initial goes too far: {error}", "initial") from None
+
+
+def make_run_spec(config: GinConfig) -> RunSpec:
+    """For a check from outside any run. It makes one env, to learn its spaces."""
+    setup = bind(config)
+    with env_errors_located(setup):
+        envs = make_plain(setup.experiment, 1)
+    with contextlib.closing(envs):
+        return run_spec_for(setup, envs)
+
+
+def check_data(run_spec: RunSpec) -> None:
+    experiment, runtime, specs = run_spec.experiment, run_spec.runtime, run_spec.trained.values()
+    has_clients = run_spec.env.is_external or runtime.env_hosts
+    readers = [spec for spec in specs if spec.replay.from_dataset]
+    if experiment.dataset and not readers:
+        name = name_of(experiment.algorithm)
+        fix = f"Set {name}.demonstrations" if hasattr(experiment.algorithm, "demonstrations") else "Use BC or IQL"
+        raise SettingError(experiment, "dataset", f"is set, but {name} would not read it. {fix}, or remove it.")
+    if readers and not experiment.dataset:
+        problem = "needs Experiment.dataset, which is not set. Name a recording or a Minari dataset there."
+        raise SettingError(readers[0].algorithm, "demonstrations", problem)
+    if any(spec.replay.is_offline != experiment.is_offline for spec in specs):
+        problem = "mixes offline algorithms with others. Train them in runs of their own, and use Policies.start_from."
+        raise SettingError(run_spec.policy_settings, "algorithms", problem)
+    if experiment.is_offline and (has_clients or run_spec.policy_settings.population or "collect" in experiment.record):
+        problem = "has no collectors. Remove any distrl.External, env_hosts, population and record='collect'."
+        raise SettingError(experiment, "algorithm", f"is {name_of(experiment.algorithm)}, which {problem}")
+    for spec in specs:
+        if spec.replay.hindsight:
+            _check_goals(spec, bool(has_clients))
+
+
+def _check_goals(spec: PolicySpec, has_clients: bool) -> None:
+    if has_clients or len(spec.env_agents) > 1:
+        problem = "needs an env with one agent, in the collector itself. Turn it off."
+        raise SettingError(spec.algorithm, "hindsight", problem)
+    observation = spec.policy.spaces.observation
+    fields = observation if isinstance(observation, dict) else {}
+    shapes = [
+        nests.map_leaves(lambda leaf: leaf.shape, fields[key]) for key in (ACHIEVED_GOAL, DESIRED_GOAL) if key in fields
+    ]
+    if len(shapes) < 2 or shapes[0] != shapes[1]:
+        found = ", ".join(f"{path} {leaf.shape}" for path, leaf in nests.named_leaves(observation, "observation"))
+        problem = (
+            f"needs a Dict observation with {ACHIEVED_GOAL} and {DESIRED_GOAL} of one shape, but the env has {found}"
+        )
+        raise SettingError(spec.algorithm, "hindsight", f"{problem}. Add them, or turn it off.")
+
+
+ALGORITHM_KEYS = ("Experiment.algorithm", "Policies.algorithms")
+
+
+def build_policy(algorithm: Algorithm, spaces: Spaces, base: str, statements: Sequence[Statement] | None) -> Policy:
+    """`statements` are those that gave the policy `base` its algorithm, or None if that came from Python."""
+    with contextlib.suppress(NeedsTensorFlow):
+        with refusing_sizes(algorithm):
+            policy = algorithm.policy(spaces)
+        if (is_whole_install() and not is_forked_from_tensorflow()) or not policy.needs_tensorflow:
+            return policy
+    if statements is None:
+        source, modules = pickling.for_engine(algorithm, [algorithm])
+    else:
+        held = held_objects(used_by(ALGORITHM_KEYS, statements))
+        source, modules = pickling.for_engine((statements, base, held), [])[0], set(modules_named(statements))
+    return EnginePolicy(pickling.dump((changes.current().for_engine(), source))[0], modules, spaces)
+
+
+def algorithm_from(recipe: bytes) -> Algorithm:
+    """In the engine. It may bind gin."""
+    clear_gin()
+    changed, source = pickling.load(recipe)
+    with changes.install(changed).after():
+        given = pickling.load(source)
+    if isinstance(given, Algorithm):
+        return given
+    statements, base, held = given
+    hold(held)
+    if not changed.values:
+        changes.install(changes.recorded(statements, with_digests=False))
+    config = resolve(used_by(ALGORITHM_KEYS, statements, helpers_in(statements)), import_without_env)
+    default, by_policy = config.bound(*ALGORITHM_KEYS)
+    return best_match(by_policy, base) or default

@@ -1,0 +1,1 @@
+"""Reads gin files, checks them, and gives their bindings to gin."""
