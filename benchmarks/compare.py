@@ -15,7 +15,7 @@ from benchmarks.peers.launch import SETTINGS, run_peer
 from benchmarks.peers.results import DISTRL, PLAIN, Comparison, machine
 from benchmarks.peers.workloads import EVAL_EPISODES, GOALS
 from benchmarks.runs import Run, run
-from distrl.core.machine import cpu_has_bfloat16
+from distrl.system.machine import cpu_has_bfloat16
 
 SOLVE_LIMIT_SECONDS = 120
 # distrl's clock includes tracing, and its steady rate starts at the second train row.

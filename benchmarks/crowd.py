@@ -23,17 +23,18 @@ from distrl.config.build import make_run_spec
 from distrl.config.gin.resolve import read_config
 from distrl.core import nests
 from distrl.core.algorithm import Clock
-from distrl.core.stop import Stop
 from distrl.monitoring import explain
 from distrl.monitoring.heartbeat import HeartbeatSender
+from distrl.monitoring.reporter import Activity
 from distrl.monitoring.status import read_status
 from distrl.replay import messages, tables
-from distrl.replay.messages import Activity, Publication
+from distrl.replay.messages import Publication
 from distrl.replay.readers import BatchReader, Mailbox
 from distrl.replay.reverb.client import Connection
 from distrl.replay.tables import NoSuchTable, Unreachable
 from distrl.replay.variables import ShardedPublisher
 from distrl.roles.collect.policy_client import PolicyClient
+from distrl.system.stop import Stop
 
 IN_A_PROCESS, ITEMS_IN_A_ROUND = 50, 16
 _JOIN_SECONDS = 0.15  # Between two collectors, which share this machine's cores with the servers.

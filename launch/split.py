@@ -18,11 +18,11 @@ try:
     from distrl.config.gin.resolve import read_config
     from distrl.config.run_settings import bind
     from distrl.core.errors import Interrupted
-    from distrl.core.files import root_dir
     from distrl.launch.compose.split import Project
     from distrl.launch.folders import default_folder
     from distrl.launch.local.display import closing_words
     from distrl.launch.local.run import run_setup
+    from distrl.system.files import root_dir
 except ImportError as error:
     print(f"distrl: {sys.executable} lacks {error.name}. Run: python -m pip install {CHECKOUT}", file=sys.stderr)
     sys.exit(2)

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from distrl.acting.episodes import Episode, Tally
-from distrl.core import nests, pulse
+from distrl.core import nests
 from distrl.core.errors import ConfigError
 from distrl.core.types import FIRST, PLAYER, PolicyStep, TimeStep, Trajectory, Transition
 from distrl.envs.batch import AGENT, Envs, SyncEnvs, Tick
 from distrl.networks.actor import Actor
 from distrl.replay.windows import NOTE
+from distrl.system import env_progress
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,7 +107,7 @@ class Driver(BaseDriver):
 
     def reset(self, seeds: Sequence[int]) -> None:
         size = self._envs.size
-        with pulse.during(pulse.STEP):
+        with env_progress.during(env_progress.STEP):
             self._tick = self._envs.reset(seeds)
         self.time_steps = [self._time_step(seat, self._tick) for seat in self._seats]
         self._initial_states = [seat.actor.policy.initial_state(size * len(seat.agents)) for seat in self._seats]
@@ -134,12 +135,12 @@ class Driver(BaseDriver):
                 actions[agent] = action if alone else nests.take(action, slice(index * size, (index + 1) * size))
 
         # The envs that had ended are reset in this tick. It is their boundary row, and no env step.
-        pulse.inside = pulse.STEP  # A context manager would cost as much as a small env.
+        env_progress.inside = env_progress.STEP  # A context manager would cost as much as a small env.
         try:
             previous, self._tick = self._tick, self._envs.step(actions)
         finally:
-            pulse.inside = None
-            pulse.beats[0] += 1
+            env_progress.inside = None
+            env_progress.beats[0] += 1
         for index, (seat, (step, state)) in enumerate(zip(self._seats, steps, strict=True)):
             before, after = self.time_steps[index], self._time_step(seat, self._tick)
             self.time_steps[index], self._states[index] = after, step.state

@@ -17,7 +17,6 @@ from distrl.config.run_spec import RunSpec
 from distrl.core.algorithm import Policy
 from distrl.core.compare import differences, in_words
 from distrl.core.errors import ConfigError
-from distrl.core.files import local_path
 from distrl.core.settings import SettingError
 from distrl.core.specs import Spaces, flat_spaces
 from distrl.core.types import Weights
@@ -26,6 +25,7 @@ from distrl.networks.actor import Actor
 from distrl.population.policies import SelfPlay, agents_by_policy, matches
 from distrl.replay.messages import Publication
 from distrl.saving.checkpoints import saved_policies
+from distrl.system.files import local_path
 
 RANDOM = "random"
 

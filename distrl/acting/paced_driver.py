@@ -7,11 +7,12 @@ import numpy as np
 
 from distrl.acting.driver import BaseDriver, Driver, Seat, restarted
 from distrl.acting.episodes import Episode, PacedTally
-from distrl.core import nests, pulse
+from distrl.core import nests
 from distrl.core.nests import Nest
 from distrl.core.types import Lanes, PolicyStep, TimeStep, Trajectory
 from distrl.envs.batch import WAITING, Envs, SyncEnvs, Tick
 from distrl.replay.windows import NOTE
+from distrl.system import env_progress
 
 
 def driver_for(
@@ -45,7 +46,7 @@ class PacedDriver(BaseDriver):
 
     def step(self) -> list[tuple[int, Episode]]:
         result = self._envs.receive()
-        pulse.beats[0] += 1
+        env_progress.beats[0] += 1
         if result.tick:
             actions: dict[str, Nest] = {}
             for player in self._players:

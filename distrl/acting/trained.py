@@ -21,7 +21,6 @@ from distrl.core import nests
 from distrl.core.algorithm import Algorithm, Policy
 from distrl.core.compare import differences, in_words
 from distrl.core.errors import ConfigError, did_you_mean
-from distrl.core.files import local_path
 from distrl.core.nests import Nest
 from distrl.core.specs import Spaces
 from distrl.core.types import Weights
@@ -32,6 +31,7 @@ from distrl.population.policies import MAIN, best_match
 from distrl.saving import checkpoints, records
 from distrl.saving.checkpoints import Checkpoint, Checkpoints, default_policy, saved_policies
 from distrl.saving.migrations import upgraded_weights
+from distrl.system.files import local_path
 
 REBUILDING = (
     "Pass the run's algorithm to distrl.load_policy(..., algorithm=...), or use the SavedModel in its policies/ "

@@ -12,13 +12,13 @@ from absl import flags as absl_flags
 
 from distrl.cli import flags
 from distrl.core.errors import ConfigError, Interrupted, did_you_mean
-from distrl.core.files import root_dir
-from distrl.core.stop import Stop
 from distrl.engine import install
 from distrl.engine import python as engine
 from distrl.gateway import ports
 from distrl.gateway.client import Dialer
 from distrl.gateway.tunnel import tunnel
+from distrl.system.files import root_dir
+from distrl.system.stop import Stop
 
 
 def _sweep_flags(values: Any) -> None:

@@ -8,8 +8,8 @@ import sys
 import warnings
 from pathlib import Path
 
-from distrl.core.machine import cpu_has
-from distrl.core.notices import NOTICES_VARIABLE, NoticeHandler
+from distrl.system.machine import cpu_has
+from distrl.system.notices import NOTICES_VARIABLE, NoticeHandler
 
 # On a CPU, XLA runs only small networks. Their products are done before another thread could wake, and are fastest in
 # XLA's own vector code. Its summing by trees is not vectorised. Tiles of 6 rows by 2 vectors fit AVX2's registers.

@@ -11,9 +11,9 @@ from typing import Any
 from absl import flags
 
 from distrl.core.errors import ConfigError, did_you_mean
-from distrl.core.files import local_path
-from distrl.core.process import quiet_once_unread
 from distrl.gateway import keys
+from distrl.system.files import local_path
+from distrl.system.process import quiet_once_unread
 
 Define = Callable[[flags.FlagValues], Any]
 

@@ -14,8 +14,6 @@ from absl import flags as absl_flags
 from distrl.cli import flags
 from distrl.core.errors import ConfigError, Interrupted, RunError
 from distrl.core.experiment import Runtime
-from distrl.core.files import local_path
-from distrl.core.process import stdout_to_stderr
 from distrl.gateway import keys
 from distrl.launch.kubernetes import config as k8s_sizes
 from distrl.launch.kubernetes import manifests
@@ -30,6 +28,8 @@ from distrl.launch.kubernetes.config import (
     warn,
 )
 from distrl.launch.kubernetes.volumes import STOP_SIGNALS, Kubectl, Volumes, wait_for_the_end
+from distrl.system.files import local_path
+from distrl.system.process import stdout_to_stderr
 
 _LONGEST_NAME = 40  # Pod names add a role and an index, and must fit in 63 characters.
 _LARGEST_CONFIG = 200_000  # `kubectl apply` copies an object into an annotation, which holds 256 KiB.

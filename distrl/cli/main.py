@@ -13,9 +13,9 @@ from absl import flags as absl_flags
 import distrl
 from distrl.cli import environment, flags
 from distrl.core.errors import ConfigError, Interrupted, RunError, did_you_mean, trace_of
-from distrl.core.files import root_dir
-from distrl.core.process import quiet_once_unread
 from distrl.gateway import keys
+from distrl.system.files import root_dir
+from distrl.system.process import quiet_once_unread
 
 
 def _run(usage: str, arguments: list[str]) -> int:

@@ -13,8 +13,8 @@ from typing import NoReturn
 
 from distrl.cli import environment
 from distrl.core.lazy import import_tf_agents, set_tensorflow_threads, tf
-from distrl.core.notices import PARENT_VARIABLE
-from distrl.core.process import exit_at_once
+from distrl.system.notices import PARENT_VARIABLE
+from distrl.system.process import exit_at_once
 
 _MOST_BYTES, _MOST_FILES, _POLL_SECONDS = 1 << 16, 8, 0.05
 _FOR_LEARNERS = ("distrl.cli.role_setup", "distrl.roles.train.start")

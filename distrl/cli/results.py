@@ -15,13 +15,13 @@ from typing import Any
 from absl import flags as absl_flags
 
 from distrl.cli import flags
-from distrl.core import files
 from distrl.core.errors import ConfigError, RunError, did_you_mean, missing_module
-from distrl.core.files import local_path
-from distrl.core.notices import PARENT_VARIABLE
-from distrl.core.process import die_with_parent, stdout_to_stderr
-from distrl.core.stop import Stop
-from distrl.core.tenancy import sys_exit_refused
+from distrl.system import files
+from distrl.system.env_isolation import sys_exit_refused
+from distrl.system.files import local_path
+from distrl.system.notices import PARENT_VARIABLE
+from distrl.system.process import die_with_parent, stdout_to_stderr
+from distrl.system.stop import Stop
 
 _FORMATS = ("saved_model", "onnx", "minari", "recording")
 
@@ -130,7 +130,7 @@ def _write_saved_model(root: Path, checkpoint: Any, out: Path) -> list[str]:
 def _write_onnx(root: Path, checkpoint: Any, out: Path) -> list[str]:
     """Returns a table of the inputs and outputs."""
     from distrl.acting.trained import fitted, rebuilt
-    from distrl.core import files
+    from distrl.system import files
     from distrl.tools.export_onnx import to_onnx
 
     if out.is_dir():

@@ -19,36 +19,38 @@ from distrl.config.gin.statements import Binding, Statement, read_statements
 from distrl.config.python import changes
 from distrl.config.run_settings import bind, bind_without_env
 from distrl.config.run_spec import RunSpec
-from distrl.core import tenancy
 from distrl.core.compare import differences, in_words
 from distrl.core.errors import ConfigError, RunError, as_run_error
 from distrl.core.experiment import Experiment, Runtime
 from distrl.core.lazy import is_whole_install, set_tensorflow_threads, tf
-from distrl.core.machine import usable_cores
-from distrl.core.notices import SETUP_VARIABLE, Topic
 from distrl.core.settings import name_of
 from distrl.core.specs import flat_spaces
-from distrl.core.stop import Ended, Stop
 from distrl.engine import python as engine
 from distrl.envs.batch import Envs
 from distrl.envs.make import make_envs
 from distrl.envs.places import first_collector_index, num_eval_envs
 from distrl.learning import NeuralPolicy
 from distrl.monitoring import metrics, prometheus
-from distrl.monitoring.env_watch import EnvWatch, bound_timeout
-from distrl.monitoring.sinks import Sinks
+from distrl.monitoring.sinks import Sinks, listening
 from distrl.roles.collect import clients
+from distrl.roles.runner import RoleProcess
 from distrl.roles.train.hardware import take_devices
 from distrl.roles.train.workers.peers import Peers
 from distrl.roles.train.workers.place import Place
+from distrl.system import env_isolation
+from distrl.system.env_progress import EnvWatch
+from distrl.system.machine import usable_cores
+from distrl.system.notices import SETUP_VARIABLE, Topic
+from distrl.system.stop import Ended, Stop
 
 _GPUS = "CUDA_VISIBLE_DEVICES"
 
 log = logging.getLogger(__name__)
 
 
-def read_setup(values: Any, role: str, stop: Stop, at_exit: contextlib.ExitStack) -> RunSettings:
+def read_setup(values: Any, role: str, process: RoleProcess) -> RunSettings:
     """On a light install, the server and the learner start again in the engine."""
+    stop, at_exit = process.stop, process.at_exit
     has_env, descriptor = role not in ("replay", "train"), os.environ.pop(SETUP_VARIABLE, None)
     given = None if descriptor else read_statements(values.gin_file, flags.bindings(values))
     if not has_env and engine.is_needed():
@@ -60,12 +62,12 @@ def read_setup(values: Any, role: str, stop: Stop, at_exit: contextlib.ExitStack
         os.environ[_GPUS] = ""
     # The user's modules and networks may start TensorFlow at any point, so the counts are set as soon as each is known.
     set_tensorflow_threads(*((usable_cores(), 2) if role == "train" else (1, 1)))
-    with contextlib.nullcontext() if has_env else tenancy.folder_kept():
+    with contextlib.nullcontext() if has_env else env_isolation.folder_kept():
         setup = _bound(int(descriptor) if descriptor else None, given or [], role, stop)
     if role == "collect" and setup.runtime.inference_device == "gpu":
         _use_gpu(gpus)
     stop.reclaim_signals()
-    tenancy.revive_logging()
+    env_isolation.revive_logging()
     limits.check_counts(setup.experiment)
     if role == "train" and setup.runtime.learner_threads:
         set_tensorflow_threads(setup.runtime.learner_threads, inter_op=2)
@@ -75,7 +77,7 @@ def read_setup(values: Any, role: str, stop: Stop, at_exit: contextlib.ExitStack
     if setup.runtime.metrics_sinks:
         sinks = Sinks(role, setup.runtime.metrics_sinks)
         at_exit.callback(sinks.drain)
-        at_exit.enter_context(metrics.listening(sinks.offer))
+        at_exit.enter_context(listening(sinks.offer))
     return setup
 
 
@@ -91,6 +93,12 @@ def _bound(descriptor: int | None, statements: Sequence[Statement], role: str, s
         if role in ("replay", "train") or (role == "collect" and hosts and isinstance(hosts[-1], int) and hosts[-1]):
             return bind_without_env(given)
         return bind(checked(given))
+
+
+def bound_timeout(statements: Sequence[Statement]) -> float:
+    """`Runtime.env_timeout`, before the imports that reading a config takes."""
+    given = [s.value for s in statements if isinstance(s, Binding) and s.key.endswith("Runtime.env_timeout")]
+    return given[-1] if given and isinstance(given[-1], int | float) and given[-1] > 0 else Runtime.env_timeout
 
 
 def _use_gpu(visible: str | None) -> None:
@@ -207,7 +215,7 @@ def with_envs(
                 batches.append(make_envs(setup.experiment, size, setup.runtime, for_eval, first, tries_first=True))
                 stack.callback(_close, batches[-1])
         stop.reclaim_signals()
-        tenancy.revive_logging()
+        env_isolation.revive_logging()
         # With a reason to stop, the role exits even if an env hangs as it closes.
         try:
             yield batches

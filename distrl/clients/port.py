@@ -20,13 +20,13 @@ from distrl.core.compare import differences, in_words
 from distrl.core.errors import ConfigError, did_you_mean
 from distrl.core.experiment import Runtime
 from distrl.core.specs import flat_spaces
-from distrl.core.threads import start_thread
 from distrl.core.types import FIRST, LAST, MID
 from distrl.envs.batch import AGENT
 from distrl.envs.external import ClientEnvs, Rows
 from distrl.envs.spaces import EnvError, conform
 from distrl.gateway import keys
 from distrl.gateway.server import Gateway
+from distrl.system.stop import start_thread
 
 _STEP_TYPES = {START: FIRST, STEP: MID, TERMINATED: LAST, TRUNCATED: LAST}
 

@@ -12,7 +12,7 @@ from distrl.config.gin.statements import Statement, helpers_in, names_in, used_b
 from distrl.config.python import changes, pickling
 from distrl.config.run_settings import RunSettings, bind, env_errors_located, errors_at, errors_located
 from distrl.config.run_spec import PolicySpec, RunSpec
-from distrl.config.weights_room import refusing_sizes
+from distrl.config.weight_limits import refusing_sizes
 from distrl.core import nests
 from distrl.core.algorithm import Algorithm, Policy
 from distrl.core.errors import NeedsTensorFlow, did_you_mean

@@ -11,7 +11,6 @@ from typing import Any
 from distrl.config.gin.registry import SETTINGS, NotImported
 from distrl.config.gin.resolve import GinConfig, defaults_used
 from distrl.config.gin.statements import ENV_KEYS, Binding, Macro, Reference, is_literal, map_values, names_in, used_by
-from distrl.core import files
 from distrl.core.errors import ConfigError
 from distrl.core.experiment import Experiment
 from distrl.core.settings import Settings, as_text
@@ -21,6 +20,7 @@ from distrl.datasets.starts import Starts, measure_starts
 from distrl.envs.batch import AGENT, Envs
 from distrl.envs.external import ClientEnvs
 from distrl.population.policies import MAIN
+from distrl.system import files
 
 FORMAT = 1
 _FILE = "spaces.json"

@@ -11,10 +11,10 @@ from typing import Any
 from distrl.config.gin.registry import SETTINGS, NotImported, find_configurable
 from distrl.config.gin.resolve import GinConfig
 from distrl.config.gin.statements import ROOTS, Binding, Macro, Reference, helpers_in, map_values, read_statements
-from distrl.core import files
 from distrl.core.compare import DIGEST_MARK, Difference, differences, in_words
 from distrl.core.errors import ConfigError, OtherSetup
 from distrl.core.settings import as_text, name_of
+from distrl.system import files
 
 FlatSettings = dict[str, str]
 

@@ -6,11 +6,11 @@ The estimates are on the low side, so that nothing that could work is refused.
 import dataclasses
 
 from distrl.config.run_spec import ITEM_OVERHEAD, PolicySpec, RunSpec
-from distrl.config.weights_room import MOST_BYTES, check_weights
+from distrl.config.weight_limits import MOST_BYTES, check_weights
 from distrl.core import nests
 from distrl.core.errors import ConfigError
-from distrl.core.machine import in_units, memory
 from distrl.core.settings import Settings, as_text, name_of
+from distrl.system.machine import in_units, memory, require_memory
 
 _COLLECTOR_BYTES = 40 << 20
 _LEARNER_COPIES = 12  # Weights, gradients and two optimizer slots, and all of those again as a checkpoint is written.
@@ -22,7 +22,7 @@ _ANY_SIZE = ("seed", "max_env_steps", "eval_period", "save_period", "eval_max_ep
 
 
 def check_processes(collectors: int) -> None:
-    _check(collectors * _COLLECTOR_BYTES, f"{collectors:,} collectors", "Lower num_collectors.")
+    require_memory(collectors * _COLLECTOR_BYTES, f"{collectors:,} collectors", "Lower num_collectors.")
 
 
 def check_counts(settings: Settings) -> None:
@@ -40,7 +40,7 @@ def check_collector(run_spec: RunSpec) -> None:
     for spec in run_spec.policies.values():
         _check_item(spec)
         what = f"The windows of Experiment.num_envs = {envs:,} envs, with {_named(spec, _LENGTH_FIELDS)},"
-        _check(2 * envs * _window_bytes(spec), what, "Lower either.")
+        require_memory(2 * envs * _window_bytes(spec), what, "Lower either.")
         spec.blank_weights  # noqa: B018 - it checks the networks' size.
 
 
@@ -51,7 +51,7 @@ def check_learner(run_spec: RunSpec, policies: list[str]) -> None:
         count = sum(array.size for array in spec.blank_weights.values())
         weights += count
         check_weights(spec.algorithm, count, copies=_LEARNER_COPIES * weights // max(1, count))
-        _check(_batch_bytes(spec), f"Batches with {_named(spec, _BATCH_FIELDS)}", "Lower them.")
+        require_memory(_batch_bytes(spec), f"Batches with {_named(spec, _BATCH_FIELDS)}", "Lower them.")
 
 
 def check_server(run_spec: RunSpec) -> None:
@@ -66,7 +66,7 @@ def check_server(run_spec: RunSpec) -> None:
         least += items * (ITEM_OVERHEAD + spec.layout.item_bytes / _BEST_COMPRESSION)
         sizes = _named(spec, _BATCH_FIELDS if spec.replay.is_queue else ("capacity", "warmup_steps"))
         what = f"Replay with {sizes} holds {in_units(items * spec.layout.item_bytes)}. Even at best, its items"
-        _check(least, what, "Lower that, or give the server more memory.")
+        require_memory(least, what, "Lower that, or give the server more memory.")
 
 
 def most_items(run_spec: RunSpec, spec: PolicySpec) -> int:
@@ -112,8 +112,3 @@ def _named(spec: PolicySpec, fields: tuple[str, ...]) -> str:
         f"{name_of(spec.algorithm)}.{name} = {value:,}" for name, value in values.items() if isinstance(value, int)
     ]
     return ", ".join(given) or f"the sizes of {name_of(spec.algorithm)}'s ReplaySpec"
-
-
-def _check(needed: float, what: str, fix: str) -> None:
-    if needed > memory().free:
-        raise ConfigError(f"{what} need about {in_units(needed)}, and {memory()}. {fix}")

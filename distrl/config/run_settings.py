@@ -28,11 +28,12 @@ from distrl.config.gin.statements import (
 from distrl.config.python import changes, pickling
 from distrl.config.run_spec import ENV_SOURCE_KEYS
 from distrl.config.script.state import ScriptState
-from distrl.core import pulse, scripts
+from distrl.core import scripts
 from distrl.core.errors import ConfigError, NeedsTensorFlow
 from distrl.core.experiment import Experiment, Runtime
 from distrl.core.settings import SettingError
 from distrl.population.policies import Policies
+from distrl.system import env_progress
 
 
 class RunSettings(NamedTuple):
@@ -135,7 +136,7 @@ def unpack(descriptor: int) -> RunSettings | list[Statement]:
     # As in the script: the imports come first, and then the changes.
     with changes.install(changed).after():
         for name in imports:
-            with contextlib.suppress(Exception), pulse.during(f"the import of {name}"):  # Its user will say so.
+            with contextlib.suppress(Exception), env_progress.during(f"the import of {name}"):  # Its user will say so.
                 scripts.import_module(name)
         given = pickling.load(packed)
     for packed in registered:

@@ -11,7 +11,7 @@ import numpy as np
 from distrl.config.env_description import EnvDescription
 from distrl.config.gin.resolve import GinConfig, defaults_used
 from distrl.config.history import FlatSettings, arguments_of, flat_settings
-from distrl.config.weights_room import first_weights
+from distrl.config.weight_limits import first_weights
 from distrl.core.algorithm import Algorithm, Policy, ReplaySpec
 from distrl.core.errors import ConfigError, did_you_mean
 from distrl.core.experiment import Experiment, Runtime

@@ -3,12 +3,12 @@
 import re
 
 from distrl.core.errors import ConfigError
-from distrl.core.files import local_path
 from distrl.core.specs import Spaces
 from distrl.datasets.dataset import Dataset
 from distrl.datasets.minari_dataset import METADATA, MinariDataset, import_minari
 from distrl.datasets.recorded import Recorded
 from distrl.datasets.starts import Starts
+from distrl.system.files import local_path
 
 
 def open_dataset(

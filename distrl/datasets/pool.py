@@ -8,10 +8,10 @@ import numpy as np
 from distrl.core import nests
 from distrl.core.algorithm import ReplaySpec
 from distrl.core.errors import ConfigError
-from distrl.core.machine import memory
 from distrl.core.specs import Spaces
 from distrl.core.types import Trajectory
 from distrl.datasets.dataset import Dataset
+from distrl.system.machine import memory
 
 _SHARE_OF_MEMORY = 0.25
 _USES = 8  # How often an item that passes through is sampled, on average. Reading costs more than a small update.

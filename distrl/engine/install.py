@@ -14,8 +14,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from distrl.core import files
 from distrl.core.errors import ConfigError, Interrupted
+from distrl.system import files
 
 PYTHON = (3, 11)
 _PINS = Path(__file__).with_name("pins.txt")

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
-from distrl.core import pulse
 from distrl.core.nests import Nest
 from distrl.core.specs import Spaces
 from distrl.core.types import FIRST, LAST, MID, TimeStep
@@ -21,6 +20,7 @@ from distrl.envs.padding import MaxItems
 from distrl.envs.spaces import FLAG, REWARD, EnvError, conform, stack, to_spaces, unstack
 from distrl.envs.streams import seed_globals
 from distrl.envs.wrappers import stacks_frames
+from distrl.system import env_progress
 
 AGENT = "agent"  # The one agent of an ordinary env.
 WAITING = 3  # In place of a step type: it is another agent's turn. No policy and no observer gets such a row.
@@ -111,19 +111,19 @@ class SyncEnvs(Envs):
 
     def start(self, seeds: Sequence[int]) -> None:
         self._all_envs = np.arange(self.size)
-        with pulse.during(pulse.STEP):
+        with env_progress.during(env_progress.STEP):
             self._latest = self.reset(seeds)
 
     def receive(self) -> StepResult:
         return StepResult(self._all_envs, self._latest)
 
     def send(self, actions: dict[str, Nest]) -> None:
-        pulse.inside = pulse.STEP  # `pulse.during` would cost as much as a small env's step.
+        env_progress.inside = env_progress.STEP  # `env_progress.during` would cost as much as a small env's step.
         try:
             self._latest = self.step(actions)
         finally:
-            pulse.inside = None
-            pulse.beats[0] += 1
+            env_progress.inside = None
+            env_progress.beats[0] += 1
 
 
 def first_tick(observation: Nest, size: int, info_names: Sequence[str]) -> Tick:
@@ -167,7 +167,7 @@ class PlainEnvs(SyncEnvs):
 
     def step(self, actions: dict[str, Nest]) -> Tick:
         results = []
-        beats = pulse.beats
+        beats = env_progress.beats
         for env, action, ended in zip(self._envs, unstack(actions[AGENT]), self._ended.tolist(), strict=True):
             results.append((env.reset()[0], 0.0, False, False, {}) if ended else env.step(action))
             beats[0] += 1
@@ -199,7 +199,7 @@ class PlainEnvs(SyncEnvs):
         observations = []
         for env, seed in zip(self._envs, seeds, strict=True):
             result = env.reset(seed=seed)
-            pulse.beats[0] += 1
+            env_progress.beats[0] += 1
             if not (isinstance(result, tuple) and len(result) == 2):
                 raise EnvError("The env's reset() must return (observation, info), as gymnasium defines it.")
             observations.append(result[0])

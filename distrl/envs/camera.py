@@ -9,7 +9,6 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from distrl.core import pulse
 from distrl.core.errors import ConfigError, missing_module
 from distrl.core.experiment import Experiment
 from distrl.envs.external import External
@@ -17,6 +16,7 @@ from distrl.envs.layers import declared_limit
 from distrl.envs.make import batch_of, make_wrapped
 from distrl.envs.places import Place
 from distrl.envs.vectors import is_vector
+from distrl.system import env_progress
 
 _MODE = "rgb_array"
 _HEADLESS = {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy", "MUJOCO_GL": "egl"}
@@ -30,7 +30,7 @@ class Camera:
         for variable, value in _HEADLESS.items():
             os.environ.setdefault(variable, value)
         self._name = f"The env {experiment.env!r}" if isinstance(experiment.env, str) else "The env"
-        with pulse.during("its constructor"):
+        with env_progress.during("its constructor"):
             self._env = _make_rendering(experiment, Place("eval", index))
         if is_vector(self._env) or isinstance(self._env, External):
             raise self._refusal("it is a batch of envs")
@@ -51,7 +51,7 @@ class Camera:
     def frame(self) -> np.ndarray:
         """`[height, width, 3]` bytes."""
         try:
-            with pulse.during(pulse.STEP):
+            with env_progress.during(env_progress.STEP):
                 image = self._env.render()
         except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
             raise missing_module("Rendering", error) from None

@@ -9,7 +9,6 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.registration import load_env_creator
 
-from distrl.core import pulse
 from distrl.core.compare import differences, in_words
 from distrl.core.curriculum import parameters_at
 from distrl.core.errors import ConfigError, did_you_mean
@@ -29,7 +28,6 @@ from distrl.envs.multi_agent import ParallelEnvs
 from distrl.envs.names import resolve
 from distrl.envs.parameters import follow_parameters
 from distrl.envs.places import Place
-from distrl.envs.room import EnvGrowth, check_room_for_envs
 from distrl.envs.roster import is_parallel, is_turn_based
 from distrl.envs.scores import Scored, keep_score, keep_vector_score, refuse_hidden_score
 from distrl.envs.spaces import to_spaces
@@ -40,6 +38,8 @@ from distrl.envs.vectors import NativeEnvs, is_vector, vector_batch, with_seeded
 from distrl.envs.workers import SubprocessEnvs
 from distrl.envs.wrappers import SpaceCheck
 from distrl.envs.wrapping import refusing, wrapped_layers
+from distrl.system import env_progress
+from distrl.system.machine import EnvGrowth, check_room_for_envs
 
 _STARTING, _TRIAL = "its import or its constructor", "its first reset and step"
 _LEAST_ENV_BYTES = 500
@@ -69,7 +69,7 @@ def make_envs(
             )
         return envs
 
-    with pulse.during(_STARTING):
+    with env_progress.during(_STARTING):
         names = list(experiment.info_reductions)
         return SubprocessEnvs(make_share, size, runtime or Runtime(), names, for_eval, first_index)
 
@@ -86,7 +86,7 @@ def make_plain(
     with contextlib.ExitStack() as unless_all_are_made:
         for number in range(size):
             place = _place(experiment, for_eval, first_index + number, size)
-            with pulse.during(_STARTING):
+            with env_progress.during(_STARTING):
                 envs.append(make_wrapped(experiment, place))
             if isinstance(envs[0], External):
                 return ClientEnvs(
@@ -96,7 +96,7 @@ def make_plain(
             if is_vector(envs[0]):
                 break
             if tries_first and not number:
-                with pulse.during(_TRIAL):
+                with env_progress.during(_TRIAL):
                     try_out(envs[0], batch_of(envs[:1], experiment))
             growth.check(len(envs))
         if len({id(getattr(env, "unwrapped", env)) for env in envs}) < len(envs):
@@ -107,7 +107,7 @@ def make_plain(
         if is_vector(envs[0]):
             batch = _vector(envs[0], experiment, place, functools.partial(make_wrapped, experiment))
             if tries_first:
-                with pulse.during(_TRIAL):
+                with env_progress.during(_TRIAL):
                     try_out_vector(envs[0], batch.spaces[AGENT])
         else:
             batch = batch_of(envs, experiment)
@@ -133,7 +133,7 @@ def _vector(env: Any, experiment: Experiment, place: Place, make: Callable[[Plac
 
 
 def _close_quietly(env: Any) -> None:
-    with contextlib.suppress(Exception), pulse.during("close()"):
+    with contextlib.suppress(Exception), env_progress.during("close()"):
         env.close()
 
 
@@ -235,7 +235,7 @@ def _make_native(experiment: Experiment, size: int, first_index: int) -> Envs:
         plain_spaces = list(plain.spaces.values())
 
     def make(place: Place) -> Any:
-        with _making(experiment.env), pulse.during(_STARTING):
+        with _making(experiment.env), env_progress.during(_STARTING):
             asked = place.asked_for(_registered(env_id, "vector_entry_point"))
             layers = layers_of(_from_registry(gymnasium.make_vec, env_id, **asked | arguments))
         _prepare(layers, experiment, place, len(layers))

@@ -12,7 +12,7 @@ from multiprocessing.process import BaseProcess
 
 import psutil
 
-from distrl.core.process import die_with_parent
+from distrl.system.process import die_with_parent
 
 SHOW_STACK = signal.SIGUSR1
 _CLOSING_SECONDS, _STACK_SECONDS = 1.5, 0.1

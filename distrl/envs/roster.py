@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distrl.core import pulse
 from distrl.core.errors import ConfigError, RunError
 from distrl.core.types import FIRST, LAST, MID
 from distrl.envs.spaces import FLAG, EnvError, conform
 from distrl.envs.wrappers import check_value
+from distrl.system import env_progress
 
 UNSEEN = object()  # In place of an observation: the agent's last one stands.
 
@@ -100,7 +100,7 @@ class Roster:
         return listed
 
     def _settle(self, outcomes: dict[Any, Outcome]) -> dict[Any, Outcome]:
-        pulse.beats[0] += 1
+        env_progress.beats[0] += 1
         self.present = [agent for agent, outcome in outcomes.items() if outcome.step_type in (FIRST, MID)]
         for agent, outcome in outcomes.items():
             if outcome.observation is UNSEEN:

@@ -12,11 +12,11 @@ from distrl.core import nests
 from distrl.core.errors import ConfigError, RunError
 from distrl.core.fields import is_padded
 from distrl.core.nests import Nest
-from distrl.core.notices import Topic
 from distrl.core.resolution import NOTICEABLE, is_too_narrow, too_narrow
 from distrl.core.specs import Spaces, Spec
 from distrl.envs import padding
 from distrl.envs.padding import MaxItems
+from distrl.system.notices import Topic
 
 REWARD = Spec(False, np.dtype(np.float32), np.array(-np.inf), np.array(np.inf))
 FLAG = Spec(False, np.dtype(bool), np.array(False), np.array(True))

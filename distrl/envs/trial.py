@@ -14,12 +14,12 @@ import numpy as np
 from distrl.core import nests
 from distrl.core.errors import ConfigError
 from distrl.core.nests import Nest
-from distrl.core.notices import Topic
 from distrl.core.specs import Spaces
 from distrl.core.types import MASK_KEY
 from distrl.envs.batch import SyncEnvs
 from distrl.envs.layers import can_patch, is_pool, layers_of
 from distrl.envs.spaces import EnvError, NotFinite
+from distrl.system.notices import Topic
 
 OLD_GYM = (
     "That is the old gym API. Port it to gymnasium's, where reset(self, *, seed=None, options=None) returns "

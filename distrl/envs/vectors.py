@@ -8,7 +8,7 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorObservationWrapper
 
-from distrl.core import nests, pulse
+from distrl.core import nests
 from distrl.core.errors import ConfigError
 from distrl.core.nests import Nest
 from distrl.core.specs import Spaces
@@ -21,6 +21,7 @@ from distrl.envs.spaces import conform, stack, to_spaces
 from distrl.envs.streams import seed_globals
 from distrl.envs.trial import legal_actions
 from distrl.envs.tuples import has_paired_tuples, pays_each_agent
+from distrl.system import env_progress
 
 _FINAL_KEYS = ("final_obs", "final_observation", "terminal_observation")
 _STOCK = (SyncVectorEnv, AsyncVectorEnv)
@@ -116,7 +117,7 @@ class _Vector:
         self._watch: ResetWatch | None = None
         self._remake = remake if is_pool(env.unwrapped) else None
         if not (is_pool(env.unwrapped) or isinstance(env.unwrapped, _STOCK)):
-            with pulse.during(pulse.STEP):
+            with env_progress.during(env_progress.STEP):
                 resets = self._sample_resets()
                 self._remake = remake if remake and _differ(resets[0], self.reset([0])).any() else None
             self._watch = None if self.mode is AutoresetMode.DISABLED else ResetWatch(resets)
@@ -185,7 +186,7 @@ class _Vector:
         assert watch
         while self.mode is None:
             actions = legal_actions(self.spaces[AGENT], tick.agents[AGENT].observation, rng.standard_normal)
-            with pulse.during(pulse.STEP):
+            with env_progress.during(env_progress.STEP):
                 tick = self.tick(nobody, self.env.step(actions))
             if self.mode is None and (watch.is_done or time.monotonic() > deadline):
                 self._settle(watch.best_guess())
@@ -265,7 +266,7 @@ class VectorEnvs(_PacedVector):
 
     def start(self, seeds: Sequence[int]) -> None:
         self._seeds, self._is_resetting = seeds, np.zeros(self.size, bool)
-        with pulse.during(pulse.STEP):
+        with env_progress.during(env_progress.STEP):
             self._observation = self._at_start = self._vector.reset(seeds)
         self._firsts: StepResult | None = self._first_rows(self._all)
 
@@ -273,7 +274,7 @@ class VectorEnvs(_PacedVector):
         if self._firsts:
             ready, self._firsts = self._firsts, None
         else:
-            with pulse.during(pulse.STEP):
+            with env_progress.during(env_progress.STEP):
                 ready = self._stepped()
         self._asked = ready.envs
         return ready
@@ -281,7 +282,7 @@ class VectorEnvs(_PacedVector):
     def send(self, actions: dict[str, Nest]) -> None:
         nests.put(self._actions, self._asked, actions[AGENT])
         if not self._firsts:
-            with pulse.during(pulse.STEP):
+            with env_progress.during(env_progress.STEP):
                 self._result = self._vector.env.step(nests.map_leaves(np.copy, self._actions))
 
     def _first_rows(self, envs: np.ndarray) -> StepResult:
@@ -335,12 +336,12 @@ class PoolEnvs(_PacedVector):
 
     def start(self, seeds: Sequence[int]) -> None:
         self._is_resetting = np.ones(self.size, bool)
-        with pulse.during(pulse.STEP):
+        with env_progress.during(env_progress.STEP):
             self._vector.remake(seeds[0])
             self._vector.env.async_reset()
 
     def receive(self) -> StepResult:
-        with pulse.during(pulse.STEP):
+        with env_progress.during(env_progress.STEP):
             result = self._vector.env.recv()
         self._asked = envs = result[-1]["env_id"].copy()
         tick = self._vector.tick(self._is_resetting[envs], result)

@@ -19,12 +19,10 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from distrl.core import nests, pulse
+from distrl.core import nests
 from distrl.core.errors import ConfigError, InAnotherProcess, RunError, trace_of
 from distrl.core.experiment import Runtime
-from distrl.core.machine import usable_cores
 from distrl.core.nests import Nest
-from distrl.core.pulse import START_FACTOR
 from distrl.core.specs import Spaces
 from distrl.core.types import TimeStep
 from distrl.envs.batch import POLL_SECONDS, Envs, StepResult, SyncEnvs, Tick
@@ -32,6 +30,9 @@ from distrl.envs.goals import NotedEnvs
 from distrl.envs.nursery import SHOW_STACK, Nursery
 from distrl.envs.scores import Scored
 from distrl.envs.spaces import EnvError
+from distrl.system import env_progress
+from distrl.system.env_progress import START_FACTOR
+from distrl.system.machine import usable_cores
 
 STEP, CLOSE, TAKE_NOTES = b"", b"close", b"notes"  # Any other order is a reset, as a JSON list of seeds.
 DONE = b""  # Any other answer is a pickled `Form` or `Failure`, or the notes of a tick.
@@ -97,7 +98,7 @@ def work(make: Callable[[], SyncEnvs], share: range, attach: Callable[[Form], Sh
 
 
 def _obey(envs: SyncEnvs, rows: SharedRows, share: slice, order: bytes, pipe: Connection) -> None:
-    pulse.beats = rows.beats[share]
+    env_progress.beats = rows.beats[share]
     actions, columns = nests.take(rows.actions, share), nests.leaves(nests.take(rows.tick, share))
     if order == TAKE_NOTES:
         envs, order = NotedEnvs(envs), pipe.recv_bytes()

@@ -13,8 +13,8 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
-from distrl.core.threads import start_thread
 from distrl.gateway import owners, wire
+from distrl.system.stop import start_thread
 
 UNKNOWN_USER = "an unknown user of this host"
 

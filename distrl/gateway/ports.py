@@ -7,7 +7,7 @@ import socket
 from collections.abc import Iterator
 
 from distrl.core.errors import ConfigError
-from distrl.core.notices import PORT_VARIABLE
+from distrl.system.notices import PORT_VARIABLE
 
 
 def reserve(everywhere: bool = False) -> socket.socket:

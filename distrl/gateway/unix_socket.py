@@ -19,7 +19,7 @@ from typing import Any
 import psutil
 
 from distrl.core.errors import RunError
-from distrl.core.threads import start_thread
+from distrl.system.stop import start_thread
 
 _SO_ATTACH_REUSEPORT_CBPF, _BPF_RETURN, _EPOLL_CTL_ADD = 51, 6, 1
 

@@ -15,12 +15,11 @@ from distrl.config.gin.registry import ALGORITHMS, modules_named
 from distrl.config.gin.statements import PRESETS, Binding, read_statements
 from distrl.config.python.describe import describe
 from distrl.config.script.state import capture
-from distrl.core import files, scripts
+from distrl.core import scripts
 from distrl.core.algorithm import Algorithm
 from distrl.core.errors import ConfigError, Diverged, Interrupted, did_you_mean
 from distrl.core.experiment import Experiment, Runtime
 from distrl.core.settings import name_of
-from distrl.core.stop import passing_on_sigterm
 from distrl.envs.external import External
 from distrl.envs.make import resolve_env
 from distrl.launch.callbacks import Callback
@@ -28,6 +27,8 @@ from distrl.launch.folders import default_folder
 from distrl.launch.local.display import result_words
 from distrl.launch.local.run import read_setup, run_setup
 from distrl.population.policies import Policies
+from distrl.system import files
+from distrl.system.stop import passing_on_sigterm
 
 
 def train(

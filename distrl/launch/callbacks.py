@@ -12,11 +12,10 @@ from typing import Any
 from distrl.core.curriculum import as_json, encoded, parameters_at
 from distrl.core.errors import ConfigError, RunError, did_you_mean
 from distrl.core.experiment import Experiment
-from distrl.core.stop import Stop
-from distrl.monitoring.metrics import Row
-from distrl.monitoring.tail import Tail
+from distrl.monitoring.metrics import Row, Tail
 from distrl.replay import messages, tables
 from distrl.replay.tables import Tables, Writer
+from distrl.system.stop import Stop
 
 _HOOKS = ("on_train", "on_eval", "on_end")
 _POLL_SECONDS, _REPEAT_SECONDS, _WORD_SECONDS = 0.05, 1.0, 5.0

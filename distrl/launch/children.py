@@ -16,12 +16,12 @@ from typing import IO, Any
 
 import psutil
 
-from distrl.core import notices
 from distrl.core.errors import ConfigError
-from distrl.core.notices import Notice
 from distrl.engine.python import Command
 from distrl.launch.preloaded import Forked, Preloaded, in_this_python
 from distrl.roles.train.workers.place import worker_name
+from distrl.system import notices
+from distrl.system.notices import Notice
 
 _LOG_TAIL_BYTES = 1 << 16
 

@@ -8,7 +8,7 @@ from distrl.config.build import RunSettings
 from distrl.config.gin.statements import ROOTS, Binding, helpers_in, used_by, values_in
 from distrl.config.python.digests import Digester, digest
 from distrl.config.script.modules import registrations
-from distrl.core import files
+from distrl.system import files
 
 _FILE = ".call"
 # A call may change these fields of `Experiment`, and all of `Runtime`, and still resume.

@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable, Sequence
 
 from distrl.core.errors import ConfigError, Diverged, NotSaved, RunError
-from distrl.core.notices import Topic
-from distrl.core.stop import Stop
 from distrl.launch.children import Child
+from distrl.system.notices import Topic
+from distrl.system.stop import Stop
 
 TICK_SECONDS = 0.1
 STEADY_SECONDS = 60.0  # A role that has worked this long has its earlier failures forgiven.

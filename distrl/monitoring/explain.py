@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
+from distrl.monitoring.reporter import Activity
 from distrl.monitoring.status import SILENT_SECONDS, Status
-from distrl.replay.messages import Activity
 
 Role = dict[str, Any]
 

@@ -1,46 +1,79 @@
-"""A role's heartbeat thread. It watches the servers, tells them what the role is doing, and explains every wait."""
+"""The `Reporter` of a role that has a process of its own. Its threads send heartbeats, and explain every wait.
 
-import collections
+Status travels one way. Each role sends one record, its `Heartbeat`, to the servers. A server's `StatusTracker` joins
+them into the run's status, which the roles, the supervisor and `distrl status` read.
+"""
+
 import contextlib
 import logging
+import math
 import os
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 from distrl.config.run_spec import RunSpec
-from distrl.core import pulse
 from distrl.core.errors import Hung, RunError
-from distrl.core.notices import Topic
-from distrl.core.stop import Ended, Stop
-from distrl.core.threads import start_thread
 from distrl.monitoring import explain, prometheus, resources
-from distrl.monitoring.crowd import Crowd
-from distrl.monitoring.env_watch import main_stack
 from distrl.monitoring.link import Link, giving_up, waiting
-from distrl.monitoring.status import Status, read_document, read_status
+from distrl.monitoring.reporter import ACTING, POLL_SECONDS, WAITS, Activity, Reporter, Status
+from distrl.monitoring.status import HeartbeatRate, read_document, try_read_status
 from distrl.replay import messages, tables
-from distrl.replay.messages import Activity, Heartbeat
+from distrl.replay.messages import Heartbeat
 from distrl.replay.tables import NoSuchTable, Tables, Unreachable
+from distrl.system import env_progress
+from distrl.system.notices import Topic
+from distrl.system.stop import Ended, Stop, start_thread
+from distrl.system.waits import AwakeClock, WaitTimer
 
 _BEAT_SECONDS = 0.5
-_NEWS_SECONDS = 0.9
-_POLL_SECONDS = 0.05
-_FIRST_WORD_SECONDS = 5.0
-_NEXT_WORD_SECONDS = 10.0
-_NEXT_SHARD_WORD_SECONDS = 60.0
-_LONGEST_TICK = 5.0
-_FIRST_COUNT_SECONDS, _LONGEST_COUNT_SECONDS = 15.0, 600.0
-_LEAST_UPDATE_SECONDS, _FIRST_UPDATE_SECONDS = 600.0, 3600.0  # The first also traces and compiles.
-_ACTING = (Activity.COLLECTING, Activity.EVALUATING)
+_STATUS_SECONDS = 0.9  # Between the statuses that `take_status` returns.
+_MISSED_SECONDS = 5.0  # A server that is away for less is not mentioned.
+_FIRST_RECOUNT_SECONDS = 15.0
+_LONGEST_RECOUNT_SECONDS = 600.0
+_FIRST_UPDATE_SECONDS = 3600.0  # The first update also traces and compiles.
+_LEAST_UPDATE_SECONDS = 600.0
 
 log = logging.getLogger(__name__)
 
 
-class HeartbeatSender:
-    """The main thread says what it is `doing`. `counters` is called from the other thread, for each heartbeat."""
+class _Shard:
+    """What the sender knows of one server. The first is essential, and a run goes on without any of the others."""
+
+    def __init__(self, link: Link, index: int) -> None:
+        self.link = link
+        self.index = index
+        self.status: Status | None = None
+        self.read_at = time.monotonic()
+        self.absence = WaitTimer(_MISSED_SECONDS, 60.0 if index else 10.0, clock=lambda: link.unreachable)
+
+
+class _Stall:
+    """Measures for how long a role has made no progress."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self.longest = 0.0  # Of the stalls in distrl's own work that have ended.
+        self._mark: Any = None
+        self._in_own_work = 0.0
+
+    def advance(self, mark: Any, elapsed: float, is_own_work: bool) -> None:
+        """Adds `elapsed` to the stall, unless `mark` has changed, which is progress."""
+        self.seconds = self.seconds + elapsed if mark == self._mark else 0.0
+        self._mark = mark
+        if is_own_work:
+            if not self.seconds:
+                self.longest = max(self.longest, self._in_own_work)
+            self._in_own_work = self.seconds
+
+
+class HeartbeatSender(Reporter):
+    """Tells the servers what a role is doing, and requests a stop if it hangs, loses its server or is not needed.
+
+    A collector has a `home` shard, which is the only one that hears from it often when the run is large.
+    """
 
     def __init__(
         self,
@@ -51,268 +84,228 @@ class HeartbeatSender:
         stop: Stop,
         home: int | None = None,
     ) -> None:
-        """A collector has a `home` shard, which alone hears from it often when the run is large."""
-        self.counters: Callable[[], dict[str, Any]] = dict
-        self.outcome: Literal["finished", "diverged"] | None = None  # The learner sets it.
-        self.device: str | None = None  # And this.
-        self.updates = 0  # Calls that the learner has begun.
-        self.stops_on: set[str] = set()  # The outcomes of training that leave this role nothing to do.
-        self._role, self._name, self._run_spec, self._stop = role, name, run_spec, stop
-        self._links = [Link(shard, run_spec) for shard in shards]
-        self._connection, self._home = shards[0], home
-        self._crowd, self._born = Crowd(), time.monotonic()
-        self._count_due = self._born + _FIRST_COUNT_SECONDS
+        super().__init__(stop=stop)
+        self._role = role
+        self._name = name
+        self._runtime = run_spec.runtime
+        self._home = home
+        self._shards = [_Shard(Link(shard, run_spec), index) for index, shard in enumerate(shards)]
+        self._first = self._shards[0]
         self._instance = secrets.token_hex(8)
-        self._seconds: dict[str, float] = collections.defaultdict(float)
-        self._doing = (Activity.STARTING, "", time.monotonic())
-        self._switching = threading.Lock()  # Prometheus takes any dip in a counter for a restart.
-        self._progress: Any = None
-        self._stalled = self._latest_stall = self._longest = 0.0
-        self._explained: dict[Link, float] = {}
-        self._wake, self._closed = threading.Event(), False
-        self._meter = resources.Meter(run_spec.runtime.resource_seconds, uses_gpu=role == "train")
-        self._statuses: dict[Link, Status] = {}
-        self._reads_status = False
-        self._news: collections.deque[Status | None] = collections.deque(maxlen=1)
-        self._news_due: float | None = None
-        self._status_due = dict.fromkeys(self._links, 0.0)
+        self._started_at = time.monotonic()
+        self._rate = HeartbeatRate()
+        self._meter = resources.Meter(self._runtime.resource_seconds, uses_gpu=role == "train")
+        self._stall = _Stall()
+        self._wait_timer = WaitTimer(clock=lambda: self._stall.seconds / (1 if home is None else self._rate.patience))
+        self._wake = threading.Event()
+        self._closed = False
+        # When the statuses were read that `take_status` and `take_resources` last used. None until their first calls.
+        self._status_taken: float | None = None
+        self._resources_taken: float | None = None
 
     @property
     def server_id(self) -> int | None:
-        """Changes when the first server restarts."""
-        return self._links[0].server_id
-
-    @property
-    def activity(self) -> Activity:
-        return self._doing[0]
-
-    def doing(self, activity: Activity, table: str = "") -> None:
-        before, before_table, since = self._doing
-        if (activity, table) != (before, before_table):
-            with self._switching:
-                self._doing = (activity, table, now := time.monotonic())
-                self._seconds[before] += now - since
-
-    def seconds(self) -> dict[str, float]:
-        """Spent on each activity so far."""
-        with self._switching:
-            activity, _, since = self._doing
-            return dict(self._seconds) | {activity: self._seconds.get(activity, 0.0) + time.monotonic() - since}
-
-    def wait(self, activity: Activity, table: str, ready: Callable[[], Any]) -> Any:
-        """Polls `ready` until it returns something, and returns that. Raises the reason if the role must stop."""
-        self.doing(activity, table)
-        while not (result := ready()):
-            self._stop.check()
-            time.sleep(_POLL_SECONDS)
-        return result
+        return self._first.link.server_id
 
     def status(self) -> Status | None:
-        try:
-            status = read_status(self._connection)
-        except (Unreachable, NoSuchTable):
-            return None
+        status = try_read_status(self._first.link.connection)
         if status:
-            self._crowd = Crowd(len(status["roles"]))
+            self._rate = HeartbeatRate(len(status["roles"]))
         return status
 
     def take_status(self) -> Status | None:
-        """A new one about once a second. Only the first call waits for it, and starts the reading."""
-        if self._news_due is None:
-            self._news_due = time.monotonic() + _NEWS_SECONDS
+        """Returns a new status about once a second. Only the first call waits for one, and starts the reading."""
+        taken = self._status_taken
+        self._status_taken = self._first.read_at
+        if taken is None:
             return self.status()
-        return self._news.pop() if self._news else None
+        return self._first.status if self._status_taken > taken else None
 
     def take_resources(self) -> dict[str, float]:
-        """The whole run's use of its machines, once for each `resource_seconds`. The first call starts the reading."""
-        self._reads_status = True
-        if not (first := self._statuses.pop(self._links[0], None)):
+        """Returns new metrics once for each `Runtime.resource_seconds`. The first call starts the reading."""
+        if self._resources_taken is None:
+            self._resources_taken = -math.inf
+        period = self._runtime.resource_seconds
+        status = self._first.status
+        if not (period and status) or self._first.read_at < self._resources_taken + period:
             return {}
+        self._resources_taken = self._first.read_at
         try:
-            usages = [(role["role"], role["resources"]) for role in first["roles"] if role["state"] == "alive"]
-            servers = [("replay", status["resources"]) for status in (first, *self._statuses.copy().values())]
-            return resources.by_role(usages + servers)
+            usages = [(role["role"], role["resources"]) for role in status["roles"] if role["state"] == "alive"]
+            usages += [("replay", shard.status["resources"]) for shard in self._shards if shard.status]
+            return resources.by_role(usages)
         except (TypeError, KeyError, AttributeError, ValueError):  # Something else has written over the status.
             return {}
-
-    def join(self) -> int:
-        """Waits until the server knows this role, and returns how often it has seen one of this name start before."""
-
-        def own_entry() -> list[dict[str, Any]]:
-            time.sleep(_POLL_SECONDS * (self._crowd.patience - 1))
-            status = self.status() if self.server_id is not None else None
-            return [role for role in status["roles"] if role["instance"] == self._instance] if status else []
-
-        starts = self.wait(Activity.FOR_SERVER, "", own_entry)[0]["starts"]
-        self.doing(Activity.STARTING)
-        return int(starts)
 
     def beat_now(self) -> None:
         self._wake.set()
 
+    def join(self) -> None:
+        """Waits until the server knows this role, and sets `starts`."""
+
+        def own_records() -> list[dict[str, Any]]:
+            time.sleep(POLL_SECONDS * (self._rate.patience - 1))
+            status = self.status() if self.server_id is not None else None
+            return [role for role in status["roles"] if role["instance"] == self._instance] if status else []
+
+        self.starts = int(self.wait(Activity.FOR_SERVER, "", own_records)[0]["starts"])
+        self.doing(Activity.STARTING)
+
     @contextlib.contextmanager
     def beating(self) -> Iterator["HeartbeatSender"]:
-        def samples() -> Iterator[prometheus.Sample]:
-            return prometheus.of_role(self._heartbeat(left=False))
+        """Runs the threads until the block ends, and then tells the servers that the role has left."""
 
-        with self._meter.running(), prometheus.serving(self._run_spec.runtime, self._role, self._name, samples):
+        def samples() -> Iterator[prometheus.Sample]:
+            return prometheus.of_role(self._heartbeat(self._first))
+
+        with self._meter.running(), prometheus.serving(self._runtime, self._role, self._name, samples):
             # A thread for each shard, so that a frozen one delays no other's heartbeats.
-            for link in self._links:
-                beat = self._beat if link is self._links[0] else self._beat_shard
-                start_thread("heartbeat", self._run, link, beat)
-            start_thread("await the end", self._await_ending)
+            for shard in self._shards:
+                start_thread("heartbeat", self._run, shard)
+            start_thread("await the end", self._await_end_of_training)
             try:
                 yield self
             finally:
                 self._closed = True
-                for link in self._links:
-                    link.part(messages.encode(self._heartbeat(left=True, link=link)))
+                for shard in self._shards:
+                    shard.link.part(messages.encode(self._heartbeat(shard, left=True)))
 
-    def _run(self, link: Link, beat: Callable[[Link, float], None]) -> None:
-        before = time.monotonic()
+    def _run(self, shard: _Shard) -> None:
+        clock = AwakeClock()
         while not self._closed:
-            # If this process was frozen, that time is no sign of a dead server or a hung env.
-            elapsed, before = min(time.monotonic() - before, _LONGEST_TICK), time.monotonic()
             try:
-                beat(link, elapsed)
-                self._read_status(link)
+                self._beat(shard, clock.tick())
             except RunError as error:
                 self._stop.request(error)
-            # A late answer from a busy server is followed by a question. Fewer of those let it catch up.
-            pause = max(_BEAT_SECONDS, min(self._crowd.home_period, link.period))
-            self._wake.wait(2 * _POLL_SECONDS if link.server_id is None else pause)
+            # Each wake asks a server that is late to confirm whether it is alive. Fewer wakes let it catch up.
+            pause = max(_BEAT_SECONDS, min(self._rate.home_period, shard.link.period))
+            self._wake.wait(2 * POLL_SECONDS if shard.link.server_id is None else pause)
             self._wake.clear()
 
-    def _beat(self, link: Link, elapsed: float) -> None:
-        progress = (self._doing, self._progress_mark())
-        self._stalled = self._stalled + elapsed if progress == self._progress else 0.0
-        self._progress = progress
-        self._check_not_hung()
+    def _beat(self, shard: _Shard, elapsed: float) -> None:
+        """Sends one heartbeat, and reads the status if that is due."""
+        link = shard.link
+        if shard is self._first:
+            self._check_progress(elapsed)
+        was_missed = link.unreachable >= _MISSED_SECONDS
         try:
-            self._greet(link, elapsed)
+            link.watch(elapsed)
         except Unreachable as error:
-            self._lose_server(link, error)
+            shard.status = None
+            self._explain_absence(shard, error)
             return
-        if self._news_due and time.monotonic() > self._news_due:
-            self._news_due = time.monotonic() + _NEWS_SECONDS + self._crowd.home_period
-            self._news.append(self.status())
-        if self._home is not None:
-            self._count_the_crowd()
-        activity, table, _ = self._doing
-        patience = 1.0 if self._home is None else self._crowd.patience
-        if activity.is_wait and self._may_speak(link, self._stalled, patience=patience) and (status := self.status()):
-            level = logging.INFO if explain.waits_for_start(status, activity) else logging.WARNING
-            topic = Topic.WAIT if level == logging.WARNING and activity != Activity.FOR_CLIENTS else Topic.OTHER
-            log.log(level, explain.explain_wait(status, activity, table), extra={"topic": topic})
-
-    def _count_the_crowd(self) -> None:
-        """The first collectors join a small run. They look again, ever less often, since a large status is dear."""
-        if (now := time.monotonic()) > self._count_due:
-            self._count_due = now + min(now - self._born, _LONGEST_COUNT_SECONDS)
-            self.status()
-
-    def _beat_shard(self, link: Link, elapsed: float) -> None:
-        try:
-            self._greet(link, elapsed)
-        except Unreachable as error:
-            if self._may_speak(link, link.unreachable, every=_NEXT_SHARD_WORD_SECONDS):
-                address = link.connection.address
-                log.warning(
-                    f"going on without the replay shard at {address}: {error}. It is used again once it answers."
-                )
-
-    def _greet(self, link: Link, elapsed: float) -> None:
-        was_missed = link.unreachable >= _FIRST_WORD_SECONDS
-        link.watch(elapsed)
+        shard.absence.restart()
         if was_missed:
-            log.warning(
-                f"reached the replay server at {link.connection.address} again.", extra={"topic": Topic.SERVER_FOUND}
-            )
+            message = f"reached the replay server at {link.connection.address} again."
+            log.warning(message, extra={"topic": Topic.SERVER_FOUND})
         if not self._closed:
-            link.beat(lambda: messages.encode(self._heartbeat(left=False, link=link)), self._period(link))
+            link.beat(lambda: messages.encode(self._heartbeat(shard)), self._heartbeat_period(shard))
+        if time.monotonic() >= shard.read_at + self._status_period(shard):
+            shard.status = self.status() if shard is self._first else try_read_status(link.connection)
+            shard.read_at = time.monotonic()
+        if shard is self._first:
+            self._explain_wait()
 
-    def _period(self, link: Link) -> float:
+    def _heartbeat_period(self, shard: _Shard) -> float:
         if self._home is None:
             return 0.0
-        return self._crowd.home_period if link is self._links[self._home] else self._crowd.away_period
+        return self._rate.home_period if shard.index == self._home else self._rate.away_period
 
-    def _read_status(self, link: Link) -> None:
-        period = self._run_spec.runtime.resource_seconds
-        if period and self._reads_status and time.monotonic() >= self._status_due[link]:
-            self._status_due[link] = time.monotonic() + period
-            self._statuses.pop(link, None)
-            with contextlib.suppress(Unreachable, NoSuchTable):
-                if not link.unreachable and (status := read_status(link.connection)):
-                    self._statuses[link] = status
+    def _status_period(self, shard: _Shard) -> float:
+        """Returns the seconds between readings of a shard's status: the least that any of its uses asks for."""
+        periods = [math.inf]
+        if self._resources_taken is not None and self._runtime.resource_seconds:
+            periods.append(self._runtime.resource_seconds)
+        if shard is self._first and self._status_taken is not None:
+            periods.append(_STATUS_SECONDS + self._rate.home_period)
+        if shard is self._first and self._home is not None:
+            # The first collectors join a small run. They count the roles again, ever less often, as that is costly.
+            age = shard.read_at - self._started_at
+            periods.append(min(max(age, _FIRST_RECOUNT_SECONDS), _LONGEST_RECOUNT_SECONDS))
+        return min(periods)
 
-    def _progress_mark(self) -> Any:
-        activity = self._doing[0]
-        if activity in _ACTING:
-            return pulse.beats[0]
-        # A learner counts steps while its table warms up, and is waiting all the same.
-        return None if activity.is_wait else (self.counters().get("env_steps"), self.updates)
-
-    def _check_not_hung(self) -> None:
-        """In distrl's own work. `EnvWatch` looks after the env's."""
-        activity = self._doing[0]
-        if activity not in (*_ACTING, Activity.TRAINING) or pulse.inside:
-            return
-        if not self._stalled:
-            self._longest, self._latest_stall = max(self._longest, self._latest_stall), 0.0
-            return
-        self._latest_stall = self._stalled
-        usual = max(_LEAST_UPDATE_SECONDS, 10 * self._longest) if self.updates > 1 else _FIRST_UPDATE_SECONDS
-        limit = self._run_spec.runtime.update_timeout or usual
-        if self._stalled > limit:
+    def _check_progress(self, elapsed: float) -> None:
+        """Measures the stall, and raises `Hung` if distrl's own work has stopped. `EnvWatch` looks after the env's."""
+        doing = self._doing
+        activity = doing[0]
+        if activity in ACTING:
+            progress = env_progress.beats[0]
+        elif activity in WAITS:  # A learner counts steps while its table warms up, and is waiting all the same.
+            progress = None
+        else:
+            progress = (self.counters().get("env_steps"), self.updates)
+        is_own_work = activity in (*ACTING, Activity.TRAINING) and not env_progress.inside
+        self._stall.advance((doing, progress), elapsed, is_own_work)
+        if not self._stall.seconds:
+            self._wait_timer.restart()
+        usual = max(_LEAST_UPDATE_SECONDS, 10 * self._stall.longest) if self.updates > 1 else _FIRST_UPDATE_SECONDS
+        limit = self._runtime.update_timeout or usual
+        if is_own_work and self._stall.seconds > limit:
             call = "update" if activity == Activity.TRAINING else "call of the policy"
             fix = "If it is only slow, raise Runtime.update_timeout."
-            raise Hung(f"This role has been in one {call} for {limit:g} s. {fix}", main_stack())
+            raise Hung(f"This role has been in one {call} for {limit:g} s. {fix}", env_progress.main_stack())
 
-    def _await_ending(self) -> None:
-        """The table is empty until training first ends, and a request for it waits in the server."""
+    def _explain_wait(self) -> None:
+        """Logs why the role waits for another, if it has for long enough."""
+        activity, table, _ = self._doing
+        if activity not in WAITS or not self._wait_timer.is_due() or self._stop.reason:
+            return
+        if status := self.status():
+            message = explain.explain_wait(status, activity, table)
+            if explain.waits_for_start(status, activity):
+                log.info(message)
+            else:
+                log.warning(message, extra={"topic": Topic.OTHER if activity == Activity.FOR_CLIENTS else Topic.WAIT})
+
+    def _explain_absence(self, shard: _Shard, error: Unreachable) -> None:
+        """Logs that a server does not answer. Raises if it is the first, and has been away for too long."""
+        address = shard.link.connection.address
+        limit = self._runtime.connect_timeout
+        is_due = shard.absence.is_due() and not self._stop.reason
+        if shard is self._first:
+            self._wait_timer.restart()  # A server that has just come back knows too little to explain a wait.
+            if shard.link.absent > limit:
+                raise giving_up(address, error, limit)
+            if is_due:
+                log.warning(waiting(address, error, limit - shard.link.absent), extra={"topic": Topic.SERVER_LOST})
+        elif is_due:
+            log.warning(f"going on without the replay shard at {address}: {error}. It is used again once it answers.")
+
+    def _await_end_of_training(self) -> None:
+        """Requests a stop once the status has an outcome that is in `stops_on`.
+
+        The table `ended` repeats that outcome, and is empty until there is one. So a request for it waits in the
+        server, and a thousand collectors learn of the end at once without polling the status.
+        """
+        connection = self._first.link.connection
         while not (self._closed or self._stop.reason):
             with contextlib.suppress(Unreachable, NoSuchTable):
                 if self.stops_on and self.server_id is not None:
-                    list(self._connection.sample(tables.ENDED, 1, wait=None))
-                    self._check_ending()
-            time.sleep(_BEAT_SECONDS + self._crowd.home_period)
+                    list(connection.sample(tables.ENDED, 1, wait=None))
+                    ended = read_document(connection, tables.ENDED, lambda ended: isinstance(ended["outcome"], str))
+                    if ended and ended["outcome"] in self.stops_on and connection.info().id == self.server_id:
+                        self._stop.request(Ended(f"training has {ended['outcome']}."))
+            time.sleep(_BEAT_SECONDS + self._rate.home_period)
 
-    def _check_ending(self) -> None:
-        ended = read_document(self._connection, tables.ENDED, lambda ended: isinstance(ended["outcome"], str))
-        if ended and ended["outcome"] in self.stops_on and self._connection.info().id == self.server_id:
-            self._stop.request(Ended(f"training has {ended['outcome']}."))
-
-    def _lose_server(self, link: Link, error: Unreachable) -> None:
-        address, limit = self._connection.address, self._run_spec.runtime.connect_timeout
-        if link.absent > limit:
-            raise giving_up(address, error, limit)
-        if self._may_speak(link, link.unreachable):
-            log.warning(waiting(address, error, limit - link.absent), extra={"topic": Topic.SERVER_LOST})
-
-    def _may_speak(self, link: Link, waited: float, every: float = _NEXT_WORD_SECONDS, patience: float = 1.0) -> bool:
-        due = self._explained.get(link, 0.0) + min(waited, every * patience)
-        if waited < _FIRST_WORD_SECONDS * patience or time.monotonic() < due:
-            return False
-        self._explained[link] = time.monotonic()
-        return not self._stop.reason
-
-    def _heartbeat(self, left: bool, link: Link | None = None) -> Heartbeat:
+    def _heartbeat(self, shard: _Shard, left: bool = False) -> Heartbeat:
+        """Returns the role's record as it stands, for one server."""
         counters: dict[str, Any] = {"env_steps": 0, "train_steps": 0, "policies": {}} | self.counters()
+        # Readers blame a stall while acting on the env, so one in the policy is left out.
+        is_in_policy = self.activity in ACTING and not env_progress.inside
         return Heartbeat(
             name=self._name,
             role=self._role,
             instance=self._instance,
             pid=os.getpid(),
-            activity=self._doing[0],
-            # To others, a stall while acting means a slow env. One in the policy is not that.
-            stalled=0.0 if self._doing[0] in _ACTING and not pulse.inside else self._stalled,
+            activity=self.activity,
+            stalled=0.0 if is_in_policy else self._stall.seconds,
             seconds=self.seconds(),
             outcome=self.outcome,
             left=left,
-            shard=self._links.index(link) if link else 0,
+            shard=shard.index,
             resources=self._meter.latest,
             device=self.device,
             updates=self.updates,
-            period=self._period(link) if link else 0.0,
+            period=self._heartbeat_period(shard),
             **counters,
         )

@@ -14,12 +14,12 @@ from distrl.config.run_spec import RunSpec
 from distrl.core.compare import differences, in_words
 from distrl.core.errors import ConfigError, RunError
 from distrl.core.lazy import tf
-from distrl.core.notices import Topic
-from distrl.core.stop import Stop
 from distrl.monitoring.status import read_document
 from distrl.replay import tables
 from distrl.replay.reverb.client import Connection
 from distrl.replay.tables import NoSuchTable, NotStarted, Tables, Unreachable, Writer
+from distrl.system.notices import Topic
+from distrl.system.stop import Stop
 
 _REDIAL_SECONDS, _CONFIRM_SECONDS = 10.0, 0.25
 _SAME_FLAGS = "Give every role the same gin flags."

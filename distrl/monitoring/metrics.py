@@ -9,9 +9,9 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 from urllib.parse import quote
 
 import numpy as np
@@ -19,10 +19,12 @@ import numpy as np
 from distrl.config.env_description import EnvDescription
 from distrl.core.algorithm import Clock
 from distrl.core.errors import NotSaved
-from distrl.core.files import append, in_turn, replacing
 from distrl.core.protos import DTYPES, SESSION_START, STRING_DTYPE, Event, as_record, read_record
+from distrl.monitoring.sinks import Row, tell_listeners
+from distrl.system.files import append, in_turn, replacing
 
 FORMAT = 1
+ROLES = ("train", "eval")  # Those that write rows.
 _BUCKETS = 30
 # TensorBoard groups by what precedes the first slash. Bookkeeping is kept out of the groups that show learning.
 _TAGS = {
@@ -38,20 +40,8 @@ _TAGS = {
     "eval/episodes": "progress/eval_episodes",
 }
 
-Row = dict[str, Any]
 log = logging.getLogger(__name__)
-_listeners: list[Callable[[Row], None]] = []
 _behind: set["Metrics"] = set()  # Those with writes that the disk has not taken yet.
-
-
-@contextlib.contextmanager
-def listening(listener: Callable[[Row], None]) -> Iterator[None]:
-    """`listener` gets each row that this process writes, on the thread that writes it, and so must be quick."""
-    _listeners.append(listener)
-    try:
-        yield
-    finally:
-        _listeners.remove(listener)
 
 
 def write_backlog() -> None:
@@ -169,8 +159,7 @@ class Metrics:
         tagged["progress/updates"] = clock.train_steps
         scalars = [{"tag": tag, "simple_value": value} for tag, value in tagged.items()]
         self._event(policy, clock.env_steps, summary={"value": scalars})
-        for listener in tuple(_listeners):
-            listener(row)
+        tell_listeners(row)
 
     def write_histograms(self, policy: str, arrays: Mapping[str, np.ndarray], env_steps: int) -> None:
         metadata = {"plugin_data": {"plugin_name": "histograms"}}
@@ -256,3 +245,42 @@ class Metrics:
     def _event(self, policy: str, step: int, **content: Any) -> None:
         event = Event(wall_time=time.time(), step=step, **content)
         self._submit(_append_event, self.folder / policy / self._events[policy], event)
+
+
+class Tail:
+    """It gives each row once, although a role that restarts replaces its file."""
+
+    def __init__(self, root: Path) -> None:
+        self._paths = {role: root / role / "metrics.jsonl" for role in ROLES}
+        self._files: dict[str, IO[bytes]] = {}
+        self._seen: set[tuple[str, float, str]] = set()
+
+    def read(self) -> list[tuple[str, Row]]:
+        """The new rows with their roles, oldest first."""
+        found = []
+        for role in ROLES:
+            for row in parse_rows(self._new_lines(role)):
+                key = role, row["time"], row["policy"]
+                if key not in self._seen:
+                    self._seen.add(key)
+                    found.append((role, row))
+        return sorted(found, key=lambda entry: entry[1]["time"])
+
+    def close(self) -> None:
+        for file in self._files.values():
+            file.close()
+
+    def _new_lines(self, role: str) -> bytes:
+        old, data = self._files.get(role), b""
+        try:
+            is_replaced = not (old and os.path.samestat(os.fstat(old.fileno()), self._paths[role].stat()))
+            if is_replaced:
+                self._files[role] = self._paths[role].open("rb")
+        except FileNotFoundError:
+            return b""
+        if old and is_replaced:  # Its last rows may not be in the new one.
+            with old:
+                data = old.read() + b"\n"
+        lines, _, unfinished = self._files[role].read().rpartition(b"\n")
+        self._files[role].seek(-len(unfinished), os.SEEK_CUR)
+        return data + lines

@@ -8,7 +8,7 @@ from typing import Any
 
 from distrl.core.errors import ConfigError, missing_module
 from distrl.core.experiment import Runtime
-from distrl.monitoring import metrics
+from distrl.monitoring.sinks import Row, listening
 from distrl.monitoring.status import Status
 from distrl.replay.messages import Heartbeat
 
@@ -83,7 +83,7 @@ def serving(runtime: Runtime, role: str, name: str, samples: Callable[[], Iterab
     server = _listen(host, runtime.prometheus_port, registry)
     log.info(f"serving Prometheus metrics at http://{host}:{server.server_port}/metrics")
     try:
-        with metrics.listening(collector.hear):
+        with listening(collector.hear):
             yield server.server_port
     finally:
         server.shutdown()
@@ -144,7 +144,7 @@ class _Collector:
         self._labels, self._samples = labels, samples
         self._latest: dict[tuple[str, str], Sample] = {}
 
-    def hear(self, row: metrics.Row) -> None:
+    def hear(self, row: Row) -> None:
         policy = row["policy"]
         for key, value in row.items():
             if key in _FROM_ROWS:

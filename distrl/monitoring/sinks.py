@@ -1,15 +1,16 @@
 """Hands rows of metrics to the user's functions, each on a thread of its own so that none can hold up a role."""
 
 import collections
+import contextlib
 import itertools
 import logging
 import threading
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from distrl.monitoring.metrics import Row
+Row = dict[str, Any]  # One line of `metrics.jsonl`.
 
 _SLOW_SECONDS = 30.0
 _PARTING_SECONDS = 30.0  # At the end, a sink is waited for until it has taken no row for this long.
@@ -19,6 +20,23 @@ _FAILURES_IN_ORDER, _ROWS_TO_TRY = 20, 5  # After so many failures on one row, t
 _MISTAKES = (ArithmeticError, AssertionError, AttributeError, LookupError, NameError, SystemExit, TypeError, ValueError)
 
 log = logging.getLogger(__name__)
+_listeners: list[Callable[[Row], None]] = []
+
+
+@contextlib.contextmanager
+def listening(listener: Callable[[Row], None]) -> Iterator[None]:
+    """Gives `listener` each row that this process writes. It runs on the thread that writes, so it must be quick."""
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.remove(listener)
+
+
+def tell_listeners(row: Row) -> None:
+    """Passes on a row that has just been written."""
+    for listener in tuple(_listeners):
+        listener(row)
 
 
 class Sinks:

@@ -8,16 +8,17 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from distrl.core.algorithm import ReplaySpec
+from distrl.monitoring.reporter import Activity, Status
 from distrl.replay import messages, tables
-from distrl.replay.messages import Activity, Heartbeat
-from distrl.replay.tables import ServerInfo, Tables
+from distrl.replay.messages import Heartbeat
+from distrl.replay.reverb.client import NoSuchTable
+from distrl.replay.tables import ServerInfo, Tables, Unreachable
 
 FORMAT = 1
 SILENT_SECONDS = 5.0  # After this long without a heartbeat, a role counts as silent.
 _RATE_SECONDS = 10.0
 _FORGET_SECONDS = 120.0
 
-Status = dict[str, Any]
 log = logging.getLogger(__name__)
 
 
@@ -25,6 +26,14 @@ def read_status(connection: Tables) -> Status | None:
     """None until the server has published one. Raises `Unreachable` or `NoSuchTable`."""
     connection.info()  # Dials again if need be, and so finds a new server at once.
     return read_document(connection, tables.STATUS, _is_status)
+
+
+def try_read_status(connection: Tables) -> Status | None:
+    """Returns the server's status, or None if it has none or does not answer."""
+    try:
+        return read_status(connection)
+    except (Unreachable, NoSuchTable):
+        return None
 
 
 def read_document(connection: Tables, table: str, is_sound: Callable[[Any], bool]) -> dict[str, Any] | None:
@@ -42,6 +51,28 @@ def read_document(connection: Tables, table: str, is_sound: Callable[[Any], bool
 def _is_status(status: Any) -> bool:
     roles = all(role["state"] and role["heartbeat_age"] >= 0 for role in status["roles"])
     return roles and all(table["policy"] for table in status["tables"].values()) and status["format"] == FORMAT
+
+
+@dataclasses.dataclass(frozen=True)
+class HeartbeatRate:
+    """Slows heartbeats and statuses down in a run of many roles, so that no server's load grows with their square."""
+
+    roles: int = 0
+
+    @property
+    def home_period(self) -> float:
+        """Seconds between a collector's heartbeats to its own shard, and between statuses. 0 is as often as usual."""
+        return min(5.0, self.roles / 150) if self.roles > 75 else 0.0
+
+    @property
+    def away_period(self) -> float:
+        """Seconds between a collector's heartbeats to the other shards. 0 is as often as usual."""
+        return min(20.0, self.roles / 32) if self.roles > 32 else 0.0
+
+    @property
+    def patience(self) -> float:
+        """How many times longer a collector waits before it reads the status again, to join or to explain a wait."""
+        return max(1.0, self.roles / 32)
 
 
 class _Rates:

@@ -7,8 +7,8 @@ from typing import Any
 from distrl.core import nests
 from distrl.core.lazy import tf
 from distrl.core.nests import Nest
-from distrl.core.process import native_output_hidden
 from distrl.networks.staging import as_tensor
+from distrl.system.process import native_output_hidden
 
 
 @functools.cache

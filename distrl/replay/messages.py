@@ -1,7 +1,6 @@
 """What roles tell each other through the server. It is all JSON and raw arrays: nothing received is ever executed."""
 
 import dataclasses
-import enum
 import json
 import math
 from typing import Any, Literal, NamedTuple
@@ -15,36 +14,6 @@ from distrl.core.types import Weights
 
 # What reading JSON of the wrong form can raise.
 _MALFORMED = (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError)
-
-
-class Activity(str, enum.Enum):
-    """What a role is doing. The values are what `distrl status` and the metrics show."""
-
-    STARTING = "starting"
-    COLLECTING = "collecting"
-    TRAINING = "training"
-    EVALUATING = "evaluating"
-    SAVING = "saving"
-    LEAVING = "leaving"
-    IN_CALLBACK = "in Experiment.eval_callback"
-    IDLE_UNTIL_END = "idle until training ends"
-    IDLE_UNTIL_EVAL = "idle until the next eval"
-    IDLE_UNTIL_UPDATE = "idle until the next update"
-    FOR_SERVER = "waiting for the server"
-    FOR_WEIGHTS = "waiting for weights"
-    FOR_CLIENTS = "waiting for clients"
-    FOR_ROOM = "waiting for room"
-    FOR_DATA = "waiting for data"
-    FOR_EVAL = "waiting for the final eval"
-    FOR_LEARNERS = "waiting for the other learners"
-    FOR_WORKERS = "waiting for the other workers"
-
-    def __str__(self) -> str:
-        return self.value
-
-    @property
-    def is_wait(self) -> bool:
-        return self.name.startswith("FOR_")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,7 +14,6 @@ import numpy as np
 from distrl.core import nests
 from distrl.core.algorithm import Overflow, ReplaySpec
 from distrl.core.errors import ConfigError, RunError
-from distrl.core.files import local_path
 from distrl.core.types import PLAYER, Lanes, Trajectory, steps_of
 from distrl.replay import messages, tables
 from distrl.replay.items import PlainSignature, RunSignature, read_signature
@@ -23,6 +22,7 @@ from distrl.replay.recordings import LENGTH, RecordingFile, without_state
 from distrl.replay.reverb.client import Connection
 from distrl.replay.tables import NoSuchTable, Tables, Unreachable, Writer
 from distrl.replay.windows import Cutter, EpisodeCutter, HindsightCutter, Judge, PackedCutter, PaddedCutter
+from distrl.system.files import local_path
 
 _MAX_PENDING_ITEMS = 256
 _POLL_SECONDS = 0.1

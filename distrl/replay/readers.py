@@ -15,11 +15,11 @@ import numpy as np
 
 from distrl.core.algorithm import ReplaySpec
 from distrl.core.errors import ConfigError
-from distrl.core.threads import start_thread
 from distrl.core.types import Trajectory
 from distrl.replay import tables
 from distrl.replay.items import Layout
 from distrl.replay.tables import NoSuchTable, Sample, Tables, Unreachable, key_in_table
+from distrl.system.stop import start_thread
 
 _WAIT_SECONDS = 0.5
 _KNOCK = b"knock"

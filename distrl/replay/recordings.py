@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distrl.core import files, nests
+from distrl.core import nests
 from distrl.core.errors import ConfigError, RunError
 from distrl.core.lazy import import_tf_agents, tf
 from distrl.core.protos import as_record, decode_example, encode_example, encode_spec, read_record, scan_records
@@ -22,6 +22,7 @@ from distrl.core.specs import Spaces
 from distrl.core.types import STATE, Trajectory
 from distrl.replay.items import Field, read_fields
 from distrl.replay.windows import NOTE
+from distrl.system import files
 
 FORMAT = 1
 LENGTH = 64  # Steps in a window that a role records.

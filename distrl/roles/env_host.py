@@ -11,9 +11,9 @@ from distrl.clients.protocol import Request
 from distrl.config.env_description import EnvDescription
 from distrl.core import nests
 from distrl.core.errors import ConfigError, RunError
-from distrl.core.stop import Stop
 from distrl.core.types import LAST
 from distrl.envs.batch import AGENT, Envs, Tick
+from distrl.system.stop import Stop
 
 log = logging.getLogger(__name__)
 

@@ -14,8 +14,8 @@ import numpy as np
 
 from distrl.core.algorithm import Clock
 from distrl.core.errors import ConfigError, RunError
-from distrl.core.files import replacing
 from distrl.core.types import Weights
+from distrl.system.files import replacing
 
 FORMAT = 3
 

@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any
 
 import distrl
-from distrl.core import files
 from distrl.saving.checkpoints import Checkpoints, saved_policies
+from distrl.system import files
 
 STARTS_FORMAT = 1
 STARTS_FILE = "starts.jsonl"

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from distrl.core import files, nests
+from distrl.core import nests
 from distrl.core.algorithm import Clock, Policy
 from distrl.core.lazy import import_tf_agents, tf
 from distrl.core.nests import Nest
@@ -19,6 +19,7 @@ from distrl.core.types import SAMPLED_ACTION, PolicyStep, Weights
 from distrl.networks.actions import to_env
 from distrl.networks.actor import acting_spaces, acting_weights
 from distrl.networks.ops import TensorFlowOps
+from distrl.system import files
 
 _GRAPH_FILES = ("saved_model.pb", "policy_specs.pbtxt")
 _PARTS = {*_GRAPH_FILES, "fingerprint.pb", "assets", "variables"}

@@ -17,8 +17,8 @@ from typing import Any
 
 from distrl.core.compare import differences, in_words
 from distrl.core.errors import ConfigError, OtherSetup
-from distrl.core.files import sync, write_text
 from distrl.replay.reverb.checkpoints import Start
+from distrl.system.files import sync, write_text
 
 FORMAT = 2
 _PARTS = ("tables.tfrecord", "items.tfrecord", "chunks.tfrecord")

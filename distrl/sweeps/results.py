@@ -16,10 +16,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from distrl.core import files
 from distrl.core.errors import missing_module
 from distrl.sweeps.space import Values
 from distrl.sweeps.study import Outcome, Study, number_of, outcome_of, scores_of
+from distrl.system import files
 
 Row = dict[str, Any]
 

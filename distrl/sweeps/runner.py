@@ -21,9 +21,7 @@ from distrl.core import scripts
 from distrl.core.algorithm import Algorithm
 from distrl.core.errors import ConfigError, Diverged, Interrupted, RunError, did_you_mean
 from distrl.core.experiment import Runtime
-from distrl.core.machine import memory, usable_cores
 from distrl.core.settings import Count, Settings
-from distrl.core.stop import Stop, passing_on_sigterm
 from distrl.engine import python as engine
 from distrl.launch import folders
 from distrl.launch.api import folder_of, setup_of
@@ -35,6 +33,8 @@ from distrl.population.policies import Policies
 from distrl.sweeps import results
 from distrl.sweeps.space import MakeSetup, Space, Values, check_trials, checked_space, corners, with_values
 from distrl.sweeps.study import Outcome, Study, import_optuna, number_of, scores_of
+from distrl.system.machine import memory, usable_cores
+from distrl.system.stop import Stop, passing_on_sigterm
 
 _RUN_BYTES = 1_500_000_000
 _GRACE = 0.25  # The share of a run in which it is never pruned.

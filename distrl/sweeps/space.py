@@ -22,8 +22,8 @@ from distrl.config.python.describe import describe
 from distrl.config.run_spec import ENV_SOURCE_KEYS
 from distrl.core.errors import ConfigError, did_you_mean
 from distrl.core.settings import Settings, as_text, name_of
-from distrl.core.tenancy import folder_kept
 from distrl.envs.make import make_plain
+from distrl.system.env_isolation import folder_kept
 
 MOST_TRIALS = 10_000
 _MOST_CORNERS = 500

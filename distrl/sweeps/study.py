@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from distrl.core import files
 from distrl.core.compare import differences, in_words
 from distrl.core.errors import ConfigError, missing_module
 from distrl.sweeps.space import MOST_TRIALS, Between, Space, Values, grid_size, labels
+from distrl.system import files
 
 FORMAT = 1
 _USUAL_TRIALS = 20

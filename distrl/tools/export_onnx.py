@@ -11,11 +11,11 @@ from distrl.core import nests
 from distrl.core.algorithm import Policy
 from distrl.core.errors import ConfigError, missing_module
 from distrl.core.lazy import tf
-from distrl.core.process import native_output_hidden
 from distrl.core.types import Weights
 from distrl.networks.actions import to_env
 from distrl.networks.actor import acting_spaces, acting_weights
 from distrl.networks.ops import TensorFlowOps
+from distrl.system.process import native_output_hidden
 
 OPSET = 17
 

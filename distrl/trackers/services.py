@@ -18,7 +18,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from distrl.core import files
+from distrl.system import files
 
 
 class Entry(NamedTuple):

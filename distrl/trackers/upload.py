@@ -8,12 +8,11 @@ from urllib.parse import unquote
 
 from distrl.config.gin.statements import is_literal
 from distrl.config.history import stored_bindings
-from distrl.core import files
 from distrl.core.errors import RunError
-from distrl.monitoring.metrics import Row, is_number, read_rows
-from distrl.monitoring.tail import ROLES, Tail
+from distrl.monitoring.metrics import ROLES, Row, Tail, is_number, read_rows
 from distrl.population.policies import MAIN
 from distrl.saving import records
+from distrl.system import files
 from distrl.trackers.services import Entry, Service, Steps, WandB, new_run_id
 
 FORMAT = 2

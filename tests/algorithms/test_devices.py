@@ -18,7 +18,6 @@ from distrl.core import nests
 from distrl.core.errors import ConfigError
 from distrl.core.experiment import Runtime
 from distrl.core.lazy import tf
-from distrl.core.stop import Stop
 from distrl.core.types import LAST
 from distrl.gateway import ports
 from distrl.learning.devices import CPU, Devices, use_devices, visible_devices
@@ -29,6 +28,7 @@ from distrl.roles.train.hardware import own_gpus
 from distrl.roles.train.workers import orders
 from distrl.roles.train.workers.peers import Peers
 from distrl.roles.train.workers.place import Place
+from distrl.system.stop import Stop
 from distrl.testing.bench import Bench, assert_same_state
 from tests.cluster import CHECKOUT, TIMEOUT
 from tests.ports import free_ports

@@ -10,9 +10,9 @@ import pytest
 
 from distrl.algorithms.ppo import PPO
 from distrl.algorithms.sac import SAC
-from distrl.core import machine
 from distrl.learning.devices import CPU, Devices, use_devices, visible_devices
 from distrl.roles.train import hardware
+from distrl.system import machine
 from distrl.testing.bench import Bench
 
 

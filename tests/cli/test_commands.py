@@ -10,7 +10,7 @@ from distrl.cli import flags
 from distrl.config.build import make_run_spec
 from distrl.config.gin.resolve import own_gin_state, read_config
 from distrl.core.errors import ConfigError
-from distrl.core.process import quiet_once_unread
+from distrl.system.process import quiet_once_unread
 from tests.cluster import CHECKOUT, SCRIPTS, TIMEOUT
 
 PRESETS = sorted(path.name for path in (CHECKOUT / "gin").glob("*.gin"))

@@ -6,8 +6,8 @@ import types
 
 import pytest
 
-from distrl.core import files
 from distrl.saving.checkpoints import Checkpoints
+from distrl.system import files
 from tests.cluster import SMALL_DQN, as_flags, foreign_lines
 from tests.toy_envs import EPISODE_STEPS
 

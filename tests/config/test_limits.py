@@ -6,8 +6,8 @@ import distrl
 from distrl.config import limits
 from distrl.config.build import make_run_spec
 from distrl.config.gin.resolve import own_gin_state, read_config
-from distrl.core import machine
 from distrl.core.errors import ConfigError
+from distrl.system import machine
 
 GIB = 2**30
 COUNTS = [

@@ -7,8 +7,8 @@ import sys
 import pytest
 
 import distrl
-from distrl.core.stop import Stop
 from distrl.launch import api
+from distrl.system.stop import Stop
 from tests.cluster import SCRIPTS
 from tests.library.helpers import PRELUDE, command
 

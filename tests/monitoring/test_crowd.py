@@ -10,11 +10,11 @@ from rich.console import Console
 from distrl.cli import status as status_command
 from distrl.config.build import make_run_spec
 from distrl.config.gin.resolve import own_gin_state, read_config
-from distrl.core.stop import Stop
 from distrl.monitoring.heartbeat import HeartbeatSender
 from distrl.replay import messages, tables
 from distrl.replay.messages import Heartbeat
 from distrl.replay.reverb.client import Connection
+from distrl.system.stop import Stop
 from tests.cluster import SMALL_DQN, as_flags
 from tests.ports import free_port
 

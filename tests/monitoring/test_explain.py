@@ -4,8 +4,9 @@ import pytest
 
 from distrl.core.algorithm import Limiter, ReplaySpec
 from distrl.monitoring import explain
+from distrl.monitoring.reporter import Activity
 from distrl.monitoring.status import StatusTracker
-from distrl.replay.messages import Activity, Heartbeat
+from distrl.replay.messages import Heartbeat
 from distrl.replay.tables import ServerInfo, TableInfo
 
 TABLE = "episodes/main"

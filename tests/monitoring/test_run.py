@@ -8,8 +8,8 @@ import urllib.request
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from distrl.core.machine import usable_cores
 from distrl.monitoring.metrics import read_rows
+from distrl.system.machine import usable_cores
 from tests.cluster import SMALL_DQN, as_flags
 from tests.ports import free_port
 

@@ -9,11 +9,11 @@ from gymnasium.spaces import Box
 
 import distrl
 from distrl.core import nests
-from distrl.core.stop import Stop
 from distrl.datasets.opening import open_dataset
 from distrl.datasets.starts import measure_starts
 from distrl.envs.batch import AGENT, PlainEnvs
 from distrl.roles.replay.experience import Prefill
+from distrl.system.stop import Stop
 from tests.problems.helpers import as_minari
 from tests.roles.test_recording import policy_spec_of
 

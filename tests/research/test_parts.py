@@ -14,9 +14,8 @@ from distrl.core.plain_data import decode
 from distrl.envs.batch import AGENT
 from distrl.envs.make import make_plain
 from distrl.envs.parameters import set_parameters
-from distrl.monitoring.metrics import Metrics
+from distrl.monitoring.metrics import Metrics, Tail
 from distrl.monitoring.sinks import Sinks
-from distrl.monitoring.tail import Tail
 from distrl.saving.records import record_start
 from tests.research.envs import Paid
 

@@ -1,10 +1,9 @@
 import threading
 import types
 
-from distrl.core import threads
 from distrl.core.experiment import Runtime
-from distrl.core.stop import Stop
 from distrl.roles.replay.server import Ending
+from distrl.system.stop import Stop, start_thread, stop_if_a_thread_fails
 
 RUN_SPEC = types.SimpleNamespace(runtime=Runtime(connect_timeout=60), env=types.SimpleNamespace(save=lambda _: None))
 
@@ -28,6 +27,6 @@ def test_the_first_server_waits_for_its_roles(tmp_path):
 
 def test_a_thread_that_dies_stops_its_role(monkeypatch):
     monkeypatch.setattr(threading, "excepthook", threading.excepthook)
-    threads.stop_if_one_fails(stop := Stop())
-    threads.start_thread("read items", lambda: 1 / 0).join()
+    stop_if_a_thread_fails(stop := Stop())
+    start_thread("read items", lambda: 1 / 0).join()
     assert "The thread 'read items' failed: ZeroDivisionError" in str(stop.reason)

@@ -16,7 +16,6 @@ from distrl.config.gin.resolve import read_config
 from distrl.core import nests
 from distrl.core.algorithm import Clock
 from distrl.core.errors import ConfigError, NotSaved
-from distrl.core.stop import Stop
 from distrl.core.types import LAST, Trajectory, steps_of
 from distrl.monitoring.percentiles import observation_percentiles
 from distrl.replay import tables
@@ -24,6 +23,7 @@ from distrl.replay.observers import held_out_observer
 from distrl.replay.reverb.client import Connection
 from distrl.roles.replay.experience import Prefill
 from distrl.roles.train.diagnostics import dry_update
+from distrl.system.stop import Stop
 from tests.cluster import SMALL_DQN, as_flags
 from tests.ports import free_port, serving_tables
 from tests.replay.test_recordings import load, record

@@ -8,11 +8,11 @@ import types
 import pytest
 
 from distrl.core.errors import ConfigError
-from distrl.core.machine import Memory
 from distrl.replay import tables
 from distrl.replay.reverb.checkpoints import write_piece
 from distrl.roles.replay import experience
 from distrl.saving.snapshots import Snapshots
+from distrl.system.machine import Memory
 from tests.replay.helpers import PATIENCE, eventually
 from tests.saving.storage import EPISODES, REPLAY, damage, draw, put, serving
 from tests.saving.test_checkpoints import state_in

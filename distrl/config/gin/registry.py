@@ -32,7 +32,7 @@ from distrl.config.gin.statements import (
     used_by,
     values_in,
 )
-from distrl.core import pulse, scripts
+from distrl.core import scripts
 from distrl.core.errors import ConfigError, Hung, NeedsTensorFlow, did_you_mean
 from distrl.core.experiment import Experiment, Runtime
 from distrl.core.lazy import import_tf_agents, is_whole_install
@@ -44,6 +44,7 @@ from distrl.learning import Adam, AdamW, LaProp
 from distrl.networks import CNN, GRU, LSTM, Attention, Flatten, KerasEncoder, MessagePassing, OneHot, SetAttention
 from distrl.population.pbt import PBT
 from distrl.population.policies import Policies, SelfPlay
+from distrl.system import env_progress
 
 
 class NotImported:
@@ -244,7 +245,7 @@ def try_import(statement: Import) -> bool:
     try:
         if statement.module.partition(".")[0] == "tf_agents":
             import_tf_agents("agents")  # Quietly.
-        with pulse.during(f"the import of {statement.module}"):
+        with env_progress.during(f"the import of {statement.module}"):
             scripts.import_module(statement.module)
     except NeedsTensorFlow:
         return False

@@ -13,7 +13,7 @@ from typing import Any
 from gin import config_parser
 
 from distrl.core.errors import ConfigError, did_you_mean
-from distrl.core.files import local_path
+from distrl.system.files import local_path
 
 FORMAT = 1
 HEADER = f"# distrl config, format {FORMAT}\n"

@@ -16,11 +16,11 @@ import cloudpickle
 import gin
 import numpy as np
 
-from distrl.core import pulse
 from distrl.core.errors import ConfigError
 from distrl.core.scripts import importing, is_importable
 from distrl.core.settings import Settings
 from distrl.engine import python as engine
+from distrl.system import env_progress
 
 _CORES = ("numpy._core", "numpy.core")  # In NumPy 2 and NumPy 1.
 _OUR_CORE = _CORES[np.__version__.startswith("1.")]
@@ -183,7 +183,7 @@ def for_engine(value: Any, settings: Iterable[Settings]) -> tuple[bytes, set[str
 
 def load(data: bytes) -> Any:
     try:
-        with importing(), pulse.during("an import"):
+        with importing(), env_progress.during("an import"):
             return _Unpickler(io.BytesIO(data)).load()  # The parent wrote it, to a file or a pipe with no name.
     except ImportError as error:
         raise ConfigError(f"A setting cannot be loaded: {error}. {engine.advice_on_imports()}") from error

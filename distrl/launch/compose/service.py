@@ -21,11 +21,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
-from distrl.core import files
 from distrl.core.errors import ConfigError, Interrupted, RunError
 from distrl.gateway import keys
 from distrl.launch.children import Child, learner_flags, with_workers
 from distrl.launch.supervisor import TICK_SECONDS, Supervisor
+from distrl.system import files
 
 RUNS, CODE = Path("/runs"), Path("/work")
 SERVICES = ("replay", "train", "collect", "eval", "env", "tensorboard")

@@ -18,12 +18,12 @@ from typing import Any
 import yaml
 
 from distrl.core.errors import ConfigError, RunError
-from distrl.core.notices import NOTICES_VARIABLE
 from distrl.engine.python import Command
 from distrl.gateway import keys
 from distrl.gateway.tunnel import tunnel
 from distrl.launch.children import Child
 from distrl.launch.supervisor import TICK_SECONDS, Supervisor
+from distrl.system.notices import NOTICES_VARIABLE
 
 _PORT = 8008  # In the container.
 _FIRST_WORD_SECONDS, _NEXT_WORD_SECONDS, _SIGNAL_SECONDS = 10.0, 30.0, 10.0

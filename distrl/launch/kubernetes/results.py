@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import IO, cast
 
-from distrl.core import files
 from distrl.core.errors import ConfigError, RunError
 from distrl.saving import records
+from distrl.system import files
 
 _END_BYTES = 2 * tarfile.BLOCKSIZE  # The zeros that close an archive.
 

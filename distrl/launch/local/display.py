@@ -21,8 +21,8 @@ from distrl.launch.local import screen
 from distrl.launch.local.screen import Moment
 from distrl.monitoring import explain
 from distrl.monitoring.metrics import has_team_return, read_returns
+from distrl.monitoring.reporter import Activity
 from distrl.monitoring.status import Status
-from distrl.replay.messages import Activity
 from distrl.saving.checkpoints import Checkpoints, saved_policies
 
 _LINE_SECONDS = 5.0

@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
 
+from distrl.cli.role_setup import bound_timeout
 from distrl.clients.port import takes_other_hosts
 from distrl.config import run_settings
 from distrl.config.build import RunSettings
@@ -25,7 +26,6 @@ from distrl.config.gin.resolve import own_gin_state
 from distrl.config.gin.statements import read_statements
 from distrl.config.limits import check_processes
 from distrl.config.run_settings import PackedSettings, bind, checked
-from distrl.core import files
 from distrl.core.errors import (
     ConfigError,
     Diverged,
@@ -37,10 +37,7 @@ from distrl.core.errors import (
     missing_module,
 )
 from distrl.core.experiment import Runtime
-from distrl.core.machine import usable_cores
 from distrl.core.settings import name_of
-from distrl.core.stop import Stop
-from distrl.core.tenancy import folder_kept
 from distrl.engine import python as engine
 from distrl.engine.install import check_platform
 from distrl.gateway import ports
@@ -52,10 +49,14 @@ from distrl.launch.local.display import Display, open_display
 from distrl.launch.local.watchdog import Priorities, Watchdog
 from distrl.launch.preloaded import ForkServer, Preloaded, Standby
 from distrl.launch.supervisor import TICK_SECONDS, Supervisor, failure
-from distrl.monitoring.env_watch import EnvWatch, bound_timeout
 from distrl.population.policies import MAIN
 from distrl.replay.reverb.client import Connection
 from distrl.saving.records import record_start, write_summary
+from distrl.system import files
+from distrl.system.env_isolation import folder_kept
+from distrl.system.env_progress import EnvWatch
+from distrl.system.machine import usable_cores
+from distrl.system.stop import Stop
 from distrl.trackers.services import SERVICES, Service
 
 _PARTING_SECONDS = 5.0

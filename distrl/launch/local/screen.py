@@ -10,8 +10,8 @@ from rich.table import Table
 from rich.text import Text
 
 from distrl.monitoring import explain
+from distrl.monitoring.reporter import Activity
 from distrl.monitoring.status import Status
-from distrl.replay.messages import Activity
 
 WIDTH = 80
 _LABEL, _BAR, _SPARKS = 9, 22, 30

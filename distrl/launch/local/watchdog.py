@@ -13,8 +13,8 @@ from distrl.config.build import RunSettings
 from distrl.launch.children import Child
 from distrl.launch.supervisor import STEADY_SECONDS
 from distrl.monitoring import explain
+from distrl.monitoring.reporter import Activity
 from distrl.monitoring.status import Status, read_status
-from distrl.replay.messages import Activity
 from distrl.replay.tables import NoSuchTable, Tables, Unreachable
 
 _STATUS_SECONDS = 0.5

@@ -14,12 +14,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from distrl.core.files import sync
 from distrl.core.lazy import tf
 from distrl.core.protos import as_record
 from distrl.replay import tables
 from distrl.replay.reverb.client import Connection
 from distrl.replay.tables import FRESH, key_in_table
+from distrl.system.files import sync
 
 
 class Start(NamedTuple):

@@ -23,10 +23,7 @@ from typing import Any
 import grpc
 import numpy as np
 
-from distrl.core import files
 from distrl.core.errors import RunError, as_run_error
-from distrl.core.notices import PORT_VARIABLE
-from distrl.core.threads import start_thread
 from distrl.gateway.client import DIAL_SECONDS, Dialer, NotReady, SameRun
 from distrl.replay.reverb.wire import MESSAGES, SERVICE, decode_bytes, encode_items
 from distrl.replay.tables import (
@@ -42,6 +39,9 @@ from distrl.replay.tables import (
     Unreachable,
     Writer,
 )
+from distrl.system import files
+from distrl.system.notices import PORT_VARIABLE
+from distrl.system.stop import start_thread
 
 _CHANNEL_OPTIONS = [
     # With retries, grpcio 1.74 sometimes loses a stream that was refused, and the call outlives its timeout.

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from distrl.core.algorithm import Pool, ReplaySpec
-from distrl.core.process import native_output_hidden, native_output_sifted
 from distrl.gateway.server import Gateway
 from distrl.gateway.unix_socket import moving_to
 from distrl.replay import tables
 from distrl.replay.reverb.checkpoints import Start, fit_checkpoint
+from distrl.system.process import native_output_hidden, native_output_sifted
 
 _MAILBOX_SIZE = 100_000
 _MOST_ITEMS = 2**31 - 1  # Reverb takes no more, and no memory would hold them.

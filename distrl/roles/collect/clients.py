@@ -13,9 +13,6 @@ from distrl.config.build import RunSettings
 from distrl.config.env_description import EnvDescription, env_settings
 from distrl.config.run_spec import RunSpec
 from distrl.core.errors import RunError
-from distrl.core.notices import Topic
-from distrl.core.stop import Ended, Stop
-from distrl.core.threads import start_thread
 from distrl.envs.batch import AGENT
 from distrl.envs.external import ClientEnvs
 from distrl.gateway import ports
@@ -23,6 +20,8 @@ from distrl.networks.actor import Actor
 from distrl.replay.messages import Publication
 from distrl.replay.reverb.client import name_of_run
 from distrl.roles.collect.policy_client import PolicyClient
+from distrl.system.notices import Topic
+from distrl.system.stop import Ended, Stop, start_thread
 
 _POLL_SECONDS, _FIRST_WORD_SECONDS, _NEXT_WORD_SECONDS = 0.02, 10.0, 20.0
 

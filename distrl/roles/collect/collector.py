@@ -13,7 +13,6 @@ from distrl.acting.paced_driver import driver_for
 from distrl.acting.recorder import Recorder
 from distrl.clients.port import Port
 from distrl.config.run_spec import RunSpec
-from distrl.core.stop import Ended, Stop
 from distrl.envs.batch import Envs, SyncEnvs
 from distrl.envs.goals import Goals, NotedEnvs
 from distrl.envs.make import make_plain
@@ -21,13 +20,14 @@ from distrl.envs.parameters import set_parameters
 from distrl.envs.workers import SubprocessEnvs
 from distrl.monitoring import explain
 from distrl.monitoring.heartbeat import HeartbeatSender
+from distrl.monitoring.reporter import Activity
 from distrl.networks.actor import Actor
 from distrl.population.policies import Lineup, agents_by_policy
-from distrl.replay.messages import Activity
 from distrl.replay.reverb.client import connect_role
 from distrl.replay.tables import Tables
 from distrl.roles.collect.clients import batch_for, serve_greedily
 from distrl.roles.collect.policy_client import PolicyClient
+from distrl.system.stop import Ended, Stop
 
 _PULL_SECONDS = 0.5
 _STUCK_SECONDS = 3.0
@@ -239,7 +239,8 @@ def collect(
                 return Activity.FOR_CLIENTS, source.address
             return Activity.COLLECTING, ""
 
-        starts = heartbeat.join()
+        heartbeat.join()
+        starts = heartbeat.starts
         log.info(
             f"collecting from {'clients' if isinstance(source, Port) else f'{sum(x.size for x in batches)} envs'}."
         )

@@ -18,25 +18,26 @@ from distrl.acting.matches import Games
 from distrl.acting.recorder import Recorder
 from distrl.acting.trained import TrainedPolicy
 from distrl.config.run_spec import PolicySpec, RunSpec
-from distrl.core import files
 from distrl.core.algorithm import Clock
 from distrl.core.curriculum import as_metrics
 from distrl.core.errors import ConfigError
 from distrl.core.experiment import Experiment
-from distrl.core.stop import Stop
 from distrl.envs.batch import Envs
 from distrl.envs.parameters import set_parameters
 from distrl.monitoring.heartbeat import HeartbeatSender
 from distrl.monitoring.metrics import Metrics, read_rows
+from distrl.monitoring.reporter import Activity
 from distrl.networks.actor import Actor
 from distrl.population.policies import Lineup, agents_by_policy
 from distrl.replay import messages, tables
-from distrl.replay.messages import Activity, EvalReport, Publication
+from distrl.replay.messages import EvalReport, Publication
 from distrl.replay.observers import held_out_observer
 from distrl.replay.reverb.client import connect_role
 from distrl.replay.tables import Tables
 from distrl.replay.variables import Subscriber
 from distrl.roles.evaluate.videos import EvalVideos
+from distrl.system import files
+from distrl.system.stop import Stop
 
 _POLL_SECONDS = 0.1
 

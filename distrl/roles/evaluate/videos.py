@@ -7,7 +7,6 @@ from distrl.acting.evaluation import eval_seeds, greedy_seats
 from distrl.acting.paced_driver import driver_for
 from distrl.config.run_spec import RunSpec
 from distrl.core.errors import ConfigError
-from distrl.core.stop import Stop
 from distrl.envs.camera import Camera
 from distrl.envs.places import num_eval_envs
 from distrl.monitoring.clip import Clip
@@ -15,6 +14,7 @@ from distrl.monitoring.metrics import Metrics
 from distrl.networks.actor import Actor
 from distrl.population.policies import Lineup
 from distrl.replay.messages import Publication
+from distrl.system.stop import Stop
 
 _MOST_DEATHS = 2  # While filming, in a row. One may have another cause.
 _WAY_OUT = "To train without videos, set Runtime.video_period to None."

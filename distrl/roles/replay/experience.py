@@ -24,11 +24,8 @@ from distrl.core import nests
 from distrl.core.algorithm import ReplaySpec
 from distrl.core.compare import differences, in_words
 from distrl.core.errors import ConfigError, RunError
-from distrl.core.machine import in_units, memory
 from distrl.core.settings import name_of
 from distrl.core.specs import flat_spaces
-from distrl.core.stop import Stop
-from distrl.core.threads import start_thread
 from distrl.core.types import Trajectory
 from distrl.datasets.opening import open_dataset
 from distrl.datasets.starts import Starts
@@ -40,6 +37,8 @@ from distrl.replay.reverb.checkpoints import Start, write_piece
 from distrl.replay.reverb.client import Connection
 from distrl.replay.tables import Unreachable, key_in_table
 from distrl.saving.snapshots import Snapshots
+from distrl.system.machine import in_units, memory
+from distrl.system.stop import Stop, start_thread
 
 _ITEMS_AT_ONCE = 128
 _POLL_SECONDS = 0.1

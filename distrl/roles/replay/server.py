@@ -14,15 +14,11 @@ from distrl.config.build import RunSettings, run_spec_without_env
 from distrl.config.env_description import EnvDescription, env_settings
 from distrl.config.gin.resolve import GinConfig
 from distrl.config.run_spec import PolicySpec, RunSpec
-from distrl.core import files
-from distrl.core.notices import Topic
-from distrl.core.stop import Stop
 from distrl.gateway import ports
 from distrl.gateway.server import Gateway
 from distrl.monitoring import explain, prometheus
-from distrl.monitoring.crowd import Crowd
 from distrl.monitoring.resources import Meter
-from distrl.monitoring.status import Status, StatusTracker
+from distrl.monitoring.status import HeartbeatRate, Status, StatusTracker
 from distrl.replay import messages, tables
 from distrl.replay.items import RunSignature
 from distrl.replay.messages import Heartbeat
@@ -40,6 +36,9 @@ from distrl.roles.replay.experience import (
     starting_point,
 )
 from distrl.saving.snapshots import Snapshots
+from distrl.system import files
+from distrl.system.notices import Topic
+from distrl.system.stop import Stop
 
 _STATUS_SECONDS = 0.5
 _EXPLAIN_SECONDS = 10.0
@@ -127,7 +126,7 @@ def _publish_status(
         ended = {tables.ENDED: {"outcome": tracker.outcome or "running"}} if has_ended else {}
         for table, document in {tables.CONFIG: config, tables.STATUS: status, **ended}.items():
             writers[table].write_bytes(json.dumps(document).encode())
-        news_due = now + Crowd(len(status["roles"])).home_period
+        news_due = now + HeartbeatRate(len(status["roles"])).home_period
         status_due = max(news_due, now + _STATUS_SECONDS)
         if ending.has_come(status, now):
             return

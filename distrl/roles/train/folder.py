@@ -6,13 +6,13 @@ from pathlib import Path
 
 from distrl.config import history
 from distrl.config.run_spec import RunSpec
-from distrl.core import files
 from distrl.core.compare import Difference, in_words
 from distrl.core.errors import ConfigError, RunError
 from distrl.roles.train.policy_state import PolicyState
 from distrl.saving import records
 from distrl.saving.checkpoints import Checkpoints, saved_policies
 from distrl.saving.records import record_start
+from distrl.system import files
 
 log = logging.getLogger(__name__)
 

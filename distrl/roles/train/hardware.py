@@ -10,9 +10,9 @@ from typing import Any
 from distrl.core.errors import ConfigError
 from distrl.core.experiment import Runtime
 from distrl.core.lazy import tf
-from distrl.core.machine import cpu_has_bfloat16
 from distrl.learning.devices import CPU, Devices, use_devices
 from distrl.roles.train.workers.place import Place
+from distrl.system.machine import cpu_has_bfloat16
 
 _FIRST_WITHOUT_KERNELS = (9, 0)  # The compute capability. TensorFlow 2.15 has only PTX for it.
 _FIRST_WITH_BFLOAT16 = (8, 0)

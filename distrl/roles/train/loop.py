@@ -10,12 +10,11 @@ from typing import Any
 
 from distrl.config.run_spec import RunSpec
 from distrl.core.errors import ConfigError, Diverged, Interrupted, NotSaved, RunError
-from distrl.core.stop import Ended, Stop
 from distrl.monitoring import explain
 from distrl.monitoring.heartbeat import HeartbeatSender
 from distrl.monitoring.metrics import Metrics
+from distrl.monitoring.reporter import Activity
 from distrl.replay import tables
-from distrl.replay.messages import Activity
 from distrl.replay.tables import Tables
 from distrl.replay.variables import Subscriber
 from distrl.roles.train import folder
@@ -27,6 +26,7 @@ from distrl.roles.train.train_log import TrainLog
 from distrl.roles.train.trainer import Trainer
 from distrl.roles.train.workers.peers import WorkerLost
 from distrl.saving import records
+from distrl.system.stop import Ended, Stop
 
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 10.0

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from distrl.acting.driver import draw_seeds
-from distrl.core import files
 from distrl.core.errors import Diverged
 from distrl.core.types import Weights
 from distrl.population.pbt import PBT, Hyperparameters, Scorecard
@@ -20,6 +19,7 @@ from distrl.replay.readers import Batch
 from distrl.replay.tables import Tables
 from distrl.replay.variables import Exchange
 from distrl.roles.train.trainer import Trainer
+from distrl.system import files
 
 LINEAGE_FORMAT = 1
 _SEED_BRANCH = 3

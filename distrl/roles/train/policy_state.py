@@ -14,7 +14,7 @@ import numpy as np
 from distrl.acting.driver import draw_seeds
 from distrl.config.history import naming_changes
 from distrl.config.run_spec import PolicySpec, RunSpec
-from distrl.config.weights_room import refusing_sizes
+from distrl.config.weight_limits import refusing_sizes
 from distrl.core.algorithm import Clock
 from distrl.core.curriculum import Encoded, parameters_at
 from distrl.core.errors import Diverged, NotSaved

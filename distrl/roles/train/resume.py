@@ -10,7 +10,6 @@ from distrl.config.run_spec import RunSpec
 from distrl.core.compare import Difference, differences, in_words
 from distrl.core.errors import ConfigError, OtherSetup
 from distrl.core.fields import unsized
-from distrl.core.files import local_path
 from distrl.core.specs import Spaces, flat_spaces
 from distrl.learning.training import with_prefix
 from distrl.roles.train.meaning import changed_meaning
@@ -18,6 +17,7 @@ from distrl.roles.train.offline_start import can_take_actor, settings_needed, wi
 from distrl.saving import checkpoints
 from distrl.saving.checkpoints import Checkpoint, Checkpoints
 from distrl.saving.migrations import upgraded
+from distrl.system.files import local_path
 
 _SHAPE_OF = "the shape of "
 

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from distrl.config.run_spec import PolicySpec
-from distrl.core.machine import memory
 from distrl.core.settings import name_of
 from distrl.monitoring import explain
 from distrl.monitoring.status import Status
+from distrl.system.machine import memory
 
 _LARGE_LAG = 3.0
 _COPIES_OF_A_BATCH = 32  # So much must be free for a batch to double.

@@ -6,10 +6,8 @@ from pathlib import Path
 
 from distrl.config import limits
 from distrl.config.run_spec import RunSpec
-from distrl.core import files
 from distrl.core.errors import ConfigError, Diverged
 from distrl.core.settings import name_of
-from distrl.core.stop import Ended, Stop
 from distrl.learning import Neural
 from distrl.monitoring.heartbeat import HeartbeatSender
 from distrl.replay.tables import Tables
@@ -20,6 +18,8 @@ from distrl.roles.train.workers import leader, orders
 from distrl.roles.train.workers.follower import follow
 from distrl.roles.train.workers.peers import Peers
 from distrl.roles.train.workers.place import worker_name
+from distrl.system import files
+from distrl.system.stop import Ended, Stop
 
 
 def train(

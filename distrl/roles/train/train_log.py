@@ -15,7 +15,8 @@ from distrl.monitoring.clip import as_gif
 from distrl.monitoring.heartbeat import HeartbeatSender
 from distrl.monitoring.metrics import Averages, Metrics
 from distrl.monitoring.percentiles import observation_percentiles
-from distrl.replay.messages import Activity, CollectReport
+from distrl.monitoring.reporter import Activity
+from distrl.replay.messages import CollectReport
 from distrl.roles.train.policy_state import PolicyState
 
 _ROW_SECONDS = 2.0

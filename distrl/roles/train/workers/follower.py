@@ -7,19 +7,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from distrl.config.run_spec import PolicySpec, RunSpec
-from distrl.config.weights_room import refusing_sizes
+from distrl.config.weight_limits import refusing_sizes
 from distrl.core.algorithm import Clock
 from distrl.core.errors import Interrupted, RunError
-from distrl.core.stop import Ended, Stop
-from distrl.core.threads import start_thread
 from distrl.monitoring.heartbeat import HeartbeatSender
+from distrl.monitoring.reporter import Activity
 from distrl.replay import tables
-from distrl.replay.messages import Activity
 from distrl.replay.readers import Batch, BatchReader
 from distrl.replay.tables import Tables
 from distrl.roles.train.policy_state import seed_of
 from distrl.roles.train.workers import orders
 from distrl.roles.train.workers.peers import Peers, WorkerLost
+from distrl.system.stop import Ended, Stop, start_thread
 
 _POLL_SECONDS = 0.1
 _PARTING_SECONDS = 2.0

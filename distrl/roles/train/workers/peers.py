@@ -18,8 +18,6 @@ import numpy as np
 from distrl.core.errors import ConfigError, RunError
 from distrl.core.experiment import Runtime
 from distrl.core.lazy import tf
-from distrl.core.stop import Stop
-from distrl.core.threads import start_thread
 from distrl.gateway import ports
 from distrl.gateway.client import Dialer, SameRun
 from distrl.gateway.server import Gateway
@@ -27,8 +25,9 @@ from distrl.gateway.tunnel import tunnel
 from distrl.gateway.unix_socket import moving_to
 from distrl.learning.devices import CPU
 from distrl.monitoring.heartbeat import HeartbeatSender
-from distrl.replay.messages import Activity
+from distrl.monitoring.reporter import Activity
 from distrl.roles.train.workers.place import Place
+from distrl.system.stop import Stop, start_thread
 
 _GROUP, _FIRST_KEY = 2, 1 << 30  # Apart from those of `Devices`.
 _SHORT_WORDS = 64  # A message of up to this many int64, its length included, takes one round.

@@ -13,7 +13,7 @@ from typing import NoReturn
 import psutil
 
 from distrl.core.errors import RunError
-from distrl.core.process import exit_at_once
+from distrl.system.process import exit_at_once
 
 
 def make_exits_failures() -> None:

@@ -11,6 +11,9 @@ from typing import NamedTuple
 
 import psutil
 
+from distrl.core.errors import ConfigError
+
+_NOISE_BYTES = 32 << 20
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 # The limit, the use, and the line of memory.stat that counts file cache: in version 2 of cgroups, and in version 1.
 _MEMORY_FILES = (
@@ -42,6 +45,37 @@ def memory() -> Memory:
     """Under whichever limit leaves the least."""
     machine = psutil.virtual_memory()
     return min([Memory(machine.available, machine.total, "on this machine"), *_cgroup_memory(), *_process_memory()])
+
+
+def require_memory(needed: float, what: str, fix: str) -> None:
+    """Raises `ConfigError` if `needed` bytes are not free. `what` is a plural noun, and `fix` a sentence."""
+    at_hand = memory()
+    if needed > at_hand.free:
+        raise ConfigError(f"{what} need about {in_units(needed)}, and {at_hand}. {fix}")
+
+
+def check_room_for_envs(count: int, needed: float) -> None:
+    """Raises `ConfigError` if `count` envs need more bytes than are free."""
+    require_memory(needed, f"{count:,} envs", "Lower Experiment.num_envs, or in eval Experiment.num_eval_envs.")
+
+
+class EnvGrowth:
+    """Refuses a batch of `size` envs as soon as those made so far show that the rest will not fit in memory."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._after_first = 0  # The first env also pays for imports, so it is left out.
+
+    def check(self, made: int) -> None:
+        """Takes a measurement when `made` envs exist, if that is a power of two."""
+        if made & (made - 1):
+            return
+        used = psutil.Process().memory_info().rss
+        if made == 1:
+            self._after_first = used
+        elif used > self._after_first + _NOISE_BYTES:
+            each = (used - self._after_first) / (made - 1)
+            check_room_for_envs(self._size, each * (self._size - made))
 
 
 def usable_cores() -> int:

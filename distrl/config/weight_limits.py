@@ -10,9 +10,9 @@ import numpy as np
 
 from distrl.core.algorithm import Algorithm, Policy
 from distrl.core.errors import ConfigError
-from distrl.core.machine import in_units, memory
 from distrl.core.settings import as_text, name_of
 from distrl.core.types import Weights
+from distrl.system.machine import in_units, memory
 
 MOST_BYTES = 2**31 - 2**20  # Weights travel as one protobuf message.
 _COPIES_WHILE_DRAWN = 6  # An orthogonal kernel is factorised in float64.
