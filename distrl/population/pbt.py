@@ -57,33 +57,37 @@ class PBT(Settings):
                 raise SettingError(self, "initial", problem)
 
     def first_values(self, member: int, seed: int) -> Hyperparameters:
-        """A Latin hypercube: for each hyperparameter, every member gets a slice of the range of its own."""
-        rng, values = np.random.default_rng(seed), {}
+        """Returns a member's first values, from a Latin hypercube: each member gets its own slice of each range."""
+        rng = np.random.default_rng(seed)
+        values = {}
         for name, ends in sorted((self.ranges or {}).items()):
             values[name] = _value_at((rng.permutation(self.size)[member] + 0.5) / self.size, *ends)
         return values | {name: given[member] for name, given in (self.initial or {}).items()}
 
     def resumed_values(self, first: Hyperparameters, evolved: Hyperparameters) -> Hyperparameters:
-        """The ranges may have changed since the values evolved."""
+        """Returns the `evolved` values within the present ranges. One that is new to them gets its `first` value."""
         values = {name: evolved.get(name, value) for name, value in first.items()}
         return values | {name: float(np.clip(values[name], *ends)) for name, ends in (self.ranges or {}).items()}
 
     def choose_donors(self, scores: Mapping[str, float | None], seed: int) -> dict[str, str]:
-        """Whose state each of the worst members takes. A member with no score neither gives nor takes."""
+        """Returns whose state each of the worst members takes. A member with no score neither gives nor takes."""
         known = {name: score for name, score in scores.items() if score is not None}
         ranked = sorted(known, key=lambda name: (known[name], name))
-        count = min(max(1, round(self.replaced_share * len(ranked))), len(ranked) // 2) if self.replaced_share else 0
+        wanted = max(1, round(self.replaced_share * len(ranked))) if self.replaced_share else 0
+        count = min(wanted, len(ranked) // 2)
         rng = np.random.default_rng(seed)
         donors = {name: ranked[-1 - int(rng.integers(count))] for name in ranked[:count]}
         return {name: donor for name, donor in donors.items() if known[donor] > known[name]}
 
     def mutate(self, values: Hyperparameters, seed: int) -> Hyperparameters:
-        rng, mutated = np.random.default_rng(seed), {}
+        """Returns the values, each moved by a small random step or drawn anew."""
+        rng = np.random.default_rng(seed)
+        mutated = {}
         for name, ends in sorted((self.ranges or {}).items()):
-            step, chance, anywhere = rng.uniform(-self.mutation, self.mutation), rng.random(), rng.random()
-            mutated[name] = _value_at(
-                anywhere if chance < self.resample else _place_of(values[name], *ends) + step, *ends
-            )
+            nearby = _place_of(values[name], *ends) + rng.uniform(-self.mutation, self.mutation)
+            is_resampled = rng.random() < self.resample
+            anywhere = rng.random()
+            mutated[name] = _value_at(anywhere if is_resampled else nearby, *ends)
         return mutated
 
 
@@ -92,12 +96,13 @@ def _is_logarithmic(low: float, high: float) -> bool:
 
 
 def _value_at(place: float, low: float, high: float) -> float:
+    """Returns the value at a place in a range, from 0 at the low end to 1 at the high end."""
     value = low * (high / low) ** place if _is_logarithmic(low, high) else low + place * (high - low)
     return float(min(max(value, low), high))
 
 
 def _place_of(value: float, low: float, high: float) -> float:
-    """From 0 at the low end to 1 at the high end."""
+    """Returns the place that `_value_at` gives this value for."""
     value = min(max(value, low), high)
     if _is_logarithmic(low, high):
         return math.log(value / low) / math.log(high / low)
@@ -105,17 +110,18 @@ def _place_of(value: float, low: float, high: float) -> float:
 
 
 class Scorecard:
-    """A member's mean return over its latest period, and over as many earlier ones as `min_episodes` needs."""
+    """Keeps a member's mean return over its latest period, and over as many earlier ones as `min_episodes` needs."""
 
     def __init__(self, min_episodes: int) -> None:
         self._min_episodes = min_episodes
-        self._periods: collections.deque[list[float]] = collections.deque([[0, 0.0]])
+        self._periods: collections.deque[list[float]] = collections.deque([[0, 0.0]])  # Episodes and their returns.
 
     def add(self, episodes: int, return_sum: float) -> None:
         self._periods[-1][0] += episodes
         self._periods[-1][1] += return_sum
 
     def close_period(self) -> float | None:
+        """Starts a new period, and returns the score, or None if there are too few episodes."""
         while sum(episodes for episodes, _ in self._periods) - self._periods[0][0] >= self._min_episodes:
             self._periods.popleft()
         episodes, total = map(sum, zip(*self._periods, strict=True))

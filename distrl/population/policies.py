@@ -16,6 +16,10 @@ from distrl.core.specs import Spaces
 from distrl.population.pbt import PBT
 
 Value = TypeVar("Value")
+Lineup = dict[str, str]
+
+MAIN = "main"
+_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}"  # It becomes part of the names of folders and tables.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +63,7 @@ class Policies(Settings):
 
     @property
     def num_lineups(self) -> int:
-        """It is known before the env's agents are."""
+        """How many lineups there are. That is known before the env's agents are."""
         if isinstance(self.population, PBT):
             return self.population.size
         return 1 + (self.population.pool_size if self.population else 0)
@@ -70,17 +74,15 @@ def matches(pattern: str, name: str) -> bool:
 
 
 def best_match(by_pattern: Mapping[str, Value] | None, *names: str) -> Value | None:
-    """An exact name, or else the longest pattern. Order cannot decide, since a saved config sorts a dict's keys."""
+    """Returns the value for an exact name, or else for the longest pattern that matches one of `names`.
+
+    The order of the patterns cannot decide, since a saved config sorts a dict's keys.
+    """
     choices = by_pattern or {}
-    exact = (choices[name] for name in names if name in choices)
+    exact = [name for name in names if name in choices]
     longest_first = sorted(choices, key=lambda pattern: (-len(pattern), pattern))
-    return next(exact, next((choices[p] for p in longest_first if any(matches(p, name) for name in names)), None))
-
-
-Lineup = dict[str, str]
-
-MAIN = "main"
-_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}"  # It becomes part of the names of folders and tables.
+    matching = [pattern for pattern in longest_first if any(matches(pattern, name) for name in names)]
+    return next((choices[key] for key in exact + matching), None)
 
 
 class Entry(NamedTuple):
@@ -114,18 +116,21 @@ def make_lineups(settings: Policies, spaces: Mapping[str, Spaces]) -> tuple[dict
         lineups = _members(settings, settings.population, plain)
     else:
         lineups = [plain, *(_against_past(settings.population, plain) if settings.population else ())]
-    entries = sorted(dict.fromkeys(e for lineup in lineups for e in lineup.values()), key=lambda e: not e.trains)
-    if len(by_name := {entry.name: entry for entry in entries}) < len(entries):
+    entries = dict.fromkeys(entry for lineup in lineups for entry in lineup.values())
+    by_name = {entry.name: entry for entry in sorted(entries, key=lambda entry: not entry.trains)}
+    if len(by_name) < len(entries):
         raise SettingError(settings, "assignment", "uses a name that the population needs too. Rename that policy.")
     _check_patterns(settings, "start_from", settings.start_from or (), [*assignment.values(), *by_name])
     return by_name, [{agent: entry.name for agent, entry in lineup.items()} for lineup in lineups]
 
 
 def agents_by_policy(lineup: Lineup) -> dict[str, list[str]]:
+    """Returns the agents that each policy plays in a lineup."""
     return {policy: [agent for agent in lineup if lineup[agent] == policy] for policy in lineup.values()}
 
 
 def _assign(settings: Policies, spaces: Mapping[str, Spaces]) -> Lineup:
+    """Returns the policy that `Policies.assignment` gives each agent."""
     described = {agent: agent_spaces.to_json() for agent, agent_spaces in spaces.items()}
     alike = all(agent_spaces == next(iter(described.values())) for agent_spaces in described.values())
     rule = settings.assignment or ("shared" if alike else "independent")
@@ -153,6 +158,7 @@ def _assign(settings: Policies, spaces: Mapping[str, Spaces]) -> Lineup:
 def _check_patterns(
     owner: object, field: str, patterns: Iterable[str], names: Iterable[str], kind: str = "policy"
 ) -> None:
+    """Raises `SettingError` if one of a setting's patterns matches none of `names`."""
     known = list(dict.fromkeys(names))
     for pattern in patterns:
         if not any(matches(pattern, name) for name in known):
@@ -163,7 +169,9 @@ def _check_patterns(
 
 
 def _members(settings: Policies, pbt: PBT, plain: dict[str, Entry]) -> list[dict[str, Entry]]:
-    if len(trained := {entry.base for entry in plain.values() if entry.trains}) > 1:
+    """Returns a lineup for each member of the population."""
+    trained = {entry.base for entry in plain.values() if entry.trains}
+    if len(trained) > 1:
         problem = f"is PBT, which evolves one policy, but {', '.join(sorted(trained))} all train."
         raise SettingError(settings, "population", f"{problem} Share a policy, or freeze the others.")
     return [
@@ -173,13 +181,16 @@ def _members(settings: Policies, pbt: PBT, plain: dict[str, Entry]) -> list[dict
 
 
 def _against_past(self_play: SelfPlay, plain: dict[str, Entry]) -> list[dict[str, Entry]]:
+    """Returns a lineup for each past version, in which that plays all but one side."""
     teams = self_play.teams or [(agent,) for agent in plain]
     _check_patterns(self_play, "teams", (pattern for team in teams for pattern in team), plain, "agent")
     trained = [agent for agent, entry in plain.items() if entry.trains]
     sides = [[agent for agent in trained if any(matches(pattern, agent) for pattern in team)] for team in teams]
-    if not (sides := [side for side in sides if 0 < len(side) < len(trained)]):
+    sides = [side for side in sides if 0 < len(side) < len(trained)]
+    if not sides:
         raise SettingError(self_play, "teams", "leaves no opponent: self-play needs two sides with agents that train.")
-    return [
-        plain | {a: Entry(plain[a].base, "past", number) for a in trained if a not in sides[number % len(sides)]}
-        for number in range(self_play.pool_size)
-    ]
+    lineups = []
+    for number in range(self_play.pool_size):
+        opponents = [agent for agent in trained if agent not in sides[number % len(sides)]]
+        lineups.append(plain | {agent: Entry(plain[agent].base, "past", number) for agent in opponents})
+    return lineups

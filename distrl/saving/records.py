@@ -20,49 +20,46 @@ from distrl.system import files
 
 STARTS_FORMAT = 1
 STARTS_FILE = "starts.jsonl"
+SUMMARY_FORMAT = 1
+# Fields of the final eval that only some runs have.
+OPTIONAL_FIELDS = ("shaped_return_mean", "cut_share", "cut_at", "fresh_cut_share", "fresh_cut_at", "before_last_stage")
+_WORST_FIRST = ("diverged", "failed", "untrained", "interrupted", "finished")
 
 
 def record_start(root: Path, process: str) -> None:
-    """`process` is the launcher or a learner, which may run in different Pythons."""
-    command = re.sub(r"(?<=://)[^/@\s]+@", "", shlex.join(sys.orig_argv))  # A URL may hold a password.
+    """Adds a line to `starts.jsonl`. `process` is the launcher or a learner, which may run in different Pythons."""
     about = {
         "format": STARTS_FORMAT,
         "time": time.time(),
         "process": process,
-        "command": command,
+        "command": re.sub(r"(?<=://)[^/@\s]+@", "", shlex.join(sys.orig_argv)),  # A URL may hold a password.
         "folder": str(Path.cwd()),
+        "git": _commit(),
+        "python": platform.python_version(),
+        "packages": _packages(),
     }
-    about |= {"git": _commit(), "python": platform.python_version(), "packages": _packages()}
     with contextlib.suppress(OSError):  # The first save will say so.
         files.append(root / STARTS_FILE, json.dumps(about).encode() + b"\n")
 
 
 @functools.cache
 def _packages() -> dict[str, str]:
+    """Returns the version of each installed package. Of two with one name, the first on the path counts."""
     found = {one.name: one.version for one in reversed(list(importlib.metadata.distributions())) if one.name}
     return dict(sorted((found | {"distrl": distrl.__version__}).items()))
 
 
 def _commit() -> dict[str, Any] | None:
-    """Of the user's script, or else of the working folder."""
+    """Returns the git commit of the user's script, or else of the working folder."""
     script = Path(getattr(sys.modules["__main__"], "__file__", None) or "").absolute()
-    is_users = script.suffix == ".py" and not any(
-        map(script.is_relative_to, (Path(sys.prefix), Path(distrl.__file__).parent))
-    )
+    is_installed = any(script.is_relative_to(folder) for folder in (Path(sys.prefix), Path(distrl.__file__).parent))
+    folder = script.parent if script.suffix == ".py" and not is_installed else None
     command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "--untracked-files=no"]
     with contextlib.suppress(OSError, subprocess.SubprocessError):
-        status = subprocess.run(
-            command, cwd=script.parent if is_users else None, capture_output=True, timeout=5, check=True
-        )
+        status = subprocess.run(command, cwd=folder, capture_output=True, timeout=5, check=True)
         lines = status.stdout.decode(errors="replace").splitlines()
         return {"commit": lines[0].split()[-1], "has_changes": any(not line.startswith("#") for line in lines)}
     return None
-
-
-SUMMARY_FORMAT = 1
-# Fields of the final eval that only some runs have.
-IF_PRESENT = ("shaped_return_mean", "cut_share", "cut_at", "fresh_cut_share", "fresh_cut_at", "before_last_stage")
-_WORST_FIRST = ("diverged", "failed", "untrained", "interrupted", "finished")
 
 
 def write_summary(root: Path, summary: dict[str, Any]) -> None:
@@ -70,6 +67,7 @@ def write_summary(root: Path, summary: dict[str, Any]) -> None:
 
 
 def withdraw_results(root: Path, policies: Iterable[str]) -> None:
+    """Removes the summary and these policies' results, since they are about to train again."""
     for policy in policies:
         Checkpoints(root, policy).result.unlink(missing_ok=True)
     (root / "summary.json").unlink(missing_ok=True)
@@ -90,6 +88,8 @@ def add_results(
 
 
 def _combined(results: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """Returns the summary of several policies: the worst status, the fewest steps and the best return."""
+
     def each(key: str) -> list[Any]:
         return [result[key] for result in results.values() if result[key] is not None]
 
@@ -100,8 +100,8 @@ def _combined(results: dict[str, dict[str, Any]]) -> dict[str, Any]:
         "seconds": max(each("seconds")),
         "return_mean": max(each("return_mean"), default=None),
     }
-    # That of the same policy. The best of several fresh returns would be chosen on its seeds again.
+    # The fresh return is that of the same policy, since the best of several would be chosen on its own seeds again.
     best = next((result for result in results.values() if result["return_mean"] == summary["return_mean"]), {})
     summary["fresh_return_mean"] = best.get("fresh_return_mean")
-    summary |= {key: value for key, value in best.items() if key in IF_PRESENT}
+    summary |= {key: value for key, value in best.items() if key in OPTIONAL_FIELDS}
     return summary | {"policies": {name: {key: result.get(key) for key in summary} for name, result in results.items()}}

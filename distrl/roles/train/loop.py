@@ -276,7 +276,7 @@ def _result(trainer: Trainer, status: str) -> dict[str, Any]:
     clock, seconds = trainer.state.clock, trainer.state.stopwatch.seconds
     counters = {"env_steps": clock.env_steps, "train_steps": clock.train_steps, "seconds": seconds}
     returns = {name: (trainer.final_eval or {}).get(name) for name in ("return_mean", "fresh_return_mean")}
-    extras = {name: value for name, value in (trainer.final_eval or {}).items() if name in records.IF_PRESENT}
+    extras = {name: value for name, value in (trainer.final_eval or {}).items() if name in records.OPTIONAL_FIELDS}
     if trainer.ends_before_last_stage:
         extras["before_last_stage"] = True
     if status == "finished" and trainer.state.is_untrained:
