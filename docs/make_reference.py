@@ -9,7 +9,7 @@ import textwrap
 import typing
 from collections.abc import Iterator
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType, ModuleType
 
 import distrl
 from distrl.config.gin.registry import SETTINGS
@@ -122,12 +122,10 @@ def toolkit_section(package: ModuleType) -> str:
         if kind is ModuleType:
             functions = [one for _, one in inspect.getmembers(thing, inspect.isfunction) if one.__doc__]
             lines += [function_entry(one, f"{name}.") for one in functions if inspect.getmodule(one) is thing]
-        elif not (callable(thing) and (issubclass(kind, type) or inspect.isfunction(thing))):
-            lines.append(value_entry(package, name))
-        elif not thing.__module__.startswith("distrl"):
-            lines.append(value_entry(package, name))
+        elif issubclass(kind, type) and thing.__module__.startswith("distrl"):
+            lines += class_entries(thing)
         else:
-            lines += class_entries(thing) if issubclass(kind, type) else [function_entry(thing)]
+            lines.append(function_entry(thing) if kind is FunctionType else value_entry(package, name))
     return "\n".join([*lines, ""])
 
 

@@ -13,7 +13,7 @@ from distrl.core.specs import Spaces
 from distrl.core.types import Array, PolicyStep, Trajectory, Weights
 
 Cut = Literal["pack", "pad", "episode"]
-Overflow = Literal["error", "split", "drop"]
+Overflow = Literal["error", "split", "drop"]  # What becomes of an episode that is longer than an item.
 
 
 class Pool(NamedTuple):

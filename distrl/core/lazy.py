@@ -87,4 +87,4 @@ class _TensorFlow:
         return getattr(importlib.import_module("tensorflow"), name)
 
 
-tf: Any = _TensorFlow()
+tf: Any = _TensorFlow()  # TensorFlow, imported on first use.

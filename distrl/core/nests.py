@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-Nest = Any
+Nest = Any  # An array, or dicts and tuples of arrays to any depth.
 _SEQUENCES, _CONTAINERS = (tuple, list), (dict, tuple, list)
 
 

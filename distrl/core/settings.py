@@ -24,12 +24,12 @@ class Range(NamedTuple):
     holds: Callable[[float], bool]
 
 
-Count = Annotated[int, Range("1 or more", lambda x: x >= 1)]
-Whole = Annotated[int, Range("0 or more", lambda x: x >= 0)]
-Positive = Annotated[float, Range("above 0", lambda x: x > 0)]
+Count = Annotated[int, Range("1 or more", lambda x: x >= 1)]  # A setting of 1 or more.
+Whole = Annotated[int, Range("0 or more", lambda x: x >= 0)]  # A setting of 0 or more.
+Positive = Annotated[float, Range("above 0", lambda x: x > 0)]  # A setting above 0.
 NonNegative = Annotated[float, Range("0 or more", lambda x: x >= 0)]
-Fraction = Annotated[float, Range("from 0 to 1", lambda x: 0 <= x <= 1)]
-Schedule = NonNegative | tuple[tuple[Whole, NonNegative], ...]
+Fraction = Annotated[float, Range("from 0 to 1", lambda x: 0 <= x <= 1)]  # A setting from 0 to 1.
+Schedule = NonNegative | tuple[tuple[Whole, NonNegative], ...]  # A number, or (env_steps, value) points.
 
 
 def scheduled(

@@ -21,7 +21,7 @@ HINDSIGHT = "hindsight"  # In `policy_info`: each step's other `goal`s, their `r
 SUCCESS_KEYS = ("is_success", "success")  # In an env's `info`.
 
 Array = Any  # A NumPy array, or a tensor of the backend.
-Weights = dict[str, Array]
+Weights = dict[str, Array]  # A policy's arrays, by name.
 
 
 class TimeStep(NamedTuple):

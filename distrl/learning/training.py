@@ -13,7 +13,7 @@ from distrl.learning.devices import visible_devices
 from distrl.learning.optimizers import Adam, Optimizer
 from distrl.networks.training_pass import NON_TRAINABLE, TrainingWeights
 
-Terms = dict[str, Array]
+Terms = dict[str, Array]  # Named tensors, such as the parts of a loss.
 
 
 def masked_sum(values: Array, mask: Array) -> Array:

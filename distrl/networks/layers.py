@@ -11,7 +11,7 @@ from distrl.core.lazy import tf
 from distrl.core.types import Array, Weights
 from distrl.networks.ops import Ops, TensorFlowOps
 
-Activation = Literal["relu", "tanh"]
+Activation = Literal["relu", "tanh"]  # The name of a hidden layer's activation.
 
 
 def initial_kernel(rng: np.random.Generator, inputs: int, outputs: int, gain: float | None) -> np.ndarray:

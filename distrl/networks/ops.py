@@ -206,4 +206,4 @@ class TensorFlowOps:
         return parts[0] if len(parts) == 1 else tf.concat(parts, -1)
 
 
-Ops = NumpyOps | TensorFlowOps
+Ops = NumpyOps | TensorFlowOps  # What a network computes with: NumPy, or the backend.
