@@ -1,4 +1,4 @@
-"""What an episode came to, and the metrics that collectors and eval make of that."""
+"""The returns and lengths of episodes, and the metrics that collectors and eval make of them."""
 
 import collections
 import dataclasses
@@ -9,31 +9,43 @@ import numpy as np
 from distrl.core.types import LAST, SUCCESS_KEYS
 from distrl.envs.batch import StepResult, Tick
 
+Columns = dict[str, list[float]]  # By metric, the values to take the mean of.
+_ALL = slice(None)
+_ONE = np.ones(1, np.int64)  # NumPy adds this faster than it does a Python number.
+
 
 @dataclasses.dataclass(slots=True)
 class Episode:
+    """The totals of one finished episode."""
+
     length: int
     returns: dict[str, float]  # By agent, in the env's own rewards.
     lengths: dict[str, int] | None = None  # By agent, if the env has several.
-    info: dict[str, float] | None = None
+    info: dict[str, float] | None = None  # The values from the env's `info`, summed up.
     began: int = dataclasses.field(default=0, compare=False)  # How many ticks its driver had done by then.
-    shaped_returns: dict[str, float] | None = None  # In those that training saw, if wrappers shape them.
+    shaped_returns: dict[str, float] | None = None  # In the rewards that training saw, if wrappers shape them.
     is_cut: bool = False  # Eval's limit ended it, and not the env.
     # For each key of `info` that is known so far, whether an episode without it counts as 0.
     info_is_zero: dict[str, bool] = dataclasses.field(default_factory=dict, compare=False)
 
 
-class Tally:
-    """Adds up the episodes in progress in a batch of envs. `reductions` says how to sum up each value from `info`.
+class EpisodeTracker:
+    """Adds up the episodes in progress in a batch of envs. An episode counts only if it was seen whole.
 
-    Many envs give a key only when something happens. Its absence then counts as 0 if it is summed, if it says whether
-    the episode succeeded, or if it has only ever been 1 or True. Any other number, such as a landing's speed, is
-    unknown where it is absent.
+    `reductions` says how to sum up each value from `info`. Many envs give a key only when something happens. Its
+    absence then counts as 0 if it is summed, if it says whether the episode succeeded, or if it has only ever been 1 or
+    True. Any other number, such as a landing's speed, is unknown where it is absent.
     """
 
-    def __init__(self, agents: Collection[str], size: int, reductions: Mapping[str, str]) -> None:
+    def __init__(
+        self, agents: Collection[str], size: int, reductions: Mapping[str, str], is_lockstep: bool = False
+    ) -> None:
         self.ticks = 0
+        self.lost = 0  # Episodes whose env failed or left.
+        self._is_lockstep = is_lockstep
         self._began = [0] * size
+        self._rows = np.zeros(size, np.int64)  # Of each env's episode so far. All but the first follow a step.
+        self._resumed: set[int] = set()  # The envs whose episode began before it could be seen.
         self._returns = {agent: np.zeros(size) for agent in agents}
         self._shaped: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(size))
         self._lengths = {agent: np.zeros(size, np.int64) for agent in agents if len(agents) > 1}
@@ -41,49 +53,86 @@ class Tally:
         self._info = {name: np.zeros((2, size)) for name in reductions}  # The value so far, and how many went into it.
         self._is_zero = {name: True for name, how in reductions.items() if how == "sum"}
 
-    def add(self, before: Tick, after: Tick) -> list[tuple[int, Episode]]:
-        """Returns the episodes of the envs that this tick has reset."""
-        self.ticks += 1
-        episodes = [
-            (env, self._close(env, self.ticks - 1 - self._began[env])) for env in before.ended.nonzero()[0].tolist()
-        ]
-        for agent, length in self._lengths.items():
-            length += before.agents[agent].step_type != LAST
-        self._add_up(after, slice(None))
-        return episodes
+    def add(self, result: StepResult, limit: int | None = None) -> tuple[list[tuple[int, Episode]], int]:
+        """Takes a result that has been acted on.
 
-    def cut(self, tick: Tick, limit: int) -> list[tuple[int, Episode]]:
-        """Closes and returns the episodes that go on after `limit` steps. `tick` is the latest."""
-        envs = [env for env, began in enumerate(self._began) if self.ticks - began >= limit and not tick.ended[env]]
-        return [(env, dataclasses.replace(self._close(env, limit), is_cut=True)) for env in envs]
+        Returns the episodes that have ended or reached `limit` steps, each with its env, and the new env steps.
+        """
+        envs, tick, lost, resumed = result
+        episodes, env_steps = [], 0
+        if tick:
+            self.ticks += 1
+            if resumed:
+                self._resumed.update(resumed)
+            is_over = tick.ended | (self._rows[envs] >= limit) if limit else tick.ended
+            if self._is_lockstep:  # The actions have been carried out already, except where an env was reset.
+                env_steps = tick.ended.tolist().count(False)
+                self._rows += _ONE
+            else:
+                rows = self._rows[envs]
+                env_steps = int(np.count_nonzero(rows))
+                self._rows[envs] = rows + 1
+            self._add_up(tick, _ALL if self._is_lockstep else envs, is_over)
+            for row in is_over.nonzero()[0].tolist():
+                env = int(envs[row])
+                if episode := self._close(env):
+                    episode.is_cut = not tick.ended[row]
+                    episodes.append((env, episode))
+        for env in lost:
+            self.lost += bool(self._rows[env])
+            self._close(env)
+        return episodes, env_steps
 
-    def _add_up(self, tick: Tick, envs: np.ndarray | slice) -> None:
+    def _add_up(self, tick: Tick, envs: np.ndarray | slice, is_over: np.ndarray) -> None:
         for agent, total in self._returns.items():
-            total[envs] += tick.own_rewards[agent] if tick.own_rewards else tick.agents[agent].reward
+            reward = tick.own_rewards[agent] if tick.own_rewards else tick.agents[agent].reward
+            if envs is _ALL:  # An index would double the cost.
+                total += reward
+            else:
+                total[envs] += reward
         for agent in tick.own_rewards:
             self._shaped[agent][envs] += tick.agents[agent].reward
-        for name, totals in self._info.items():
-            (value, count), new, how = totals[:, envs], tick.info[name], self._reductions[name]
-            seen = np.isfinite(new)
-            if how != "sum" and self._is_zero.get(name, True) and seen.any():
-                self._is_zero[name] = name in SUCCESS_KEYS or bool((new[seen] == 1).all())
-            merged = {"last": new, "max": np.where(count > 0, np.fmax(value, new), new)}.get(how, value + new)
-            totals[:, envs] = np.where(seen, merged, value), count + seen
+        for agent, length in self._lengths.items():
+            length[envs] += (tick.agents[agent].step_type < LAST) & ~is_over
+        for name in self._info:
+            self._add_info(name, tick.info[name], envs)
 
-    def _close(self, env: int, length: int) -> Episode:
-        began, self._began[env] = self._began[env], self.ticks
-        episode = Episode(length, {agent: float(total[env]) for agent, total in self._returns.items()}, began=began)
+    def _add_info(self, name: str, new: np.ndarray, envs: np.ndarray | slice) -> None:
+        how = self._reductions[name]
+        value, count = self._info[name][:, envs]
+        is_given = np.isfinite(new)
+        if how != "sum" and self._is_zero.get(name, True) and is_given.any():
+            self._is_zero[name] = name in SUCCESS_KEYS or bool((new[is_given] == 1).all())
+        if how == "last":
+            merged = new
+        elif how == "max":
+            merged = np.where(count > 0, np.fmax(value, new), new)
+        else:
+            merged = value + new
+        self._info[name][:, envs] = np.where(is_given, merged, value), count + is_given
+
+    def _close(self, env: int) -> Episode | None:
+        """Starts an env's totals again. Returns its episode, unless the start of that was missed."""
+        returns = {agent: float(total[env]) for agent, total in self._returns.items()}
+        episode = Episode(int(self._rows[env]) - 1, returns, began=self._began[env])
         if self._shaped:
             episode.shaped_returns = {agent: float(total[env]) for agent, total in self._shaped.items()}
         if self._lengths:
             episode.lengths = {agent: int(length[env]) for agent, length in self._lengths.items()}
         if self._info:
-            episode.info, episode.info_is_zero = self._reduced(env, length), dict(self._is_zero)
-        for totals in (*self._returns.values(), *self._shaped.values(), *self._lengths.values(), *self._info.values()):
-            totals[..., env] = 0
+            episode.info = self._reduced_info(env, episode.length)
+            episode.info_is_zero = dict(self._is_zero)
+        for totals in (self._rows, *self._returns.values(), *self._shaped.values(), *self._lengths.values()):
+            totals[env] = 0
+        for totals in self._info.values():
+            totals[:, env] = 0
+        self._began[env] = self.ticks
+        if env in self._resumed:
+            self._resumed.remove(env)
+            return None
         return episode
 
-    def _reduced(self, env: int, length: int) -> dict[str, float]:
+    def _reduced_info(self, env: int, length: int) -> dict[str, float]:
         reduced = {}
         for name, (value, count) in self._info.items():
             if count[env]:
@@ -92,45 +141,8 @@ class Tally:
         return reduced
 
 
-class PacedTally(Tally):
-    """For envs that keep their own time. An episode counts as soon as it ends, and only if it was seen whole."""
-
-    def __init__(self, agents: Collection[str], size: int, reductions: Mapping[str, str]) -> None:
-        super().__init__(agents, size, reductions)
-        self.lost = 0  # Episodes.
-        self._rows = np.zeros(size, np.int64)  # Of each env's episode so far. All but the first follow a step.
-        self._resumed: set[int] = set()
-
-    def take(self, result: StepResult, limit: int | None = None) -> tuple[list[tuple[int, Episode]], int]:
-        """Returns the episodes that have ended or reached `limit` steps, and how many env steps were taken."""
-        envs, tick, lost, resumed = result
-        episodes, steps = [], 0
-        if tick:
-            self.ticks += 1
-            self._resumed.update(resumed)
-            rows = self._rows[envs]
-            self._rows[envs], steps = rows + 1, int(np.count_nonzero(rows))
-            is_over = tick.ended | (rows >= limit) if limit else tick.ended
-            for agent, length in self._lengths.items():
-                length[envs] += (tick.agents[agent].step_type < LAST) & ~is_over
-            self._add_up(tick, envs)
-            episodes = [(env, episode) for env in envs[is_over].tolist() if (episode := self._end(env))]
-            for env, episode in episodes if limit else ():
-                episode.is_cut = env not in envs[tick.ended]
-        for env in lost:
-            self.lost += bool(self._rows[env])
-            self._end(env)
-        return episodes, steps
-
-    def _end(self, env: int) -> Episode | None:
-        episode, is_whole = self._close(env, int(self._rows[env]) - 1), env not in self._resumed
-        self._rows[env] = 0
-        self._resumed.discard(env)
-        return episode if is_whole else None
-
-
 def policy_returns(episodes: Iterable[Episode], agents: Sequence[str]) -> list[float]:
-    """For each episode in which any of a policy's agents took part, the mean over those."""
+    """Returns the mean return of a policy's agents, for each episode in which any of them took part."""
     means = []
     for episode in episodes:
         if episode.lengths is None:
@@ -140,22 +152,24 @@ def policy_returns(episodes: Iterable[Episode], agents: Sequence[str]) -> list[f
     return means
 
 
-def columns(episodes: Sequence[Episode], agents: Sequence[str]) -> dict[str, list[float]]:
-    """By metric, the values to take the mean of, for the policy that played `agents`."""
-    found = {"return_mean": policy_returns(episodes, agents)}
+def columns(episodes: Sequence[Episode], agents: Sequence[str]) -> Columns:
+    """Returns each metric's values in these episodes, for the policy that played `agents`."""
+    found: Columns = collections.defaultdict(list)
+    found["return_mean"] = policy_returns(episodes, agents)
     shaped = [dataclasses.replace(one, returns=one.shaped_returns) for one in episodes if one.shaped_returns]
     found["shaped_return_mean"] = policy_returns(shaped, agents)
     found["length_mean"] = [episode.length for episode in episodes if episode.lengths is None]
     found |= _info_columns(episodes)
-    if cut := [float(episode.length) for episode in episodes if episode.is_cut]:
-        found |= {"cut_at": cut[:1], "cut_share": [float(episode.is_cut) for episode in episodes]}
+    if cut_lengths := [float(episode.length) for episode in episodes if episode.is_cut]:
+        found["cut_at"] = cut_lengths[:1]
+        found["cut_share"] = [float(episode.is_cut) for episode in episodes]
     for episode in episodes:
         if episode.lengths is not None:
-            found.setdefault("team_return_mean", []).append(sum(episode.returns.values()))
+            found["team_return_mean"].append(sum(episode.returns.values()))
             for agent in filter(episode.lengths.get, agents):
                 found["length_mean"].append(episode.lengths[agent])
-                found.setdefault(f"agents/{agent}/return_mean", []).append(episode.returns[agent])
-                found.setdefault(f"agents/{agent}/length_mean", []).append(episode.lengths[agent])
+                found[f"agents/{agent}/return_mean"].append(episode.returns[agent])
+                found[f"agents/{agent}/length_mean"].append(episode.lengths[agent])
     return {name: values for name, values in found.items() if values}
 
 
@@ -167,9 +181,10 @@ def merged_info_is_zero(episodes: Iterable[Episode], known: Mapping[str, bool]) 
     return is_zero
 
 
-def _info_columns(episodes: Sequence[Episode]) -> dict[str, list[float]]:
+def _info_columns(episodes: Sequence[Episode]) -> Columns:
     is_zero = merged_info_is_zero(episodes, {})
-    infos, found = [episode.info or {} for episode in episodes], {}
+    infos = [episode.info or {} for episode in episodes]
+    found = {}
     for name, counts_as_zero in is_zero.items():
         found[f"info/{name}"] = [info.get(name, 0.0) for info in infos if counts_as_zero or name in info]
         found[f"info_share/{name}"] = [float(name in info) for info in infos]
@@ -179,6 +194,7 @@ def _info_columns(episodes: Sequence[Episode]) -> dict[str, list[float]]:
 
 
 def summarize(values: Mapping[str, Sequence[float]]) -> dict[str, float]:
+    """Returns the mean of each column, the spread of the returns, and the number of episodes."""
     played = values.get("return_mean", ())
     returns = np.array(played or [0.0])
     spread = {

@@ -7,9 +7,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from distrl.acting.driver import BaseDriver, Seat, draw_seeds
+from distrl.acting.driver import Driver, Seat, draw_seeds
 from distrl.acting.episodes import Episode, merged_info_is_zero
-from distrl.acting.paced_driver import driver_for
 from distrl.config.run_spec import RunSpec
 from distrl.core.experiment import Experiment
 from distrl.core.types import SUCCESS_KEYS
@@ -59,7 +58,7 @@ class EvalPlayer:
         self._experiment, self._envs = experiment, envs
         # Whether an episode without a key of `info` counts as 0. One eval may never see a key that the last one did.
         self._info_is_zero = {key: True for key in experiment.info_metrics if key in SUCCESS_KEYS}
-        self._driver: BaseDriver | None = None
+        self._driver: Driver | None = None
 
     @property
     def env_steps(self) -> int:
@@ -144,7 +143,7 @@ class EvalPlayer:
     def _run(
         self, envs: Envs, round_: _Round, seats: Sequence[Seat], limit: int, until: Callable[[], Any] | None
     ) -> list[tuple[int, Episode]]:
-        driver = driver_for(envs, seats, round_.seeds, self._experiment.info_reductions)
+        driver = Driver(envs, seats, round_.seeds, self._experiment.info_reductions)
         driver.env_steps, driver.limit, self._driver = self.env_steps, limit, driver
         episodes = driver.run_shares(round_.shares, until=until)
         driver.end_episodes()

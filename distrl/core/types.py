@@ -53,14 +53,6 @@ class Trajectory(NamedTuple):
     discount: np.ndarray
 
 
-class Transition(NamedTuple):
-    """One env step: what the policy saw, what it did, and what followed."""
-
-    time_step: TimeStep
-    action_step: PolicyStep
-    next_time_step: TimeStep
-
-
 class Lanes(NamedTuple):
     """Says which of `size` lanes some rows belong to, when not all have one. A lane is one agent in one env."""
 

@@ -97,7 +97,10 @@ class Envs(abc.ABC):
 
 
 class SyncEnvs(Envs):
-    """A batch whose envs all step in one call. A subclass writes `reset`, `step` and `close`."""
+    """A batch whose envs all step in one call. A subclass writes `reset`, `step` and `close`.
+
+    `receive` only returns the latest tick, so it can be called more than once.
+    """
 
     is_async = False
 
@@ -110,17 +113,16 @@ class SyncEnvs(Envs):
         """Steps every env, and returns their next rows. An env whose episode had ended is reset instead."""
 
     def start(self, seeds: Sequence[int]) -> None:
-        self._all_envs = np.arange(self.size)
         with env_progress.during(env_progress.STEP):
-            self._latest = self.reset(seeds)
+            self._step_result = StepResult(np.arange(self.size), self.reset(seeds))
 
     def receive(self) -> StepResult:
-        return StepResult(self._all_envs, self._latest)
+        return self._step_result
 
     def send(self, actions: dict[str, Nest]) -> None:
         env_progress.inside = env_progress.STEP  # `env_progress.during` would cost as much as a small env's step.
         try:
-            self._latest = self.step(actions)
+            self._step_result = StepResult(self._step_result.envs, self.step(actions))
         finally:
             env_progress.inside = None
             env_progress.beats[0] += 1

@@ -9,6 +9,7 @@ from distrl.core.types import FIRST, LAST, MID, PolicyStep, steps_of
 from distrl.envs.batch import AGENT, PlainEnvs
 from distrl.envs.spaces import to_spaces
 from distrl.networks.actor import Actor
+from distrl.replay.observers import Observer
 from distrl.replay.windows import EpisodeCutter, PackedCutter, PaddedCutter
 from tests.envs.toys import Counter
 
@@ -91,20 +92,11 @@ def test_a_row_holds_an_observation_and_what_followed_it():
     assert (set(seen.policy_info["version"]), set(seen.policy_info["generation"])) == ({3}, {2})
 
 
-def test_transitions_chain_and_carry_the_state_that_the_action_was_chosen_in():
-    transitions = []
-    drive(Counter(2), transition_observers=[transitions.append]).run(max_steps=4)
-    before, action, after = nests.concatenate(transitions)
-    np.testing.assert_equal(nests.take(before, slice(1, None)), nests.take(after, slice(-1)))
-    assert action.state["calls"][:, 0].tolist() == [0, 1, 2, 0, 1]
-
-
 def test_policy_state_carries_across_calls_and_restarts_with_each_envs_episode():
     rows = []
     driver = drive(Counter(2), Counter(5), observers=[rows.append])
     for _ in range(9):
         driver.run(max_steps=1)
-    driver.reset([0, 1])
     assert lengths(driver.run(max_episodes=2)) == [2, 5]
     seen = nests.concatenate(rows)
     np.testing.assert_equal(seen.policy_info["calls"], seen.observation[:, 2])
@@ -115,10 +107,10 @@ def test_policy_state_carries_across_calls_and_restarts_with_each_envs_episode()
 def test_every_step_of_uneven_envs_is_stored_once_with_its_successor(cutter, terminated, truncated, discount):
     envs = [Counter(length, name=length, terminated=terminated, truncated=truncated) for length in (2, 5, 9)]
     parts = []
-    driver = drive(*envs, observers=[lambda row: parts.append(cutter.add(row))])
+    driver = drive(*envs, observers=[Observer(cutter, parts.append)])
     driver.run(max_steps=70)
-    parts.append(cutter.finish(driver.time_steps[0].observation))
-    items = nests.concatenate([part for part in parts if part])
+    driver.end_episodes()
+    items = nests.concatenate(parts)
     valid = steps_of(items)
     steps, successors = items.observation[:, :-1][valid], items.observation[:, 1:][valid]
     assert (items.observation[:, :, 0] == items.observation[:, :1, 0]).all()

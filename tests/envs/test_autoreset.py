@@ -12,7 +12,7 @@ from distrl.core.errors import ConfigError
 from distrl.core.types import FIRST, LAST
 from distrl.envs.batch import TIMED_OUT, PlainEnvs
 from distrl.envs.make import make_envs
-from tests.acting.paced import Stored
+from tests.acting.stored import Stored
 from tests.envs.test_vectors import evaluate
 from tests.envs.toys import experiment
 

@@ -14,7 +14,7 @@ from distrl.acting.evaluation import EvalPlayer
 from distrl.envs.make import make_envs
 from distrl.networks.actor import Actor
 from tests import team_envs
-from tests.acting.paced import Counting
+from tests.acting.stored import Counting
 from tests.envs.test_workers import in_fresh_interpreter
 from tests.envs.toys import Counter, Pair, Scripted, experiment
 from tests.turn_envs import Nim

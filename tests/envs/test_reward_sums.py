@@ -7,7 +7,7 @@ import pytest
 
 from distrl.core.errors import ConfigError
 from distrl.envs.make import make_envs
-from tests.acting.paced import Stored
+from tests.acting.stored import Stored
 from tests.envs.toys import experiment
 
 pettingzoo = pytest.importorskip("pettingzoo")

@@ -15,7 +15,7 @@ from distrl.algorithms.baseline import RandomPolicy
 from distrl.core.errors import ConfigError
 from distrl.envs.make import make_envs
 from distrl.networks.actor import Actor
-from tests.acting.paced import Stored
+from tests.acting.stored import Stored
 from tests.envs.test_workers import in_fresh_interpreter
 from tests.envs.toys import Counter, Scripted, experiment
 

@@ -11,7 +11,7 @@ from distrl.envs.make import make_envs
 from distrl.envs.spaces import EnvError
 from distrl.envs.wrappers import MaskFromInfo
 from distrl.envs.wrapping import wrap
-from tests.acting.paced import Stored
+from tests.acting.stored import Stored
 from tests.envs.test_workers import in_fresh_interpreter
 from tests.envs.toys import experiment
 from tests.turn_envs import Nim

@@ -11,8 +11,8 @@ from distrl.core.types import LAST
 from distrl.envs.batch import PlainEnvs
 from distrl.envs.make import make_envs
 from distrl.networks.actor import Actor
-from tests.acting.paced import Counting, Stored
-from tests.acting.test_paced_driver import by_env, counters
+from tests.acting.stored import Counting, Stored
+from tests.acting.test_async_envs import by_env, counters
 from tests.envs.toys import Altered, Counter, experiment
 
 each_mode = pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])

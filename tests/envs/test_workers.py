@@ -21,8 +21,8 @@ from distrl.envs.make import make_envs
 from distrl.envs.spaces import EnvError
 from distrl.envs.workers import SubprocessEnvs
 from distrl.networks.actor import Actor
-from tests.acting.paced import Counting, Stored
-from tests.acting.test_paced_driver import by_env
+from tests.acting.stored import Counting, Stored
+from tests.acting.test_async_envs import by_env
 from tests.envs.toys import Altered, Counter, experiment
 
 
@@ -101,7 +101,7 @@ def test_a_crash_or_a_hang_costs_one_episode_and_is_named():
             episodes = stored.driver.run(max_episodes=2)
             envs.close()
         assert [episode.length for episode in episodes] == [6, 6]
-        assert stored.driver.mishaps == {"collect/lost_episodes": 2, "collect/env_rebuilds": 2}
+        assert stored.driver.failure_counts == {"collect/lost_episodes": 2, "collect/env_rebuilds": 2}
         cut_short = [(name, 0, step, step + 1, step + 1, 1, step == 1) for name in (10, 11) for step in (0, 1)]
         assert [step for step in stored.steps() if step[0] >= 10] == cut_short
         assert [cause in line and "env 1: " in line for line in logs.output] == [True, True]

@@ -19,7 +19,7 @@ from distrl.core.errors import ConfigError
 from distrl.envs.external import ClientEnvs
 from distrl.envs.spaces import to_spaces
 from distrl.gateway import ports
-from tests.acting.paced import Stored
+from tests.acting.stored import Stored
 from tests.envs.toys import Counter
 from tests.ports import free_port
 from tests.replay.helpers import eventually
@@ -85,7 +85,7 @@ def test_an_episode_that_is_left_or_started_over_is_stored_as_truncated():
             client.start([0, episode, 0])
             client.step([0, episode, 1], 1.0)
         del client
-        eventually(lambda: stored.driver.mishaps["collect/lost_episodes"] == 2)
+        eventually(lambda: stored.driver.failure_counts["collect/lost_episodes"] == 2)
     assert stored.steps() == [(0, episode, 0, 1, 1, 1, True) for episode in range(2)]
     assert not stored.episodes
 

@@ -1,16 +1,14 @@
 """Metrics by agent, and from the env's `info`."""
 
-import itertools
-
 import numpy as np
 import pytest
 
-from distrl.acting.episodes import Episode, Tally, columns
+from distrl.acting.episodes import Episode, EpisodeTracker, columns
 from distrl.algorithms.dqn import DQN
 from distrl.algorithms.ppo import PPO
 from distrl.algorithms.sac import SAC
 from distrl.core.types import MID, TimeStep
-from distrl.envs.batch import Tick
+from distrl.envs.batch import StepResult, Tick
 from distrl.testing.bench import Bench, Constant
 from tests.algorithms.bench import CONTINUOUS, DISCRETE
 
@@ -48,9 +46,9 @@ def test_an_info_value_is_summed_up_over_the_steps_that_have_it(how, expected):
         step = TimeStep(np.array([MID]), np.zeros(1), np.ones(1), ())
         return Tick({"a": step}, np.array([ended]), {"x": np.array([value])})
 
-    ticks = [*map(tick, [np.nan, -2, -1, -3]), tick(np.nan, True), tick(np.nan), tick(np.nan, True), tick(np.nan)]
-    tally = Tally(["a"], 1, {"x": how})
-    episodes = [episode for pair in itertools.pairwise(ticks) for _, episode in tally.add(*pair)]
+    ticks = [*map(tick, [np.nan, -2, -1, -3]), tick(np.nan, True), tick(np.nan), tick(np.nan, True)]
+    tracker = EpisodeTracker(["a"], 1, {"x": how})
+    episodes = [episode for one in ticks for _, episode in tracker.add(StepResult(np.arange(1), one))[0]]
     assert [(episode.length, episode.info, episode.began) for episode in episodes] == [
         (4, {"x": expected}, 0),
         (1, {}, 5),

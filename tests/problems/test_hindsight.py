@@ -9,8 +9,7 @@ import pytest
 
 import distrl
 from benchmarks.problem_envs import BitFlip
-from distrl.acting.driver import Seat
-from distrl.acting.paced_driver import PacedDriver
+from distrl.acting.driver import Driver, Seat
 from distrl.core.types import HINDSIGHT, LAST, steps_of
 from distrl.envs.batch import PlainEnvs
 from distrl.envs.goals import Goals
@@ -129,7 +128,7 @@ def test_notes_come_from_workers_and_from_one_that_was_made_again(tmp_path):
     with contextlib.closing(SubprocessEnvs(lambda share: PlainEnvs([Crashes()]), 1, distrl.Runtime())) as envs:
         envs.take_notes()
         observer = observer_for(bench.replay, bench.cut, Goals([Costly()]))
-        bench.driver = PacedDriver(envs, [Seat(bench.actor, observers=[observer])], [0])
+        bench.driver = Driver(envs, [Seat(bench.actor, observers=[observer])], [0])
         reached, goal, reward, _ = judged(bench.collect())
         assert envs.rebuilds == 1
     np.testing.assert_array_equal(reward, reached * (reached - goal) - 7 * (reached == 3))

@@ -6,8 +6,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from distrl.acting.driver import Seat
-from distrl.acting.paced_driver import PacedDriver
+from distrl.acting.driver import Driver, Seat
 from distrl.clients.port import Port, takes_other_hosts
 from distrl.config.build import RunSettings
 from distrl.config.env_description import EnvDescription, env_settings
@@ -74,7 +73,7 @@ def _play(run_spec: RunSpec, envs: ClientEnvs, client: PolicyClient) -> None:
         time.sleep(_POLL_SECONDS)
     on_gpu = run_spec.runtime.inference_device == "gpu"
     actor = Actor(client.spec.policy, greedy=True, any_batch=True, in_tensorflow=on_gpu)
-    driver = PacedDriver(envs, [Seat(actor)], ())
+    driver = Driver(envs, [Seat(actor)], ())
     loaded: Publication | None = None
     while True:
         publication = client.publication

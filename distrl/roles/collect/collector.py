@@ -7,9 +7,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from distrl.acting.driver import BaseDriver, Seat, draw_seeds
+from distrl.acting.driver import Driver, Seat, draw_seeds
 from distrl.acting.episodes import Episode
-from distrl.acting.paced_driver import driver_for
 from distrl.acting.recorder import Recorder
 from distrl.clients.port import Port
 from distrl.config.run_spec import RunSpec
@@ -57,7 +56,7 @@ class EnvGroup:
         has_goals = any(spec.replay.hindsight for spec in run_spec.trained.values())
         envs, goals = _with_goals(run_spec, envs) if has_goals else (envs, None)
         self.clients = [PolicyClient(run_spec.policies[name], agents, shards, task, goals) for name, agents in seats]
-        self.driver: BaseDriver | None = None
+        self.driver: Driver | None = None
         self.reported_steps = 0
         self._run_spec, self._envs, self._task = run_spec, envs, task
         self._recorders = {
@@ -159,7 +158,7 @@ class EnvGroup:
         envs, self._size, self._seeds = self._envs, self._wanted_envs(), seeds
         if self._size < envs.size and not envs.is_async:
             envs = envs.first(self._size) or envs
-        driver = driver_for(envs, self._seats, seeds[: envs.size], self._run_spec.experiment.info_reductions)
+        driver = Driver(envs, self._seats, seeds[: envs.size], self._run_spec.experiment.info_reductions)
         driver.env_steps, self.driver = self.driver.env_steps if self.driver else 0, driver
         for client in self.clients:
             client.generation_began = 0
@@ -197,7 +196,7 @@ class EnvGroup:
         assert self.driver
         now, steps = time.monotonic(), self.driver.env_steps - self.reported_steps
         seconds = {"time/collecting": now - started, "time/collectors_waiting": started - self._sent_at}
-        before, self._mishaps = self._mishaps, self.driver.mishaps
+        before, self._mishaps = self._mishaps, self.driver.failure_counts
         amounts = seconds | {name: count - before.get(name, 0) for name, count in self._mishaps.items()}
         for client in self.clients:
             client.send(steps, self._episodes, amounts)

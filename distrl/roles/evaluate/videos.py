@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from distrl.acting.driver import Driver
 from distrl.acting.evaluation import eval_seeds, greedy_seats
-from distrl.acting.paced_driver import driver_for
 from distrl.config.run_spec import RunSpec
 from distrl.core.errors import ConfigError
 from distrl.envs.camera import Camera
@@ -75,7 +75,7 @@ class EvalVideos:
             return self._stop.reason
 
         seats = greedy_seats(self._run_spec, lineup, newest, self._traced)
-        driver = driver_for(camera.envs, seats, eval_seeds(experiment)[:1])
+        driver = Driver(camera.envs, seats, eval_seeds(experiment)[:1])
         driver.limit = limit
         if driver.run(max_episodes=1, until=shoot):
             height, width, _ = clip.frames[0].shape

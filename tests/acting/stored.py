@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from distrl.acting.driver import Seat
-from distrl.acting.paced_driver import driver_for
+from distrl.acting.driver import Driver, Seat
 from distrl.core import nests
 from distrl.core.algorithm import ReplaySpec
 from distrl.core.types import LAST, PolicyStep
@@ -33,7 +32,7 @@ class Stored:
         self.cut = ItemList()
         actor = Actor(Counting(next(iter(envs.spaces.values()))), greedy=True)
         seat = Seat(actor, list(envs.spaces), [observer_for(ReplaySpec(cut, length, 1, 1), self.cut)])
-        self.driver = driver_for(envs, [seat], range(envs.size), info)
+        self.driver = Driver(envs, [seat], range(envs.size), info)
 
     @property
     def items(self):

@@ -3,7 +3,7 @@ import pytest
 
 from distrl.core import nests
 from distrl.envs.batch import Envs, PlainEnvs, StepResult
-from tests.acting.paced import Stored
+from tests.acting.stored import Stored
 from tests.envs.toys import Counter
 
 
@@ -65,7 +65,7 @@ def test_a_lost_episode_is_stored_as_truncated_and_no_step_is_missing(cut, lengt
     stored.driver.end_episodes()
     steps = stored.steps()
     assert len(set(steps)) == len(steps) == stored.driver.env_steps
-    assert stored.driver.mishaps["collect/lost_episodes"] > 3
+    assert stored.driver.failure_counts["collect/lost_episodes"] > 3
     whole = {0: [1], 1: [2, 5], 2: [3, 9], 3: [4]}
     for name, episode, step, following, reward, discount, _ in steps:
         is_terminal = name != 2 and following == whole[name][int(episode) % len(whole[name])]
