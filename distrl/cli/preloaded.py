@@ -17,7 +17,7 @@ from distrl.system.notices import PARENT_VARIABLE
 from distrl.system.process import exit_at_once
 
 _MOST_BYTES, _MOST_FILES, _POLL_SECONDS = 1 << 16, 8, 0.05
-_FOR_LEARNERS = ("distrl.cli.role_setup", "distrl.roles.train.start")
+_FOR_LEARNERS = ("distrl.cli.role_setup", "distrl.roles.train.learner")
 _FOR_SWEEPS = (*_FOR_LEARNERS, "reverb", "distrl.roles.replay.server")
 
 

@@ -9,6 +9,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from distrl.backends.tensorflow.collectives import TensorFlowPeers
+from distrl.backends.workers import Peers, WorkerPlace
 from distrl.cli import flags
 from distrl.clients.port import Port
 from distrl.config import limits, run_settings
@@ -35,8 +37,6 @@ from distrl.monitoring.sinks import Sinks, listening
 from distrl.roles.collect import clients
 from distrl.roles.runner import RoleProcess
 from distrl.roles.train.hardware import take_devices
-from distrl.roles.train.workers.peers import Peers
-from distrl.roles.train.workers.place import Place
 from distrl.system import env_isolation
 from distrl.system.env_progress import EnvWatch
 from distrl.system.machine import usable_cores
@@ -112,7 +112,7 @@ def _use_gpu(visible: str | None) -> None:
 
 
 def take_place(
-    runtime: Runtime, place: Place, listeners: Sequence[socket.socket], run: str, stop: Stop
+    runtime: Runtime, place: WorkerPlace, listeners: Sequence[socket.socket], run: str, stop: Stop
 ) -> tuple[str, Peers | None]:
     """The name of a learner's devices, and its connections if it has other workers."""
     if runtime.learner_workers not in (1, place.count):
@@ -124,7 +124,7 @@ def take_place(
     if place.count == 1:
         return device, None
     set_tensorflow_threads(runtime.learner_threads or max(1, usable_cores() // place.on_host), inter_op=2)
-    return device, Peers(place, listeners, run, runtime, stop)
+    return device, TensorFlowPeers(place, listeners, run, runtime, stop)
 
 
 def choose_learner_threads(run_spec: RunSpec) -> None:

@@ -14,11 +14,11 @@ from typing import Any, NoReturn
 
 from absl import flags as absl_flags
 
+from distrl.backends.workers import WorkerPlace, worker_name
 from distrl.cli import environment, flags
 from distrl.core.errors import ConfigError, as_run_error
 from distrl.gateway import ports
 from distrl.roles.runner import RoleProcess
-from distrl.roles.train.workers.place import Place, worker_name
 from distrl.system.files import root_dir
 from distrl.system.stop import Ended
 
@@ -66,11 +66,11 @@ def train() -> NoReturn:
         from distrl.cli.role_setup import choose_learner_threads, read_setup, take_place
 
         setup = read_setup(values, "train", process)
+        from distrl.backends.workers import WorkerLost
         from distrl.config.build import run_spec_without_env
         from distrl.monitoring.link import await_description
         from distrl.replay.reverb.client import connect_role
-        from distrl.roles.train.start import train
-        from distrl.roles.train.workers.peers import WorkerLost
+        from distrl.roles.train.learner import train
 
         listeners = ports.take(place.port, not place.is_loopback, "--workers") if place.count > 1 else []
         shards = connect_role(addresses, root)
@@ -199,16 +199,16 @@ def _task(given: int | None) -> int:
     return int(index)
 
 
-def _worker_place(values: Any) -> Place:
+def _worker_place(values: Any) -> WorkerPlace:
     """Returns which of a learner's workers this process is, by `--workers` and `--worker`."""
     if values.workers is None and not values.worker:
-        return Place()
+        return WorkerPlace()
     advice = "Give the HOST:PORT of every worker, such as --workers=localhost:8200,localhost:8201."
     addresses = flags.addresses("workers", values.workers, advice, "worker")
     if values.worker is None or values.worker >= len(addresses):
         given = "missing" if values.worker is None else values.worker
         raise ConfigError(f"--worker is {given}. Say which of --workers this is, from 0 to {len(addresses) - 1}.")
-    return Place(values.worker, tuple(addresses), not flags.listens_everywhere(values))
+    return WorkerPlace(values.worker, tuple(addresses), not flags.listens_everywhere(values))
 
 
 if __name__ == "__main__":

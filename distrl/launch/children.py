@@ -16,10 +16,10 @@ from typing import IO, Any
 
 import psutil
 
+from distrl.backends.workers import worker_name
 from distrl.core.errors import ConfigError
 from distrl.engine.python import Command
 from distrl.launch.preloaded import Forked, Preloaded, in_this_python
-from distrl.roles.train.workers.place import worker_name
 from distrl.system import notices
 from distrl.system.notices import Notice
 

@@ -5,7 +5,6 @@ import dataclasses
 import gc
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import gymnasium
 import numpy as np
@@ -14,6 +13,8 @@ import pytest
 from distrl.algorithms.dqn import DQN
 from distrl.algorithms.ppo import PPO
 from distrl.algorithms.sac import SAC
+from distrl.backends.tensorflow.collectives import TensorFlowPeers
+from distrl.backends.workers import WorkerPlace
 from distrl.core import nests
 from distrl.core.errors import ConfigError
 from distrl.core.experiment import Runtime
@@ -24,10 +25,8 @@ from distrl.learning.devices import CPU, Devices, use_devices, visible_devices
 from distrl.learning.xla import suits_xla
 from distrl.networks import staging
 from distrl.replay.readers import Batch
+from distrl.roles.train import workers
 from distrl.roles.train.hardware import own_gpus
-from distrl.roles.train.workers import orders
-from distrl.roles.train.workers.peers import Peers
-from distrl.roles.train.workers.place import Place
 from distrl.system.stop import Stop
 from distrl.testing.bench import Bench, assert_same_state
 from tests.cluster import CHECKOUT, TIMEOUT
@@ -53,12 +52,14 @@ def compare(worker, addresses, each, xla):
     """On `each` logical devices, as one of the workers at `addresses`."""
     cpu = tf.config.list_physical_devices("CPU")[0]
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * each)
-    place = Place(worker, addresses)
+    place = WorkerPlace(worker, addresses)
     peers = (
-        Peers(place, ports.take(place.port, False, "--workers"), "test", Runtime(), Stop()) if place.count > 1 else None
+        TensorFlowPeers(place, ports.take(place.port, False, "--workers"), "test", Runtime(), Stop())
+        if place.count > 1
+        else None
     )
     if peers:
-        peers.join(SimpleNamespace(wait=lambda _, __, is_ready: eventually(is_ready), doing=lambda _: None))
+        peers.join(lambda _, is_ready: eventually(is_ready))
     shared = Devices([f"/device:CPU:{index}" for index in range(each)], worker, place.count, xla)
 
     def joined(items):
@@ -66,7 +67,7 @@ def compare(worker, addresses, each, xla):
             return items
         share = nests.take(items, np.array_split(np.arange(len(items.step_type)), place.count)[worker])
         zeros = np.zeros(len(share.step_type), int)
-        return orders.pass_batch(peers, items, Batch(share, zeros, zeros, zeros)).items
+        return workers.join_shares(peers, items, Batch(share, zeros, zeros, zeros)).items
 
     for case in CASES:
         alone = bench_on(Devices([CPU], xla=False), *case)
@@ -84,7 +85,7 @@ def compare(worker, addresses, each, xla):
         alone.actor.load(together.weights())
         together.update(joined(alone.collect()))
     if peers:
-        assert_same_state(*orders.pass_arrays(peers, together.learner.state()))
+        assert_same_state(*workers.exchange_arrays(peers, together.learner.state()))
         peers.exchange()
 
 
@@ -105,9 +106,9 @@ def test_a_shared_update_equals_that_of_one_device_and_workers_stay_identical(wo
 
 
 def test_the_workers_on_a_host_take_its_gpus_in_turn():
-    place = Place(2, ("a:1", "b:1", "b:2"))
+    place = WorkerPlace(2, ("a:1", "b:1", "b:2"))
     assert [own_gpus("wxyz", asked, place) for asked in (None, 0, 2)] == [["x"], [], ["y", "z"]]
-    assert (own_gpus("wxyz", None, Place()), own_gpus("w", None, place)) == (["w"], [])
+    assert (own_gpus("wxyz", None, WorkerPlace()), own_gpus("w", None, place)) == (["w"], [])
     with pytest.raises(
         ConfigError, match="learner_gpus is 3 for each of 2 workers on this host, but TensorFlow finds 4"
     ):
@@ -137,6 +138,6 @@ def test_staged_images_are_not_copied_again_and_are_forgotten_with_their_batch()
 
 
 def test_shares_make_up_the_batch():
-    place = Place(0, ("a:1", "a:2", "a:3"))
+    place = WorkerPlace(0, ("a:1", "a:2", "a:3"))
     for items in range(8):
         assert sum(dataclasses.replace(place, index=index).share_of(items) for index in range(3)) == items

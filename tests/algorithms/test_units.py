@@ -18,7 +18,7 @@ from distrl.learning import RewardUnit
 from distrl.networks.encoders import Flatten, OneHot
 from distrl.networks.normalizer import Normalizer, ObservationStatistics
 from distrl.networks.ops import NumpyOps
-from distrl.roles.train.guards import LossGuard
+from distrl.roles.train.trainer import LossGuard
 from distrl.testing.bench import Bench
 from tests.algorithms.bench import CONTINUOUS, DISCRETE
 

@@ -40,7 +40,7 @@ def test_a_learner_resumes_with_the_score_of_the_same_task(name, tmp_path):
         run_spec = make_run_spec(read_config([root / "config.gin"], []))
         state = PolicyState(run_spec, run_spec.policies["main"], root)
     summary = json.loads((root / "summary.json").read_text())
-    assert (state.clock.train_steps, state.eval_score) == (summary["train_steps"], summary["return_mean"])
+    assert (state.clock.train_steps, state.scores.in_eval) == (summary["train_steps"], summary["return_mean"])
 
 
 def test_env_parameters_have_their_types():

@@ -8,8 +8,8 @@ import numpy as np
 from distrl.config.build import make_run_spec
 from distrl.config.gin.resolve import own_gin_state, read_config
 from distrl.replay.readers import Batch
-from distrl.roles.train.member import Member
-from distrl.roles.train.train_log import TrainLog
+from distrl.roles.train.diagnostics import TrainLog
+from distrl.roles.train.population import Member
 from distrl.roles.train.trainer import Trainer
 from tests.ports import serving_tables
 
@@ -34,24 +34,23 @@ def spec_of(env, *bindings):
 
 @contextlib.contextmanager
 def serving(run_spec, folder):
-    """Yields a function that takes a `PolicyState`, and returns its `Trainer`, or the `Member` that holds that."""
+    """Yields a function that takes a `PolicyState`, and returns its `Trainer` or `Member`."""
     replays = {name: spec.replay for name, spec in run_spec.trained.items()}
     with serving_tables(replays, {}, folder / "scratch", None, run_spec.frozen, run_spec.members) as connection:
 
         def start(state):
-            root = state.checkpoints.folder.parents[2]
             state.begin_generation(0)
-            trainer = Trainer(state, TrainLog(state, None, None), [connection], threading.Event(), root)
-            trainer.reader.close()  # Tests hand it its batches.
-            policy = Member(trainer, connection, root) if state.name in run_spec.members else trainer
-            policy.greet_server()
-            return policy
+            kind = Member if state.name in run_spec.members else Trainer
+            trainer = kind(state, TrainLog(state, None, None), [connection], threading.Event())
+            trainer.batches.reader.close()  # Tests hand it its batches.
+            trainer.on_new_server()
+            return trainer
 
         yield start
 
 
 def batch_for(member, items):
-    clock = member.trainer.state.clock
+    clock = member.state.clock
     stamps = {"generation": clock.generation, "version": clock.version}
     info = items.policy_info | {name: np.full(items.step_type.shape, x, np.int32) for name, x in stamps.items()}
     return Batch(items._replace(policy_info=info), np.zeros(0), [], np.zeros(0))

@@ -97,12 +97,12 @@ def test_a_member_resumes_within_the_current_settings(tmp_path):
             return start_member(PolicyState(run_spec, run_spec.policies["main_0"], tmp_path))
 
     def rate(member):
-        return member.trainer.log.take_values()["hyperparameters/learning_rate"]
+        return member.log.take_values()["hyperparameters/learning_rate"]
 
     member = resume(0.8)
-    member._note("start", generation=1)
-    member.trainer.save()
+    member._add_to_lineage("start", generation=1)
+    member.save()
     assert rate(resume(0.2)) == 0.1
-    member._note("clone", generation=2)
-    member.trainer.save()
+    member._add_to_lineage("clone", generation=2)
+    member.save()
     assert (rate(resume(1.0)), rate(resume(0.2))) == (0.4, 0.2)

@@ -11,7 +11,7 @@ import distrl
 from distrl import testing
 from distrl.acting.trained import TrainedPolicy, find_checkpoint
 from distrl.algorithms.iql import advantage_weights, expectile_loss
-from distrl.roles.train.dataset_reader import DatasetReader
+from distrl.roles.train.batches import DatasetReader
 from distrl.roles.train.policy_state import PolicyState
 from distrl.testing.bench import Bench
 from tests.library.helpers import command

@@ -11,7 +11,7 @@ from distrl.core.errors import ConfigError, NotSaved
 from distrl.core.experiment import Experiment
 from distrl.launch.callbacks import Callbacks
 from distrl.replay.messages import CollectReport, EvalReport
-from distrl.roles.train import task
+from distrl.roles.train.scores import Scores
 from distrl.saving import checkpoints
 from tests.population.helpers import serving
 from tests.research.envs import Paid
@@ -34,7 +34,9 @@ def judge(trainer, steps, score, limit=0, follows=True, **result):
     state.clock.env_steps = state.clock.train_steps = steps
     trainer.publish_candidate()
     clock, parameters = state.clock, (follows and state.env_parameters()) or None
-    trainer._hear_eval(EvalReport(clock.generation, clock.version, {"return_mean": score} | result, parameters, limit))
+    trainer.on_eval_report(
+        EvalReport(clock.generation, clock.version, {"return_mean": score} | result, parameters, limit)
+    )
     trainer.save()
 
 
@@ -104,7 +106,10 @@ def test_a_run_from_before_format_3_has_the_same_task_under_the_new_defaults(tmp
     for binding, has_changed in (("eval_max_episode_steps = None", False), ("eval_max_episode_steps = 9", True)):
         with own_gin_state():
             run_spec = make_run_spec(read_config([root / "config.gin"], [f"Experiment.{binding}"]))
-            assert task.has_changed(run_spec, stored, root) == has_changed
+            assert (
+                Scores(run_spec, "main", checkpoints.Checkpoints(root, "main")).has_other_task(stored, root)
+                == has_changed
+            )
 
 
 @pytest.mark.parametrize("score", [9, 4])
@@ -113,13 +118,17 @@ def test_a_resumed_run_has_met_its_target_only_if_eval_says_so_again(start, scor
     judge(first, 100, 9)
     first.conclude()
     clock = first.state.clock
-    first._hear_eval(EvalReport(clock.generation, clock.version, {"return_mean": 9}))
+    first.on_eval_report(EvalReport(clock.generation, clock.version, {"return_mean": 9}))
     first.save()
     resumed = start(TARGET)
-    assert resumed.awaits_confirmation
+    assert resumed.state.scores.awaits_confirmation
     clock = resumed.state.clock
-    resumed._hear_eval(EvalReport(clock.generation, clock.version, {"return_mean": score}))
-    assert (resumed.awaits_confirmation, resumed.done, best_of(resumed)) == (False, score == 9, (100, score))
+    resumed.on_eval_report(EvalReport(clock.generation, clock.version, {"return_mean": score}))
+    assert (resumed.state.scores.awaits_confirmation, resumed.done, best_of(resumed)) == (
+        False,
+        score == 9,
+        (100, score),
+    )
 
 
 def test_untrained_weights_do_not_meet_the_target(start):

@@ -17,12 +17,11 @@ from distrl.core import nests
 from distrl.core.algorithm import Clock
 from distrl.core.errors import ConfigError, NotSaved
 from distrl.core.types import LAST, Trajectory, steps_of
-from distrl.monitoring.percentiles import observation_percentiles
 from distrl.replay import tables
 from distrl.replay.observers import held_out_observer
 from distrl.replay.reverb.client import Connection
 from distrl.roles.replay.experience import Prefill
-from distrl.roles.train.diagnostics import dry_update
+from distrl.roles.train.diagnostics import dry_update, observation_percentiles
 from distrl.system.stop import Stop
 from tests.cluster import SMALL_DQN, as_flags
 from tests.ports import free_port, serving_tables

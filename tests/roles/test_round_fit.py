@@ -4,7 +4,7 @@ import statistics
 
 import pytest
 
-from distrl.roles.train.round_fit import Collector, Fit, fit
+from distrl.roles.train.batches import CollectorSize, Fit, fit
 from tests.cluster import as_flags
 
 SMALL = ("Experiment.env = 'CartPole-v1'", "Experiment.eval_episodes = 1")
@@ -21,11 +21,11 @@ SMALL = ("Experiment.env = 'CartPole-v1'", "Experiment.eval_episodes = 1")
     ],
 )
 def test_rounds_shrink_before_batches_grow(count, can_idle, expected):
-    assert fit([Collector(16, 1, can_idle)] * count, 32, 10**6) == expected
+    assert fit([CollectorSize(16, 1, can_idle)] * count, 32, 10**6) == expected
 
 
 def test_a_batch_grows_only_as_far_as_memory_allows():
-    assert fit([Collector(16, 1, False)] * 100, 32, 200) == Fit(0, 128)
+    assert fit([CollectorSize(16, 1, False)] * 100, 32, 200) == Fit(0, 128)
 
 
 def run_with(make_cluster, preset, *bindings):

@@ -158,7 +158,7 @@ def test_the_best_checkpoint_is_the_one_that_eval_scored_highest_across_restarts
             clock = policy.state.clock
             clock.env_steps = steps
             policy.publish_candidate()
-            policy._hear_eval(EvalReport(clock.generation, clock.version, {"return_mean": score}))
+            policy.on_eval_report(EvalReport(clock.generation, clock.version, {"return_mean": score}))
             policy.save()
     best = checkpoints.read(Checkpoints(tmp_path, "main").best)
     assert (best.clock.env_steps, best.eval_return) == (20, 3.0)

@@ -5,7 +5,7 @@ import pytest
 from distrl.config.build import make_run_spec
 from distrl.config.gin.resolve import own_gin_state, read_config
 from distrl.core.errors import ConfigError
-from distrl.roles.train import folder
+from distrl.roles.train import run_folder
 from distrl.roles.train.policy_state import PolicyState
 from tests.cluster import SMALL_DQN
 from tests.saving.storage import files_in
@@ -17,7 +17,7 @@ def start(root, *bindings, steps=None):
         run_spec = make_run_spec(read_config([], [*SMALL_DQN, *bindings]))
         state = PolicyState(run_spec, run_spec.policies["main"], root)
         (root / "train").mkdir(parents=True, exist_ok=True)
-        folder.take_over(run_spec, root, [state])
+        run_folder.prepare(run_spec, root, [state])
     if steps:
         state.clock.env_steps = steps
         state.save()

@@ -19,7 +19,7 @@ from distrl.config.gin.statements import PRESETS
 from distrl.core import nests
 from distrl.core.errors import ConfigError
 from distrl.core.lazy import import_tf_agents, tf
-from distrl.roles.train import exports
+from distrl.roles.train import run_folder
 from distrl.roles.train.policy_state import PolicyState
 from distrl.saving import checkpoints
 from distrl.saving.saved_model import SavedModelWriter
@@ -165,11 +165,11 @@ def test_what_is_missing_is_named_with_its_fix(cases, tmp_path, monkeypatch):
 def test_a_learner_exports_sound_new_weights_without_tracing_again_and_outlives_a_full_disk(tmp_path, monkeypatch):
     run_spec = spec_of("team_envs:team")
     state = PolicyState(run_spec, run_spec.policies["main"], tmp_path)
-    exporter, folder = exports.Exports([state], tmp_path, 1e-9), tmp_path / "policies" / "main"
+    exporter, folder = run_folder.Exports([state], tmp_path, 1e-9), tmp_path / "policies" / "main"
     assert exporter.next_due([state]) is None
     state.clock.train_steps = 1
     assert exporter.next_due([]) is None
-    assert exports.Exports([state], tmp_path, None).next_due([state]) is None
+    assert run_folder.Exports([state], tmp_path, None).next_due([state]) is None
     exporter.write(exporter.next_due([state]))
     assert exporter.next_due([state]) is None
 
@@ -187,7 +187,7 @@ def test_a_learner_exports_sound_new_weights_without_tracing_again_and_outlives_
         raise OSError(errno.ENOSPC, "No space left on device")
 
     warnings = []
-    monkeypatch.setattr(logging.getLogger(exports.__name__), "warning", warnings.append)
+    monkeypatch.setattr(logging.getLogger(run_folder.__name__), "warning", warnings.append)
     with monkeypatch.context() as patch:
         patch.setattr(Path, "write_bytes", full)
         state.clock.train_steps = 3

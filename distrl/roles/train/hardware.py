@@ -7,11 +7,11 @@ import shutil
 from collections.abc import Sequence
 from typing import Any
 
+from distrl.backends.workers import STARTED_EARLY, WorkerPlace
 from distrl.core.errors import ConfigError
 from distrl.core.experiment import Runtime
 from distrl.core.lazy import tf
 from distrl.learning.devices import CPU, Devices, use_devices
-from distrl.roles.train.workers.place import Place
 from distrl.system.machine import cpu_has_bfloat16
 
 _FIRST_WITHOUT_KERNELS = (9, 0)  # The compute capability. TensorFlow 2.15 has only PTX for it.
@@ -24,7 +24,7 @@ _HOW_TO_GET_ONE = "It needs distrl's gpu extra, an NVIDIA driver, and a GPU that
 log = logging.getLogger(__name__)
 
 
-def take_devices(runtime: Runtime, place: Place) -> str:
+def take_devices(runtime: Runtime, place: WorkerPlace) -> str:
     """Call it before TensorFlow runs anything. Returns their name, for people."""
     found = tf.config.list_physical_devices("GPU")
     gpus = own_gpus(found, runtime.learner_gpus, place)
@@ -32,7 +32,7 @@ def take_devices(runtime: Runtime, place: Place) -> str:
         tf.config.set_visible_devices(gpus, "GPU")
     except RuntimeError:
         if not gpus or gpus[0] != found[0]:
-            raise ConfigError(f"Cannot choose this learner's GPUs. {Place.STARTED_EARLY}") from None
+            raise ConfigError(f"Cannot choose this learner's GPUs. {STARTED_EARLY}") from None
     names = [f"/device:GPU:{index}" for index in range(len(gpus))]
     details = tf.config.experimental.get_device_details(gpus[0]) if gpus else {}
     mixed = runtime.precision == "mixed" and _has_bfloat16(details.get("compute_capability", (0, 0)) if gpus else None)
@@ -51,7 +51,7 @@ def take_devices(runtime: Runtime, place: Place) -> str:
     return str(name)
 
 
-def own_gpus(found: Sequence[Any], asked: int | None, place: Place) -> list[Any]:
+def own_gpus(found: Sequence[Any], asked: int | None, place: WorkerPlace) -> list[Any]:
     """The workers on one host take theirs in turn."""
     each = int(len(found) >= place.on_host) if asked is None else asked
     if each * place.on_host > len(found):

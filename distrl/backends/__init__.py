@@ -1,0 +1,1 @@
+"""The libraries that train networks, each behind the same interface."""
