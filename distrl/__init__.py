@@ -30,8 +30,8 @@ if TYPE_CHECKING:
     from distrl.launch.callbacks import Callback
     from distrl.population.pbt import PBT
     from distrl.population.policies import Policies, SelfPlay
-    from distrl.replay.observers import EpisodeObserver, RecordingObserver, SequenceObserver
-    from distrl.replay.recordings import load_recording
+    from distrl.replay.observers import EpisodeObserver, SequenceObserver
+    from distrl.replay.recordings import RecordingObserver, load_recording
     from distrl.sweeps.runner import sweep
 
 __version__ = "0.1.0"
@@ -91,8 +91,8 @@ _HOMES = {
     "distrl.clients.client": ["Client"],
     "distrl.population.pbt": ["PBT"],
     "distrl.population.policies": ["Policies", "SelfPlay"],
-    "distrl.replay.observers": ["EpisodeObserver", "RecordingObserver", "SequenceObserver"],
-    "distrl.replay.recordings": ["load_recording"],
+    "distrl.replay.observers": ["EpisodeObserver", "SequenceObserver"],
+    "distrl.replay.recordings": ["RecordingObserver", "load_recording"],
 }
 
 

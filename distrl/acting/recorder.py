@@ -11,8 +11,7 @@ from typing import Any
 from distrl.config.run_spec import PolicySpec
 from distrl.core.errors import ConfigError, NotSaved
 from distrl.core.types import Lanes, TimeStep, Trajectory
-from distrl.replay.observers import RecordingObserver
-from distrl.replay.recordings import RecordingFile
+from distrl.replay.recordings import RecordingFile, RecordingObserver
 
 _MOST_WAITING_BYTES = 256 << 20
 _WARNING_SECONDS = 60.0

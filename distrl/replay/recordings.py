@@ -1,4 +1,7 @@
-"""Windows on disk, as TFRecord files that stock TF-Agents can read. `docs/offline.md` describes the format."""
+"""Writes and reads recordings: windows on disk, as TFRecord files that stock TF-Agents can read.
+
+`docs/offline.md` describes the format.
+"""
 
 import collections
 import contextlib
@@ -19,30 +22,33 @@ from distrl.core.errors import ConfigError, RunError
 from distrl.core.lazy import import_tf_agents, tf
 from distrl.core.protos import as_record, decode_example, encode_example, encode_spec, read_record, scan_records
 from distrl.core.specs import Spaces
-from distrl.core.types import STATE, Trajectory
+from distrl.core.types import STATE, Lanes, Trajectory
 from distrl.replay.items import Field, read_fields
-from distrl.replay.windows import NOTE
+from distrl.replay.observers import Observer
+from distrl.replay.windows import NOTE, PackedCutter
 from distrl.system import files
 
 FORMAT = 1
 LENGTH = 64  # Steps in a window that a role records.
-_COUNT_SECONDS, _FIRST_COUNT = 10.0, 16  # An open file's count is renewed so often, and whenever it has doubled.
+# An open file's count of windows is renewed so often, and whenever it has doubled.
+_COUNT_SECONDS = 10.0
+_FIRST_COUNT = 16
 
-# TF-Agents cannot encode these.
+# TF-Agents cannot encode these dtypes, so others are stored in their place.
 _STAND_INS = {"bool": np.uint8, "uint32": np.int64, "uint64": np.int64}
 _OUR_NAME = re.compile(r".*-\d{8}T\d{6}-[0-9a-f]{8}\.tfrecord")
 _UNREADABLE = (OSError, ValueError, LookupError, TypeError)
 
 
-def without_state(row: Trajectory) -> Trajectory:
-    """A recurrent state is large, and means nothing to other weights. A note for hindsight is no array."""
+def _without_state(row: Trajectory) -> Trajectory:
+    """Returns the row without its recurrent state, which means nothing to other weights, and hindsight's note."""
     if not isinstance(row.policy_info, dict):
         return row
     return row._replace(policy_info={name: part for name, part in row.policy_info.items() if name not in (STATE, NOTE)})
 
 
 class RecordingFile:
-    """One new file in `folder`, made when the first window comes.
+    """Writes windows to one new file in `folder`, which is made when the first one comes.
 
     Its methods raise `OSError` if it cannot be written. The windows then wait in memory for the next call.
     """
@@ -51,20 +57,22 @@ class RecordingFile:
         started = time.strftime("%Y%m%dT%H%M%S", time.gmtime())
         self.path = folder / f"{name}-{started}-{secrets.token_hex(4)}.tfrecord"
         self.waiting: collections.deque[bytes] = collections.deque()
-        self._spaces, self._spec, self._written = spaces, b"", 0
-        self._counted, self._counted_at = 0, time.monotonic()
+        self._spaces = spaces
+        self._spec = b""
+        self._written = 0
+        self._counted = 0
+        self._counted_at = time.monotonic()
 
     def write(self, windows: Trajectory) -> None:
+        """Appends `windows [B, L+1, ...]` to the file."""
         stored = nests.map_leaves(lambda x: x.astype(_STAND_INS.get(x.dtype.name, x.dtype), copy=False), windows)
         for index in range(len(stored.step_type)):
             window = nests.take(stored, index)
             self._spec = self._spec or as_record(encode_spec(window))
             self.waiting.append(as_record(encode_example(window)))
         self._write_waiting()
-        if (
-            self._written >= max(2 * self._counted, _FIRST_COUNT)
-            or time.monotonic() > self._counted_at + _COUNT_SECONDS
-        ):
+        has_doubled = self._written >= max(2 * self._counted, _FIRST_COUNT)
+        if has_doubled or time.monotonic() > self._counted_at + _COUNT_SECONDS:
             with contextlib.suppress(OSError):  # The earlier count is still true.
                 self._count()
 
@@ -74,7 +82,8 @@ class RecordingFile:
 
     def _count(self) -> None:
         """Notes how many windows are on the disk, so that a reader can tell if the file was cut short later."""
-        self._counted, self._counted_at = self._written, time.monotonic()
+        self._counted = self._written
+        self._counted_at = time.monotonic()
         if self._written:
             files.sync(self.path)
             _write_manifest(self.path, self._spaces, self._written)
@@ -91,8 +100,38 @@ class RecordingFile:
             self._written += 1
 
 
+class RecordingObserver(Observer):
+    """Writes packed windows of `sequence_length` steps to a new TFRecord file, each as soon as it is complete.
+
+    Args:
+        folder: Where the file goes. Earlier recordings there are kept.
+        sequence_length: Steps in a window, which has `sequence_length + 1` rows.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str] | RecordingFile, sequence_length: int = LENGTH) -> None:
+        cutter = PackedCutter(sequence_length)
+        if not isinstance(folder, RecordingFile):
+            folder = RecordingFile(files.local_path(folder, "folder"), "recording")
+            folder.path.parent.mkdir(parents=True, exist_ok=True)
+        self._file = folder
+        super().__init__(cutter, folder.write)
+
+    def __call__(self, trajectory: Any) -> None:
+        super().__call__(_without_state(trajectory))
+
+    def add_lanes(self, row: Trajectory, lanes: Lanes) -> None:
+        super().add_lanes(_without_state(row), lanes)
+
+    def close(self, time_step: Any = None) -> None:
+        """Ends the episodes as `end_episodes` does, and takes no more rows. After an `OSError`, call it again."""
+        if not self._is_closed:
+            self._is_closed = True
+            self.end_episodes(time_step)
+        self._file.close()
+
+
 class Recording(NamedTuple):
-    """One file, as far as it was whole when it was found."""
+    """One file of windows, as far as it was whole when it was found."""
 
     path: Path
     offsets: list[int]  # Of its windows.
@@ -100,7 +139,7 @@ class Recording(NamedTuple):
     spaces: Spaces | None  # None if it was not recorded by a role.
 
     def window(self, index: int) -> dict[str, np.ndarray]:
-        """`[steps + 1, ...]` by path, without TensorFlow."""
+        """Reads one window, `[steps + 1, ...]` by path, without TensorFlow."""
         try:
             with self.path.open("rb") as file:
                 file.seek(self.offsets[index])
@@ -111,7 +150,7 @@ class Recording(NamedTuple):
 
 
 def find_recordings(path: Path) -> list[Recording]:
-    """The file at `path`, or those at any depth below it, in the order of their names. It reads them through."""
+    """Returns the file at `path`, or those at any depth below it, in the order of their names. It checks each one."""
     recordings = [found for file in _files(path) if (found := _checked(file))]
     if not recordings:
         raise ConfigError(
@@ -134,10 +173,10 @@ def load_recording(path: str | os.PathLike[str]) -> Any:
         if names := [name for name in ours | theirs if ours.get(name) != theirs.get(name)]:
             raise ConfigError(f"{first.path} and {other.path} differ in {', '.join(names)}. Load them one by one.")
     spec = import_tf_agents("utils.example_encoding_dataset").parse_encoded_spec_from_file(f"{first.path}.spec")
-    sizes = [str(file.path) for file in recordings], np.array([len(file.offsets) for file in recordings], np.int64)
-    records = tf.data.Dataset.from_tensor_slices(sizes).flat_map(
-        lambda x, count: tf.data.TFRecordDataset(x).take(count)
-    )
+    paths = [str(file.path) for file in recordings]
+    counts = np.array([len(file.offsets) for file in recordings], np.int64)
+    sources = tf.data.Dataset.from_tensor_slices((paths, counts))
+    records = sources.flat_map(lambda path, count: tf.data.TFRecordDataset(path).take(count))
     windows = records.map(import_tf_agents("utils.example_encoding").get_example_decoder(Trajectory(*spec)))
     stock = import_tf_agents("trajectories.trajectory").Trajectory
     return windows.map(lambda window: stock(*window))
@@ -153,13 +192,8 @@ def copy_intact(source: Path, out: Path) -> Iterator[tuple[Path, int]]:
             spaces = None
         offsets = [at for at in scan_records(path) if at is not None] if path.exists() else []
         target = out / path.relative_to(source.parent if source.is_file() else source)
-        spec = None
-        # A lost .spec is like that of any file beside it whose fields its windows have.
-        for other in [path, *(other for other in paths if other.parent == path.parent)] if offsets else ():
-            with contextlib.suppress(*_UNREADABLE):
-                Recording(path, offsets, _read_spec(other), spaces).window(0)
-                spec = Path(f"{other}.spec").read_bytes()
-                break
+        neighbours = [other for other in paths if other.parent == path.parent]
+        spec = _fitting_spec(path, offsets, [path, *neighbours])
         if spec:
             with path.open("rb") as damaged, files.replacing(target) as copy:
                 for offset in offsets:
@@ -170,8 +204,17 @@ def copy_intact(source: Path, out: Path) -> Iterator[tuple[Path, int]]:
         yield path, len(offsets) if spec else 0
 
 
+def _fitting_spec(path: Path, offsets: list[int], candidates: list[Path]) -> bytes | None:
+    """Returns the first of the candidates' .spec files with which the file's windows can be read."""
+    for candidate in candidates:
+        with contextlib.suppress(*_UNREADABLE):
+            Recording(path, offsets, _read_spec(candidate), None).window(0)
+            return Path(f"{candidate}.spec").read_bytes()
+    return None
+
+
 def _files(path: Path) -> list[Path]:
-    """The data files, even those that only a file beside them still tells of. Other programs' are left out."""
+    """Returns the data files, even lost ones whose .json or .spec is left. Other programs' files are left out."""
     if path.is_file():
         return [path] if path.suffix not in (".json", ".spec") else []
     described = {file.with_suffix("") for file in path.rglob("*.tfrecord.json")}
@@ -180,7 +223,7 @@ def _files(path: Path) -> list[Path]:
 
 
 def _checked(path: Path) -> Recording | None:
-    """None if its writer has not finished a window."""
+    """Returns the recording at `path`, or None if it has no window yet. Raises `ConfigError` if it is damaged."""
     try:
         spaces, promised = _read_manifest(path)  # First, since the writer may close the file meanwhile.
         scanned = list(scan_records(path)) if path.exists() else []
@@ -198,7 +241,7 @@ def _checked(path: Path) -> Recording | None:
 
 
 def _ends_in_zeros(path: Path) -> bool:
-    """Whether zeros stand in place of the last checksum, as a power cut leaves what had not reached the disk."""
+    """Returns whether the last checksum is zeros, which is how a power cut leaves what had not reached the disk."""
     with path.open("rb") as file:
         file.seek(-4, os.SEEK_END)
         return not any(file.read(4))
@@ -222,7 +265,7 @@ def _write_manifest(path: Path, spaces: Spaces | None, windows: int) -> None:
 
 
 def _read_manifest(path: Path) -> tuple[Spaces | None, int]:
-    """The spaces, and how many windows the file has at least."""
+    """Returns the spaces, and how many windows the file has at least."""
     manifest = json.loads(Path(f"{path}.json").read_text())
     is_checked = len(manifest) > 2  # The first releases wrote the format and the spaces alone.
     if manifest["format"] > FORMAT:

@@ -1,4 +1,4 @@
-"""The two ends of a variable container: a table that holds the newest weights."""
+"""Publishes weights to a table that keeps the newest ones, and fetches them from there."""
 
 import contextlib
 import logging
@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from distrl.core import nests
 from distrl.core.compare import differences, in_words
 from distrl.core.errors import ConfigError
 from distrl.core.protos import encode_spec
@@ -16,7 +17,9 @@ from distrl.replay import messages, tables
 from distrl.replay.messages import Publication, Standing
 from distrl.replay.tables import NoSuchTable, Tables, Unreachable
 
-_REFRESH_SECONDS, _RETRY_SECONDS = 30.0, 0.05
+_REFRESH_SECONDS = 30.0
+_RETRY_SECONDS = 0.05
+_FETCH_SECONDS = 8.0  # The learner hears no signal meanwhile, and has 10 s to exit after one.
 _MOST_MISFITS = 3
 
 log = logging.getLogger(__name__)
@@ -27,51 +30,53 @@ def _as_bytes(publication: Publication) -> list[np.ndarray]:
 
 
 def as_stock_variables(publication: Publication) -> list[np.ndarray]:
-    """In the order of an exported policy's `variables()`, and then the train step."""
-    return [
-        *(publication.weights[name] for name in sorted(publication.weights)),
-        np.array(publication.clock.train_steps),
-    ]
+    """Returns the weights in the order of an exported policy's `variables()`, and then the train step."""
+    return [*nests.leaves(publication.weights), np.array(publication.clock.train_steps)]
 
 
 def stock_signature(weights: Weights) -> bytes:
-    """For `as_stock_variables`, under the keys that TF-Agents' `ReverbVariableContainer` is used with."""
-    variables = tuple(weights[name] for name in sorted(weights))
-    return encode_spec({"policy_variables": variables, "train_step": np.zeros((), np.int64)})
+    """Returns the signature for `as_stock_variables`, with the keys that `ReverbVariableContainer` is used with."""
+    return encode_spec({"policy_variables": tuple(nests.leaves(weights)), "train_step": np.zeros((), np.int64)})
 
 
 class Publisher:
+    """Writes weights to one table, as the `columns` that it makes of them."""
+
     def __init__(
-        self, connection: Tables, table: str, columns: Callable[[Publication], list[np.ndarray]] = _as_bytes
+        self, server: Tables, table: str, columns: Callable[[Publication], list[np.ndarray]] = _as_bytes
     ) -> None:
-        self._columns = columns
         self.latest: Publication | None = None
-        self._writer = connection.writer(table)
-        self._unsent, self._sent_at = False, 0.0
+        self._columns = columns
+        self._writer = server.writer(table)
+        self._is_unsent = False
+        self._sent_at = 0.0
 
     def publish(self, publication: Publication) -> None:
-        """Never blocks. While the server takes nothing, newer weights replace the ones that wait."""
-        self.latest, self._unsent = publication, True
+        """Sends weights without blocking. While the server takes nothing, newer weights replace the ones that wait."""
+        self.latest = publication
+        self._is_unsent = True
         self.flush(0)
 
     def flush(self, timeout: float) -> bool:
-        """Whether the server has the latest weights, after waiting up to `timeout` s at a time."""
-        # Sent again now and then, in case something else has written over them.
-        self._unsent |= self.latest is not None and time.monotonic() > self._sent_at + _REFRESH_SECONDS
-        if self._unsent and self.latest and self._writer.flush(timeout):
+        """Returns whether the server has the latest weights, after waiting up to `timeout` seconds at a time."""
+        # They are sent again now and then, in case something else has written over them.
+        self._is_unsent |= self.latest is not None and time.monotonic() > self._sent_at + _REFRESH_SECONDS
+        if self._is_unsent and self.latest and self._writer.flush(timeout):
             self._writer.write([column[None] for column in self._columns(self.latest)])
-            self._unsent, self._sent_at = False, time.monotonic()
-        return not self._unsent and self._writer.flush(timeout)
+            self._is_unsent = False
+            self._sent_at = time.monotonic()
+        return not self._is_unsent and self._writer.flush(timeout)
 
     def close(self) -> None:
         self._writer.close()
 
 
 class ShardedPublisher:
-    """Publishes to every shard, and waits for none that the run has lost."""
+    """Publishes to every shard, and waits for no lost shard but the first."""
 
     def __init__(self, shards: Sequence[Tables], table: str) -> None:
-        self._shards, self._publishers = shards, [Publisher(shard, table) for shard in shards]
+        self._shards = shards
+        self._publishers = [Publisher(shard, table) for shard in shards]
 
     @property
     def latest(self) -> Publication | None:
@@ -82,117 +87,128 @@ class ShardedPublisher:
             publisher.publish(publication)
 
     def flush(self, timeout: float) -> bool:
-        needed = [True, *(shard.answers for shard in self._shards[1:])]
-        done = [one.flush(timeout * need) or not need for one, need in zip(self._publishers, needed, strict=True)]
-        return all(done)
+        is_done = self._publishers[0].flush(timeout)
+        for shard, publisher in zip(self._shards[1:], self._publishers[1:], strict=True):
+            is_done &= publisher.flush(timeout if shard.answers else 0) or not shard.answers
+        return is_done
 
 
 class Subscriber:
     """Downloads weights only when there are new ones, and accepts only those shaped like `expected`.
 
-    It asks `home` first, as long as that answers and has any.
+    It asks `home` before `server`, as long as that answers and has any.
     """
 
-    def __init__(self, connection: Tables, table: str, expected: Weights, home: Tables | None = None) -> None:
+    def __init__(self, server: Tables, table: str, expected: Weights, home: Tables | None = None) -> None:
         self.table = table
-        self._connection, self._home = connection, None if home is connection else home
+        self._server = server
+        self._home = None if home is server else home
         self._shapes = {name: array.shape for name, array in expected.items()}
         self._misfits = 0  # In a row. One may be a stray item.
-        self._seen: tuple[int, int] | None = None
+        self._seen: tuple[int, int] | None = None  # The server's id and the table's inserts, at the last download.
 
     def wait(self, seconds: float) -> None:
-        """Until the table has its first weights, at most."""
+        """Waits until the table has its first weights, for `seconds` at most."""
         started = time.monotonic()
         with contextlib.suppress(Unreachable, NoSuchTable):
             if seconds:
                 list(self._sources()[0].sample(self.table, 1, wait=seconds, timeout=seconds + 1))
-        time.sleep(max(0.0, min(seconds, _RETRY_SECONDS) - (time.monotonic() - started)))
+        waited = time.monotonic() - started
+        time.sleep(max(0.0, min(seconds, _RETRY_SECONDS) - waited))  # So that a caller's loop never spins.
 
     def poll(self, timeout: float = 60.0) -> Publication | None:
+        """Returns new weights, if there are any. Raises `ConfigError` if several in a row have other shapes."""
         data = self._download(timeout)
         if data is None:
             return None
         try:
             publication = Publication.decode(data)
-            shapes = {name: array.shape for name, array in publication.weights.items()}
-            if shapes != self._shapes:
-                self._note_misfit(shapes)
-        except ConfigError:
-            raise
         except ValueError as error:
             log.warning(f"skipped a malformed item in {self.table}: {error}.")
             return None
-        self._misfits = 0
-        return publication
+        return publication if self._fits(publication.weights) else None
 
-    def _sources(self) -> Sequence[Tables]:
-        return [self._home, self._connection] if self._home and self._home.answers else [self._connection]
+    def _sources(self) -> list[Tables]:
+        return [self._home, self._server] if self._home and self._home.answers else [self._server]
 
     def _download(self, timeout: float) -> Any | None:
         for source in self._sources():
             with contextlib.suppress(Unreachable, NoSuchTable):  # The role's heartbeat explains both.
                 info = source.info()
-                if not (table := info.tables.get(self.table)) or not table.size:
+                table = info.tables.get(self.table)
+                if not table or not table.size:
                     continue
                 if (info.id, table.inserts) == self._seen:
                     return None
                 data = source.newest(self.table, timeout)
-                self._seen = self._seen if data is None else (info.id, table.inserts)
+                if data is not None:
+                    self._seen = (info.id, table.inserts)
                 return data
         return None
 
-    def _note_misfit(self, shapes: dict[str, tuple[int, ...]]) -> None:
+    def _fits(self, weights: Weights) -> bool:
+        shapes = {name: array.shape for name, array in weights.items()}
+        if shapes == self._shapes:
+            self._misfits = 0
+            return True
         self._misfits += 1
-        if self._misfits < _MOST_MISFITS:
-            raise ValueError("its weights do not fit this policy")
-        found = in_words(differences(self._shapes, shapes), "from the learner", most=3)
-        raise ConfigError(f"The weights in {self.table} do not fit: {found}. Give every role the same network code.")
-
-
-_FETCH_SECONDS = 8.0  # The learner hears no signal meanwhile, and has 10 s to exit after one.
+        if self._misfits >= _MOST_MISFITS:
+            found = in_words(differences(self._shapes, shapes), "from the learner", most=3)
+            raise ConfigError(
+                f"The weights in {self.table} do not fit: {found}. Give every role the same network code."
+            )
+        log.warning(f"skipped a malformed item in {self.table}: its weights do not fit this policy.")
+        return False
 
 
 class Exchange:
-    """One member's end. A server that is away only makes the news old."""
+    """Tells the other members of a population this one's standing and state, and reads theirs.
 
-    def __init__(self, connection: Tables, name: str, members: Sequence[str]) -> None:
-        self._connection, self._name = connection, name
+    While the server is away, it gives the standings that it read last.
+    """
+
+    def __init__(self, server: Tables, name: str, members: Sequence[str]) -> None:
+        self._server = server
+        self._name = name
         self._others = [member for member in members if member != name]
-        self._writer, self._states = (
-            connection.writer(tables.standings(name)),
-            Publisher(connection, tables.states(name)),
-        )
+        self._standing_writer = server.writer(tables.standings(name))
+        self._state_publisher = Publisher(server, tables.states(name))
         self._standings: dict[str, Standing] = {}
-        self._seen: dict[str, tuple[int, int]] = {}
-        self._unsent = False
+        self._seen: dict[str, tuple[int, int]] = {}  # By member, as in `Subscriber`.
+        self._is_unsent = False
 
     def post(self, standing: Standing, state: Publication | None = None) -> None:
-        self._standings[self._name], self._unsent = standing, True
+        """Sends this member's standing, and its state if that is given. Never blocks."""
+        self._standings[self._name] = standing
+        self._is_unsent = True
         if state:
-            self._states.publish(state)
+            self._state_publisher.publish(state)
         self.flush()
 
     def flush(self) -> None:
-        """A standing follows its state, so that whoever acts on it finds that state."""
-        if self._states.flush(0) and self._unsent and self._writer.flush(0):
-            self._writer.write_bytes(messages.encode(self._standings[self._name]))
-            self._unsent = False
+        """Sends what waits. A standing follows its state, so that whoever acts on it finds that state."""
+        if self._state_publisher.flush(0) and self._is_unsent and self._standing_writer.flush(0):
+            self._standing_writer.write_bytes(messages.encode(self._standings[self._name]))
+            self._is_unsent = False
 
     def standings(self) -> dict[str, Standing]:
-        if self._connection.answers:
+        """Returns the latest standing of each member that has posted one."""
+        if self._server.answers:
             with contextlib.suppress(Unreachable, NoSuchTable):
-                info = self._connection.info()
+                info = self._server.info()
                 for member in self._others:
-                    table = info.tables.get(name := tables.standings(member))
+                    table = info.tables.get(tables.standings(member))
                     if table and table.size and self._seen.get(member) != (info.id, table.inserts):
-                        self._read(member, self._connection.newest(name))
+                        self._read_standing(member)
                         self._seen[member] = (info.id, table.inserts)
         return dict(self._standings)
 
     def fetch(self, member: str, like: Weights) -> Publication | None:
-        return Subscriber(self._connection, tables.states(member), like).poll(_FETCH_SECONDS)
+        """Returns a member's state, or None if the server has none that is shaped `like` this one's."""
+        return Subscriber(self._server, tables.states(member), like).poll(_FETCH_SECONDS)
 
-    def _read(self, member: str, data: bytes | None) -> None:
+    def _read_standing(self, member: str) -> None:
+        data = self._server.newest(tables.standings(member))
         with contextlib.suppress(ValueError):
             if isinstance(standing := messages.decode(data), Standing):
                 self._standings[member] = standing
