@@ -9,13 +9,13 @@ from concurrent.futures import ProcessPoolExecutor
 import numpy as np
 
 from benchmarks.runs import run
+from distrl.backends import current_backend
 from distrl.config.build import make_run_spec
 from distrl.config.gin.resolve import read_config
 from distrl.core.algorithm import Clock
 from distrl.core.lazy import tf
 from distrl.envs.make import make_wrapped
 from distrl.envs.places import Place
-from distrl.networks.staging import stage
 from distrl.testing.bench import Bench
 
 WORKLOADS = {
@@ -52,7 +52,7 @@ def update_once(workload: str, on_gpu: bool, given: tuple | None = None) -> tupl
     state, items = given or (bench.learner.state(), bench.collect())
     bench.clock = Clock()
     bench.learner.load(state)
-    staged = stage(items, "/device:GPU:0") if on_gpu else items
+    staged = current_backend().stage(items) if on_gpu else items
     before, losses, after = bench.weights(), bench.update(staged).losses, bench.weights()
     return state, items, losses, np.concatenate([np.ravel(after[name] - before[name]) for name in before])
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from distrl.algorithms.baseline import Random
     from distrl.algorithms.bc import BC
     from distrl.algorithms.dqn import DQN
-    from distrl.algorithms.dreamer.settings import Dreamer
+    from distrl.algorithms.dreamer.learner import Dreamer
     from distrl.algorithms.impala import IMPALA
     from distrl.algorithms.iql import IQL
     from distrl.algorithms.ppo import PPO
@@ -74,7 +74,7 @@ _HOMES = {
     "distrl.algorithms.baseline": ["Random"],
     "distrl.algorithms.bc": ["BC"],
     "distrl.algorithms.dqn": ["DQN"],
-    "distrl.algorithms.dreamer.settings": ["Dreamer"],
+    "distrl.algorithms.dreamer.learner": ["Dreamer"],
     "distrl.algorithms.impala": ["IMPALA"],
     "distrl.algorithms.iql": ["IQL"],
     "distrl.algorithms.ppo": ["PPO"],

@@ -18,7 +18,7 @@ from distrl.config.gin.statements import Import, Statement, read_statements, use
 from distrl.config.python import changes, pickling
 from distrl.config.run_settings import bind_part
 from distrl.core import nests
-from distrl.core.algorithm import Algorithm, Policy
+from distrl.core.algorithm import Algorithm, Policy, acting_spaces
 from distrl.core.compare import differences, in_words
 from distrl.core.errors import ConfigError, did_you_mean
 from distrl.core.nests import Nest
@@ -26,7 +26,7 @@ from distrl.core.specs import Spaces
 from distrl.core.types import Weights
 from distrl.envs.spaces import EnvError, conform_batch, stack, unstack
 from distrl.envs.wrapping import wrap
-from distrl.networks.actor import Actor, acting_spaces
+from distrl.networks.actor import Actor
 from distrl.population.policies import MAIN, best_match
 from distrl.saving import checkpoints, records
 from distrl.saving.checkpoints import Checkpoint, Checkpoints, default_policy, saved_policies

@@ -5,23 +5,8 @@ import dataclasses
 import numpy as np
 
 from distrl import Algorithm
-from distrl.learning import (
-    Clock,
-    PolicyStep,
-    ReplaySpec,
-    Trajectory,
-    Update,
-)
-from distrl.networks import (
-    ActionHead,
-    Array,
-    Nest,
-    Ops,
-    Spaces,
-    Spec,
-    Weights,
-    nests,
-)
+from distrl.learning import Clock, PolicyStep, ReplaySpec, Trajectory, Update
+from distrl.networks import ActionHead, Array, Nest, Ops, Spaces, Spec, Weights, nests
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +27,8 @@ class Random(Algorithm):
 
 
 class RandomPolicy:
+    """Acts at random among the legal actions. Its value is 0."""
+
     needs_tensorflow = False
 
     def __init__(self, spaces: Spaces) -> None:
@@ -55,21 +42,23 @@ class RandomPolicy:
         return ()
 
     def act(self, ops: Ops, weights: Weights, observation: Nest, state: Nest, greedy: bool) -> PolicyStep:
-        def evenly(spec: Spec, leaf: Array) -> Array:
+        def uniform_if_bounded(spec: Spec, leaf: Array) -> Array:
             return leaf if spec.categorical else ops.where(spec.bounded, 2 * ops.uniform_like(leaf) - 1, leaf)
 
-        outputs = ops.reshape(self.value(ops, weights, observation, state), (-1, 1)) + np.zeros(
-            self._head.size, np.float32
-        )
+        zeros = ops.reshape(self.value(ops, weights, observation, state), (-1, 1))
+        outputs = zeros + np.zeros(self._head.size, np.float32)
         action = self._head(ops, weights, outputs, observation).sample(greedy=False)
-        return PolicyStep(nests.map_leaves(evenly, self.spaces.action, action), state, {})
+        return PolicyStep(nests.map_leaves(uniform_if_bounded, self.spaces.action, action), state, {})
 
     def value(self, ops: Ops, weights: Weights, observation: Nest, state: Nest) -> Array:
-        spec, leaf = nests.leaves(self.spaces.observation)[0], nests.leaves(observation)[0]
+        spec = nests.leaves(self.spaces.observation)[0]
+        leaf = nests.leaves(observation)[0]
         return 0 * ops.cast(ops.reshape(leaf, (-1, spec.size))[:, 0], np.float32)
 
 
 class IdleLearner:
+    """Takes each batch, and learns nothing."""
+
     def __init__(self, policy: RandomPolicy) -> None:
         self._weights = policy.initial_weights(np.random.default_rng(0))
 

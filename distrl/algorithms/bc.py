@@ -1,21 +1,21 @@
-"""Behaviour cloning: it makes the dataset's actions as likely as it can."""
+"""Behaviour cloning, which makes the dataset's actions as likely as it can."""
 
 import dataclasses
+import functools
 
 import numpy as np
 
 from distrl.learning import (
     Clock,
-    NeuralLearner,
     NeuralPolicy,
     Offline,
     PolicyStep,
+    ReplayLearner,
     Terms,
     Trainable,
     Trajectory,
     Transitions,
     Update,
-    steps_of,
     suits_xla,
 )
 from distrl.networks import MLP, ActionHead, Array, Distribution, Nest, Ops, Spaces, Weights
@@ -35,6 +35,8 @@ class BC(Offline):
 
 
 class BCPolicy(NeuralPolicy):
+    """An actor without a critic."""
+
     def __init__(self, config: Offline, spaces: Spaces) -> None:
         super().__init__(config, spaces, "actor/trunk")
         self._head = ActionHead("actor", spaces, std_range=_STD_RANGE)
@@ -46,36 +48,38 @@ class BCPolicy(NeuralPolicy):
         return PolicyStep(distribution.sample(greedy), state, {})
 
     def value(self, ops: Ops, weights: Weights, observation: Nest, state: Nest) -> Array:
-        """It has no critic, so this is 0."""
+        """Returns 0, since it has no critic."""
         return 0 * self.look(ops, weights, observation, state)[0][:, 0]
 
     def distribution(self, ops: Ops, weights: Weights, observation: Nest) -> Distribution:
+        """Returns the distribution of actions for a normalised `observation [N, ...]`."""
         features = self.trunk(ops, weights, observation)[0]
         return self._head(ops, weights, self._actor(ops, weights, features), observation)
 
 
-class BCLearner(NeuralLearner):
+class BCLearner(ReplayLearner):
+    """Trains a `BCPolicy`. A variation overrides `loss`."""
+
+    policy: BCPolicy
+    loss_name = "loss/actor"
+
     def __init__(self, config: BC, policy: BCPolicy, seed: int) -> None:
         super().__init__(config, policy, seed)
-        self._policy, self._data = policy, Transitions(config)
+        self.data = Transitions(config)
         self._actor = Trainable("actor", policy.network_weights(np.random.default_rng(seed)), config.optimizer)
-        self.assemble(self._actor, self._data, xla=suits_xla(policy, self._actor.weights.size, config.batch_size))
+        self.assemble(self._actor, self.data, xla=suits_xla(policy, self._actor.weights.size, config.batch_size))
 
     def update(
         self, items: Trajectory, clock: Clock, hyper: dict[str, float], chances: np.ndarray | None = None
     ) -> Update:
-        normalized = self.normalized(items, steps_of(items))
-        if not normalized:
-            return Update(np.zeros(0), {})
-        rows, draws, count = self._data.cut(normalized, {"gamma": 0.0}, None, self.rng(clock))
-        if not count:
-            return Update(np.zeros(0), {})
-        return self._data.outcome(items, draws, self.run_steps(rows, hyper, draws, count), "loss/actor")
+        return super().update(items, clock, {"gamma": 0.0} | hyper)  # Transitions need a discount, which goes unused.
 
     def step(self, rows: Nest, draw: Nest, hyper: Terms) -> Terms:
-        def loss(weights: Weights, batch: Nest) -> Terms:
-            distribution = self._policy.distribution(self.ops, weights, batch["observation"])
-            return {"loss": -distribution.log_prob(batch["action"]), "policy/entropy": distribution.entropy()}
-
-        terms = self._actor.minimize(loss, self._data.minibatch(rows, draw), hyper["learning_rate"])
+        loss = functools.partial(self.loss, hyper=hyper)
+        terms = self._actor.minimize(loss, self.data.minibatch(rows, draw), hyper["learning_rate"])
         return {"loss/actor": terms.pop("loss"), **terms}
+
+    def loss(self, weights: Weights, batch: Nest, hyper: Terms) -> Terms:
+        """Returns the `loss` and the metrics, each `[N]`, of a minibatch of `Transitions`."""
+        distribution = self.policy.distribution(self.ops, weights, batch["observation"])
+        return {"loss": -distribution.log_prob(batch["action"]), "policy/entropy": distribution.entropy()}

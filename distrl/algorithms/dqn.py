@@ -1,7 +1,10 @@
-"""Deep Q-learning (Mnih et al., 2015), with double targets (van Hasselt et al., 2016), a dueling head (Wang et al.,
-2016) and n-step returns."""
+"""Deep Q-learning (Mnih et al., 2015).
+
+It has double targets (van Hasselt et al., 2016), a dueling head (Wang et al., 2016) and n-step returns.
+"""
 
 import dataclasses
+import functools
 from typing import Literal
 
 import numpy as np
@@ -11,37 +14,21 @@ from distrl.learning import (
     Clock,
     Count,
     Fraction,
-    NeuralLearner,
     NeuralPolicy,
     PolicyStep,
     Positive,
     QLearning,
+    ReplayLearner,
     RewardUnit,
     Schedule,
-    Sequences,
     SettingError,
     Terms,
     Trainable,
-    Trajectory,
-    Update,
     Variables,
     flatten_time,
-    steps_of,
     suits_xla,
 )
-from distrl.networks import (
-    LSTM,
-    MLP,
-    Array,
-    Legality,
-    Nest,
-    Ops,
-    RecurrentCore,
-    Spaces,
-    Spec,
-    Weights,
-    tf,
-)
+from distrl.networks import LSTM, MLP, Array, Legality, Nest, Ops, RecurrentCore, Spaces, Spec, Weights
 
 _OUTLIERS = 0.01  # The loss's gradient is bounded, so a few large rewards need not set the unit.
 
@@ -88,7 +75,8 @@ class DQN(QLearning):
     def for_collector(self, weights: Weights, task: int) -> Weights:
         if not self.collector_epsilons or weights["warming_up"]:
             return weights
-        return weights | {"epsilon": np.array(self.collector_epsilons[task % len(self.collector_epsilons)], np.float32)}
+        epsilon = self.collector_epsilons[task % len(self.collector_epsilons)]
+        return weights | {"epsilon": np.array(epsilon, np.float32)}
 
     def policy(self, spaces: Spaces) -> "DQNPolicy":
         if not (isinstance(spaces.action, Spec) and spaces.action.categorical and spaces.action.size == 1):
@@ -100,9 +88,12 @@ class DQN(QLearning):
 
 
 class DQNPolicy(NeuralPolicy):
+    """A Q network, which explores by the `epsilon` among its weights."""
+
     def __init__(self, config: DQN, spaces: Spaces) -> None:
         super().__init__(config, spaces, "q/trunk", config.core)
-        actions, self._legality = int(spaces.action.choices[0]), Legality(spaces)
+        actions = int(spaces.action.choices[0])
+        self._legality = Legality(spaces)
         self._network = MLP("q", self.trunk.size, config.hidden_sizes, actions + config.dueling, config.activation)
         self.layers = [self._network]
         # Q = value + advantage - mean(advantage), as one matrix product.
@@ -119,99 +110,102 @@ class DQNPolicy(NeuralPolicy):
         if not greedy:
             explore = ops.uniform_like(scores[:, :1]) < weights["epsilon"]
             scores = ops.where(explore, ops.uniform_like(scores), scores)
-        action = ops.reshape(self.best(ops, scores, observation), (-1, *self.spaces.action.shape))
+        action = ops.reshape(self.best_action(ops, scores, observation), (-1, *self.spaces.action.shape))
         return self.policy_step(action, state, next_state)
 
     def value(self, ops: Ops, weights: Weights, observation: Nest, state: Nest) -> Array:
         values = self.q_values(ops, weights, self.look(ops, weights, observation, state)[0])
-        return RewardUnit.to_env(weights, ops.pick(values, self.best(ops, values, observation)))
+        return RewardUnit.to_env(weights, ops.pick(values, self.best_action(ops, values, observation)))
 
     def q_values(self, ops: Ops, weights: Weights, features: Array) -> Array:
+        """Returns each action's value `[N, actions]`, in the learner's unit of rewards."""
         outputs = self._network(ops, weights, features)
         return outputs if self._dueling is None else outputs @ self._dueling
 
-    def best(self, ops: Ops, scores: Array, observation: Nest) -> Array:
+    def best_action(self, ops: Ops, scores: Array, observation: Nest) -> Array:
+        """Returns the legal action `[N]` with the highest of `scores [N, actions]`."""
         return ops.argmax(self._legality.restrict(ops, scores, observation))
 
 
-class DQNLearner(NeuralLearner):
+class DQNLearner(ReplayLearner):
+    """Trains a `DQNPolicy`. A variation overrides `training_rewards` or `loss`."""
+
+    config: DQN
+    policy: DQNPolicy
+    reward_unit: RewardUnit
+    loss_name = "loss/q"
+
     def __init__(self, config: DQN, policy: DQNPolicy, seed: int) -> None:
         super().__init__(config, policy, seed)
-        self._config, self._policy = config, policy
+        self.data = config.cutter()
+        self.reward_unit = RewardUnit(self._rescale, _OUTLIERS)
         weights = policy.network_weights(np.random.default_rng(seed))
-        self._online, self._target = Trainable("q", weights, config.optimizer), Variables("target", weights)
-        self._data = config.cutter()
-        side_by_side = self._data.size if isinstance(self._data, Sequences) else config.batch_size
-        self._rewards = RewardUnit(self._rescale, _OUTLIERS)
-        xla = suits_xla(policy, self._target.size, side_by_side)
-        self.assemble(self._online, self._target, self._data, self._rewards, xla=xla)
+        self._online = Trainable("q", weights, config.optimizer)
+        self._target = Variables("target", weights)
+        xla = suits_xla(policy, self._target.size, self.data.size)
+        self.assemble(self._online, self._target, self.data, self.reward_unit, xla=xla)
 
     def weights(self, clock: Clock, hyper: dict[str, float]) -> Weights:
         exploration = {"epsilon": hyper["epsilon"] if clock.train_steps else 1.0, "warming_up": not clock.train_steps}
-        arrays = {name: np.array(value, np.float32) for name, value in exploration.items()}
-        return super().weights(clock, hyper) | self._rewards.weights() | arrays
+        return super().weights(clock, hyper) | {name: np.array(x, np.float32) for name, x in exploration.items()}
 
-    def update(
-        self, items: Trajectory, clock: Clock, hyper: dict[str, float], chances: np.ndarray | None = None
-    ) -> Update:
-        rng = self.rng(clock)
-        normalized = self.normalized(self._data.relabelled(items, rng), steps_of(items))
-        if not normalized:
-            return Update(np.zeros(0), {})
-        scaled = self._rewards.scaled(normalized, steps_of(items), hyper["gamma"])
-        self._data.keep_pace(clock)
-        rows, draws, count = self._data.cut(scaled, hyper, chances, rng)
-        if not count:
-            return Update(np.zeros(0), {})
-        period = max(1, round(self._config.target_update_period * self._config.updates_per_step))
-        copies = (clock.train_steps + 1 + np.arange(self._data.most_updates)) % period == 0
+    def train(
+        self, rows: Nest, draws: Nest, count: int, clock: Clock, hyper: dict[str, float], rng: np.random.Generator
+    ) -> Terms:
+        """Adds to each draw whether its step ends by copying the weights to the target network."""
+        period = max(1, round(self.config.target_update_period * self.config.updates_per_step))
+        copies = (clock.train_steps + 1 + np.arange(self.data.most_updates)) % period == 0
         # Huber's loss finds the mean only of errors below its threshold, so that must cover a rare large reward.
-        hyper = hyper | {"huber_threshold": max(1.0, self._rewards.largest)}
-        terms = self.run_steps(rows, hyper, (draws, copies.astype(np.float32)), count)
-        update = self._data.outcome(items, draws, terms, "loss/q")
-        return update._replace(metrics=self._rewards.reported(update.metrics))
+        hyper = hyper | {"huber_threshold": max(1.0, self.reward_unit.largest)}
+        return self.run_steps(rows, hyper, (draws, copies.astype(np.float32)), count)
+
+    def step(self, rows: Nest, draw: Nest, hyper: Terms) -> Terms:
+        chosen, copy_rate = draw
+        loss = functools.partial(self.loss, hyper=hyper, targets=self._target.tensors())
+        batch = self.data.minibatch(rows, chosen)
+        mask = chosen.get("mask")
+        terms = self._online.minimize(loss, batch, hyper["learning_rate"], mask, self.config.max_grad_norm)
+        self._target.move_towards(self._online.weights.tensors(), copy_rate)
+        return {"loss/q": terms.pop("loss"), **terms}
+
+    def loss(self, weights: Weights, batch: Nest, hyper: Terms, targets: Weights) -> Terms:
+        """Returns Huber's `loss` of the TD errors, and the metrics, each `[N]`. `targets` is the target network."""
+        ops = self.ops
+        values = self._sequence_values if self.policy.is_recurrent else self._transition_values
+        value, next_value = values(weights, targets, batch)
+        error = ops.abs(value - ops.stop_gradient(batch["reward"] + batch["discount"] * next_value))
+        quadratic = ops.minimum(error, hyper["huber_threshold"])
+        weight = batch["weight"][:, None] if self.policy.is_recurrent else batch["weight"]
+        huber = weight * (0.5 * quadratic * quadratic / hyper["huber_threshold"] + error - quadratic)
+        terms = {"loss": huber, "policy/value": value, **self.data.errors(error)}
+        return {name: ops.reshape(term, [-1]) for name, term in terms.items()}
+
+    def _transition_values(self, weights: Weights, targets: Weights, batch: Nest) -> tuple[Array, Array]:
+        """Returns the value `[N]` of each action taken, and of the row to bootstrap from."""
+        following = {"observation": batch["next_observation"]}
+        # With a copy of the weights, the network runs as in inference.
+        online = self._q_values(dict(weights), following) if self.config.double else None
+        next_value = self._best_value(online, self._q_values(targets, following), batch["next_observation"])
+        return self.ops.pick(self._q_values(weights, batch), self.ops.reshape(batch["action"], [-1])), next_value
+
+    def _sequence_values(self, weights: Weights, targets: Weights, batch: Nest) -> tuple[Array, Array]:
+        """Returns the same as `_transition_values`, as `[B, L]`, for a minibatch of windows."""
+        ops = self.ops
+        shape = batch["first"].shape
+        online = self._q_values(weights, batch)
+        observation = flatten_time(batch["observation"])
+        best = self._best_value(online if self.config.double else None, self._q_values(targets, batch), observation)
+        taken = ops.reshape(ops.pick(online, ops.reshape(batch["action"], [-1])), shape)
+        return taken[:, :-1], ops.gather(ops.reshape(best, shape), batch["next_row"], batch_dims=1)
+
+    def _q_values(self, weights: Weights, batch: Nest) -> Array:
+        return self.policy.q_values(self.ops, weights, self.policy.features(self.ops, weights, batch))
+
+    def _best_value(self, online: Array | None, target: Array, observation: Nest) -> Array:
+        """Returns the `target` value of the action that is best by the `online` values, or else by its own."""
+        best = self.policy.best_action(self.ops, target if online is None else online, observation)
+        return self.ops.pick(target, best)
 
     def _rescale(self, factor: float, shift: float) -> None:
         for network in (self._online.weights, self._target):
             network.rescale("q/output", factor, shift)
-
-    def _q(self, weights: Weights, batch: Nest) -> Array:
-        return self._policy.q_values(self.ops, weights, self._policy.features(self.ops, weights, batch))
-
-    def _worth(self, online: Array | None, target: Array, observation: Nest) -> Array:
-        """The target network's value of the best action."""
-        return self.ops.pick(target, self._policy.best(self.ops, target if online is None else online, observation))
-
-    def _transition_values(self, weights: Weights, targets: Weights, batch: Nest) -> tuple[Array, Array]:
-        """The value of each action taken, and of the row to bootstrap from."""
-        following = {"observation": batch["next_observation"]}
-        # With a copy of the weights, the network runs as in inference.
-        online = self._q(dict(weights), following) if self._config.double else None
-        worth = self._worth(online, self._q(targets, following), batch["next_observation"])
-        return self.ops.pick(self._q(weights, batch), tf.reshape(batch["action"], [-1])), worth
-
-    def _sequence_values(self, weights: Weights, targets: Weights, batch: Nest) -> tuple[Array, Array]:
-        shape, online = batch["first"].shape, self._q(weights, batch)
-        observation = flatten_time(batch["observation"])
-        worth = self._worth(online if self._config.double else None, self._q(targets, batch), observation)
-        taken = tf.reshape(self.ops.pick(online, tf.reshape(batch["action"], [-1])), shape)
-        return taken[:, :-1], tf.gather(tf.reshape(worth, shape), batch["next_row"], batch_dims=1)
-
-    def step(self, rows: Nest, draw: Nest, hyper: Terms) -> Terms:
-        def loss(weights: Weights, batch: Nest) -> Terms:
-            values = self._sequence_values if self._policy.is_recurrent else self._transition_values
-            value, worth = values(weights, targets, batch)
-            error = tf.abs(value - tf.stop_gradient(batch["reward"] + batch["discount"] * worth))
-            near = tf.minimum(error, hyper["huber_threshold"])
-            weight = batch["weight"][:, None] if self._policy.is_recurrent else batch["weight"]
-            huber = weight * (0.5 * near * near / hyper["huber_threshold"] + error - near)
-            terms = {"loss": huber, "policy/value": value, **self._data.errors(error)}
-            return {name: tf.reshape(term, [-1]) for name, term in terms.items()}
-
-        chosen, copy = draw
-        targets, batch = self._target.tensors(), self._data.minibatch(rows, chosen)
-        terms = self._online.minimize(
-            loss, batch, hyper["learning_rate"], chosen.get("mask"), self._config.max_grad_norm
-        )
-        self._target.move_towards(self._online.weights.tensors(), copy)
-        return {"loss/q": terms.pop("loss"), **terms}

@@ -9,7 +9,7 @@ from typing import Literal
 
 import numpy as np
 
-from distrl.algorithms.ppo import PPO, LogProbs, PPOLearner, PPOPolicy
+from distrl.algorithms.ppo import PPO, PPOLearner, PPOPolicy
 from distrl.learning import (
     Clock,
     Count,
@@ -83,22 +83,25 @@ class IMPALA(Neural):
     def policy(self, spaces: Spaces) -> PPOPolicy:
         return PPOPolicy(self.as_ppo(), spaces)
 
-    def learner(self, policy: PPOPolicy, seed: int) -> "VTraceLearner":
-        return VTraceLearner(self, policy, seed)
+    def learner(self, policy: PPOPolicy, seed: int) -> "IMPALALearner":
+        return IMPALALearner(self, policy, seed)
 
     def hyperparameters(self, env_steps: int, max_env_steps: int | None) -> dict[str, float]:
         names = ("gamma", "trace_lambda", "learning_rate", "entropy_weight")
         return scheduled(self, names, self.anneal, env_steps, max_env_steps)
 
     def as_ppo(self) -> PPO:
+        """Returns the settings of PPO that take one update from each batch, at any lag."""
         shared = {field.name for field in dataclasses.fields(self)} & {field.name for field in dataclasses.fields(PPO)}
         return PPO(epochs=1, minibatches=1, max_policy_lag=_ANY_LAG, **{name: getattr(self, name) for name in shared})
 
 
-class VTraceLearner(PPOLearner):
+class IMPALALearner(PPOLearner):
+    """Trains a `PPOPolicy` by V-trace. A variation overrides the same methods as for `PPOLearner`."""
+
     def __init__(self, config: IMPALA, policy: PPOPolicy, seed: int) -> None:
         super().__init__(config.as_ppo(), policy, seed)
-        self._limits = np.log(np.array([config.max_importance, config.max_trace], np.float32))
+        self._log_limits = np.log(np.array([config.max_importance, config.max_trace], np.float32))
 
     def update(
         self, items: Trajectory, clock: Clock, hyper: dict[str, float], chances: np.ndarray | None = None
@@ -109,13 +112,21 @@ class VTraceLearner(PPOLearner):
         return update
 
     def estimates(
-        self, items: Trajectory, usable: np.ndarray, values: np.ndarray, log_probs: LogProbs, hyper: dict[str, float]
+        self,
+        items: Trajectory,
+        usable: np.ndarray,
+        values: np.ndarray,
+        log_prob: np.ndarray,
+        acted_log_prob: np.ndarray,
+        hyper: dict[str, float],
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        weights, traces = (np.exp(np.minimum(log_probs[0] - log_probs[1], limit)) for limit in self._limits)
-        rewards, discounts = steps_of(items, items.reward), steps_of(items, items.discount)
-        estimates = v_trace(rewards, discounts, values, usable, hyper["gamma"], weights, hyper["trace_lambda"] * traces)
-        return *estimates, weights
+        weights, traces = (np.exp(np.minimum(log_prob - acted_log_prob, limit)) for limit in self._log_limits)
+        rewards = steps_of(items, items.reward)
+        discounts = steps_of(items, items.discount)
+        traces = hyper["trace_lambda"] * traces
+        advantage, target = v_trace(rewards, discounts, values, usable, hyper["gamma"], weights, traces)
+        return advantage, target, weights
 
     def scaled_advantage(self, advantage: np.ndarray, usable: np.ndarray, return_std: np.ndarray) -> np.ndarray:
-        """Not by the batch's own deviation: once all goes well that is noise, and nothing here clips the update."""
+        """Divides by the returns' deviation. Once all goes well the batch's own is noise, and nothing clips updates."""
         return np.asarray(advantage / return_std)

@@ -6,6 +6,7 @@ With no lag this is plain PPO.
 """
 
 import dataclasses
+import functools
 import math
 from typing import Literal
 
@@ -57,17 +58,15 @@ from distrl.networks import (
     RecurrentCore,
     RunningMoments,
     Spaces,
+    TrainingOps,
     Trunk,
     Weights,
     nests,
-    tf,
 )
 
 _MAX_IMPORTANCE = 2.0
 _USUAL_BATCH = 2048
 _LEAST_HIDDEN_SCALE = 0.25
-
-LogProbs = tuple[np.ndarray, np.ndarray]  # Of the actions: at the start of the update, and for the collector.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,7 +152,7 @@ class PPO(Neural):
 
 
 class PPOPolicy(NeuralPolicy):
-    """The actor and the critic share the trunk, which for plain numbers has no weights.
+    """An actor and a critic that share the trunk, which for plain numbers has no weights.
 
     The fields that only the critic gets have another. Where those are many, they would drown the actor's own, and the
     critic would learn more slowly than without them. So they are scaled down, and their weights start at 0.
@@ -165,7 +164,8 @@ class PPOPolicy(NeuralPolicy):
         self._head = ActionHead("actor", spaces, config.initial_std, bounded_mean=config.bounded_mean)
         self._critic_trunk = Trunk("critic/trunk", spaces.observation, config.encoders, only=self.hidden)
         self.needs_tensorflow |= self._critic_trunk.needs_tensorflow
-        inputs, hidden = self.trunk.size, config.hidden_sizes
+        inputs = self.trunk.size
+        hidden = config.hidden_sizes
         self._actor = MLP("actor", inputs, hidden, self._head.size, config.activation, output_gain=0.01)
         self._critic = MLP("critic", inputs + self._critic_trunk.size, hidden, 1, config.activation, output_gain=1.0)
         self.layers = [self._actor, self._head, self._critic, self._critic_trunk]
@@ -173,7 +173,8 @@ class PPOPolicy(NeuralPolicy):
 
     def network_weights(self, rng: np.random.Generator) -> Weights:
         weights = super().network_weights(rng)
-        weights.get("critic/0/kernel", weights["critic/output/kernel"])[self.trunk.size :] = 0
+        first_kernel = weights[self._critic.parts[0].kernel_name]
+        first_kernel[self.trunk.size :] = 0
         return weights
 
     def initial_weights(self, rng: np.random.Generator) -> Weights:
@@ -187,181 +188,209 @@ class PPOPolicy(NeuralPolicy):
 
     def value(self, ops: Ops, weights: Weights, observation: Nest, state: Nest) -> Array:
         observation = self.normalizer(ops, weights, observation)
-        unit_value = self.unit_value(ops, weights, self.trunk(ops, weights, observation, state)[0], observation)
+        features, _ = self.trunk(ops, weights, observation, state)
+        unit_value = self.unit_value(ops, weights, features, observation)
         return RewardUnit.to_env(weights, unit_value * weights["critic_returns/std"] + weights["critic_returns/mean"])
 
     def actor_from(self, offline: Weights) -> Weights:
-        """The weights that make its greedy actions those of a `BC` or `IQL` policy."""
+        """Returns the weights that make its greedy actions those of the `BC` or `IQL` policy with weights `offline`."""
         weights = {name.replace("actor/trunk/", "trunk/", 1): array for name, array in offline.items()}
         columns = ActionHead("actor", self.spaces, std_range=(0, 1)).locations
         return weights | {name: array[..., columns] for name, array in with_prefix(weights, "actor/output/").items()}
 
     def distribution(self, ops: Ops, weights: Weights, features: Array, observation: Nest) -> Distribution:
+        """Returns the distribution of actions for `features [N, size]`, under the mask of `observation`."""
         return self._head(ops, weights, self._actor(ops, weights, features), observation)
 
     def unit_value(self, ops: Ops, weights: Weights, features: Array, observation: Nest) -> Array:
-        """The value in units of the returns' running statistics."""
+        """Returns the values `[N]`, in units of the returns' running statistics."""
         if self.hidden:
             features = ops.concat([features, self._hidden_scale * self._critic_trunk(ops, weights, observation)[0]])
         return ops.reshape(self._critic(ops, weights, features), (-1,))
 
 
 def importance_weight(log_prob: np.ndarray, acted_log_prob: np.ndarray) -> np.ndarray:
-    """How much likelier each action is at the start of the update than it was for the collector, up to a limit."""
+    """Returns how much likelier each action is at the start of the update than for the collector, up to a limit."""
     return np.exp(np.minimum(log_prob - acted_log_prob, np.float32(math.log(_MAX_IMPORTANCE))))
 
 
-def clipped_gain(ratio: Array, advantage: Array, clip_range: Array) -> Array:
-    """ratio [N], advantage [N] -> [N]. Nothing is gained by moving a probability further than `clip_range`."""
-    return tf.minimum(ratio * advantage, tf.clip_by_value(ratio, 1 - clip_range, 1 + clip_range) * advantage)
+def clipped_gain(ops: TrainingOps, ratio: Array, advantage: Array, clip_range: Array) -> Array:
+    """Returns `ratio * advantage [N]`, except that nothing is gained by moving a ratio further than `clip_range`."""
+    return ops.minimum(ratio * advantage, ops.clip(ratio, 1 - clip_range, 1 + clip_range) * advantage)
 
 
 class PPOLearner(NeuralLearner):
-    """`update` is the outline, and the methods below it are its stages, in order."""
+    """Trains a `PPOPolicy`. A variation overrides `training_rewards`, `estimates`, `scaled_advantage` or `loss`."""
+
+    config: PPO
+    policy: PPOPolicy
 
     def __init__(self, config: PPO, policy: PPOPolicy, seed: int) -> None:
         super().__init__(config, policy, seed)
-        self._config, self._policy = config, policy
         weights = policy.network_weights(np.random.default_rng(seed))
         self._network = Trainable("ppo", weights, config.optimizer or Adam(epsilon=1e-5))
         self._returns = RunningMoments("critic_returns")
-        self._rewards = RewardUnit(self._rescale)
-        self._prepare_for(config.replay(1).batch)
-
-    def _prepare_for(self, items: int) -> None:
-        """Batches of another size need graphs of their own."""
-        rows = items * (1 if self._policy.is_recurrent else self._config.replay(1).length)
-        self._items, self._minibatch_size = items, math.ceil(rows / self._config.minibatches)
-        xla = suits_xla(self._policy, self._network.weights.size // 2, self._minibatch_size)
-        self._assess = Compiled(self._values_and_log_probs, xla)
-        self.assemble(self._network, self._returns, self._rewards, xla=xla)
+        self.reward_unit = RewardUnit(self._rescale)
+        self._assemble_for(config.replay(1).batch)
 
     def weights(self, clock: Clock, hyper: dict[str, float]) -> Weights:
-        return super().weights(clock, hyper) | self._returns.weights() | self._rewards.weights()
+        return super().weights(clock, hyper) | self._returns.weights() | self.reward_unit.weights()
 
     def update(
         self, items: Trajectory, clock: Clock, hyper: dict[str, float], chances: np.ndarray | None = None
     ) -> Update:
-        usable, metrics = usable_steps(items, clock, self._config.max_policy_lag)
-        if len(usable) != self._items:
-            self._prepare_for(len(usable))
-        normalized = self.normalized(items, usable, self._pace(hyper))
+        usable, metrics = usable_steps(items, clock, self.config.max_policy_lag)
+        if len(usable) != self._batch_items:
+            self._assemble_for(len(usable))
+        normalized = self.normalized(items, usable, self._statistics_pace(hyper))
         if not normalized:
             return Update(np.zeros(0), metrics)
-        items = self._rewards.scaled(items, usable, hyper["gamma"])
-        inputs, values, log_prob = self._start(normalized)
+        items = self.reward_unit.scaled(normalized, usable, hyper["gamma"])
+
+        inputs, values, log_prob = self._evaluate(items)
         acted_log_prob = np.where(usable, steps_of(items, items.policy_info["log_prob"]), log_prob)
-        advantage, target, weight = self.estimates(items, usable, values, (log_prob, acted_log_prob), hyper)
-        advantage, target = self._standardized(advantage, target, usable)
-        if clock.env_steps < self._config.actor_delay:
-            advantage, hyper = np.zeros_like(advantage), hyper | {"entropy_weight": 0.0}
-        rows = self._rows(items, inputs, {"log_prob": log_prob, "advantage": weight * advantage, "target": target})
-        draws, count = self._deal(usable, self.rng(clock))
-        terms = self.run_steps(rows, hyper, draws, count)
+        advantage, target, weight = self.estimates(items, usable, values, log_prob, acted_log_prob, hyper)
+        if self.config.normalize_returns:
+            self._returns.update(target[usable])
+        return_mean, return_std = self._returns.weights().values()
+        advantage = self.scaled_advantage(advantage, usable, return_std)
+        if clock.env_steps < self.config.actor_delay:
+            advantage = np.zeros_like(advantage)
+            hyper = hyper | {"entropy_weight": 0.0}
+
+        columns = {"log_prob": log_prob, "advantage": weight * advantage, "target": (target - return_mean) / return_std}
+        draws, count = self._minibatch_indices(usable, self.rng(clock))
+        terms = self.run_steps(self._rows(items, inputs, columns), hyper, draws, count)
         metrics["policy/value"] = float(steps_of(items, values)[usable].mean())
         metrics["policy/log_prob_drift"] = float(np.abs(log_prob - acted_log_prob)[usable].mean())
-        return Update(terms["loss/total"], self._rewards.reported(metrics | averages(terms)), None, agent_losses(terms))
-
-    def _pace(self, hyper: dict[str, float]) -> float:
-        """New statistics change what the policy does, and a small learning rate cannot make up for that."""
-        rate = self._config.learning_rate
-        highest = max(level for _, level in rate) if isinstance(rate, tuple) else rate
-        return min(1.0, hyper["learning_rate"] / highest) ** 2 if highest else 1.0
-
-    def _rescale(self, factor: float, shift: float) -> None:
-        if self._config.normalize_returns:
-            self._returns.rescale(factor, shift)
-        else:
-            self._network.weights.rescale("critic/output", factor, shift)
-
-    def _start(self, items: Trajectory) -> tuple[dict[str, Nest], np.ndarray, np.ndarray]:
-        """The network's inputs, and at the start of the update its values `[B, L+1]` and log-probs `[B, L]`."""
-        if self._policy.is_recurrent:
-            inputs = as_sequences(items)
-            unit_values, log_prob = self._assess(inputs)
-        else:
-            inputs = {"observation": items.observation, "action": items.action}
-            unit_values, log_prob = self._assess(nests.merge_axes(inputs))
-        mean, std = self._returns.weights().values()
-        shape = items.step_type.shape
-        return inputs, unit_values.reshape(shape) * std + mean, steps_of(items, log_prob.reshape(shape))
-
-    def _values_and_log_probs(self, batch: Nest) -> tuple[Array, Array]:
-        distribution, values, rows = self._outputs(self._network.weights.tensors(), batch)
-        return values, distribution.log_prob(rows["action"])
+        metrics = self.reward_unit.reported(metrics | averages(terms))
+        return Update(terms["loss/total"], metrics, None, agent_losses(terms))
 
     def estimates(
-        self, items: Trajectory, usable: np.ndarray, values: np.ndarray, log_probs: LogProbs, hyper: dict[str, float]
+        self,
+        items: Trajectory,
+        usable: np.ndarray,
+        values: np.ndarray,
+        log_prob: np.ndarray,
+        acted_log_prob: np.ndarray,
+        hyper: dict[str, float],
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each step's advantage, its target for the critic, and its importance weight, all `[B, L]`."""
-        rewards, discounts = steps_of(items, items.reward), steps_of(items, items.discount)
-        advantage = advantages(rewards, discounts, values, usable, hyper["gamma"], hyper["gae_lambda"])
-        return advantage, advantage + steps_of(items, values), importance_weight(*log_probs)
+        """Returns each step's advantage, its target for the critic, and its importance weight, all `[B, L]`.
 
-    def _standardized(
-        self, advantage: np.ndarray, target: np.ndarray, usable: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The target is in units of the returns' running statistics."""
-        if self._config.normalize_returns:
-            self._returns.update(target[usable])
-        mean, std = self._returns.weights().values()
-        return self.scaled_advantage(advantage, usable, std), (target - mean) / std
+        `values [B, L+1]` and `log_prob [B, L]` are from the start of the update, and `acted_log_prob` the collector's.
+        """
+        rewards = steps_of(items, items.reward)
+        discounts = steps_of(items, items.discount)
+        advantage = advantages(rewards, discounts, values, usable, hyper["gamma"], hyper["gae_lambda"])
+        return advantage, advantage + steps_of(items, values), importance_weight(log_prob, acted_log_prob)
 
     def scaled_advantage(self, advantage: np.ndarray, usable: np.ndarray, return_std: np.ndarray) -> np.ndarray:
+        """Returns `advantage [B, L]` as the loss takes it: standardised over the `usable` steps."""
         if usable.sum() == 1:
             return advantage
         return np.asarray((advantage - advantage[usable].mean()) / (advantage[usable].std() + np.float32(1e-8)))
 
+    def step(self, rows: Nest, draw: Nest, hyper: Terms) -> Terms:
+        loss = functools.partial(self.loss, hyper=hyper)
+        batch = gather(rows, draw["order"])
+        terms = self._network.minimize(loss, batch, hyper["learning_rate"], draw["mask"], self.config.max_grad_norm)
+        return {"loss/total": terms.pop("loss"), **terms}
+
+    def loss(self, weights: Weights, batch: Nest, hyper: Terms) -> Terms:
+        """Returns the `loss` and the metrics, each `[N]` for a minibatch's `N` steps.
+
+        `batch` has the normalised `observation`, the `action`, its `log_prob` at the start of the update, its
+        `advantage`, and the critic's `target`. Each is `[N, ...]`, or with a memory `[B, L, ...]`.
+        """
+        ops = self.ops
+        distribution, values, steps = self.outputs(weights, batch)
+        log_ratio = distribution.log_prob(steps["action"]) - steps["log_prob"]
+        ratio = ops.exp(ops.minimum(log_ratio, 10.0))  # Far from the start of the update, it would overflow.
+        gain = clipped_gain(ops, ratio, steps["advantage"], hyper["clip_range"])
+        entropy = distribution.entropy() + ops.zeros_like(gain)
+        value_loss = 0.5 * ops.square(values - steps["target"])
+        return {
+            "loss": self.config.value_weight * value_loss - gain - hyper["entropy_weight"] * entropy,
+            "loss/policy": -gain,
+            "loss/value": value_loss,
+            "policy/entropy": entropy,
+            "policy/kl": ratio - 1 - log_ratio,
+            "policy/clipped_share": ops.cast(ops.abs(ratio - 1) > hyper["clip_range"], np.float32),
+        }
+
+    def outputs(self, weights: Weights, batch: Nest) -> tuple[Distribution, Array, Nest]:
+        """Returns the distribution of actions and the critic's value `[N]` at each step, and `batch` as `[N, ...]`."""
+        features = self.policy.features(self.ops, weights, batch)
+        if self.policy.is_recurrent:
+            batch = flatten_time({name: value for name, value in batch.items() if name != "state"})
+        distribution = self.policy.distribution(self.ops, weights, features, batch["observation"])
+        return distribution, self.policy.unit_value(self.ops, weights, features, batch["observation"]), batch
+
+    def _assemble_for(self, batch_items: int) -> None:
+        """Prepares for batches of that many items. Each size needs graphs of its own."""
+
+        def values_and_log_probs(batch: Nest) -> tuple[Array, Array]:
+            distribution, values, steps = self.outputs(self._network.weights.tensors(), batch)
+            return values, distribution.log_prob(steps["action"])
+
+        rows = batch_items * (1 if self.policy.is_recurrent else self.config.replay(1).length)
+        self._batch_items = batch_items
+        self._minibatch_size = math.ceil(rows / self.config.minibatches)
+        xla = suits_xla(self.policy, self._network.weights.size // 2, self._minibatch_size)
+        self._values_and_log_probs = Compiled(values_and_log_probs, xla)
+        self.assemble(self._network, self._returns, self.reward_unit, xla=xla)
+
+    def _statistics_pace(self, hyper: dict[str, float]) -> float:
+        """Returns how much a new observation counts in the statistics: less as the learning rate falls.
+
+        New statistics change what the policy does, and a small learning rate cannot make up for that.
+        """
+        rate = self.config.learning_rate
+        highest = max(level for _, level in rate) if isinstance(rate, tuple) else rate
+        return min(1.0, hyper["learning_rate"] / highest) ** 2 if highest else 1.0
+
+    def _evaluate(self, items: Trajectory) -> tuple[dict[str, Nest], np.ndarray, np.ndarray]:
+        """Returns the network's inputs, and its current values `[B, L+1]` and log-probabilities `[B, L]`."""
+        if self.policy.is_recurrent:
+            inputs = as_sequences(items)
+            unit_values, log_prob = self._values_and_log_probs(inputs)
+        else:
+            inputs = {"observation": items.observation, "action": items.action}
+            unit_values, log_prob = self._values_and_log_probs(nests.merge_axes(inputs))
+        mean, std = self._returns.weights().values()
+        shape = items.step_type.shape
+        return inputs, unit_values.reshape(shape) * std + mean, steps_of(items, log_prob.reshape(shape))
+
     def _rows(self, items: Trajectory, inputs: dict[str, Nest], columns: dict[str, np.ndarray]) -> dict[str, Nest]:
-        """What minibatches are dealt from: steps, or for a recurrent policy whole items."""
+        """Returns the rows that minibatches are drawn from: steps, or for a recurrent policy whole items."""
         rows = {name: nest if name == "state" else nests.take(nest, np.s_[:, :-1]) for name, nest in inputs.items()}
-        if self._policy.is_recurrent:
+        if self.policy.is_recurrent:
             return rows | columns | agents_of(items)
         agents = {name: np.broadcast_to(agent, columns["target"].shape) for name, agent in agents_of(items).items()}
         return dict(nests.merge_axes(rows | columns | agents))
 
-    def _deal(self, usable: np.ndarray, rng: np.random.Generator) -> tuple[dict[str, np.ndarray], int]:
-        """Deals the usable rows out like cards, once per epoch. Returns each update's hand, and how many hold any.
+    def _minibatch_indices(self, usable: np.ndarray, rng: np.random.Generator) -> tuple[dict[str, np.ndarray], int]:
+        """Shuffles the usable rows into minibatches, once for each epoch. Also returns how many are not empty.
 
-        Spare places repeat a usable row, so nothing masked reaches the network. Empty hands come last.
+        Spare places repeat a usable row under a mask, so nothing unusable reaches the network. Empty ones come last.
         """
-        rows = np.flatnonzero(usable.any(1) if self._policy.is_recurrent else usable)
-        epochs, hands, size = self._config.epochs, self._config.minibatches, self._minibatch_size
-        order = np.stack([np.resize(rng.permutation(rows), size * hands) for _ in range(epochs)])
-        mask = np.broadcast_to(np.arange(size * hands) < len(rows), order.shape)
-        order, mask = (x.reshape(epochs, size, hands).swapaxes(1, 2).reshape(-1, size) for x in (order, mask))
+        rows = np.flatnonzero(usable.any(1) if self.policy.is_recurrent else usable)
+        epochs, minibatches = self.config.epochs, self.config.minibatches
+        size = self._minibatch_size
+        order = np.stack([np.resize(rng.permutation(rows), size * minibatches) for _ in range(epochs)])
+        mask = np.broadcast_to(np.arange(size * minibatches) < len(rows), order.shape)
+        # Neighbours go to different minibatches, which spreads the spare places evenly.
+        order, mask = (x.reshape(epochs, size, minibatches).swapaxes(1, 2).reshape(-1, size) for x in (order, mask))
         is_filled = mask.any(1)
         filled_first = np.argsort(~is_filled, kind="stable")
-        order, mask = order[filled_first].astype(np.int32), mask[filled_first]
-        if self._policy.is_recurrent:
+        order = order[filled_first].astype(np.int32)
+        mask = mask[filled_first]
+        if self.policy.is_recurrent:
             mask = mask[..., None] & usable[order]
         return {"order": order, "mask": mask}, int(is_filled.sum())
 
-    def step(self, rows: Nest, draw: Nest, hyper: Terms) -> Terms:
-        def loss(weights: Weights, batch: Nest) -> Terms:
-            distribution, values, batch = self._outputs(weights, batch)
-            log_ratio = distribution.log_prob(batch["action"]) - batch["log_prob"]
-            ratio = tf.exp(tf.minimum(log_ratio, 10.0))  # Far from the start of the update, it would overflow.
-            gain = clipped_gain(ratio, batch["advantage"], hyper["clip_range"])
-            entropy = distribution.entropy() + tf.zeros_like(gain)
-            value_loss = 0.5 * tf.square(values - batch["target"])
-            return {
-                "loss": self._config.value_weight * value_loss - gain - hyper["entropy_weight"] * entropy,
-                "loss/policy": -gain,
-                "loss/value": value_loss,
-                "policy/entropy": entropy,
-                "policy/kl": ratio - 1 - log_ratio,
-                "policy/clipped_share": tf.cast(tf.abs(ratio - 1) > hyper["clip_range"], tf.float32),
-            }
-
-        batch = gather(rows, draw["order"])
-        terms = self._network.minimize(loss, batch, hyper["learning_rate"], draw["mask"], self._config.max_grad_norm)
-        return {"loss/total": terms.pop("loss"), **terms}
-
-    def _outputs(self, weights: Weights, batch: Nest) -> tuple[Distribution, Array, Nest]:
-        """The distribution and the unit value of each step, and the batch as steps."""
-        features = self._policy.features(self.ops, weights, batch)
-        if self._policy.is_recurrent:
-            batch = flatten_time({name: value for name, value in batch.items() if name != "state"})
-        distribution = self._policy.distribution(self.ops, weights, features, batch["observation"])
-        return distribution, self._policy.unit_value(self.ops, weights, features, batch["observation"]), batch
+    def _rescale(self, factor: float, shift: float) -> None:
+        if self.config.normalize_returns:
+            self._returns.rescale(factor, shift)
+        else:
+            self._network.weights.rescale("critic/output", factor, shift)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,40 +12,23 @@ from distrl.learning import (
     Clock,
     Count,
     Fraction,
-    NeuralLearner,
     NeuralPolicy,
     PolicyStep,
     Positive,
     QLearning,
+    ReplayLearner,
     RewardUnit,
-    Sequences,
     Terms,
     Trainable,
-    Trajectory,
-    Update,
     Variables,
     Whole,
-    steps_of,
     suits_xla,
     with_prefix,
 )
-from distrl.networks import (
-    MLP,
-    Array,
-    Nest,
-    Ops,
-    Spaces,
-    Spec,
-    TensorFlowOps,
-    Trunk,
-    Weights,
-    nests,
-    normal_log_prob,
-    tf,
-)
+from distrl.networks import MLP, Array, Nest, Ops, Spaces, Spec, TrainingOps, Trunk, Weights, nests, normal_log_prob
 
 _LOG_STD_RANGE = (-20.0, 2.0)
-_BORROWED_LOG_STD = -1.0
+_BORROWED_LOG_STD = -1.0  # Of an actor that starts from BC's or IQL's.
 _REWARD_SIZE = 5.0  # For rewards that need a unit. At 1, the first temperature would outweigh them for long.
 _UNROLL = 2  # A tenth faster than 1 with the default networks. Each further step is traced, which delays the start.
 
@@ -88,16 +71,18 @@ class SAC(QLearning):
 
 
 class SACPolicy(NeuralPolicy):
-    """The actor has a trunk of its own, and the critics share another. Only the actor's state is stored."""
+    """An actor with a trunk of its own, and two critics that share another. Only the actor's state is stored."""
 
     def __init__(self, config: SAC, spaces: Spaces) -> None:
         super().__init__(config, spaces, "actor/trunk", config.core, config.critic_only)
         self._critic_trunk = Trunk("critic/trunk", spaces.observation, config.encoders, config.core)
         self.needs_tensorflow |= self._critic_trunk.needs_tensorflow
-        self._size = size = spaces.action.size
-        inputs, hidden = self._critic_trunk.size + size, config.hidden_sizes
+        self._action_size = size = spaces.action.size
+        inputs = self._critic_trunk.size + size
+        hidden = config.hidden_sizes
         self._actor = MLP("actor", self.trunk.size, hidden, 2 * size, config.activation)
         self._critics = [MLP(f"critic/{twin}", inputs, hidden, 1, config.activation) for twin in "ab"]
+        self._activation = config.activation
         self.layers = [self._actor, *self._critics, self._critic_trunk]
 
     def initial_weights(self, rng: np.random.Generator) -> Weights:
@@ -120,142 +105,151 @@ class SACPolicy(NeuralPolicy):
         return RewardUnit.to_env(weights, ops.minimum(*self.q_values(ops, weights, features, action)))
 
     def actor_from(self, offline: Weights) -> Weights:
-        """The weights that make its greedy actions those of a `BC` or `IQL` policy."""
-        kernel, bias = offline["actor/output/kernel"].copy(), offline["actor/output/bias"].copy()
-        kernel[:, self._size :], bias[self._size :] = 0, _BORROWED_LOG_STD
+        """Returns the weights that make its greedy actions those of the `BC` or `IQL` policy with weights `offline`."""
+        kernel = offline["actor/output/kernel"].copy()
+        kernel[:, self._action_size :] = 0
+        bias = offline["actor/output/bias"].copy()
+        bias[self._action_size :] = _BORROWED_LOG_STD
         return offline | {"actor/output/kernel": kernel, "actor/output/bias": bias}
 
-    def critic_features(self, ops: Ops, weights: Weights, batch: Nest) -> Array:
-        """As `features`. A memory starts each window from nothing."""
+    def critic_features(self, ops: TrainingOps, weights: Weights, batch: Nest) -> Array:
+        """Returns the critics' features, as `features` does the actor's. A memory starts each window from zero."""
         if self.is_recurrent:
-            blank = nests.map_leaves(tf.zeros_like, batch["state"])
+            blank = nests.map_leaves(ops.zeros_like, batch["state"])
             return self._critic_trunk.unroll(ops, weights, batch | {"state": blank})
         return self._critic_trunk(ops, weights, batch["observation"])[0]
 
     def sample(self, ops: Ops, weights: Weights, features: Array, noise: Array) -> tuple[Array, Array]:
-        """The action that standard normal `noise` leads to, and its log-probability."""
+        """Returns the action `[N, size]` that standard normal `noise` leads to, and its log-probability `[N]`."""
         mean, log_std = self._normal(ops, weights, features)
-        noise = ops.reshape(noise, (-1, self._size))
+        noise = ops.reshape(noise, (-1, self._action_size))
         raw = mean + noise * ops.exp(log_std)
         log_slope = 2 * (math.log(2) - raw - ops.softplus(-2 * raw))  # log(1 - tanh(raw)^2), without the cancellation.
         return ops.tanh(raw), normal_log_prob(ops, noise, log_std) - ops.sum(log_slope)
 
     def q_values(self, ops: Ops, weights: Weights, features: Array, action: Array) -> list[Array]:
-        inputs = ops.concat([features, ops.reshape(action, (-1, self._size))])
+        """Returns both critics' values `[N]` of `action [N, ...]`, in the learner's unit of rewards."""
+        inputs = ops.concat([features, ops.reshape(action, (-1, self._action_size))])
         return [ops.reshape(critic(ops, weights, inputs), (-1,)) for critic in self._critics]
 
-    def lower_q(self, ops: TensorFlowOps, weights: Weights, features: Array, action: Array) -> Array:
-        """The minimum of `q_values`, with a gradient by `action [B, size]` only. Not for XLA, since its shapes vary.
+    def lower_q(self, ops: TrainingOps, weights: Weights, features: Array, action: Array) -> Array:
+        """Returns the lower of `q_values`, with a gradient by `action [N, size]` only. XLA cannot compile it.
 
         Each row goes back through its lower critic alone, which saves one of an update's sixteen large products.
         """
-        inputs = tf.stop_gradient(ops.concat([features, action]))
-        layers = [critic.layer_outputs(ops, weights, inputs) for critic in self._critics]
-        a, b = (tf.reshape(outputs[-1], [-1]) for outputs in layers)
-        rows = tf.dynamic_partition(tf.range(a.shape[0]), tf.cast(b < a, tf.int32), 2)
-        slopes = [
-            critic.slope(weights, x, own, ops) for critic, x, own in zip(self._critics, layers, rows, strict=True)
-        ]
-        slope = tf.dynamic_stitch(rows, slopes)[:, -self._size :]
-        return tf.minimum(a, b) + ops.sum((action - tf.stop_gradient(action)) * tf.reshape(slope, action.shape))
+        inputs = ops.stop_gradient(ops.concat([features, action]))
+        outputs = [critic.layer_outputs(ops, weights, inputs) for critic in self._critics]
+        kernels = [[weights[layer.kernel_name] for layer in critic.parts] for critic in self._critics]
+        slope = ops.slope_of_lower(kernels, outputs, self._activation)[:, -self._action_size :]
+        lower = ops.minimum(*(ops.reshape(layers[-1], [-1]) for layers in outputs))
+        return lower + ops.sum((action - ops.stop_gradient(action)) * ops.reshape(slope, action.shape))
 
     def _normal(self, ops: Ops, weights: Weights, features: Array) -> tuple[Array, Array]:
+        """Returns the mean and the log-deviation `[N, size]` of the action before its tanh."""
         mean, log_std = ops.split(self._actor(ops, weights, features), 2)
         low, high = _LOG_STD_RANGE
         return mean, ops.minimum(ops.maximum(log_std, low), high)
 
 
-class SACLearner(NeuralLearner):
+class Fixed(NamedTuple):
+    """The weights and the temperature at the start of a step, which a loss reads without training them."""
+
+    actor: Weights
+    critics: Weights
+    targets: Weights
+    temperature: Array
+
+
+class SACLearner(ReplayLearner):
+    """Trains a `SACPolicy`. A variation overrides `training_rewards`, `critic_loss` or `actor_loss`."""
+
+    config: SAC
+    policy: SACPolicy
+    loss_name = "loss/critic"
+
     def __init__(self, config: SAC, policy: SACPolicy, seed: int) -> None:
         super().__init__(config, policy, seed)
-        self._config, self._policy = config, policy
+        self.data = config.cutter()
+        self.reward_unit = RewardUnit(self._rescale, goal=_REWARD_SIZE)
         weights = policy.network_weights(np.random.default_rng(seed))
         log_temperature = {"log_temperature": np.array(math.log(config.initial_temperature))}
         self._actor = Trainable("actor", with_prefix(weights, "actor/") | log_temperature, config.optimizer)
         self._critics = Trainable("critic", with_prefix(weights, "critic/"), config.optimizer)
         self._targets = Variables("target", with_prefix(weights, "critic/"))
-        self._data = config.cutter()
-        self._rewards = RewardUnit(self._rescale, goal=_REWARD_SIZE)
-        side_by_side = self._data.size if isinstance(self._data, Sequences) else config.batch_size
-        self._xla = xla = suits_xla(policy, self._critics.weights.size, side_by_side)
-        # XLA runs on one thread, and convolutions share out by themselves.
+        self._xla = xla = suits_xla(policy, self._critics.weights.size, self.data.size)
+        # Overlapping steps gains nothing under XLA, which runs on one thread, nor if one step keeps all threads busy.
         unroll = 1 if xla or policy.is_heavy or policy.is_recurrent else min(_UNROLL, config.fused_updates)
-        self.assemble(self._actor, self._critics, self._targets, self._data, self._rewards, xla=xla, unroll=unroll)
+        self.assemble(self._actor, self._critics, self._targets, self.data, self.reward_unit, xla=xla, unroll=unroll)
 
     def weights(self, clock: Clock, hyper: dict[str, float]) -> Weights:
-        is_random = not clock.train_steps and not self._config.actor_delay
+        is_random = not clock.train_steps and not self.config.actor_delay
         weights = super().weights(clock, hyper) | {"warming_up": np.array(is_random, np.float32)}
         del weights["log_temperature"]
-        return weights | self._rewards.weights()
+        return weights
 
-    def update(
-        self, items: Trajectory, clock: Clock, hyper: dict[str, float], chances: np.ndarray | None = None
-    ) -> Update:
-        rng = self.rng(clock)
-        normalized = self.normalized(self._data.relabelled(items, rng), steps_of(items))
-        if not normalized:
-            return Update(np.zeros(0), {})
-        scaled = self._rewards.scaled(normalized, steps_of(items), hyper["gamma"])
-        self._data.keep_pace(clock)
-        rows, draws, count = self._data.cut(scaled, hyper, chances, rng)
-        if not count:
-            return Update(np.zeros(0), {})
-        shape = (2, *draws["mask" if self._policy.is_recurrent else "row"].shape, self._policy.spaces.action.size)
-        noises = dict(zip(("noise", "next_noise"), rng.standard_normal(shape, np.float32), strict=True))
-        actor_rate = hyper["learning_rate"] * (clock.env_steps >= self._config.actor_delay)
-        terms = self.run_steps(rows, hyper | {"actor_rate": actor_rate}, (draws, noises), count)
-        update = self._data.outcome(items, draws, terms, "loss/critic")
-        return update._replace(metrics=self._rewards.reported(update.metrics))
+    def train(
+        self, rows: Nest, draws: Nest, count: int, clock: Clock, hyper: dict[str, float], rng: np.random.Generator
+    ) -> Terms:
+        """Adds the noise of each step's actions, and the actor's own learning rate."""
+        steps_shape = draws["mask" if self.policy.is_recurrent else "row"].shape
+        noise, next_noise = rng.standard_normal((2, *steps_shape, self.policy.spaces.action.size), np.float32)
+        actor_rate = hyper["learning_rate"] if clock.env_steps >= self.config.actor_delay else 0.0
+        noises = {"noise": noise, "next_noise": next_noise}
+        return self.run_steps(rows, hyper | {"actor_rate": actor_rate}, (draws, noises), count)
+
+    def step(self, rows: Nest, draw: Nest, hyper: Terms) -> Terms:
+        actor = self._actor.weights.tensors()
+        critics = self._critics.weights.tensors()
+        # At the start, the move towards the previous update's critics runs beside the actor's forward pass.
+        self._targets.move_towards(critics, hyper["tau"])
+        # Both losses read the same weights, which lets the backend compute them side by side.
+        fixed = Fixed(actor, critics, self._targets.tensors(), self.ops.exp(actor["log_temperature"]))
+        chosen, noises = draw
+        batch = self.data.minibatch(rows, chosen) | noises
+        mask = chosen.get("mask")
+        critic_loss = functools.partial(self.critic_loss, hyper=hyper, fixed=fixed)
+        critic_terms = self._critics.minimize(critic_loss, batch, hyper["learning_rate"], mask)
+        actor_loss = functools.partial(self.actor_loss, hyper=hyper, fixed=fixed)
+        actor_terms = self._actor.minimize(actor_loss, batch, hyper["actor_rate"], mask)
+        del actor_terms["loss"]
+        terms = {"loss/critic": critic_terms.pop("loss"), **actor_terms, **critic_terms}
+        return terms | {"policy/temperature": fixed.temperature}
+
+    def critic_loss(self, weights: Weights, batch: Nest, hyper: Terms, fixed: Fixed) -> Terms:
+        """Returns the `loss` of the critics' `weights`, and their metrics, each `[N]` for a minibatch's `N` steps."""
+        ops, policy, data = self.ops, self.policy, self.data
+        steps = data.steps(batch)
+        actor_features = data.at_next(functools.partial(policy.features, ops, fixed.actor), batch)
+        next_action, log_prob = policy.sample(ops, fixed.actor, actor_features, batch["next_noise"])
+        next_features = data.at_next(functools.partial(policy.critic_features, ops, fixed.targets), batch)
+        next_q = ops.minimum(*policy.q_values(ops, fixed.targets, next_features, next_action))
+        target = steps["reward"] + steps["discount"] * (next_q - fixed.temperature * log_prob)
+
+        features = data.at_steps(functools.partial(policy.critic_features, ops, weights), batch)
+        first_q, second_q = policy.q_values(ops, weights, features, steps["action"])
+        squared = 0.5 * (ops.square(first_q - target) + ops.square(second_q - target))
+        return {"loss": steps["weight"] * squared, "policy/value": first_q, **data.errors(ops.sqrt(squared))}
+
+    def actor_loss(self, weights: Weights, batch: Nest, hyper: Terms, fixed: Fixed) -> Terms:
+        """Returns the `loss` of the actor's `weights` and the temperature, and their metrics, each `[N]`."""
+        ops, policy, data = self.ops, self.policy, self.data
+        features = data.at_steps(functools.partial(policy.features, ops, weights), batch)
+        action, log_prob = policy.sample(ops, weights, features, batch["noise"])
+        critic_features = data.at_steps(functools.partial(policy.critic_features, ops, fixed.critics), batch)
+        if self._xla:
+            q_value = ops.minimum(*policy.q_values(ops, fixed.critics, critic_features, action))
+        else:
+            q_value = policy.lower_q(ops, fixed.critics, critic_features, action)
+        soft_loss = fixed.temperature * log_prob - q_value
+
+        target_entropy = self.config.target_entropy
+        if target_entropy is None:
+            target_entropy = -policy.spaces.action.size
+        # Adam treats each weight apart, so the temperature can share the actor's step.
+        temperature_loss = -weights["log_temperature"] * ops.stop_gradient(log_prob + target_entropy)
+        return {"loss": soft_loss + temperature_loss, "loss/actor": soft_loss, "policy/entropy": -log_prob}
 
     def _rescale(self, factor: float, shift: float) -> None:
         for critics in (self._critics.weights, self._targets):
             for twin in "ab":
                 critics.rescale(f"critic/{twin}/output", factor, shift)
-
-    def step(self, rows: Nest, draw: Nest, hyper: Terms) -> Terms:
-        ops, policy, data = self.ops, self._policy, self._data
-        actor, critics = self._actor.weights.tensors(), self._critics.weights.tensors()
-        # At the start, the move towards the previous update's critics runs beside the actor's forward pass.
-        self._targets.move_towards(critics, hyper["tau"])
-        targets = self._targets.tensors()
-        temperature = tf.exp(actor["log_temperature"])
-        target_entropy = self._config.target_entropy
-        if target_entropy is None:
-            target_entropy = -policy.spaces.action.size
-
-        def for_actor(weights: Weights) -> Callable[[Nest], Array]:
-            return functools.partial(policy.features, ops, weights)
-
-        def for_critics(weights: Weights) -> Callable[[Nest], Array]:
-            return functools.partial(policy.critic_features, ops, weights)
-
-        def critic_loss(weights: Weights, batch: Nest) -> Terms:
-            steps = data.steps(batch)
-            action, log_prob = policy.sample(ops, actor, data.at_next(for_actor(actor), batch), batch["next_noise"])
-            worth = tf.minimum(*policy.q_values(ops, targets, data.at_next(for_critics(targets), batch), action))
-            target = steps["reward"] + steps["discount"] * (worth - temperature * log_prob)
-            a, b = policy.q_values(ops, weights, data.at_steps(for_critics(weights), batch), steps["action"])
-            squared = 0.5 * (tf.square(a - target) + tf.square(b - target))
-            return {"loss": steps["weight"] * squared, "policy/value": a, **data.errors(tf.sqrt(squared))}
-
-        def actor_loss(weights: Weights, batch: Nest) -> Terms:
-            action, log_prob = policy.sample(ops, weights, data.at_steps(for_actor(weights), batch), batch["noise"])
-            judged = (ops, critics, data.at_steps(for_critics(critics), batch), action)
-            worth = tf.minimum(*policy.q_values(*judged)) if self._xla else policy.lower_q(*judged)
-            soft_loss = temperature * log_prob - worth
-            # Adam treats each weight apart, so the temperature can share the actor's step.
-            steering = -weights["log_temperature"] * tf.stop_gradient(log_prob + target_entropy)
-            return {"loss": soft_loss + steering, "loss/actor": soft_loss, "policy/entropy": -log_prob}
-
-        # Both steps start from the same weights, which lets TensorFlow compute them side by side.
-        chosen, noises = draw
-        batch, mask = data.minibatch(rows, chosen) | noises, chosen.get("mask")
-        critic_terms = self._critics.minimize(critic_loss, batch, hyper["learning_rate"], mask)
-        actor_terms = self._actor.minimize(actor_loss, batch, hyper["actor_rate"], mask)
-        del actor_terms["loss"]
-        return {
-            "loss/critic": critic_terms.pop("loss"),
-            **actor_terms,
-            **critic_terms,
-            "policy/temperature": temperature,
-        }

@@ -109,7 +109,7 @@ def _write_minari(root: Path, policy: str | None, out: Path) -> str:
 
 def _write_saved_model(root: Path, checkpoint: Any, out: Path) -> list[str]:
     from distrl.acting.trained import fitted, rebuilt
-    from distrl.saving.saved_model import is_export, save_model
+    from distrl.backends.tensorflow.exports import is_export, save_model
 
     if out.resolve() == Path.cwd():
         raise ConfigError(f"--out is the current folder, which an export would replace. Try --out={out / 'policy'}.")
@@ -130,15 +130,15 @@ def _write_saved_model(root: Path, checkpoint: Any, out: Path) -> list[str]:
 def _write_onnx(root: Path, checkpoint: Any, out: Path) -> list[str]:
     """Returns a table of the inputs and outputs."""
     from distrl.acting.trained import fitted, rebuilt
+    from distrl.backends import current_backend
     from distrl.system import files
-    from distrl.tools.export_onnx import to_onnx
 
     if out.is_dir():
         raise ConfigError(f"{out} is a folder, but ONNX is one file. Try --out={out / 'policy.onnx'}.")
     if out.exists() and out.suffix != ".onnx":
         raise ConfigError(f"{out} exists and is no .onnx file, so it stays. Give --out a new name.")
     with rebuilt(root, checkpoint) as policy:
-        model = to_onnx(policy, fitted(checkpoint, policy).weights)
+        model = current_backend().to_onnx(policy, fitted(checkpoint, policy).weights)
     with files.replacing(out.resolve()) as file:
         file.write(model.content)
     width = max(map(len, [*model.inputs, *model.outputs]))

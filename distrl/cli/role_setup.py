@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from distrl.backends import current_backend
 from distrl.backends.tensorflow.collectives import TensorFlowPeers
 from distrl.backends.workers import Peers, WorkerPlace
 from distrl.cli import flags
@@ -36,7 +37,6 @@ from distrl.monitoring import metrics, prometheus
 from distrl.monitoring.sinks import Sinks, listening
 from distrl.roles.collect import clients
 from distrl.roles.runner import RoleProcess
-from distrl.roles.train.hardware import take_devices
 from distrl.system import env_isolation
 from distrl.system.env_progress import EnvWatch
 from distrl.system.machine import usable_cores
@@ -120,7 +120,7 @@ def take_place(
             f"Runtime.learner_workers is {runtime.learner_workers}, but --workers does not name as many. "
             "Remove the setting: by hand the flag is enough, and Compose has DISTRL_WORKERS."
         )
-    device = take_devices(runtime, place)
+    device = current_backend().take_devices(runtime, place)
     if place.count == 1:
         return device, None
     set_tensorflow_threads(runtime.learner_threads or max(1, usable_cores() // place.on_host), inter_op=2)

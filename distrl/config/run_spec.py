@@ -12,12 +12,12 @@ from distrl.config.env_description import EnvDescription
 from distrl.config.gin.resolve import GinConfig, defaults_used
 from distrl.config.history import FlatSettings, arguments_of, flat_settings
 from distrl.config.weight_limits import first_weights
-from distrl.core.algorithm import Algorithm, Policy, ReplaySpec
+from distrl.core.algorithm import Algorithm, Policy, ReplaySpec, acting_weights
 from distrl.core.errors import ConfigError, did_you_mean
 from distrl.core.experiment import Experiment, Runtime
 from distrl.core.specs import flat_spaces
 from distrl.core.types import PLAYER, Trajectory, Weights
-from distrl.networks.actor import Actor, acting_weights
+from distrl.networks.actor import Actor
 from distrl.population.policies import Entry, Lineup, Policies
 from distrl.replay import tables
 from distrl.replay.items import Layout, RunSignature

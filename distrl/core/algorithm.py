@@ -7,9 +7,10 @@ from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
+from distrl.core import nests
 from distrl.core.nests import Nest
 from distrl.core.settings import Settings
-from distrl.core.specs import Spaces
+from distrl.core.specs import Spaces, Spec
 from distrl.core.types import Array, PolicyStep, Trajectory, Weights
 
 Cut = Literal["pack", "pad", "episode"]
@@ -267,3 +268,30 @@ class Algorithm(Settings, abc.ABC):
     def for_collector(self, weights: Weights, task: int) -> Weights:
         """Returns the published weights as collector number `task` should use them."""
         return weights
+
+
+def acting_weights(weights: Weights) -> Weights:
+    """Returns the weights that a policy's `act` may use."""
+    return {name: array for name, array in weights.items() if not name.startswith("critic")}
+
+
+def acting_spaces(policy: Policy) -> Spaces:
+    """Returns a policy's spaces without the fields that only its critic gets."""
+    return getattr(policy, "acting_spaces", policy.spaces)
+
+
+def to_env(ops: Any, action_spec: Nest, action: Nest) -> Nest:
+    """Returns a sampled action as the env takes it. A sampled choice counts from 0, and a number from -1 to 1."""
+
+    def convert(spec: Spec, leaf: Array) -> Array:
+        if spec.categorical:
+            return ops.cast(leaf, spec.dtype) + spec.low
+        factor, offset = spec.unit_scale
+        scaled = leaf * factor + offset
+        if spec.dtype.kind != "f":
+            scaled = ops.where(scaled < 0, scaled - 0.5, scaled + 0.5)  # The cast then rounds to nearest.
+            scaled = ops.minimum(ops.maximum(scaled, np.float32(spec.low)), np.float32(spec.high))
+            return ops.cast(scaled >= 1 if spec.dtype == bool else scaled, spec.dtype)
+        return ops.minimum(ops.maximum(ops.cast(scaled, spec.dtype), spec.low), spec.high)
+
+    return nests.map_leaves(convert, action_spec, action)

@@ -1,31 +1,30 @@
-"""What an algorithm is written with. `docs/api.md` describes each name."""
+"""What an algorithm is written with: the bases of its settings, policy and learner, and the parts of an update.
 
+In shapes, `B` counts items, and `L` an item's steps. An item has `L+1` rows.
+"""
+
+from distrl.backends.protocol import Terms
 from distrl.core.algorithm import Clock, Limiter, Mixture, Overflow, ReplaySpec, Update
 from distrl.core.settings import Count, Fraction, Positive, Schedule, SettingError, Whole, scheduled
 from distrl.core.types import PolicyStep, Trajectory, steps_of
-from distrl.learning.fused import averages
-from distrl.learning.lag import usable_steps
-from distrl.learning.minibatches import Sequences, Transitions, Windows
-from distrl.learning.neural import Neural, NeuralLearner, NeuralPolicy, as_sequences
-from distrl.learning.off_policy import OffPolicy
-from distrl.learning.offline import Offline
+from distrl.learning.minibatches import Sequences, Transitions, Windows, as_sequences
+from distrl.learning.neural import NeuralLearner, NeuralPolicy, ReplayLearner, suits_xla
 from distrl.learning.optimizers import Adam, AdamW, LaProp, Optimizer
 from distrl.learning.q_learning import QLearning
-from distrl.learning.returns import advantages, n_step, v_trace
-from distrl.learning.rewards import RewardUnit
+from distrl.learning.returns import advantages, n_step, usable_steps, v_trace
+from distrl.learning.rewards import RewardUnit, WildRewards
+from distrl.learning.settings import Neural, Offline, OffPolicy
 from distrl.learning.training import (
-    Terms,
     Trainable,
     Variables,
     agent_losses,
     agents_of,
+    averages,
     flatten_time,
     gather,
     scan,
     with_prefix,
 )
-from distrl.learning.wild_rewards import WildRewards
-from distrl.learning.xla import suits_xla
 
 __all__ = [
     "Adam",
@@ -46,6 +45,7 @@ __all__ = [
     "PolicyStep",
     "Positive",
     "QLearning",
+    "ReplayLearner",
     "ReplaySpec",
     "RewardUnit",
     "Schedule",

@@ -6,40 +6,44 @@ from collections.abc import Callable
 
 import numpy as np
 
+from distrl.backends import current_backend
 from distrl.core import nests
 from distrl.core.algorithm import Clock, Update
-from distrl.core.lazy import tf
 from distrl.core.nests import Nest
-from distrl.core.types import DESIRED_GOAL, FIRST, HINDSIGHT, LAST, Array, Trajectory, Weights, steps_of
+from distrl.core.types import DESIRED_GOAL, FIRST, HINDSIGHT, LAST, STATE, Array, Trajectory, Weights, steps_of
 from distrl.learning import returns
-from distrl.learning.fused import averages
-from distrl.learning.neural import as_sequences
-from distrl.learning.off_policy import OffPolicy
-from distrl.learning.offline import Offline
-from distrl.learning.training import agent_losses, agents_of, flatten_time, gather
+from distrl.learning.settings import Offline, OffPolicy
+from distrl.learning.training import agent_losses, agents_of, averages, flatten_time, gather
 
 _LEAST_PRIORITY = 1e-4
 _CATCH_UP = 0.1  # The share of overdue updates that one batch makes up for. Env steps are reported in bursts.
 
 
-def _importance(chances: np.ndarray | None, hyper: dict[str, float], size: int) -> np.ndarray:
-    """Importance weights (Schaul et al., 2016), scaled to a mean of 1 so that they leave the step size alone."""
-    weights = np.ones(size) if chances is None else chances ** -hyper["importance_exponent"]
-    return (weights / weights.mean()).astype(np.float32)
+def as_sequences(items: Trajectory) -> dict[str, Nest]:
+    """Returns what a recurrent policy's `features` takes for `items [B, L+1]`.
+
+    That is their `observation`, their `action`, whether each row is an episode's `first`, and the `state [B, ...]`
+    before each item.
+    """
+    state = nests.take(items.policy_info[STATE], np.s_[:, 0])
+    first = items.step_type == FIRST
+    return {"observation": items.observation, "action": items.action, "state": state, "first": first}
 
 
 class Quota:
-    """How many updates a batch pays for.
+    """Counts how many updates, of `batch_size` steps each and `most_updates` at most, a batch is good for.
 
     Boundary rows make the number of steps in a batch vary. Minibatches are always full, and what one call uses too much
     is owed by the next, as what it leaves is granted to the next, so the ratio of updates to steps is exact over time.
     """
 
     def __init__(self, batch_size: int, most_updates: int) -> None:
-        self._batch_size, self.most_updates = batch_size, most_updates
+        self._batch_size = batch_size
+        self.most_updates = most_updates
         self._owed = 0
 
     def take(self, steps: int) -> int:
+        """Returns how many updates to take on a batch that has `steps` env steps."""
         if not steps:
             return 0
         count = min(self.most_updates, max(0, math.ceil((steps - self._owed) / self._batch_size)))
@@ -47,87 +51,101 @@ class Quota:
         return count
 
     def state(self) -> Weights:
+        """Returns the steps that are owed, for a checkpoint."""
         return {"transitions/owed": np.array(self._owed)}
 
     def load(self, state: Weights) -> None:
+        """Restores the steps that are owed from a `state` that has that of `state()`."""
         self._owed = int(state["transitions/owed"])
 
 
 class Transitions(Quota):
-    """Cuts sampled windows into shuffled minibatches of n-step transitions."""
+    """Cuts the batches of `config` into shuffled minibatches of n-step transitions. It must be a learner's part.
+
+    In `update`, call `cut`, `run_steps` and `outcome`. In `step`, call `minibatch`. With `steps`, `at_steps` and
+    `at_next`, one loss serves `Sequences` too.
+    """
 
     def __init__(self, config: OffPolicy | Offline) -> None:
         spec = config.replay(1)
         super().__init__(config.batch_size, math.ceil(spec.batch * spec.length / config.batch_size))
-        self._config, self._goals = config, spec.hindsight
+        self._config = config
+        self._goals = spec.hindsight
+        self.size = config.batch_size  # The rows of a minibatch: steps here, and windows in the subclasses.
 
     def keep_pace(self, clock: Clock) -> None:
-        """Packed windows are always full, so the rate limiter alone holds the ratio."""
+        """Holds the ratio of updates to env steps by `clock`. Call it before `cut`. Only `Sequences` needs that."""
 
     def relabelled(self, items: Trajectory, rng: np.random.Generator) -> Trajectory:
-        """Call it first. With hindsight, each step gets one of its other goals or keeps its own, all equally likely."""
+        """Applies hindsight to `items`, if the settings have it. Call it first.
+
+        Each step gets one of its other goals or keeps its own, all equally likely, by `rng`.
+        """
         if not self._goals:
             return items
         item, row = np.indices(items.step_type.shape)
         choice = rng.integers(self._goals + 1, size=item.shape)
         other = nests.take(items.policy_info[HINDSIGHT], (item, row, choice % self._goals))
         chosen = other["known"] & (choice < self._goals)
-        mixed = nests.map_leaves(np.array, (items.observation[DESIRED_GOAL], items.reward, items.discount))
-        nests.put(mixed, chosen, nests.take((other["goal"], other["reward"], other["discount"]), chosen))
-        return items._replace(
-            observation=items.observation | {DESIRED_GOAL: mixed[0]}, reward=mixed[1], discount=mixed[2]
-        )
+        copies = nests.map_leaves(np.array, (items.observation[DESIRED_GOAL], items.reward, items.discount))
+        nests.put(copies, chosen, nests.take((other["goal"], other["reward"], other["discount"]), chosen))
+        goal, reward, discount = copies
+        return items._replace(observation=items.observation | {DESIRED_GOAL: goal}, reward=reward, discount=discount)
 
     def cut(
         self, items: Trajectory, hyper: dict[str, float], chances: np.ndarray | None, rng: np.random.Generator
     ) -> tuple[Nest, dict[str, Nest], int]:
-        """Returns the rows, the draws and the number of updates, as `Fused` takes them."""
-        valid, size = steps_of(items), self._config.batch_size
+        """Returns the `rows`, `draws` and `count` for `run_steps`, shuffled by `rng`. A `count` of 0 means no update.
+
+        `items [B, L+1]`, `hyper` and `chances [B]` are those of `update`.
+        """
+        valid = steps_of(items)
         steps = np.flatnonzero(valid)
         count = self.take(len(steps))
         if not count:
             return (), {}, 0
-        rewards, discounts = steps_of(items, items.reward), steps_of(items, items.discount)
-        target = returns.n_step(rewards, discounts, valid, hyper["gamma"], self._config.n_step)
-        chosen = np.resize(rng.permutation(steps), (self.most_updates, size))
+        target = self._targets(items, hyper)
+        chosen = np.resize(rng.permutation(steps), (self.most_updates, self.size))
         item = chosen // valid.shape[1]
         draws = {
             "row": (chosen + item).astype(np.int32),
             "next_row": (target.row.take(chosen) + item * items.step_type.shape[1]).astype(np.int32),
             "reward": target.reward.take(chosen),
             "discount": target.discount.take(chosen),
-            "weight": _importance(chances, hyper, len(valid))[item],
+            "weight": self._importance(chances, hyper, len(items.step_type))[item],
             **{name: agents[item] for name, agents in agents_of(items).items()},
         }
         return nests.merge_axes((items.observation, items.action)), draws, count
 
-    def _trained(self, items: Trajectory) -> np.ndarray:
-        """Which steps `[B, L]` count in the loss."""
-        return steps_of(items)
-
-    def _item_of_each_error(self, items: Trajectory, draws: dict[str, Nest]) -> np.ndarray:
-        return np.asarray(draws["row"].ravel() // items.step_type.shape[1])
-
     def outcome(self, items: Trajectory, draws: dict[str, Nest], terms: dict[str, np.ndarray], loss: str) -> Update:
-        """An item's priority mixes its largest TD error with its mean one, as in R2D2 (Kapturowski et al., 2019)."""
+        """Returns the `Update` for `items`, given `cut`'s `draws` and `run_steps`' `terms`, of which `loss` names one.
+
+        An item's priority mixes its largest TD error with its mean one, as in R2D2 (Kapturowski et al., 2019).
+        """
         if "each/error" not in terms:
             return Update(terms[loss], averages(terms), None, agent_losses(terms))
-        errors, size = terms["each/error"].ravel(), len(items.step_type)
+        errors = terms["each/error"].ravel()
+        size = len(items.step_type)
         item = self._item_of_each_error(items, draws)[: len(errors)]
         item, errors = item[item >= 0], errors[item >= 0]
-        largest, counts = np.zeros(size), np.bincount(item, minlength=size)
+        largest = np.zeros(size)
         np.maximum.at(largest, item, errors)
+        counts = np.bincount(item, minlength=size)
         mean = np.bincount(item, errors, size) / np.where(counts, counts, np.nan)
         # An item with nothing to train on never gets an error, and would keep a new item's high priority for good.
         priorities = np.where(self._trained(items).any(1), 0.9 * largest + 0.1 * mean, 0) + _LEAST_PRIORITY
         return Update(terms[loss], averages(terms), priorities, agent_losses(terms))
 
     def errors(self, error: Array) -> dict[str, Array]:
-        """The term that carries TD errors out of the fused loop, if priorities need them."""
+        """Returns the term to add to a loss for priorities, given the size `error [N]` of each step's TD error."""
         return {"each/error": error} if self._config.prioritized else {}
 
     def minibatch(self, rows: Nest, draw: dict[str, Array]) -> dict[str, Nest]:
-        """Inside the fused loop: one update's transitions."""
+        """Returns one update's batch, given the `rows` and the `draw` that `step` got.
+
+        Of transitions, it has `observation`, `action`, `next_observation`, an importance `weight`, and the `reward` and
+        `discount` of the target `reward + discount * value(next_observation)`, each `[N, ...]`.
+        """
         observation, action = gather(rows, draw["row"])
         next_observation = gather(rows[0], draw["next_row"])
         if self._goals:  # The next row has been relabelled by itself.
@@ -135,20 +153,40 @@ class Transitions(Quota):
         return draw | {"observation": observation, "action": action, "next_observation": next_observation}
 
     def steps(self, batch: Nest) -> dict[str, Array]:
-        """The `action`, `reward`, `discount` and `weight` of each of a minibatch's `N` steps."""
+        """Returns the `action`, `reward`, `discount` and `weight` of each of the `N` steps of the minibatch `batch`."""
         return {name: batch[name] for name in ("action", "reward", "discount", "weight")}
 
     def at_steps(self, features: Callable[[Nest], Array], batch: Nest) -> Array:
-        """`[N, size]`: what a function such as `NeuralPolicy.features` gives for each step."""
+        """Returns what `features(batch)`, such as `NeuralPolicy.features`, gives for each step, as `[N, size]`."""
         return features(batch)
 
     def at_next(self, features: Callable[[Nest], Array], batch: Nest) -> Array:
-        """The same for the rows that those bootstrap from."""
+        """Returns what `features(batch)` gives for the row that each step bootstraps from, as `[N, size]`."""
         return features({"observation": batch["next_observation"]})
+
+    def _targets(self, items: Trajectory, hyper: dict[str, float]) -> returns.NStep:
+        rewards = steps_of(items, items.reward)
+        discounts = steps_of(items, items.discount)
+        return returns.n_step(rewards, discounts, steps_of(items), hyper["gamma"], self._config.n_step)
+
+    def _importance(self, chances: np.ndarray | None, hyper: dict[str, float], size: int) -> np.ndarray:
+        """Returns importance weights (Schaul et al., 2016), with a mean of 1 so that they leave the step size alone."""
+        if chances is None or isinstance(self._config, Offline):
+            return np.ones(size, np.float32)
+        weights = chances ** -hyper["importance_exponent"]
+        return (weights / weights.mean()).astype(np.float32)
+
+    def _trained(self, items: Trajectory) -> np.ndarray:
+        """Returns which steps `[B, L]` count in the loss."""
+        return steps_of(items)
+
+    def _item_of_each_error(self, items: Trajectory, draws: dict[str, Nest]) -> np.ndarray:
+        """Returns the item that each entry of the draws' TD errors is from, or -1 if it is masked."""
+        return np.asarray(draws["row"].ravel() // items.step_type.shape[1])
 
 
 class Sequences(Transitions):
-    """Deals whole windows into minibatches, for a recurrent network (Kapturowski et al., 2019).
+    """Cuts the batches of `config` into minibatches of whole windows, for a memory (Kapturowski et al., 2019).
 
     A window starts from its stored state, and its first `burn_in` rows only bring that state up to date. Windows
     overlap by as much, and one that opens an episode needs no burn-in, so each step is trained on in one window only.
@@ -168,52 +206,65 @@ class Sequences(Transitions):
         self._overdue = 0.0  # Updates. Negative if there have been too many.
 
     def keep_pace(self, clock: Clock) -> None:
-        """Call it before `cut`. When episodes change in length, old windows misjudge how full the new ones are."""
+        """Counts the updates that are overdue at `clock`. Call it before `cut`.
+
+        When episodes change in length, old windows misjudge how full the new ones are.
+        """
         if not self._start or self._start.generation != clock.generation:
             self._start = dataclasses.replace(clock)
-        steps, updates = clock.env_steps - self._start.env_steps, clock.train_steps - self._start.train_steps
+        steps = clock.env_steps - self._start.env_steps
+        updates = clock.train_steps - self._start.train_steps
         self._overdue = steps * self._config.updates_per_step - updates if steps > 0 else 0.0
 
     def cut(
         self, items: Trajectory, hyper: dict[str, float], chances: np.ndarray | None, rng: np.random.Generator
     ) -> tuple[Nest, dict[str, Nest], int]:
-        valid, rows = steps_of(items), as_sequences(items)
-        row, mid_episode = np.arange(items.step_type.shape[1]), ~rows["first"][:, :1]
         trained = self._trained(items)
-        steps = self._steps_paid_for(items, trained, chances)
+        steps = self._uniform_steps(items, trained, chances)
         if steps and not agents_of(items):  # The clock does not count each agent's steps.
             steps += round(_CATCH_UP * self._overdue * self._batch_size)
         count = self.take(min(max(steps, 0), self._most_steps))
         if not count:
             return (), {}, 0
-        rewards, discounts = steps_of(items, items.reward), steps_of(items, items.discount)
-        target = returns.n_step(rewards, discounts, valid, hyper["gamma"], self._config.n_step)
-        rows |= {"detach": mid_episode & (row == self._burn_in), "next_row": target.row.astype(np.int32)}
-        rows |= {
+        target = self._targets(items, hyper)
+        starts_mid_episode = items.step_type[:, :1] != FIRST
+        rows = as_sequences(items) | {
+            "detach": starts_mid_episode & (np.arange(items.step_type.shape[1]) == self._burn_in),
+            "next_row": target.row.astype(np.int32),
             "reward": target.reward,
             "discount": target.discount,
-            "weight": _importance(chances, hyper, len(valid)),
+            "weight": self._importance(chances, hyper, len(items.step_type)),
             **agents_of(items),
         }
-        chosen = np.resize(rng.permutation(np.flatnonzero(trained.any(1))), (self.most_updates, self.size))
-        return rows, {"item": chosen.astype(np.int32), "mask": trained[chosen]}, count
+        return rows, self._draws(trained, self.most_updates, rng), count
 
     def minibatch(self, rows: Nest, draw: dict[str, Array]) -> dict[str, Nest]:
+        """Returns one update's `size` windows, given the `rows` and the `draw` that `step` got.
+
+        Pass `draw["mask"]` to `minimize`: it marks the steps that count.
+        """
         return dict(gather(rows, draw["item"]))
 
     def steps(self, batch: Nest) -> dict[str, Array]:
-        weight = batch["weight"][:, None] + tf.zeros_like(batch["reward"])
+        weight = batch["weight"][:, None] + current_backend().ops.zeros_like(batch["reward"])
         return flatten_time(super().steps(batch) | {"action": batch["action"][:, :-1], "weight": weight})
 
     def at_steps(self, features: Callable[[Nest], Array], batch: Nest) -> Array:
-        return flatten_time(tf.reshape(features(batch), (*batch["first"].shape, -1))[:, :-1])
+        rows = current_backend().ops.reshape(features(batch), (*batch["first"].shape, -1))
+        return flatten_time(rows[:, :-1])
 
     def at_next(self, features: Callable[[Nest], Array], batch: Nest) -> Array:
-        rows = tf.reshape(features(batch), (*batch["first"].shape, -1))
-        return flatten_time(tf.gather(rows, batch["next_row"], batch_dims=1))
+        ops = current_backend().ops
+        rows = ops.reshape(features(batch), (*batch["first"].shape, -1))
+        return flatten_time(ops.gather(rows, batch["next_row"], batch_dims=1))
 
-    def _steps_paid_for(self, items: Trajectory, trained: np.ndarray, chances: np.ndarray | None) -> int:
-        """The steps in as many windows drawn uniformly. The rate limiter pays alike for full and empty ones."""
+    def _draws(self, trained: np.ndarray, count: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        """Shuffles the windows that have a `trained [B, L]` step into `count` minibatches."""
+        chosen = np.resize(rng.permutation(np.flatnonzero(trained.any(1))), (count, self.size))
+        return {"item": chosen.astype(np.int32), "mask": trained[chosen]}
+
+    def _uniform_steps(self, items: Trajectory, trained: np.ndarray, chances: np.ndarray | None) -> int:
+        """Returns the steps in as many windows drawn uniformly. The rate limiter counts full and empty ones alike."""
         if chances is None or not trained.any():
             return int(trained.sum())
         # Priorities all but hide windows that are only burn-in, so an episode's last useful window stands in for them.
@@ -224,14 +275,16 @@ class Sequences(Transitions):
 
     def _trained(self, items: Trajectory) -> np.ndarray:
         valid = steps_of(items)
-        return np.asarray(valid & ((items.step_type[:, :1] == FIRST) | (np.arange(valid.shape[1]) >= self._burn_in)))
+        opens_episode = items.step_type[:, :1] == FIRST
+        is_after_burn_in = np.arange(valid.shape[1]) >= self._burn_in
+        return np.asarray(valid & (opens_episode | is_after_burn_in))
 
     def _item_of_each_error(self, items: Trajectory, draws: dict[str, Nest]) -> np.ndarray:
         return np.where(draws["mask"], draws["item"][..., None], -1).ravel()
 
 
 class Windows(Sequences):
-    """Deals packed windows into minibatches, for a model of the env: it learns from boundary rows too.
+    """Cuts the batches of `config` into minibatches of packed windows, for a model, which learns boundary rows too.
 
     The first `burn_in + 1` rows only bring the stored state up to date, and are the last of the window before. A
     minibatch has `as_sequences`' entries, and these of the `T` rows that follow, all `[B, T]`:
@@ -243,7 +296,8 @@ class Windows(Sequences):
     def cut(
         self, items: Trajectory, hyper: dict[str, float], chances: np.ndarray | None, rng: np.random.Generator
     ) -> tuple[Nest, dict[str, Nest], int]:
-        trained, valid = self._trained(items), steps_of(items)
+        valid = steps_of(items)
+        trained = self._trained(items)
         if not trained.any():
             return (), {}, 0
         arrivals = {
@@ -252,11 +306,10 @@ class Windows(Sequences):
             "last": items.step_type[:, 1:] == LAST,
         }
         rows = as_sequences(items) | nests.take(arrivals, np.s_[:, self._burn_in :]) | agents_of(items)
-        rows["weight"] = _importance(chances, hyper, len(valid))
+        rows["weight"] = self._importance(chances, hyper, len(items.step_type))
         count = self._config.fused_updates
-        chosen = np.resize(rng.permutation(np.flatnonzero(trained.any(1))), (count, self.size))
-        return rows, {"item": chosen.astype(np.int32), "mask": trained[chosen]}, count
+        return rows, self._draws(trained, count, rng), count
 
     def _trained(self, items: Trajectory) -> np.ndarray:
-        """Which of the `T` rows are no padding."""
+        """Returns which of the `T` rows are no padding."""
         return np.asarray(steps_of(items) | (items.step_type[:, 1:] == FIRST))[:, self._burn_in :]

@@ -2,31 +2,39 @@
 
 import abc
 import dataclasses
-from typing import Annotated, Any
+import math
+from typing import Annotated
 
 import numpy as np
 
-from distrl.core.lazy import tf
+from distrl.backends import current_backend
+from distrl.backends.protocol import Variable
 from distrl.core.settings import NonNegative, Positive, Range, Settings
 from distrl.core.types import Array, Weights
 
 Decay = Annotated[float, Range("0 or more, and below 1", lambda x: 0 <= x < 1)]
-Named = dict[str, Any]  # Of `tf.Variable`.
+Named = dict[str, Variable]
 
 _LEAST_NORM = 1e-3  # Or an array that starts at zero could never move.
 
 
 @dataclasses.dataclass(frozen=True)
 class Optimizer(Settings, abc.ABC):
-    """A rule that changes weights by their gradients. The learning rate is the algorithm's."""
+    """The base of an optimizer, which changes weights by their gradients. The learning rate is the algorithm's."""
 
     @abc.abstractmethod
     def initial_slots(self, weights: Weights, group: str) -> dict[str, Weights]:
-        """By kind, what it remembers between steps: under a weight's name, or under `group` if it is about them all."""
+        """Returns the first arrays that it remembers between steps, by kind and then by name, for the arrays `weights`.
+
+        An array is under a weight's name, or under `group`, the `Trainable`'s name, if it is about all weights.
+        """
 
     @abc.abstractmethod
     def apply(self, variables: Named, slots: dict[str, Named], gradients: Weights, learning_rate: Array) -> None:
-        """Takes one step, by assigning to the variables and to the slots."""
+        """Takes one step of size `learning_rate`, by calling `assign` or `assign_sub` on `variables` and `slots`.
+
+        `variables` and `gradients` are by the weights' names. `slots` has variables in the shape of `initial_slots`.
+        """
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,19 +56,17 @@ class Adam(Optimizer):
         return {"adam_mean": zeros, "adam_variance": zeros, "adam_decayed": {group: np.ones(2)}}
 
     def apply(self, variables: Named, slots: dict[str, Named], gradients: Weights, learning_rate: Array) -> None:
-        first_power, second_power = _advance(slots["adam_decayed"], self.beta_1, self.beta_2)
+        first_power, second_power = _advance_powers(slots["adam_decayed"], self.beta_1, self.beta_2)
         for name, gradient in gradients.items():
-            tf.raw_ops.ResourceApplyAdam(
-                var=variables[name].handle,
-                m=slots["adam_mean"][name].handle,
-                v=slots["adam_variance"][name].handle,
-                beta1_power=first_power,
-                beta2_power=second_power,
+            current_backend().apply_adam(
+                (variables[name], slots["adam_mean"][name], slots["adam_variance"][name]),
+                gradient,
                 lr=learning_rate,
                 beta1=self.beta_1,
                 beta2=self.beta_2,
                 epsilon=self.epsilon,
-                grad=gradient,
+                beta1_power=first_power,
+                beta2_power=second_power,
             )
 
 
@@ -76,7 +82,7 @@ class AdamW(Adam):
 
     def apply(self, variables: Named, slots: dict[str, Named], gradients: Weights, learning_rate: Array) -> None:
         for name in gradients:
-            if variables[name].shape.rank > 1:
+            if len(variables[name].shape) > 1:
                 variables[name].assign_sub(learning_rate * self.weight_decay * variables[name], read_value=False)
         super().apply(variables, slots, gradients, learning_rate)
 
@@ -103,32 +109,33 @@ class LaProp(Optimizer):
         return {"laprop_mean": zeros, "laprop_square": zeros, "laprop_decayed": {group: np.ones(2)}}
 
     def apply(self, variables: Named, slots: dict[str, Named], gradients: Weights, learning_rate: Array) -> None:
-        first_power, second_power = _advance(slots["laprop_decayed"], self.beta_1, self.beta_2)
-        (mean,), (square,) = slots["laprop_mean"].values(), slots["laprop_square"].values()
-        weights, parts = ([side[name] for name in sorted(gradients)] for side in (variables, gradients))
+        first_power, second_power = _advance_powers(slots["laprop_decayed"], self.beta_1, self.beta_2)
+        (mean,) = slots["laprop_mean"].values()
+        (square,) = slots["laprop_square"].values()
+        ops = current_backend().ops
+        weights = [variables[name] for name in sorted(gradients)]
+        parts = [gradients[name] for name in sorted(gradients)]
         if self.adaptive_clip:
-            limits = self.adaptive_clip * tf.maximum(_norms(weights), _LEAST_NORM)
-            parts = list(map(tf.multiply, parts, tf.unstack(limits / tf.maximum(_norms(parts), limits))))
-        gradient = tf.concat([tf.reshape(part, [-1]) for part in parts], 0)
-        new_square = self.beta_2 * square + (1 - self.beta_2) * tf.square(gradient)
+            limits = self.adaptive_clip * ops.maximum(ops.norms(weights), _LEAST_NORM)
+            factors = ops.unstack(limits / ops.maximum(ops.norms(parts), limits))
+            parts = [part * factor for part, factor in zip(parts, factors, strict=True)]
+        gradient = ops.concat_along([ops.reshape(part, [-1]) for part in parts], 0)
+        new_square = self.beta_2 * square + (1 - self.beta_2) * ops.square(gradient)
         # The root is never below this bound, unless the square of a tiny gradient has been flushed to zero.
-        root = tf.maximum(tf.sqrt(new_square / (1 - second_power)), (1 - self.beta_2) ** 0.5 * tf.abs(gradient))
+        root = ops.maximum(ops.sqrt(new_square / (1 - second_power)), (1 - self.beta_2) ** 0.5 * ops.abs(gradient))
         new_mean = self.beta_1 * mean + (1 - self.beta_1) * gradient / (root + self.epsilon)
         square.assign(new_square, read_value=False)
         mean.assign(new_mean, read_value=False)
-        steps = tf.split(learning_rate / (1 - first_power) * new_mean, [x.shape.num_elements() for x in weights])
+        steps = ops.split_sizes(learning_rate / (1 - first_power) * new_mean, [math.prod(x.shape) for x in weights])
         for weight, step in zip(weights, steps, strict=True):
-            weight.assign_sub(tf.reshape(step, weight.shape), read_value=False)
+            weight.assign_sub(ops.reshape(step, weight.shape), read_value=False)
 
 
-def _norms(arrays: list[Array]) -> Array:
-    return tf.sqrt(2 * tf.stack(list(map(tf.nn.l2_loss, arrays))))
-
-
-def _advance(slot: Named, *decays: float) -> list[Array]:
-    """The running products of the decay rates stand in for a step count."""
+def _advance_powers(slot: Named, *decays: float) -> list[Array]:
+    """Multiplies the running products of `decays`, which stand in for a step count, and returns them."""
+    ops = current_backend().ops
     (powers,) = slot.values()
     decayed = powers * decays
     # Left to shrink for ever they would become denormal numbers, which are slow.
-    powers.assign(tf.maximum(decayed, 1e-20))
-    return list(tf.unstack(decayed))
+    powers.assign(ops.maximum(decayed, 1e-20))
+    return ops.unstack(decayed)

@@ -1,4 +1,4 @@
-"""What DQN and SAC share besides replay: a memory, and goals in hindsight."""
+"""The settings that DQN and SAC share besides replay: a memory, and goals in hindsight."""
 
 import dataclasses
 import math
@@ -6,7 +6,7 @@ import math
 from distrl.core.algorithm import ReplaySpec
 from distrl.core.settings import SettingError, Whole, name_of
 from distrl.learning.minibatches import Sequences, Transitions
-from distrl.learning.off_policy import OffPolicy
+from distrl.learning.settings import OffPolicy
 from distrl.networks.recurrent import RecurrentCore
 
 _USUAL_GOALS = 4
@@ -14,7 +14,7 @@ _USUAL_GOALS = 4
 
 @dataclasses.dataclass(frozen=True)
 class QLearning(OffPolicy):
-    """The settings of an algorithm that learns the values of actions from replayed steps.
+    """The settings of `OffPolicy`, and of a memory and hindsight, for an algorithm that learns the values of actions.
 
     Attributes:
         recurrent_core: A memory after the encoders, such as `@GRU()`. Minibatches are then whole windows, as in R2D2.
@@ -33,12 +33,14 @@ class QLearning(OffPolicy):
             problem = f"is {self.burn_in}, but must be below {name}.sequence_length, {self.sequence_length}."
             raise SettingError(self, "burn_in", problem, "sequence_length")
         if self.hindsight and (self.core or self.n_step > 1):
-            other, fix = ("recurrent_core", "Remove the memory") if self.core else ("n_step", f"Set {name}.n_step to 1")
+            other = "recurrent_core" if self.core else "n_step"
+            fix = "Remove the memory" if self.core else f"Set {name}.n_step to 1"
             raise SettingError(self, "hindsight", f"gives each step another goal, so steps stand alone. {fix}.", other)
         super().check()
 
     @property
     def core(self) -> RecurrentCore | None:
+        """The memory, if there is one."""
         return self.recurrent_core
 
     @property
@@ -58,5 +60,5 @@ class QLearning(OffPolicy):
         return self.fused_updates * math.ceil(self.batch_size / self.stride) if self.core else super().batch_items()
 
     def cutter(self) -> Transitions:
-        """What cuts a learner's batches into minibatches."""
+        """Returns what cuts a learner's batches into minibatches: `Sequences` with a memory, and else `Transitions`."""
         return Sequences(self, self.burn_in) if self.core else Transitions(self)

@@ -1,4 +1,4 @@
-"""Advantages and n-step returns over items of T steps and one more row.
+"""Which steps of a batch count, and their advantages and n-step returns. An item has L steps and one more row.
 
 The row after a valid row is its true successor, and `discounts` is 0 on termination only. So truncation, padding and
 episode ends need no special case. Rewards and discounts in rows that are not valid may hold anything.
@@ -8,17 +8,57 @@ from typing import NamedTuple
 
 import numpy as np
 
+from distrl.core.algorithm import Clock
+from distrl.core.types import UNKNOWN, Trajectory, steps_of
+
+SLOW_METRIC = "policy/slow_env_share"  # Of the steps: those that went stale while their env filled its window.
+
+
+def usable_steps(
+    items: Trajectory, clock: Clock, max_lag: int, whole_items: bool = False
+) -> tuple[np.ndarray, dict[str, float]]:
+    """Returns the `[B, L]` mask of the steps of `items` that are recent enough to train on, and metrics on their lag.
+
+    Those are of `clock`'s generation, and at most `max_lag` versions old. With `whole_items`, one stale step masks its
+    whole item.
+    """
+    valid = steps_of(items)
+    generation, version = (steps_of(items, items.policy_info[name]) for name in ("generation", "version"))
+    current = valid & ((generation == clock.generation) | (generation == UNKNOWN))
+    lag = np.where(version == UNKNOWN, 0, clock.version - version)
+    usable = current & (lag <= max_lag)
+    if whole_items:
+        usable &= (usable == valid).all(1, keepdims=True)
+    metrics = {"policy/masked_share": float((valid & ~usable).sum() / max(valid.sum(), 1))}
+    if (stale := current & (lag > max_lag)).any():
+        # In lockstep, a window takes two rounds at most, and so has steps of two versions at most.
+        filled_slowly = np.count_nonzero(np.diff(version), axis=1) > 1
+        metrics[SLOW_METRIC] = float(stale[filled_slowly].sum() / valid.sum())
+    if current.any():
+        metrics["policy/lag"] = float(lag[current].mean())
+    return usable, metrics
+
+
+def _td_errors(
+    rewards: np.ndarray, discounts: np.ndarray, values: np.ndarray, valid: np.ndarray, gamma: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each step's TD error, and its discount with gamma in it. Both are `[B, L]`, and 0 where not valid."""
+    discounts = gamma * np.where(valid, discounts, 0)
+    errors = np.where(valid, rewards, 0) + discounts * values[:, 1:] - values[:, :-1]
+    return np.where(valid, errors, 0), discounts
+
 
 def advantages(
     rewards: np.ndarray, discounts: np.ndarray, values: np.ndarray, valid: np.ndarray, gamma: float, lam: float
 ) -> np.ndarray:
-    """Generalised advantage estimates (Schulman et al., 2016), and 0 where not valid.
+    """Returns generalised advantage estimates `[B, L]` (Schulman et al., 2016), which are right at every boundary.
 
-    rewards [B, T], discounts [B, T], values [B, T+1], valid [B, T] -> [B, T]
+    `rewards`, `discounts` and the mask `valid` are `[B, L]`, and `values` is `[B, L+1]`. `lam` is the paper's lambda.
+    The result is 0 where a row is not valid.
     """
-    carried = gamma * np.where(valid, discounts, 0)
-    result = np.where(valid, np.where(valid, rewards, 0) + carried * values[:, 1:] - values[:, :-1], 0)
-    result, carried = result.T.astype(np.float32, order="C"), (lam * carried).T
+    errors, discounts = _td_errors(rewards, discounts, values, valid, gamma)
+    result = errors.T.astype(np.float32, order="C")
+    carried = (lam * discounts).T
     for t in reversed(range(len(result) - 1)):
         result[t] += carried[t] * result[t + 1]
     return result.T
@@ -33,17 +73,18 @@ def v_trace(
     weights: np.ndarray,
     traces: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Advantages, yet to be weighted, and targets for the values (Espeholt et al., 2018). Both are 0 where not valid.
+    """Returns V-trace's advantages, yet to be weighted, and its value targets (Espeholt et al., 2018), both `[B, L]`.
 
-    `weights` and `traces` are the paper's rho and c, with lambda in the second. Shapes are as for `advantages`.
+    `weights [B, L]` is each step's clipped importance weight, the paper's rho, and `traces [B, L]` its c, times lambda.
+    The other arguments are those of `advantages`. Both results are 0 where a row is not valid.
     """
-    carried = gamma * np.where(valid, discounts, 0)
-    errors = np.where(valid, np.where(valid, rewards, 0) + carried * values[:, 1:] - values[:, :-1], 0)
-    corrections, ahead = np.zeros(values.shape, np.float32), carried * np.where(valid, traces, 0)
+    errors, discounts = _td_errors(rewards, discounts, values, valid, gamma)
+    carried = discounts * np.where(valid, traces, 0)
+    corrections = np.zeros(values.shape, np.float32)
     corrections[:, :-1] = np.where(valid, weights, 0) * errors
     for t in reversed(range(valid.shape[1])):
-        corrections[:, t] += ahead[:, t] * corrections[:, t + 1]
-    advantage = (errors + carried * corrections[:, 1:]).astype(np.float32)
+        corrections[:, t] += carried[:, t] * corrections[:, t + 1]
+    advantage = (errors + discounts * corrections[:, 1:]).astype(np.float32)
     return advantage, np.where(valid, (values + corrections)[:, :-1], 0).astype(np.float32)
 
 
@@ -56,14 +97,17 @@ class NStep(NamedTuple):
 
 
 def n_step(rewards: np.ndarray, discounts: np.ndarray, valid: np.ndarray, gamma: float, n: int) -> NStep:
-    """Sums up to n rewards from each step, and fewer where the episode or the item ends sooner.
+    """Sums up to `n` rewards from each step, and fewer where the episode or the item ends sooner.
 
-    rewards [B, T], discounts [B, T], valid [B, T] -> three of [B, T]
+    `rewards`, `discounts` and the mask `valid` are `[B, L]`. So are the result's `reward`, `discount` and `row`: a
+    step's target is `reward + discount * value[row]`, with `gamma` in them.
     """
     length = valid.shape[1]
     rewards = np.where(valid, rewards, 0).astype(np.float32)
     discounts = np.float32(gamma) * np.where(valid, discounts, 0).astype(np.float32)
-    total, discount, running = rewards.copy(), discounts.copy(), valid.copy()
+    total = rewards.copy()
+    discount = discounts.copy()
+    running = valid.copy()  # Whether each step's sum still goes on.
     row = np.arange(length) + valid.astype(np.int64)
     for ahead in range(1, min(n, length)):
         running = running[:, :-1] & valid[:, ahead:]

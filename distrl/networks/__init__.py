@@ -1,20 +1,19 @@
-"""What a policy's network is written with. `docs/api.md` describes each name."""
+"""What a policy's network is written with: layers, encoders, memories and action distributions."""
 
+from distrl.backends.protocol import Ops, TrainingOps
+from distrl.backends.tensorflow.ops import TensorFlowOps
 from distrl.core import nests
 from distrl.core.lazy import tf
 from distrl.core.nests import Nest
 from distrl.core.specs import Spaces, Spec
 from distrl.core.types import Array, Weights
 from distrl.networks.actions import ActionHead, Distribution, Legality, normal_log_prob
-from distrl.networks.attention import Attention
-from distrl.networks.compiled import Compiled
-from distrl.networks.encoders import CNN, ChannelsLast, Encoder, Flatten, Module, OneHot, is_image
-from distrl.networks.keras_encoder import KerasEncoder
+from distrl.networks.actor import Compiled
+from distrl.networks.encoders import CNN, ChannelsLast, Encoder, Flatten, KerasEncoder, Module, OneHot, is_image
 from distrl.networks.layers import MLP, Activation, Dense
-from distrl.networks.ops import Ops, TensorFlowOps
-from distrl.networks.recurrent import GRU, LSTM, RecurrentCore
+from distrl.networks.normalizer import RunningMoments
+from distrl.networks.recurrent import GRU, LSTM, Attention, RecurrentCore
 from distrl.networks.sets import MessagePassing, SetAttention
-from distrl.networks.statistics import RunningMoments
 from distrl.networks.trunk import Trunk
 
 __all__ = [
@@ -45,6 +44,7 @@ __all__ = [
     "Spaces",
     "Spec",
     "TensorFlowOps",
+    "TrainingOps",
     "Trunk",
     "Weights",
     "is_image",

@@ -1,31 +1,40 @@
-"""A policy together with its current weights, ready to be called on every env step."""
+"""Calls networks with NumPy arrays: a policy with its current weights, or any function of tensors."""
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from distrl.core.algorithm import Policy
-from distrl.core.lazy import tf
+from distrl.backends import current_backend
+from distrl.backends.numpy_ops import NumpyOps
+from distrl.backends.protocol import Ops
+from distrl.core.algorithm import Policy, to_env
 from distrl.core.nests import Nest
-from distrl.core.specs import Spaces
 from distrl.core.types import Array, PolicyStep, Weights
-from distrl.networks.actions import to_env
-from distrl.networks.compiled import Compiled
-from distrl.networks.ops import NumpyOps, Ops, TensorFlowOps
 
 
-def acting_weights(weights: Weights) -> Weights:
-    return {name: array for name, array in weights.items() if not name.startswith("critic")}
+class Compiled:
+    """Turns `function`, which takes and returns nests of tensors, into one of nests of NumPy arrays.
 
+    It is traced on its first call, and later calls must bring the same shapes. With `any_batch`, their first axis may
+    change. `xla` compiles it with XLA.
+    """
 
-def acting_spaces(policy: Policy) -> Spaces:
-    """Without the fields that only its critic gets."""
-    return getattr(policy, "acting_spaces", policy.spaces)
+    def __init__(self, function: Callable[..., Any], xla: bool = False, any_batch: bool = False) -> None:
+        self._compiled = current_backend().compile(function, xla, any_batch)
+
+    def __call__(self, *arguments: Nest) -> Any:
+        """Returns the function's result for `arguments`, as NumPy arrays."""
+        return self._compiled(*arguments)
 
 
 class Actor:
-    """Stamps each step with the version and generation of the weights that chose it."""
+    """Acts with a policy's current weights, and stamps each step with their version and generation.
+
+    It computes on NumPy, unless the policy needs TensorFlow or `in_tensorflow` asks for that, as using a GPU does.
+    Then the batch size must not change, unless `any_batch`.
+    """
 
     def __init__(
         self,
@@ -35,52 +44,58 @@ class Actor:
         any_batch: bool = False,
         in_tensorflow: bool = False,
     ) -> None:
-        """The batch size must not change, unless `any_batch`. Only TensorFlow can use a GPU."""
-        self.policy, self._in_tensorflow = policy, in_tensorflow or policy.needs_tensorflow
+        self.policy = policy
         self._greedy = greedy
+        self._backend = current_backend() if in_tensorflow or policy.needs_tensorflow else None
         self._ops = NumpyOps(seed)
-        self._weights: Weights = {}
+        self._weights: Weights = {}  # Arrays, or the backend's variables.
         self._stamp = {"generation": 0, "version": 0}
-        self._stamps: dict[str, np.ndarray] = {}
-        self._act: Callable[[Nest, Nest], PolicyStep] = functools.partial(self._act_on, self._ops)
-        self._value: Callable[[Nest, Nest], Array] = functools.partial(self._value_on, self._ops)
-        if self._in_tensorflow:
+        self._stamp_columns: dict[str, np.ndarray] = {}  # The stamp for each row of the latest batch.
+        ops = self._backend.ops if self._backend else self._ops
+        self._act: Callable[[Nest, Nest], PolicyStep] = functools.partial(self._act_on, ops)
+        self._value: Callable[[Nest, Nest], Array] = functools.partial(self._value_on, ops)
+        if self._backend:
             if seed is not None:
-                tf.random.set_seed(seed)
-            self._act = Compiled(functools.partial(self._act_on, TensorFlowOps()), any_batch=any_batch)
-            self._value = Compiled(functools.partial(self._value_on, TensorFlowOps()), any_batch=any_batch)
+                self._backend.seed(seed)
+            self._act = self._backend.compile(self._act, any_batch=any_batch)
+            self._value = self._backend.compile(self._value, any_batch=any_batch)
 
     def load(self, weights: Weights, version: int = 0, generation: int = 0) -> None:
-        self._stamp, self._stamps = {"generation": generation, "version": version}, {}
-        if not self._in_tensorflow:
+        """Acts with these weights from now on."""
+        self._stamp = {"generation": generation, "version": version}
+        self._stamp_columns = {}
+        if not self._backend:
             self._weights = weights
             return
         for name, array in weights.items():
             if name in self._weights:
                 self._weights[name].assign(array)
             else:
-                self._weights[name] = tf.Variable(array, trainable=False)
+                self._weights[name] = self._backend.variable(array, trainable=False)
 
     def act(self, observation: Nest, state: Nest, batch: int) -> PolicyStep:
+        """Returns the policy's step for `batch` observations, with the stamp in its `info`."""
         step = self._act(observation, state)
-        if not self._stamps or len(self._stamps["version"]) != batch:
-            self._stamps = {name: np.full(batch, value, np.int32) for name, value in self._stamp.items()}
-        step.info.update(self._stamps)
+        if not self._stamp_columns or len(self._stamp_columns["version"]) != batch:
+            self._stamp_columns = {name: np.full(batch, value, np.int32) for name, value in self._stamp.items()}
+        step.info.update(self._stamp_columns)
         return step
 
     def value(self, observation: Nest, state: Nest) -> np.ndarray:
+        """Returns the expected return `[B]` of each observation."""
         return np.asarray(self._value(observation, state))
 
     def to_env(self, action: Nest) -> Nest:
+        """Returns a sampled action as the env takes it."""
         return to_env(self._ops, self.policy.spaces.action, action)
 
     def _act_on(self, ops: Ops, observation: Nest, state: Nest) -> PolicyStep:
-        return self.policy.act(ops, self._values(), observation, state, self._greedy)
+        return self.policy.act(ops, self._current_weights(), observation, state, self._greedy)
 
     def _value_on(self, ops: Ops, observation: Nest, state: Nest) -> Array:
-        return self.policy.value(ops, self._values(), observation, state)
+        return self.policy.value(ops, self._current_weights(), observation, state)
 
-    def _values(self) -> Weights:
-        if self._in_tensorflow:
+    def _current_weights(self) -> Weights:
+        if self._backend:
             return {name: variable.value() for name, variable in self._weights.items()}
         return self._weights

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from distrl.backends.protocol import Ops
 from distrl.core import nests
 from distrl.core.errors import ConfigError
 from distrl.core.fields import EDGE_PRESENT, EDGES, ITEMS, LINKS, NODES, PRESENT, one_item
@@ -15,7 +16,6 @@ from distrl.core.types import Array, Weights
 from distrl.networks.actions import IMPOSSIBLE
 from distrl.networks.encoders import Encoder, Module, default_encoder
 from distrl.networks.layers import MLP, Dense
-from distrl.networks.ops import Ops
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,16 +65,8 @@ class MessagePassing(Encoder):
         return _MessagePassing(name, spec, self)
 
 
-class _Parts(Module):
-    is_heavy = True
-    parts: list[Any]
-
-    def initial_weights(self, rng: np.random.Generator) -> Weights:
-        return {name: array for part in self.parts for name, array in part.initial_weights(rng).items()}
-
-
-class _Items(_Parts):
-    """The features `[B * M, size]` of each item by itself, and zeros for padding."""
+class _Items(Module):
+    """Encodes each of `M` items by itself, to `[B * M, size]`, with zeros for padding."""
 
     def __init__(self, name: str, spec: Nest) -> None:
         self._specs = dict(nests.named_leaves(one_item(spec), name))
@@ -88,11 +80,17 @@ class _Items(_Parts):
         return ops.where(ops.reshape(present, (-1, 1)), features, np.float32(0))
 
 
-class _Pooled(_Parts):
-    """Each feature is a weighted mean over the items, which can become a maximum. The last one tells their number."""
+class _Pooled(Module):
+    """Pools items. Each feature is a weighted mean, which can become a maximum, and the last tells their number."""
+
+    is_heavy = True
+    parts: list[Any]
 
     def __init__(self, name: str, spec: Nest, part: str, width: int) -> None:
-        self._part, self._most, self._width, self.size = part, spec[PRESENT].size, width, width + 1
+        self._part = part  # The key of the items or the nodes.
+        self._max_items = spec[PRESENT].size
+        self._width = width
+        self.size = width + 1
         self._items = _Items(f"{name}/{part}", spec[part])
         self._input = MLP(f"{name}/input", self._items.size, [width], width, "relu", output_gain=1.0)
         self._scores = Dense(f"{name}/scores", width, width, gain=1.0)
@@ -102,21 +100,23 @@ class _Pooled(_Parts):
         return self._input(ops, weights, self._items(ops, weights, (field[self._part], field[PRESENT])))
 
     def _pooled(self, ops: Ops, weights: Weights, x: Array, present: Array) -> Array:
-        """x [B * M, width], present [B, M] -> [B, size]"""
+        """Pools the rows of `x [B * M, width]` that are `present [B, M]` to `[B, size]`."""
 
         def by_feature(rows: Array) -> Array:
-            return ops.transpose(ops.reshape(rows, (-1, self._most, self._width)), (0, 2, 1))
+            return ops.transpose(ops.reshape(rows, (-1, self._max_items, self._width)), (0, 2, 1))
 
         is_item = present[:, None]
         shares = ops.softmax(ops.where(is_item, by_feature(self._scores(ops, weights, x)), IMPOSSIBLE))
         means = ops.sum(ops.where(is_item, shares * by_feature(x), np.float32(0)))
-        return ops.concat([means, ops.log(1 + ops.sum(ops.cast(is_item, np.float32)))])
+        count = ops.sum(ops.cast(is_item, np.float32))
+        return ops.concat([means, ops.log(1 + count)])
 
 
 class _SetAttention(_Pooled):
     def __init__(self, name: str, spec: Nest, config: SetAttention) -> None:
         super().__init__(name, spec, ITEMS, config.size)
-        size, self._heads = config.size, config.heads
+        size = config.size
+        self._heads = config.heads
         self._layers = [
             (Dense(f"{name}/{i}/attention", size, 3 * size, 1.0), MLP(f"{name}/{i}", 2 * size, [size], size, "relu"))
             for i in range(config.layers)
@@ -124,21 +124,21 @@ class _SetAttention(_Pooled):
         self.parts += [part for layer in self._layers for part in layer]
 
     def __call__(self, ops: Ops, weights: Weights, leaf: Nest) -> Array:
-        x, is_item = self._embedded(ops, weights, leaf), leaf[PRESENT][:, None]
+        x = self._embedded(ops, weights, leaf)
+        is_item = leaf[PRESENT][:, None]
         for project, update in self._layers:
-            answers = []
-            for head in ops.split(
-                ops.reshape(project(ops, weights, x), (-1, self._most, 3 * self._width)), self._heads
-            ):
+            projected = ops.reshape(project(ops, weights, x), (-1, self._max_items, 3 * self._width))
+            attended = []
+            for head in ops.split(projected, self._heads):
                 queries, keys, values = ops.split(head, 3)
                 scores = ops.matmul(queries, ops.transpose(keys, (0, 2, 1))) / math.sqrt(keys.shape[-1])
-                answers.append(ops.matmul(ops.softmax(ops.where(is_item, scores, IMPOSSIBLE)), values))
-            x = x + update(ops, weights, ops.concat([x, ops.reshape(ops.concat(answers), (-1, self._width))]))
+                attended.append(ops.matmul(ops.softmax(ops.where(is_item, scores, IMPOSSIBLE)), values))
+            x = x + update(ops, weights, ops.concat([x, ops.reshape(ops.concat(attended), (-1, self._width))]))
         return self._pooled(ops, weights, x, leaf[PRESENT])
 
 
 class _MessagePassing(_Pooled):
-    """Products with one-hot matrices carry the messages, since every export has those."""
+    """Passes messages by products with one-hot matrices, since every export has those."""
 
     def __init__(self, name: str, spec: Nest, config: MessagePassing) -> None:
         super().__init__(name, spec, NODES, config.size)
@@ -156,12 +156,13 @@ class _MessagePassing(_Pooled):
             product = ops.matmul(matrix, ops.reshape(rows, (-1, matrix.shape[-1], self._width)))
             return ops.reshape(product, (-1, self._width))
 
-        x, is_edge = self._embedded(ops, weights, leaf), ops.cast(leaf[EDGE_PRESENT], np.float32)[:, :, None]
-        features = [edges(ops, weights, (leaf[EDGES], leaf[EDGE_PRESENT])) for edges in self._edges]
-        to_edges = [is_edge * ops.one_hot(leaf[LINKS][:, :, end], self._most) for end in range(2)]
+        x = self._embedded(ops, weights, leaf)
+        is_edge = ops.cast(leaf[EDGE_PRESENT], np.float32)[:, :, None]
+        edge_features = [edges(ops, weights, (leaf[EDGES], leaf[EDGE_PRESENT])) for edges in self._edges]
+        to_edges = [is_edge * ops.one_hot(leaf[LINKS][:, :, end], self._max_items) for end in range(2)]
         to_nodes = [ops.transpose(matrix, (0, 2, 1)) for matrix in to_edges]
         for message, update in self._layers:
             ends = [carried(matrix, x) for matrix in to_edges]
-            messages = ops.split(ops.relu(message(ops, weights, ops.concat([*ends, *features]))), 2)
+            messages = ops.split(ops.relu(message(ops, weights, ops.concat([*ends, *edge_features]))), 2)
             x = x + update(ops, weights, ops.concat([x, *map(carried, to_nodes, messages)]))
         return self._pooled(ops, weights, x, leaf[PRESENT])

@@ -8,12 +8,12 @@ import numpy as np
 
 from distrl.acting.driver import Driver, Seat
 from distrl.core import nests
-from distrl.core.algorithm import Algorithm, Clock, Update
+from distrl.core.algorithm import Algorithm, Clock, Update, acting_weights
 from distrl.core.types import Trajectory, Weights
 from distrl.envs.batch import AGENT, PlainEnvs
 from distrl.envs.goals import Goals, NotedEnvs
 from distrl.envs.padding import MaxItems
-from distrl.networks.actor import Actor, acting_weights
+from distrl.networks.actor import Actor
 from distrl.replay.observers import ItemList, observer_for
 
 

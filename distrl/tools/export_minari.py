@@ -11,15 +11,15 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from distrl.backends.numpy_ops import NumpyOps
 from distrl.core import nests
+from distrl.core.algorithm import to_env
 from distrl.core.errors import ConfigError
 from distrl.core.nests import Nest
 from distrl.core.specs import Spaces, Spec
 from distrl.core.types import LAST, Trajectory
 from distrl.datasets.minari_dataset import import_minari
 from distrl.datasets.recorded import Recorded, window_of
-from distrl.networks.actions import to_env
-from distrl.networks.ops import NumpyOps
 from distrl.replay.recordings import Recording
 
 

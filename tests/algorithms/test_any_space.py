@@ -8,17 +8,17 @@ from gymnasium import spaces
 
 import distrl
 from distrl.algorithms.dqn import DQN
+from distrl.backends.tensorflow.exports import save_model
+from distrl.backends.tensorflow.ops import TensorFlowOps
 from distrl.config.build import make_run_spec
 from distrl.config.gin.resolve import own_gin_state, read_config
 from distrl.core import nests
+from distrl.core.algorithm import to_env
 from distrl.core.lazy import tf
 from distrl.core.types import FIRST, MID, TimeStep
 from distrl.envs.make import make_plain
 from distrl.envs.spaces import stack, to_spaces, unstack
-from distrl.networks.actions import to_env
-from distrl.networks.ops import TensorFlowOps
 from distrl.saving.checkpoints import Checkpoint, Checkpoints
-from distrl.saving.saved_model import save_model
 from distrl.testing.bench import Bench
 from tests.algorithms.bench import DISCRETE
 

@@ -13,7 +13,11 @@ import pytest
 from distrl.algorithms.dqn import DQN
 from distrl.algorithms.ppo import PPO
 from distrl.algorithms.sac import SAC
+from distrl.backends import current_backend
+from distrl.backends.protocol import Devices
+from distrl.backends.tensorflow import backend
 from distrl.backends.tensorflow.collectives import TensorFlowPeers
+from distrl.backends.tensorflow.devices import CPU, own_gpus
 from distrl.backends.workers import WorkerPlace
 from distrl.core import nests
 from distrl.core.errors import ConfigError
@@ -21,12 +25,9 @@ from distrl.core.experiment import Runtime
 from distrl.core.lazy import tf
 from distrl.core.types import LAST
 from distrl.gateway import ports
-from distrl.learning.devices import CPU, Devices, use_devices, visible_devices
-from distrl.learning.xla import suits_xla
-from distrl.networks import staging
+from distrl.learning.neural import suits_xla
 from distrl.replay.readers import Batch
 from distrl.roles.train import workers
-from distrl.roles.train.hardware import own_gpus
 from distrl.system.stop import Stop
 from distrl.testing.bench import Bench, assert_same_state
 from tests.cluster import CHECKOUT, TIMEOUT
@@ -44,7 +45,7 @@ CASES = [
 
 
 def bench_on(devices, algorithm, env):
-    use_devices(devices)
+    current_backend().use_devices(devices)
     return Bench(algorithm, lambda: gymnasium.make(env))
 
 
@@ -116,25 +117,25 @@ def test_the_workers_on_a_host_take_its_gpus_in_turn():
 
 
 def test_the_xla_setting_overrules_the_size():
-    policy, usual = Bench(PPO(), lambda: gymnasium.make("CartPole-v1")).policy, visible_devices()
+    policy, usual = Bench(PPO(), lambda: gymnasium.make("CartPole-v1")).policy, current_backend().devices
     try:
         for setting, expected in {None: [True, False], False: [False, False], True: [True, True]}.items():
-            use_devices(Devices([CPU], xla=setting))
+            current_backend().use_devices(Devices([CPU], xla=setting))
             assert [suits_xla(policy, weights, 64) for weights in (10, 10**9)] == expected
     finally:
-        use_devices(usual)
+        current_backend().use_devices(usual)
 
 
 def test_staged_images_are_not_copied_again_and_are_forgotten_with_their_batch():
     images = np.random.default_rng(0).integers(0, 256, (8, 5, 84, 84, 2), np.uint8)[..., 0]
-    staged = staging.stage(images, CPU)
-    np.testing.assert_array_equal(staging.as_tensor(staged[:4]), images[:4])
+    staged = current_backend().stage(images)
+    np.testing.assert_array_equal(backend._as_tensor(staged[:4]), images[:4])
     staged.flags.writeable = True
     staged[:] = 0  # Only the copy still has the images.
-    np.testing.assert_array_equal(staging.as_tensor(nests.merge_axes(staged)), images.reshape(40, 84, 84))
+    np.testing.assert_array_equal(backend._as_tensor(nests.merge_axes(staged)), images.reshape(40, 84, 84))
     del staged
     gc.collect()
-    assert not staging._staged
+    assert not backend._staged
 
 
 def test_shares_make_up_the_batch():

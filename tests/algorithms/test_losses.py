@@ -8,10 +8,11 @@ import tensorflow as tf
 from distrl.algorithms.dqn import DQN
 from distrl.algorithms.ppo import PPO, clipped_gain
 from distrl.algorithms.sac import SAC
+from distrl.backends.numpy_ops import NumpyOps
 from distrl.core.errors import ConfigError
 from distrl.core.types import MID
 from distrl.envs.spaces import to_spaces
-from distrl.networks.ops import NumpyOps
+from distrl.networks import TensorFlowOps
 from distrl.testing.bench import Bench, Constant
 from tests.algorithms.bench import CONTINUOUS, DISCRETE
 
@@ -89,7 +90,7 @@ def test_ppo_clips_only_the_side_that_would_gain():
     ratio, advantage = tf.constant([1.5, 1.5, 0.5, 0.5, 1.1]), tf.constant([2.0, -2.0, 2.0, -2.0, 2.0])
     with tf.GradientTape() as tape:
         tape.watch(ratio)
-        gain = clipped_gain(ratio, advantage, 0.2)
+        gain = clipped_gain(TensorFlowOps(), ratio, advantage, 0.2)
     np.testing.assert_allclose(gain, [2.4, -3.0, 1.0, -1.6, 2.2], rtol=1e-6)
     np.testing.assert_allclose(tape.gradient(gain, ratio), [0, -2, 2, 0, 2])
 

@@ -8,12 +8,12 @@ import pytest
 
 from distrl.algorithms.dqn import DQN
 from distrl.algorithms.ppo import PPO
+from distrl.backends.tensorflow.ops import TensorFlowOps
 from distrl.core import nests
 from distrl.core.algorithm import Clock
 from distrl.core.lazy import tf
 from distrl.core.types import FIRST, LAST, STATE
 from distrl.learning.minibatches import Sequences
-from distrl.networks.ops import TensorFlowOps
 from distrl.testing.bench import Bench, Constant, assert_same_state
 from tests.algorithms.bench import DISCRETE, assert_log_probs_follow_the_stored_state
 

@@ -8,10 +8,10 @@ from gymnasium import spaces
 from distrl.algorithms.dqn import DQN
 from distrl.algorithms.ppo import PPO
 from distrl.algorithms.sac import SAC
+from distrl.backends.numpy_ops import NumpyOps
 from distrl.core.errors import ConfigError
 from distrl.core.types import LAST, steps_of
 from distrl.envs.spaces import stack, to_spaces
-from distrl.networks.ops import NumpyOps
 from distrl.testing.bench import Bench, Constant, assert_same_state
 from tests.algorithms.bench import CONTINUOUS, DISCRETE
 

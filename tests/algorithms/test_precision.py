@@ -10,8 +10,10 @@ import pytest
 
 from distrl.algorithms.ppo import PPO
 from distrl.algorithms.sac import SAC
-from distrl.learning.devices import CPU, Devices, use_devices, visible_devices
-from distrl.roles.train import hardware
+from distrl.backends import current_backend
+from distrl.backends.protocol import Devices
+from distrl.backends.tensorflow import devices
+from distrl.backends.tensorflow.devices import CPU
 from distrl.system import machine
 from distrl.testing.bench import Bench
 
@@ -53,13 +55,13 @@ CASES = {
 
 @pytest.fixture(autouse=True)
 def _devices_restored():
-    before = visible_devices()
+    before = current_backend().devices
     yield
-    use_devices(before)
+    current_backend().use_devices(before)
 
 
 def bench_in(mixed, algorithm, env, xla=False):
-    use_devices(Devices([CPU], xla=xla, mixed=mixed))
+    current_backend().use_devices(Devices([CPU], xla=xla, mixed=mixed))
     return Bench(algorithm, env)
 
 
@@ -119,5 +121,5 @@ def test_a_learner_says_which_precision_it_has(xla, level, words, caplog):
 def test_hardware_without_it_trains_in_float32_and_says_so(capability, features, variables, lack, monkeypatch, caplog):
     monkeypatch.setattr(machine, "cpu_has", lambda *names: bool(set(names) & set(features)))
     with mock.patch.dict(os.environ, variables, clear=True):
-        assert hardware._has_bfloat16(capability) == (not lack)
+        assert devices._has_bfloat16(capability) == (not lack)
     assert lack in caplog.text if lack else not caplog.text

@@ -9,6 +9,7 @@ import pytest
 import distrl
 from distrl.algorithms.tf_agents.internals import action_spec, observation_spec
 from distrl.algorithms.tf_agents.stock_agent import StockAgent
+from distrl.backends.tensorflow.exports import save_model
 from distrl.config.build import make_run_spec
 from distrl.config.gin.resolve import own_gin_state, read_config
 from distrl.core.algorithm import Clock
@@ -16,7 +17,6 @@ from distrl.core.errors import ConfigError
 from distrl.core.lazy import import_tf_agents, tf
 from distrl.core.types import LAST, steps_of
 from distrl.saving.checkpoints import Checkpoint, Checkpoints
-from distrl.saving.saved_model import save_model
 from distrl.testing.bench import Bench, Constant, assert_same_state
 from tests.algorithms.bench import CONTINUOUS, DISCRETE
 

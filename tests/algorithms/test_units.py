@@ -11,13 +11,13 @@ from gymnasium import spaces
 from distrl.algorithms.dqn import DQN
 from distrl.algorithms.ppo import PPO
 from distrl.algorithms.sac import SAC
+from distrl.backends.numpy_ops import NumpyOps
 from distrl.core.errors import Diverged
 from distrl.core.types import MID, Trajectory, steps_of
 from distrl.envs.spaces import to_spaces
 from distrl.learning import RewardUnit
 from distrl.networks.encoders import Flatten, OneHot
 from distrl.networks.normalizer import Normalizer, ObservationStatistics
-from distrl.networks.ops import NumpyOps
 from distrl.roles.train.trainer import LossGuard
 from distrl.testing.bench import Bench
 from tests.algorithms.bench import CONTINUOUS, DISCRETE
@@ -100,7 +100,7 @@ def test_a_unit_that_grows_does_not_inflate_the_values(name):
     bench = trading(name, 1)
     bench.train(5)
     items, before = bench.collect(), bench.value(SIGNS[0])
-    bench.learner._rewards.scaled(items._replace(reward=items.reward * 1e6), steps_of(items), 0.5)
+    bench.learner.reward_unit.scaled(items._replace(reward=items.reward * 1e6), steps_of(items), 0.5)
     assert bench.weights()["critic_rewards/unit"] > 1e4
     assert bench.value(SIGNS[0]) == pytest.approx(before, abs=1e-3 * 1e6)
 

@@ -5,7 +5,8 @@ import tensorflow as tf
 
 from distrl.algorithms.dqn import DQN
 from distrl.algorithms.sac import SAC
-from distrl.learning import xla
+from distrl.backends.tensorflow.ops import CpuXlaOps
+from distrl.learning import neural
 from distrl.testing.bench import Bench
 
 # Six updates are one unrolled turn of SAC's loop and two plain ones. Such layers need padding.
@@ -20,7 +21,7 @@ def test_products_of_every_width_are_right_under_the_flags_that_roles_have():
 
     @tf.function(jit_compile=True, autograph=False)
     def products(x, kernels):
-        return [xla.CpuXlaOps().dense(x, kernel, 0.0) for kernel in kernels]
+        return [CpuXlaOps().dense(x, kernel, 0.0) for kernel in kernels]
 
     for product, kernel in zip(products(x, kernels), kernels, strict=True):
         np.testing.assert_allclose(product, x @ kernel, atol=1e-5, err_msg=f"{kernel.shape[1]} columns")
@@ -39,7 +40,7 @@ def test_products_of_every_width_are_right_under_the_flags_that_roles_have():
 )
 def test_updates_are_the_same_with_and_without_xla(algorithm, env, monkeypatch):
     compiled = Bench(algorithm, lambda: gymnasium.make(env))
-    monkeypatch.setattr(xla, "_XLA_LIMIT", 0)
+    monkeypatch.setattr(neural, "_XLA_LIMIT", 0)
     plain = Bench(algorithm, lambda: gymnasium.make(env))
     items = compiled.collect()
 

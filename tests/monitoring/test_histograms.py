@@ -5,7 +5,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.util.tensor_util import make_ndarray
 
-from distrl.learning import xla
+from distrl.learning import neural
 from distrl.monitoring.metrics import Metrics
 from distrl.roles.train.diagnostics import weights_and_gradients
 from distrl.testing.bench import Bench, Constant, assert_same_state
@@ -14,7 +14,7 @@ from tests.algorithms.test_learners import ALGORITHMS
 
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_gradients_are_those_of_the_next_step_and_change_nothing(name, monkeypatch):
-    monkeypatch.setattr(xla, "_XLA_LIMIT", 0)  # Compiling would take most of the test's time.
+    monkeypatch.setattr(neural, "_XLA_LIMIT", 0)  # Compiling would take most of the test's time.
     algorithm, actions = ALGORITHMS[name]
     bench = Bench(dataclasses.replace(algorithm, normalize_observations="running"), lambda: Constant(actions))
     bench.train(1)

@@ -3,11 +3,12 @@ import pytest
 from gymnasium import spaces
 
 from distrl.algorithms.ppo import PPO
+from distrl.backends.numpy_ops import NumpyOps
+from distrl.backends.tensorflow.ops import TensorFlowOps
 from distrl.core import nests
+from distrl.core.algorithm import to_env
 from distrl.envs.spaces import stack, to_spaces, unstack
-from distrl.networks.actions import to_env
-from distrl.networks.ops import NumpyOps, TensorFlowOps
-from distrl.networks.statistics import RunningMoments
+from distrl.networks.normalizer import RunningMoments
 
 OBSERVATIONS = spaces.Dict(a=spaces.Box(-1, 1, (2, 2)), b=spaces.Tuple([spaces.Discrete(3, start=2)]))
 ACTIONS = [

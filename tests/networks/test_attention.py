@@ -6,13 +6,14 @@ from gymnasium import spaces
 from distrl.algorithms.dqn import DQN
 from distrl.algorithms.ppo import PPO
 from distrl.algorithms.sac import SAC
+from distrl.backends.numpy_ops import NumpyOps
+from distrl.backends.tensorflow.ops import TensorFlowOps
 from distrl.core import nests
 from distrl.core.errors import ConfigError
 from distrl.core.lazy import tf
 from distrl.envs.spaces import to_spaces
 from distrl.networks import LSTM
-from distrl.networks.attention import Attention
-from distrl.networks.ops import NumpyOps, TensorFlowOps
+from distrl.networks.recurrent import Attention
 from distrl.networks.trunk import Trunk
 from distrl.testing.bench import Bench
 from tests.algorithms.bench import CONTINUOUS, DISCRETE, assert_log_probs_follow_the_stored_state
@@ -160,5 +161,6 @@ def test_it_is_refused_without_an_lstm(algorithm, action):
 
 
 def test_a_feature_map_of_one_position_is_refused():
+    spec = to_spaces(spaces.Box(0, 255, (5, 5, 3), np.uint8), DISCRETE).observation
     with pytest.raises(ConfigError, match=r"one position.*Set Attention\.layers"):
-        Attention().build_reader("x", to_spaces(spaces.Box(0, 255, (5, 5, 3), np.uint8), DISCRETE).observation, 4)
+        Trunk("x", spec, {"observation": Attention()}, LSTM(4))

@@ -3,12 +3,12 @@ import pytest
 from gymnasium import spaces
 
 from distrl.algorithms.ppo import PPO
+from distrl.backends.numpy_ops import NumpyOps
+from distrl.backends.tensorflow.ops import TensorFlowOps
 from distrl.core.errors import ConfigError
 from distrl.core.lazy import tf
 from distrl.envs.spaces import to_spaces
-from distrl.networks.encoders import CNN, Flatten, OneHot, default_encoder
-from distrl.networks.keras_encoder import KerasEncoder
-from distrl.networks.ops import NumpyOps, TensorFlowOps
+from distrl.networks.encoders import CNN, Flatten, KerasEncoder, OneHot, default_encoder
 
 
 def spec_of(space):

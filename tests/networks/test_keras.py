@@ -9,13 +9,13 @@ from tensorflow.keras import layers
 
 import distrl
 from distrl.acting.trained import TrainedPolicy
+from distrl.backends.protocol import TrainingWeights
+from distrl.backends.tensorflow.exports import save_model
+from distrl.backends.tensorflow.ops import TensorFlowOps
 from distrl.core.lazy import import_tf_agents
 from distrl.envs.spaces import to_spaces
 from distrl.learning import Trainable
 from distrl.networks import Compiled, KerasEncoder
-from distrl.networks.ops import TensorFlowOps
-from distrl.networks.training_pass import TrainingWeights
-from distrl.saving.saved_model import save_model
 from distrl.testing.bench import Bench
 
 SMALL = {"hidden_sizes": [8], "sequence_length": 8, "learning_rate": 0.01}
@@ -114,7 +114,7 @@ def test_training_drops_out_moves_the_statistics_and_adds_penalties_and_inferenc
     @Compiled
     def train(weights, batch):
         training = TrainingWeights(weights)
-        return module(TensorFlowOps(), training, batch) == 0, training.moved, training.penalties
+        return module(TensorFlowOps(), training, batch) == 0, training.assigned, training.penalties
 
     dropped, moved, penalties = train(weights, batch)
     assert 0.4 < dropped.mean() < 0.6

@@ -6,13 +6,13 @@ import pytest
 import tensorflow as tf
 
 import distrl
+from distrl.backends.numpy_ops import NumpyOps
+from distrl.backends.tensorflow.exports import save_model
 from distrl.core import nests
 from distrl.core.lazy import import_tf_agents
 from distrl.core.types import STATE
 from distrl.networks import GRU, RecurrentCore
-from distrl.networks.ops import NumpyOps
 from distrl.replay.items import Layout
-from distrl.saving.saved_model import save_model
 from distrl.testing.bench import Bench
 
 

@@ -3,13 +3,12 @@ import numpy as np
 import pytest
 
 import distrl
+from distrl.backends.tensorflow.exports import save_model, to_onnx
 from distrl.core import nests
 from distrl.core.algorithm import Clock
 from distrl.core.lazy import tf
 from distrl.core.types import FIRST, LAST, MID, Trajectory
 from distrl.networks.actor import Actor
-from distrl.saving.saved_model import save_model
-from distrl.tools.export_onnx import to_onnx
 
 SMALL = {"hidden_sizes": (16,), "batch_size": 32, "fused_updates": 2}
 

@@ -11,6 +11,7 @@ import distrl
 from distrl import testing
 from distrl.acting.trained import TrainedPolicy, find_checkpoint
 from distrl.algorithms.iql import advantage_weights, expectile_loss
+from distrl.networks import TensorFlowOps
 from distrl.roles.train.batches import DatasetReader
 from distrl.roles.train.policy_state import PolicyState
 from distrl.testing.bench import Bench
@@ -34,10 +35,12 @@ def rows_in(root, role):
 
 
 def test_iqls_maths():
-    np.testing.assert_allclose(expectile_loss(np.float32([2, -2]), 0.7), [2.8, 1.2], rtol=1e-6)
+    np.testing.assert_allclose(expectile_loss(TensorFlowOps(), np.float32([2, -2]), 0.7), [2.8, 1.2], rtol=1e-6)
     weights = np.exp([-1, 1]) / np.cosh(1)
     for scale in (1e-3, 1e3):
-        np.testing.assert_allclose(advantage_weights(np.float32([3, 7]) * scale, 1.0), weights, rtol=1e-4)
+        np.testing.assert_allclose(
+            advantage_weights(TensorFlowOps(), np.float32([3, 7]) * scale, 1.0), weights, rtol=1e-4
+        )
 
 
 @pytest.mark.parametrize("kind", [distrl.BC, distrl.IQL])

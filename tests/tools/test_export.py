@@ -14,6 +14,7 @@ import pytest
 
 import distrl
 from distrl.acting.trained import find_checkpoint, rebuilt
+from distrl.backends.tensorflow.exports import SavedModelWriter
 from distrl.cli.results import export_command
 from distrl.config.gin.statements import PRESETS
 from distrl.core import nests
@@ -22,7 +23,6 @@ from distrl.core.lazy import import_tf_agents, tf
 from distrl.roles.train import run_folder
 from distrl.roles.train.policy_state import PolicyState
 from distrl.saving import checkpoints
-from distrl.saving.saved_model import SavedModelWriter
 from tests.population.helpers import spec_of
 from tests.tools.exportable import episodes, make_run
 

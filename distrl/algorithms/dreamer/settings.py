@@ -1,18 +1,14 @@
-"""Dreamer's settings."""
+"""Dreamer's settings, which its networks are built from."""
 
 import dataclasses
 from typing import Literal
 
-from distrl import ConfigError
-from distrl.algorithms.dreamer.learner import DreamerLearner
-from distrl.algorithms.dreamer.policy import DreamerPolicy
 from distrl.learning import Count, Fraction, OffPolicy, Positive, ReplaySpec, Schedule, SettingError, Whole
-from distrl.networks import Spaces, nests
 
 
 @dataclasses.dataclass(frozen=True)
-class Dreamer(OffPolicy):
-    """Learns a model of the env, and trains in that. For any spaces. It needs few env steps, and much time for each.
+class DreamerSettings(OffPolicy):
+    """The fields of `Dreamer`, and their checks.
 
     Attributes:
         batch_size: Replayed steps in one update: whole windows, less their burn-in.
@@ -83,9 +79,9 @@ class Dreamer(OffPolicy):
             "classes": (self.classes > 1, "2 or more"),
             "bins": (self.bins > 1 and self.bins % 2 == 1, "odd, and 3 or more"),
         }
-        for field, (holds, words) in rules.items():
+        for field, (holds, requirement) in rules.items():
             if not holds:
-                raise SettingError(self, field, f"is {getattr(self, field)}, but must be {words}.")
+                raise SettingError(self, field, f"is {getattr(self, field)}, but must be {requirement}.")
         super().check()
 
     @property
@@ -94,13 +90,5 @@ class Dreamer(OffPolicy):
 
     def replay(self, num_envs: int) -> ReplaySpec:
         spec = super().replay(num_envs)
-        waiting = spec.limiter.min_size + spec.limiter.slack + spec.batch if self.fresh_first else 0
-        return dataclasses.replace(spec, stride=self.stride, fresh=waiting)
-
-    def policy(self, spaces: Spaces) -> DreamerPolicy:
-        if any(leaf.marks_padding for leaf in nests.leaves(spaces.observation)):
-            raise ConfigError("Dreamer cannot predict a Sequence or a Graph. Use PPO, DQN or SAC.")
-        return DreamerPolicy(self, spaces)
-
-    def learner(self, policy: DreamerPolicy, seed: int) -> DreamerLearner:
-        return DreamerLearner(self, policy, seed)
+        fresh = spec.limiter.min_size + spec.limiter.slack + spec.batch if self.fresh_first else 0
+        return dataclasses.replace(spec, stride=self.stride, fresh=fresh)

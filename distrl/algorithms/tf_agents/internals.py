@@ -7,22 +7,22 @@ from typing import Any
 
 import numpy as np
 
+from distrl.backends.tensorflow.keras import reading_as
 from distrl.core import nests
 from distrl.core.errors import ConfigError
 from distrl.core.lazy import import_tf_agents, tf
 from distrl.core.nests import Nest
 from distrl.core.specs import Spaces, Spec
 from distrl.core.types import MID, Array, Weights
-from distrl.networks.keras_layers import bound
 
-# Where the stock agents keep the network that judges a state or an action. They have no public name for it.
+# Where the stock agents keep the network that values a state or an action. They have no public name for it.
 _CRITICS = ("_value_network", "_q_network", "_critic_network_1", "_critic_network")
 
 _building_for: contextvars.ContextVar[Spaces] = contextvars.ContextVar("building_for")
 
 
 def observation_spec() -> Nest:
-    """For the networks of a `StockAgent`: the env's observations, with floats as float32."""
+    """Returns the env's observation spec, with floats as float32, for the networks of a `StockAgent`."""
 
     def convert(spec: Spec) -> Any:
         if spec.dtype.kind in "iu":
@@ -33,7 +33,7 @@ def observation_spec() -> Nest:
 
 
 def action_spec() -> Nest:
-    """For the networks of a `StockAgent`: the env's actions, with choices from 0 and numbers from -1 to 1."""
+    """Returns the env's action spec, with choices from 0 and numbers from -1 to 1, for a `StockAgent`'s networks."""
 
     def convert(spec: Spec) -> Any:
         bounds = (np.int32, 0, spec.choices.reshape(spec.shape) - 1) if spec.categorical else (np.float32, -1, 1)
@@ -53,7 +53,7 @@ def _spaces() -> Spaces:
 class BuiltAgent:
     """A built agent, with a name for each variable that is the same in every process."""
 
-    published: dict[str, Any]
+    published: dict[str, Any]  # The variables of the actor and the critic, by the names of their weights.
     greedy_policy: Any
     _networks: list[Any]
 
@@ -62,7 +62,7 @@ class BuiltAgent:
         self._dtypes = nests.map_leaves(lambda spec: spec.stored_dtype, spaces.observation)
         token = _building_for.set(spaces)
         try:
-            with tf.init_scope(), self.blamed("could not be built"):
+            with tf.init_scope(), self.reporting_errors("could not be built"):
                 self.stock = make(
                     time_step_spec=import_tf_agents("trajectories").time_step_spec(observation_spec()),
                     action_spec=action_spec(),
@@ -75,7 +75,8 @@ class BuiltAgent:
             _building_for.reset(token)
 
     @contextlib.contextmanager
-    def blamed(self, what: str) -> Iterator[None]:
+    def reporting_errors(self, what: str) -> Iterator[None]:
+        """Turns the errors that a wrong config causes inside the agent into a `ConfigError` that says `what` failed."""
         try:
             yield
         except ConfigError:
@@ -84,6 +85,7 @@ class BuiltAgent:
             raise ConfigError(f"StockAgent.agent, {self.name}, {what}: {type(error).__name__}: {error}") from error
 
     def time_step(self, observation: Nest) -> Any:
+        """Returns a batch of observations as a `TimeStep` in the middle of an episode."""
         observation = nests.map_leaves(lambda dtype, leaf: tf.cast(leaf, dtype), self._dtypes, observation)
         ones = tf.ones(tf.shape(nests.leaves(observation)[0])[:1])
         return import_tf_agents("trajectories").TimeStep(MID * tf.cast(ones, tf.int32), 0 * ones, ones, observation)
@@ -91,15 +93,17 @@ class BuiltAgent:
     def using(self, weights: Weights) -> contextlib.AbstractContextManager[Any]:
         """Makes the networks and the step counter, which an epsilon may depend on, read as `weights`."""
         variables = self.published | {"train_step": self.stock.train_step_counter}
-        return bound([(variable, weights[name]) for name, variable in variables.items() if name in weights])
+        return reading_as([(variable, weights[name]) for name, variable in variables.items() if name in weights])
 
     def weights(self) -> Weights:
-        """What `using` takes, as it stands now."""
+        """Returns the current values of what `using` takes."""
         arrays = {name: np.asarray(variable.numpy()) for name, variable in self.published.items()}
         return arrays | {"train_step": np.array(self.stock.train_step_counter.numpy(), np.float32)}
 
     def value(self, observation: Nest) -> Array:
-        stock, step = self.stock, self.time_step(observation)
+        """Returns the critic's value `[B]` of the greedy action, in the env's units."""
+        stock = self.stock
+        step = self.time_step(observation)
         if self._critic_name is None:
             raise ConfigError(f"{self.name} has no critic or value network here, so it cannot value an observation.")
         inputs = step.observation
@@ -112,7 +116,7 @@ class BuiltAgent:
         return best / getattr(stock, "_reward_scale_factor", 1.0)
 
     def variables(self) -> dict[str, Any]:
-        """Optimizers have their slots only once training has been traced."""
+        """Returns all of the agent's variables by name. Optimizers have their slots only once training is traced."""
         named: dict[Any, str] = {}
         policy = import_tf_agents("policies").TFPolicy
         # Under `_self_`, TensorFlow lists the same objects again.
@@ -134,7 +138,9 @@ class BuiltAgent:
         return {name: ref.deref() for ref, name in named.items()}
 
     def _check(self, data: str) -> None:
-        stock, agents = self.stock, import_tf_agents("agents")
+        """Raises if the agent would not train correctly on `data`."""
+        stock = self.stock
+        agents = import_tf_agents("agents")
         if not isinstance(stock, agents.TFAgent):
             problem = f"returned {type(stock).__name__}, which is not a TFAgent."
         elif tf.nest.flatten((stock.collect_policy.policy_state_spec, self._critic_state())):
@@ -159,13 +165,16 @@ class BuiltAgent:
         return getattr(self.stock, self._critic_name).state_spec if self._critic_name else ()
 
     def _prepare(self, spaces: Spaces) -> None:
-        stock, greedy = self.stock, import_tf_agents("policies.greedy_policy").GreedyPolicy
+        """Initialises the agent, and finds its greedy policy and the variables to publish."""
+        stock = self.stock
+        greedy = import_tf_agents("policies.greedy_policy").GreedyPolicy
         stock.initialize()
         self.greedy_policy = stock.policy if isinstance(stock.policy, greedy) else greedy(stock.policy)
         if isinstance(stock, import_tf_agents("agents").ReinforceAgent):
             # It would train on the density of the clipped action, which is not the one that it sampled.
             stock.collect_policy._clip = False
-        policies, network = (stock.collect_policy, stock.policy), import_tf_agents("networks").Network
+        policies = (stock.collect_policy, stock.policy)
+        network = import_tf_agents("networks").Network
         self._networks = [part for policy in policies for part in policy.submodules if isinstance(part, network)]
         acting = {variable.ref() for part in self._networks for variable in part.variables}
         if stray := [x.name for policy in policies for x in policy.variables() if x.ref() not in acting]:
@@ -174,24 +183,25 @@ class BuiltAgent:
             )
         if self._critic_name:
             self._networks.append(getattr(stock, self._critic_name))
-        judging = {variable.ref() for part in self._networks for variable in part.variables}
+        published = {variable.ref() for part in self._networks for variable in part.variables}
         self.published = {
             f"{'actor' if variable.ref() in acting else 'critic'}/{name}": variable
             for name, variable in self.variables().items()
-            if variable.ref() in judging
+            if variable.ref() in published
         }
         # DDPG makes the variable behind its noise on its first action.
         stock.collect_policy.action(self.time_step(spaces.zero_observation(1)))
 
 
 def _members(part: Any) -> list[Any]:
+    """Returns the leaves of nested dicts, lists and tuples."""
     if isinstance(part, dict):
         part = list(part.values())
     return [member for inner in part for member in _members(inner)] if isinstance(part, list | tuple) else [part]
 
 
 def _slots(optimizer: Any, variables: list[Any]) -> Iterator[tuple[str, Any, Any]]:
-    """Each slot's kind, owner and variable. Their order is no use: TD3 and SAC take it from a set of addresses."""
+    """Yields each slot's kind, owner and variable. Their order is no use: TD3 and SAC take it from a set."""
     if hasattr(optimizer, "get_slot"):  # The optimizers of `tf.compat.v1` and `tf.keras.optimizers.legacy`.
         for kind in optimizer.get_slot_names():
             for owner in variables:

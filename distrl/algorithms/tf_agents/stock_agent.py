@@ -10,6 +10,9 @@ from unittest import mock
 import numpy as np
 
 from distrl.algorithms.tf_agents.internals import BuiltAgent
+from distrl.backends import current_backend
+from distrl.backends.protocol import Ops
+from distrl.backends.tensorflow.keras import seeded_initializers
 from distrl.core import nests
 from distrl.core.algorithm import Algorithm, Clock, ReplaySpec, Update
 from distrl.core.errors import ConfigError
@@ -18,15 +21,12 @@ from distrl.core.nests import Nest
 from distrl.core.settings import Count, Positive, SettingError, Whole
 from distrl.core.specs import Spaces
 from distrl.core.types import MASK_KEY, Array, PolicyStep, Trajectory, Weights, steps_of
-from distrl.learning import sizing
-from distrl.learning.fused import Fused, averages
-from distrl.learning.lag import usable_steps
 from distrl.learning.minibatches import Quota
-from distrl.learning.training import Terms, gather
-from distrl.learning.wild_rewards import WildRewards
-from distrl.networks.keras_layers import seeded
+from distrl.learning.returns import usable_steps
+from distrl.learning.rewards import WildRewards
+from distrl.learning.settings import check_warmup_fits, rate_limited
+from distrl.learning.training import Terms, averages, gather
 from distrl.networks.normalizer import Normalizer
-from distrl.networks.ops import Ops
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +67,7 @@ class StockAgent(Algorithm):
     def check(self) -> None:
         if self.agent is None:
             raise SettingError(self, "agent", "is not set. Import an agent's module, and bind it, as in @Td3Agent.")
-        sizing.check_warmup_fits(self)
+        check_warmup_fits(self)
         if self.xla and self.data == "episodes":
             raise SettingError(
                 self, "xla", "needs batches of one size, which episodes are not. Set it to False.", "data"
@@ -75,7 +75,7 @@ class StockAgent(Algorithm):
 
     def replay(self, num_envs: int) -> ReplaySpec:
         if self.data == "transitions":
-            return sizing.rate_limited(self, self.sequence_length, num_envs)
+            return rate_limited(self, self.sequence_length, num_envs)
         return ReplaySpec.queue(self.max_episode_steps, self.batch_episodes, num_envs, "episode", self.on_overflow)
 
     def build(self, spaces: Spaces) -> BuiltAgent:
@@ -93,10 +93,13 @@ class StockAgent(Algorithm):
 
 
 class StockPolicy:
+    """Acts with the agent's own policies, whose variables read as the given weights."""
+
     needs_tensorflow = True
 
     def __init__(self, config: StockAgent, spaces: Spaces) -> None:
-        self.spaces, self._config = spaces, config
+        self.spaces = spaces
+        self._config = config
         for path, spec in nests.named_leaves(spaces.action, "action"):
             if not spec.categorical and not spec.bounded.all():
                 raise ConfigError(f"The env's {path} has no bounds, and StockAgent needs them. Bound it, or use PPO.")
@@ -105,7 +108,7 @@ class StockPolicy:
 
     @functools.cached_property
     def _agent(self) -> BuiltAgent:
-        """Built late, since a role can only set TensorFlow's thread counts until its first operation."""
+        """The agent. It is built late, since a role can only set TensorFlow's thread counts before its first op."""
         return self._config.build(self.spaces)
 
     def initial_weights(self, rng: np.random.Generator) -> Weights:
@@ -131,35 +134,26 @@ class StockPolicy:
 
 
 def _over_all_rows(mask: np.ndarray) -> np.ndarray:
+    """Extends a mask of steps `[B, L]` to the rows `[B, L+1]`."""
     return np.pad(mask, ((0, 0), (0, 1)))
 
 
 class StockLearner:
-    """Boundary rows and padding never reach the agent as steps, since most stock agents do not mask them."""
+    """Calls the agent's `train`. Boundary rows and padding never reach it as steps, since most agents mask neither."""
 
     def __init__(self, config: StockAgent, policy: StockPolicy, seed: int) -> None:
+        self._config = config
+        self._seed = seed
         tf.random.set_seed(seed)
-        with seeded(seed):
-            self._config, self._seed, self._agent = config, seed, config.build(policy.spaces)
-        replay, on_episodes = config.replay(1), config.data == "episodes"
+        with seeded_initializers(seed):
+            self._agent = config.build(policy.spaces)
+        replay = config.replay(1)
         self._quota = Quota(config.batch_size, math.ceil(replay.batch * replay.length / config.batch_size))
-        self._wild, self._normalizer = WildRewards(), Normalizer(policy.spaces.observation, False, None)
-        self._train = Fused(self._on_episodes if on_episodes else self._on_transitions, config.xla)
-        # A call with no update makes the optimizers' slots, so that the state is complete from the start.
-        shape = (replay.batch * (replay.length + 1),)
-        action = nests.map_leaves(
-            lambda spec: np.zeros((*shape, *spec.shape), np.int32 if spec.categorical else np.float32),
-            policy.spaces.action,
-        )
-        kind, number = np.zeros(shape, np.int32), np.zeros(shape, np.float32)
-        rows = Trajectory(kind, policy.spaces.zero_observation(*shape), action, (), kind, number, number)
-        draws = (
-            np.zeros((1, *shape), bool)
-            if on_episodes
-            else np.zeros((self._quota.most_updates, config.batch_size), "i4")
-        )
-        with self._agent.blamed(f"cannot train on {config.data}"):
-            self._train(rows, draws, 0, {})
+        self._wild = WildRewards()
+        self._normalizer = Normalizer(policy.spaces.observation, False, None)  # Only to clip wild values.
+        step = self._on_episodes if config.data == "episodes" else self._on_transitions
+        self._train = current_backend().fuse(step, config.xla)
+        self._create_slots(policy.spaces, replay.batch * (replay.length + 1))
         self._variables = self._agent.variables()
 
     def weights(self, clock: Clock, hyper: dict[str, float]) -> Weights:
@@ -182,7 +176,8 @@ class StockLearner:
         if self._config.data == "episodes":
             # Part of an episode is no use, since it lacks its return.
             usable, metrics = usable_steps(items, clock, self._config.max_policy_lag, whole_items=True)
-            draws, count = _over_all_rows(usable).reshape(1, -1), int(usable.any())
+            draws = _over_all_rows(usable).reshape(1, -1)
+            count = int(usable.any())
         else:
             usable = steps_of(items)
             steps = np.flatnonzero(_over_all_rows(usable))
@@ -198,14 +193,29 @@ class StockLearner:
         terms = self._train(nests.merge_axes(items._replace(policy_info=())), draws, count, {})
         return Update(terms["loss/total"], metrics | averages(terms))
 
+    def _create_slots(self, spaces: Spaces, size: int) -> None:
+        """Traces training on `size` rows without an update, so that the state has the optimizers' slots at once."""
+        action = nests.map_leaves(
+            lambda spec: np.zeros((size, *spec.shape), np.int32 if spec.categorical else np.float32), spaces.action
+        )
+        step_types = np.zeros(size, np.int32)
+        numbers = np.zeros(size, np.float32)
+        rows = Trajectory(step_types, spaces.zero_observation(size), action, (), step_types, numbers, numbers)
+        if self._config.data == "episodes":
+            draws = np.zeros((1, size), bool)
+        else:
+            draws = np.zeros((self._quota.most_updates, self._config.batch_size), np.int32)
+        with self._agent.reporting_errors(f"cannot train on {self._config.data}"):
+            self._train(rows, draws, 0, {})
+
     def _on_transitions(self, rows: Trajectory, row: Array, hyper: Terms) -> Terms:
-        """`[B, 2]`: a step and its successor, which may be a boundary row and so only lends its observation."""
+        """Trains on `[B, 2]`: a step and its successor, which may be a boundary row, so only its observation counts."""
         pairs = gather(rows, tf.stack([row, row], 1))
-        successors = gather((rows.step_type, rows.observation), tf.stack([row, row + 1], 1))
-        return self._step(pairs._replace(step_type=successors[0], observation=successors[1]))
+        step_type, observation = gather((rows.step_type, rows.observation), tf.stack([row, row + 1], 1))
+        return self._step(pairs._replace(step_type=step_type, observation=observation))
 
     def _on_episodes(self, rows: Trajectory, usable: Array, hyper: Terms) -> Terms:
-        """`[1, steps]`: episodes end to end, since REINFORCE would count padding when it normalises returns."""
+        """Trains on `[1, steps]`: episodes end to end, since REINFORCE would count padding as it normalises returns."""
         return self._step(gather(rows, tf.transpose(tf.where(usable))))
 
     def _step(self, experience: Trajectory) -> Terms:

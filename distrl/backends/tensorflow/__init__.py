@@ -1,1 +1,1 @@
-"""The TensorFlow backend."""
+"""The TensorFlow backend. Importing its modules does not import TensorFlow."""

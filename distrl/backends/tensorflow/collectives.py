@@ -17,6 +17,7 @@ from typing import Any
 import grpc
 import numpy as np
 
+from distrl.backends.tensorflow.devices import CPU
 from distrl.backends.workers import STARTED_EARLY, WorkerLost, WorkerPlace
 from distrl.core.errors import ConfigError, RunError
 from distrl.core.experiment import Runtime
@@ -26,7 +27,6 @@ from distrl.gateway.client import Dialer, SameRun
 from distrl.gateway.server import Gateway
 from distrl.gateway.tunnel import tunnel
 from distrl.gateway.unix_socket import moving_to
-from distrl.learning.devices import CPU
 from distrl.system.stop import Stop, start_thread
 
 # The keys of the group and of its collectives, apart from those of `Devices`.

@@ -13,7 +13,7 @@ from gymnasium import wrappers
 from distrl.algorithms.baseline import Random
 from distrl.algorithms.bc import BC
 from distrl.algorithms.dqn import DQN
-from distrl.algorithms.dreamer.settings import Dreamer
+from distrl.algorithms.dreamer.learner import Dreamer
 from distrl.algorithms.impala import IMPALA
 from distrl.algorithms.iql import IQL
 from distrl.algorithms.ppo import PPO

@@ -8,17 +8,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from distrl.backends import current_backend
 from distrl.core import nests
 from distrl.core.settings import name_of
 from distrl.core.types import Trajectory
 from distrl.datasets.dataset import Dataset
 from distrl.datasets.pool import Pool
-from distrl.learning.devices import visible_devices
-from distrl.learning.lag import SLOW_METRIC
 from distrl.learning.neural import NeuralLearner
+from distrl.learning.returns import SLOW_METRIC
 from distrl.monitoring import explain
 from distrl.monitoring.status import Status
-from distrl.networks.staging import stage
 from distrl.replay import tables
 from distrl.replay.readers import Batch, BatchReader, PriorityWriter
 from distrl.replay.tables import Tables
@@ -101,9 +100,9 @@ def _make_reader(
     if isinstance(learner, SharedLearner):
         return SharedReader(learner, BatchReader(*source, learner.peers.place.share_of), arrived)
     # Copying the next batch to the GPU overlaps with an update. A queue is not sampled ahead, so it gains nothing.
-    devices = visible_devices()
+    devices = current_backend().devices
     if devices.has_gpu and isinstance(learner, NeuralLearner) and not spec.replay.is_queue:
-        return BatchReader(*source, prepare=lambda items: stage(items, devices.names[0]))
+        return BatchReader(*source, prepare=current_backend().stage)
     return BatchReader(*source)
 
 

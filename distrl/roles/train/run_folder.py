@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from distrl.backends.tensorflow.exports import SavedModelWriter
 from distrl.config import history
 from distrl.config.run_spec import RunSpec
 from distrl.core.compare import in_words
@@ -15,7 +16,6 @@ from distrl.roles.train.policy_state import PolicyState
 from distrl.roles.train.trainer import Trainer
 from distrl.saving import records
 from distrl.saving.checkpoints import saved_policies
-from distrl.saving.saved_model import SavedModelWriter
 from distrl.system import files
 
 log = logging.getLogger(__name__)

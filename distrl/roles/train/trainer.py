@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from distrl.core.algorithm import acting_weights
 from distrl.core.types import Weights, steps_of
 from distrl.learning.rewards import UNIT_METRIC
 from distrl.monitoring.status import Status
-from distrl.networks.actor import acting_weights
 from distrl.replay import messages, tables
 from distrl.replay.messages import CollectReport, EvalReport, Publication, Request
 from distrl.replay.readers import Batch, Mailbox

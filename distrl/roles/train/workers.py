@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from distrl.backends import current_backend
 from distrl.backends.workers import Peers, WorkerLeft, WorkerLost
 from distrl.config.run_spec import PolicySpec, RunSpec
 from distrl.core import nests
@@ -26,7 +27,6 @@ from distrl.core.errors import ConfigError, Interrupted, RunError
 from distrl.core.settings import name_of
 from distrl.core.types import Trajectory, Weights
 from distrl.learning import Neural
-from distrl.learning.devices import visible_devices
 from distrl.monitoring.reporter import Activity, Reporter
 from distrl.replay import tables
 from distrl.replay.readers import Batch, BatchReader
@@ -51,7 +51,7 @@ def join(peers: Peers, run_spec: RunSpec, trained: list[str], reporter: Reporter
     peers.join(functools.partial(reporter.wait, Activity.FOR_WORKERS))
     reporter.doing(Activity.STARTING)
     # The server compares the rest of their configs.
-    ours = {"--policies": trained, "the devices": visible_devices().names, "Runtime.xla": run_spec.runtime.xla}
+    ours = {"--policies": trained, "the devices": current_backend().devices.names, "Runtime.xla": run_spec.runtime.xla}
     for index, theirs in enumerate(peers.exchange(json.dumps(ours).encode())):
         if found := differences(ours, json.loads(theirs)):
             words = in_words(found, f"on worker {index}")

@@ -4,7 +4,9 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from distrl.learning.devices import CPU, Devices, use_devices, visible_devices
+from distrl.backends import current_backend
+from distrl.backends.protocol import Devices
+from distrl.backends.tensorflow.devices import CPU
 
 TINY = {"memory_size": 16, "blocks": 2, "hidden_sizes": [16], "latents": 4, "cnn_depth": 1, "bins": 63, "horizon": 4}
 TINY |= {"sequence_length": 9, "burn_in": 1, "batch_size": 64, "learning_rate": 0.005, "warmup_updates": 0, "tau": 0.2}
@@ -14,12 +16,12 @@ TINY |= {"updates_per_step": 0.125}
 @contextlib.contextmanager
 def without_xla():
     """Compiling would take most of a test's time."""
-    usual = visible_devices()
-    use_devices(Devices([CPU], xla=False))
+    usual = current_backend().devices
+    current_backend().use_devices(Devices([CPU], xla=False))
     try:
         yield
     finally:
-        use_devices(usual)
+        current_backend().use_devices(usual)
 
 
 class Cue(gymnasium.Env):

@@ -9,15 +9,15 @@ import pytest
 import tensorflow as tf
 
 import distrl
-from distrl.algorithms.dreamer.losses import Losses
+from distrl.backends import current_backend
+from distrl.backends.numpy_ops import NumpyOps
+from distrl.backends.tensorflow.ops import CpuXlaOps, TensorFlowOps
 from distrl.config.build import make_run_spec
 from distrl.config.gin.resolve import read_config
 from distrl.core import nests
 from distrl.core.types import FIRST, LAST, MID, Trajectory, steps_of
 from distrl.envs.spaces import to_spaces
 from distrl.learning import RewardUnit, Windows, as_sequences, flatten_time
-from distrl.learning.xla import CpuXlaOps
-from distrl.networks.ops import NumpyOps, TensorFlowOps
 from distrl.saving import checkpoints
 from distrl.saving.migrations import upgraded
 from distrl.testing.bench import Bench, Constant, assert_same_state
@@ -56,11 +56,14 @@ def test_a_row_gets_the_reward_that_led_to_it_and_only_padding_is_masked():
 def test_real_returns_stop_at_a_termination_and_bootstrap_from_the_final_observation_of_a_truncation():
     config = distrl.Dreamer(**TINY)
     policy, targets = config.policy(to_spaces(Constant.observation_space, gymnasium.spaces.Discrete(2))), []
-    policy.critic, policy.two_hot.loss = lambda *_: None, lambda _, returns, slow: targets.append(returns) or 1.0
+    learner = config.learner(policy, 0)
+    policy.critic, policy.two_hot.loss = lambda *_: None, lambda _, __, returns, slow: targets.append(returns) or 1.0
     batch = {"reward": [[9.0, 2, 3, 0, 4, 5]], "discount": [[1.0, 1, 0, 1, 1, 1]], "last": [[0.0, 0, 1, 0, 0, 1]]}
-    losses = Losses(config, policy, TensorFlowOps(), {}, {"gamma": 0.5, "trace_lambda": 0.5})
+    hyper = {"gamma": 0.5, "trace_lambda": 0.5}
     imagined = tf.constant([10.0, 20, 30, 40, 50, 60])
-    counts = losses._replay_value({}, None, imagined, None, {name: tf.constant(x) for name, x in batch.items()})
+    counts = learner.replay_value_loss(
+        {}, None, imagined, None, {name: tf.constant(x) for name, x in batch.items()}, hyper
+    )
     assert counts.numpy().tolist() == [1, 1, 0, 1, 1, 0]
     # They are 2 + 0.5 * (10 + 1.5); 3; 4 + 0.5 * (25 + 17.5); 5 + 0.5 * 60
     assert targets[0].numpy()[counts > 0].tolist() == [7.75, 3, 25.25, 35]
@@ -85,7 +88,7 @@ def test_threads_under_xla_take_the_step_that_one_takes_without(monkeypatch):
     config = dataclasses.replace(distrl.Dreamer(**TINY), prioritized=0.5, batch_size=24)  # Shares of 1 and 2 windows.
     plain = Bench(config, lambda: gymnasium.make("Pendulum-v1"))
     items = plain.collect()
-    monkeypatch.setattr(distrl.learning.devices.visible_devices(), "xla", True)
+    monkeypatch.setattr(current_backend().devices, "xla", True)
     threaded = Bench(config, lambda: gymnasium.make("Pendulum-v1"))
     for _ in range(2):
         ours, theirs = threaded.update(items), plain.update(items)
@@ -158,7 +161,7 @@ def test_rewards_get_a_unit_only_if_they_are_too_small_or_too_large_for_the_bins
     for size in batches:
         items = bench.collect()
         rewards = np.resize(np.float32([size, 0]), items.reward.shape)
-        bench.learner._rewards.scaled(items._replace(reward=rewards), steps_of(items), 0.997)
+        bench.learner.reward_unit.scaled(items._replace(reward=rewards), steps_of(items), 0.997)
     assert bench.weights()["critic_rewards/unit"] == pytest.approx(unit)
 
 

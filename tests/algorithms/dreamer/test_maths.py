@@ -8,10 +8,12 @@ import tensorflow as tf
 
 from distrl.algorithms.dreamer import maths
 from distrl.algorithms.dreamer.learner import ReturnScale
-from distrl.networks.ops import NumpyOps, TensorFlowOps
+from distrl.backends.numpy_ops import NumpyOps
+from distrl.backends.tensorflow.ops import TensorFlowOps
 
 NEAR, FAR = math.exp(10) - 1, math.exp(20) - 1  # With 5 bins.
-each_ops = pytest.mark.parametrize("ops", [NumpyOps(0), TensorFlowOps()], ids=["numpy", "tensorflow"])
+TF = TensorFlowOps()
+each_ops = pytest.mark.parametrize("ops", [NumpyOps(0), TF], ids=["numpy", "tensorflow"])
 
 
 @each_ops
@@ -35,7 +37,7 @@ def test_two_hot_targets_interpolate_in_raw_space(x, weights):
     two_hot, bins = maths.TwoHot(5), [NEAR, FAR, -NEAR, -FAR, 0]
     np.testing.assert_allclose(two_hot.bins, bins, rtol=1e-6)
     np.testing.assert_allclose(
-        two_hot.encode(tf.constant([x], tf.float32))[0], [weights.get(b, 0) for b in bins], atol=1e-6
+        two_hot.encode(TF, tf.constant([x], tf.float32))[0], [weights.get(b, 0) for b in bins], atol=1e-6
     )
 
 
@@ -43,7 +45,7 @@ def test_two_hot_targets_interpolate_in_raw_space(x, weights):
 def test_the_two_hot_mean_starts_at_exactly_zero_and_gives_a_target_back(ops):
     two_hot, targets = maths.TwoHot(255), np.array([-3000, -0.01, 0.3, 1, 77], np.float32)
     assert np.asarray(two_hot.mean(ops, np.zeros((1, 255), np.float32))) == 0
-    logits = np.log(two_hot.encode(targets).numpy() + 1e-30)
+    logits = np.log(two_hot.encode(TF, targets).numpy() + 1e-30)
     np.testing.assert_allclose(two_hot.mean(ops, logits), targets, rtol=1e-4)
 
 
@@ -58,7 +60,7 @@ def test_rounding_in_the_outer_bins_does_not_move_the_two_hot_mean(ops):
 def test_the_two_hot_loss_is_a_cross_entropy_for_each_target():
     logits = tf.math.log([[1 / 8, 1 / 8, 1 / 8, 1 / 8, 1 / 2]])
     # 0.25 * 3 bits + 0.75 * 1 bit, and then 1 bit.
-    loss = maths.TwoHot(5).loss(logits, tf.constant([NEAR / 4]), tf.constant([0.0]))
+    loss = maths.TwoHot(5).loss(TF, logits, tf.constant([NEAR / 4]), tf.constant([0.0]))
     assert loss.numpy().item() == pytest.approx(2.5 * math.log(2))
 
 
@@ -76,7 +78,7 @@ def test_the_kl_is_summed_then_floored_and_each_loss_trains_one_side():
     posterior, prior = tf.constant([[0.9, 0.9, 0.1, 0.1]] * 2), tf.constant([[0.1, 0.5, 0.9, 0.5], [0.5] * 4])
     with tf.GradientTape(persistent=True) as tape:
         tape.watch([posterior, prior])
-        dynamics, representation = maths.kl_losses(posterior, prior, 1.0)
+        dynamics, representation = maths.kl_losses(TF, posterior, prior, 1.0)
     np.testing.assert_allclose([dynamics, representation], [[2.1258, 1]] * 2, atol=1e-4)
     assert tape.gradient(dynamics, posterior) is None is tape.gradient(representation, prior)
     np.testing.assert_allclose(tape.gradient(dynamics, prior), [[-9, -1.8, -1 / 9, -0.2], [0] * 4], rtol=1e-5)
@@ -95,7 +97,7 @@ def test_the_kl_is_summed_then_floored_and_each_loss_trains_one_side():
 )
 def test_lambda_returns(discounts, traces, expected):
     columns = (tf.constant(x, tf.float32)[:, None] for x in ([1, 2, 3], discounts, [10, 20, 30], traces))
-    np.testing.assert_allclose(maths.lambda_returns(*columns)[:, 0], expected)
+    np.testing.assert_allclose(maths.lambda_returns(TF, *columns)[:, 0], expected)
 
 
 def test_the_return_scale_rises_from_zero_and_is_never_below_one():
