@@ -20,7 +20,7 @@ Define = Callable[[flags.FlagValues], Any]
 
 class _CountParser(flags.IntegerParser):
     def convert(self, argument: Any) -> int:
-        """Takes 1e5 too."""
+        """Parses a whole number, which may be written as 1e5."""
         with contextlib.suppress(ValueError):
             return int(argument)
         with contextlib.suppress(ValueError):
@@ -32,10 +32,12 @@ class _CountParser(flags.IntegerParser):
 def define_count(
     values: flags.FlagValues, name: str, default: int | None, words: str, least: int = 0, most: int | None = None
 ) -> None:
+    """Defines a flag that takes a whole number from `least` to `most`."""
     flags.DEFINE(_CountParser(least, most), name, default, words, values, flags.ArgumentSerializer())
 
 
 def config_flags(values: flags.FlagValues) -> None:
+    """Defines the flags that make up a config: gin files, bindings and their shortcuts."""
     flags.DEFINE_multi_string(
         "gin_file", [], "A gin file, or a preset (`distrl presets` lists them). Repeatable.", values
     )
@@ -49,6 +51,10 @@ def config_flags(values: flags.FlagValues) -> None:
 
 def root_flag(values: flags.FlagValues) -> None:
     flags.DEFINE_string("root_dir", None, "The folder for results. Default: runs/<name of the last gin file>.", values)
+
+
+def required_root_flag(values: flags.FlagValues) -> None:
+    flags.DEFINE_string("root_dir", None, "The folder of a run. Required.", values)
 
 
 def process_flags(values: flags.FlagValues) -> None:
@@ -76,7 +82,7 @@ def listen_flag(values: flags.FlagValues) -> None:
 
 
 def listens_everywhere(values: Any) -> bool:
-    """Whether `--listen` lets other hosts in. It refuses that without a key."""
+    """Returns whether `--listen` lets other hosts in, and refuses that without a key."""
     if values.listen == "all":
         keys.require("--listen=all")
     return bool(values.listen == "all")
@@ -122,6 +128,7 @@ def _help(usage: str, values: flags.FlagValues) -> str:
 
 
 def bindings(values: Any) -> list[str]:
+    """Returns `--gin_bindings`, followed by the bindings that shortcuts such as `--env` stand for."""
     shortcuts = {"env": values.env, "dataset": values.dataset, "max_env_steps": values.steps, "seed": values.seed}
     return [
         *values.gin_bindings,
@@ -136,11 +143,13 @@ def required_root_dir(values: Any) -> Path:
 
 
 def servers(values: Any) -> list[str]:
+    """Returns the addresses in `--server`."""
     advice = "Give the HOST:PORT of distrl-replay, such as --server=localhost:8008."
     return addresses("server", values.server, advice, "shard")
 
 
 def addresses(flag: str, text: str | None, advice: str, what: str) -> list[str]:
+    """Parses a flag's comma-separated HOST:PORT list. `what` is what one address names, for the error."""
     listed = [address.strip() for address in (text or "").split(",")]
     for address in listed:
         match = re.fullmatch(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):(\d{1,5})", address)

@@ -1,10 +1,7 @@
 """`distrl k8s` and `distrl fetch`."""
 
-import contextlib
-import json
 import re
 import signal
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -13,29 +10,14 @@ from absl import flags as absl_flags
 
 from distrl.cli import flags
 from distrl.core.errors import ConfigError, Interrupted, RunError
-from distrl.core.experiment import Runtime
 from distrl.gateway import keys
-from distrl.launch.kubernetes import config as k8s_sizes
-from distrl.launch.kubernetes import manifests
-from distrl.launch.kubernetes.config import (
-    CLUSTER_DEFAULTS,
-    WORKER_CORES,
-    bound_value,
-    checked_config,
-    collectors_may_record,
-    has_workers,
-    metrics_port,
-    warn,
-)
-from distrl.launch.kubernetes.volumes import STOP_SIGNALS, Kubectl, Volumes, wait_for_the_end
 from distrl.system.files import local_path
 from distrl.system.process import stdout_to_stderr
 
 _LONGEST_NAME = 40  # Pod names add a role and an index, and must fit in 63 characters.
-_LARGEST_CONFIG = 200_000  # `kubectl apply` copies an object into an annotation, which holds 256 KiB.
 
 
-def define_flags(values: Any) -> None:
+def _k8s_flags(values: Any) -> None:
     absl_flags.DEFINE_string("image", None, "An image with the whole install of distrl. Required.", values)
     words = "An image with distrl and your env, for collectors and eval. Default: --image."
     absl_flags.DEFINE_string("env_image", None, words, values)
@@ -53,57 +35,41 @@ def define_flags(values: Any) -> None:
     flags.key_flag(values)
 
 
-def render(values: Any) -> str:
+def k8s_command(usage: str, arguments: list[str]) -> int:
+    """Print the Kubernetes manifests of a run, for `kubectl apply -f -`."""
+    values, _ = flags.parse(usage, arguments, flags.config_flags, _k8s_flags)
     _check_image("image", values.image)
     if values.env_image is not None:
         _check_image("env_image", values.env_image)
     elif values.env_arch != "amd64":
         raise ConfigError(f"--env_arch is {values.env_arch}, but --image runs only on amd64. Add an --env_image.")
-    k8s_sizes.check_flags(values.volume_size, values.replay_memory)
-    name = _name(values.name, values.gin_file)
+    from distrl.launch.kubernetes import config, manifests
+
+    config.check_sizes(values.volume_size, values.replay_memory)
+    name = _default_name(values.gin_file) if values.name is None else _checked_name(values.name)
     with stdout_to_stderr():
-        config, run_spec = checked_config(values.gin_file, flags.bindings(values), values.num_learners)
-        replay_memory = k8s_sizes.replay_memory(run_spec, values.replay_memory)
-        replay_volume = k8s_sizes.replay_volume(run_spec, values.volume_size, bool(values["volume_size"].present))
-    if (size := len(json.dumps(config.text()))) > _LARGEST_CONFIG:
-        raise ConfigError(f"The config has {size:,} bytes, and {_LARGEST_CONFIG:,} fit. Keep data in the image.")
-
-    def number(parameter: str, otherwise: float) -> float:
-        value = bound_value(config, f"Runtime.{parameter}")
-        return value if isinstance(value, int | float) else otherwise
-
-    if values.num_gpus and (bound := number("learner_gpus", values.num_gpus)) != values.num_gpus:
-        raise ConfigError(f"--num_gpus is {values.num_gpus}, but Runtime.learner_gpus is {bound}. Give only one.")
-    takes_clients = bound_value(config, "Runtime.client_listen") == "all"
+        gin_config, run_spec = config.checked_config(values.gin_file, flags.bindings(values), values.num_learners)
+        replay_memory = config.replay_memory(run_spec, values.replay_memory)
+        replay_volume = config.replay_volume(run_spec, values.volume_size, bool(values["volume_size"].present))
     run = manifests.Run(
         name=name,
         image=values.image,
-        config=config.text(),
         num_collectors=values.num_collectors,
         num_learners=values.num_learners,
         num_shards=values.num_shards,
-        num_gpus=values.num_gpus or int(number("learner_gpus", 0)),
         volume_size=values.volume_size,
-        learner_cores=int(number("learner_threads", CLUSTER_DEFAULTS["learner_threads"])),
-        env_cores=int(number("env_workers", WORKER_CORES)) if has_workers(config) else 1,
-        connect_timeout=number("connect_timeout", CLUSTER_DEFAULTS["connect_timeout"]),
         env_image=values.env_image,
         env_arch=None if values.env_arch == "any" else values.env_arch,
-        has_eval=bound_value(config, "Experiment.num_eval_envs") != 0 and not (run_spec and run_spec.env.is_external),
         replay_memory=replay_memory,
         limits_replay=values.replay_memory is not None,
-        metrics_port=metrics_port(config),
-        client_port=int(number("client_port", Runtime.client_port)) if takes_clients else None,
-        env_hosts=int(number("env_hosts", 0)),
-        infers_on_gpu=bound_value(config, "Runtime.inference_device") == "gpu",
-        workers=int(number("learner_workers", 1)),
-        collectors_record=collectors_may_record(config),
         replay_volume_size=replay_volume,
         key=keys.current(),
+        **config.fields_from(gin_config, run_spec, values.num_gpus),
     )
     if run.key:
-        warn(f"these manifests hold your key, from {keys.VARIABLE} or --key_file, so keep them private.")
-    return manifests.to_yaml(manifests.manifests(run))
+        config.warn(f"these manifests hold your key, from {keys.VARIABLE} or --key_file, so keep them private.")
+    print(manifests.to_yaml(manifests.manifests(run)), end="")
+    return 0
 
 
 def _check_image(flag: str, image: str | None) -> None:
@@ -112,15 +78,14 @@ def _check_image(flag: str, image: str | None) -> None:
         raise ConfigError(f"--{flag} {given}. Name one that the cluster can pull, such as --{flag}=example.com/rl:1.")
 
 
-def _name(given: str | None, gin_files: Sequence[str]) -> str:
-    if given is None:
-        stem = Path(gin_files[-1]).stem.lower() if gin_files else ""
-        words = re.sub(r"[^a-z0-9]+", "-", stem).strip("-")
-        return (words if words[:1].isalpha() else f"run-{words}")[:_LONGEST_NAME].rstrip("-")
-    return checked_name(given)
+def _default_name(gin_files: Sequence[str]) -> str:
+    """Returns the last gin file's name, in a form that Kubernetes takes."""
+    stem = Path(gin_files[-1]).stem.lower() if gin_files else ""
+    words = re.sub(r"[^a-z0-9]+", "-", stem).strip("-")
+    return (words if words[:1].isalpha() else f"run-{words}")[:_LONGEST_NAME].rstrip("-")
 
 
-def checked_name(given: str) -> str:
+def _checked_name(given: str) -> str:
     if not re.fullmatch(r"[a-z]([a-z0-9-]*[a-z0-9])?", given) or len(given) > _LONGEST_NAME:
         rule = f"up to {_LONGEST_NAME} lower-case letters, digits and inner hyphens, starting with a letter"
         raise ConfigError(f"--name is {given!r}. Kubernetes needs {rule}, such as --name=ppo-2.")
@@ -137,11 +102,13 @@ def _fetch_flags(values: Any) -> None:
 
 
 def fetch_command(usage: str, arguments: list[str]) -> int:
+    """Copy the results of a run on Kubernetes into one folder, through kubectl, once it has ended."""
     values, _ = flags.parse(usage, arguments, _fetch_flags)
     if not values.name:
         raise ConfigError("--name is missing. Give what the run's Jobs start with, such as --name=ppo-cartpole.")
-    name = checked_name(values.name)
+    name = _checked_name(values.name)
     from distrl.launch.kubernetes.results import Destination, merge
+    from distrl.launch.kubernetes.volumes import STOP_SIGNALS, Kubectl, Volumes, wait_for_the_end
 
     out = local_path(values.out, "--out") if values.out else Path("runs") / name
     destination = Destination(out, name)
@@ -150,14 +117,16 @@ def fetch_command(usage: str, arguments: list[str]) -> int:
     for number in STOP_SIGNALS:
         if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
             signal.signal(number, _interrupt)
-    volumes = Volumes(kubectl, _say)
+    volumes = Volumes(kubectl)
     if not values.now:
-        wait_for_the_end(kubectl, volumes.parts, _say)
+        wait_for_the_end(kubectl, volumes.parts)
     with destination.staging() as staging:
         merged = staging / "merged"
         merge(volumes.copy_to(staging), merged)
         if not any(merged.iterdir()):
-            raise RunError(f"The run {name} has written nothing. `{kubectl.text('get', 'pods')}` shows how far it is.")
+            raise RunError(
+                f"The run {name} has written nothing. `{kubectl.command_text('get', 'pods')}` shows how far it is."
+            )
         destination.take(merged)
     print(f"The results of {name} are in {out}.")
     return 0
@@ -165,8 +134,3 @@ def fetch_command(usage: str, arguments: list[str]) -> int:
 
 def _interrupt(number: int, _frame: object) -> NoReturn:
     raise Interrupted(number)
-
-
-def _say(words: str) -> None:
-    with contextlib.suppress(OSError):  # The terminal may have gone, and there is still cleaning up to do.
-        print(f"distrl: {words}", file=sys.stderr, flush=True)

@@ -1,57 +1,36 @@
-"""The processes behind `launch.preloaded`. Their requests come on stdin."""
+"""The process behind `launch.children.Preloaded`: it imports TensorFlow, and then starts roles as stdin orders."""
 
-import contextlib
 import gc
 import importlib
-import json
 import os
-import select
-import socket
 import sys
 from collections.abc import Iterable
+from multiprocessing.connection import Connection
 from typing import NoReturn
 
 from distrl.cli import environment
 from distrl.core.lazy import import_tf_agents, set_tensorflow_threads, tf
+from distrl.system import fork_server
 from distrl.system.notices import PARENT_VARIABLE
 from distrl.system.process import exit_at_once
 
-_MOST_BYTES, _MOST_FILES, _POLL_SECONDS = 1 << 16, 8, 0.05
 _FOR_LEARNERS = ("distrl.cli.role_setup", "distrl.roles.train.learner")
 _FOR_SWEEPS = (*_FOR_LEARNERS, "reverb", "distrl.roles.replay.server")
 
 
-def stand_by() -> NoReturn:
-    _preload(_FOR_LEARNERS)
-    _become(*_next_request())
-
-
-def serve() -> NoReturn:
-    _preload(_FOR_SWEEPS)
-    import_tf_agents("policies")
-    gc.freeze()
-    children = dict[int, int]()
-    while True:
-        if select.select([0], [], [], _POLL_SECONDS)[0]:
-            request, (*files, news) = _next_request()
-            pid = os.fork()
-            if not pid:
-                os.setsid()
-                for file in (news, *children.values()):
-                    os.close(file)
-                _become(request, files)
-            children[pid] = news
-            _tell(news, pid)
-            for file in files:
-                os.close(file)
-        while children and (ended := os.waitpid(-1, os.WNOHANG))[0]:
-            news = children.pop(ended[0])
-            _tell(news, os.waitstatus_to_exitcode(ended[1]))
-            os.close(news)
+def main() -> NoReturn:
+    if sys.argv[-1] == "distrl-forks":
+        _preload(_FOR_SWEEPS)
+        import_tf_agents("policies")
+        gc.freeze()  # Otherwise each fork's garbage collector would copy the pages that they share.
+    else:
+        _preload(_FOR_LEARNERS)
+    fork_server.serve(Connection(os.dup(0)), _run_role)
+    exit_at_once(0)  # The launcher has gone. Each fork saves and exits when its parent does.
 
 
 def _preload(modules: Iterable[str]) -> None:
-    """Imports start no threads, and no operation runs here. So a fork is safe, and a role can still choose devices."""
+    """Imports TensorFlow and `modules`. That starts no threads, so a fork is safe, and can still choose its devices."""
     environment.set_defaults()
     set_tensorflow_threads(1, 1)
     tf.nest  # noqa: B018
@@ -59,31 +38,21 @@ def _preload(modules: Iterable[str]) -> None:
         importlib.import_module(module)
 
 
-def _next_request() -> tuple[dict, list[int]]:
-    with socket.socket(fileno=os.dup(0)) as requests:
-        data, files, *_ = socket.recv_fds(requests, _MOST_BYTES, _MOST_FILES)
-    if not data:  # The launcher has gone. Forks save and leave when their parent does.
-        exit_at_once(0)
-    return json.loads(data), files
-
-
-def _tell(pipe: int, number: int) -> None:
-    with contextlib.suppress(BrokenPipeError):
-        os.write(pipe, b"%d\n" % number)
-
-
-def _become(request: dict, files: list[int]) -> NoReturn:
+def _run_role(request: tuple[str, list[str], list[str]], files: list[int]) -> NoReturn:
+    """Makes this process a role, with the session, streams and variables that `Child` would have given it."""
     try:
-        for number, file in enumerate([os.open(os.devnull, os.O_RDONLY), files[0], files[0]]):
-            os.dup2(file, number)
-        os.environ.update(
-            zip(request["variables"], map(str, files[1:]), strict=True), **{PARENT_VARIABLE: str(os.getppid())}
-        )
-        sys.argv = request["argv"]
-        getattr(importlib.import_module("distrl.cli.roles"), request["role"])()
+        role, sys.argv, variables = request
+        log, *named_files = files
+        if os.getsid(0) != os.getpid():
+            os.setsid()
+        for stream, file in enumerate([os.open(os.devnull, os.O_RDONLY), log, log]):
+            os.dup2(file, stream)
+        os.environ.update(zip(variables, map(str, named_files), strict=True))
+        os.environ[PARENT_VARIABLE] = str(os.getppid())
+        getattr(importlib.import_module("distrl.cli.roles"), role)()
     finally:
         exit_at_once(1)
 
 
 if __name__ == "__main__":
-    {"distrl-train": stand_by, "distrl-forks": serve}[sys.argv[1]]()
+    main()

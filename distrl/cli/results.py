@@ -17,17 +17,20 @@ from absl import flags as absl_flags
 from distrl.cli import flags
 from distrl.core.errors import ConfigError, RunError, did_you_mean, missing_module
 from distrl.system import files
-from distrl.system.env_isolation import sys_exit_refused
 from distrl.system.files import local_path
 from distrl.system.notices import PARENT_VARIABLE
-from distrl.system.process import die_with_parent, stdout_to_stderr
+from distrl.system.process import die_with_parent, say, stdout_to_stderr
 from distrl.system.stop import Stop
+from distrl.system.waits import Backoff
 
 _FORMATS = ("saved_model", "onnx", "minari", "recording")
+_UPLOAD_SECONDS = 2.0  # Between a tracker's uploads.
+_SLOW_SECONDS = 20.0
+
+log = logging.getLogger(__name__)
 
 
 def _export_flags(values: Any) -> None:
-    absl_flags.DEFINE_string("root_dir", None, "The folder of a run. Required.", values)
     absl_flags.DEFINE_string("out", None, "The folder to write, or the .onnx file. Required.", values)
     formats = (
         "saved_model or onnx; minari for the run's recordings, or recording for what is intact of damaged ones. "
@@ -39,7 +42,8 @@ def _export_flags(values: Any) -> None:
 
 
 def export_command(usage: str, arguments: list[str]) -> int:
-    values, _ = flags.parse(usage, arguments, _export_flags)
+    """Write a trained policy as a SavedModel or an ONNX file, or a recording as a Minari dataset."""
+    values, _ = flags.parse(usage, arguments, flags.required_root_flag, _export_flags)
     root = flags.required_root_dir(values)
     if not values.out:
         example = "policy.onnx" if values.format == "onnx" else "policy"
@@ -68,6 +72,7 @@ def export_command(usage: str, arguments: list[str]) -> int:
 
 @contextlib.contextmanager
 def _writing(out: Path) -> Iterator[None]:
+    """Turns a failure to write `out` into an error that says what to do."""
     try:
         yield
     except OSError as error:
@@ -75,6 +80,7 @@ def _writing(out: Path) -> Iterator[None]:
 
 
 def _copy_intact(root: Path, out: Path) -> str:
+    """Copies what is intact of damaged recordings, and returns a report."""
     from distrl.replay.recordings import copy_intact
 
     kept = dict(copy_intact(root, out))
@@ -84,7 +90,7 @@ def _copy_intact(root: Path, out: Path) -> str:
 
 
 def _move_to_engine(root: Path | None) -> None:
-    from distrl.cli.commands import say
+    """On a light install, starts this command again in the engine, with the modules that the run's config names."""
     from distrl.config.gin.registry import modules_named
     from distrl.config.gin.statements import read_statements
     from distrl.engine import python as engine
@@ -95,7 +101,7 @@ def _move_to_engine(root: Path | None) -> None:
 
 
 def _write_minari(root: Path, policy: str | None, out: Path) -> str:
-    """`root` may be a recording itself."""
+    """Writes a recording as a Minari dataset, and returns a report. `root` is a run's folder or a recording."""
     _move_to_engine(None)
     from distrl.tools.export_minari import write_minari
 
@@ -108,6 +114,7 @@ def _write_minari(root: Path, policy: str | None, out: Path) -> str:
 
 
 def _write_saved_model(root: Path, checkpoint: Any, out: Path) -> list[str]:
+    """Writes a SavedModel, unless that would replace anything but an earlier export. It has no lines to report."""
     from distrl.acting.trained import fitted, rebuilt
     from distrl.backends.tensorflow.exports import is_export, save_model
 
@@ -128,10 +135,11 @@ def _write_saved_model(root: Path, checkpoint: Any, out: Path) -> list[str]:
 
 
 def _write_onnx(root: Path, checkpoint: Any, out: Path) -> list[str]:
-    """Returns a table of the inputs and outputs."""
+    """Writes an ONNX file, and returns the lines of a table of its inputs and outputs."""
     from distrl.acting.trained import fitted, rebuilt
-    from distrl.backends import current_backend
     from distrl.system import files
+    from distrl.tools.export_onnx import to_onnx
+    from distrl.backends import current_backend
 
     if out.is_dir():
         raise ConfigError(f"{out} is a folder, but ONNX is one file. Try --out={out / 'policy.onnx'}.")
@@ -153,7 +161,6 @@ def _write_onnx(root: Path, checkpoint: Any, out: Path) -> list[str]:
 
 
 def _play_flags(values: Any) -> None:
-    absl_flags.DEFINE_string("root_dir", None, "The folder of a run. Required.", values)
     absl_flags.DEFINE_string("env", None, "An id, module:Id or module:function. Default: the run's env.", values)
     flags.define_count(values, "episodes", None, "Episodes to play. Default: as many as the run's eval.", least=1)
     absl_flags.DEFINE_string("checkpoint", "latest", "`latest`, `best`, or a checkpoint's env steps.", values)
@@ -167,7 +174,8 @@ def _play_flags(values: Any) -> None:
 
 
 def play_command(usage: str, arguments: list[str]) -> int:
-    values, _ = flags.parse(usage, arguments, _play_flags)
+    """Play a trained policy, with no server, and optionally film it."""
+    values, _ = flags.parse(usage, arguments, flags.required_root_flag, _play_flags)
     root = flags.required_root_dir(values).absolute()  # An env may move the process to another folder.
     video = None if values.video is None else local_path(values.video, "--video")
     if video and (video.suffix.lower() not in (".mp4", ".gif") or video.is_dir()):
@@ -177,6 +185,8 @@ def play_command(usage: str, arguments: list[str]) -> int:
     against = values.against
     if against not in (None, "random"):
         against = str(local_path(against, "--against").absolute())
+    from distrl.system.env_isolation import sys_exit_refused
+
     with stdout_to_stderr(), sys_exit_refused():
         from distrl.tools.playback import opened
 
@@ -186,7 +196,8 @@ def play_command(usage: str, arguments: list[str]) -> int:
     about = {"policy": playback.policy, "checkpoint": values.checkpoint, "seed": playback.run_spec.experiment.seed}
     if against:
         lines = [
-            f"{playback.policy} as {seat}, against {values.against}: {_record(one)}" for seat, one in results.items()
+            f"{playback.policy} as {seat}, against {values.against}: {_describe_games(one)}"
+            for seat, one in results.items()
         ]
         if against != "random":
             lines.append("The policy is greedy and its opponent draws its actions, so to compare two, swap them too.")
@@ -198,7 +209,7 @@ def play_command(usage: str, arguments: list[str]) -> int:
         sys.stdout.write(json.dumps(about | results[playback.policy] | rest, indent=2) + "\n")
         return 0
     for name, result in results.items():
-        print(_describe(name, result))
+        print(_describe_returns(name, result))
     team = results[playback.policy].get("team_return_mean")
     if team is not None:
         print(f"Team return: {team:,.2f}.")
@@ -207,12 +218,12 @@ def play_command(usage: str, arguments: list[str]) -> int:
     return 0
 
 
-def _record(result: dict[str, Any]) -> str:
+def _describe_games(result: dict[str, Any]) -> str:
     shares = ", ".join(f"{result[kind]:.1%} {kind}" for kind in ("wins", "draws", "losses"))
     return f"{shares}, over {result['episodes']:,} game{'s' * (result['episodes'] > 1)}."
 
 
-def _describe(name: str, result: dict[str, Any]) -> str:
+def _describe_returns(name: str, result: dict[str, Any]) -> str:
     who = f"{name} (frozen)" if result["frozen"] else f"{name} at {result['env_steps']:,} steps"
     count = result["episodes"]
     if not count:
@@ -231,6 +242,8 @@ def _plot_flags(values: Any) -> None:
 
 
 def plot_command(usage: str, arguments: list[str]) -> int:
+    """Draw the learning curves of the runs in the given folders."""
+    usage = usage.replace("[flags]", "RUN... [flags]")
     values, folders = flags.parse(usage, arguments, _plot_flags, positional=True)
     if not folders:
         raise ConfigError("Name the folder of one run or more, as in: distrl plot runs/a runs/b --out=curves.png")
@@ -254,23 +267,19 @@ def plot_command(usage: str, arguments: list[str]) -> int:
     return 0
 
 
-_ROUND_SECONDS, _SLOW_SECONDS, _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 2.0, 20.0, 10.0, 300.0
-
-log = logging.getLogger(__name__)
-
-
 def _track_flags(values: Any) -> None:
-    absl_flags.DEFINE_string("root_dir", None, "The folder of a run. Required.", values)
     absl_flags.DEFINE_string("wandb_project", None, "Default: the run's Runtime.wandb_project.", values)
     absl_flags.DEFINE_string("mlflow_experiment", None, "Default: the run's Runtime.mlflow_experiment.", values)
     absl_flags.DEFINE_bool("watch", False, "Follow the run until Ctrl-C.", values)
 
 
 def track_command(usage: str, arguments: list[str]) -> int:
-    values, _ = flags.parse(usage, arguments, _track_flags)
-    root, stop = flags.required_root_dir(values), Stop()
+    """Send a run to Weights & Biases or MLflow, or what they still lack of it."""
+    values, _ = flags.parse(usage, arguments, flags.required_root_flag, _track_flags)
+    root = flags.required_root_dir(values)
+    stop = Stop()
     restore_signals = stop.on_signals()
-    if PARENT_VARIABLE in os.environ:  # A launcher's, which must not outlive it.
+    if PARENT_VARIABLE in os.environ:  # A launcher has started it, and it must not outlive that.
         die_with_parent(signal.SIGKILL)
     from distrl.config.history import stored_bindings
     from distrl.launch.local.run import check_installed
@@ -286,24 +295,25 @@ def track_command(usage: str, arguments: list[str]) -> int:
         raise ConfigError(f"The run in {root} names no tracker. Pass --wandb_project or --mlflow_experiment.")
     check_installed(kind for kind, place in places.items() if place)
     uploads = {kind.module: Upload(kind, place, root) for kind, place in places.items() if place}
-    pause = _ROUND_SECONDS
+    backoff = Backoff(first=10.0, longest=300.0)
     while values.watch and not stop.reason:
-        went_well = [_attempt(name, upload.send_news) for name, upload in uploads.items()]
-        pause = _ROUND_SECONDS if all(went_well) else min(max(2 * pause, _FIRST_RETRY_SECONDS), _LONGEST_RETRY_SECONDS)
-        deadline = time.monotonic() + pause
+        went_well = [_try_sending(name, upload.send_news) for name, upload in uploads.items()]
+        if all(went_well):
+            backoff.reset()
+        deadline = time.monotonic() + (_UPLOAD_SECONDS if all(went_well) else backoff.fail())
         while time.monotonic() < deadline and not stop.reason:
             time.sleep(0.1)
     if not values.watch:
         restore_signals()
-    went_well = [_attempt(name, upload.finish) for name, upload in uploads.items()]
+    went_well = [_try_sending(name, upload.finish) for name, upload in uploads.items()]
     if not all(went_well):
         raise RunError(f"Not all was sent. To try again: distrl track --root_dir={root}")
     print(f"{' and '.join(uploads)}: up to date with {root}.")
     return 0
 
 
-def _attempt(name: str, send: Callable[[], Any]) -> bool:
-    """Both libraries retry for minutes without a word."""
+def _try_sending(name: str, send: Callable[[], Any]) -> bool:
+    """Calls `send`, and returns whether it worked. It warns of a slow call: trackers retry silently for minutes."""
     words = f"{name} has not answered for {_SLOW_SECONDS:g} s. Training does not wait for it, and nothing is lost."
     timer = threading.Timer(_SLOW_SECONDS, log.warning, [words])
     timer.daemon = True

@@ -27,12 +27,13 @@ from distrl.core.specs import Spaces
 from distrl.core.types import TimeStep
 from distrl.envs.batch import POLL_SECONDS, Envs, StepResult, SyncEnvs, Tick
 from distrl.envs.goals import NotedEnvs
-from distrl.envs.nursery import SHOW_STACK, Nursery
 from distrl.envs.scores import Scored
 from distrl.envs.spaces import EnvError
 from distrl.system import env_progress
 from distrl.system.env_progress import START_FACTOR
+from distrl.system.fork_server import SHOW_STACK, WorkerForkServer
 from distrl.system.machine import usable_cores
+from distrl.system.waits import STEADY_SECONDS, Backoff
 
 STEP, CLOSE, TAKE_NOTES = b"", b"close", b"notes"  # Any other order is a reset, as a JSON list of seeds.
 DONE = b""  # Any other answer is a pickled `Form` or `Failure`, or the notes of a tick.
@@ -112,7 +113,6 @@ def _obey(envs: SyncEnvs, rows: SharedRows, share: slice, order: bytes, pipe: Co
 
 _MOST_WORKERS = 32  # By default, unless there are more cores.
 _LONGEST_TICK, _FIRST_WORD_SECONDS, _NEXT_WORD_SECONDS = 1.0, 5.0, 30.0
-_FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS, _STEADY_SECONDS = 0.25, 30.0, 60.0
 
 log = logging.getLogger(__name__)
 
@@ -127,7 +127,7 @@ class _Worker:
     is_busy: bool = True  # It owes an answer.
     reset: bytes | None = None  # The order that is due in place of its next step.
     seeds: Sequence[int] = ()
-    failures: int = 0  # Since it last finished an episode.
+    backoff: Backoff = dataclasses.field(default_factory=Backoff)  # A finished episode resets it.
     started_at: float = 0.0  # Or when it is due to.
     beats: int = -1
     silence: float = 0.0
@@ -167,7 +167,7 @@ class SubprocessEnvs(Envs):
             share = range(self._workers[number].envs[0], self._workers[number].envs[-1] + 1)
             work(lambda: make_share(share), share, attach, pipe)
 
-        self._nursery, self._selector = Nursery(run), selectors.DefaultSelector()
+        self._fork_server, self._selector = WorkerForkServer(run), selectors.DefaultSelector()
         atexit.register(self.close)  # At exit, multiprocessing would wait for the workers for ever.
         try:
             form = self._make_all()
@@ -214,7 +214,7 @@ class SubprocessEnvs(Envs):
         atexit.unregister(self.close)
         for worker in self._workers:
             self._tell(worker, CLOSE)
-        self._nursery.close()
+        self._fork_server.close()
         self._selector.close()
         self._file.close()
 
@@ -233,7 +233,7 @@ class SubprocessEnvs(Envs):
         return max(answers, key=lambda form: form.declared_limit)
 
     def _launch(self, worker: _Worker) -> None:
-        worker.pipe, worker.started_at = self._nursery.start(worker.number), time.monotonic()
+        worker.pipe, worker.started_at = self._fork_server.start(worker.number), time.monotonic()
         worker.silence, worker.word_due = 0.0, _FIRST_WORD_SECONDS
         self._selector.register(worker.pipe, selectors.EVENT_READ, worker)
         if len(self._notes):
@@ -257,14 +257,14 @@ class SubprocessEnvs(Envs):
         try:
             data = worker.pipe.recv_bytes()
         except (EOFError, ConnectionError):
-            code = self._nursery.exit_code(worker.number)
+            code = self._fork_server.exit_code(worker.number)
             how = f"of {signal.Signals(-code).name}" if -code in set(signal.Signals) else f"with exit code {code}"
             return Failure(EnvError(f"An env's worker process died {how}."), "")
         answer = None if data == DONE else pickle.loads(data)  # noqa: S301 - from a process of our own.
         if isinstance(answer, np.ndarray):
             self._notes[worker.envs], answer = answer, None
         if isinstance(answer, Failure):
-            self._nursery.end(worker.number)
+            self._fork_server.end(worker.number)
         return answer
 
     def _hear(self, worker: _Worker) -> None:
@@ -279,8 +279,8 @@ class SubprocessEnvs(Envs):
         else:
             worker.is_busy = False
             self._ready.append(worker)
-            if worker.failures and self._rows.tick.ended[worker.envs].any():
-                worker.failures = 0
+            if worker.backoff.failures and self._rows.tick.ended[worker.envs].any():
+                worker.backoff.reset()
 
     def _tend(self) -> None:
         # If this process was frozen or waited for room, that time is no sign of a hung env.
@@ -300,7 +300,7 @@ class SubprocessEnvs(Envs):
         part = "one step" if worker.is_made else "its constructor"
         limit = self._runtime.env_timeout * (1 if worker.is_made else START_FACTOR * len(worker.envs))
         if worker.silence > limit:
-            self._nursery.end(worker.number, is_hung=True)
+            self._fork_server.end(worker.number, is_hung=True)
             problem = f"The env has been in {part} for {limit:g} s. If it is only slow, raise Runtime.env_timeout."
             self._fail(worker, Failure(EnvError(problem), ""))
         elif worker.silence > worker.word_due:
@@ -312,19 +312,18 @@ class SubprocessEnvs(Envs):
         assert worker.pipe
         self._selector.unregister(worker.pipe)
         worker.pipe.close()
-        has_lasted = time.monotonic() - worker.silence > worker.started_at + _STEADY_SECONDS
-        worker.failures = 1 if has_lasted else worker.failures + 1
+        has_lasted = time.monotonic() - worker.silence > worker.started_at + STEADY_SECONDS
+        delay = worker.backoff.fail(has_lasted)
         worker.pipe, worker.is_made, worker.is_busy = None, False, True
         self._ready = [other for other in self._ready if other is not worker]
         self._lost += worker.envs.tolist()
-        are_broken = [other.failures > self._runtime.max_restarts for other in self._workers]
+        are_broken = [other.backoff.failures > self._runtime.max_restarts for other in self._workers]
         if any(are_broken) if self._together else all(are_broken):
             raise failure.error from (InAnotherProcess(failure.trace) if failure.trace else None)
         # The same seeds could lead to the same failure.
         worker.seeds = (np.random.SeedSequence(worker.seeds).generate_state(len(worker.envs)) >> 1).tolist()
         worker.reset = json.dumps(worker.seeds).encode()
-        backoff = min(_FIRST_BACKOFF_SECONDS * (2 ** min(worker.failures - 1, 10) - 1), _LONGEST_BACKOFF_SECONDS)
-        worker.started_at = time.monotonic() + backoff
+        worker.started_at = time.monotonic() + (delay if worker.backoff.failures > 1 else 0.0)
         self.rebuilds += 1
         level = logging.WARNING if self.rebuilds <= 8 or self.rebuilds.bit_count() == 1 else logging.INFO
         outcome = f"Its episode is cut short, and it is made again (rebuild {self.rebuilds})."

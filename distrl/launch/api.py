@@ -1,4 +1,4 @@
-"""`distrl.train` and `distrl.run`."""
+"""`distrl.train` and `distrl.run`, which start a local run from Python."""
 
 import contextlib
 import dataclasses
@@ -160,6 +160,7 @@ def _summary(root: Path) -> dict[str, Any]:
 
 
 def _check_arguments(env: Any, algorithm: Any, experiment: dict[str, Any], others: dict[str, tuple[Any, type]]) -> None:
+    """Refuses the usual mistakes in a call of `train`. `others` has each argument's value and its type."""
     if not callable(env) and hasattr(env, "step"):
         spec = getattr(env, "spec", None)
         making = f"gymnasium.make({spec.id!r})" if spec else f"{name_of(getattr(env, 'unwrapped', env))}(...)"

@@ -1,4 +1,4 @@
-"""`distrl.Callback`, and what calls it."""
+"""`distrl.Callback`, and the threads that call it with each row of metrics."""
 
 import contextlib
 import json
@@ -18,7 +18,9 @@ from distrl.replay.tables import Tables, Writer
 from distrl.system.stop import Stop
 
 _HOOKS = ("on_train", "on_eval", "on_end")
-_POLL_SECONDS, _REPEAT_SECONDS, _WORD_SECONDS = 0.05, 1.0, 5.0
+_POLL_SECONDS = 0.05
+_REPEAT_SECONDS = 1.0
+_QUIET_WAIT_SECONDS = 5.0
 _UNKNOWN_LAST_STAGE = (
     "Experiment.stop_at_return could be met by an easy stage, since a callback can change Experiment.env_parameters, "
     "and eval follows them. Give eval the real task with eval_env or eval_env_arguments, or remove stop_at_return and "
@@ -45,7 +47,7 @@ class Callback:
         """Gives some of `Experiment.env_parameters` new values, for good: a resume keeps them too."""
         if not self._run:
             raise ConfigError("set_env_parameters needs a run. Call it from on_train or on_eval.")
-        self._run.choose(values)
+        self._run.set_env_parameters(values)
 
 
 def _check_hooks(callback: Callback) -> None:
@@ -60,7 +62,10 @@ def _check_hooks(callback: Callback) -> None:
 
 
 class Callbacks:
-    """One thread reads rows, before a restart can take them away. Another makes the calls, however long they take."""
+    """Calls a run's callbacks, and sends the learners what those ask for.
+
+    One thread reads rows before a restart can take them away. Another makes the calls, however long they take.
+    """
 
     def __init__(self, callbacks: Sequence[Callback], experiment: Experiment, root: Path) -> None:
         if not isinstance(callbacks, Sequence) or not all(isinstance(one, Callback) for one in callbacks):
@@ -69,7 +74,9 @@ class Callbacks:
             )
         for callback in callbacks:
             _check_hooks(callback)
-        self._callbacks, self._parameters, self._root = callbacks, experiment.env_parameters or {}, root
+        self._callbacks = callbacks
+        self._parameters = experiment.env_parameters or {}
+        self._root = root
         scored = next(iter(experiment.eval_envs().values()))
         self._would_stop_early = experiment.stop_at_return is not None and bool(scored.env_parameters)
         has_schedule = parameters_at(self._parameters, 0) != parameters_at(self._parameters)
@@ -80,7 +87,8 @@ class Callbacks:
         self._error: BaseException | None = None
         self._writers: list[Writer] = []
 
-    def choose(self, values: dict[str, Any]) -> None:
+    def set_env_parameters(self, values: dict[str, Any]) -> None:
+        """Checks a callback's new values, and adds them to the request for the learners."""
         if self._would_stop_early:
             raise ConfigError(_UNKNOWN_LAST_STAGE)
         for name in values.keys() - set(self._parameters):
@@ -94,16 +102,19 @@ class Callbacks:
         self._request = messages.Request(self._request.finish, chosen)
 
     def connect(self, connection: Tables, policies: Collection[str]) -> None:
+        """Opens a writer to each policy's learner."""
         self._writers = [connection.writer(tables.reports(name)) for name in policies if self._callbacks]
 
     @contextlib.contextmanager
     def running(self, stop: Stop, say: Callable[[str], None]) -> Iterator[None]:
-        """The roles must have left, and the summary be written, by the end of the block."""
+        """Calls the callbacks during the block. By its end the roles must have left, and the summary be written."""
         if not self._callbacks:
             yield
             return
-        tail, closing, started = Tail(self._root), threading.Event(), time.time()
-        tail.read()  # Those of earlier runs.
+        started = time.time()
+        closing = threading.Event()
+        tail = Tail(self._root)
+        tail.read()  # Skips the rows of earlier runs.
         for callback in self._callbacks:
             callback._run = self
         caller = threading.Thread(target=self._call, args=(stop,), name="callbacks", daemon=True)
@@ -114,7 +125,7 @@ class Callbacks:
         finally:
             closing.set()
             try:
-                caller.join(_WORD_SECONDS)
+                caller.join(_QUIET_WAIT_SECONDS)
                 if caller.is_alive():
                     say(f"Waiting for the callbacks, which are {self._rows.qsize():,} rows behind. Ctrl-C skips those.")
                     caller.join()
@@ -122,14 +133,16 @@ class Callbacks:
                 self._end(started)
 
     def _read(self, tail: Tail, closing: threading.Event) -> None:
-        sent, sent_at, is_last = self._request, 0.0, False
+        """Queues new rows and sends requests, until `closing` is set."""
+        sent, sent_at = self._request, 0.0
+        is_last = False
         with contextlib.closing(tail):
             while not is_last:
                 is_last = closing.wait(_POLL_SECONDS)
                 for entry in tail.read():
                     self._rows.put(entry)
                 request = self._request
-                # Again and again, since the server or the learner may restart.
+                # A request is repeated, since the server or the learner may restart.
                 is_due = request is not sent or time.monotonic() > sent_at + _REPEAT_SECONDS
                 if is_due and (request.finish or request.env_parameters):
                     sent, sent_at = request, time.monotonic()
@@ -140,6 +153,7 @@ class Callbacks:
             writer.close()
 
     def _call(self, stop: Stop) -> None:
+        """Passes each queued row to the callbacks. An error in one stops the run."""
         try:
             for role, row in iter(self._rows.get, None):
                 for callback in (one for one in self._callbacks if one._run is self):
@@ -152,6 +166,7 @@ class Callbacks:
             stop.request(RunError("A callback has failed."))
 
     def _end(self, started: float) -> None:
+        """Calls each `on_end`, and then raises any callback's earlier error."""
         path = self._root / "summary.json"
         is_ours = path.exists() and path.stat().st_mtime >= started - 1
         summary = json.loads(path.read_text()) if is_ours else {"status": "failed", "env_steps": 0, "return_mean": None}

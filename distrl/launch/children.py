@@ -1,7 +1,9 @@
-"""The processes of a run: which learners it has, and one role as a child process."""
+"""A role as a child process, and the process that imports TensorFlow ahead of the roles that need it."""
 
 import contextlib
+import itertools
 import logging
+import multiprocessing
 import os
 import re
 import signal
@@ -10,57 +12,118 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
 import psutil
 
-from distrl.backends.workers import worker_name
-from distrl.core.errors import ConfigError
+from distrl.engine import python as engine
 from distrl.engine.python import Command
-from distrl.launch.preloaded import Forked, Preloaded, in_this_python
 from distrl.system import notices
+from distrl.system.fork_server import ForkServer
 from distrl.system.notices import Notice
+from distrl.system.waits import Backoff
 
 _LOG_TAIL_BYTES = 1 << 16
 
 
-def learner_flags(count: int) -> dict[str, list[str]]:
-    """The flags that give each learner its policies, by the name in its heartbeats."""
-    if count == 1:
-        return {"train": []}
-    return {f"train-{number}": [f"--policies={number}/{count}"] for number in range(1, count + 1)}
-
-
-def with_workers(learners: dict[str, list[str]], count: int, address: Callable[[str], str]) -> dict[str, list[str]]:
-    """The same for each learner's workers. `address` gives a worker's, by its name."""
-    if count == 1:
-        return learners
-    flags: dict[str, list[str]] = {}
-    for learner, own in learners.items():
-        names = [worker_name(learner, index) for index in range(count)]
-        listed = f"--workers={','.join(map(address, names))}"
-        flags |= {name: [*own, f"--worker={index}", listed] for index, name in enumerate(names)}
-    return flags
-
-
-def check_num_learners(count: int, trained: Collection[str]) -> None:
-    if count > len(trained):
-        policies = "1 policy" if len(trained) == 1 else f"{len(trained)} policies"
-        raise ConfigError(
-            f"num_learners is {count}, but this config trains {policies}, and learners cannot share one. "
-            f"Lower it to {len(trained)}, or train more policies. Runtime.learner_workers shares out one's updates."
-        )
-
-
 def role_command(role: str, *arguments: str) -> list[str]:
-    """It needs no scripts on PATH, and still shows the role's name in `ps`."""
+    """Returns a command line for a role that needs no scripts on PATH, and still shows the role's name in `ps`."""
     return [sys.executable, "-m", "distrl.cli.roles", f"distrl-{role}", *arguments]
 
 
+def _with_this_path(arguments: Sequence[str]) -> Command:
+    """Returns a command that finds the same modules as this process does, distrl and the user's env among them."""
+    folders = dict.fromkeys(str(Path(entry).absolute()) for entry in sys.path)
+    return Command(list(arguments), os.environ | {"PYTHONPATH": os.pathsep.join(folders), "PYTHONUNBUFFERED": "1"})
+
+
+class _Fork:
+    """A running fork, with the methods of `subprocess.Popen` that `Child` uses."""
+
+    def __init__(self, server: ForkServer, number: int) -> None:
+        self._server = server
+        self._number = number
+        self.pid, self._code = server.poll(number)
+
+    def poll(self) -> int | None:
+        if self._code is None:
+            try:
+                _, self._code = self._server.poll(self._number)
+            except (OSError, EOFError):  # The fork server itself has died.
+                self._code = -signal.SIGKILL
+        return self._code
+
+    def wait(self) -> None:
+        while self.poll() is None:
+            time.sleep(0.01)
+
+    def send_signal(self, number: int) -> None:
+        if self.poll() is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+
+class Preloaded(ForkServer):
+    """A fork server that has imported TensorFlow, which is most of a short run's start. It runs `cli.preloaded`.
+
+    For a sweep, it forks every replay server and learner. Otherwise it becomes the run's first learner, and does its
+    imports while the config is read and the envs are made. An engine must be built already, and is lent `modules`.
+    """
+
+    def __init__(self, modules: Iterable[str] = (), for_sweep: bool = False) -> None:
+        self._for_sweep = for_sweep
+        self._numbers = itertools.count()
+        self._command = self._command_for(modules)
+        ours, theirs = multiprocessing.Pipe()
+        with theirs:
+            self._process = subprocess.Popen(
+                self._command.arguments,
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                env=self._command.environment,
+                start_new_session=True,
+            )
+        super().__init__(ours, self._process.pid)
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether the environment has changed. A module that the config imports may set what TensorFlow reads."""
+        return self._command != self._command_for(())
+
+    def start(
+        self, role: str, arguments: Sequence[str], log: IO[bytes], files: Mapping[str, int]
+    ) -> _Fork | subprocess.Popen | None:
+        """Starts a role, or returns None if the caller must. `files` are keyed by the variables that name them."""
+        argv = arguments[arguments.index(f"distrl-{role}") :]
+        request = (role, argv, list(files))
+        descriptors = [log.fileno(), *files.values()]
+        with contextlib.suppress(OSError, EOFError):  # It has died, or has become a learner already.
+            if self._for_sweep and role in ("replay", "train"):
+                number = next(self._numbers)
+                self.fork(number, request, descriptors)
+                return _Fork(self, number)
+            if role == "train":
+                self.become(request, descriptors)
+                return self._process
+        return None
+
+    def close(self) -> None:
+        self._pipe.close()
+        self._process.kill()
+        self._process.wait()
+
+    def _command_for(self, modules: Iterable[str]) -> Command:
+        name = "distrl-forks" if self._for_sweep else "distrl-train"  # `ps` shows it.
+        if engine.is_needed() and (python := engine.find()):
+            return engine.command(python, "distrl.cli.preloaded:main", [name], modules)
+        return _with_this_path([sys.executable, "-m", "distrl.cli.preloaded", name])
+
+
 class Child:
-    """One role as a child process, which can be started again.
+    """One role as a child process, which starts at once and can be started again.
 
     Without a `log`, it shares this process's output. It reads its settings from `setup`, and listens on `port`.
     """
@@ -75,38 +138,28 @@ class Child:
         preloaded: Preloaded | None = None,
         port: socket.socket | None = None,
     ) -> None:
-        self.name, self.role, self.log = name, role, log
-        self.error: Notice | None = None  # The one that ended it.
-        self.failures = 0  # In a row.
-        self.restart_at: float | None = None
+        self.name = name
+        self.role = role
+        self.log = log
+        self.backoff = Backoff()
         self.trained: dict[str, str] | None = None  # Each policy's algorithm, once the role has made its envs.
-        self._command = command if isinstance(command, Command) else in_this_python(command)
-        self._read_to, self._preloaded = 0, preloaded
+        self._command = command if isinstance(command, Command) else _with_this_path(command)
+        self._preloaded = preloaded
         self._notices = tempfile.TemporaryFile("a+b") if log else None  # noqa: SIM115
+        self._notices_read = 0  # In bytes.
         files = {notices.NOTICES_VARIABLE: self._notices, notices.SETUP_VARIABLE: setup, notices.PORT_VARIABLE: port}
         self._descriptors = {variable: file.fileno() for variable, file in files.items() if file}
         self.start()
 
     def start(self) -> None:
-        variables = {notices.PARENT_VARIABLE: os.getpid(), **self._descriptors}
         with contextlib.ExitStack() as stack:
             log = stack.enter_context(self.log.open("ab")) if self.log else None
             self._log_start = log.tell() if log else 0
-            ready = (
-                self._preloaded.start(self.role, self._command.arguments, log, self._descriptors)
-                if self._preloaded and log
-                else None
-            )
-            self.process: Forked | subprocess.Popen = ready or subprocess.Popen(
-                self._command.arguments,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                env=self._command.environment | {name: str(value) for name, value in variables.items()},
-                pass_fds=list(self._descriptors.values()),
-                start_new_session=True,  # So it gets Ctrl-C from the supervisor alone, and only once.
-            )
-        self.started_at, self.restart_at, self.error, self._reaped = time.monotonic(), None, None, False
+            self.process = self._spawn(log)
+        self.started_at = time.monotonic()
+        self.restart_at: float | None = None
+        self.error: Notice | None = None  # The error that ended it.
+        self._is_cleaned_up = False
 
     def close(self) -> None:
         self.send(signal.SIGKILL)
@@ -117,19 +170,20 @@ class Child:
 
     @property
     def exit_code(self) -> int | None:
-        """As a shell reports it. None while the child runs."""
+        """Returns the code as a shell reports it, or None while it runs. At its exit, its process group is killed."""
         code = self.process.poll()
-        if code is not None and not self._reaped:
-            self._reaped = True
+        if code is not None and not self._is_cleaned_up:
+            self._is_cleaned_up = True
             with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.process.pid, signal.SIGKILL)  # Whatever its envs started.
+                os.killpg(self.process.pid, signal.SIGKILL)
         return code if code is None or code >= 0 else 128 - code
 
     @property
     def is_stopped(self) -> bool:
+        """Whether it is suspended, as by SIGSTOP."""
         try:
             return self.process.poll() is None and psutil.Process(self.process.pid).status() == psutil.STATUS_STOPPED
-        except psutil.NoSuchProcess:  # The fork server has reaped it, and has not said so yet.
+        except psutil.NoSuchProcess:  # The fork server has reaped it since the poll.
             return False
 
     def has_sent(self, heartbeat: dict[str, Any]) -> bool:
@@ -139,23 +193,44 @@ class Child:
         self.process.send_signal(signal_number)
 
     def warnings(self) -> list[Notice]:
-        """Those since the last call. It also updates `error` and `trained`."""
+        """Returns its warnings since the last call, and updates `error` and `trained`."""
         if not self._notices:
             return []
-        data = os.pread(self._notices.fileno(), 1 << 24, self._read_to).rpartition(b"\n")[0]
-        self._read_to += len(data)
-        found = notices.read_notices(data)
-        self.error = next((notice for notice in reversed(found) if notice.level >= logging.ERROR), self.error)
-        self.trained = next((notice.trained for notice in found if notice.trained), self.trained)
-        return [notice for notice in found if notice.level < logging.ERROR and not notice.trained]
+        whole_lines = os.pread(self._notices.fileno(), 1 << 24, self._notices_read).rpartition(b"\n")[0]
+        self._notices_read += len(whole_lines)
+        warnings = []
+        for notice in notices.read_notices(whole_lines):
+            if notice.level >= logging.ERROR:
+                self.error = notice
+            elif notice.trained:
+                self.trained = notice.trained
+            else:
+                warnings.append(notice)
+        return warnings
 
     def explain(self, summary: str) -> str:
-        """The message for an error that ends the run."""
+        """Returns the message for a failure that ends the run: `summary`, where the log is, and the traceback."""
         where = f"Its log is {self.log}." if self.log else "The reason is above."
-        return f"{summary} {where}\n{self.error.traceback if self.error else self._last_stack()}".rstrip()
+        trace = self.error.traceback if self.error else self._last_stack()
+        return f"{summary} {where}\n{trace}".rstrip()
+
+    def _spawn(self, log: IO[bytes] | None) -> _Fork | subprocess.Popen:
+        arguments, environment = self._command
+        if self._preloaded and log and (process := self._preloaded.start(self.role, arguments, log, self._descriptors)):
+            return process
+        variables = {notices.PARENT_VARIABLE: os.getpid(), **self._descriptors}
+        return subprocess.Popen(
+            arguments,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            env=environment | {name: str(value) for name, value in variables.items()},
+            pass_fds=list(self._descriptors.values()),
+            start_new_session=True,  # So it gets Ctrl-C from the supervisor alone, and only once.
+        )
 
     def _last_stack(self) -> str:
-        """What `faulthandler` wrote to the log, if the child crashed or hung in native code."""
+        """Returns what `faulthandler` wrote to the log, if the child crashed or hung in native code."""
         if not self.log:
             return ""
         with self.log.open("rb") as file:

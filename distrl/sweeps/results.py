@@ -1,4 +1,4 @@
-"""What a sweep ends with: a ranked table, `results.csv`, `results.png`, `best.gin`, and `best`, a link to a run."""
+"""Writes what a sweep ends with: a ranked table, `results.csv`, `results.png`, `best.gin`, and the link `best`."""
 
 import ast
 import contextlib
@@ -24,22 +24,13 @@ from distrl.system import files
 Row = dict[str, Any]
 
 RANKED = (Outcome.FINISHED, Outcome.PARTIAL)  # A trial with one of these can be the best.
-_STUDENT = (
-    12.706,
-    4.303,
-    3.182,
-    2.776,
-    2.571,
-    2.447,
-    2.365,
-    2.306,
-    2.262,
-    2.228,
-)  # At 97.5%, from 1 degree of freedom.
+# The 97.5% quantiles of Student's t, from 1 degree of freedom.
+_STUDENT = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)
 _MOST_SHOWN = 30
 
 
 def require_plots() -> Any:
+    """Returns matplotlib's `Figure`, or says how to install it."""
     try:
         return importlib.import_module("matplotlib.figure").Figure
     except ImportError as error:
@@ -47,7 +38,7 @@ def require_plots() -> Any:
 
 
 def interval(scores: list[float]) -> tuple[float | None, float | None]:
-    """Student's 95% interval of their mean."""
+    """Returns Student's 95% interval of the scores' mean, which needs two or more."""
     freedom = len(scores) - 1
     if freedom < 1:
         return None, None
@@ -57,14 +48,15 @@ def interval(scores: list[float]) -> tuple[float | None, float | None]:
 
 
 def shown(value: Any) -> str:
-    return "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    return "" if value is None else str(value)
 
 
 def write(root: Path, study: Study, metric: str, config_of: Callable[[Values], str]) -> list[Row]:
-    """Returns the rows, best first, with the settings' own values."""
-    ranked = sorted(
-        ((_row(study, trial, metric), trial) for trial in study.trials()), key=lambda x: _rank(x[0], metric)
-    )
+    """Writes and prints the results. Returns the rows, best first, with the settings' own values."""
+    ranked = [(_row(study, trial, metric), trial) for trial in study.trials()]
+    ranked.sort(key=lambda pair: _rank(pair[0], metric))
     rows = [row for row, _ in ranked]
     if not rows:
         return rows
@@ -84,7 +76,7 @@ def write(root: Path, study: Study, metric: str, config_of: Callable[[Values], s
 
 
 def as_csv(rows: list[Row]) -> str:
-    """A spreadsheet would take some text for a formula or a number, unless an apostrophe leads it."""
+    """Returns the rows as CSV. An apostrophe leads text that a spreadsheet would take for a formula or a number."""
 
     def cell(value: Any) -> Any:
         return f"'{value}" if isinstance(value, str) and re.match(r"\s*[-=+@.\d]|[\t\r]", value) else value
@@ -95,15 +87,14 @@ def as_csv(rows: list[Row]) -> str:
 
 
 def _row(study: Study, trial: Any, metric: str) -> Row:
+    """Returns a trial's row of `results.csv`."""
     scores = scores_of(trial)
-    runs = (
-        sorted(study.folder(trial).glob("seed-*"), key=lambda path: (len(path.name), path))
-        if study.is_here(trial)
-        else []
-    )
     low, high = interval(scores)
+    runs = list(study.folder(trial).glob("seed-*")) if study.is_here(trial) else []
+    runs.sort(key=lambda path: (len(path.name), path))
     by_seed = zip(trial.user_attrs.get("scores", []), runs, strict=False)
-    best = max((pair for pair in by_seed if pair[0] is not None), default=(0, runs[0] if runs else ""))[1]
+    scored = [(score, run) for score, run in by_seed if score is not None]
+    _, best_run = max(scored, default=(0, runs[0] if runs else ""))
     values = {name: _plain(value) for name, value in trial.params.items()}
     figures = {metric: statistics.mean(scores) if scores else None, "low": low, "high": high, "seeds": len(scores)}
     return {
@@ -111,13 +102,13 @@ def _row(study: Study, trial: Any, metric: str) -> Row:
         "status": outcome_of(trial).value,
         **figures,
         **values,
-        "root_dir": str(best),
+        "root_dir": str(best_run),
         "error": trial.user_attrs.get("error", ""),
     }
 
 
 def _plain(parameter: Any) -> Any:
-    """A number or a text as itself, and anything else in words."""
+    """Returns the number or the text that a label stands for, or else the label."""
     with contextlib.suppress(ValueError, SyntaxError):
         if isinstance(parameter, str) and isinstance(value := ast.literal_eval(parameter), int | float | str):
             return value
@@ -125,7 +116,7 @@ def _plain(parameter: Any) -> Any:
 
 
 def _rank(row: Row, metric: str) -> tuple[int, int, float]:
-    """Of the trials in which some seeds lack the metric, one with more seeds that have it comes first."""
+    """Returns a row's sort key. Among partial trials, one in which more seeds have the metric comes first."""
     seeds = row["seeds"] if row["status"] == Outcome.PARTIAL else 0
     return list(Outcome).index(row["status"]), -seeds, math.inf if row[metric] is None else -row[metric]
 
@@ -143,13 +134,15 @@ def _print(rows: list[Row], names: list[str], metric: str) -> None:
 
 
 def _plot(path: Path, rows: list[Row], names: list[str], metric: str) -> None:
-    """A panel for each setting, with each finished trial's mean and interval."""
+    """Draws a panel for each setting, with each finished trial's mean and interval."""
     columns = min(len(names), 3)
-    figure = require_plots()(figsize=(4.2 * columns, 3.6 * math.ceil(len(names) / columns)), layout="constrained")
+    lines = math.ceil(len(names) / columns)
+    figure = require_plots()(figsize=(4.2 * columns, 3.6 * lines), layout="constrained")
     means = [row[metric] for row in rows]
     halves = [0 if row["high"] is None else row["high"] - row[metric] for row in rows]
     for place, name in enumerate(names, 1):
-        axes, xs = figure.add_subplot(math.ceil(len(names) / columns), columns, place), [row[name] for row in rows]
+        axes = figure.add_subplot(lines, columns, place)
+        xs = [row[name] for row in rows]
         if not all(type(x) in (int, float) for x in xs):
             kinds = sorted(set(map(str, xs)))
             xs = [kinds.index(str(x)) for x in xs]

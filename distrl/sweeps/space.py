@@ -1,4 +1,4 @@
-"""What a sweep varies, and the settings of each trial."""
+"""What a sweep varies, each trial's settings, and their check before the first run."""
 
 import ast
 import contextlib
@@ -33,7 +33,7 @@ MakeSetup = Callable[[Values], RunSettings]
 
 
 class Between(NamedTuple):
-    """Whole numbers, if both ends are."""
+    """A range of values. They are whole numbers if both ends are."""
 
     low: float
     high: float
@@ -44,7 +44,7 @@ Space = dict[str, Sequence[Any] | Between]
 
 
 def checked_space(vary: Mapping[str, Any]) -> Space:
-    """Each value is a list, or text such as `log(1e-4, 1e-2)`."""
+    """Returns the space that `vary` describes. Each of its values is a list, or text such as `log(1e-4, 1e-2)`."""
     if not isinstance(vary, Mapping):
         raise ConfigError(f"vary is {vary!r}, but must be a dict, as in {{'PPO.gamma': [0.9, 0.99]}}.")
     space: Space = {}
@@ -52,24 +52,24 @@ def checked_space(vary: Mapping[str, Any]) -> Space:
         if name.rpartition(".")[2] == "seed" and name.partition(".")[0] in ("Experiment", "seed"):
             raise ConfigError(f"{name} cannot be varied. Set seeds to the number that each trial should have.")
         is_list = isinstance(given, list | tuple | range) or np.ndim(given) > 0
-        if is_list and not 0 < len(given) <= MOST_TRIALS:
+        if not is_list:
+            space[name] = _range(name, given)
+        elif 0 < len(given) <= MOST_TRIALS:
+            space[name] = given.tolist() if hasattr(given, "tolist") else list(given)
+        else:
             raise ConfigError(f"{name} has {len(given):,} values, but needs from 1 to {MOST_TRIALS:,}.")
-        space[name] = (given.tolist() if hasattr(given, "tolist") else list(given)) if is_list else _range(name, given)
     return space
 
 
 def _range(name: str, text: Any) -> Between:
+    """Parses `uniform(LOW, HIGH)` or `log(LOW, HIGH)`."""
     match = re.fullmatch(r"\s*(uniform|log)\s*(\(.*\))\s*", text) if isinstance(text, str) else None
-    try:
+    with contextlib.suppress(SyntaxError, ValueError, TypeError):
         low, high = ast.literal_eval(match[2] if match else "")
-        if (
-            match
-            and {type(low), type(high)} <= {int, float}
-            and (0 if match[1] == "log" else -math.inf) < low < high < math.inf
-        ):
-            return Between(low, high, match[1] == "log")
-    except (SyntaxError, ValueError, TypeError):
-        pass
+        is_log = bool(match and match[1] == "log")
+        floor = 0 if is_log else -math.inf
+        if {type(low), type(high)} <= {int, float} and floor < low < high < math.inf:
+            return Between(low, high, is_log)
     raise ConfigError(
         f"{name} varies over {text!r}, but needs a list, uniform(LOW, HIGH) or log(LOW, HIGH), with LOW below HIGH, "
         "and for log above 0."
@@ -77,7 +77,7 @@ def _range(name: str, text: Any) -> Between:
 
 
 def read_flags(flags: Sequence[str]) -> Space:
-    """Each is `NAME=VALUES`, and a list is in gin's words."""
+    """Returns the space that `--vary` flags describe. Each is `NAME=VALUES`, and a list is in gin's syntax."""
     vary = {}
     for flag in flags:
         name, _, text = (part.strip() for part in flag.partition("="))
@@ -89,21 +89,22 @@ def read_flags(flags: Sequence[str]) -> Space:
 
 
 def labels(choices: Sequence[Any]) -> list[str]:
-    """Optuna stores these in the values' place. They are the same in every process, and tell all of them apart."""
-    texts = [repr(x) if _is_gin(x) else as_text(x) for x in choices]
+    """Returns a distinct text for each choice, which is the same in every process. Optuna stores these."""
+    texts = [repr(x) if _has_stable_repr(x) else as_text(x) for x in choices]
     return [f"{text} #{place + 1}" if text in texts[:place] else text for place, text in enumerate(texts)]
 
 
-def _is_gin(value: Any) -> bool:
+def _has_stable_repr(value: Any) -> bool:
     return not isinstance(value, Settings) and " at 0x" not in repr(value) and not isinstance(value, type)
 
 
 def grid_size(space: Space) -> float:
+    """Returns the number of combinations, which is infinite if the space has a range."""
     return math.prod(math.inf if isinstance(part, Between) else len(part) for part in space.values())
 
 
 def corners(space: Space) -> Iterator[Values]:
-    """Every choice and each end of a range: in all combinations if those are few, or else one at a time."""
+    """Yields every choice and each end of a range: in all combinations if those are few, or else one at a time."""
     ends = {name: part[:2] if isinstance(part, Between) else part for name, part in space.items()}
     if math.prod(map(len, ends.values())) <= _MOST_CORNERS:
         return (dict(zip(ends, values, strict=True)) for values in itertools.product(*ends.values()))
@@ -112,7 +113,10 @@ def corners(space: Space) -> Iterator[Values]:
 
 
 def with_values(setup: RunSettings, values: Values) -> RunSettings:
-    """For settings from Python. `Class.field` changes every instance. A bare field is of the first class with it."""
+    """Returns settings from Python with `values` put in.
+
+    `Class.field` changes every instance of the class. A bare field is that of the first class that has it.
+    """
     experiment = setup.experiment
     found = list(_settings_in((experiment.algorithm, *setup[:3])))
     known = [f"{name_of(part)}.{field.name}" for part in found for field in dataclasses.fields(part)]
@@ -137,6 +141,7 @@ def with_values(setup: RunSettings, values: Values) -> RunSettings:
 
 
 def _settings_in(parts: Any) -> Iterator[Settings]:
+    """Yields every `Settings` object among `parts`, and those nested in them."""
     for part in parts:
         if isinstance(part, Settings):
             yield part
@@ -145,10 +150,10 @@ def _settings_in(parts: Any) -> Iterator[Settings]:
 
 
 def check_trials(space: Space, make_setup: MakeSetup) -> None:
-    """It makes each env once, in this process."""
+    """Raises any mistake in the trials' settings that can show without a run. It makes each env once, here."""
     described: dict[str, EnvDescription | None] = {}
     for values in corners(space):
-        with _naming(values):
+        with _naming_the_trial(values):
             setup = make_setup(values)
             if setup.experiment.is_offline and not setup.experiment.has_eval:
                 raise ConfigError("a sweep ranks trials by their return, and needs an env for that. Pass --env.")
@@ -164,7 +169,7 @@ def check_trials(space: Space, make_setup: MakeSetup) -> None:
 
 
 def _description(setup: RunSettings) -> EnvDescription | None:
-    """None if the env fails in a way of its own, which its trials will then record."""
+    """Describes the env, or returns None if it fails in a way of its own, which its trials will then record."""
     try:
         with contextlib.closing(make_plain(setup.experiment, 1)) as envs:
             return EnvDescription.of(setup.experiment, setup.config, envs)
@@ -175,7 +180,7 @@ def _description(setup: RunSettings) -> EnvDescription | None:
 
 
 @contextlib.contextmanager
-def _naming(values: Values) -> Iterator[None]:
+def _naming_the_trial(values: Values) -> Iterator[None]:
     try:
         yield
     except ConfigError as error:

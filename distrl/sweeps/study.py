@@ -44,7 +44,7 @@ def scores_of(trial: Any) -> list[float]:
 
 
 def number_of(trial: Any) -> int:
-    """Optuna cannot reopen a trial, so another attempt is a new one there. It goes by the first one's number."""
+    """Returns a trial's number. Optuna cannot reopen a trial, so a retry is a new one that uses the first's number."""
     return int(trial.user_attrs.get("retry_of", trial.number))
 
 
@@ -56,13 +56,19 @@ def import_optuna() -> Any:
 
 
 class Study:
-    """`about` is what makes it the same sweep, besides the space. Any thread may claim trials."""
+    """Hands out a sweep's trials to any thread, and stores their outcomes.
+
+    `about` has the settings that must stay the same for the sweep to resume, besides the space.
+    """
 
     def __init__(
         self, root: Path, storage: str | None, space: Space, trials: int | None, about: dict[str, Any], seed: int
     ) -> None:
-        self._root, self._space, self._lock = root, space, threading.Lock()
-        self._metric, self._failures = about.get("metric"), collections.Counter[int]()
+        self._root = root
+        self._space = space
+        self._metric = about.get("metric")
+        self._lock = threading.Lock()
+        self._failures = collections.Counter[int]()  # By trial, in this call.
         self.is_grid = grid_size(space) <= (trials or MOST_TRIALS)
         if not (trials or self.is_grid or any(isinstance(part, Between) for part in space.values())):
             raise ConfigError(
@@ -80,11 +86,12 @@ class Study:
         )
 
     def trials(self) -> list[Any]:
-        """The latest attempt at each trial, without a grid's points that two machines took at once."""
+        """Returns the latest attempt at each trial. Of a grid's point that two machines took at once, one counts."""
         begun = [trial for trial in self._study.get_trials(deepcopy=False) if "owner" in trial.user_attrs]
         return list({number_of(trial): trial for trial in begun if "twin" not in trial.user_attrs}.values())
 
     def values(self, trial: Any) -> Values:
+        """Returns a trial's value for each varied setting."""
         parts = self._space.items()
         return {
             name: trial.params[name] if isinstance(x, Between) else x[labels(x).index(trial.params[name])]
@@ -95,6 +102,7 @@ class Study:
         return self._root / f"trial-{number_of(trial):03d}"
 
     def is_here(self, trial: Any) -> bool:
+        """Returns whether a trial runs in this folder, and not on another machine."""
         return bool(trial.user_attrs["owner"] == self._owner)
 
     @contextlib.contextmanager
@@ -102,16 +110,17 @@ class Study:
         """Yields a trial to run: an unfinished one of this folder, a new one, or one to try again. Or else None."""
         with contextlib.ExitStack() as stack:
             with self._lock, files.in_turn(self._root):
-                trial = self._left_unfinished(stack)
-                if not trial and (trial := self._new()):
+                trial = self._claim_unfinished(stack)
+                if not trial and (trial := self._start_new()):
                     stack.enter_context(files.exclusive(self.folder(trial), "sweep"))
                 if not trial and self._add_retry():
-                    trial = self._left_unfinished(stack)
+                    trial = self._claim_unfinished(stack)
             yield trial
 
     def tell(self, trial: Any, outcome: Outcome, score: float | None = None) -> None:
-        """A search learns to avoid the trials that it is told were pruned. A failure says nothing of the settings."""
-        outcome, states = Outcome(outcome), self._optuna.trial.TrialState
+        """Stores a trial's outcome. A search avoids a pruned trial's settings, but not a failed one's."""
+        outcome = Outcome(outcome)
+        states = self._optuna.trial.TrialState
         state = {Outcome.FINISHED: states.COMPLETE, Outcome.FAILED: states.FAIL}.get(outcome, states.PRUNED)
         self._failures[number_of(trial)] += outcome is Outcome.FAILED
         trial.set_user_attr("metric", self._metric)
@@ -121,7 +130,8 @@ class Study:
     def _add_retry(self) -> bool:
         """Adds an attempt at a trial that has failed, or that lacked another metric. Returns whether there was one."""
         for trial in sorted(self.trials(), key=lambda trial: self._failures[number_of(trial)]):
-            outcome, known = outcome_of(trial), trial.user_attrs
+            outcome = outcome_of(trial)
+            known = trial.user_attrs
             may_have_it = outcome is Outcome.NO_METRIC and known["metric"] != self._metric
             may_work = outcome is Outcome.FAILED and self._failures[number_of(trial)] < _ATTEMPTS
             if trial.state.is_finished() and (may_have_it or may_work):
@@ -137,7 +147,8 @@ class Study:
                 return True
         return False
 
-    def _left_unfinished(self, stack: contextlib.ExitStack) -> Any | None:
+    def _claim_unfinished(self, stack: contextlib.ExitStack) -> Any | None:
+        """Locks and returns a trial of this folder that was begun, and that nobody is running."""
         for trial in self.trials():
             if not trial.state.is_finished() and self.is_here(trial):
                 with contextlib.suppress(ConfigError):
@@ -145,14 +156,14 @@ class Study:
                     return self._optuna.Trial(self._study, trial._trial_id)  # It has no public way to go on with one.
         return None
 
-    def _new(self) -> Any | None:
+    def _start_new(self) -> Any | None:
+        """Returns a new trial, or None if all have begun."""
         while len(begun := self.trials()) < self.size:
             if self.is_grid:
                 taken = {tuple(trial.params[name] for name in self._space) for trial in begun}
                 points = itertools.product(*(one.choices for one in self._distributions.values()))
-                self._study.enqueue_trial(
-                    dict(zip(self._space, next(x for x in points if x not in taken), strict=True))
-                )
+                point = next(point for point in points if point not in taken)
+                self._study.enqueue_trial(dict(zip(self._space, point, strict=True)))
             trial = self._study.ask(self._distributions)
             trial.set_user_attr("owner", self._owner)
             if not (self.is_grid and any(x.params == trial.params and x.number < trial.number for x in self.trials())):
@@ -162,7 +173,7 @@ class Study:
         return None
 
     def _check_is_same(self, ours: dict[str, Any]) -> None:
-        """The metric may change until a trial has a score, so that a misspelt one costs no training."""
+        """Refuses settings other than the sweep began with. A misspelt metric may change until a trial has a score."""
         theirs = self._study.user_attrs.get("distrl") or ours
         if self._metric and not any(map(scores_of, self.trials())):
             theirs = theirs | {"metric": self._metric}
@@ -176,13 +187,14 @@ class Study:
 
 
 def _opened(optuna: Any, root: Path, storage: str | None) -> Any:
-    """In a shared storage, the study has the name of the folder."""
+    """Opens or makes the Optuna study. In a shared storage, it has the name of the folder."""
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     try:
         place = storage or optuna.storages.JournalStorage(
             optuna.storages.journal.JournalFileBackend(str(root / "study.log"))
         )
-        name, pruner = root.absolute().name if storage else "sweep", optuna.pruners.MedianPruner(n_startup_trials=3)
+        name = root.absolute().name if storage else "sweep"
+        pruner = optuna.pruners.MedianPruner(n_startup_trials=3)
         return optuna.create_study(
             storage=place, study_name=name, direction="maximize", pruner=pruner, load_if_exists=True
         )
@@ -202,7 +214,7 @@ def _distribution(optuna: Any, part: Any) -> Any:
 
 
 def _owner_of(root: Path) -> str:
-    """It tells this folder's trials from those of other machines."""
+    """Returns the folder's random id, which tells its trials from those of other machines."""
     path = root / ".owner"
     try:
         with files.in_turn(root):

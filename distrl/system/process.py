@@ -94,3 +94,9 @@ def stdout_to_stderr() -> Iterator[None]:
         ctypes.CDLL(None).fflush(None)  # C would write out its buffer at exit, after that output.
         os.dup2(saved, 1)
         os.close(saved)
+
+
+def say(line: str) -> None:
+    """Prints a line for the user to stderr. The terminal may have gone, and that must not stop a clean-up."""
+    with contextlib.suppress(OSError):
+        print(line, file=sys.stderr, flush=True)

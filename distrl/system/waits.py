@@ -56,3 +56,24 @@ class AwakeClock:
         self._read_at = now
         self._seconds += elapsed
         return elapsed
+
+
+STEADY_SECONDS = 60.0  # A process that has worked this long has its earlier failures forgiven.
+
+
+class Backoff:
+    """Counts failures in a row, and gives the wait before the next try: `first` seconds, doubling up to `longest`."""
+
+    def __init__(self, first: float = 0.25, longest: float = 30.0) -> None:
+        self.failures = 0
+        self._first = first
+        self._longest = longest
+
+    def fail(self, is_forgiven: bool = False) -> float:
+        """Counts a failure, and returns the seconds to wait. With `is_forgiven`, the earlier ones no longer count."""
+        self.failures = 1 if is_forgiven else self.failures + 1
+        doublings = min(self.failures - 1, 20)
+        return min(self._first * 2.0**doublings, self._longest)
+
+    def reset(self) -> None:
+        self.failures = 0

@@ -7,7 +7,7 @@ import abc
 import contextlib
 import fcntl
 import functools
-import importlib
+import importlib.util
 import os
 import re
 import secrets
@@ -18,6 +18,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from distrl.core.errors import missing_module
 from distrl.system import files
 
 
@@ -252,3 +253,11 @@ def _key(name: str) -> str:
 
 
 SERVICES: tuple[type[Service], ...] = (WandB, MLflow)
+
+
+def check_installed(kinds: Iterable[type[Service]]) -> None:
+    """Raises, with the way to install it, if a service's library is missing."""
+    for kind in kinds:
+        spec = importlib.util.find_spec(kind.module)
+        if not (spec and spec.origin):  # The folder of an earlier run's files can pass for a package.
+            raise missing_module(f"Runtime.{kind.setting}", ImportError(name=kind.module))

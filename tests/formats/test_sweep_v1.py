@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from distrl.cli.commands import sweep_command
+from distrl.cli.main import sweep_command
 
 pytest.importorskip("optuna")
 pytest.importorskip("matplotlib")

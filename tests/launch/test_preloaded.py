@@ -3,30 +3,29 @@ import subprocess
 import sys
 import types
 
-from distrl.launch.children import Child, role_command
-from distrl.launch.preloaded import Standby
+from distrl.launch.children import Child, Preloaded, role_command
 from tests.cluster import TIMEOUT
 
 
-def learner(log, standby):
-    child = Child("train", "train", role_command("train"), log, preloaded=standby)
+def learner(log, preloaded):
+    child = Child("train", "train", role_command("train"), log, preloaded=preloaded)
     assert child.process.wait(TIMEOUT) == 2
     return child.process
 
 
-def test_a_standby_becomes_the_first_learner_and_a_later_one_starts_by_itself(tmp_path):
+def test_a_preloaded_process_becomes_the_first_learner_and_a_later_one_starts_by_itself(tmp_path):
     log = tmp_path / "train.log"
-    with contextlib.closing(Standby()) as standby:
-        first, second = learner(log, standby), learner(log, standby)
+    with contextlib.closing(Preloaded()) as preloaded:
+        first, second = learner(log, preloaded), learner(log, preloaded)
     assert ["distrl.cli.preloaded" in process.args for process in (first, second)] == [True, False]
     assert log.read_text().count("--server is missing") == 2
 
 
-def test_a_standby_is_outdated_once_a_users_module_has_set_a_variable(monkeypatch):
-    with contextlib.closing(Standby()) as standby:
-        assert not standby.is_outdated
+def test_a_preloaded_process_is_outdated_once_a_users_module_has_set_a_variable(monkeypatch):
+    with contextlib.closing(Preloaded()) as preloaded:
+        assert not preloaded.is_outdated
         monkeypatch.setenv("TF_DETERMINISTIC_OPS", "1")
-        assert standby.is_outdated
+        assert preloaded.is_outdated
 
 
 def test_what_a_role_holds_back_from_tensorflow_can_be_imported_afterwards():

@@ -15,7 +15,7 @@ def test_collectors_together_weigh_one_process_for_each_core_also_after_a_restar
 
     def lowered_by():
         for _ in children:  # Without root, each call may get to only one.
-            priorities.tend()
+            priorities.apply()
             time.sleep(0.11)
         return [os.getpriority(os.PRIO_PROCESS, child.process.pid) - os.nice(0) for child in children]
 

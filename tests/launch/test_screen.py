@@ -11,7 +11,7 @@ from rich.console import Console
 
 from distrl.launch.local import display, screen
 from distrl.launch.local.display import closing_words, leading_returns
-from distrl.launch.local.screen import Moment
+from distrl.launch.local.screen import Progress, RoleState
 
 
 def role(name, **changes):
@@ -23,7 +23,9 @@ def moment(*roles):
     table = {"policy": "main", "queue": False, "size": 250, "max_size": 1000, "min_size": 1, "steps_per_item": 32}
     status = {"outcome": None, "roles": list(roles), "tables": {"episodes/main": table}}
     children = [("replay", None), *((own["name"], None) for own in roles)]
-    return Moment(status, children, 123_456_789, 999_999_999, 1_234_567, 98_765, 3 * 86400, [-12345.6, 0, 98765.4] * 50)
+    return Progress(
+        status, children, 123_456_789, 999_999_999, 1_234_567, 98_765, 3 * 86400, [-12345.6, 0, 98765.4] * 50
+    )
 
 
 def drawn(of, width=200, **options):
@@ -52,14 +54,14 @@ def test_among_many_roles_those_in_trouble_are_named_and_the_rest_counted():
     roles = [role("train"), *(role(f"collect-{task}") for task in range(40))]
     roles += [role("collect-40", state="silent", heartbeat_age=9), role("collect-41", stalled=30)]
     busy = moment(*roles)
-    text = " ".join(drawn(dataclasses.replace(busy, children=[*busy.children, ("eval", "restarting")])).split())
+    text = " ".join(drawn(dataclasses.replace(busy, children=[*busy.children, ("eval", RoleState.RESTARTING)])).split())
     for words in ("collect x40 ok", "collect-40 silent", "collect-41 stuck", "eval restarting", "Not healthy"):
         assert words in text
 
 
 @pytest.mark.parametrize("width", [40, 80])
 def test_a_run_that_is_starting_fits_a_narrow_terminal(width):
-    text = drawn(Moment(children=[("replay", None), ("train", None)], max_env_steps=10), width)
+    text = drawn(Progress(children=[("replay", None), ("train", None)], max_env_steps=10), width)
     assert "train starting" in text
     assert max(map(len, text.splitlines())) <= width
 
@@ -109,6 +111,6 @@ def test_a_thousand_collectors_in_trouble_are_counted_too():
 
 @pytest.mark.parametrize("binding", ["a = 'b'", "a = '$HOME'", "a = '`id`'", "a = '\\\\'", 'a = "it\'s"', "a = 'b!!'"])
 def test_a_shell_reads_a_suggested_command_as_it_was_given(binding):
-    line = display._typed(["printf", "%s", binding])
+    line = display._quoted(["printf", "%s", binding])
     assert subprocess.check_output(["bash", "-c", line], text=True) == binding
     assert ('"a = ' in line) == (binding == "a = 'b'")

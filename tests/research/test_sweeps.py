@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 
 import distrl
-from distrl.cli.commands import sweep_command
+from distrl.cli.main import sweep_command
 from distrl.core.algorithm import Clock
 from distrl.core.errors import Diverged
 from distrl.launch.api import setup_of
@@ -160,7 +160,7 @@ def scripted(tmp_path, monkeypatch):
         ]
 
     monkeypatch.setattr(runner, "run_setup", run_setup)
-    monkeypatch.setattr(runner, "ForkServer", mock.Mock())
+    monkeypatch.setattr(runner, "Preloaded", mock.Mock())
     monkeypatch.setattr(results, "_plot", mock.Mock())
     return run
 

@@ -5,7 +5,7 @@ import dataclasses
 import gin
 import pytest
 
-from distrl.cli.commands import presets_command
+from distrl.cli.main import presets_command
 from distrl.config.build import make_run_spec
 from distrl.config.gin.resolve import own_gin_state, read_config
 from distrl.config.gin.statements import preset_names

@@ -5,6 +5,7 @@ and the container ends only for good, with the role's own exit code.
 """
 
 import contextlib
+import dataclasses
 import itertools
 import json
 import math
@@ -23,15 +24,21 @@ from typing import Any, NoReturn
 
 from distrl.core.errors import ConfigError, Interrupted, RunError
 from distrl.gateway import keys
-from distrl.launch.children import Child, learner_flags, with_workers
-from distrl.launch.supervisor import TICK_SECONDS, Supervisor
+from distrl.launch.children import Child
+from distrl.launch.plan import LOOPBACK, REPLAY_PORT, WORKER_PORT, Address, Counts, PlannedRole, plan
+from distrl.launch.supervisor import TICK_SECONDS, Supervisor, have_finished
 from distrl.system import files
+from distrl.system.stop import Ended
 
-RUNS, CODE = Path("/runs"), Path("/work")
+RUNS = Path("/runs")
+CODE = Path("/work")
 SERVICES = ("replay", "train", "collect", "eval", "env", "tensorboard")
-_NUMBERED = ("collect", "env")
-_FIRST_PORT, _CLIENT_PORT, _FIRST_WORKER_PORT, _TENSORBOARD_PORT = 8008, 8100, 8200, 6006
-_STRAGGLER_SECONDS, _REFUSAL_SECONDS = 60.0, 5.0
+_NUMBERED = ("collect", "env")  # The services that have replicas.
+_SERVER_FLAG = f"--server=replay:{REPLAY_PORT}"
+_CLIENT_PORT = 8100
+_TENSORBOARD_PORT = 6006
+_STRAGGLER_SECONDS = 60.0
+_REFUSAL_SECONDS = 5.0
 _TASK_FILE = Path("/tmp/distrl-task")  # Each container has a /tmp of its own.
 
 
@@ -40,6 +47,7 @@ def say(message: str) -> None:
 
 
 def refuse(message: str) -> NoReturn:
+    """Ends the container with the exit code of a bad config."""
     say(message)
     sys.exit(2)
 
@@ -56,6 +64,8 @@ def gin_files() -> list[str]:
 
 
 def gin_flags() -> list[str]:
+    """Returns the gin flags that every role gets."""
+    # Bindings are separated by semicolons, except inside quotes.
     pieces = re.findall(r"""(?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|[^;])+""", setting("BINDINGS"))
     # A short run can end before its last collector has started.
     bindings = ["Runtime.linger_seconds = 10", *filter(None, map(str.strip, pieces))]
@@ -74,6 +84,7 @@ def root_dir() -> Path:
 
 
 def count(name: str, least: int = 1) -> int:
+    """Returns the whole number in a DISTRL_* variable, or `least` if that is not set."""
     given = setting(name, str(least))
     if not given.isdecimal() or int(given) < least:
         refuse(f"DISTRL_{name} is {given!r}, but must be a whole number, {least} or more.")
@@ -86,17 +97,16 @@ def env_hosts() -> int:
     return count("ENV_HOSTS", least=0)
 
 
-def ports() -> range:
-    return range(_FIRST_PORT, _FIRST_PORT + count("SHARDS"))
-
-
 def collectors_dir() -> Path:
     return root_dir() / ".collectors"
 
 
 @contextlib.contextmanager
 def holding_a_task(service: str) -> Iterator[None]:
-    """Compose doesn't tell a replica its number, so each locks the lowest one that is free in the run's folder."""
+    """Takes a task number for this container: the lowest one whose file in the run's folder it can lock.
+
+    Compose does not tell a replica its number.
+    """
     folder = collectors_dir() / ("" if service == "collect" else service)
     with contextlib.ExitStack() as stack:
         try:
@@ -116,37 +126,45 @@ def task() -> int:
     return int(_TASK_FILE.read_text())
 
 
+def address_of(role: PlannedRole) -> Address:
+    """Returns where a role listens. All shards share one container, and so do all workers."""
+    if role.kind == "replay":
+        return Address("replay", REPLAY_PORT + role.index)
+    if role.kind == "train":
+        return Address(LOOPBACK, WORKER_PORT + role.index)
+    return Address("collect", _CLIENT_PORT)
+
+
 def commands(service: str) -> dict[str, list[str]]:
-    """The service's processes by name. A learner's is the one in its heartbeats."""
+    """Returns the command lines of this container's processes, by name. A learner's is the name in its heartbeats."""
     root = root_dir()
     if service == "tensorboard":
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # Otherwise it opens with errors about CUDA.
         return {service: ["tensorboard", f"--logdir={RUNS}", "--host=0.0.0.0", f"--port={_TENSORBOARD_PORT}"]}
-    if service == "replay":
-        roots = [root / "shards" / str(index) if index else root for index in range(len(ports()))]
-        return {
-            f"replay:{port}": ["distrl-replay", "--listen=all", f"--port={port}", f"--root_dir={folder}", *gin_flags()]
-            for port, folder in zip(ports(), roots, strict=True)
-        }
-    if service == "env":
-        return {service: ["distrl-env", f"--collector=collect:{_CLIENT_PORT}", f"--task={task()}", *gin_flags()]}
-    server = ",".join(f"replay:{port}" for port in ports())
-    command = [f"distrl-{service}", f"--server={server}", f"--root_dir={root}"]
-    command += [f"--task={task()}", f"--client_port={_CLIENT_PORT}"] if service == "collect" else []
-    shares: dict[str, list[str]] = {service: []}
-    if service == "train":
-        free = itertools.count(_FIRST_WORKER_PORT)
-        shares = with_workers(learner_flags(count("LEARNERS")), count("WORKERS"), lambda _: f"127.0.0.1:{next(free)}")
-    return {name: [*command, *share, *gin_flags()] for name, share in shares.items()}
+    # Compose makes the replicas, so one collector and one env host stand for all, each with this container's task.
+    counts = Counts(learners=count("LEARNERS"), shards=count("SHARDS"), workers=count("WORKERS"), env_hosts=1)
+    found = {}
+    for role in plan(counts, address_of):
+        if role.kind != service:
+            continue
+        folder = None if service == "env" else root
+        if service in _NUMBERED:
+            role = dataclasses.replace(role, name=service, task=task())
+        elif service == "replay":
+            role = dataclasses.replace(role, name=str(role.address))
+            folder = root / "shards" / str(role.index) if role.index else root
+        found[role.name] = [f"distrl-{service}", *role.arguments(folder), *gin_flags()]
+    return found
 
 
 def status() -> dict[str, Any]:
-    """Without `roles` and `outcome` if the server does not answer, or has no tables yet."""
-    command = ["distrl", "status", f"--server=replay:{_FIRST_PORT}", "--json"]
+    """Returns the server's status. It lacks `roles` and `outcome` if the server does not answer or has no tables."""
+    command = ["distrl", "status", _SERVER_FLAG, "--json"]
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=False).stdout or "{}")
 
 
 def probe(service: str) -> NoReturn:
+    """Exits with 0 if this container is healthy, and with 1 if not."""
     if service == "tensorboard":
         with socket.socket() as connection:
             sys.exit(bool(connection.connect_ex(("127.0.0.1", _TENSORBOARD_PORT))))
@@ -156,22 +174,24 @@ def probe(service: str) -> NoReturn:
         sys.exit(f"The server does not answer, or has no heartbeat from {', '.join(missing)}." if missing else 0)
     name = f"collect-{task()}" if service == "collect" else {"replay": "server"}.get(service, service)
     # Docker reserves exit codes above 1.
-    sys.exit(bool(subprocess.call(["distrl", "status", f"--server=replay:{_FIRST_PORT}", f"--probe={name}"])))
+    sys.exit(bool(subprocess.call(["distrl", "status", _SERVER_FLAG, f"--probe={name}"])))
 
 
 def host_user() -> tuple[int, int]:
-    """Compose doesn't know who runs it, but the mounted folders do."""
+    """Returns the uid and the gid that the roles run as."""
     given = setting("USER")
     if given:
         match = re.fullmatch(r"(\d+):(\d+)", given)
         if not match:
             refuse(f"DISTRL_USER is {given!r}, but must be UID:GID, such as 1000:1000.")
         return int(match[1]), int(match[2])
+    # Compose does not know who runs it, but the mounted folders have that user as their owner.
     owners = (folder.stat() for folder in (RUNS, CODE))
     return next(((owner.st_uid, owner.st_gid) for owner in owners if owner.st_uid), (1000, 1000))
 
 
 def make_root_dir(uid: int, gid: int) -> None:
+    """Makes the run's folder, and gives it to the host's user."""
     # A folder that Docker had to make for the mount is root's, and empty. No other of root's is given away.
     if RUNS.stat().st_uid == 0 and not any(RUNS.iterdir()):
         os.chown(RUNS, uid, gid)
@@ -202,8 +222,8 @@ def load_key() -> None:
         refuse(str(error))
 
 
-def ending(root: Path) -> int | None:
-    """When the summary of a run that is over was written."""
+def end_time(root: Path) -> int | None:
+    """Returns when the summary was written, if it says that the run is over."""
     with contextlib.suppress(OSError, ValueError, KeyError):
         if json.loads((root / "summary.json").read_bytes())["status"] in ("finished", "diverged"):
             return (root / "summary.json").stat().st_mtime_ns
@@ -211,20 +231,25 @@ def ending(root: Path) -> int | None:
 
 
 class Refusals:
-    """Only roles with the env can tell that it is wrong. Without word from them, the rest would wait for ever."""
+    """Tells the other containers, through a file, that a role with the env has refused it.
+
+    Only those roles can see that an env is wrong, and the rest would wait for them for ever.
+    """
 
     def __init__(self) -> None:
         self._path = collectors_dir() / "refused"
-        self._seen, self._due = self._stamp(), math.inf
+        self._seen = self._stamp()
+        self._due = math.inf
 
     def report(self) -> None:
         with contextlib.suppress(OSError):
             self._path.touch()
 
     def check(self) -> None:
-        """It waits a little, so that a role that finds the mistake by itself can tell it in full."""
+        """Raises a little after a report, so that a role that finds the mistake by itself can tell it in full."""
         if self._stamp() != self._seen:
-            self._seen, self._due = self._stamp(), time.monotonic() + _REFUSAL_SECONDS
+            self._seen = self._stamp()
+            self._due = time.monotonic() + _REFUSAL_SECONDS
         if time.monotonic() > self._due:
             self._due = math.inf
             if not any(role["role"] == "collect" and role["state"] == "alive" for role in status().get("roles", [])):
@@ -239,23 +264,49 @@ class Refusals:
         return None
 
 
-def recall(learners: list[Child]) -> None:
-    """A server that is restarted at the very end never hears from learners that have left, so the rest would wait."""
-    if status().get("outcome", "unknown") is None:
-        for learner in learners:
-            if learner.exit_code == 0:
-                say(f"the server does not know that {learner.name} has finished; starting it again.")
-                learner.start()
+class Stragglers:
+    """Ends the waits that would last for ever, for roles that were down or cut off as training ended."""
+
+    def __init__(self, leads: list[Child]) -> None:
+        self._leads = leads
+        self._root = root_dir()
+        self._earlier_end = end_time(self._root)
+        self._all_running_at = self._training_at = time.monotonic()
+
+    def check(self) -> None:
+        """Raises `Ended` once training has been over for a while, since the server will not return."""
+        if all(lead.exit_code != 0 for lead in self._leads):
+            self._all_running_at = time.monotonic()
+        elif time.monotonic() > self._all_running_at + _STRAGGLER_SECONDS:
+            self._restart_finished_learners()
+            self._all_running_at = time.monotonic()
+        if end_time(self._root) in (None, self._earlier_end):
+            self._training_at = time.monotonic()
+        if time.monotonic() > self._training_at + _STRAGGLER_SECONDS:
+            raise Ended("training is over.")
+
+    def _restart_finished_learners(self) -> None:
+        """Lets them tell a server that was restarted after they had left. The other learners wait for that."""
+        if status().get("outcome", "unknown") is None:
+            for learner in self._leads:
+                if learner.exit_code == 0:
+                    say(f"the server does not know that {learner.name} has finished; starting it again.")
+                    learner.start()
 
 
 def supervise(service: str) -> int:
-    """Returns the container's exit code."""
-    supervisor, refusals = Supervisor(say), Refusals()
+    """Runs the service's processes until they end for good, and returns the container's exit code."""
+    supervisor = Supervisor(say)
+    refusals = Refusals()
     supervisor.on_signals()
     supervisor.children = [Child(name, service, command) for name, command in commands(service).items()]
-    leads = supervisor.children[: None if service == "train" else 1]  # Further shards last as long as the first.
+    # The container lasts as long as these do. Further shards end with the first.
+    leads = supervisor.children if service == "train" else supervisor.children[:1]
+    monitors = [] if service == "tensorboard" else [refusals.check, Stragglers(leads).check]
+    if service == "collect" and not env_hosts():  # It has envs of its own, and finds out by itself.
+        monitors.remove(refusals.check)
     try:
-        wait_for_the_end(supervisor, leads, refusals)
+        supervisor.watch(lambda: have_finished(leads), *monitors, period=2 * TICK_SECONDS)
         return 0
     except Interrupted:
         supervisor.shut_down()
@@ -269,33 +320,13 @@ def supervise(service: str) -> int:
         supervisor.shut_down()
 
 
-def wait_for_the_end(supervisor: Supervisor, leads: list[Child], refusals: Refusals) -> None:
-    root = root_dir()
-    earlier = ending(root)
-    running_at = together_at = time.monotonic()
-    while any(lead.exit_code != 0 for lead in leads):
-        supervisor.tend()
-        if leads[0].role not in ("collect", "tensorboard") or (leads[0].role == "collect" and env_hosts()):
-            refusals.check()
-        if all(lead.exit_code != 0 for lead in leads):
-            together_at = time.monotonic()
-        elif time.monotonic() > together_at + _STRAGGLER_SECONDS:
-            recall(leads)
-            together_at = time.monotonic()
-        if leads[0].role == "tensorboard" or ending(root) in (None, earlier):
-            running_at = time.monotonic()
-        # A role that was down or cut off at the end would otherwise wait for a server that never returns.
-        if time.monotonic() > running_at + _STRAGGLER_SECONDS:
-            say("training is over.")
-            return
-        time.sleep(2 * TICK_SECONDS)
-
-
 def main() -> None:
+    """Reads the key as root, becomes the host's user, and then runs or probes the service."""
     arguments = sys.argv[1:]
     if not arguments or arguments[-1] not in SERVICES or arguments[:-1] not in ([], ["--probe"]):
         refuse(f"Usage: distrl-service [--probe] {'|'.join(SERVICES)}")
-    service, probing = arguments[-1], len(arguments) == 2
+    service = arguments[-1]
+    probing = len(arguments) == 2
     if setting("UNUSED_ENV_IMAGE"):
         refuse(
             "DISTRL_ENV_IMAGE or DISTRL_ENV_BASE_IMAGE is set, but only docker/env.yml uses them. "

@@ -1,4 +1,4 @@
-"""A local run's server and learners as containers, for `launch/split.py`."""
+"""Runs a local run's server and learners in containers, for `launch/split.py`."""
 
 import contextlib
 import functools
@@ -11,7 +11,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,20 +22,22 @@ from distrl.engine.python import Command
 from distrl.gateway import keys
 from distrl.gateway.tunnel import tunnel
 from distrl.launch.children import Child
+from distrl.launch.plan import REPLAY_PORT, Address, Counts, PlannedRole, plan
 from distrl.launch.supervisor import TICK_SECONDS, Supervisor
 from distrl.system.notices import NOTICES_VARIABLE
+from distrl.system.waits import WaitTimer
 
-_PORT = 8008  # In the container.
-_FIRST_WORD_SECONDS, _NEXT_WORD_SECONDS, _SIGNAL_SECONDS = 10.0, 30.0, 10.0
+_SIGNAL_SECONDS = 10.0
 
 
 def quietly(*command: str) -> bool:
-    """Whether it worked. In a session of its own, Ctrl-C does not cut it short."""
+    """Runs a command without output, and returns whether it worked. Ctrl-C does not cut it short."""
     nowhere = subprocess.DEVNULL
     return subprocess.call(command, stdin=nowhere, stdout=nowhere, stderr=nowhere, start_new_session=True) == 0
 
 
 def find_compose() -> list[str]:
+    """Returns the command that runs Docker Compose here."""
     if not shutil.which("docker"):
         raise ConfigError("There is no `docker` on PATH. Install Docker, with Compose.")
     if not quietly("docker", "version"):
@@ -47,8 +49,8 @@ def find_compose() -> list[str]:
     raise ConfigError("Neither `docker compose` nor `docker-compose` runs here. Install Docker Compose.")
 
 
-def services(checkout: Path, project: str, root: Path, roles: dict[str, list[str]]) -> dict[str, Any]:
-    """Those of docker-compose.yml, but each runs one bare role, since the supervisor on this machine restarts them."""
+def services(checkout: Path, project: str, root: Path, roles: list[PlannedRole]) -> dict[str, Any]:
+    """Returns the services of docker-compose.yml, changed to run one bare role each, which this machine restarts."""
     stock = yaml.safe_load((checkout / "docker-compose.yml").read_text())["services"]
     mounts = {"/runs": root, "/work": Path.cwd(), "/source/distrl": checkout / "distrl"}
     volumes = [
@@ -56,11 +58,10 @@ def services(checkout: Path, project: str, root: Path, roles: dict[str, list[str
         for to, path in mounts.items()
     ]
     made = {}
-    for name, own in roles.items():
-        role = name.partition("-")[0]
-        command = [f"distrl-{role}", "--gin_file=/runs/logs/launch.gin", "--root_dir=/runs", *own]
-        made[name] = stock[role] | {
-            "container_name": f"{project}-{name}",
+    for role in roles:
+        command = [f"distrl-{role.kind}", "--gin_file=/runs/logs/launch.gin", *role.arguments("/runs")]
+        made[role.name] = stock[role.kind] | {
+            "container_name": f"{project}-{role.name}",
             # Docker carries two streams: stdout takes the role's notices, and stderr its log.
             "command": ["sh", "-c", 'exec "$$@" 3>&1 1>&2', "sh", *command],
             # Compose takes a variable without a value from its own environment, so the key is in no file.
@@ -70,39 +71,39 @@ def services(checkout: Path, project: str, root: Path, roles: dict[str, list[str
             "init": True,  # PID 1 would ignore a signal that comes before its handlers.
             "healthcheck": {"disable": True},
         }
-    made["replay"]["ports"] = [f"127.0.0.1::{_PORT}"]
+    made["replay"]["ports"] = [f"127.0.0.1::{REPLAY_PORT}"]
     return made
 
 
 @functools.lru_cache(maxsize=1)
 def published_address(container: str, started_at: float) -> str:
     """Returns where Docker publishes the server's port. That changes at each start, hence `started_at`."""
-    found = subprocess.run(["docker", "port", container, str(_PORT)], capture_output=True, text=True, check=False)
+    command = ["docker", "port", container, str(REPLAY_PORT)]
+    found = subprocess.run(command, capture_output=True, text=True, check=False)
     if not found.stdout.strip():
         raise ConnectionRefusedError(f"{container} is not running")
     return found.stdout.split()[0]
 
 
 class Container(Child):
-    """The process is Docker's client, which lasts as long as the container and has its exit code."""
+    """A role in a container. Its process is Docker's client, which lasts as long and has the same exit code."""
 
-    def __init__(self, name: str, container: str, log: Path) -> None:
+    def __init__(self, role: PlannedRole, container: str, log: Path) -> None:
         self._container = container
         attach = f'exec docker start --attach "$1" >>/dev/fd/${NOTICES_VARIABLE}'
-        super().__init__(name, name.partition("-")[0], ["sh", "-c", attach, "sh", container], log)
+        super().__init__(role.name, role.kind, ["sh", "-c", attach, "sh", container], log)
 
     def address(self) -> str:
         """Returns the server's HOST:PORT on this machine, and raises OSError while its container is down."""
         return published_address(self._container, self.started_at)
 
     def has_sent(self, heartbeat: dict[str, Any]) -> bool:
-        """Its PID in the container means nothing here."""
-        return bool(
-            heartbeat["name"] == self.name and heartbeat["heartbeat_age"] + 1 < time.monotonic() - self.started_at
-        )
+        """Tells its heartbeats by their name and age, since its pid in the container means nothing here."""
+        is_since_start = heartbeat["heartbeat_age"] + 1 < time.monotonic() - self.started_at
+        return bool(heartbeat["name"] == self.name and is_since_start)
 
     def send(self, signal_number: int) -> None:
-        """By name, since the numbers differ between systems. A container that is still starting takes none."""
+        """Sends a signal by name, since numbers differ between systems. It retries while the container is starting."""
         command = ["docker", "kill", f"--signal={signal.Signals(signal_number).name}", self._container]
         deadline = time.monotonic() + _SIGNAL_SECONDS
         while self.process.poll() is None and not quietly(*command) and time.monotonic() < deadline:
@@ -119,49 +120,52 @@ class Project:
 
     def __init__(self, checkout: Path, root: Path) -> None:
         self._name = f"distrl-split-{hashlib.sha256(bytes(root.resolve())).hexdigest()[:10]}"
-        self._compose, self._checkout, self._root = find_compose(), checkout, root
+        self._compose = find_compose()
+        self._checkout = checkout
+        self._root = root
 
     @contextlib.contextmanager
-    def running(
-        self,
-        supervisor: Supervisor,
-        say: Callable[[str], None],
-        listener: socket.socket,
-        learners: dict[str, list[str]],
-    ) -> Iterator[None]:
+    def running(self, supervisor: Supervisor, listener: socket.socket, num_learners: int) -> Iterator[None]:
         """Runs the containers with a key, and passes this user's connections to `listener` on to the server."""
         os.environ[keys.VARIABLE] = keys.current() or keys.new()
-        roles = {"replay": ["--listen=all", f"--port={_PORT}"]}
-        roles |= {name: [f"--server=replay:{_PORT}", *share] for name, share in learners.items()}
+        counts = Counts(collectors=0, learners=num_learners, has_eval=False)
+        roles = plan(counts, lambda server: Address(server.name, REPLAY_PORT))
         with tempfile.NamedTemporaryFile("w", suffix=".json") as file, contextlib.ExitStack() as stack:
             json.dump({"services": services(self._checkout, self._name, self._root, roles)}, file, ensure_ascii=False)
             file.flush()
             compose = [*self._compose, "-f", file.name, "--project-directory", str(self._checkout), "-p", self._name]
             try:
-                self._create([*compose, "up", "--no-start", "--force-recreate", "--remove-orphans"], supervisor, say)
-                for name in roles:
-                    log = self._root / "logs" / f"{name}.log"
-                    container = Container(name, f"{self._name}-{name}", log)
+                self._create([*compose, "up", "--no-start", "--force-recreate", "--remove-orphans"], supervisor)
+                for role in roles:
+                    log = self._root / "logs" / f"{role.name}.log"
+                    container = Container(role, f"{self._name}-{role.name}", log)
                     supervisor.children.append(container)
-                    if name == "replay":  # The tunnel closes last, since collectors send their last steps through it.
+                    if role.kind == "replay":
+                        # The tunnel closes last, since collectors send their last steps through it.
                         stack.enter_context(tunnel([listener], container.address))
                 yield
             finally:
                 supervisor.shut_down()
                 if not quietly(*compose, "down", "--timeout=0"):
-                    say(f"Docker did not remove the containers {self._name}-*. The next start replaces them.")
+                    supervisor.say(
+                        f"Docker did not remove the containers {self._name}-*. The next start replaces them."
+                    )
 
-    def _create(self, command: list[str], supervisor: Supervisor, say: Callable[[str], None]) -> None:
-        log, started, word_due = self._root / "logs" / "docker.log", time.monotonic(), _FIRST_WORD_SECONDS
+    def _create(self, command: list[str], supervisor: Supervisor) -> None:
+        """Runs Compose to make the containers, which may first build the image."""
+        log = self._root / "logs" / "docker.log"
+        timer = WaitTimer(first=10.0, every=30.0)
+
+        def explain_wait() -> None:
+            if timer.is_due():
+                supervisor.say(
+                    f"Waiting for Docker, for {timer.seconds:.0f} s. It builds the image once. Its log is {log}."
+                )
+
         # Without this Python's path, which would break a Compose that is written in another Python.
         compose = Child("compose", "compose", Command(command, dict(os.environ)), log)
         try:
-            while compose.exit_code is None:
-                supervisor.tend()
-                if time.monotonic() - started > word_due:
-                    say(f"Waiting for Docker, for {word_due:.0f} s. It builds the image once. Its log is {log}.")
-                    word_due += _NEXT_WORD_SECONDS
-                time.sleep(TICK_SECONDS)
+            supervisor.watch(lambda: compose.exit_code is not None, explain_wait)
         finally:
             compose.close()
             code = compose.exit_code  # Asking also ends what it has started.

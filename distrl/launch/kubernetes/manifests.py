@@ -1,7 +1,8 @@
-"""The Kubernetes objects of one run, as plain data, and their YAML."""
+"""Renders a run's plan as Kubernetes objects, which are plain data, and prints their YAML."""
 
 import base64
 import dataclasses
+import functools
 import hashlib
 import math
 import re
@@ -10,10 +11,10 @@ from typing import Any
 import yaml
 
 from distrl.gateway import keys
-from distrl.launch.children import learner_flags, with_workers
+from distrl.launch.plan import REPLAY_PORT, WORKER_PORT, Address, Counts, PlannedRole, plan
 
-PORT, WORKER_PORT = 8008, 8200
-RUN_LABEL, ROLE_LABEL = "app.kubernetes.io/instance", "app.kubernetes.io/component"
+RUN_LABEL = "app.kubernetes.io/instance"
+ROLE_LABEL = "app.kubernetes.io/component"
 FILES_LABEL = "distrl/files-of"
 ROOT = "/data/run"  # Below the mount point, where a new disk keeps a lost+found that only root can read.
 REPLAY_MEMORY = "2Gi"  # The least that a server requests, unless the user says otherwise.
@@ -22,7 +23,8 @@ _RETRIES = 10
 _LOAD_SECONDS = 1800  # For a role to build its envs, or to load a checkpoint or a snapshot.
 _GPU = "nvidia.com/gpu"
 _REVERB_ARCH = "amd64"  # It has no other wheels.
-CLIENT_LABEL, _WORKER_LABEL = "distrl/client-of", "distrl/worker-of"
+CLIENT_LABEL = "distrl/client-of"
+_WORKER_LABEL = "distrl/worker-of"
 _COLLECTOR_LABEL = "distrl/collector-of"
 _KEY_ENTRY = "token"  # The entry of a Secret that the cluster fills with a ServiceAccount's token.
 
@@ -31,6 +33,8 @@ Manifest = dict[str, Any]
 
 @dataclasses.dataclass(frozen=True)
 class Run:
+    """All that a run's manifests depend on."""
+
     name: str
     image: str
     config: str
@@ -58,24 +62,39 @@ class Run:
 
     @property
     def with_env(self) -> tuple[str, ...]:
+        """The kinds of role that make envs, and so use `env_image`."""
         return ("env" if self.env_hosts else "collect", "eval")
 
-    @property
-    def shards(self) -> list[str]:
-        return [f"replay-{index}" for index in range(self.num_shards)]
+    @functools.cached_property
+    def _plan(self) -> list[PlannedRole]:
+        counts = Counts(
+            self.num_collectors,
+            self.num_learners,
+            self.num_shards,
+            self.workers,
+            self.env_hosts,
+            self.has_eval,
+            takes_clients=bool(self.client_port),
+        )
+        return plan(counts, self._address_of)
 
     @property
-    def recorders(self) -> list[str]:
-        """The collectors that have a volume."""
-        return [f"collect-{task}" for task in range(self.num_collectors) if self.collectors_record]
+    def first_shard(self) -> PlannedRole:
+        return self._plan[0]
 
-    @property
-    def addresses(self) -> list[str]:
-        return [f"{self.name}-{shard}:{PORT}" for shard in self.shards]
+    def roles(self, kind: str) -> list[PlannedRole]:
+        return [role for role in self._plan if role.kind == kind]
+
+    def _address_of(self, role: PlannedRole) -> Address:
+        """Returns the name of a role's Service, or for a collector its pod's name under the collectors' Service."""
+        host = f"{self.name}-{_part(role)}"
+        if role.kind == "collect":
+            return Address(f"{host}.{self.name}-collect", self.client_port or 0)
+        return Address(host, REPLAY_PORT if role.kind == "replay" else WORKER_PORT)
 
     @property
     def config_name(self) -> str:
-        """Follows the content, so that applying another config cannot change what a restarted pod reads."""
+        """A name that follows the content, so that applying another config cannot change what a restarted pod reads."""
         return f"config-{hashlib.sha256(self.config.encode()).hexdigest()[:10]}"
 
     def labels(self, part: str) -> dict[str, str]:
@@ -83,25 +102,35 @@ class Run:
 
 
 def manifests(run: Run) -> list[Manifest]:
+    """Returns all of the run's objects, in the order in which to apply them."""
     config = _object(run, "v1", "ConfigMap", run.config_name, "config", immutable=True, data={"config.gin": run.config})
-    learners, evals = learner_flags(run.num_learners), ["eval"] if run.has_eval else []
-    workers = with_workers(learners, run.workers, lambda name: f"{run.name}-{name}:{WORKER_PORT}")
+    shards = [_part(role) for role in run.roles("replay")]
+    workers = run.roles("train")
+    recorders = run.roles("collect") if run.collectors_record else []
+    evals = run.roles("eval")
+    with_results = [role for role in (*workers, *recorders, *evals) if role.saves]
+    with_volume = [*workers, *recorders, *evals] if run.num_gpus else with_results  # A GPU has a cache to keep.
     return [
         config,
         *_key(run),
         _network_policy(run),
-        *(_claim(run, shard, run.replay_volume_size) for shard in run.shards),
-        *(_claim(run, part) for part in (*(workers if run.num_gpus else learners), *run.recorders, *evals)),
-        *(_service(run, shard) for shard in run.shards),
-        *(_replay(run, shard) for shard in run.shards),
-        *(_workers_service(run, name) for name in workers if run.workers > 1),
-        *(_train(run, name, flags, name in learners) for name, flags in workers.items()),
-        *([_recorder(run, task) for task in range(len(run.recorders))] or [_collectors(run)]),
+        *(_claim(run, shard, run.replay_volume_size) for shard in shards),
+        *(_claim(run, role.name) for role in with_volume),
+        *(_shard_service(run, shard) for shard in shards),
+        *(_replay(run, role) for role in run.roles("replay")),
+        *(_worker_service(run, role.name) for role in workers if role.address),
+        *(_train(run, role) for role in workers),
+        *([_recorder(run, role) for role in recorders] or [_collectors(run)]),
         *([_collectors_service(run)] if run.client_port else []),
-        *([_env(run)] if run.env_hosts else []),
-        *(_job(run, part, _client(run, "eval", "eval", run.env_cores), grace=30) for part in evals),
-        *(_files(run, part) for part in (*learners, *run.recorders, *evals)),
+        *([_env_hosts(run)] if run.env_hosts else []),
+        *(_job(run, role.name, _client(run, role, run.env_cores), grace=30) for role in evals),
+        *(_files(run, role.name) for role in with_results),
     ]
+
+
+def _part(role: PlannedRole) -> str:
+    """Returns the name of a role's objects, without the run's name. Even a single shard has a number."""
+    return f"replay-{role.index}" if role.kind == "replay" else role.name
 
 
 def _object(run: Run, version: str, kind: str, name: str, part: str, **body: Any) -> Manifest:
@@ -126,7 +155,7 @@ def _key(run: Run) -> list[Manifest]:
 def _network_policy(run: Run) -> Manifest:
     """Lets only the run's own pods and its clients reach its ports. NCCL's ports have no other protection."""
     ours = {"matchLabels": {"app.kubernetes.io/name": "distrl", RUN_LABEL: run.name}}
-    rules = [{"from": [{"podSelector": ours}], "ports": [{"protocol": "TCP", "port": PORT}]}]
+    rules = [{"from": [{"podSelector": ours}], "ports": [{"protocol": "TCP", "port": REPLAY_PORT}]}]
     if run.client_port:
         clients = [{"podSelector": ours}, {"podSelector": {"matchLabels": {CLIENT_LABEL: run.name}}}]
         rules.append({"from": clients, "ports": [{"protocol": "TCP", "port": run.client_port}]})
@@ -144,16 +173,16 @@ def _claim(run: Run, part: str, size: str | None = None) -> Manifest:
     return _object(run, "v1", "PersistentVolumeClaim", part, part, spec=spec)
 
 
-def _service(run: Run, shard: str) -> Manifest:
-    spec = {"selector": run.labels(shard), "ports": [{"name": "grpc", "port": PORT}]}
+def _shard_service(run: Run, shard: str) -> Manifest:
+    spec = {"selector": run.labels(shard), "ports": [{"name": "grpc", "port": REPLAY_PORT}]}
     return _object(run, "v1", "Service", shard, shard, spec=spec)
 
 
-def _replay(run: Run, shard: str) -> Manifest:
-    """Each shard is a Job, since the pods of an Indexed Job cannot each have a claim that outlives them."""
-    answers = ["distrl", "status", f"--server=127.0.0.1:{PORT}", "--probe=server"]
-    container = _role(run, "replay", [f"--port={PORT}", "--listen=all"], cores=1, memory=run.replay_memory) | {
-        "ports": [{"name": "grpc", "containerPort": PORT}],
+def _replay(run: Run, role: PlannedRole) -> Manifest:
+    """Returns a shard's Job. Each has its own, since the pods of an Indexed Job cannot each have a lasting claim."""
+    answers = ["distrl", "status", f"--server=127.0.0.1:{REPLAY_PORT}", "--probe=server"]
+    container = _role(run, role, cores=1, memory=run.replay_memory) | {
+        "ports": [{"name": "grpc", "containerPort": REPLAY_PORT}],
         # No readiness probe: a server that is merely busy must stay in its Service.
         "startupProbe": _probe(answers, period=10, patience=_LOAD_SECONDS),
         # The start counts as done while it waits for the spaces. After that, Reverb is silent as it loads a snapshot.
@@ -161,15 +190,16 @@ def _replay(run: Run, shard: str) -> Manifest:
     }
     if run.limits_replay:
         container["resources"]["limits"] = {"memory": run.replay_memory}
-    job = _job(run, shard, container, grace=300)
-    if shard == run.shards[0]:
+    job = _job(run, _part(role), container, grace=300)
+    if role.index == 0:
         job["spec"]["template"]["spec"]["initContainers"] = [_same_learners(run)]
     return job
 
 
 def _same_learners(run: Run) -> Manifest:
     """Refuses a resume with another count of learners, where a policy would miss the volume with its checkpoints."""
-    file, count = "/data/num_learners", run.num_learners
+    file = "/data/num_learners"
+    count = run.num_learners
     words = "This run began with --num_learners=$began. Apply it with that count, or with a new --name."
     script = f'test -s {file} || echo {count} >{file}; read began <{file}; test "${{began:-{count}}}" = {count}'
     command = ["sh", "-c", f'{script} || {{ echo "{words}"; exit 2; }}']
@@ -178,27 +208,28 @@ def _same_learners(run: Run) -> Manifest:
     return container | {"volumeMounts": mounts, "terminationMessagePolicy": "FallbackToLogsOnError"}
 
 
-def _train(run: Run, name: str, arguments: list[str], leads: bool) -> Manifest:
-    container = _client(run, "train", name, run.learner_cores, memory="2Gi")
-    container["command"] += [*arguments, *["--listen=all"] * (run.workers > 1)]
+def _train(run: Run, role: PlannedRole) -> Manifest:
+    """Returns the Job of a learner, or of one of its workers."""
+    container = _client(run, role, run.learner_cores, memory="2Gi")
     if run.num_gpus:
         container["command"].append(f"--gin_bindings=Runtime.learner_gpus={run.num_gpus}")
         container["env"].append({"name": "CUDA_CACHE_PATH", "value": "/data/cuda-cache"})
-    elif not leads:  # It keeps nothing.
+    elif not role.saves:
         container["volumeMounts"] = [mount for mount in container["volumeMounts"] if mount["name"] != "data"]
-    job = _with_gpus(_job(run, name, container, grace=120), run.num_gpus)
+    job = _with_gpus(_job(run, role.name, container, grace=120), run.num_gpus)
     if run.workers > 1:
         job["spec"]["template"]["metadata"]["labels"][_WORKER_LABEL] = run.name
     return job
 
 
-def _workers_service(run: Run, name: str) -> Manifest:
+def _worker_service(run: Run, name: str) -> Manifest:
     ports = [{"name": "workers", "port": WORKER_PORT}]
     spec = {"publishNotReadyAddresses": True, "selector": run.labels(name), "ports": ports}
     return _object(run, "v1", "Service", name, name, spec=spec)
 
 
 def _with_gpus(job: Manifest, count: int) -> Manifest:
+    """Gives a Job's pod `count` GPUs, and returns the Job."""
     if count:
         pod = job["spec"]["template"]["spec"]
         pod["containers"][0]["resources"]["limits"] = {_GPU: count}
@@ -210,47 +241,46 @@ def _with_gpus(job: Manifest, count: int) -> Manifest:
 
 
 def _collectors(run: Run) -> Manifest:
-    container = _collector(run, "collect-$JOB_COMPLETION_INDEX")
+    """Returns one Indexed Job for all collectors."""
+    container = _collector(run, _indexed(run.roles("collect")[0]))
     return _as_collector(run, _indexed_job(run, "collect", container, run.num_collectors))
 
 
-def _recorder(run: Run, task: int) -> Manifest:
-    """A collector that records is a Job with a claim, as a shard is. It has the name that an Indexed Job would give."""
-    part = f"collect-{task}"
-    container = _collector(run, part)
-    container["command"].append(f"--task={task}")
-    job = _as_collector(run, _job(run, part, container, grace=30))
+def _recorder(run: Run, role: PlannedRole) -> Manifest:
+    """Returns the Job of one collector that records, and so needs a claim. Its pod is named as an indexed one is."""
+    job = _as_collector(run, _job(run, role.name, _collector(run, role), grace=30))
     job["spec"]["template"]["metadata"]["labels"][_COLLECTOR_LABEL] = run.name
-    job["spec"]["template"]["spec"]["hostname"] = f"{run.name}-{part}"
+    job["spec"]["template"]["spec"]["hostname"] = f"{run.name}-{role.name}"
     return job
 
 
-def _collector(run: Run, heartbeat: str) -> Manifest:
-    container = _client(run, "collect", heartbeat, 1 if run.env_hosts else run.env_cores)
-    if run.client_port:
-        container["command"].append(f"--client_port={run.client_port}")
-    return container
+def _collector(run: Run, role: PlannedRole) -> Manifest:
+    return _client(run, role, cores=1 if run.env_hosts else run.env_cores)
 
 
 def _as_collector(run: Run, job: Manifest) -> Manifest:
+    """Puts a Job's pods under the collectors' Service, gives them any GPU, and returns the Job."""
     if run.client_port:
         job["spec"]["template"]["spec"]["subdomain"] = f"{run.name}-collect"
     return _with_gpus(job, int(run.infers_on_gpu))
 
 
 def _collectors_service(run: Run) -> Manifest:
-    """It gives each collector a name. A collector is not ready until it has joined, for which it may need a client."""
-    selector = {_COLLECTOR_LABEL: run.name} if run.recorders else run.labels("collect")
+    """Returns the Service that names each collector, even before it is ready, for which it may need a client."""
+    selector = {_COLLECTOR_LABEL: run.name} if run.collectors_record else run.labels("collect")
     spec = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": selector}
     ports = [{"name": "clients", "port": run.client_port}]
     return _object(run, "v1", "Service", "collect", "collect", spec=spec | {"ports": ports})
 
 
-def _env(run: Run) -> Manifest:
-    job = f"{run.name}-collect"
-    collectors = ",".join(f"{job}-{index}.{job}:{run.client_port}" for index in range(run.num_collectors))
-    container = _role(run, "env", [f"--collector={collectors}"], run.env_cores, "1Gi")
-    return _indexed_job(run, "env", container, run.env_hosts * run.num_collectors)
+def _env_hosts(run: Run) -> Manifest:
+    hosts = run.roles("env")
+    return _indexed_job(run, "env", _role(run, _indexed(hosts[0]), run.env_cores, "1Gi"), len(hosts))
+
+
+def _indexed(role: PlannedRole) -> PlannedRole:
+    """Returns the role of every pod in an Indexed Job. Each reads its task from a variable."""
+    return dataclasses.replace(role, name=f"{role.kind}-$JOB_COMPLETION_INDEX", task=None)
 
 
 def _indexed_job(run: Run, part: str, container: Manifest, count: int) -> Manifest:
@@ -261,7 +291,10 @@ def _indexed_job(run: Run, part: str, container: Manifest, count: int) -> Manife
 
 
 def _files(run: Run, part: str) -> Manifest:
-    """A finished pod cannot be entered, so this one is scaled up to fetch results. Claims may be in different zones."""
+    """Returns a Deployment that `distrl fetch` scales up to read one volume, since a finished pod cannot be entered.
+
+    Each claim has its own, as claims may be in different zones.
+    """
     container = _container(run, "files", ["sleep", "infinity"], {"cpu": "10m", "memory": "32Mi"})
     container["volumeMounts"] = [{"name": "data", "mountPath": "/data", "readOnly": True}]
     template = _pod(run, "files", container, [_data_volume(run, part)], grace=1)
@@ -270,9 +303,11 @@ def _files(run: Run, part: str) -> Manifest:
     return _object(run, "apps/v1", "Deployment", f"{part}-files", "files", spec=spec)
 
 
-def _client(run: Run, role: str, heartbeat: str, cores: int, memory: str = "1Gi") -> Manifest:
-    ask = f"distrl status --server={run.addresses[0]} --probe={heartbeat} >/dev/null"
-    return _role(run, role, [f"--server={','.join(run.addresses)}"], cores, memory) | {
+def _client(run: Run, role: PlannedRole, cores: int, memory: str = "1Gi") -> Manifest:
+    """Returns the container of a role that calls the server, with probes that ask the server about it."""
+    server = run.first_shard.address
+    ask = f"distrl status --server={server} --probe={role.name} >/dev/null"
+    return _role(run, role, cores, memory) | {
         # This outlasts the role's own wait for the server.
         "startupProbe": _probe(["sh", "-c", ask], period=30, patience=run.connect_timeout + _LOAD_SECONDS),
         # Only 4 means that the server is there and misses this role. A server that is away is not the role's fault.
@@ -281,18 +316,20 @@ def _client(run: Run, role: str, heartbeat: str, cores: int, memory: str = "1Gi"
 
 
 def _probe(command: list[str], period: int, patience: float) -> Manifest:
+    """Returns a probe that gives up after `patience` seconds of failures."""
     failures = min(math.ceil(patience / period), 2**31 - 1)
     return {"exec": {"command": command}, "periodSeconds": period, "timeoutSeconds": 30, "failureThreshold": failures}
 
 
-def _role(run: Run, role: str, arguments: list[str], cores: int, memory: str) -> Manifest:
+def _role(run: Run, role: PlannedRole, cores: int, memory: str) -> Manifest:
+    """Returns the container that runs a role."""
+    has_folder = run.collectors_record if role.kind == "collect" else role.kind != "env"
     # The user's text stays in the ConfigMap, because Kubernetes would expand $(X) in a command.
-    command = [f"distrl-{role}", "--gin_file=/config/config.gin", *arguments]
+    command = [f"distrl-{role.kind}", "--gin_file=/config/config.gin", *role.arguments(ROOT if has_folder else None)]
     mounts = [{"name": "config", "mountPath": "/config", "readOnly": True}, {"name": "tmp", "mountPath": "/tmp"}]
-    if role != "env" and (role != "collect" or run.recorders):
-        command.append(f"--root_dir={ROOT}")
+    if has_folder:
         mounts.append({"name": "data", "mountPath": "/data"})
-    container = _container(run, role, command, {"cpu": str(cores), "memory": memory})
+    container = _container(run, role.kind, command, {"cpu": str(cores), "memory": memory})
     key = {"name": keys.VARIABLE, "valueFrom": {"secretKeyRef": {"name": f"{run.name}-key", "key": _KEY_ENTRY}}}
     return container | {"env": [key], "volumeMounts": mounts, "terminationMessagePolicy": "FallbackToLogsOnError"}
 
@@ -309,6 +346,7 @@ def _data_volume(run: Run, part: str) -> Manifest:
 
 
 def _pod(run: Run, part: str, container: Manifest, volumes: list[Manifest], grace: int) -> Manifest:
+    """Returns a pod's template, which meets Pod Security's `restricted` level."""
     user = {"runAsNonRoot": True, "runAsUser": _USER, "runAsGroup": _USER, "fsGroup": _USER}
     arch = run.env_arch if container["name"] in run.with_env else _REVERB_ARCH
     spec = {
@@ -326,6 +364,7 @@ def _pod(run: Run, part: str, container: Manifest, volumes: list[Manifest], grac
 def _job(
     run: Run, part: str, container: Manifest, grace: int, counts: Manifest | None = None, on_final_exit: str = "FailJob"
 ) -> Manifest:
+    """Returns a Job that replaces a crashed pod, but not one that exits with a bad config (2) or a divergence (3)."""
     volumes: list[Manifest] = [
         {"name": "config", "configMap": {"name": f"{run.name}-{run.config_name}"}},
         {"name": "tmp", "emptyDir": {}},
@@ -346,13 +385,15 @@ def _job(
 
 
 def _offer_metrics(template: Manifest, port: int) -> None:
-    """A PodMonitor finds the port by its name, and most other setups of Prometheus by these annotations."""
+    """Opens a pod to Prometheus. A PodMonitor finds the port by its name, and most other setups by annotations."""
     (container,) = template["spec"]["containers"]
     container.setdefault("ports", []).append({"name": "metrics", "containerPort": port})
     template["metadata"]["annotations"] = {"prometheus.io/scrape": "true", "prometheus.io/port": str(port)}
 
 
 class _Dumper(yaml.SafeDumper):
+    """Writes YAML without aliases, and with text that Kubernetes cannot mistake for another type."""
+
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
@@ -366,5 +407,5 @@ _Dumper.add_representer(str, _Dumper.represent_text)
 
 
 def to_yaml(objects: list[Manifest]) -> str:
-    """ASCII only, so that no shell's encoding can change it on the way to kubectl."""
+    """Returns the objects as YAML, in ASCII, so that no shell's encoding can change it on the way to kubectl."""
     return yaml.dump_all(objects, Dumper=_Dumper, sort_keys=False, width=120)

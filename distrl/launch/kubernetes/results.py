@@ -15,13 +15,16 @@ from distrl.saving import records
 from distrl.system import files
 
 _END_BYTES = 2 * tarfile.BLOCKSIZE  # The zeros that close an archive.
+_RECORD = ".fetched.json"  # Which run, and which files. Those alone are a later fetch's to replace.
+_STAGING = ".fetching-"
+_LOGS = ("train/metrics.jsonl", records.STARTS_FILE)
 
 
 class BrokenArchive(RunError):
     """The stream ended early, or is no archive."""
 
 
-class _Counted:
+class _CountingReader:
     def __init__(self, stream: IO[bytes]) -> None:
         self._stream = stream
         self.count = 0
@@ -32,7 +35,8 @@ class _Counted:
         return data
 
 
-def inside(folder: Path, name: str) -> Path:
+def _path_inside(folder: Path, name: str) -> Path:
+    """Returns `folder / name`, and refuses a name that leads out of `folder`."""
     path = PurePosixPath(name)
     if path.is_absolute() or ".." in path.parts:
         raise RunError(f"The name {name!r} leads out of the run's folder, so nothing was fetched.")
@@ -40,8 +44,12 @@ def inside(folder: Path, name: str) -> Path:
 
 
 def unpack(stream: IO[bytes], folder: Path) -> list[str]:
-    """Makes only folders and plain files, with this user's own modes. Returns the names of the other entries."""
-    counted = _Counted(stream)
+    """Unpacks a pod's tar stream, and returns the names of the entries that it has left out.
+
+    The user's env has run in that pod, so nothing is trusted: only folders and plain files are made, with this
+    user's own modes.
+    """
+    counted = _CountingReader(stream)
     try:
         with tarfile.open(fileobj=cast("IO[bytes]", counted), mode="r|") as archive:
             left_out = [member.name for member in archive if not _unpack_one(archive, member, folder)]
@@ -57,7 +65,8 @@ def unpack(stream: IO[bytes], folder: Path) -> list[str]:
 
 
 def _unpack_one(archive: tarfile.TarFile, member: tarfile.TarInfo, folder: Path) -> bool:
-    path = inside(folder, member.name)
+    """Writes a folder or a plain file, and returns False for any other entry."""
+    path = _path_inside(folder, member.name)
     if member.isdir():
         path.mkdir(parents=True, exist_ok=True)
         return True
@@ -72,12 +81,9 @@ def _unpack_one(archive: tarfile.TarFile, member: tarfile.TarInfo, folder: Path)
     return True
 
 
-_RECORD = ".fetched.json"  # Which run, and which files. Those alone are a later fetch's to replace.
-_STAGING = ".fetching-"
-_LOGS = ("train/metrics.jsonl", records.STARTS_FILE)
-
-
 class Destination:
+    """The folder that a run is fetched to. It must be empty, or hold an earlier fetch of the same run."""
+
     def __init__(self, folder: Path, run: str) -> None:
         self._folder = folder
         self._run = run
@@ -85,7 +91,7 @@ class Destination:
 
     @contextlib.contextmanager
     def staging(self) -> Iterator[Path]:
-        """Inside the folder, so that files are moved and not copied. A fetch that fails leaves the rest as it was."""
+        """Yields a temporary folder inside, so that files can be moved. A fetch that fails changes nothing else."""
         is_new = not self._folder.exists()
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
@@ -99,15 +105,16 @@ class Destination:
                     self._folder.rmdir()
 
     def take(self, merged: Path) -> None:
-        """A checkpoint that the cluster no longer has must go, or it could pass for the newest."""
+        """Replaces the files of the last fetch. A checkpoint that the cluster has dropped could pass for the newest."""
         names = _files_in(merged)
         self._write_record([*self._earlier, *names])
         for name in self._earlier:
-            inside(self._folder, name).unlink(missing_ok=True)
+            _path_inside(self._folder, name).unlink(missing_ok=True)
         _move_files(merged, self._folder)
         self._write_record(names)
 
     def _read_record(self) -> list[str]:
+        """Returns the files of the last fetch."""
         way_out = "Choose a new folder for --out, or remove this one."
         try:
             if not self._folder.exists() or all(path.name.startswith(_STAGING) for path in self._folder.iterdir()):
@@ -147,7 +154,7 @@ def merge(parts: Sequence[Path], merged: Path) -> None:
 
 
 def _whole_lines(path: Path) -> Iterator[bytes]:
-    """A learner that still runs may be halfway through a row."""
+    """Yields a file's complete lines. A learner that still runs may be halfway through one."""
     if path.is_file():
         with path.open("rb") as file:
             yield from (line for line in file if line.endswith(b"\n"))

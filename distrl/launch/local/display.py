@@ -1,4 +1,4 @@
-"""What `distrl run` shows: one screen in a terminal or a notebook, and a plain line now and then anywhere else."""
+"""Shows a run: as one screen in a terminal or a notebook, as plain lines elsewhere, and its result at the end."""
 
 import contextlib
 import dataclasses
@@ -18,7 +18,7 @@ from distrl.config.env_description import EnvDescription
 from distrl.core.experiment import Experiment
 from distrl.core.settings import name_of
 from distrl.launch.local import screen
-from distrl.launch.local.screen import Moment
+from distrl.launch.local.screen import Progress, RoleState
 from distrl.monitoring import explain
 from distrl.monitoring.metrics import has_team_return, read_returns
 from distrl.monitoring.reporter import Activity
@@ -28,99 +28,117 @@ from distrl.saving.checkpoints import Checkpoints, saved_policies
 _LINE_SECONDS = 5.0
 _SCREEN_SECONDS = 0.5
 _COLLECTORS = "collectors"
+_TEAM = "team"
 
 Draw = Callable[[RenderableType], None]
 
 
 class Display:
-    """`draw` replaces the screen. Without it, progress comes as lines."""
+    """Shows a run's progress and messages. `draw` replaces the screen; without it, progress comes as lines."""
 
     def __init__(self, console: Console, draw: Draw | None, experiment: Experiment, root: Path) -> None:
-        self._console, self._draw, self._experiment, self._root = console, draw, experiment, root
+        self._console = console
+        self._draw = draw
+        self._experiment = experiment
+        self._root = root
         self._trained: list[str] = []
-        self._moment = Moment(
-            max_env_steps=experiment.max_env_steps,
-            returns_of="" if experiment.has_eval or experiment.is_offline else _COLLECTORS,
+        self._expects_eval = experiment.has_eval or experiment.is_offline
+        self._shows_eval = self._expects_eval  # Otherwise, the returns are the collectors'.
+        self._progress = Progress(
+            max_env_steps=experiment.max_env_steps, returns_of="" if self._shows_eval else _COLLECTORS
         )
         self._shown_at = 0.0
-        self._evals_size = 0
+        self._metrics_bytes = 0
 
     def say(self, *lines: str) -> None:
         for line in lines:
             self._console.print(line, markup=False, highlight=False, soft_wrap=True)
 
     def announce(self, trained: dict[str, str], address: str) -> None:
-        """`trained` has the name of each policy's algorithm."""
-        self._trained, env, root = list(trained), self._experiment.env or self._experiment.dataset, self._root
+        """Says what trains, and where it resumes from. `trained` has the name of each policy's algorithm."""
+        self._trained = list(trained)
         self._shown_at = 0.0 if self._draw else time.monotonic()
-        what = f"{' and '.join(dict.fromkeys(trained.values()))} on {env if isinstance(env, str) else name_of(env)}"
-        self.say(f"Training {what}; replay server at {address}.", f"Logs are in {root / 'logs'}.")
-        saved = [path for name in trained for path in Checkpoints(root, name).paths()[:1]]
-        if saved:
-            self.say(f"Resuming the run in {root} from {min(int(path.stem) for path in saved):,} steps.")
+        algorithms = " and ".join(dict.fromkeys(trained.values()))
+        env = self._experiment.env or self._experiment.dataset
+        self.say(
+            f"Training {algorithms} on {env if isinstance(env, str) else name_of(env)}; replay server at {address}."
+        )
+        self.say(f"Logs are in {self._root / 'logs'}.")
+        saved_steps = [int(path.stem) for name in trained for path in Checkpoints(self._root, name).paths()[:1]]
+        if saved_steps:
+            self.say(f"Resuming the run in {self._root} from {min(saved_steps):,} steps.")
 
-    def show(self, status: Status | None, children: Sequence[tuple[str, str | None]]) -> None:
+    def show(self, status: Status | None, children: Sequence[tuple[str, RoleState | None]]) -> None:
+        """Redraws the screen or prints a line, if that is due."""
         if time.monotonic() < self._shown_at + (_SCREEN_SECONDS if self._draw else _LINE_SECONDS):
             return
         self._shown_at = time.monotonic()
-        learners = sum(name.startswith("train") for name, _ in children)
-        news = {"status": status, "children": children, **self._progress(status, learners), **self._evals()}
-        self._moment = dataclasses.replace(self._moment, **news)
+        self._update(status=status, children=children)
+        self._update_counts(status, num_learners=sum(name.startswith("train") for name, _ in children))
+        self._update_returns()
         if self._draw:
             options = self._console.options
-            self._draw(screen.screen(self._moment, options.max_width, options.ascii_only))
+            self._draw(screen.screen(self._progress, options.max_width, options.ascii_only))
         else:
-            self.say(screen.line(self._moment))
+            self.say(screen.line(self._progress))
 
-    def _progress(self, status: Status | None, expected: int) -> dict[str, Any]:
-        learners = (
-            [one for one in explain.alive(status, "train") if one["activity"] != Activity.STARTING] if status else []
+    def _update(self, **fields: Any) -> None:
+        self._progress = dataclasses.replace(self._progress, **fields)
+
+    def _update_counts(self, status: Status | None, num_learners: int) -> None:
+        """Takes the steps, the rates and the time left from the slowest learner."""
+        alive = explain.alive(status, "train") if status else []
+        learners = [learner for learner in alive if learner["activity"] != Activity.STARTING]
+        # A learner that is away, or has not yet said where it resumes from, may be the slowest.
+        if len({learner["name"] for learner in learners}) < num_learners:
+            self._update(steps_per_second=0.0, updates_per_second=0.0, seconds_left=None)
+            return
+        slowest = min(learners, key=lambda learner: learner["env_steps"])
+        steps = slowest["env_steps"]
+        rate = slowest["env_steps_per_second"]
+        spent = [counters["seconds"] for counters in slowest["policies"].values() if "seconds" in counters]
+        left = []  # In seconds, until each limit.
+        if self._experiment.max_env_steps and rate:
+            left.append((self._experiment.max_env_steps - steps) / rate)
+        if self._experiment.max_seconds and spent:
+            left.append(self._experiment.max_seconds - min(spent))
+        self._update(
+            env_steps=steps,
+            steps_per_second=rate,
+            updates_per_second=slowest["updates_per_second"],
+            seconds_left=max(0.0, min(left)) if left else None,
         )
-        # One that is away, or has not yet told where it resumes from, may be the slowest.
-        if len({one["name"] for one in learners}) < expected:
-            return {"steps_per_second": 0.0, "updates_per_second": 0.0, "seconds_left": None}
-        slowest, experiment = min(learners, key=lambda one: one["env_steps"]), self._experiment
-        steps, rate = slowest["env_steps"], slowest["env_steps_per_second"]
-        left = [(experiment.max_env_steps - steps) / rate] if experiment.max_env_steps and rate else []
-        if experiment.max_seconds:
-            spent = [counters["seconds"] for counters in slowest["policies"].values() if "seconds" in counters]
-            left += [experiment.max_seconds - min(spent)] if spent else []
-        return {
-            "env_steps": steps,
-            "steps_per_second": rate,
-            "updates_per_second": slowest["updates_per_second"],
-            "seconds_left": max(0.0, min(left)) if left else None,
-        }
 
-    def _evals(self) -> dict[str, Any]:
-        of_eval, of_train = (self._root / role / "metrics.jsonl" for role in ("eval", "train"))
-        path = of_eval if of_eval.exists() and not self._moment.returns_of.endswith(_COLLECTORS) else of_train
+    def _update_returns(self) -> None:
+        """Reads the returns again if their file has changed."""
+        path = self._root / "eval" / "metrics.jsonl"
+        if not (self._shows_eval and path.exists()):
+            path = self._root / "train" / "metrics.jsonl"
         size = path.stat().st_size if path.exists() else 0
-        if size == self._evals_size:
-            return {}
-        self._evals_size = size
+        if size == self._metrics_bytes:
+            return
+        self._metrics_bytes = size
         rows = read_returns(self._root, self._experiment.has_eval)
         returns, whose = leading_returns(rows, self._trained)
-        is_eval = (
-            "from_collectors" not in rows[-1] if rows else self._experiment.has_eval or self._experiment.is_offline
-        )
-        return {"returns": returns, "returns_of": whose if is_eval else f"{whose} {_COLLECTORS}".lstrip()}
+        self._shows_eval = "from_collectors" not in rows[-1] if rows else self._expects_eval
+        self._update(returns=returns, returns_of=whose if self._shows_eval else f"{whose} {_COLLECTORS}".lstrip())
 
 
 def leading_returns(rows: Sequence[dict[str, Any]], policies: Sequence[str]) -> tuple[list[float], str]:
-    """The eval returns of the policy that is ahead, or of its team, and a label that says whose they are."""
+    """Returns the eval returns of the policy that is ahead, or of its team, and a label that says whose they are."""
     by_policy = {name: [row for row in rows if row["policy"] == name] for name in policies}
     by_policy = {name: evals for name, evals in by_policy.items() if evals}
     if not by_policy:
         return [], ""
-    name = max(by_policy, key=lambda name: by_policy[name][-1]["return_mean"])
-    if has_team_return(by_policy[name]):
-        return [row.get("team_return_mean", 0) for row in by_policy[name]], "team"
-    return [row["return_mean"] for row in by_policy[name]], name if len(policies) > 1 else ""
+    leader = max(by_policy, key=lambda name: by_policy[name][-1]["return_mean"])
+    if has_team_return(by_policy[leader]):
+        return [row.get("team_return_mean", 0) for row in by_policy[leader]], _TEAM
+    return [row["return_mean"] for row in by_policy[leader]], leader if len(policies) > 1 else ""
 
 
 @contextlib.contextmanager
 def open_display(experiment: Experiment, root: Path, in_log: bool = False) -> Iterator[Display]:
+    """Opens the display that suits the output, or with `in_log` one that writes to `logs/launch.log`."""
     if in_log:
         with (root / "logs" / "launch.log").open("a") as file:
             yield Display(Console(file=file, force_jupyter=False), None, experiment, root)
@@ -132,6 +150,7 @@ def open_display(experiment: Experiment, root: Path, in_log: bool = False) -> It
 
 @contextlib.contextmanager
 def _drawing(console: Console) -> Iterator[Draw | None]:
+    """Yields a function that redraws the screen, or None if the output is no screen."""
     if Console().is_jupyter:
         yield _in_notebook()
     elif console.is_terminal and not console.is_dumb_terminal:
@@ -142,7 +161,7 @@ def _drawing(console: Console) -> Iterator[Draw | None]:
 
 
 def _in_notebook() -> Draw:
-    """One output that is updated in place. Rich's own way needs ipywidgets."""
+    """Returns a function that updates one output cell in place. Rich's own way needs ipywidgets."""
     handle = importlib.import_module("IPython.display").DisplayHandle()
     send = handle.display
 
@@ -157,6 +176,7 @@ def _in_notebook() -> Draw:
 
 
 def result_words(root: Path, summary: dict[str, Any]) -> str:
+    """Returns a line with a run's result, and any caveats about it."""
     words = _outcome(root, summary)
     if summary["status"] == "finished" and summary.get("cut_share"):
         words += f" Eval cut {summary['cut_share']:.0%} of its episodes at {summary['cut_at']:,.0f} steps;"
@@ -167,6 +187,7 @@ def result_words(root: Path, summary: dict[str, Any]) -> str:
 
 
 def _outcome(root: Path, summary: dict[str, Any]) -> str:
+    """Returns how the run ended, and its final return if it finished."""
     done = f"{summary['env_steps']:,} steps in {screen.duration(summary['seconds'])}"
     if summary["status"] != "finished":
         return f"{summary['status'].capitalize()} after {done}."
@@ -176,11 +197,11 @@ def _outcome(root: Path, summary: dict[str, Any]) -> str:
         return f"Finished {done}. Eval is off; the collectors' return: {screen.number(summary['return_mean'])}."
     rows = read_returns(root, has_eval=True)
     returns, whose = leading_returns(rows, list(summary["policies"]))
-    usual, fresh = returns[-1] if returns else summary["return_mean"], summary.get("fresh_return_mean")
-    if whose == "team":
-        fresh = next(
-            (row.get("fresh_team_return_mean") for row in rows[::-1] if row.get("team_return_mean") == usual), None
-        )
+    usual = returns[-1] if returns else summary["return_mean"]
+    fresh = summary.get("fresh_return_mean")
+    if whose == _TEAM:
+        matching = [row for row in rows if row.get("team_return_mean") == usual]
+        fresh = matching[-1].get("fresh_team_return_mean") if matching else None
     notes = [whose, "against its opponents" if any("lineup_return_mean" in row for row in rows) else ""]
     label = f" ({', '.join(filter(None, notes))})" if any(notes) else ""
     if fresh is None:
@@ -190,17 +211,16 @@ def _outcome(root: Path, summary: dict[str, Any]) -> str:
 
 
 def closing_words(root: Path, arguments: Sequence[str]) -> str:
-    """The result of a run that has finished or was interrupted, and what to type next."""
+    """Returns the result of a run that has finished or was interrupted, and what to type next."""
     try:
         summary = json.loads((root / "summary.json").read_text())
     except (OSError, ValueError):
         summary = {"status": "interrupted", "env_steps": 0, "seconds": 0}
-    words = result_words(root, summary)
     resume = ["distrl", "run", *arguments]
     if summary["status"] == "finished":
-        resume = [word for word in resume if not word.startswith("--steps=")] + [
-            f"--steps={_further(summary['env_steps'])}"
-        ]
+        about_twice = int(float(f"{2 * max(summary['env_steps'], 1):.1e}"))
+        resume = [word for word in resume if not word.startswith("--steps=")]
+        resume.append(f"--steps={about_twice}")
     commands = {
         "Play": ["distrl", "play", f"--root_dir={root}"],
         "Plot": ["distrl", "plot", str(root), "--out=curves.png"],
@@ -215,14 +235,10 @@ def closing_words(root: Path, arguments: Sequence[str]) -> str:
         del commands["Plot"]
     if not saved_policies(root):
         commands = {"Resume": resume}
-    return "\n".join([words, *(f"  {name:<8}{_typed(command)}" for name, command in commands.items())])
+    lines = [f"  {name:<8}{_quoted(command)}" for name, command in commands.items()]
+    return "\n".join([result_words(root, summary), *lines])
 
 
-def _typed(command: list[str]) -> str:
-    """For a shell. A gin string is in single quotes, so where double ones are as safe, they read better."""
+def _quoted(command: list[str]) -> str:
+    """Quotes a command for a shell. Double quotes read better around a gin string, and are used where safe."""
     return " ".join(f'"{x}"' if "'" in x and set(x).isdisjoint('"$`\\!') else shlex.quote(x) for x in command)
-
-
-def _further(steps: int) -> int:
-    """About twice as many, as a round number."""
-    return int(float(f"{2 * max(steps, 1):.1e}"))

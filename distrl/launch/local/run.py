@@ -1,10 +1,6 @@
-"""A run with all four roles as processes on this machine. They are the same ones that run on a cluster."""
+"""Runs all of a run's roles as processes on this machine. They are the same ones that run on a cluster."""
 
 import contextlib
-import functools
-import importlib.util
-import json
-import os
 import shlex
 import shutil
 import signal
@@ -12,8 +8,7 @@ import socket
 import sys
 import tempfile
 import threading
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -25,17 +20,8 @@ from distrl.config.gin.python_objects import advising
 from distrl.config.gin.resolve import own_gin_state
 from distrl.config.gin.statements import read_statements
 from distrl.config.limits import check_processes
-from distrl.config.run_settings import PackedSettings, bind, checked
-from distrl.core.errors import (
-    ConfigError,
-    Diverged,
-    Hung,
-    InAnotherProcess,
-    Interrupted,
-    NotSaved,
-    RunError,
-    missing_module,
-)
+from distrl.config.run_settings import bind, checked
+from distrl.core.errors import ConfigError, Diverged, Hung, InAnotherProcess, Interrupted, NotSaved, RunError
 from distrl.core.experiment import Runtime
 from distrl.core.settings import name_of
 from distrl.engine import python as engine
@@ -43,44 +29,242 @@ from distrl.engine.install import check_platform
 from distrl.gateway import ports
 from distrl.launch import folders
 from distrl.launch.callbacks import Callback, Callbacks
-from distrl.launch.children import Child, check_num_learners, learner_flags, role_command, with_workers
+from distrl.launch.children import Child, Preloaded, role_command
 from distrl.launch.compose.split import Project
 from distrl.launch.local.display import Display, open_display
 from distrl.launch.local.watchdog import Priorities, Watchdog
-from distrl.launch.preloaded import ForkServer, Preloaded, Standby
-from distrl.launch.supervisor import TICK_SECONDS, Supervisor, failure
+from distrl.launch.plan import LOOPBACK, Address, Counts, PlannedRole, check_num_learners, plan
+from distrl.launch.supervisor import TICK_SECONDS, Say, Supervisor, failure, have_finished, still_running
 from distrl.population.policies import MAIN
 from distrl.replay.reverb.client import Connection
-from distrl.saving.records import record_start, write_summary
-from distrl.system import files
 from distrl.system.env_isolation import folder_kept
 from distrl.system.env_progress import EnvWatch
 from distrl.system.machine import usable_cores
 from distrl.system.stop import Stop
-from distrl.trackers.services import SERVICES, Service
+from distrl.system.waits import WaitTimer
+from distrl.trackers.services import SERVICES, check_installed
 
-_PARTING_SECONDS = 5.0
+_EXIT_SECONDS = 5.0  # For the other roles, once the learners have finished.
+_TRACKER_SECONDS = 60.0
+_LEAST_FREE_BYTES = 1 << 20
+_DISPLAY_ORDER = ("replay", "train", "eval", "collect", "env")
+_CRASH_CODES = {128 + x for x in (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)}
 _UNAVAILABLE = "Define it at the top level of a module, and name it in the config, or for the env with --env."
-_DISK_SECONDS, _LEAST_FREE_BYTES = 10.0, 1 << 20
 
 
-class Shared(NamedTuple):
-    """What the runs of a sweep have in common."""
+class SweepContext(NamedTuple):
+    """What the runs of a sweep share."""
 
     stop: Stop
-    forks: ForkServer
+    preloaded: Preloaded
 
 
 def read_setup(gin_files: Sequence[str], bindings: Sequence[str]) -> RunSettings:
+    """Returns the settings that gin files and bindings give, and leaves the caller's own gin config as it was."""
     statements = read_statements(gin_files, bindings)
-    with own_gin_state(), folder_kept(), _watching_imports(bound_timeout(statements)), advising(_UNAVAILABLE):
+    with own_gin_state(), folder_kept(), _interrupting_hung_imports(bound_timeout(statements)), advising(_UNAVAILABLE):
         return bind(checked(statements))
 
 
+def run_setup(
+    setup: RunSettings,
+    root: Path,
+    num_collectors: int,
+    num_learners: int,
+    containers: Project | None = None,
+    callbacks: Sequence[Callback] = (),
+    sweep: SweepContext | None = None,
+    preloaded: Preloaded | None = None,
+) -> None:
+    """Trains, and raises the reason if training does not finish. This process never makes an env.
+
+    With `containers`, the server and the learners run there. A run of a `sweep` prints only to its log.
+    `preloaded` is for a caller that has started one before it read the config, which saves a little more time.
+    """
+    runtime = setup.runtime
+    counts = _checked_counts(setup, num_collectors, num_learners, in_containers=bool(containers))
+    calls = Callbacks(callbacks, setup.experiment, root)
+    trackers = _Trackers(runtime, root)
+    if preloaded and (counts.workers > 1 or preloaded.is_outdated):
+        preloaded.close()
+        preloaded = None
+    packed = run_settings.pack(setup)
+    call = folders.call_of(setup)
+    with contextlib.ExitStack() as stack:
+        listeners: dict[str, socket.socket] = {}  # This process holds them, so that a restart finds its port free.
+
+        def hold_port(role: PlannedRole) -> Address:
+            is_open = role.kind == "collect" and takes_other_hosts(runtime)
+            listeners[role.name] = stack.enter_context(ports.holding(is_open))
+            return Address(LOOPBACK, ports.number_of(listeners[role.name]))
+
+        roles = plan(counts, hold_port)
+        stack.enter_context(folders.claiming(root, setup, call))
+        # A worker that has lost another restarts from its own command line, so workers cannot be preloaded.
+        if counts.workers == 1 and sweep:
+            preloaded = sweep.preloaded
+        elif counts.workers == 1 and not containers and engine.find():
+            preloaded = stack.enter_context(contextlib.closing(preloaded or Preloaded(packed.modules)))
+        connection = stack.enter_context(contextlib.closing(Connection(str(roles[0].address))))
+        watchdog = Watchdog(setup, connection, [role.name for role in roles if role.kind == "train"])
+        display = stack.enter_context(open_display(setup.experiment, root, in_log=bool(sweep)))
+        supervisor = Supervisor(display.say, runtime.max_restarts, watchdog.is_forgiven, sweep.stop if sweep else None)
+        supervisor.server_is_starting = supervisor.roles_are_starting = True
+        if runtime.metrics_sinks:
+            supervisor.saving_roles.add("eval")
+        stack.enter_context(calls.running(supervisor, display.say))
+        stack.callback(trackers.finish, display.say)
+        stack.enter_context(folders.recording_the_end(root, watchdog.slowest_counters))
+        setup_file = stack.enter_context(_file_with(packed.with_env))
+        engine_setup_file = stack.enter_context(_file_with(packed.without_env))
+        stack.callback(supervisor.on_signals())
+        stack.callback(supervisor.shut_down)
+
+        def start(role: PlannedRole, python: Path | None = None) -> None:
+            """Starts a role in `python`, or by default in this one."""
+            arguments = role.arguments(root)
+            command: list[str] | engine.Command = role_command(role.kind, *arguments)
+            if python:
+                argv = [f"distrl-{role.kind}", *arguments]
+                command = engine.command(python, f"distrl.cli.roles:{role.kind}", argv, packed.modules)
+            log = root / "logs" / f"{role.name}.log"
+            file = setup_file if role.has_env else engine_setup_file
+            supervisor.children.append(
+                Child(role.name, role.kind, command, log, file, preloaded, listeners.get(role.name))
+            )
+
+        try:
+            # The roles with the env go first, so that a wrong env is reported before anything slow.
+            for role in roles:
+                if role.has_env:
+                    start(role)
+            trained = _wait_for_envs(supervisor) if supervisor.children else {MAIN: name_of(setup.experiment.algorithm)}
+            check_num_learners(num_learners, trained)
+            if containers:
+                stack.enter_context(containers.running(supervisor, listeners["replay"], num_learners))
+            else:
+                python = engine.ensure(display.say, supervisor.check_children) if engine.is_needed() else None
+                for role in roles:
+                    if not role.has_env:
+                        start(role, python)
+            display.announce(trained, connection.address)
+            calls.connect(connection, trained)
+            trackers.start()
+            _watch_training(supervisor, watchdog, display, trackers, root, call)
+        except Interrupted:
+            _shut_down_saved(supervisor)
+            raise
+        _shut_down_saved(supervisor)
+
+
+def _checked_counts(setup: RunSettings, num_collectors: int, num_learners: int, in_containers: bool) -> Counts:
+    """Returns the run's counts, unless this machine cannot start such a run."""
+    for name, count in {"num_collectors": num_collectors, "num_learners": num_learners}.items():
+        if not isinstance(count, int) or count < 1:
+            raise ConfigError(f"{name} is {count!r}, but must be a whole number, 1 or more.")
+    runtime = setup.runtime
+    check_processes(num_collectors * (1 + runtime.env_hosts))
+    if not in_containers and engine.is_needed() and not engine.find():
+        check_platform()
+    if in_containers and runtime.learner_workers > 1:
+        raise ConfigError(
+            "launch/split.py starts no workers. Leave Runtime.learner_workers at 1, or use Compose alone."
+        )
+    return Counts(
+        collectors=0 if setup.experiment.is_offline else num_collectors,
+        learners=num_learners,
+        workers=runtime.learner_workers,
+        env_hosts=runtime.env_hosts,
+        has_eval=setup.experiment.has_eval,
+    )
+
+
+def _file_with(data: bytes) -> IO[bytes]:
+    """Returns a file without a name, which only the processes that are given its descriptor can read."""
+    file = tempfile.TemporaryFile()  # noqa: SIM115
+    file.write(data)
+    file.flush()
+    return file
+
+
+def _wait_for_envs(supervisor: Supervisor) -> dict[str, str]:
+    """Waits until a role has made its envs, and returns the algorithm of each policy that trains."""
+    first = supervisor.children[0]
+    timer = WaitTimer(first=10.0, every=20.0)
+
+    def trained() -> dict[str, str]:
+        return next((child.trained for child in supervisor.children if child.trained), {})
+
+    def explain_wait() -> None:
+        if timer.is_due():
+            supervisor.say(f"{first.name} is making its envs ({timer.seconds:.0f} s so far). Its log is {first.log}.")
+
+    supervisor.watch(trained, explain_wait, on_failure=_raise_first_failure, period=TICK_SECONDS / 4)
+    return trained()
+
+
+def _raise_first_failure(child: Child) -> None:
+    """Ends the run, since until an env has been made once there is no reason to expect more of a second try."""
+    if child.exit_code == ConfigError.exit_code and child.error:
+        trace = child.error.traceback
+        raise ConfigError(child.error.text) from (InAnotherProcess(trace) if trace else None)
+    if child.exit_code == RunError.exit_code or child.exit_code in _CRASH_CODES:
+        raise failure(child, RunError)
+
+
+def _watch_training(
+    supervisor: Supervisor, watchdog: Watchdog, display: Display, trackers: "_Trackers", root: Path, call: str
+) -> None:
+    """Supervises the roles and shows their progress, until every learner has finished."""
+    children = supervisor.children
+    children.sort(key=lambda child: _DISPLAY_ORDER.index(child.role))
+    server = children[0]
+    learners = [child for child in children if child.role == "train"]
+    priorities = Priorities(children, usable_cores())
+    disk_timer = WaitTimer(first=0.0, every=10.0)
+
+    def monitor() -> None:
+        priorities.apply()
+        watchdog.check(children, display.say)
+        supervisor.server_is_starting = watchdog.is_starting(server)
+        supervisor.roles_are_starting = watchdog.are_starting(children)
+        trackers.pass_on_warnings(display.say)
+        if watchdog.all_have_begun:
+            record_start()
+        if disk_timer.is_due():
+            _warn_of_full_disk(root, display.say)
+        display.show(watchdog.status, [(child.name, watchdog.state_of(child)) for child in children])
+
+    with folders.recording_the_start(root, call) as record_start:
+        supervisor.watch(lambda: have_finished(learners), monitor)
+    supervisor.wait_for_exits(children, _EXIT_SECONDS)
+
+
+def _warn_of_full_disk(root: Path, say: Say) -> None:
+    """Warns on the roles' behalf, since on a full disk their own warnings may not get through."""
+    with contextlib.suppress(OSError):
+        if shutil.disk_usage(root).free < _LEAST_FREE_BYTES:
+            say(f"The disk of {root} is full, so nothing is being saved. Free some space.")
+
+
+def _shut_down_saved(supervisor: Supervisor) -> None:
+    """Ends the roles, and raises if one diverged or could not save as it ended."""
+    supervisor.shut_down()
+    for kind, code, roles in (
+        (Diverged, Diverged.exit_code, ("train",)),
+        (NotSaved, NotSaved.supervised_exit_code, ("train", "collect", "eval")),  # The last two may be recording.
+        (RunError, RunError.exit_code, ("train",)),
+    ):
+        for child in supervisor.children:
+            if child.role in roles and child.restart_at is None and child.exit_code == code:
+                raise failure(child, kind)
+
+
 @contextlib.contextmanager
-def _watching_imports(timeout: float) -> Iterator[None]:
-    """Only a signal can get the main thread out of an import that hangs."""
-    is_main, hung = threading.current_thread() is threading.main_thread(), []
+def _interrupting_hung_imports(timeout: float) -> Iterator[None]:
+    """Raises `Hung` in an import that outlasts `timeout`. Only a signal can get the main thread out of one."""
+    is_main = threading.current_thread() is threading.main_thread()
+    hung: list[Hung] = []
 
     def give_up(error: Hung) -> None:
         hung.append(error)
@@ -93,317 +277,45 @@ def _watching_imports(timeout: float) -> Iterator[None]:
 
     with contextlib.ExitStack() as stack:
         if is_main:
-            stack.callback(signal.signal, signal.SIGUSR2, signal.signal(signal.SIGUSR2, interrupt))
+            previous = signal.signal(signal.SIGUSR2, interrupt)
+            stack.callback(signal.signal, signal.SIGUSR2, previous)
         stack.enter_context(EnvWatch(timeout, give_up).running())
         yield
 
 
-def run_setup(
-    setup: RunSettings,
-    root: Path,
-    num_collectors: int,
-    num_learners: int,
-    containers: Project | None = None,
-    callbacks: Sequence[Callback] = (),
-    sweep: Shared | None = None,
-    standby: Standby | None = None,
-) -> None:
-    """Returns if training finishes, and raises the reason if it does not. This process never makes an env.
+class _Trackers:
+    """Runs `distrl track` beside the run, once for each tracker, so that none can hold up the run or another."""
 
-    With `containers`, the server and the learners run there. A run of a `sweep` keeps its words to its log.
-    A `standby` from before the config was read saves a little more time.
-    """
-    for name, count in {"num_collectors": num_collectors, "num_learners": num_learners}.items():
-        if not isinstance(count, int) or count < 1:
-            raise ConfigError(f"{name} is {count!r}, but must be a whole number, 1 or more.")
-    calls, trackers = Callbacks(callbacks, setup.experiment, root), Trackers(setup.runtime, root)
-    check_processes(num_collectors * (1 + setup.runtime.env_hosts))
-    if not containers and engine.is_needed() and not engine.find():
-        check_platform()
-    workers = setup.runtime.learner_workers
-    if standby and (workers > 1 or standby.is_outdated):
-        standby.close()
-        standby = None
-    if containers and workers > 1:
-        raise ConfigError(
-            "launch/split.py starts no workers. Leave Runtime.learner_workers at 1, or use Compose alone."
-        )
-    packed, call = run_settings.pack(setup), folders.call_of(setup)
-    with contextlib.ExitStack() as stack:
-        held: dict[str, socket.socket] = {}  # By role. This process keeps them, so that a restart finds each free.
-
-        def address(name: str) -> str:
-            is_open = name.startswith("collect") and takes_other_hosts(setup.runtime)
-            held[name] = stack.enter_context(ports.holding(is_open))
-            return f"127.0.0.1:{ports.number_of(held[name])}"
-
-        server, learners = address("replay"), with_workers(learner_flags(num_learners), workers, address)
-        with_env = _roles_with_env(setup, num_collectors, server, address)
-        without_env = {"replay": [f"--port={ports.number_of(held['replay'])}"]}
-        without_env |= {name: [f"--server={server}", *share] for name, share in learners.items()}
-        stack.enter_context(_claiming(root, setup, call))
-        # A worker that has lost another starts again from its own command line, so it cannot be preloaded.
-        preloaded: Preloaded | None = sweep.forks if sweep and workers == 1 else None
-        if workers == 1 and not sweep and not containers and engine.find():
-            preloaded = stack.enter_context(contextlib.closing(standby or Standby(packed.modules)))
-        connection = stack.enter_context(contextlib.closing(Connection(server)))
-        watchdog = Watchdog(setup, connection, learners)
-        display = stack.enter_context(open_display(setup.experiment, root, in_log=bool(sweep)))
-        supervisor = Supervisor(
-            display.say, setup.runtime.max_restarts, watchdog.is_forgiven, sweep.stop if sweep else None
-        )
-        supervisor.server_is_starting = supervisor.roles_are_starting = True
-        if setup.runtime.metrics_sinks:
-            supervisor.saving_roles.add("eval")
-        stack.enter_context(calls.running(supervisor, display.say))
-        stack.callback(trackers.finish, display.say)
-        stack.enter_context(_recording_the_end(root, watchdog))
-        starter = Starter(supervisor, packed, root, display.say, held, preloaded)
-        stack.callback(starter.close)
-        stack.callback(supervisor.on_signals())
-        stack.callback(supervisor.shut_down)
-        try:
-            trained = starter.start_with_env(with_env) if with_env else {MAIN: name_of(setup.experiment.algorithm)}
-            check_num_learners(num_learners, trained)
-            if containers:
-                stack.enter_context(containers.running(supervisor, display.say, held["replay"], learners))
-            else:
-                starter.start_without_env(without_env)
-            display.announce(trained, connection.address)
-            calls.connect(connection, trained)
-            trackers.start()
-            _watch(supervisor, watchdog, display, root, trackers, call)
-        except Interrupted:
-            supervisor.shut_down()
-            _check_saved(supervisor.children)
-            raise
-        supervisor.shut_down()
-        _check_saved(supervisor.children)
-
-
-def _roles_with_env(
-    setup: RunSettings, num_collectors: int, server: str, address: Callable[[str], str]
-) -> dict[str, list[str]]:
-    """Returns the flags of the roles that make envs, by name. `address` chooses a port for a collector's env hosts."""
-    tasks = range(0 if setup.experiment.is_offline else num_collectors)
-    roles = {f"collect-{task}": [f"--server={server}", f"--task={task}"] for task in tasks}
-    if hosts_each := setup.runtime.env_hosts:
-        collectors = {name: address(name) for name in roles}
-        for name, own in collectors.items():
-            roles[name].append(f"--client_port={own.rpartition(':')[2]}")
-        listed = f"--collector={','.join(collectors.values())}"
-        roles = {f"env-{task}": [listed, f"--task={task}"] for task in range(hosts_each * len(tasks))} | roles
-    return roles | ({"eval": [f"--server={server}"]} if setup.experiment.has_eval else {})
-
-
-@contextlib.contextmanager
-def _claiming(root: Path, setup: RunSettings, call: str) -> Iterator[None]:
-    """A mistake that shows before the server has started leaves no new folder behind."""
-    new, logs = [folder for folder in (root, *root.parents) if not os.path.lexists(folder)], root / "logs"
-    with files.exclusive(root, "run"):
-        try:
-            files.write_text(logs / "launch.gin", setup.config.text())
-            if not folders.is_marked(root):
-                folders.mark(root, call)
-        except OSError as error:
-            raise ConfigError(f"Cannot write to {logs}: {error.strerror}. Choose another --root_dir.") from None
-        try:
-            yield
-        except ConfigError:
-            if new and not (logs / "replay.log").exists():
-                shutil.rmtree(root, ignore_errors=True)
-                with contextlib.suppress(OSError):  # Another run may have come to live there.
-                    for parent in new[1:]:
-                        parent.rmdir()
-            raise
-
-
-def _watch(
-    supervisor: Supervisor, watchdog: Watchdog, display: Display, root: Path, trackers: "Trackers", call: str
-) -> None:
-    children, disk_checked_at = supervisor.children, 0.0
-    children.sort(key=lambda child: ("replay", "train", "eval", "collect", "env").index(child.role))
-    priorities = Priorities(children, usable_cores())
-    with _recording_the_start(root, call) as record_once:
-        while any(child.exit_code != 0 for child in children if child.role == "train"):
-            priorities.tend()
-            watchdog.look(children, display.say)
-            supervisor.server_is_starting = watchdog.is_starting(children[0])
-            supervisor.roles_are_starting = watchdog.are_starting(children)
-            supervisor.tend()
-            trackers.tend(display.say)
-            if watchdog.all_have_begun:
-                record_once()
-            if time.monotonic() > disk_checked_at + _DISK_SECONDS:
-                disk_checked_at = time.monotonic()
-                _check_disk(root, display)
-            display.show(watchdog.status, [(child.name, watchdog.trouble(child)) for child in children])
-            time.sleep(TICK_SECONDS)
-    supervisor.wait_for_exits(children, _PARTING_SECONDS)
-
-
-@contextlib.contextmanager
-def _recording_the_start(root: Path, call: str) -> Iterator[Callable[[], None]]:
-    """When it is called, or else at the end. A start that a role refuses leaves no record."""
-
-    @functools.cache
-    def record_once() -> None:
-        record_start(root, "launcher")
-        with contextlib.suppress(OSError):  # The first save will say so.
-            folders.mark(root, call)
-
-    try:
-        yield record_once
-    except RunError as error:
-        if not isinstance(error, ConfigError):
-            record_once()
-        raise
-    record_once()
-
-
-def _check_disk(root: Path, display: Display) -> None:
-    """On a full disk the roles' own warnings may not get through."""
-    with contextlib.suppress(OSError):
-        if shutil.disk_usage(root).free < _LEAST_FREE_BYTES:
-            display.say(f"The disk of {root} is full, so nothing is being saved. Free some space.")
-
-
-def _check_saved(children: Sequence[Child]) -> None:
-    for code, kind in ((Diverged.exit_code, Diverged), (NotSaved.supervised_exit_code, NotSaved), (1, RunError)):
-        roles = ("train", "collect", "eval") if kind is NotSaved else ("train",)  # The others may be recording.
-        for child in children:
-            if child.role in roles and child.restart_at is None and child.exit_code == code:
-                raise failure(child, kind)
-
-
-@contextlib.contextmanager
-def _recording_the_end(root: Path, watchdog: Watchdog) -> Iterator[None]:
-    """Makes `summary.json` tell how the run ended, which the learners may not know or have lived to write."""
-    path, started = root / "summary.json", time.time()
-    try:
-        yield
-    except RunError as error:
-        has_trained = path.exists() and path.stat().st_mtime >= started
-        if has_trained or not isinstance(error, ConfigError):
-            known = watchdog.slowest | {"seconds": time.time() - started}
-            summary = json.loads(path.read_text()) if path.exists() else known
-            status = {Interrupted: "interrupted", Diverged: "diverged"}.get(type(error), "failed")
-            if has_trained and summary.get("status") == "untrained":
-                status = "untrained"
-            with contextlib.suppress(OSError):
-                write_summary(root, {"return_mean": None, "fresh_return_mean": None} | summary | {"status": status})
-        raise
-
-
-_FIRST_WORD_SECONDS, _NEXT_WORD_SECONDS = 10.0, 20.0
-_CRASHES = {128 + number for number in (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)}
-
-
-class Starter:
-    """Starts roles. Each `flags` has a role's own flags by its name, and `ports` the socket of each that listens."""
-
-    def __init__(
-        self,
-        supervisor: Supervisor,
-        handoff: PackedSettings,
-        root: Path,
-        say: Callable[[str], None],
-        ports: dict[str, socket.socket],
-        preloaded: Preloaded | None = None,
-    ) -> None:
-        self._ports, self._preloaded = ports, preloaded
-        self._supervisor, self._handoff, self._root, self._say = supervisor, handoff, root, say
-        self._files = contextlib.ExitStack()
-
-    def close(self) -> None:
-        self._files.close()
-
-    def start_with_env(self, flags: dict[str, list[str]]) -> dict[str, str]:
-        """Waits until one has made its envs, and returns the algorithm of each policy that trains."""
-        self._start(flags, self._handoff.with_env, None)
-        children = self._supervisor.children
-        started, word_due = time.monotonic(), _FIRST_WORD_SECONDS
-        while True:
-            self._supervisor.tend(on_failure=_refuse_first_failure)
-            for child in children:
-                if child.trained:
-                    return child.trained
-            if time.monotonic() - started > word_due:
-                first = children[0]
-                self._say(f"{first.name} is making its envs ({word_due:.0f} s so far). Its log is {first.log}.")
-                word_due += _NEXT_WORD_SECONDS
-            time.sleep(TICK_SECONDS / 4)
-
-    def start_without_env(self, flags: dict[str, list[str]]) -> None:
-        python = engine.ensure(self._say, self._supervisor.tend) if engine.is_needed() else None
-        self._start(flags, self._handoff.without_env, python)
-
-    def _start(self, flags: dict[str, list[str]], setup: bytes, python: Path | None) -> None:
-        file: IO[bytes] = self._files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        file.write(setup)
-        file.flush()
-        for name, own in flags.items():
-            role, arguments = name.partition("-")[0], [f"--root_dir={self._root}", *own]
-            command: list[str] | engine.Command = role_command(role, *arguments)
-            if python:
-                words = [f"distrl-{role}", *arguments]
-                command = engine.command(python, f"distrl.cli.roles:{role}", words, self._handoff.modules)
-            log = self._root / "logs" / f"{name}.log"
-            preloaded = self._preloaded if role in ("replay", "train") else None
-            self._supervisor.children.append(Child(name, role, command, log, file, preloaded, self._ports.get(name)))
-
-
-def _refuse_first_failure(child: Child) -> None:
-    """Until an env has been made once, there is no reason to think that a second try would do better."""
-    if child.exit_code == ConfigError.exit_code and child.error:
-        trace = child.error.traceback
-        raise ConfigError(child.error.text) from (InAnotherProcess(trace) if trace else None)
-    if child.exit_code == RunError.exit_code or child.exit_code in _CRASHES:
-        raise failure(child, RunError)
-
-
-_TRACKER_SECONDS, _WORD_SECONDS = 60.0, 5.0
-
-
-def check_installed(kinds: Iterable[type[Service]]) -> None:
-    for kind in kinds:
-        spec = importlib.util.find_spec(kind.module)
-        if not (spec and spec.origin):  # The folder of an earlier run's files can pass for a package.
-            raise missing_module(f"Runtime.{kind.setting}", ImportError(name=kind.module))
-
-
-class Trackers:
     def __init__(self, runtime: Runtime, root: Path) -> None:
-        self._places = {kind: place for kind in SERVICES if (place := getattr(runtime, kind.setting))}
-        self._root, self._children = root, list[Child]()
-        check_installed(self._places)
+        self._projects = {kind: project for kind in SERVICES if (project := getattr(runtime, kind.setting))}
+        self._root = root
+        self._children: list[Child] = []
+        check_installed(self._projects)
 
     def start(self) -> None:
-        for kind, place in self._places.items():
-            flags = [f"--root_dir={self._root}", f"--{kind.setting}={place}", "--watch"]
+        for kind, project in self._projects.items():
+            flags = [f"--root_dir={self._root}", f"--{kind.setting}={project}", "--watch"]
             command = [sys.executable, "-m", "distrl.cli.main", "track", *flags]
             self._children.append(Child(kind.module, "track", command, self._root / "logs" / f"{kind.module}.log"))
 
-    def tend(self, say: Callable[[str], None]) -> None:
+    def pass_on_warnings(self, say: Say) -> None:
         for child in self._children:
             for notice in child.warnings():
                 say(notice.text)
 
-    def finish(self, say: Callable[[str], None]) -> None:
-        started, has_spoken = time.monotonic(), False
+    def finish(self, say: Say) -> None:
+        """Gives the trackers a while to send the rest, and says how to go on for each that has not."""
         for child in self._children:
             child.send(signal.SIGTERM)
         try:
-            while time.monotonic() < started + _TRACKER_SECONDS and any(x.exit_code is None for x in self._children):
-                if not has_spoken and time.monotonic() > started + _WORD_SECONDS:
-                    has_spoken = True
-                    say(f"Waiting up to {_TRACKER_SECONDS:g} s for the trackers.")
-                time.sleep(0.05)
+            if still_running(self._children, 5.0):
+                say(f"Waiting up to {_TRACKER_SECONDS:g} s for the trackers.")
+                still_running(self._children, _TRACKER_SECONDS - 5.0)
         finally:
-            self.tend(say)
+            self.pass_on_warnings(say)
             for child in self._children:
                 if child.exit_code != 0:
                     again = shlex.join(["distrl", "track", f"--root_dir={self._root}"])
-                    words = f"{child.name} does not have all of this run; see {child.log}. To send the rest: {again}"
-                    print(words, file=sys.stderr)  # In a sweep, `say` writes only to the run's log.
+                    advice = f"{child.name} does not have all of this run; see {child.log}. To send the rest: {again}"
+                    print(advice, file=sys.stderr)  # In a sweep, `say` writes only to the run's log.
                 child.close()
