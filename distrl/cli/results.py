@@ -137,9 +137,8 @@ def _write_saved_model(root: Path, checkpoint: Any, out: Path) -> list[str]:
 def _write_onnx(root: Path, checkpoint: Any, out: Path) -> list[str]:
     """Writes an ONNX file, and returns the lines of a table of its inputs and outputs."""
     from distrl.acting.trained import fitted, rebuilt
-    from distrl.system import files
-    from distrl.tools.export_onnx import to_onnx
     from distrl.backends import current_backend
+    from distrl.system import files
 
     if out.is_dir():
         raise ConfigError(f"{out} is a folder, but ONNX is one file. Try --out={out / 'policy.onnx'}.")

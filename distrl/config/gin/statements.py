@@ -21,7 +21,7 @@ MAX_BYTES = 1 << 20
 MAX_INCLUDE_DEPTH = 16
 MAX_FILES = 256
 
-_PACKAGE = Path(__file__).resolve().parents[1]
+_PACKAGE = Path(__file__).resolve().parents[2]
 PRESETS = _PACKAGE / "presets" if (_PACKAGE / "presets").is_dir() else _PACKAGE.parent / "gin"
 
 
