@@ -1,15 +1,16 @@
-"""What eval, its videos and `distrl play` share, so that they all play the same episodes."""
+"""Plays eval's seeded episodes. Eval, its videos and `distrl play` share this, so they all play the same ones."""
 
 import dataclasses
 import itertools
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from distrl.acting.driver import Driver, Seat, draw_seeds
+from distrl.acting.driver import Driver, Seat, Until, draw_seeds
 from distrl.acting.episodes import Episode, merged_info_is_zero
 from distrl.config.run_spec import RunSpec
+from distrl.core.algorithm import Policy
 from distrl.core.experiment import Experiment
 from distrl.core.types import SUCCESS_KEYS
 from distrl.envs.batch import Envs
@@ -19,26 +20,31 @@ from distrl.population.policies import Lineup, agents_by_policy
 from distrl.replay.messages import Publication
 from distrl.saving.checkpoints import Checkpoint
 
-_SEED_BRANCH, _FRESH_SEED_BRANCH = 2, 4
+_SEED_BRANCH = 2
+_FRESH_SEED_BRANCH = 4
 _LEAST_LIMIT = 500  # Steps of an episode.
-# An episode is followed for this many steps to see whether it ends, and for more if they take little time.
-_FOLLOWED_STEPS, _FOLLOWED_CHEAP_STEPS, _FOLLOWING_SECONDS = 30_000, 100_000, 5.0
-_REST = 10  # After an episode that did not end, none is followed for this many times as long as that took.
+# An episode that was cut is played again without the limit, to see whether it ends. That is called following it.
+_FOLLOWED_STEPS = 30_000  # It is followed for this many steps,
+_FOLLOWED_CHEAP_STEPS = 100_000  # and for up to this many,
+_FOLLOWING_SECONDS = 5.0  # as long as they take less than this.
+_PAUSE_FACTOR = 10  # After an episode that did not end, none is followed for this many times as long as that took.
 
 
 def eval_seeds(experiment: Experiment, fresh: bool = False) -> list[int]:
-    """One for each stream of episodes. Every eval has the same, so that two results differ by their weights alone.
+    """Returns a seed for each stream of episodes. Every eval has the same, so results differ by their weights alone.
 
-    Nothing is chosen by the `fresh` ones, so luck on them cannot have picked the weights.
+    Nothing is chosen by the `fresh` seeds, so luck on them cannot have picked the weights.
     """
     return draw_seeds(eval_streams(experiment), experiment.seed, _FRESH_SEED_BRANCH if fresh else _SEED_BRANCH)
 
 
 class _Round(NamedTuple):
-    """A reset of all envs, and how many episodes each then plays."""
+    """A reset of all envs, and what is then played."""
 
     seeds: list[int]
-    shares: list[int]
+    shares: list[int]  # How many episodes each env plays.
+    seats: Sequence[Seat]
+    until: Until
 
 
 class EvalPlayer:
@@ -51,118 +57,129 @@ class EvalPlayer:
     def __init__(self, experiment: Experiment, envs: Envs, cut_at: int = 0) -> None:
         """`cut_at` is where the run's evals have cut episodes before, if they have."""
         self.limit = experiment.eval_max_episode_steps or max(_LEAST_LIMIT, envs.declared_limit, cut_at)
-        self._is_fixed = bool(experiment.eval_max_episode_steps or cut_at >= self.limit)
+        self._experiment = experiment
+        self._envs = envs
+        self._is_limit_fixed = bool(experiment.eval_max_episode_steps or cut_at >= self.limit)
         # How far an episode is always followed. Training itself cannot finish a longer one.
-        self._longest = min(_FOLLOWED_STEPS, (experiment.max_env_steps or math.inf) / experiment.num_envs)
-        self._follow_at = time.monotonic() + _REST * _FOLLOWING_SECONDS
-        self._experiment, self._envs = experiment, envs
+        self._followed_steps = min(_FOLLOWED_STEPS, (experiment.max_env_steps or math.inf) / experiment.num_envs)
+        self._follow_at = time.monotonic() + _PAUSE_FACTOR * _FOLLOWING_SECONDS
         # Whether an episode without a key of `info` counts as 0. One eval may never see a key that the last one did.
         self._info_is_zero = {key: True for key in experiment.info_metrics if key in SUCCESS_KEYS}
         self._driver: Driver | None = None
 
     @property
     def env_steps(self) -> int:
-        """Since it was made. Any thread may ask."""
+        """The steps taken since it was made. Any thread may ask."""
         return self._driver.env_steps if self._driver else 0
 
     @property
     def may_replay(self) -> bool:
         """Whether `play` is likely to take steps of episodes that it does not return."""
-        return not (self._is_fixed or self._envs.declared_limit)
+        return not (self._is_limit_fixed or self._envs.declared_limit)
 
     def reconsider_limit(self, final: bool) -> None:
         """Lets the next `play` follow an episode again, if it is time to. Better weights may now reach its end."""
-        is_due = time.monotonic() > self._follow_at or (final and self._longest > self.limit)
+        is_due = time.monotonic() > self._follow_at or (final and self._followed_steps > self.limit)
         if is_due and not self._experiment.eval_max_episode_steps:
-            self._is_fixed = False
+            self._is_limit_fixed = False
 
-    def play(self, seats: Sequence[Seat], until: Callable[[], Any] | None = None, fresh: bool = False) -> list[Episode]:
-        """Returns the episodes stream by stream."""
+    def play(self, seats: Sequence[Seat], until: Until = None, fresh: bool = False) -> list[Episode]:
+        """Plays `eval_episodes` episodes, and returns them stream by stream."""
         episodes = self._play_streams(eval_seeds(self._experiment, fresh), seats, until)
         self._info_is_zero = merged_info_is_zero(episodes, self._info_is_zero)
         return [dataclasses.replace(episode, info_is_zero=self._info_is_zero) for episode in episodes]
 
-    def _play_streams(self, seeds: list[int], seats: Sequence[Seat], until: Callable[[], Any] | None) -> list[Episode]:
-        """After a cut, a stream goes on from a new seed."""
-        size, total = self._envs.size, self._experiment.eval_episodes
-        left = [len(range(stream, total, len(seeds))) for stream in range(len(seeds))]
+    def _play_streams(self, seeds: list[int], seats: Sequence[Seat], until: Until) -> list[Episode]:
+        """Plays as many streams at a time as there are envs. After a cut, a stream goes on from a new seed."""
+        size = self._envs.size
+        left = [len(range(stream, self._experiment.eval_episodes, len(seeds))) for stream in range(len(seeds))]
         played: list[list[Episode]] = [[] for _ in seeds]
         while streams := [stream for stream, count in enumerate(left) if count][:size]:
+            # Envs that are left over need seeds too, but their episodes do not count.
             idle = [(streams[0] + env) % len(seeds) for env in range(len(streams), size)]
-            round_ = _Round(
-                [seeds[stream] for stream in streams + idle], [left[one] for one in streams] + [0] * len(idle)
-            )
-            episodes = self._play_whole(round_, seats, until)
+            shares = [left[stream] for stream in streams] + [0] * len(idle)
+            episodes = self._play_round(_Round([seeds[stream] for stream in streams + idle], shares, seats, until))
+            if not episodes:  # `until` holds.
+                break
             for env, episode in episodes:
                 stream = streams[env]
                 played[stream].append(episode)
                 left[stream] -= 1
                 if episode.is_cut:
                     (seeds[stream],) = draw_seeds(1, seeds[stream])
-            if not episodes:  # `until` holds.
-                break
         return list(itertools.chain(*played))
 
-    def _play_whole(
-        self, round_: _Round, seats: Sequence[Seat], until: Callable[[], Any] | None
-    ) -> list[tuple[int, Episode]]:
+    def _play_round(self, round_: _Round) -> list[tuple[int, Episode]]:
         """Plays a round, and again with a higher limit if an episode that was cut turns out to end."""
         while True:
-            episodes = self._run(self._envs, round_, seats, self.limit, until)
-            cut = next((env for env, episode in episodes if episode.is_cut), None)
-            if cut is None or self._is_fixed:
+            episodes = self._run(self._envs, round_, self.limit)
+            cut_env = next((env for env, episode in episodes if episode.is_cut), None)
+            if cut_env is None or self._is_limit_fixed:
                 return episodes
             began = time.monotonic()
-            length = self._follow(round_, cut, sum(env == cut for env, _ in episodes), seats, until)
+            length = self._follow(round_, cut_env, count=sum(env == cut_env for env, _ in episodes))
             if length is None:
-                self._is_fixed, now = True, time.monotonic()
-                self._follow_at = now + _REST * (now - began)
+                now = time.monotonic()
+                self._is_limit_fixed = True
+                self._follow_at = now + _PAUSE_FACTOR * (now - began)
                 return episodes
             self.limit = 2 * max(length, self.limit)
 
-    def _follow(
-        self, round_: _Round, env: int, count: int, seats: Sequence[Seat], until: Callable[[], Any] | None
-    ) -> int | None:
+    def _follow(self, round_: _Round, env: int, count: int) -> int | None:
         """Plays one env's first `count` episodes again. Returns the last one's length, or None if it does not end."""
-        experiment, began = self._experiment, time.monotonic()
-        alone = None if self._envs.is_async else self._envs.first(1)
-        shares = [count * (other == env) for other in range(self._envs.size)]
-        round_ = _Round([round_.seeds[env]], [count]) if alone else _Round(round_.seeds, shares)
-        last_step = self.env_steps + self._longest * len(round_.seeds)
+        began = time.monotonic()
+        if alone := self._envs.first(1):
+            seeds, shares = [round_.seeds[env]], [count]
+        else:
+            seeds, shares = round_.seeds, [count if other == env else 0 for other in range(self._envs.size)]
+        last_step = self.env_steps + self._followed_steps * len(seeds)
+        most_seconds = (self._experiment.max_seconds or math.inf) / 2
 
         def gives_up() -> Any:
             seconds = time.monotonic() - began
-            is_enough = self.env_steps > last_step or seconds > (experiment.max_seconds or math.inf) / 2
-            return (is_enough and seconds > _FOLLOWING_SECONDS) or (until and until())
+            is_enough = self.env_steps > last_step or seconds > most_seconds
+            return (is_enough and seconds > _FOLLOWING_SECONDS) or (round_.until and round_.until())
 
-        unobserved = [dataclasses.replace(seat, observers=()) for seat in seats]
+        unobserved = [dataclasses.replace(seat, observers=()) for seat in round_.seats]
         limit = max(_FOLLOWED_CHEAP_STEPS, 2 * self.limit)
-        episodes = [episode for _, episode in self._run(alone or self._envs, round_, unobserved, limit, gives_up)]
-        return episodes[-1].length if len(episodes) == count and not episodes[-1].is_cut else None
+        played = self._run(alone or self._envs, _Round(seeds, shares, unobserved, gives_up), limit)
+        if len(played) < count:
+            return None
+        _, last = played[-1]
+        return None if last.is_cut else last.length
 
-    def _run(
-        self, envs: Envs, round_: _Round, seats: Sequence[Seat], limit: int, until: Callable[[], Any] | None
-    ) -> list[tuple[int, Episode]]:
-        driver = Driver(envs, seats, round_.seeds, self._experiment.info_reductions)
-        driver.env_steps, driver.limit, self._driver = self.env_steps, limit, driver
-        episodes = driver.run_shares(round_.shares, until=until)
+    def _run(self, envs: Envs, round_: _Round, limit: int) -> list[tuple[int, Episode]]:
+        driver = Driver(envs, round_.seats, round_.seeds, self._experiment.info_reductions)
+        driver.env_steps = self.env_steps
+        driver.limit = limit
+        self._driver = driver
+        episodes = driver.run_shares(round_.shares, until=round_.until)
         driver.end_episodes()
         return episodes
 
 
+class ActorCache:
+    """Makes actors for any batch size, and keeps those that TensorFlow runs, since tracing them again is slow."""
+
+    def __init__(self) -> None:
+        self._actors: dict[tuple[int, bool, str], Actor] = {}
+
+    def get(self, policy: Policy, greedy: bool, seed: int, use: str = "") -> Actor:
+        """Returns an actor that needs weights. Two for one policy that are in use at once need a `use` each."""
+        key = (id(policy), greedy, use)
+        actor = self._actors.get(key) or Actor(policy, greedy, seed, any_batch=True)
+        if policy.needs_tensorflow:
+            self._actors[key] = actor
+        return actor
+
+
 def greedy_seats(
-    run_spec: RunSpec,
-    lineup: Lineup,
-    players: Mapping[str, Publication | Checkpoint],
-    traced: dict[str, Actor] | None = None,
+    run_spec: RunSpec, lineup: Lineup, players: Mapping[str, Publication | Checkpoint], actors: ActorCache
 ) -> list[Seat]:
-    """`traced` keeps the actors that TensorFlow runs from one call to the next."""
+    """Returns a seat for each policy of a lineup, which acts greedily with its weights in `players`."""
     seats = []
     for name, agents in agents_by_policy(lineup).items():
-        policy = run_spec.policies[name].policy
-        actor = (traced or {}).get(name) or Actor(policy, True, run_spec.experiment.seed, any_batch=True)
-        if traced is not None and policy.needs_tensorflow:
-            traced[name] = actor
+        actor = actors.get(run_spec.policies[name].policy, True, run_spec.experiment.seed, use=name)
         clock = players[name].clock
         actor.load(players[name].weights, clock.version, clock.generation)
         seats.append(Seat(actor, agents))

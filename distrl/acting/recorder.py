@@ -2,66 +2,63 @@
 
 import errno
 import logging
-import math
-import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from distrl.config.run_spec import PolicySpec
 from distrl.core.errors import ConfigError, NotSaved
-from distrl.core.types import Lanes, TimeStep, Trajectory
+from distrl.core.specs import Spaces
+from distrl.core.types import Trajectory
 from distrl.replay.recordings import RecordingFile, RecordingObserver
+from distrl.system.waits import WaitTimer
 
 _MOST_WAITING_BYTES = 256 << 20
-_WARNING_SECONDS = 60.0
 _NEVER_WRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
 
 log = logging.getLogger(__name__)
 
 
-class Recorder:
-    """An observer. While the disk is full, windows wait in memory. It raises `NotSaved` sooner than lose one."""
+class Recorder(RecordingObserver):
+    """An observer that writes to the run's `recordings` folder, and outlasts a full disk."""
 
     def __init__(self, root: Path, policy_spec: PolicySpec, role: str) -> None:
-        self._file = RecordingFile(root / "recordings" / policy_spec.name, role, policy_spec.policy.spaces)
-        self._observer, self._warned_at = RecordingObserver(self._file), -math.inf
+        self._recording = _RetryingFile(root / "recordings" / policy_spec.name, role, policy_spec.policy.spaces)
+        super().__init__(self._recording)
 
-    def __call__(self, row: Trajectory) -> None:
-        self._record(RecordingObserver.__call__, row)
+    def close(self, time_step: Any = None) -> None:
+        """Closes the file, or raises `NotSaved`. It is the driver that ends the episodes in progress."""
+        self._recording.close()
 
-    def end_episodes(self, time_step: TimeStep) -> None:
-        self._record(RecordingObserver.end_episodes, time_step)
 
-    def add_lanes(self, row: Trajectory, lanes: Lanes) -> None:
-        self._record(RecordingObserver.add_lanes, row, lanes)
+class _RetryingFile(RecordingFile):
+    """Holds windows in memory while the disk is full. It raises `NotSaved` sooner than lose one."""
 
-    def end_lanes(self, observation: Any, lanes: Lanes) -> None:
-        self._record(RecordingObserver.end_lanes, observation, lanes)
+    def __init__(self, folder: Path, name: str, spaces: Spaces) -> None:
+        super().__init__(folder, name, spaces)
+        self._warning = WaitTimer(first=0.0, every=60.0)
+
+    def write(self, windows: Trajectory) -> None:
+        try:
+            super().write(windows)
+        except OSError as error:
+            folder = self.path.parent
+            if error.errno in _NEVER_WRITABLE:
+                self.waiting.clear()
+                raise ConfigError(f"Cannot record to {folder}: {error.strerror}. Choose another --root_dir.") from None
+            if len(self.waiting) * len(self.waiting[0]) > _MOST_WAITING_BYTES:
+                raise self._not_saved(error) from None
+            if self._warning.is_due():
+                log.warning(f"waiting to record to {folder}: {error.strerror}. The steps are held in memory.")
 
     def close(self) -> None:
         try:
-            self._file.close()
+            super().close()
         except OSError as error:
-            if self._file.waiting:  # Otherwise the file is whole, and only lacks its count.
+            if self.waiting:  # Otherwise the file is whole, and only lacks its count.
                 raise self._not_saved(error) from None
-
-    def _record(self, method: Callable[..., None], *arguments: Any) -> None:
-        try:
-            method(self._observer, *arguments)
-        except OSError as error:
-            folder, waiting = self._file.path.parent, self._file.waiting
-            if error.errno in _NEVER_WRITABLE:
-                waiting.clear()
-                raise ConfigError(f"Cannot record to {folder}: {error.strerror}. Choose another --root_dir.") from None
-            if len(waiting) * len(waiting[0]) > _MOST_WAITING_BYTES:
-                raise self._not_saved(error) from None
-            if time.monotonic() > self._warned_at + _WARNING_SECONDS:
-                self._warned_at = time.monotonic()
-                log.warning(f"waiting to record to {folder}: {error.strerror}. The steps are held in memory.")
 
     def _not_saved(self, error: OSError) -> NotSaved:
         return NotSaved(
-            f"Could not record the last {len(self._file.waiting):,} windows to {self._file.path}: {error.strerror}. "
+            f"Could not record the last {len(self.waiting):,} windows to {self.path}: {error.strerror}. "
             "The earlier ones are intact. Free some space, and run again to resume."
         )

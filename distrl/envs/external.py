@@ -63,7 +63,8 @@ class _Lost(NamedTuple):
 class ClientEnvs(Envs):
     """Any thread may call `admit`, `submit` and `lose`. An env's next rows must wait for the answer to its last."""
 
-    def __init__(self, spaces: Spaces, size: int = 0, info_names: Sequence[str] = ()) -> None:
+    def __init__(self, spaces: Spaces, size: int = 0, info_names: Sequence[str] = (), address: str = "") -> None:
+        self.address = address
         self.size, self.spaces, self.info_names = size, {AGENT: spaces}, tuple(info_names)
         self._free, self._lock = list(range(size)), threading.Lock()
         self._inbox: queue.SimpleQueue[Rows | _Lost] = queue.SimpleQueue()

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from distrl.acting.episodes import columns, summarize
-from distrl.acting.evaluation import EvalPlayer, greedy_seats
-from distrl.acting.matches import Player, Referee, opponent_named, sides_of
+from distrl.acting.evaluation import ActorCache, EvalPlayer, greedy_seats
+from distrl.acting.matches import MatchRunner, Player, opponent_named, sides_of
 from distrl.acting.trained import REBUILDING, find_checkpoint, fitted
 from distrl.config.build import env_errors_located, run_spec_for
 from distrl.config.gin.python_objects import MAIN_OF, MissingObject, advising
@@ -60,7 +60,7 @@ class Playback:
     def results(self, video_path: Path | None = None) -> dict[str, dict[str, Any]]:
         """By policy, the values of a row of eval's, and each episode's return. A video needs the camera."""
         player = EvalPlayer(self.run_spec.experiment, self.envs)
-        seats = greedy_seats(self.run_spec, self.lineup, self.checkpoints)
+        seats = greedy_seats(self.run_spec, self.lineup, self.checkpoints, ActorCache())
         if video_path and player.may_replay:
             player.play(seats)  # It finds the limit first, so that the video shows each episode once.
         with self._filming(video_path) as shoot:
@@ -80,9 +80,9 @@ class Playback:
         ours = Player(run_spec.policies[self.policy].policy, self.checkpoints[self.policy].weights)
         theirs = opponent_named(opponent, run_spec.env.spaces)[1]
         with self._filming(video_path) as shoot:
-            referee = Referee(EvalPlayer(run_spec.experiment, self.envs), run_spec.experiment.seed, shoot)
+            runner = MatchRunner(EvalPlayer(run_spec.experiment, self.envs), run_spec.experiment.seed, shoot)
             for seat, side in sides_of(run_spec, self.policy).items():
-                match = referee.play(ours, side, theirs)
+                match = runner.play(ours, side, theirs)
                 results[seat] = summarize(match.columns() | {"return_mean": match.returns})
         return results
 

@@ -11,9 +11,12 @@ from distrl.cli.results import play_command
 from distrl.core.errors import ConfigError
 from distrl.envs.make import make_envs
 from distrl.monitoring.metrics import read_rows
+from distrl.monitoring.reporter import Reporter
 from distrl.replay.messages import Publication
 from distrl.roles.evaluate.evaluator import Evaluator
+from distrl.roles.runner import take_turns
 from distrl.saving import checkpoints
+from distrl.system.stop import Stop
 from distrl.tools.playback import opened
 from tests.tools.filmable import LAMP, Lamp, make_run
 
@@ -30,14 +33,11 @@ def played(capfd):
 def test_a_moved_run_gives_the_numbers_of_its_eval(tmp_path, played, monkeypatch, capfd):
     arguments = "Experiment.env_arguments = {'chatty': True}"
     run_spec, states = make_run(tmp_path / "a", LAMP, arguments, "Experiment.eval_episodes = 13", "Experiment.seed = 3")
-    for name in ("Subscriber", "Writer"):
-        monkeypatch.setattr(f"distrl.roles.evaluate.evaluator.{name}", mock.Mock())
+    final = Publication(states["main"].clock, states["main"].weights(), final=True)
+    monkeypatch.setattr("distrl.roles.evaluate.evaluator.Subscriber.poll", lambda _: final)
     envs = make_envs(run_spec.experiment, len(eval_seeds(run_spec.experiment)), for_eval=True)
-    judge = Evaluator(run_spec, {"": envs}, None, tmp_path / "a", mock.Mock(), mock.Mock(reason=None))
-    judge.newest["main"] = Publication(states["main"].clock, states["main"].weights(), final=True)
-    judge.unjudged.add("main")
     with contextlib.closing(envs):
-        judge.judge(["main"])
+        take_turns([Evaluator(run_spec, {"": envs}, mock.Mock(), tmp_path / "a", Reporter(), Stop())])
     root = (tmp_path / "a").rename(tmp_path / "b")
     with (root / "config.gin").open("a") as config:
         config.write("import long_gone\nExperiment.eval_callback = @gone\nPolicies.start_from = {'main': 'gone'}\n")

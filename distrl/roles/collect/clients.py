@@ -1,4 +1,4 @@
-"""A collector whose envs are elsewhere: outside simulators, or the run's own in `distrl-env`."""
+"""What a collector needs when its envs are elsewhere: in outside simulators, or in the run's own `distrl-env`."""
 
 import contextlib
 import logging
@@ -15,20 +15,23 @@ from distrl.core.errors import RunError
 from distrl.envs.batch import AGENT
 from distrl.envs.external import ClientEnvs
 from distrl.gateway import ports
+from distrl.monitoring.reporter import Reporter
 from distrl.networks.actor import Actor
 from distrl.replay.messages import Publication
 from distrl.replay.reverb.client import name_of_run
 from distrl.roles.collect.policy_client import PolicyClient
 from distrl.system.notices import Topic
 from distrl.system.stop import Ended, Stop, start_thread
+from distrl.system.waits import WaitTimer
 
-_POLL_SECONDS, _FIRST_WORD_SECONDS, _NEXT_WORD_SECONDS = 0.02, 10.0, 20.0
+_POLL_SECONDS = 0.02
 
 log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
 def listening(setup: RunSettings, number: int, root: Path, stop: Stop) -> Iterator[Port]:
+    """Yields the collector's port. If training has ended by the end of the block, the clients are told so."""
     runtime = setup.runtime
     most_envs = max(runtime.max_clients, 2 * runtime.env_hosts * setup.experiment.num_envs)
     settings = env_settings(setup.config) if runtime.env_hosts else None
@@ -42,42 +45,47 @@ def listening(setup: RunSettings, number: int, root: Path, stop: Stop) -> Iterat
 
 
 def await_description(port: Port, timeout: float, stop: Stop) -> EnvDescription:
+    """Waits for the first `distrl-env`, and returns its description of the env."""
     port.explain = lambda: "waiting for the first distrl-env, which knows the env's spaces"
-    started, word_due = time.monotonic(), _FIRST_WORD_SECONDS
+    timer = WaitTimer(first=10.0, every=20.0)
+    fix = "Start it with this address as its --collector, and the same gin flags."
     while not port.offered:
         stop.check()
         time.sleep(_POLL_SECONDS)
-        waited = time.monotonic() - started
-        fix = "Start it with this address as its --collector, and the same gin flags."
-        if waited > timeout:
+        if timer.seconds > timeout:
             raise RunError(f"No distrl-env came to {port.address} in {timeout:g} s (Runtime.connect_timeout). {fix}")
-        if waited > word_due:
-            word_due += _NEXT_WORD_SECONDS
-            words = f"waiting for a distrl-env at {port.address}, for {waited:.0f} s. {fix}"
-            log.warning(words, extra={"topic": Topic.WAIT})
+        if timer.is_due():
+            message = f"waiting for a distrl-env at {port.address}, for {timer.seconds:.0f} s. {fix}"
+            log.warning(message, extra={"topic": Topic.WAIT})
     port.explain = lambda: "starting"
     return port.offered
 
 
 def batch_for(run_spec: RunSpec, port: Port) -> ClientEnvs:
-    return ClientEnvs(run_spec.env.spaces[AGENT], port.most_envs, list(run_spec.experiment.info_reductions))
+    """Returns an empty batch, with a slot for each env that the port's clients may bring."""
+    info_names = list(run_spec.experiment.info_reductions)
+    return ClientEnvs(run_spec.env.spaces[AGENT], port.most_envs, info_names, port.address)
 
 
-def serve_greedily(run_spec: RunSpec, envs: ClientEnvs, client: PolicyClient) -> None:
-    """In a thread of its own, so that these clients never wait for room in a table. It follows `client`'s weights."""
-    start_thread("greedy clients", _play, run_spec, envs, client)
+def open_port(port: Port, run_spec: RunSpec, training: ClientEnvs, policy: PolicyClient, reporter: Reporter) -> None:
+    """Lets clients in. Greedy ones are served by a thread of their own, so they never wait for room in a table."""
+    greedy = batch_for(run_spec, port)
+    port.explain = lambda: reporter.activity.value
+    port.open(training, greedy)
+    start_thread("greedy clients", _serve_greedy_clients, run_spec, greedy, policy)
 
 
-def _play(run_spec: RunSpec, envs: ClientEnvs, client: PolicyClient) -> None:
-    while not (client.publication and envs.taken):
+def _serve_greedy_clients(run_spec: RunSpec, envs: ClientEnvs, policy: PolicyClient) -> None:
+    """Acts with the weights that `policy` has pulled, and gives it the returns to report."""
+    while not (policy.publication and envs.taken):
         time.sleep(_POLL_SECONDS)
     on_gpu = run_spec.runtime.inference_device == "gpu"
-    actor = Actor(client.spec.policy, greedy=True, any_batch=True, in_tensorflow=on_gpu)
+    actor = Actor(policy.spec.policy, greedy=True, any_batch=True, in_tensorflow=on_gpu)
     driver = Driver(envs, [Seat(actor)], ())
     loaded: Publication | None = None
     while True:
-        publication = client.publication
+        publication = policy.publication
         if publication is not loaded:
             actor.load(publication.weights)
         loaded = publication
-        client.greedy_returns.extend(episode.returns[AGENT] for _, episode in driver.step())
+        policy.greedy_returns.extend(episode.returns[AGENT] for _, episode in driver.step())

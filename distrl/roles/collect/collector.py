@@ -1,11 +1,11 @@
-"""One of a collector's groups of envs, and the policies that play in it."""
+"""The collect role: it pulls weights, steps the envs, and writes items."""
 
 import contextlib
 import logging
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from distrl.acting.driver import Driver, Seat, draw_seeds
 from distrl.acting.episodes import Episode
@@ -13,292 +13,357 @@ from distrl.acting.recorder import Recorder
 from distrl.clients.port import Port
 from distrl.config.run_spec import RunSpec
 from distrl.envs.batch import Envs, SyncEnvs
+from distrl.envs.external import ClientEnvs
 from distrl.envs.goals import Goals, NotedEnvs
 from distrl.envs.make import make_plain
 from distrl.envs.parameters import set_parameters
 from distrl.envs.workers import SubprocessEnvs
 from distrl.monitoring import explain
 from distrl.monitoring.heartbeat import HeartbeatSender
-from distrl.monitoring.reporter import Activity
+from distrl.monitoring.reporter import Activity, Reporter
 from distrl.networks.actor import Actor
-from distrl.population.policies import Lineup, agents_by_policy
+from distrl.population.policies import agents_by_policy
 from distrl.replay.reverb.client import connect_role
 from distrl.replay.tables import Tables
-from distrl.roles.collect.clients import batch_for, serve_greedily
+from distrl.roles.collect.clients import batch_for, open_port
 from distrl.roles.collect.policy_client import PolicyClient
+from distrl.roles.runner import run_role
 from distrl.system.stop import Ended, Stop
 
-_PULL_SECONDS = 0.5
-_STUCK_SECONDS = 3.0
-_ROUND_SECONDS = 0.5
+_SEED_BRANCH = 1
+_PULL_SECONDS = 0.5  # Between looks for new weights, or at the status, while a group cannot collect.
+_STUCK_SECONDS = 3.0  # A table that has been full for this long may have lost its learner.
+_ASYNC_ROUND_SECONDS = 0.5  # Async envs may give nothing for long, and weights and reports must not wait for them.
+_WEIGHTS_WAIT_SECONDS = 1.0
+_ROOM_WAIT_SECONDS = 0.1
+_SHARED_WAIT_SECONDS = 0.002  # With several groups, one that has to wait must not hold up another.
+_LAST_FLUSH_SECONDS = 1.0
 
 log = logging.getLogger(__name__)
 
 
-def _with_goals(run_spec: RunSpec, envs: Envs) -> tuple[Envs, Goals]:
-    """Has the envs take notes for hindsight, and returns what judges goals by them."""
-    if isinstance(envs, SubprocessEnvs):
-        envs.take_notes()
-        spare = make_plain(run_spec.experiment, 1)  # Those in workers are out of reach. This one is never stepped.
-    else:
-        spare = envs
-    goals = Goals(() if spare.is_async else spare.gym_envs())
-    return NotedEnvs(envs) if isinstance(envs, SyncEnvs) else envs, goals
+def collect(
+    run_spec: RunSpec, source: Sequence[Envs] | Port, addresses: Sequence[str], task: int, root: Path, stop: Stop
+) -> None:
+    """Runs a collector with heartbeats, until `stop` has a reason.
+
+    `source` has one batch of envs for each lineup, or is the port at which clients bring theirs.
+    """
+    shards = connect_role(addresses, root)
+    heartbeat = HeartbeatSender(shards, "collect", f"collect-{task}", run_spec, stop, home=task % len(shards))
+
+    def make_collector() -> Collector:
+        if not isinstance(source, Port):
+            return Collector(run_spec, source, shards, task, root, heartbeat, stop)
+        envs = batch_for(run_spec, source)
+        collector = Collector(run_spec, [envs], shards, task, root, heartbeat, stop)
+        open_port(source, run_spec, envs, collector.groups[0].policies[0], heartbeat)
+        return collector
+
+    run_role(make_collector, heartbeat, stop)
+
+
+class _Wait(NamedTuple):
+    """What keeps a group of envs from its next round."""
+
+    activity: Activity
+    table: str
+    block: Callable[[float], Any]  # Waits for it, for so many seconds at most.
+    seconds: float = _ROOM_WAIT_SECONDS
+
+
+class Collector:
+    """Collects experience with one batch of envs for each lineup. `task` is its number in the run."""
+
+    done = False  # Only a stop ends it, since a policy that has finished can be given more steps to train.
+
+    def __init__(
+        self,
+        run_spec: RunSpec,
+        batches: Sequence[Envs],
+        shards: Sequence[Tables],
+        task: int,
+        root: Path,
+        reporter: Reporter,
+        stop: Stop,
+    ) -> None:
+        self.groups = [
+            EnvGroup(run_spec, number, envs, shards, task, root, reporter) for number, envs in enumerate(batches)
+        ]
+        self._reporter = reporter
+        self._stop = stop
+        self._waits: list[_Wait] = []
+        reporter.stops_on = {"finished", "diverged"}
+        self._source = "clients" if isinstance(batches[0], ClientEnvs) else f"{sum(envs.size for envs in batches)} envs"
+        self._has_begun = False
+
+    def step(self) -> bool:
+        """Collects one round in each group that has weights and room. Returns whether any had."""
+        if not self._has_begun:
+            log.info(f"collecting from {self._source}.")
+            self._has_begun = True
+        self._waits = []
+        for group in self.groups:
+            if wait := group.prepare_round():
+                self._waits.append(wait)
+            else:
+                group.collect_round(self._stop)
+        if len(self._waits) < len(self.groups):
+            return True
+        shown = max(self._waits, key=lambda wait: bool(wait.table))
+        self._reporter.doing(shown.activity, shown.table)
+        return False
+
+    def wait(self) -> None:
+        """Blocks briefly on what each group waits for."""
+        for wait in self._waits:
+            wait.block(wait.seconds if len(self.groups) == 1 else _SHARED_WAIT_SECONDS)
+
+    def counters(self) -> dict[str, Any]:
+        """Returns the env steps so far, and what the learners need to know of each policy's rounds."""
+        policies: dict[str, dict[str, float]] = {}
+        for group in self.groups:
+            for policy in group.policies:
+                # The groups take turns, and a policy has the most agents in its first.
+                counters = policies.setdefault(policy.name, group.round_shape(policy))
+                if policy.publication:
+                    counters.update(version=policy.publication.clock.version, lag=policy.lag, unsent=group.unsent_steps)
+        return {"env_steps": sum(group.env_steps for group in self.groups), "policies": policies}
+
+    def close(self, error: BaseException | None) -> None:
+        """Closes the recordings. Unless it has failed, it first stores its unfinished episodes."""
+        with contextlib.ExitStack() as stack:
+            for group in self.groups:
+                stack.callback(group.close)
+            if error is not None and error is not self._stop.reason:
+                return
+            for group in self.groups:
+                group.end_episodes()
+            if not isinstance(error, Ended):  # Otherwise no learner is left to use them.
+                self._send_last_items()
+
+    def _send_last_items(self) -> None:
+        self._reporter.doing(Activity.LEAVING)
+        for group in self.groups:
+            group.send_round(time.monotonic())
+        deadline = time.monotonic() + _LAST_FLUSH_SECONDS
+        for group in self.groups:
+            for policy in group.wanted_policies:
+                policy.has_room(max(0.0, deadline - time.monotonic()))
 
 
 class EnvGroup:
-    """It works in rounds, each about one item per env."""
+    """The envs and the policies of the lineup with this `number`. It works in rounds of about one item per env."""
 
     def __init__(
-        self, run_spec: RunSpec, lineup: Lineup, envs: Envs, shards: Sequence[Tables], task: int, root: Path
+        self,
+        run_spec: RunSpec,
+        number: int,
+        envs: Envs,
+        shards: Sequence[Tables],
+        task: int,
+        root: Path,
+        reporter: Reporter,
     ) -> None:
-        seats = agents_by_policy(lineup).items()
         has_goals = any(spec.replay.hindsight for spec in run_spec.trained.values())
         envs, goals = _with_goals(run_spec, envs) if has_goals else (envs, None)
-        self.clients = [PolicyClient(run_spec.policies[name], agents, shards, task, goals) for name, agents in seats]
-        self.driver: Driver | None = None
-        self.reported_steps = 0
-        self._run_spec, self._envs, self._task = run_spec, envs, task
-        self._recorders = {
-            client: Recorder(root, client.spec, f"collect-{task}")
-            for client in self.clients
-            if "collect" in run_spec.experiment.record
-        }
-        self._can_idle = not envs.is_async and envs.first(1) is not None
+        self.policies = [
+            PolicyClient(run_spec.policies[name], agents, shards, task, goals)
+            for name, agents in agents_by_policy(run_spec.lineups[number]).items()
+        ]
+        self._run_spec = run_spec
+        self._envs = envs
+        self._task = task
+        self._number = number
+        self._reporter = reporter
+        recorded = self.policies if "collect" in run_spec.experiment.record else []
+        self._recorders = {policy: Recorder(root, policy.spec, f"collect-{task}") for policy in recorded}
+        self._can_idle = envs.first(1) is not None  # Whether it can leave some envs out, if a learner wants fewer.
+        self._driver: Driver | None = None  # It is made once every policy has weights.
         self._seats: list[Seat] = []
-        self._episodes: list[Episode] = []
-        self._mishaps: dict[str, int] = {}  # As they were last reported.
-        self._sent_at = self._pulled_at = self._asked_at = time.monotonic()
+        self._episodes: list[Episode] = []  # Those that have not been reported yet.
+        self._sent_steps = 0
+        self._sent_failures: dict[str, int] = {}
+        self._sent_at = self._pulled_at = self._status_at = time.monotonic()
 
-    def width(self, client: PolicyClient) -> dict[str, float]:
-        """What the learner needs to know of this group's rounds."""
-        envs = self._envs.taken if self._envs.is_async else self._envs.size
-        return {"envs": envs, "agents": len(client.agents), "can_idle": int(self._can_idle)}
+    @property
+    def env_steps(self) -> int:
+        """The steps taken since the start."""
+        return self._driver.env_steps if self._driver else 0
 
-    def start(self, *seed_path: int) -> None:
-        # A first start always draws the same seeds. Whichever processes restart, one of these counts changes.
-        firsts = [client.publication for client in self.clients if client.publication]
-        restarts = (sum(first.clock.generation for first in firsts), sum(first.servers for first in firsts))
-        seeds = draw_seeds(len(self.clients) + self._envs.size, *seed_path, *restarts)
-        on_gpu = self._run_spec.runtime.inference_device == "gpu"
-        any_batch = not self._envs.is_lockstep or any(client.spec.replay.limiter.is_elastic for client in self.clients)
-        for client in self.clients:
-            actor = Actor(client.spec.policy, False, seeds.pop(), any_batch, in_tensorflow=on_gpu)
-            observers: list[Any] = [client.observer] if client.spec.entry.trains else []
-            if client in self._recorders:
-                observers.append(self._recorders[client])
-            self._seats.append(Seat(actor, client.agents, observers))
-        self._pass_on_parameters()
-        self._drive(seeds)
-        self._sent_at = time.monotonic()
+    @property
+    def unsent_steps(self) -> int:
+        """The steps that have been taken and not yet reported."""
+        return self.env_steps - self._sent_steps
 
-    def obstacle(self, timeout: float, heartbeat: HeartbeatSender) -> tuple[Activity, str] | None:
-        """What the next round waits for, if anything, after waiting up to `timeout` s."""
-        wanted = [client for client in self.clients if client.is_wanted]
-        full = [client for client in wanted if not client.has_room(timeout)]
+    @property
+    def wanted_policies(self) -> list[PolicyClient]:
+        """The policies whose steps a learner has a use for."""
+        return [policy for policy in self.policies if policy.is_wanted]
+
+    def round_shape(self, policy: PolicyClient) -> dict[str, float]:
+        """Returns what a learner needs to work out how many items a round gives."""
+        return {"envs": self._envs.taken, "agents": len(policy.agents), "can_idle": int(self._can_idle)}
+
+    def prepare_round(self) -> _Wait | None:
+        """Returns what the next round has to wait for, or None if it can begin. It does not block."""
+        if not self._driver:
+            if missing := [policy.subscriber for policy in self.policies if not policy.pull()]:
+                return _Wait(Activity.FOR_WEIGHTS, missing[0].table, missing[0].wait, _WEIGHTS_WAIT_SECONDS)
+            self._start()
+        wanted = self.wanted_policies
+        full = [policy for policy in wanted if not policy.has_room(0)]
         if wanted and not full:
             return None
         # One policy of several may have finished, and a finished one may have started again.
         if (len(self._run_spec.trained) > 1 or not wanted) and time.monotonic() > self._pulled_at + _PULL_SECONDS:
             self._pull()
         if not wanted:
-            time.sleep(timeout)
-            return Activity.IDLE_UNTIL_END, ""
-        self._drop_if_others_starve(full, [client for client in wanted if client not in full], heartbeat)
-        if len(full) < len(wanted) and all(client.dropping for client in full):
+            return _Wait(Activity.IDLE_UNTIL_END, "", time.sleep)
+        others = [policy for policy in wanted if policy not in full]
+        if others:
+            self._drop_if_others_starve(full, others)
+        blocking = [policy for policy in full if not policy.is_dropping]
+        if others and not blocking:
             return None
-        return Activity.FOR_ROOM, full[0].writer.table
+        writer = (blocking or full)[0].writer
+        return _Wait(Activity.FOR_ROOM, writer.table, writer.flush)
 
-    def collect_round(self, interrupted: Callable[[], Any]) -> None:
+    def collect_round(self, stop: Stop) -> None:
+        """Loads the newest weights, steps until about one item per env is complete, and sends the items."""
+        if isinstance(self._envs, ClientEnvs) and not self._envs.taken:
+            self._reporter.doing(Activity.FOR_CLIENTS, self._envs.address)
+        else:
+            self._reporter.doing(Activity.COLLECTING)
         self._pull()
         if self._wanted_envs() != self._size:
             self.end_episodes()
-            self._drive(draw_seeds(self._envs.size, *self._seeds))
-        assert self.driver
-        for client, seat in zip(self.clients, self._seats, strict=True):
-            client.load(seat.actor, self.driver.ticks)
-        started, size = time.monotonic(), self._size
-        # Envs that keep their own time may give nothing for long, and weights and reports must not wait for them.
-        deadline = started + _ROUND_SECONDS if self._envs.is_async else None
-        if deadline:
+            self._make_driver(draw_seeds(self._envs.size, *self._seeds))
+        assert self._driver
+        for policy, seat in zip(self.policies, self._seats, strict=True):
+            policy.load(seat.actor, self._driver.ticks)
+        started = time.monotonic()
+        size = self._size
+        deadline = None
+        if self._envs.is_async:
             size = min(size, self._run_spec.experiment.num_envs * max(1, self._run_spec.runtime.env_hosts))
-        fed = [client for client in self.clients if client.is_wanted and not client.dropping] or self.clients
-        quotas = [(client, min(size * len(client.agents), client.spec.replay.batch)) for client in fed]
-        # The step budget only matters when episodes are dropped or agents are absent, and no items come.
-        budget = 2 * size * (max(client.spec.replay.length for client in fed) + 1)
+            deadline = started + _ASYNC_ROUND_SECONDS
+        stored = [policy for policy in self.wanted_policies if not policy.is_dropping] or self.policies
+        quotas = [(policy.writer, min(size * len(policy.agents), policy.spec.replay.batch)) for policy in stored]
+        # The step budget only matters when episodes are dropped or agents are absent, so that no items come.
+        max_steps = 2 * size * (max(policy.spec.replay.length for policy in stored) + 1)
 
         def is_over() -> bool:
-            for client, quota in quotas:
-                if client.writer.held >= quota:
+            for writer, quota in quotas:
+                if writer.held >= quota:
                     return True
-            return bool(interrupted() or (deadline and time.monotonic() > deadline))
+            return bool(stop.reason or (deadline and time.monotonic() > deadline))
 
-        self._episodes += self.driver.run(max_steps=budget, until=is_over)
-        self._send(started)
+        self._episodes += self._driver.run(max_steps, until=is_over)
+        self.send_round(started)
+
+    def send_round(self, started: float) -> None:
+        """Sends each policy's completed items, and its report on the round that began at `started`."""
+        if not self._driver:
+            return
+        now = time.monotonic()
+        failures = self._driver.failure_counts
+        amounts = {"time/collecting": now - started, "time/collectors_waiting": started - self._sent_at}
+        amounts |= {name: count - self._sent_failures.get(name, 0) for name, count in failures.items()}
+        for policy in self.policies:
+            policy.send(self.unsent_steps, self._episodes, amounts)
+        self._episodes = []
+        self._sent_steps = self.env_steps
+        self._sent_failures = failures
+        self._sent_at = now
 
     def end_episodes(self) -> None:
-        if self.driver:
-            self.driver.end_episodes()
+        """Has the observers store the episodes in progress as truncated ones."""
+        if self._driver:
+            self._driver.end_episodes()
 
     def close(self) -> None:
+        """Closes the recordings. The envs belong to whoever made them."""
         for recorder in self._recorders.values():
             recorder.close()
 
-    def flush(self) -> None:
-        """Sends what the observers have cut since the last round."""
-        if self.driver:
-            self._send(time.monotonic())
+    def _start(self) -> None:
+        """Makes the actors, and resets the envs."""
+        self._reporter.doing(Activity.COLLECTING)
+        publications = [policy.publication for policy in self.policies if policy.publication]
+        # A first start always draws the same seeds. Whichever processes restart, one of these counts changes.
+        generations = sum(publication.clock.generation for publication in publications)
+        servers = sum(publication.servers for publication in publications)
+        path = (self._run_spec.experiment.seed, _SEED_BRANCH, self._task, self._reporter.starts, self._number)
+        seeds = draw_seeds(len(self.policies) + self._envs.size, *path, generations, servers)
+        on_gpu = self._run_spec.runtime.inference_device == "gpu"
+        any_batch = not self._envs.is_lockstep or any(one.spec.replay.limiter.is_elastic for one in self.policies)
+        for policy in self.policies:
+            actor = Actor(policy.spec.policy, False, seeds.pop(), any_batch, in_tensorflow=on_gpu)
+            observers: list[Any] = [policy.observer] if policy.spec.entry.trains else []
+            if policy in self._recorders:
+                observers.append(self._recorders[policy])
+            self._seats.append(Seat(actor, policy.agents, observers))
+        self._set_env_parameters()
+        self._make_driver(seeds)
+        self._sent_at = time.monotonic()
 
     def _wanted_envs(self) -> int:
-        limits = (client.publication.most_envs for client in self.clients if client.publication and self._can_idle)
+        """Returns how many envs to step. A learner asks for fewer if the rounds would not fit in its batch."""
+        limits = [policy.publication.most_envs for policy in self.policies if policy.publication and self._can_idle]
         return min((self._envs.size, *filter(None, limits)))
 
-    def _drive(self, seeds: list[int]) -> None:
-        """From a reset of as many envs as the learners want."""
-        envs, self._size, self._seeds = self._envs, self._wanted_envs(), seeds
-        if self._size < envs.size and not envs.is_async:
+    def _make_driver(self, seeds: list[int]) -> None:
+        """Resets as many envs as the learners want, and drives those from now on."""
+        self._size = self._wanted_envs()
+        self._seeds = seeds
+        envs = self._envs
+        if self._size < envs.size:
             envs = envs.first(self._size) or envs
         driver = Driver(envs, self._seats, seeds[: envs.size], self._run_spec.experiment.info_reductions)
-        driver.env_steps, self.driver = self.driver.env_steps if self.driver else 0, driver
-        for client in self.clients:
-            client.generation_began = 0
+        driver.env_steps = self.env_steps
+        self._driver = driver
+        for policy in self.policies:
+            policy.generation_began = 0
 
     def _pull(self) -> None:
         self._pulled_at = time.monotonic()
-        for client in self.clients:
-            client.pull()
-        self._pass_on_parameters()
+        for policy in self.policies:
+            policy.pull()
+        self._set_env_parameters()
 
-    def _pass_on_parameters(self) -> None:
-        """Of several policies, they follow the one that is furthest on."""
+    def _set_env_parameters(self) -> None:
+        """Gives the envs the parameters that came with the weights of the policy that has trained the longest."""
         if self._run_spec.experiment.env_parameters:
-            known = [client.publication for client in self.clients if client.publication and client.spec.entry.trains]
-            set_parameters(max(known, key=lambda publication: publication.clock.env_steps).env_parameters)
+            trained = [policy.publication for policy in self.policies if policy.spec.entry.trains]
+            furthest = max(filter(None, trained), key=lambda publication: publication.clock.env_steps)
+            set_parameters(furthest.env_parameters)
 
-    def _drop_if_others_starve(
-        self, full: list[PolicyClient], others: list[PolicyClient], heartbeat: HeartbeatSender
-    ) -> None:
-        """Policies in one env get their steps together, so one whose learner is away would stop them all."""
+    def _drop_if_others_starve(self, full: list[PolicyClient], others: list[PolicyClient]) -> None:
+        """Starts to drop the steps of the policies whose tables are stuck, if another's learner has no data.
+
+        Policies in one env get their steps together, so one whose learner is away would stop them all.
+        """
         now = time.monotonic()
-        if not others or now < max(self._sent_at + _STUCK_SECONDS, self._asked_at + _PULL_SECONDS):
+        if now < max(self._sent_at + _STUCK_SECONDS, self._status_at + _PULL_SECONDS):
             return
-        self._asked_at, status = now, heartbeat.status()
-        if status and (starved := [client.name for client in others if explain.is_starved(status, client.name)]):
-            for client in full:
-                if not client.dropping:
+        self._status_at = now
+        status = self._reporter.status()
+        if status and (starved := [policy.name for policy in others if explain.is_starved(status, policy.name)]):
+            for policy in full:
+                if not policy.is_dropping:
                     log.warning(
-                        f"dropping the steps of {client.name} until {client.writer.table} has room, so that "
-                        f"{starved[0]} can train; {explain.about_learner(status, client.name)}."
+                        f"dropping the steps of {policy.name} until {policy.writer.table} has room, so that "
+                        f"{starved[0]} can train; {explain.about_learner(status, policy.name)}."
                     )
-                client.dropping = True
-
-    def _send(self, started: float) -> None:
-        assert self.driver
-        now, steps = time.monotonic(), self.driver.env_steps - self.reported_steps
-        seconds = {"time/collecting": now - started, "time/collectors_waiting": started - self._sent_at}
-        before, self._mishaps = self._mishaps, self.driver.failure_counts
-        amounts = seconds | {name: count - before.get(name, 0) for name, count in self._mishaps.items()}
-        for client in self.clients:
-            client.send(steps, self._episodes, amounts)
-        self.reported_steps, self._episodes, self._sent_at = self.driver.env_steps, [], now
+                policy.is_dropping = True
 
 
-_SEED_BRANCH = 1
-_PARTING_SECONDS = 1.0
-_WEIGHTS_SECONDS = 1.0
-
-
-def collect(
-    run_spec: RunSpec, source: Sequence[Envs] | Port, addresses: Sequence[str], task: int, root: Path, stop: Stop
-) -> None:
-    """`source` has one batch of envs for each lineup, or is where clients bring theirs."""
-    experiment = run_spec.experiment
-    with contextlib.ExitStack() as stack:
-        if isinstance(source, Port):
-            training, greedy = (stack.enter_context(contextlib.closing(batch_for(run_spec, source))) for _ in range(2))
-        batches = [training] if isinstance(source, Port) else source
-        shards = connect_role(addresses, root)
-        groups = [
-            EnvGroup(run_spec, lineup, envs, shards, task, root)
-            for lineup, envs in zip(run_spec.lineups, batches, strict=True)
-        ]
-        for group in groups:
-            stack.callback(group.close)
-        heartbeat = HeartbeatSender(shards, "collect", f"collect-{task}", run_spec, stop, home=task % len(shards))
-        stack.enter_context(heartbeat.beating())
-        heartbeat.counters = lambda: _counters(groups)
-        heartbeat.stops_on = {"finished", "diverged"}
-        if isinstance(source, Port):
-            source.explain = lambda: heartbeat.activity.value
-            source.open(training, greedy)
-            serve_greedily(run_spec, greedy, groups[0].clients[0])
-
-        def work() -> tuple[Activity, str]:
-            if isinstance(source, Port) and not training.taken:
-                return Activity.FOR_CLIENTS, source.address
-            return Activity.COLLECTING, ""
-
-        heartbeat.join()
-        starts = heartbeat.starts
-        log.info(
-            f"collecting from {'clients' if isinstance(source, Port) else f'{sum(x.size for x in batches)} envs'}."
-        )
-        _collect_until_stopped(groups, (experiment.seed, _SEED_BRANCH, task, starts), work, heartbeat, stop)
-        for group in groups:
-            group.end_episodes()
-        if not isinstance(stop.reason, Ended):
-            heartbeat.doing(Activity.LEAVING)
-            for group in groups:
-                group.flush()
-            deadline = time.monotonic() + _PARTING_SECONDS
-            for client in (client for group in groups for client in group.clients if client.is_wanted):
-                client.has_room(max(0.0, deadline - time.monotonic()))
-        stop.check()
-
-
-def _collect_until_stopped(
-    groups: list[EnvGroup],
-    seed_path: tuple[int, ...],
-    work: Callable[[], tuple[Activity, str]],
-    heartbeat: HeartbeatSender,
-    stop: Stop,
-) -> None:
-    """`work` says what a round counts as."""
-    patience = 0.0
-    while not stop.reason:
-        stop.reclaim_signals()
-        waits = []
-        for index, group in enumerate(groups):
-            if not group.driver:
-                if missing := [client for client in group.clients if not client.pull()]:
-                    waits.append((Activity.FOR_WEIGHTS, missing[0].subscriber.table))
-                    missing[0].subscriber.wait(patience and (_WEIGHTS_SECONDS if len(groups) == 1 else patience))
-                    continue
-                heartbeat.doing(Activity.COLLECTING)
-                group.start(*seed_path, index)
-            if obstacle := group.obstacle(patience, heartbeat):
-                waits.append(obstacle)
-            else:
-                heartbeat.doing(*work())
-                group.collect_round(lambda: stop.reason)
-        # A group that has to wait must not hold up one that need not.
-        patience = 0.0 if len(waits) < len(groups) else 0.1 if len(groups) == 1 else 0.002
-        if len(waits) == len(groups):
-            heartbeat.doing(*max(waits, key=lambda wait: bool(wait[1])))
-
-
-def _counters(groups: list[EnvGroup]) -> dict[str, Any]:
-    steps = {group: group.driver.env_steps if group.driver else 0 for group in groups}
-    policies: dict[str, dict[str, float]] = {}
-    for group in groups:
-        for client in group.clients:
-            # A collector's groups take turns, and a policy has the most agents in its first.
-            policies.setdefault(client.name, group.width(client))
-            if client.publication:
-                unsent = steps[group] - group.reported_steps
-                policies[client.name] |= {
-                    "version": client.publication.clock.version,
-                    "lag": client.lag,
-                    "unsent": unsent,
-                }
-    return {"env_steps": sum(steps.values()), "policies": policies}
+def _with_goals(run_spec: RunSpec, envs: Envs) -> tuple[Envs, Goals]:
+    """Returns the envs, which now take notes for hindsight, and what judges goals by those notes."""
+    if isinstance(envs, SubprocessEnvs):
+        envs.take_notes()
+        spare = make_plain(run_spec.experiment, 1)  # Those in workers are out of reach. This one is never stepped.
+        return envs, Goals(spare.gym_envs())
+    goals = Goals(envs.gym_envs())
+    return NotedEnvs(envs) if isinstance(envs, SyncEnvs) else envs, goals

@@ -1,4 +1,4 @@
-"""One policy in one of a collector's groups of envs: weights come in, items and reports go out."""
+"""A collector's end of one policy's tables: weights come in, and items and reports go out."""
 
 import collections
 from collections.abc import Sequence
@@ -15,22 +15,39 @@ from distrl.replay.windows import Judge
 
 
 class PolicyClient:
+    """Pulls the weights of one policy in one group of envs, and sends its items and reports.
+
+    Attributes:
+        publication: The newest weights, once there are any.
+        lag: How many versions came out during the latest round.
+        is_dropping: Whether its table is stuck, so that the other policies in its envs go on without it.
+        greedy_returns: Those of greedy clients, for the next report. Another thread adds to it.
+        generation_began: The tick of the driver at which the weights' generation was first loaded.
+    """
+
     def __init__(
         self, spec: PolicySpec, agents: Sequence[str], shards: Sequence[Tables], task: int, goals: Judge | None = None
     ) -> None:
-        self.spec, self.name, self.agents = spec, spec.name, agents
+        self.spec = spec
+        self.name = spec.name
+        self.agents = agents
         self.publication: Publication | None = None
-        self.lag = 0  # How many versions came out during the latest round.
-        self.dropping = False  # Its table is stuck, and the other policies in its envs go on without it.
-        self.greedy_returns: collections.deque[float] = collections.deque()  # Another thread adds to it.
-        self._home = shards[task % len(shards)]
-        self.subscriber = Subscriber(shards[0], tables.variables(spec.name), spec.blank_acting_weights, self._home)
+        self.lag = 0
+        self.is_dropping = False
+        self.greedy_returns: collections.deque[float] = collections.deque()
+        self.generation_began = 0
+        self._task = task
+        self._first_shard = shards[0]
+        self._home_shard = shards[task % len(shards)]
+        self.subscriber = Subscriber(
+            shards[0], tables.variables(spec.name), spec.blank_acting_weights, self._home_shard
+        )
         self.writer = TableWriter(shards, tables.episodes(spec.name), first=task)
         self.observer = observer_for(spec.replay, self.writer, goals, seed=task)
-        self._first, self._reporters = shards[0], dict[Tables, Writer]()
-        self._task, self._overflows, self._dropped = task, 0, 0
+        self._report_writers: dict[Tables, Writer] = {}
         self._loaded: Publication | None = None
-        self.generation_began = 0  # At this tick of the driver.
+        self._reported_overflows = 0
+        self._dropped_steps = 0
 
     @property
     def is_wanted(self) -> bool:
@@ -38,25 +55,30 @@ class PolicyClient:
         return self.spec.entry.trains and not (self.publication and self.publication.final)
 
     def has_room(self, timeout: float) -> bool:
-        room = self.writer.flush(0 if self.dropping else timeout)
-        self.dropping &= not room
-        return room
+        """Returns whether the table has taken every item. It waits up to `timeout` seconds, unless it is dropping."""
+        has_room = self.writer.flush(0 if self.is_dropping else timeout)
+        if has_room:
+            self.is_dropping = False
+        return has_room
 
     def pull(self) -> Publication | None:
-        new, old = self.subscriber.poll(), self.publication
+        """Fetches new weights if there are any, and returns the newest."""
+        new = self.subscriber.poll()
+        old = self.publication
         # One shard may be a little behind another.
         if new and not (old and new.clock.generation == old.clock.generation and new.clock.version < old.clock.version):
             self.publication = new
         return self.publication
 
     def load(self, actor: Actor, tick: int) -> None:
+        """Gives the actor the newest weights. `tick` is the driver's count of ticks."""
         assert self.publication
-        clock, old = self.publication.clock, self._loaded
-        if old and old.clock.generation == clock.generation:
-            self.lag = clock.version - old.clock.version
+        clock = self.publication.clock
+        if self._loaded and self._loaded.clock.generation == clock.generation:
+            self.lag = clock.version - self._loaded.clock.version
         else:
             self.generation_began = tick
-        if self.publication is not old:
+        if self.publication is not self._loaded:
             weights = self.publication.weights
             if self.spec.entry.trains:
                 weights = self.spec.algorithm.for_collector(weights, self._task)
@@ -64,31 +86,32 @@ class PolicyClient:
             self._loaded = self.publication
 
     def send(self, env_steps: int, episodes: list[Episode], amounts: dict[str, float]) -> None:
-        """`amounts` are added to the metrics of those names."""
-        if self.dropping:
-            self._dropped += env_steps
+        """Sends a round's report and items. `amounts` are added to the metrics of those names."""
+        if self.is_dropping:
+            self._dropped_steps += env_steps
         else:
-            self._reporter().write_bytes(messages.encode(self._report(env_steps, episodes, amounts)))
-        if self.publication and self.is_wanted and not self.dropping:
+            self._report_writer().write_bytes(messages.encode(self._report(env_steps, episodes, amounts)))
+        if self.publication and self.is_wanted and not self.is_dropping:
             self.writer.send(self.publication.priority)
         else:
             self.writer.discard()
 
-    def _reporter(self) -> Writer:
-        shard = self._home if self._home.answers else self._first
-        if shard not in self._reporters:
-            self._reporters[shard] = shard.writer(tables.reports(self.name))
-        return self._reporters[shard]
+    def _report_writer(self) -> Writer:
+        shard = self._home_shard if self._home_shard.answers else self._first_shard
+        if shard not in self._report_writers:
+            self._report_writers[shard] = shard.writer(tables.reports(self.name))
+        return self._report_writers[shard]
 
     def _report(self, env_steps: int, episodes: list[Episode], amounts: dict[str, float]) -> CollectReport:
-        totals = amounts | {"collect/overflows": self.observer.overflows - self._overflows}
-        if self._dropped:
-            totals["collect/dropped_steps"] = self._dropped
-        self._overflows, self._dropped = self.observer.overflows, 0
+        totals = amounts | {"collect/overflows": self.observer.overflows - self._reported_overflows}
+        if self._dropped_steps:
+            totals["collect/dropped_steps"] = self._dropped_steps
+        self._reported_overflows = self.observer.overflows
+        self._dropped_steps = 0
         values = {f"collect/{name}": column for name, column in columns(episodes, self.agents).items()}
-        returns = []
-        if self.spec.entry.kind == "member":
-            returns = policy_returns((e for e in episodes if e.began >= self.generation_began), self.agents)
+        # A member of a population is scored only on episodes that its current generation has played from the start.
+        scored = [one for one in episodes if one.began >= self.generation_began and self.spec.entry.kind == "member"]
+        returns = policy_returns(scored, self.agents)
         return CollectReport(
             env_steps,
             len(episodes),
