@@ -15,7 +15,7 @@ from distrl.acting.trained import find_checkpoint, rebuilt
 from distrl.algorithms.dreamer.maths import sample_latents
 from distrl.backends.numpy_ops import NumpyOps
 from distrl.core.types import FIRST, LAST
-from distrl.envs.wrappers import SelectObservation
+from distrl.envs.wrappers.builtin import SelectObservation
 from distrl.saving.checkpoints import Checkpoints
 from distrl.testing.bench import Bench
 

@@ -15,7 +15,7 @@ from distrl.config.gin.resolve import read_config
 from distrl.core.algorithm import Clock
 from distrl.core.lazy import tf
 from distrl.envs.make import make_wrapped
-from distrl.envs.places import Place
+from distrl.envs.slots import Slot
 from distrl.testing.bench import Bench
 
 WORKLOADS = {
@@ -46,7 +46,7 @@ def update_once(workload: str, on_gpu: bool, given: tuple | None = None) -> tupl
     tf.config.experimental.enable_tensor_float_32_execution(False)  # It rounds products to 10 bits.
     preset, *flags = WORKLOADS[workload]
     experiment = make_run_spec(read_config([preset], [x for x in flags if not x.startswith("--")])).experiment
-    bench = Bench(experiment.algorithm, lambda: make_wrapped(experiment, Place("collect", 0, 1, 0)))
+    bench = Bench(experiment.algorithm, lambda: make_wrapped(experiment, Slot("collect", 0, 1, 0)))
     while not given and not len(bench.update(bench.collect()).losses):
         pass  # It is still measuring the observations.
     state, items = given or (bench.learner.state(), bench.collect())

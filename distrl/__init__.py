@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from distrl.core.errors import ConfigError, RunError
     from distrl.core.experiment import Runtime
     from distrl.envs.external import External
-    from distrl.envs.team_state import TeamState
+    from distrl.envs.multi_agent.teams import TeamState
     from distrl.launch.api import run, train
     from distrl.launch.callbacks import Callback
     from distrl.population.pbt import PBT
@@ -84,7 +84,7 @@ _HOMES = {
     "distrl.core.errors": ["ConfigError", "RunError"],
     "distrl.core.experiment": ["Runtime"],
     "distrl.envs.external": ["External"],
-    "distrl.envs.team_state": ["TeamState"],
+    "distrl.envs.multi_agent.teams": ["TeamState"],
     "distrl.launch.api": ["run", "train"],
     "distrl.launch.callbacks": ["Callback"],
     "distrl.sweeps.runner": ["sweep"],

@@ -14,7 +14,7 @@ from distrl.core.algorithm import Policy
 from distrl.core.experiment import Experiment
 from distrl.core.types import SUCCESS_KEYS
 from distrl.envs.batch import Envs
-from distrl.envs.places import eval_streams
+from distrl.envs.slots import eval_streams
 from distrl.networks.actor import Actor
 from distrl.population.policies import Lineup, agents_by_policy
 from distrl.replay.messages import Publication

@@ -25,7 +25,7 @@ from distrl.core.nests import Nest
 from distrl.core.specs import Spaces
 from distrl.core.types import Weights
 from distrl.envs.spaces import EnvError, conform_batch, stack, unstack
-from distrl.envs.wrapping import wrap
+from distrl.envs.wrappers.apply import wrap
 from distrl.networks.actor import Actor
 from distrl.population.policies import MAIN, best_match
 from distrl.saving import checkpoints, records

@@ -31,7 +31,7 @@ from distrl.core.specs import flat_spaces
 from distrl.engine import python as engine
 from distrl.envs.batch import Envs
 from distrl.envs.make import make_envs
-from distrl.envs.places import first_collector_index, num_eval_envs
+from distrl.envs.slots import first_collector_index, num_eval_envs
 from distrl.learning import NeuralPolicy
 from distrl.monitoring import metrics, prometheus
 from distrl.monitoring.sinks import Sinks, listening

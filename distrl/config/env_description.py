@@ -16,7 +16,7 @@ from distrl.core.experiment import Experiment
 from distrl.core.settings import Settings, as_text
 from distrl.core.specs import Spaces
 from distrl.datasets.opening import open_dataset
-from distrl.datasets.starts import Starts, measure_starts
+from distrl.datasets.units import Starts, measure_starts
 from distrl.envs.batch import AGENT, Envs
 from distrl.envs.external import ClientEnvs
 from distrl.population.policies import MAIN

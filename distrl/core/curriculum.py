@@ -81,7 +81,7 @@ def _is_schedule(value: Any) -> bool:
 
 
 def _at(points: Any, env_steps: float) -> Any:
-    """Numbers are joined by straight lines, and whole ones stay whole. Anything else holds until the next point."""
+    """Returns a schedule's value. Numbers are interpolated, and anything else holds until the next point."""
     steps, values = zip(*points, strict=True)
     held = values[bisect.bisect_right(steps, env_steps) - 1]
     if len(points) == 1 or not all(_is_number(value) and math.isfinite(value) for value in values):

@@ -21,6 +21,8 @@ PRESENCE_OF = {ITEMS: PRESENT, NODES: PRESENT, EDGES: EDGE_PRESENT, LINKS: EDGE_
 
 
 class Field(NamedTuple):
+    """One field of an observation: the keys that lead to it, and its specs."""
+
     keys: tuple[str | int, ...]
     spec: Nest
 
@@ -29,11 +31,12 @@ class Field(NamedTuple):
 
 
 def is_padded(spec: Nest) -> bool:
+    """Whether these are the specs of a set or a graph."""
     return isinstance(spec, dict) and getattr(spec.get(PRESENT), "marks_padding", False)
 
 
 def fields_of(spec: Nest) -> dict[str, Field]:
-    """By path, such as `observation/arm/0`, in the order of the leaves."""
+    """Returns the fields by path, such as `observation/arm/0`, in the order of the leaves."""
 
     def walk(part: Nest, keys: tuple[str | int, ...]) -> Iterator[Field]:
         if isinstance(part, Spec) or is_padded(part):
@@ -46,13 +49,13 @@ def fields_of(spec: Nest) -> dict[str, Field]:
 
 
 def matching(pattern: str, paths: Collection[str]) -> list[str]:
-    """The paths that fit the pattern, or else those of the fields inside it."""
+    """Returns the paths that fit the pattern, or else those of the fields inside it."""
     found = [path for path in paths if pattern == path or fnmatch.fnmatchcase(path, pattern)]
     return found or [path for path in paths if path.startswith(f"{pattern}/")]
 
 
 def without(spec: Nest, paths: Collection[str], path: str = "observation") -> Nest:
-    """A tuple keeps its length, so `()` takes a field's place there."""
+    """Returns the specs without the fields at `paths`. A tuple keeps its length, and gets `()` in their place."""
     if path in paths:
         return ()
     if isinstance(spec, dict):
@@ -64,12 +67,12 @@ def without(spec: Nest, paths: Collection[str], path: str = "observation") -> Ne
 
 
 def one_item(spec: Nest) -> Nest:
-    """Of padded arrays: without their first axis."""
+    """Returns the specs of padded arrays without their first axis."""
     return nests.map_leaves(lambda leaf: dataclasses.replace(leaf, low=leaf.low[0, ...], high=leaf.high[0, ...]), spec)
 
 
 def unsized(spec: Nest) -> Nest:
-    """The same for any maximum of items, as a network's weights are."""
+    """Returns the specs in a form that is the same for any maximum of items, as a network's weights are."""
     if is_padded(spec):
         return one_item(spec)
     if isinstance(spec, dict):
@@ -78,7 +81,7 @@ def unsized(spec: Nest) -> Nest:
 
 
 def presences(spec: Nest) -> dict[str, Field]:
-    """By the path of each padded array, the one that says which of its rows are items."""
+    """Returns, by the path of each padded array, the array that says which of its rows are items."""
     return {
         leaf: Field((*field.keys, PRESENCE_OF[part]), field.spec[PRESENCE_OF[part]])
         for path, field in fields_of(spec).items()

@@ -14,6 +14,7 @@ _SEQUENCES, _CONTAINERS = (tuple, list), (dict, tuple, list)
 
 
 def map_leaves(function: Callable[..., Any], nest: Nest, *others: Nest) -> Nest:
+    """Calls `function` on each leaf, with the matching leaves of `others`, and returns a nest of the results."""
     if isinstance(nest, dict):
         return {key: map_leaves(function, nest[key], *(other[key] for other in others)) for key in sorted(nest)}
     if isinstance(nest, _SEQUENCES):
@@ -23,7 +24,7 @@ def map_leaves(function: Callable[..., Any], nest: Nest, *others: Nest) -> Nest:
 
 
 def leaves(nest: Nest) -> list[Any]:
-    """The leaves in the order of `tf.nest.flatten`."""
+    """Returns the leaves, in the order of their sorted keys."""
     if isinstance(nest, dict):
         nest = [nest[key] for key in sorted(nest)]
     elif not isinstance(nest, _SEQUENCES):
@@ -38,12 +39,13 @@ def leaves(nest: Nest) -> list[Any]:
 
 
 def unflatten(nest: Nest, flat: list[Any]) -> Nest:
+    """Returns a nest with the structure of `nest` and the leaves in `flat`."""
     remaining = iter(flat)
     return map_leaves(lambda _: next(remaining), nest)
 
 
 def named_leaves(nest: Nest, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """The leaves with their paths, such as `observation/arm/0`."""
+    """Yields the leaves with their paths, such as `observation/arm/0`."""
     if isinstance(nest, Mapping):
         parts = [(key, nest[key]) for key in sorted(nest)]
     elif isinstance(nest, _SEQUENCES):
@@ -56,16 +58,18 @@ def named_leaves(nest: Nest, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def take(nest: Nest, index: Any) -> Nest:
+    """Returns `leaf[index]` for each leaf."""
     return map_leaves(lambda leaf: leaf[index], nest)
 
 
 def put(nest: Nest, index: Any, values: Nest) -> None:
+    """Sets `leaf[index]` of each leaf to the matching one of `values`."""
     for leaf, value in zip(leaves(nest), leaves(values), strict=True):
         leaf[index] = value
 
 
 def zeros_like_rows(nest: Nest, *batch: int) -> Nest:
-    """`[B, ...]` -> `[*batch, ...]`"""
+    """Returns zeros `[*batch, ...]` for each leaf `[B, ...]`."""
     return map_leaves(lambda leaf: np.zeros((*batch, *leaf.shape[1:]), leaf.dtype), nest)
 
 
@@ -75,5 +79,5 @@ def concatenate(parts: Sequence[Nest]) -> Nest:
 
 
 def merge_axes(nest: Nest) -> Nest:
-    """`[B, T, ...]` -> `[B * T, ...]`"""
+    """Reshapes each leaf `[B, T, ...]` to `[B * T, ...]`."""
     return map_leaves(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), nest)

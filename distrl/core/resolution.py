@@ -14,7 +14,10 @@ _ROWS, _ROWS_PER_BATCH, _MOST_ENTRIES = 512, 4, 1024
 
 
 def check_resolution(rows: np.ndarray, path: str, span: np.ndarray) -> None:
-    """Raises `ConfigError` if float32 merges an entry's values. `rows [N, entries]`, and its space's `span`."""
+    """Raises `ConfigError` if float32 merges the values of an entry of `rows [N, entries]`.
+
+    `span` is the width of each entry's space.
+    """
     exact = rows.astype(np.longdouble)  # It holds any int64.
     # Zeros are often placeholders, and would hide how close the other values are.
     exact = np.where(exact == 0, exact[np.abs(exact).argmax(0), np.arange(exact.shape[1])], exact)
@@ -42,7 +45,7 @@ def too_narrow(subject: str, least: float, most: float) -> ConfigError:
     )
 
 
-class ResolutionWatch:
+class ResolutionCheck:
     """Checks the first rows of a stream of batches, and then those together with ever rarer samples of the rest."""
 
     def __init__(self, span: np.ndarray) -> None:
@@ -52,7 +55,7 @@ class ResolutionWatch:
         self._period, self._skips = 1, 0
 
     def add(self, values: Any, path: str) -> None:
-        """`values` are a batch as it was given, before any conversion."""
+        """Takes a batch of values as the env gave it, before any conversion."""
         if self._skips > 0:
             self._skips -= 1
             return

@@ -9,12 +9,12 @@ import numpy as np
 
 from distrl.core import nests
 from distrl.core.nests import Nest
-from distrl.core.resolution import ResolutionWatch
+from distrl.core.resolution import ResolutionCheck
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Spec:
-    """One array. Each entry of a categorical one is a choice among the integers from `low` to `high`."""
+    """The dtype and the bounds of one array. Each entry of a categorical one is an integer from `low` to `high`."""
 
     categorical: bool
     dtype: np.dtype
@@ -37,12 +37,13 @@ class Spec:
 
     @functools.cached_property
     def bounded(self) -> np.ndarray:
+        """Whether each entry has both bounds."""
         # Envs often write "no bound" as the largest float32.
         return np.asarray((np.abs(self.low) < 1e30) & (np.abs(self.high) < 1e30))
 
     @functools.cached_property
     def stored_dtype(self) -> np.dtype:
-        """Networks compute in float32, so replay keeps no more than that."""
+        """The dtype in replay. Networks compute in float32, so floats are stored as that."""
         return np.dtype(np.float32) if self.dtype.kind == "f" else self.dtype
 
     @functools.cached_property
@@ -53,29 +54,29 @@ class Spec:
 
     @functools.cached_property
     def span(self) -> np.ndarray:
-        """From the lower bound to the upper, and infinite where one is missing."""
+        """The distance between each entry's bounds, which is infinite where one is missing."""
         return np.where(self.bounded, 2.0 * self.unit_scale[0], np.inf)
 
     @functools.cached_property
-    def watch(self) -> ResolutionWatch:
-        """What this process has seen of the array's values."""
-        return ResolutionWatch(self.span)
+    def watch(self) -> ResolutionCheck:
+        """The check of this array's resolution, over the values that this process has seen."""
+        return ResolutionCheck(self.span)
 
     def clip_unit(self, action: np.ndarray) -> np.ndarray:
-        """A sampled number as the env got it: from -1 to 1, where there are bounds."""
+        """Clips a sampled action to run from -1 to 1, where there are bounds."""
         return np.where(self.bounded, np.clip(action, -1, 1), action)
 
     def zeros(self, *batch: int) -> np.ndarray:
         return np.zeros((*batch, *self.shape), self.stored_dtype)
 
     def nearest_zeros(self, *batch: int) -> np.ndarray:
-        """As `zeros`, within the bounds."""
+        """Returns the values nearest to zero that are within the bounds."""
         return self.zeros(*batch).clip(self.low, self.high).astype(self.stored_dtype)
 
 
 @dataclasses.dataclass(frozen=True)
 class Spaces:
-    """What one agent sees and does: two nests of `Spec`."""
+    """One agent's `observation` and `action`, each a nest of `Spec`."""
 
     observation: Nest
     action: Nest
@@ -93,6 +94,7 @@ class Spaces:
 
 
 def flat_spaces(spaces: Spaces, prefix: str = "") -> dict[str, Any]:
+    """Returns the spaces as plain values by path, for comparing."""
     return {prefix + path: value for path, value in nests.named_leaves(spaces.to_json())}
 
 

@@ -13,15 +13,14 @@ from distrl.core.nests import Nest
 from distrl.core.resolution import check_resolution
 from distrl.core.specs import Spaces
 from distrl.core.types import Trajectory
-from distrl.datasets.starts import Starts, check_starts
-from distrl.datasets.units import LEAST_ROWS, check_actions, check_observations
+from distrl.datasets.units import LEAST_ROWS, Starts, check_actions, check_observations, check_starts
 from distrl.replay.windows import Packer
 
 _SAMPLE_PIECES, _SAMPLE_NUMBERS, _NUMBERS_OF_A_PIECE = 300, 5_000_000, 20_000
 
 
 class Dataset(abc.ABC):
-    """It is read in pieces, which are episodes or windows, in any order."""
+    """A source of logged steps. It is read in pieces, which are episodes or windows, in any order."""
 
     size: int  # Pieces.
     spaces: Spaces | None
@@ -32,11 +31,11 @@ class Dataset(abc.ABC):
 
     @abc.abstractmethod
     def pieces(self, indices: Sequence[int], spaces: Spaces) -> Iterator[Trajectory]:
-        """`[rows, ...]` as the data contract has them, without `policy_info`. Each ends with a boundary row."""
+        """Yields `[rows, ...]` as the data contract has them, without `policy_info`. Each ends with a boundary row."""
 
     @abc.abstractmethod
     def logged(self, indices: Sequence[int], spaces: Spaces) -> Iterator[tuple[Nest, Nest, np.ndarray]]:
-        """The observations, actions and rewards of each piece, `[rows, ...]` in the units and dtypes of its file.
+        """Yields each piece's observations, actions and rewards, `[rows, ...]` in the units and dtypes of its file.
 
         It leaves out pieces that are known to be in the env's units.
         """
@@ -64,6 +63,7 @@ class Dataset(abc.ABC):
             check_observations(spaces, self.spaces or spaces, observation, source)
 
     def items(self, indices: Sequence[int], spaces: Spaces, spec: ReplaySpec) -> Iterator[Trajectory]:
+        """Yields the pieces as batches of a table's items."""
         packer = Packer(spec)
         for piece in self.pieces(indices, spaces):
             yield from packer.add(piece)
@@ -71,7 +71,7 @@ class Dataset(abc.ABC):
 
 
 def _thinned(rows: np.ndarray) -> np.ndarray:
-    """An even sample of them, if they are many or large."""
+    """Returns an even sample of the rows, if they are many or large."""
     step = min(rows.size // _NUMBERS_OF_A_PIECE, len(rows) // LEAST_ROWS)
     return rows[:: max(step, 1)].copy()
 
@@ -82,6 +82,7 @@ def shapes_of(spaces: Spaces) -> dict[str, str]:
 
 
 def check_same(source: object, ours: dict[str, str], theirs: dict[str, str], where: str) -> None:
+    """Raises `ConfigError` if two flat descriptions of spaces differ."""
     if found := differences(ours, theirs):
         raise other_spaces(source, in_words(found, where))
 

@@ -32,10 +32,12 @@ def import_minari(module: str) -> Any:
 
 
 class MinariDataset(Dataset):
+    """A Minari dataset in HDF5. Each piece is an episode."""
+
     spaces: Spaces
 
     def __init__(self, folder: Path) -> None:
-        """`folder` has the metadata."""
+        """Opens the dataset whose metadata is in `folder`."""
         self._folder, kind = folder, import_minari("dataset.minari_storage").MinariStorage
         with self._reading():
             # Minari's own dataset class refuses the files of any later release, and those need NumPy 2.
@@ -45,7 +47,7 @@ class MinariDataset(Dataset):
         self.spaces = to_spaces(*self._declared)
 
     def check(self, spaces: Spaces) -> None:
-        """Dtypes may differ, as they do between an env's releases. `check_values` judges the observations' bounds."""
+        """Compares shapes, choices and the actions' bounds. Dtypes may differ, as between an env's releases."""
         ours, theirs = shapes_of(spaces), shapes_of(self.spaces)
         fields = [
             dict(nests.named_leaves({"observation": x.observation, "action": x.action})) for x in (spaces, self.spaces)

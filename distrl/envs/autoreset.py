@@ -12,11 +12,11 @@ _ENOUGH_LENGTHS, _FEW_LENGTHS = 32, 3
 _MARGIN = 4.0  # In standard errors.
 
 
-class ResetWatch:
-    """Collects the two kinds of evidence that do not depend on the task.
+class AutoresetDetector:
+    """Finds a vector env's autoreset mode from two kinds of evidence that do not depend on the task.
 
-    An env's first observations come either with the end of an episode, or a step later. And if all episodes are
-    equally long, a reset that takes a step makes each later one seem a step longer than the first.
+    An env's first observations come either with the end of an episode, or a step later. And if all episodes are equally
+    long, a reset that takes a step makes each later one seem a step longer than the first.
     """
 
     def __init__(self, resets: list[Nest]) -> None:
@@ -35,7 +35,7 @@ class ResetWatch:
         return self.verdict is not None or has_seen_enough
 
     def begin(self, size: int) -> None:
-        """Call it after each `reset()`."""
+        """Starts counting episodes anew. Call it after each `reset()`."""
         self._steps = np.zeros(size, int)
         self._has_ended = np.zeros(size, bool)
 
@@ -64,6 +64,7 @@ class ResetWatch:
         return AutoresetMode.SAME_STEP if starts_at_ends or self._acts_after_ends else AutoresetMode.NEXT_STEP
 
     def _by_observations(self) -> AutoresetMode | None:
+        """Returns the mode whose first observations are clearly more like those of `reset()`."""
         count = len(self._after_ends)
         lead = _distance(self._after_ends, self._firsts) - _distance(self._at_ends[:count], self._firsts)
         if abs(lead) < _MARGIN:
@@ -71,6 +72,7 @@ class ResetWatch:
         return AutoresetMode.SAME_STEP if lead > 0 else AutoresetMode.NEXT_STEP
 
     def _by_lengths(self, least: int) -> AutoresetMode | None:
+        """Returns the mode that the episodes' lengths show, if `least` of them are all equal."""
         if len(self._later_lengths) < least or len(set(self._later_lengths)) > 1:
             return None
         later = self._later_lengths[0]

@@ -15,11 +15,10 @@ from distrl.core.nests import Nest
 from distrl.core.specs import Spaces
 from distrl.core.types import FIRST, LAST, MID, TimeStep
 from distrl.envs.infos import no_infos, plain_infos
-from distrl.envs.layers import copy_observations, share_an_array
-from distrl.envs.padding import MaxItems
-from distrl.envs.spaces import FLAG, REWARD, EnvError, conform, stack, to_spaces, unstack
-from distrl.envs.streams import seed_globals
-from distrl.envs.wrappers import stacks_frames
+from distrl.envs.spaces import FLAG, REWARD, EnvError, MaxItems, conform, stack, to_spaces, unstack
+from distrl.envs.wrappers.builtin import stacks_frames
+from distrl.envs.wrappers.layers import copy_observations, share_an_array
+from distrl.envs.wrappers.seeding import seed_globals
 from distrl.system import env_progress
 
 AGENT = "agent"  # The one agent of an ordinary env.

@@ -12,10 +12,9 @@ import numpy as np
 from distrl.core.errors import ConfigError, missing_module
 from distrl.core.experiment import Experiment
 from distrl.envs.external import External
-from distrl.envs.layers import declared_limit
 from distrl.envs.make import batch_of, make_wrapped
-from distrl.envs.places import Place
-from distrl.envs.vectors import is_vector
+from distrl.envs.slots import Slot
+from distrl.envs.wrappers.layers import declared_limit, is_vector
 from distrl.system import env_progress
 
 _MODE = "rgb_array"
@@ -24,14 +23,17 @@ _USUAL_FPS = 30
 
 
 class Camera:
-    """Raises `ConfigError` at once if the env cannot render. `envs` is a batch of one, and `frame` shows it."""
+    """One env that renders. `envs` is a batch of it, and `frame` shows it.
+
+    The constructor raises `ConfigError` if the env cannot render.
+    """
 
     def __init__(self, experiment: Experiment, index: int = 0) -> None:
         for variable, value in _HEADLESS.items():
             os.environ.setdefault(variable, value)
         self._name = f"The env {experiment.env!r}" if isinstance(experiment.env, str) else "The env"
         with env_progress.during("its constructor"):
-            self._env = _make_rendering(experiment, Place("eval", index))
+            self._env = _make_rendering(experiment, Slot("eval", index))
         if is_vector(self._env) or isinstance(self._env, External):
             raise self._refusal("it is a batch of envs")
         self.envs = batch_of([self._env], experiment)
@@ -49,7 +51,7 @@ class Camera:
             raise
 
     def frame(self) -> np.ndarray:
-        """`[height, width, 3]` bytes."""
+        """Returns the env's present image, as bytes `[height, width, 3]`."""
         try:
             with env_progress.during(env_progress.STEP):
                 image = self._env.render()
@@ -57,7 +59,7 @@ class Camera:
             raise missing_module("Rendering", error) from None
         except Exception as error:
             cause = f"render() raised {type(error).__name__} {error}".splitlines()[0].rstrip(". ")
-            if "mujoco" in str(type(getattr(self._env, "unwrapped", None))).lower():
+            if hasattr(getattr(self._env, "unwrapped", None), "mujoco_renderer"):
                 fix = f"MUJOCO_GL is {os.environ['MUJOCO_GL']}: install its library (libegl1 for egl), or set another."
                 raise ConfigError(f"{self._name} cannot render: {cause}. {fix}") from None
             raise self._refusal(cause) from None
@@ -79,11 +81,12 @@ class Camera:
         return ConfigError(f"{self._name} cannot render: {cause}. {fix}")
 
 
-def _make_rendering(experiment: Experiment, place: Place) -> Any:
+def _make_rendering(experiment: Experiment, slot: Slot) -> Any:
+    """Makes the env with a `render_mode`, if its factory takes one."""
     arguments = (experiment.env_arguments or {}) | {"render_mode": _MODE}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Gymnasium warns of a mode that the env lacks, and `Camera` says so better.
         try:
-            return make_wrapped(dataclasses.replace(experiment, env_arguments=arguments), place)
+            return make_wrapped(dataclasses.replace(experiment, env_arguments=arguments), slot)
         except ConfigError:  # A factory may take no render_mode, and set one itself.
-            return make_wrapped(experiment, place)
+            return make_wrapped(experiment, slot)

@@ -20,8 +20,7 @@ from distrl.core.errors import ConfigError
 from distrl.core.nests import Nest
 from distrl.core.types import ACHIEVED_GOAL, DESIRED_GOAL, SUCCESS_KEYS, Trajectory
 from distrl.envs.batch import SyncEnvs, Tick
-from distrl.envs.goal_leaks import as_rows, follows_goal
-from distrl.envs.layers import layers_of
+from distrl.envs.wrappers.layers import layers_of
 
 _REWARD, _TERMINATED = "compute_reward", "compute_terminated"
 _SCALARS = (bool, int, float, str, type(None), np.generic)
@@ -29,19 +28,23 @@ _MOST_NUMBERS, _MOST_ENTRIES = 1024, 64  # In an array and in a container, for a
 _ROUNDING = 1e-6  # Goals are stored as float32.
 _STEPS_TO_SHOW_GOALS_MATTER = 1000
 _STEPS_TO_FIND_LEAKS = (250, 1000, 4000)  # After each, the notes so far are searched for the real goal.
+_FEWEST_CHANGES = 10  # Of a value, for its order to be no accident.
+_ORDERED, _UNORDERED = 1.2, 5.0  # Bounds on `_disorder`.
 
 
 class _Note(NamedTuple):
+    """What `compute_reward` may read at one step, besides the two goals."""
+
     info: dict[Any, Any]
     attributes: list[dict[str, Any]]  # The small, plain ones of each of `_owners`.
     desired_goals: list[Nest]  # What the env passed to its own `compute_reward`.
 
     def entries(self) -> dict[tuple[int, Any], Any]:
-        """The values by place and name. Place 0 is `info`."""
+        """Returns the values by their holder's index and their name. Holder 0 is `info`."""
         return {(place, name): x for place, one in enumerate((self.info, *self.attributes)) for name, x in one.items()}
 
 
-class _Watched:
+class _CallRecorder:
     """Takes the place of `compute_reward`, and keeps the arguments of the calls in a step."""
 
     def __init__(self, method: Callable[..., Any]) -> None:
@@ -53,11 +56,11 @@ class _Watched:
 
 
 class _NoteTaker:
-    """Takes the place of an env's `step`."""
+    """Takes the place of an env's `step`, and keeps a pickled `_Note` of the latest one."""
 
     def __init__(self, env: Any) -> None:
         self.note, self._owners = b"", _owners(env)
-        self._reward = _Watched(_methods(env)[_REWARD])
+        self._reward = _CallRecorder(_methods(env)[_REWARD])
         env.set_wrapper_attr(_REWARD, self._reward)
         self.__wrapped__, env.step = env.step, self
 
@@ -66,7 +69,7 @@ class _NoteTaker:
         result = self.__wrapped__(action)
         calls = [call for call in self._reward.calls if len(call) == 3]
         infos = [info for info in (result[-1], *(call[2] for call in calls)) if isinstance(info, Mapping)]
-        # Success is a verdict on the real goal, so it says nothing of another.
+        # Success is about the real goal, so it says nothing of another.
         info = {key: value for one in infos for key, value in one.items() if key not in SUCCESS_KEYS}
         info = {key: value for key, value in info.items() if _is_plain(value) or _pickles(value)}
         attributes = [{name: x for name, x in vars(owner).items() if _is_plain(x)} for owner in self._owners]
@@ -75,7 +78,7 @@ class _NoteTaker:
 
 
 class NotedEnvs(SyncEnvs):
-    """A batch whose ticks have notes."""
+    """A batch whose ticks carry each env's note."""
 
     def __init__(self, batch: SyncEnvs) -> None:
         self.size, self.spaces, self._batch = batch.size, batch.spaces, batch
@@ -99,7 +102,7 @@ class NotedEnvs(SyncEnvs):
 
 
 class Goals:
-    """The env's own verdict on goals. It is asked about one at a time, since not every env takes a batch."""
+    """Asks a copy of an env about other goals. It asks about one at a time, since not every env takes a batch."""
 
     def __init__(self, envs: Sequence[Any]) -> None:
         self._env = next(iter(envs), None)
@@ -109,7 +112,7 @@ class Goals:
         self._first_steps: list[tuple[bytes, Nest, Nest, Nest]] = []  # The note, achieved before and after, and goal.
 
     def __call__(self, rows: Trajectory, notes: np.ndarray, goals: Nest) -> tuple[np.ndarray, np.ndarray]:
-        """The rewards and discounts `[T, K]` of an episode's `rows [T+1]`, had its goals been `goals [T, K, ...]`."""
+        """Returns the rewards and discounts `[T, K]` of an episode's `rows [T+1]` with `goals [T, K, ...]`."""
         if not self._owners:  # By now the env has what its first reset makes.
             twin = _copy_of(self._env, self._copies)
             self._methods, self._owners = _methods(twin), _owners(twin)
@@ -158,7 +161,10 @@ class Goals:
         )
 
     def _answers(self, method: str, achieved: Nest, real: list[Nest], note: _Note) -> Iterator[float]:
-        """For the real goals, and then for a little nearer and further, since rounding can cross a threshold."""
+        """Yields the answers for the real goals, and then for slightly nearer and further positions.
+
+        Rounding to float32 can cross a threshold.
+        """
 
         def moved(leaf: np.ndarray, goal: np.ndarray) -> np.ndarray:
             step = direction * _ROUNDING * (np.abs(leaf) + np.abs(goal)) * np.sign(leaf * 1.0 - goal)
@@ -169,7 +175,7 @@ class Goals:
             yield from (self._ask(method, nests.map_leaves(moved, achieved, goal), goal, note) for goal in real[:2])
 
     def _check_goal_is_read(self, achieved: Nest, note: _Note) -> None:
-        """A reward that has not depended on the goal so far may yet do so, if it fails without one."""
+        """Refuses a `compute_reward` that has not depended on the goal so far, and works without one."""
         if self._goals_matter or self._steps != _STEPS_TO_SHOW_GOALS_MATTER:
             return
         try:
@@ -182,7 +188,7 @@ class Goals:
         )
 
     def _check_real_goal_is_unread(self) -> None:
-        """Raises if a verdict on another goal changes with an entry of the notes that follows the real goal."""
+        """Raises if the answer for another goal changes with a noted value that follows the real goal."""
         notes, *columns = zip(*self._first_steps, strict=True)
         entries = [pickle.loads(note).entries() for note in notes]  # noqa: S301
         before, after, goals = map(as_rows, columns)
@@ -214,6 +220,7 @@ class Goals:
                     )
 
     def _ask(self, method: str, achieved: Nest, desired: Nest, note: _Note) -> float:
+        """Calls a method of the copy, with the attributes and the `info` of one step."""
         if method not in self._methods:
             return 0.0
         for owner, attributes in zip(self._owners, note.attributes, strict=True):
@@ -238,23 +245,26 @@ class Goals:
 
 
 def _methods(env: Any) -> dict[str, Callable[..., Any]]:
+    """Returns the env's `compute_reward`, and its `compute_terminated` if it has one."""
     if not (isinstance(env, gymnasium.Env) and env.has_wrapper_attr(_REWARD)):
         raise ConfigError(
             "hindsight needs a gymnasium env with compute_reward(achieved_goal, desired_goal, info), as "
             "gymnasium-robotics defines it. Add that method to a plain env, or turn hindsight off."
         )
     methods = {name: env.get_wrapper_attr(name) for name in filter(env.has_wrapper_attr, (_REWARD, _TERMINATED))}
-    return {name: method.__wrapped__ if isinstance(method, _Watched) else method for name, method in methods.items()}
+    return {
+        name: method.__wrapped__ if isinstance(method, _CallRecorder) else method for name, method in methods.items()
+    }
 
 
 def _owners(env: Any) -> list[Any]:
-    """The env itself, and the objects that its methods belong to, such as a wrapper or a task."""
+    """Returns the env itself, and the objects that its methods belong to, such as a wrapper or a task."""
     owners = [env.unwrapped, *(getattr(method, "__self__", None) for method in _methods(env).values())]
     return list({id(x): x for x in owners if hasattr(x, "__dict__") and not isinstance(x, type)}.values())
 
 
 def _copy_of(env: Any, copies: list[Any]) -> Any:
-    """A deep copy that shares what cannot be copied, such as a connection. It runs no constructor of the env.
+    """Returns a deep copy that shares what cannot be copied, such as a connection. It runs no constructor.
 
     Keep `copies` alive: a discarded copy of a simulator's handle could close the simulator.
     """
@@ -270,6 +280,7 @@ def _copy_of(env: Any, copies: list[Any]) -> Any:
 
 
 def _is_plain(value: Any, depth: int = 3) -> bool:
+    """Whether a value is small plain data, which is cheap to note at each step."""
     if isinstance(value, _SCALARS):
         return True
     if isinstance(value, np.ndarray):
@@ -286,3 +297,42 @@ def _pickles(value: Any) -> bool:
     except Exception:
         return False
     return True
+
+
+def as_rows(values: Sequence[Any]) -> np.ndarray:
+    """Returns `[steps, numbers]`. Raises `TypeError` or `ValueError` unless each value has as many numbers."""
+    return np.stack([np.concatenate([np.ravel(leaf) for leaf in nests.leaves(x)]).astype(float) for x in values])
+
+
+def follows_goal(values: np.ndarray, achieved: np.ndarray, goals: np.ndarray) -> bool:
+    """Whether `values` are the goals, the offsets from them, or a monotonic function of the distance to them.
+
+    All are `[steps, numbers]`. A relation that also holds with the goals of other steps does not count, since a cost
+    of the position alone can have it. The exception is the exact distance to a point other than the origin.
+    """
+    rng = np.random.default_rng(0)
+    order = rng.permutation(len(goals))  # So that equal distances are not in the order of time.
+    real, others = goals - achieved, rng.permutation(goals) - achieved
+
+    def same(one: np.ndarray, other: np.ndarray) -> bool:
+        return one.shape == other.shape and np.allclose(abs(one), abs(other), 1e-4, 1e-4)
+
+    if same(values, goals):
+        return not same(values, goals[order])
+    if same(values, real):
+        return not same(values, others)
+    if values.shape[1] > 1 or np.count_nonzero(np.diff(values[:, 0])) < _FEWEST_CHANGES:
+        return False
+    if goals.shape[1] > 1 and goals.any() and same(values[:, 0], np.linalg.norm(real, axis=1)):
+        return True
+    with_real, with_others = (
+        min(_disorder(values[order, 0], np.linalg.norm(offsets[order], norm, axis=1)) for norm in (1, 2, np.inf))
+        for offsets in (real, others)
+    )
+    return with_real < _ORDERED and with_others > _UNORDERED
+
+
+def _disorder(values: np.ndarray, distances: np.ndarray) -> float:
+    """Returns how often the values' ranks cross their range as the distance grows. That is 1 if they are monotonic."""
+    ranks = np.unique(values.astype(np.float32), return_inverse=True)[1][distances.argsort()]
+    return float(abs(np.diff(ranks)).sum() / max(ranks.max(), 1))

@@ -13,20 +13,25 @@ _ABSENT = object()
 
 
 def no_infos(names: Sequence[str], size: int) -> dict[str, np.ndarray]:
+    """Returns a column of NaN for each name."""
     return {name: np.full(size, np.nan) for name in names}
 
 
 def plain_infos(names: Sequence[str], infos: Sequence[Any]) -> dict[str, np.ndarray]:
+    """Returns a column for each name, from one `info` for each env."""
     return {name: np.array([_number(_find(info, name), name) for info in infos]) for name in names}
 
 
 def team_infos(names: Sequence[str], infos: Sequence[Any], agents: Sequence[Any]) -> dict[str, np.ndarray]:
-    """The mean over the agents whose own info has the name. Failing those, the top-level number or its list's mean."""
+    """Returns a column for each name, from multi-agent envs.
+
+    An entry is the mean over the agents whose own info has the name, or else that of the top-level value.
+    """
     return {name: np.array([_team_mean(info, name, agents) for info in infos]) for name in names}
 
 
 def vector_infos(names: Sequence[str], info: Any, stepped: np.ndarray) -> dict[str, np.ndarray]:
-    """A vector env gives one array for each key, and under `_key` which of the envs gave a value."""
+    """Returns a column for each name, from a vector env's dict of arrays. Its `_key` says which envs gave `key`."""
     columns = no_infos(names, len(stepped))
     for name, column in columns.items():
         if (values := _find(info, name)) is _ABSENT:
@@ -41,6 +46,7 @@ def vector_infos(names: Sequence[str], info: Any, stepped: np.ndarray) -> dict[s
 
 
 def _find(info: Any, name: str) -> Any:
+    """Returns the value at a path such as `outer/inner`, or `_ABSENT`."""
     if not isinstance(info, Mapping):
         return _ABSENT
     # A key may hold a slash of its own.
@@ -55,6 +61,7 @@ def _is_list(value: Any) -> bool:
 
 
 def _number(value: Any, name: str) -> float:
+    """Converts a value to one float, or raises `EnvError`."""
     if value is _ABSENT:
         return math.nan
     number = value

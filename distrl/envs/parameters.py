@@ -15,7 +15,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from distrl.core import plain_data
 from distrl.core.curriculum import MOST_BYTES, Encoded, as_json
 from distrl.core.errors import ConfigError, did_you_mean
-from distrl.envs.layers import layers_of
+from distrl.envs.wrappers.layers import layers_of
 
 _HEADER = 8  # A checksum and a length.
 _shared = mmap.mmap(-1, _HEADER + MOST_BYTES)
@@ -56,7 +56,7 @@ def _decoded(text: bytes) -> dict[str, Any]:
 
 
 class _Options(dict):
-    """The options of a reset, which add the name of each entry that is looked at to `used`."""
+    """The options of a reset. It adds the name of each entry that the env reads to `used`."""
 
     def __init__(self, values: dict[str, Any], used: set[str]) -> None:
         super().__init__(values)
@@ -171,6 +171,7 @@ def _is_attribute(layer: Any, name: str) -> bool:
 
 
 def _refuse(unused: Collection[str], layers: Sequence[Any], about_options: str) -> None:
+    """Raises `ConfigError` for the first of the parameters that the env does not use, if there are any."""
     for name in sorted(unused):
         attributes = [key for layer in layers for key in dir(layer) if _is_attribute(layer, key)]
         hint = did_you_mean(name, set(attributes) - {name}) or " Correct the name, or have the env use it."

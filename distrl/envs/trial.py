@@ -1,4 +1,4 @@
-"""One reset and one step before a run starts, so that an env of the wrong form is refused at once."""
+"""Takes one reset and one step before a run starts, so that an env of the wrong form is refused at once."""
 
 import contextlib
 import copy
@@ -17,8 +17,8 @@ from distrl.core.nests import Nest
 from distrl.core.specs import Spaces
 from distrl.core.types import MASK_KEY
 from distrl.envs.batch import SyncEnvs
-from distrl.envs.layers import can_patch, is_pool, layers_of
 from distrl.envs.spaces import EnvError, NotFinite
+from distrl.envs.wrappers.layers import can_patch, is_pool, layers_of
 from distrl.system.notices import Topic
 
 OLD_GYM = (
@@ -29,19 +29,19 @@ OLD_GYM = (
 log = logging.getLogger(__name__)
 
 
-def try_out(env: Any, batch: SyncEnvs) -> None:
-    """`batch` holds `env` alone."""
+def check_first_step(env: Any, batch: SyncEnvs) -> None:
+    """Resets and steps an env, and raises `ConfigError` if its form is wrong. `batch` holds `env` alone."""
     layers = layers_of(env)
     results: dict[str, Any] = {}
     outermost: dict[str, Any] = {}
-    with _noting(layers[0], results), _noting(env, outermost):
+    with _recording_results(layers[0], results), _recording_results(env, outermost):
         try:
             tick = batch.reset([0])
             actions = {agent: legal_actions(batch.spaces[agent], x.observation) for agent, x in tick.agents.items()}
             results["stepping"] = True
             batch.step(actions)
         except Exception as error:
-            cause = _old_api(layers, results)
+            cause = _sign_of_old_api(layers, results)
             if cause:
                 raise ConfigError(f"The env's {cause}. {OLD_GYM}") from None
             if isinstance(error, EnvError) and not isinstance(error, NotFinite):
@@ -53,14 +53,18 @@ def try_out(env: Any, batch: SyncEnvs) -> None:
     _check_mask(env, batch.spaces.values(), info)
 
 
-def try_out_vector(env: Any, spaces: Spaces) -> None:
+def check_vector_env(env: Any, spaces: Spaces) -> None:
+    """Resets a vector env, and refuses it if it has an action mask that policies would not see."""
     if not is_pool(env.unwrapped):
         _check_mask(env, [spaces], env.reset(seed=0)[1])
 
 
 @contextlib.contextmanager
-def _noting(env: Any, results: dict[str, Any]) -> Iterator[None]:
-    """What the innermost env returns. A wrapper that cannot unpack it raises an error that says nothing."""
+def _recording_results(env: Any, results: dict[str, Any]) -> Iterator[None]:
+    """Puts what an env's `reset` and `step` return into `results`.
+
+    A wrapper that cannot unpack the old API's results raises an error that does not show the cause.
+    """
 
     def noted(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)
@@ -83,7 +87,8 @@ def _noting(env: Any, results: dict[str, Any]) -> Iterator[None]:
             setattr(env, name, method)
 
 
-def _old_api(layers: list[Any], results: dict[str, Any]) -> str | None:
+def _sign_of_old_api(layers: list[Any], results: dict[str, Any]) -> str | None:
+    """Returns how the env follows the old gym API, as a phrase, or None if it does not."""
     if "stepping" not in results:
         for layer in layers:
             for keyword in ("seed", "options") if layer is not layers[-1] else ("seed",):
@@ -106,11 +111,10 @@ def legal_actions(spaces: Spaces, observation: Nest, noise: Callable[[Any], np.n
     size, leaves = len(nests.leaves(observation)[0]), []
     mask = observation.get(MASK_KEY) if isinstance(observation, dict) else None
     scores = noise((size, sum(spec.choices.sum() for spec in nests.leaves(spaces.action) if spec.categorical)))
-    if (
-        mask is not None
-        and (allowed := np.hstack([x.reshape(size, -1) for x in nests.leaves(mask)])).size == scores.size
-    ):
-        scores[allowed <= 0] = -np.inf
+    if mask is not None:
+        allowed = np.hstack([x.reshape(size, -1) for x in nests.leaves(mask)])
+        if allowed.size == scores.size:
+            scores[allowed <= 0] = -np.inf
     for spec in nests.leaves(spaces.action):
         value = noise((size, *spec.shape)).clip(spec.low, spec.high)
         if spec.categorical:
@@ -122,7 +126,9 @@ def legal_actions(spaces: Spaces, observation: Nest, noise: Callable[[Any], np.n
 
 def _check_mask(env: Any, spaces: Iterable[Spaces], info: Any) -> None:
     """Refuses an action mask that policies would not see, unless the env ignores an illegal action."""
-    infos = [info, *info.values()] if isinstance(info, Mapping) else info if isinstance(info, list | tuple) else []
+    infos = info if isinstance(info, list | tuple) else []  # One for each env.
+    if isinstance(info, Mapping):  # One, or one for each agent.
+        infos = [info, *info.values()]
     if not any(isinstance(one, Mapping) and MASK_KEY in one for one in infos):
         return
     blind = [one for one in spaces if not (isinstance(one.observation, dict) and MASK_KEY in one.observation)]
@@ -140,7 +146,7 @@ def _check_mask(env: Any, spaces: Iterable[Spaces], info: Any) -> None:
 
 
 def _ignores_illegal_actions(env: Any) -> bool:
-    """Whether one that is taken at the start changes nothing and earns nothing, as in Taxi."""
+    """Whether an illegal first action changes nothing and earns nothing, as in Taxi."""
     with contextlib.suppress(Exception):
         observation, info = env.reset(seed=0)
         before, mask = copy.deepcopy(observation), np.asarray(info[MASK_KEY], bool)

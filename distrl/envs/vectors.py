@@ -1,10 +1,9 @@
-"""Envs that come as a batch already: gymnasium's vector envs, in any autoreset mode, and EnvPool's pools."""
+"""Steps envs that are a batch already: gymnasium's vector envs, in any autoreset mode, and EnvPool's pools."""
 
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import gymnasium
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorObservationWrapper
 
@@ -12,15 +11,15 @@ from distrl.core import nests
 from distrl.core.errors import ConfigError
 from distrl.core.nests import Nest
 from distrl.core.specs import Spaces
-from distrl.envs.autoreset import SAMPLES, ResetWatch
+from distrl.envs.autoreset import SAMPLES, AutoresetDetector
 from distrl.envs.batch import AGENT, TIMED_OUT, Envs, StepResult, SyncEnvs, Tick, first_tick, next_tick
 from distrl.envs.infos import plain_infos, vector_infos
-from distrl.envs.layers import copy_observations, is_pool, layers_of
-from distrl.envs.scores import score_of
+from distrl.envs.multi_agent.teams import has_paired_tuples, pays_each_agent
 from distrl.envs.spaces import conform, stack, to_spaces
-from distrl.envs.streams import seed_globals
 from distrl.envs.trial import legal_actions
-from distrl.envs.tuples import has_paired_tuples, pays_each_agent
+from distrl.envs.wrappers.layers import copy_observations, is_pool, layers_of
+from distrl.envs.wrappers.rewards import recorder_of
+from distrl.envs.wrappers.seeding import seed_globals
 from distrl.system import env_progress
 
 _FINAL_KEYS = ("final_obs", "final_observation", "terminal_observation")
@@ -33,10 +32,6 @@ _BEHAVIOURS = {
 }
 
 Remake = Callable[[int], Any]  # Makes the env again from a seed.
-
-
-def is_vector(env: Any) -> bool:
-    return isinstance(env, gymnasium.vector.VectorEnv) or is_pool(env)
 
 
 def vector_batch(env: Any, remake: Remake | None, info_names: Iterable[str]) -> Envs:
@@ -68,7 +63,8 @@ def with_seeded_pool(env: Any, seed: int) -> Any:
 
 
 def _declared_mode(env: Any) -> AutoresetMode | None:
-    # The metadata is shared between instances, so the attribute is the better witness.
+    """Returns the autoreset mode that the env declares, or None."""
+    # The metadata is shared between instances, so the attribute is more reliable.
     mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
     return None if mode is None else AutoresetMode(mode)
 
@@ -89,58 +85,61 @@ def _entry(info: Any, key: str) -> Any:
 
 
 def _metrics(names: Sequence[str], info: Any, stepped: np.ndarray) -> dict[str, np.ndarray]:
+    """Returns a column for each name, from either form of `info`. Envs that have not stepped get NaN."""
     if info is None or isinstance(info, Mapping):
         return vector_infos(names, info, stepped)
     return plain_infos(names, [one if has_stepped else None for one, has_stepped in zip(info, stepped, strict=False)])
 
 
 def _truncate(tick: Tick, flags: np.ndarray) -> None:
-    """Makes truncations of the flagged ends. There is a flag for each env, or for each that ended."""
+    """Turns the flagged ends into truncations. There is a flag for each env, or for each that ended."""
     envs = tick.ended.nonzero()[0]
     tick.agents[AGENT].discount[envs[flags if len(flags) == len(envs) else flags[envs]]] = 1
 
 
 def _differ(one: Nest, other: Nest) -> np.ndarray:
-    """Returns a flag for each field."""
+    """Returns, for each field, whether two observations differ in it."""
     return ~np.array(list(map(np.array_equal, nests.leaves(one), nests.leaves(other))))
 
 
-class _Vector:
+class _VectorAdapter:
     """Resets a vector env, turns its results into ticks, and finds or checks its autoreset mode."""
 
     def __init__(self, env: Any, info_names: Iterable[str], remake: Remake | None) -> None:
-        self.env, self.info_names, self._score = env, tuple(info_names), score_of(env)
+        self.env, self.info_names, self._recorder = env, tuple(info_names), recorder_of(env)
         self.size, self.spaces, self.mode = env.num_envs, _spaces(env), _declared_mode(env)
         # Such a wrapper leaves the observations in `info` as they were.
         has_wrapped = any(isinstance(layer, VectorObservationWrapper) for layer in layers_of(env))
         self._final_keys = () if has_wrapped and self.mode is None else _FINAL_KEYS
-        self._watch: ResetWatch | None = None
+        self._detector: AutoresetDetector | None = None
         self._remake = remake if is_pool(env.unwrapped) else None
         if not (is_pool(env.unwrapped) or isinstance(env.unwrapped, _STOCK)):
             with env_progress.during(env_progress.STEP):
                 resets = self._sample_resets()
                 self._remake = remake if remake and _differ(resets[0], self.reset([0])).any() else None
-            self._watch = None if self.mode is AutoresetMode.DISABLED else ResetWatch(resets)
+            self._detector = None if self.mode is AutoresetMode.DISABLED else AutoresetDetector(resets)
 
     def observed(self, observation: Nest, count: int) -> Nest:
+        """Checks and copies a batch of observations."""
         spec = self.spaces[AGENT].observation
         return nests.map_leaves(lambda leaf, values: conform(leaf, values, count, "observation"), spec, observation)
 
     def remake(self, seed: int) -> None:
+        """Makes the env again, if that is the only way to seed it."""
         if self._remake:
             self.env.close()
             self.env = self._remake(seed // 2)  # A pool adds each env's number, and the sum must fit in 31 bits.
-            self._score = score_of(self.env)
+            self._recorder = recorder_of(self.env)
 
     def reset(self, seeds: Sequence[int]) -> Nest:
         self.remake(seeds[0])
         seed_globals(seeds[0])
         seed = list(seeds) if isinstance(self.env.unwrapped, _STOCK) else seeds[0]
         observation = self.env.reset(seed=None if is_pool(self.env.unwrapped) else seed)[0]
-        if self._score:
-            self._score.take()  # A wrapper may have stepped.
-        if self._watch:
-            self._watch.begin(self.size)
+        if self._recorder:
+            self._recorder.take()  # A wrapper may have stepped.
+        if self._detector:
+            self._detector.begin(self.size)
         return self.observed(observation, self.size)
 
     def tick(self, was_reset: np.ndarray, result: Sequence[Any]) -> Tick:
@@ -155,10 +154,10 @@ class _Vector:
                     _truncate(tick, np.asarray(flags, bool).ravel())
         if self.info_names:
             tick = tick._replace(info=_metrics(self.info_names, info, ~was_reset))
-        if self._score:
-            tick = tick._replace(own_rewards={AGENT: np.where(was_reset, 0.0, self._score.take())})
-        if self._watch:
-            self._check_mode(self._watch, tick, info)
+        if self._recorder:
+            tick = tick._replace(own_rewards={AGENT: np.where(was_reset, 0.0, self._recorder.take())})
+        if self._detector:
+            self._check_mode(self._detector, tick, info)
         return tick
 
     def finals(self, info: Any, ended: np.ndarray) -> tuple[np.ndarray, Nest] | None:
@@ -181,34 +180,37 @@ class _Vector:
 
     def probe_mode(self, tick: Tick) -> None:
         """Plays on from `tick` with random actions until the mode shows. The env needs a reset afterwards."""
-        watch, rng, nobody = self._watch, np.random.default_rng(0), np.zeros(self.size, bool)
+        detector, rng, nobody = self._detector, np.random.default_rng(0), np.zeros(self.size, bool)
         deadline = time.monotonic() + _PROBING_SECONDS
-        assert watch
+        assert detector
         while self.mode is None:
             actions = legal_actions(self.spaces[AGENT], tick.agents[AGENT].observation, rng.standard_normal)
             with env_progress.during(env_progress.STEP):
                 tick = self.tick(nobody, self.env.step(actions))
-            if self.mode is None and (watch.is_done or time.monotonic() > deadline):
-                self._settle(watch.best_guess())
+            if self.mode is None and (detector.is_done or time.monotonic() > deadline):
+                self._settle(detector.best_guess())
 
     def _sample_resets(self) -> list[Nest]:
+        """Returns first observations, which the detector compares later ones with."""
         resets, deadline = [self.reset([0])], time.monotonic() + _SAMPLING_SECONDS
         while len(resets) * self.size < SAMPLES and time.monotonic() < deadline:
             resets.append(self.reset([len(resets) * self.size]))
         return resets
 
-    def _check_mode(self, watch: ResetWatch, tick: Tick, info: Any) -> None:
+    def _check_mode(self, detector: AutoresetDetector, tick: Tick, info: Any) -> None:
+        """Gives the detector one step, and acts on its verdict."""
         step = tick.agents[AGENT]
         given = self.finals(info, tick.ended) if tick.ended.any() else None
-        watch.add(step.observation, tick.own_rewards.get(AGENT, step.reward), tick.ended)
+        detector.add(step.observation, tick.own_rewards.get(AGENT, step.reward), tick.ended)
         if given and _differ(given[1], nests.take(step.observation, given[0])).any():
-            watch.verdict = AutoresetMode.SAME_STEP
-        if watch.verdict:
-            self._settle(watch.verdict)
-        if watch.is_done:
-            self._watch = None
+            detector.verdict = AutoresetMode.SAME_STEP
+        if detector.verdict:
+            self._settle(detector.verdict)
+        if detector.is_done:
+            self._detector = None
 
     def _settle(self, found: AutoresetMode) -> None:
+        """Takes the mode that was found, or refuses the env if it has declared another."""
         if found is AutoresetMode.DISABLED or self.mode not in (None, found):
             raise ConfigError(
                 f"The vector env {_BEHAVIOURS[found]}. Say so in its metadata: "
@@ -218,10 +220,10 @@ class _Vector:
 
 
 class NativeEnvs(SyncEnvs):
-    """A vector env that resets on the next step, as gymnasium's do by default. That is lockstep as it stands."""
+    """A vector env that resets on the next step, as gymnasium's do by default. Its rows need no change."""
 
     def __init__(self, env: Any, info_names: Iterable[str] = (), remake: Remake | None = None) -> None:
-        self._vector = _Vector(env, info_names, remake)
+        self._vector = _VectorAdapter(env, info_names, remake)
         self.size, self.spaces = self._vector.size, self._vector.spaces
 
     def reset(self, seeds: Sequence[int]) -> Tick:
@@ -237,19 +239,19 @@ class NativeEnvs(SyncEnvs):
         self._vector.env.close()
 
 
-class _PacedVector(Envs):
+class _AsyncVector(Envs):
     def __init__(self, env: Any, info_names: Iterable[str], remake: Remake | None) -> None:
-        self._vector = _Vector(env, info_names, remake)
+        self._vector = _VectorAdapter(env, info_names, remake)
         self.size, self.spaces = self._vector.size, self._vector.spaces
 
     def close(self) -> None:
         self._vector.env.close()
 
 
-class VectorEnvs(_PacedVector):
+class VectorEnvs(_AsyncVector):
     """A vector env in any other mode, or in one that it does not declare.
 
-    An env whose next episode is there at once hands over twice, its last row and its first, before any steps on.
+    An env that resets at once gives two results, its last row and its first, before any env steps again.
     """
 
     def __init__(self, env: Any, info_names: Iterable[str], remake: Remake | None) -> None:
@@ -289,6 +291,7 @@ class VectorEnvs(_PacedVector):
         return StepResult(envs, first_tick(nests.take(self._observation, envs), len(envs), self._vector.info_names))
 
     def _stepped(self) -> StepResult:
+        """Returns the result of the latest step, and prepares the first rows of the envs that have reset."""
         vector = self._vector
         tick = vector.tick(self._is_resetting, self._result)
         before, self._observation = self._observation, tick.agents[AGENT].observation
@@ -308,6 +311,7 @@ class VectorEnvs(_PacedVector):
         return StepResult(self._all, tick)
 
     def _reset_ended(self, ended: np.ndarray) -> None:
+        """Resets the ended envs of a vector env that does not do so by itself."""
         first = self._vector.observed(self._vector.env.reset(options={"reset_mask": ended.copy()})[0], self.size)
         nests.put(self._observation, ended, nests.take(first, ended))
         if _differ(first, self._observation).any() and not _differ(first, self._at_start).any():
@@ -331,8 +335,8 @@ class VectorEnvs(_PacedVector):
                 tick.info[name][tick.ended] = column[tick.ended]
 
 
-class PoolEnvs(_PacedVector):
-    """An EnvPool pool. A synchronous one is one whose `batch_size` is all of its envs."""
+class PoolEnvs(_AsyncVector):
+    """Steps an EnvPool pool. A synchronous pool is one whose `batch_size` is all of its envs."""
 
     def start(self, seeds: Sequence[int]) -> None:
         self._is_resetting = np.ones(self.size, bool)

@@ -27,8 +27,8 @@ from distrl.core.specs import Spaces
 from distrl.core.types import TimeStep
 from distrl.envs.batch import POLL_SECONDS, Envs, StepResult, SyncEnvs, Tick
 from distrl.envs.goals import NotedEnvs
-from distrl.envs.scores import Scored
 from distrl.envs.spaces import EnvError
+from distrl.envs.wrappers.rewards import OwnRewardEnvs
 from distrl.system import env_progress
 from distrl.system.env_progress import START_FACTOR
 from distrl.system.fork_server import SHOW_STACK, WorkerForkServer
@@ -85,7 +85,7 @@ def work(make: Callable[[], SyncEnvs], share: range, attach: Callable[[Form], Sh
     with contextlib.ExitStack() as stack:
         try:
             envs = stack.enter_context(contextlib.closing(make()))
-            form = Form(envs.spaces, envs.takes_turns, isinstance(envs, Scored), envs.declared_limit)
+            form = Form(envs.spaces, envs.takes_turns, isinstance(envs, OwnRewardEnvs), envs.declared_limit)
             pipe.send(form)
             order = pipe.recv_bytes()  # The memory is there by then.
             if order != CLOSE:

@@ -12,7 +12,7 @@ from distrl.core.algorithm import Algorithm, Clock, Update, acting_weights
 from distrl.core.types import Trajectory, Weights
 from distrl.envs.batch import AGENT, PlainEnvs
 from distrl.envs.goals import Goals, NotedEnvs
-from distrl.envs.padding import MaxItems
+from distrl.envs.spaces import MaxItems
 from distrl.networks.actor import Actor
 from distrl.replay.observers import ItemList, observer_for
 

@@ -19,7 +19,7 @@ from distrl.core.nests import Nest
 from distrl.core.specs import Spaces, Spec
 from distrl.core.types import LAST, Trajectory
 from distrl.datasets.minari_dataset import import_minari
-from distrl.datasets.recorded import Recorded, window_of
+from distrl.datasets.opening import RecordedDataset, window_of
 from distrl.replay.recordings import Recording
 
 
@@ -27,7 +27,7 @@ def write_minari(source: Path, out: Path) -> tuple[int, int]:
     """Returns the numbers of episodes and steps. `out` appears whole or not at all."""
     if not re.fullmatch(r"[\w-]+-v\d+", out.name):
         raise ConfigError(f"Minari needs a name with a version, such as pendulum-v0, and --out ends in {out.name!r}.")
-    recorded = Recorded(source)
+    recorded = RecordedDataset(source)
     spaces = recorded.spaces
     if not spaces:
         raise ConfigError(f"{source} does not say what its spaces are. Export what Experiment.record has written.")

@@ -30,7 +30,7 @@ from distrl.core.specs import Spaces, flat_spaces
 from distrl.envs.batch import Envs
 from distrl.envs.camera import Camera
 from distrl.envs.make import make_plain, resolve_env
-from distrl.envs.places import num_eval_envs
+from distrl.envs.slots import num_eval_envs
 from distrl.monitoring.clip import resized
 from distrl.population.policies import Lineup, agents_by_policy
 from distrl.saving.checkpoints import Checkpoint, Checkpoints, default_policy, saved_policies

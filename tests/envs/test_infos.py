@@ -4,7 +4,7 @@ import pytest
 
 from distrl.envs.batch import PlainEnvs
 from distrl.envs.make import make_envs
-from distrl.envs.multi_agent import ParallelEnvs
+from distrl.envs.multi_agent.batch import MultiAgentEnvs
 from distrl.envs.spaces import EnvError
 from distrl.envs.vectors import NativeEnvs
 from tests.envs.test_multi_agent import with_part
@@ -77,7 +77,7 @@ def test_nothing_is_read_unless_it_is_asked_for():
     ],
 )
 def test_agents_values_are_averaged(infos, name, value):
-    ticks = roll(ParallelEnvs([Scripted("+++", "xxx", alter=with_part(4, infos))], [name]), 2)
+    ticks = roll(MultiAgentEnvs([Scripted("+++", "xxx", alter=with_part(4, infos))], [name]), 2)
     np.testing.assert_equal(ticks.info, {name: [[NAN, value, NAN]]})
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from distrl.core.errors import ConfigError
 from distrl.core.types import FIRST, LAST, MID
 from distrl.envs.make import make_envs
-from distrl.envs.multi_agent import ParallelEnvs
+from distrl.envs.multi_agent.batch import MultiAgentEnvs
 from distrl.envs.spaces import EnvError
 from tests import team_envs
 from tests.envs.test_workers import in_fresh_interpreter
@@ -33,7 +33,7 @@ def types(step, env=0):
     ],
 )
 def test_an_agent_has_boundary_rows_while_it_is_absent(marks, kinds, observations, rewards, discounts):
-    ticks = roll(ParallelEnvs([Scripted(*zip(marks, "++++x", strict=True))]), 5)
+    ticks = roll(MultiAgentEnvs([Scripted(*zip(marks, "++++x", strict=True))]), 5)
     step = ticks.agents["a"]
     assert (types(step), step.observation[0, :, 0].tolist()) == (kinds, observations)
     assert (step.reward[0].tolist(), step.discount[0].tolist()) == (rewards, discounts)
@@ -50,7 +50,7 @@ def scripts(draw, agents):
 @settings(derandomize=True, deadline=None)
 @given(st.integers(1, 3).flatmap(lambda agents: st.lists(scripts(agents), min_size=1, max_size=3)))
 def test_rows_keep_the_contract_however_agents_come_and_go(batch):
-    ticks = roll(ParallelEnvs([Scripted(*script) for script in batch]), 16)
+    ticks = roll(MultiAgentEnvs([Scripted(*script) for script in batch]), 16)
     for env, script in enumerate(batch):
         clock = np.arange(17) % len(script)
         assert (ticks.ended[env] == (clock == len(script) - 1)).all()
@@ -67,7 +67,7 @@ def test_rows_keep_the_contract_however_agents_come_and_go(batch):
 
 def test_each_env_gets_the_actions_of_its_own_present_agents():
     own = [Scripted("+.", "xx"), Scripted("++", "xx")]
-    envs = ParallelEnvs(own)
+    envs = MultiAgentEnvs(own)
     envs.reset([0, 1])
     envs.step({"a": np.array([0, 1]), "b": np.array([1, 0])})
     assert [env.actions for env in own] == [[{"a": 0}], [{"a": 1, "b": 0}]]
@@ -79,7 +79,7 @@ def test_a_seeded_reset_forgets_all_that_came_before():
 
 
 def test_agents_keep_their_order_and_are_named_by_strings():
-    envs = ParallelEnvs([team_envs.Signs([7, ("z", 1), 2])])
+    envs = MultiAgentEnvs([team_envs.Signs([7, ("z", 1), 2])])
     assert list(envs.spaces) == ["7", "('z', 1)", "2"]
     assert types(roll(envs, 1).agents["7"]) == "FM"
 
@@ -94,7 +94,7 @@ def test_the_filler_is_in_its_space_and_allows_every_action():
             observations, *rest = super()._report()
             return dict.fromkeys(observations, {"observation": -5, "action_mask": [1, 0], "say": "go"}), *rest  # noqa: RUF024
 
-    seen = roll(ParallelEnvs([Masked("+.", "++", "..")]), 2).agents["b"].observation
+    seen = roll(MultiAgentEnvs([Masked("+.", "++", "..")]), 2).agents["b"].observation
     np.testing.assert_equal(seen, {"observation": [[-3, -5, -5]], "action_mask": [[[1, 1], [1, 0], [1, 0]]]})
 
 
@@ -103,7 +103,9 @@ def with_part(index, value):
 
 
 def test_missing_rewards_and_flags_count_as_nothing():
-    step = roll(ParallelEnvs([Scripted("+", "+", "x", alter=lambda seen, *_: (seen, {}, {}, {}, None))]), 2).agents["a"]
+    step = roll(MultiAgentEnvs([Scripted("+", "+", "x", alter=lambda seen, *_: (seen, {}, {}, {}, None))]), 2).agents[
+        "a"
+    ]
     assert (types(step), step.reward.tolist(), step.discount.tolist()) == ("FML", [[0, 0, 0]], [[1, 1, 1]])
 
 
@@ -121,7 +123,7 @@ def test_missing_rewards_and_flags_count_as_nothing():
 )
 def test_a_faulty_step_is_named(alter, message):
     with pytest.raises(EnvError, match=message):
-        roll(ParallelEnvs([Scripted("++", "++"), Scripted("++", "++", alter=alter)]), 1)
+        roll(MultiAgentEnvs([Scripted("++", "++"), Scripted("++", "++", alter=alter)]), 1)
 
 
 @pytest.mark.parametrize(
@@ -140,7 +142,7 @@ def test_a_faulty_env_is_named(changes, error, message):
     env = Scripted("+", "x")
     vars(env).update(changes)
     with pytest.raises(error, match=message):
-        ParallelEnvs([env]).reset([0])
+        MultiAgentEnvs([env]).reset([0])
 
 
 def test_the_space_check_names_the_agent():

@@ -11,7 +11,7 @@ from distrl.acting.evaluation import EvalPlayer
 from distrl.core.errors import ConfigError
 from distrl.core.experiment import Experiment
 from distrl.envs.make import make_plain
-from distrl.envs.places import num_eval_envs
+from distrl.envs.slots import num_eval_envs
 from distrl.networks.actor import Actor
 
 experiment_of = functools.partial(Experiment, env="CartPole-v1", algorithm=distrl.PPO())

@@ -6,7 +6,7 @@ from gymnasium import spaces
 
 import distrl
 from distrl.acting.trained import TrainedPolicy
-from distrl.core.resolution import ResolutionWatch
+from distrl.core.resolution import ResolutionCheck
 from distrl.envs.spaces import REWARD, conform, stack, to_spaces
 
 NOISE = np.random.default_rng(0).uniform(0, 1, 1000)
@@ -58,7 +58,7 @@ def test_other_values_pass(column):
 
 
 def test_rewards_that_float32_merges_are_refused(monkeypatch):
-    monkeypatch.setitem(vars(REWARD), "watch", ResolutionWatch(REWARD.span))  # Other tests have used the process's.
+    monkeypatch.setitem(vars(REWARD), "watch", ResolutionCheck(REWARD.span))  # Other tests have used the process's.
     with pytest.raises(distrl.ConfigError, match="The reward varies by only 1 around 1000000000"):
         [conform(REWARD, [1e9 + (x > 0.5)], 1, "reward") for x in NOISE]
 

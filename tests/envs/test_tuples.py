@@ -5,8 +5,8 @@ import pytest
 from distrl.core.errors import ConfigError
 from distrl.envs.batch import AGENT
 from distrl.envs.make import make_envs
+from distrl.envs.multi_agent.teams import pays_each_agent
 from distrl.envs.spaces import EnvError
-from distrl.envs.tuples import pays_each_agent
 from tests.envs.test_multi_agent import types, with_part
 from tests.envs.toys import Altered, Pair, experiment, roll
 

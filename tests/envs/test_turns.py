@@ -9,8 +9,8 @@ from distrl.core.errors import ConfigError
 from distrl.core.types import FIRST, LAST, MID
 from distrl.envs.make import make_envs
 from distrl.envs.spaces import EnvError
-from distrl.envs.wrappers import MaskFromInfo
-from distrl.envs.wrapping import wrap
+from distrl.envs.wrappers.apply import wrap
+from distrl.envs.wrappers.builtin import MaskFromInfo
 from tests.acting.stored import Stored
 from tests.envs.test_workers import in_fresh_interpreter
 from tests.envs.toys import experiment

@@ -14,7 +14,7 @@ from gymnasium import spaces, wrappers
 from distrl.core.errors import ConfigError
 from distrl.envs.batch import AGENT
 from distrl.envs.make import make_envs
-from distrl.envs.wrappers import MaskFromInfo
+from distrl.envs.wrappers.builtin import MaskFromInfo
 from tests.envs.test_workers import in_fresh_interpreter, workers
 from tests.envs.toys import Altered, Counter, Scripted, experiment, roll
 from tests.turn_envs import Nim

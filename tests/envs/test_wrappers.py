@@ -16,9 +16,9 @@ from distrl.core.errors import ConfigError
 from distrl.core.lazy import import_tf_agents
 from distrl.envs.batch import AGENT
 from distrl.envs.make import make_plain
+from distrl.envs.multi_agent.teams import TeamState
 from distrl.envs.spaces import EnvError
-from distrl.envs.team_state import TeamState
-from distrl.envs.wrappers import stacks_frames
+from distrl.envs.wrappers.builtin import stacks_frames
 from distrl.networks.actor import Actor
 
 

@@ -19,7 +19,7 @@ from distrl.config.python.describe import describe
 from distrl.config.run_settings import bind
 from distrl.core.experiment import Experiment
 from distrl.envs.make import make_plain
-from distrl.envs.wrapping import wrap
+from distrl.envs.wrappers.apply import wrap
 from distrl.launch import api
 from distrl.launch.folders import call_of
 from distrl.learning import AdamW

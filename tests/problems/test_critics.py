@@ -9,7 +9,7 @@ import distrl
 from benchmarks.problem_envs import Lucky, LuckyTeam
 from distrl import testing
 from distrl.acting.trained import TrainedPolicy
-from distrl.envs.multi_agent import ParallelEnvs
+from distrl.envs.multi_agent.batch import MultiAgentEnvs
 from distrl.envs.spaces import to_spaces
 from distrl.networks import GRU, LSTM
 from distrl.testing.bench import Bench
@@ -72,7 +72,7 @@ def test_fields_that_cannot_be_the_critics_alone_are_refused(names, words):
 
 
 def test_a_team_state_follows_agents_that_die_and_join():
-    envs = ParallelEnvs([distrl.TeamState(Mixed())], check_spaces=True)
+    envs = MultiAgentEnvs([distrl.TeamState(Mixed())], check_spaces=True)
     ticks = [envs.reset([0])] + [envs.step({"early": np.zeros(1, int), "late": np.zeros(1, int)}) for _ in range(5)]
     seen = [tick.agents["early" if step < 4 else "late"].observation for step, tick in enumerate(ticks)]
     assert [one["team"]["present"][0].tolist() for one in seen] == [[1, 0]] * 3 + [[1, 1]] + [[0, 1]] * 2

@@ -10,7 +10,7 @@ from gymnasium.spaces import Box
 import distrl
 from distrl.core import nests
 from distrl.datasets.opening import open_dataset
-from distrl.datasets.starts import measure_starts
+from distrl.datasets.units import measure_starts
 from distrl.envs.batch import AGENT, PlainEnvs
 from distrl.roles.replay.experience import Prefill
 from distrl.system.stop import Stop

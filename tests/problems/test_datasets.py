@@ -16,8 +16,8 @@ from distrl.cli.results import export_command
 from distrl.core import nests
 from distrl.core.algorithm import ReplaySpec
 from distrl.core.types import LAST
+from distrl.datasets.buffer import DatasetBuffer
 from distrl.datasets.opening import open_dataset
-from distrl.datasets.pool import Pool
 from distrl.envs.batch import AGENT, PlainEnvs
 from distrl.envs.spaces import to_spaces
 from distrl.networks.actor import Actor
@@ -160,7 +160,7 @@ def test_pixels_and_choices_survive_the_export(tmp_path):
 @pytest.mark.parametrize("capacity", [5, 1000])
 def test_every_step_is_sampled_whether_or_not_the_dataset_fits(capacity, tmp_path):
     dataset, rng = open_dataset(as_minari(tmp_path / "steer", Steer, EPISODES), "main"), np.random.default_rng(0)
-    pool = Pool(dataset, np.arange(dataset.size), SPACES, SPEC, capacity, rng)
+    pool = DatasetBuffer(dataset, np.arange(dataset.size), SPACES, SPEC, capacity, rng)
     assert pool.fill(60)
     assert (pool.is_whole, pool.size <= capacity) == (capacity == 1000, True)
     sampled = steps_in(nests.concatenate([pool.sample(8, rng) for _ in range(150)]))

@@ -13,8 +13,8 @@ from distrl.config.env_description import EnvDescription
 from distrl.core.errors import ConfigError
 from distrl.core.experiment import Experiment
 from distrl.core.types import FIRST, LAST, MID, Trajectory
-from distrl.datasets import starts
-from distrl.datasets.starts import check_starts, measure_starts
+from distrl.datasets import units
+from distrl.datasets.units import check_starts, measure_starts
 from distrl.envs.batch import AGENT, PlainEnvs
 
 REAL = ["Pendulum-v1", "CartPole-v1", "Acrobot-v1", "MountainCar-v0"]
@@ -118,7 +118,7 @@ def test_one_wild_value_is_no_other_unit():
 
 
 def test_slow_resets_end_the_measurement(monkeypatch):
-    monkeypatch.setattr(starts, "_SECONDS", 0.05)
+    monkeypatch.setattr(units, "_SECONDS", 0.05)
     env = gymnasium.wrappers.RecordEpisodeStatistics(Room(seconds=0.06))
     assert measure_starts(PlainEnvs([env])) == {}
     assert env.episode_lengths == 0

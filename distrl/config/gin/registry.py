@@ -38,8 +38,8 @@ from distrl.core.experiment import Experiment, Runtime
 from distrl.core.lazy import import_tf_agents, is_whole_install
 from distrl.core.settings import name_of
 from distrl.engine.python import advice_on_imports
-from distrl.envs.team_state import TeamState
-from distrl.envs.wrappers import MaskFromInfo, SelectObservation
+from distrl.envs.multi_agent.teams import TeamState
+from distrl.envs.wrappers.builtin import MaskFromInfo, SelectObservation
 from distrl.learning import Adam, AdamW, LaProp
 from distrl.networks import CNN, GRU, LSTM, Attention, Flatten, KerasEncoder, MessagePassing, OneHot, SetAttention
 from distrl.population.pbt import PBT

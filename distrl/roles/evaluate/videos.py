@@ -8,7 +8,7 @@ from distrl.acting.evaluation import ActorCache, eval_seeds, greedy_seats
 from distrl.config.run_spec import RunSpec
 from distrl.core.errors import ConfigError
 from distrl.envs.camera import Camera
-from distrl.envs.places import num_eval_envs
+from distrl.envs.slots import num_eval_envs
 from distrl.monitoring.clip import Clip
 from distrl.monitoring.metrics import Metrics
 from distrl.population.policies import Lineup

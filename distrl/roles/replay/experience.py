@@ -28,7 +28,7 @@ from distrl.core.settings import name_of
 from distrl.core.specs import flat_spaces
 from distrl.core.types import Trajectory
 from distrl.datasets.opening import open_dataset
-from distrl.datasets.starts import Starts
+from distrl.datasets.units import Starts
 from distrl.replay import tables
 from distrl.replay.items import RunSignature
 from distrl.replay.observers import TableWriter

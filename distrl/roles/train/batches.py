@@ -12,8 +12,8 @@ from distrl.backends import current_backend
 from distrl.core import nests
 from distrl.core.settings import name_of
 from distrl.core.types import Trajectory
+from distrl.datasets.buffer import DatasetBuffer
 from distrl.datasets.dataset import Dataset
-from distrl.datasets.pool import Pool
 from distrl.learning.neural import NeuralLearner
 from distrl.learning.returns import SLOW_METRIC
 from distrl.monitoring import explain
@@ -203,10 +203,10 @@ class DatasetReader:
         num_held_out = math.ceil(dataset.size / _HELD_OUT_EVERY) if holds_out else 0
         spaces = spec.policy.spaces
         rng = np.random.default_rng((self._seed, state.clock.train_steps))
-        self._buffer = Pool(dataset, order[num_held_out:], spaces, spec.replay, spec.replay.capacity, rng)
+        self._buffer = DatasetBuffer(dataset, order[num_held_out:], spaces, spec.replay, spec.replay.capacity, rng)
         if holds_out:
             rng = np.random.default_rng(0)
-            buffer = Pool(dataset, order[:num_held_out], spaces, spec.replay, spec.replay.batch, rng)
+            buffer = DatasetBuffer(dataset, order[:num_held_out], spaces, spec.replay, spec.replay.batch, rng)
             buffer.fill(math.inf)
             self.held_out = self._with_info(buffer.take(np.arange(spec.replay.batch) % buffer.size))
 

@@ -1,4 +1,4 @@
-"""The items of a dataset that are in memory. A dataset that does not fit passes through, again and again."""
+"""Holds a dataset's items in memory. A dataset that does not fit streams through, again and again."""
 
 import time
 from collections.abc import Iterator
@@ -18,8 +18,8 @@ _USES = 8  # How often an item that passes through is sampled, on average. Readi
 _ITEMS_AT_ONCE = 16
 
 
-class Pool:
-    """It holds `capacity` items at most, from the pieces at `indices`, which it reads in an order of `rng`'s."""
+class DatasetBuffer:
+    """Holds up to `capacity` items from the pieces at `indices`, which it reads in a random order."""
 
     def __init__(
         self,
@@ -32,8 +32,8 @@ class Pool:
     ) -> None:
         self.is_whole = False
         self._read = lambda: dataset.items(rng.permutation(indices).tolist(), spaces, spec)
-        self._capacity, self._written, self._owed = capacity, 0, 0.0
-        self._coming = self._one_pass()
+        self._capacity, self._written, self._items_due = capacity, 0, 0.0
+        self._unread = self._one_pass()
         self._items: Trajectory
 
     @property
@@ -41,7 +41,7 @@ class Pool:
         return min(self._written, self._capacity)
 
     def fill(self, seconds: float) -> bool:
-        """Reads for about so long at most. Returns whether it is ready."""
+        """Reads for about `seconds` at most, and returns whether it is ready to be sampled."""
         deadline = time.monotonic() + seconds
         while not self.is_whole and self._written <= self._capacity:
             if time.monotonic() > deadline:
@@ -55,12 +55,13 @@ class Pool:
         return nests.take(self._items, places)
 
     def sample(self, count: int, rng: np.random.Generator) -> Trajectory:
-        self._owed += 0 if self.is_whole else count / _USES
-        while self._owed > 0:
+        """Returns `count` random items. If the dataset does not fit, it first reads some more."""
+        self._items_due += 0 if self.is_whole else count / _USES
+        while self._items_due > 0:
             read = self._read_some()
-            self._owed -= read
+            self._items_due -= read
             if not read:
-                self._coming = self._one_pass()
+                self._unread = self._one_pass()
         return self.take(rng.integers(self.size, size=count))
 
     def _one_pass(self) -> Iterator[Trajectory]:
@@ -69,8 +70,8 @@ class Pool:
             yield from (nests.take(items, slice(at, at + most)) for at in range(0, len(items.step_type), most))
 
     def _read_some(self) -> int:
-        """Replaces the oldest, and returns how many. None are left of this pass if it is 0."""
-        items = next(self._coming, None)
+        """Replaces the oldest items with new ones, and returns how many. 0 means that this pass is over."""
+        items = next(self._unread, None)
         if items is None:
             return 0
         if not self._written:

@@ -17,16 +17,14 @@ from distrl.core.specs import Spaces
 from distrl.core.types import MASK_KEY, TimeStep
 from distrl.envs.batch import SyncEnvs, Tick
 from distrl.envs.infos import no_infos, team_infos
-from distrl.envs.layers import copy_observations, share_an_array
-from distrl.envs.padding import MaxItems
-from distrl.envs.roster import UNSEEN, Outcome, Roster, is_turn_based, naming
-from distrl.envs.spaces import REWARD, EnvError, conform, stack, to_spaces, unstack
-from distrl.envs.streams import seed_globals
-from distrl.envs.turns import Turns
+from distrl.envs.multi_agent.agents import UNSEEN, ActiveAgents, Outcome, TurnOrder, about_agent
+from distrl.envs.spaces import REWARD, EnvError, MaxItems, conform, stack, to_spaces, unstack
+from distrl.envs.wrappers.layers import copy_observations, is_turn_based, share_an_array
+from distrl.envs.wrappers.seeding import seed_globals
 
 
-class ParallelEnvs(SyncEnvs):
-    """Steps each of PettingZoo's envs, parallel or turn-based, in turn."""
+class MultiAgentEnvs(SyncEnvs):
+    """Steps PettingZoo envs, parallel or turn-based, one after the other."""
 
     def __init__(
         self,
@@ -36,8 +34,8 @@ class ParallelEnvs(SyncEnvs):
         max_items: MaxItems = None,
     ) -> None:
         self.size, self.takes_turns = len(envs), is_turn_based(envs[0])
-        self._rosters = [(Turns if self.takes_turns else Roster)(env, check_spaces) for env in envs]
-        self._names = {agent: str(agent) for agent in self._rosters[0].possible}
+        self._trackers = [(TurnOrder if self.takes_turns else ActiveAgents)(env, check_spaces) for env in envs]
+        self._names = {agent: str(agent) for agent in self._trackers[0].possible}
         self.spaces = {name: _spaces(envs[0], agent, max_items) for agent, name in self._names.items()}
         self._info_names = tuple(info_names)
         self._observations: dict[str, Nest] = {}
@@ -46,44 +44,45 @@ class ParallelEnvs(SyncEnvs):
         self._observations = {name: _filler(spaces.observation, self.size) for name, spaces in self.spaces.items()}
         outcomes = self._reset(seeds)
         if self.size > 1 and share_an_array(*([*by_agent.values()] for by_agent in outcomes[:2])):
-            for roster in self._rosters:
-                copy_observations(roster.env)
+            for tracker in self._trackers:
+                copy_observations(tracker.env)
             outcomes = self._reset(seeds)
         return self._tick(outcomes, no_infos(self._info_names, self.size))
 
     def step(self, actions: dict[str, Nest]) -> Tick:
         columns = {agent: unstack(actions[name]) for agent, name in self._names.items()}
         results = [
-            roster.step({agent: columns[agent][env] for agent in roster.present})
-            if roster.present
-            else (roster.reset(), {})
-            for env, roster in enumerate(self._rosters)
+            tracker.step({agent: columns[agent][env] for agent in tracker.present})
+            if tracker.present
+            else (tracker.reset(), {})
+            for env, tracker in enumerate(self._trackers)
         ]
         outcomes, infos = zip(*results, strict=True)
-        return self._tick(outcomes, team_infos(self._info_names, infos, self._rosters[0].possible))
+        return self._tick(outcomes, team_infos(self._info_names, infos, self._trackers[0].possible))
 
     def close(self) -> None:
-        for roster in self._rosters:
-            if hasattr(roster.env, "close"):
-                roster.env.close()
+        for tracker in self._trackers:
+            if hasattr(tracker.env, "close"):
+                tracker.env.close()
 
     def first(self, count: int) -> SyncEnvs:
         fewer = copy.copy(self)
-        fewer.size, fewer._rosters = min(count, self.size), self._rosters[:count]
+        fewer.size, fewer._trackers = min(count, self.size), self._trackers[:count]
         return fewer
 
     def _reset(self, seeds: Sequence[int]) -> list[dict[Any, Outcome]]:
         seed_globals(seeds[0])
-        return [roster.reset(seed) for roster, seed in zip(self._rosters, seeds, strict=True)]
+        return [tracker.reset(seed) for tracker, seed in zip(self._trackers, seeds, strict=True)]
 
     def _tick(self, outcomes: Sequence[dict[Any, Outcome]], info: dict[str, np.ndarray]) -> Tick:
-        steps, missing = {}, self._rosters[0].missing
+        """Joins each env's outcomes, by agent, into one tick."""
+        steps, missing = {}, self._trackers[0].missing
         for agent, name in self._names.items():
             try:
                 steps[name] = self._time_step(name, [by_agent.get(agent, missing) for by_agent in outcomes])
             except EnvError as error:
-                raise naming(agent, error) from None
-        return Tick(steps, np.array([not roster.present for roster in self._rosters]), info)
+                raise about_agent(agent, error) from None
+        return Tick(steps, np.array([not tracker.present for tracker in self._trackers]), info)
 
     def _time_step(self, name: str, outcomes: Sequence[Outcome]) -> TimeStep:
         step_types, rewards, discounts, seen = zip(*outcomes, strict=True)
@@ -99,11 +98,11 @@ def _spaces(env: Any, agent: Any, max_items: MaxItems) -> Spaces:
     try:
         return to_spaces(env.observation_space(agent), env.action_space(agent), max_items=max_items)
     except ConfigError as error:
-        raise naming(agent, error) from None
+        raise about_agent(agent, error) from None
 
 
 def _filler(spec: Nest, size: int) -> Nest:
-    """The observation nearest to zero. Its mask allows every action, since a policy acts on it all the same."""
+    """Returns the observation of an absent agent. Its mask allows every action, since a policy still acts on it."""
     filler = nests.map_leaves(lambda leaf: leaf.nearest_zeros(size), spec)
     if isinstance(filler, dict) and MASK_KEY in filler:
         filler[MASK_KEY] = nests.map_leaves(np.ones_like, filler[MASK_KEY])

@@ -1,4 +1,4 @@
-"""Seeds what many envs draw from in place of their `np_random`: the global streams, and generators of their own."""
+"""Seeds what many envs draw from in place of their `np_random`: the global generators, and their own."""
 
 import itertools
 import random
@@ -8,43 +8,45 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from distrl.envs.layers import can_patch, is_pool, is_stock
-from distrl.envs.roster import is_turn_based
+from distrl.envs.wrappers.layers import can_patch, is_pool, is_stock, is_turn_based
 
 _MOST_PARTS = 1024  # Anything longer is data.
 
 
 def seed_globals(*path: int) -> None:
+    """Seeds `random` and `np.random` from a sequence of whole numbers."""
     # Not the seed itself, or they would repeat what an env draws from a generator of its own.
     words = np.random.SeedSequence([len(path), *path], spawn_key=[1]).generate_state(4)
     random.seed(words.tobytes())
     np.random.seed(words[::-1].copy())  # noqa: NPY002
 
 
-class _Streams:
-    """Both streams, as one env has left them."""
+class _RandomState:
+    """The state of both global generators, as one env has left them."""
 
-    current: "_Streams | None" = None
+    current: "_RandomState | None" = None
 
     def __init__(self) -> None:
         self._numpy, self._python = np.random.MT19937(0), random.getstate()
 
     def enter(self) -> None:
-        if _Streams.current is self:
+        if _RandomState.current is self:
             return
-        if _Streams.current:
-            _Streams.current._python = random.getstate()
-        _Streams.current = self
+        if _RandomState.current:
+            _RandomState.current._python = random.getstate()
+        _RandomState.current = self
         random.setstate(self._python)
         np.random.set_bit_generator(self._numpy)
 
 
-class _InStreams:
-    def __init__(self, method: Callable[..., Any], streams: _Streams, layers: Sequence[Any]) -> None:
-        self.__wrapped__, self._streams, self._layers = method, streams, layers
+class _WithRandomState:
+    """Takes the place of `reset` or `step`, and calls it with that env's own state of the generators."""
+
+    def __init__(self, method: Callable[..., Any], streams: _RandomState, layers: Sequence[Any]) -> None:
+        self.__wrapped__, self._state, self._layers = method, streams, layers
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        self._streams.enter()
+        self._state.enter()
         if isinstance(seed := keywords.get("seed"), int):
             seed_globals(seed)
             _seed_generators(self._layers, seed)
@@ -65,14 +67,15 @@ def _seed_generators(layers: Sequence[Any], seed: int) -> None:
 
 
 def _parts(holder: Any) -> list[Any]:
+    """Returns the values that a container or an object holds."""
     parts = holder if isinstance(holder, list | tuple | dict) else getattr(holder, "__dict__", ())
     return list(itertools.islice(parts.values() if isinstance(parts, dict) else parts, _MOST_PARTS))
 
 
-def give_own_streams(layers: Sequence[Any]) -> None:
+def isolate_random_state(layers: Sequence[Any]) -> None:
     """Makes an env's episodes depend on the seed of its reset alone, for eval. It costs about 20 µs a step."""
     env = layers[-1]
     is_vector = isinstance(env, gymnasium.vector.VectorEnv) and not is_pool(layers[0])
     if (can_patch(env) or is_turn_based(env) or is_vector) and not all(map(is_stock, layers)):
-        streams = _Streams()
-        env.reset, env.step = _InStreams(env.reset, streams, layers), _InStreams(env.step, streams, layers)
+        streams = _RandomState()
+        env.reset, env.step = _WithRandomState(env.reset, streams, layers), _WithRandomState(env.step, streams, layers)

@@ -1,6 +1,6 @@
-"""Keeps an env's results right under its wrappers: those that the factory has added, and `Experiment.wrappers`.
+"""Inspects and patches an env's layers: the env itself, the factory's wrappers, and `Experiment.wrappers`.
 
-Methods are replaced on the instance. A layer in between would hide the env from a wrapper that reads `self.env.x`.
+Methods are replaced on the instance. A new layer would hide the env from a wrapper that reads `self.env.x`.
 """
 
 import copy
@@ -17,13 +17,8 @@ from gymnasium.wrappers.utils import RunningMeanStd
 
 from distrl.core import nests
 from distrl.core.errors import ConfigError
-from distrl.envs.roster import is_parallel, is_turn_based
-from distrl.envs.team_state import TeamState
-from distrl.envs.tuples import TupleAgents
-from distrl.envs.wrappers import MaskFromInfo, SelectObservation
 
-_KEEPERS = (wrappers.FrameStackObservation, wrappers.DelayObservation, wrappers.MaxAndSkipObservation)
-_OURS = (MaskFromInfo, SelectObservation, TeamState, TupleAgents)
+_HOLD_OBSERVATIONS = (wrappers.FrameStackObservation, wrappers.DelayObservation, wrappers.MaxAndSkipObservation)
 # What gymnasium, PettingZoo, MiniGrid, Isaac Lab, EnvPool and the ALE call the most steps of an episode.
 _LIMITS = ("max_episode_steps", "_max_episode_steps", "max_cycles", "max_steps", "max_episode_length")
 _LIMITS_IN_ARGUMENTS = ("max_episode_steps", "max_num_frames_per_episode")
@@ -31,13 +26,27 @@ _NO_LIMIT = 10**8  # A number this large stands for "never".
 
 
 def layers_of(env: Any) -> list[Any]:
-    """The env and what it wraps, innermost first."""
+    """Returns the env and what it wraps, innermost first."""
     inner = vars(env).get("env") if hasattr(env, "__dict__") else None
     is_wrapper = isinstance(env, gymnasium.Wrapper | VectorWrapper) or (is_parallel(env) and inner is not None)
     return [*layers_of(inner), env] if is_wrapper and hasattr(inner, "step") else [env]
 
 
+def is_parallel(env: Any) -> bool:
+    """Whether an env has PettingZoo's parallel API, whose spaces are functions. PettingZoo need not be installed."""
+    return callable(getattr(env, "observation_space", None)) and not is_turn_based(env)
+
+
+def is_turn_based(env: Any) -> bool:
+    return hasattr(env, "agent_iter")
+
+
+def is_vector(env: Any) -> bool:
+    return isinstance(env, gymnasium.vector.VectorEnv) or is_pool(env)
+
+
 def is_pool(env: Any) -> bool:
+    """Whether an env is one of EnvPool's."""
     return hasattr(type(env), "async_reset") and hasattr(type(env), "recv")
 
 
@@ -54,12 +63,13 @@ def has_remote(env: Any, name: str) -> bool:
 
 
 def can_patch(env: Any) -> bool:
+    """Whether a layer is one env whose `reset` and `step` can be replaced."""
     is_one = isinstance(env, gymnasium.Env) and not isinstance(env, gymnasium.vector.VectorEnv)  # A pool is both.
     return hasattr(env, "__dict__") and (is_one or is_parallel(env))
 
 
 def kind_of(layer: Any) -> type:
-    """The class of the wrapper that does a layer's work, without the subclass that gin adds."""
+    """Returns the class of the wrapper that does a layer's work, without the subclass that gin adds."""
     kind = type(getattr(layer, "sample_wrapper", layer))
     while kind.__base__ and (kind.__name__, kind.__module__) == (kind.__base__.__name__, kind.__base__.__module__):
         kind = kind.__base__
@@ -67,13 +77,16 @@ def kind_of(layer: Any) -> type:
 
 
 def is_stock(layer: Any) -> bool:
-    """Whether what it does is known."""
+    """Whether a layer is gymnasium's, the ALE's or distrl's, so that what it does is known."""
     kind = kind_of(layer)
-    return kind.__module__.startswith(("gymnasium.", "ale_py.")) or kind in _OURS
+    return kind.__module__.startswith(("gymnasium.", "ale_py.", "distrl.envs."))
 
 
 class _Copying:
-    """A class and not a closure, so that a copy of the env steps itself."""
+    """Takes the place of `reset` or `step`, and copies the observation.
+
+    It is a class and not a closure, so that a copy of the env steps itself.
+    """
 
     def __init__(self, method: Callable[..., Any]) -> None:
         self.__wrapped__ = method
@@ -94,33 +107,32 @@ def _copied(observation: Any) -> Any:
 
 
 def copy_observations(env: Any) -> None:
+    """Makes a layer return a copy of each observation."""
     if can_patch(env) and not isinstance(env.step, _Copying):
         env.reset, env.step = _Copying(env.reset), _Copying(env.step)
 
 
 def share_an_array(one: Any, other: Any) -> bool:
-    """Of the observations of two envs, as when the array belongs to their class."""
+    """Whether two envs' observations share memory, as when the array belongs to their class."""
     arrays = [[leaf for _, leaf in nests.named_leaves(x) if isinstance(leaf, np.ndarray)] for x in (one, other)]
     return any(map(np.may_share_memory, *arrays))
 
 
 def protect_kept_observations(layers: Sequence[Any]) -> None:
-    """An env or a wrapper may write each observation into the same array, while one further out keeps the last."""
+    """Copies observations beneath any wrapper that may keep one, since the env may reuse its array."""
     for inner, outer in itertools.pairwise(layers):
-        if issubclass(kind_of(outer), _KEEPERS) or not is_stock(outer):
+        if issubclass(kind_of(outer), _HOLD_OBSERVATIONS) or not is_stock(outer):
             copy_observations(inner)
 
 
-def play_whole_games(layers: Sequence[Any]) -> None:
+def ignore_lost_lives(layers: Sequence[Any]) -> None:
     """Turns off the wrappers that end an episode at each lost life. Call it before anything else is patched."""
     for layer in layers[1:]:
         if vars(layer).get("terminal_on_life_loss"):
             layer.terminal_on_life_loss = False
         elif "was_real_done" in vars(layer) or "episodiclife" in type(layer).__name__.lower():
-            layer.reset, layer.step = (
-                MethodType(gymnasium.Wrapper.reset, layer),
-                MethodType(gymnasium.Wrapper.step, layer),
-            )
+            layer.reset = MethodType(gymnasium.Wrapper.reset, layer)
+            layer.step = MethodType(gymnasium.Wrapper.step, layer)
     if has_remote(layers[0], "terminal_on_life_loss"):
         layers[0].call("set_wrapper_attr", "terminal_on_life_loss", False)
 
@@ -142,7 +154,9 @@ def declared_limit(env: Any) -> int:
 
 def refuse_running_statistics(layers: Sequence[Any]) -> None:
     """Refuses a wrapper that normalises observations by statistics that it keeps updating."""
-    names = [kind_of(layer).__name__ for layer in layers if _measures(getattr(layer, "sample_wrapper", layer))]
+    names = [
+        kind_of(layer).__name__ for layer in layers if _updates_statistics(getattr(layer, "sample_wrapper", layer))
+    ]
     if has_remote(layers[0], "obs_rms") and (
         not has_remote(layers[0], "update_running_mean") or any(layers[0].get_attr("update_running_mean"))
     ):
@@ -156,7 +170,8 @@ def refuse_running_statistics(layers: Sequence[Any]) -> None:
         )
 
 
-def _measures(layer: Any) -> bool:
+def _updates_statistics(layer: Any) -> bool:
+    """Whether a layer has running statistics of the observations, and still updates them."""
     attributes = getattr(layer, "__dict__", {})
     changes_observations = isinstance(layer, gymnasium.ObservationWrapper | VectorObservationWrapper)
     has_statistics = changes_observations and any(isinstance(one, RunningMeanStd) for one in attributes.values())

@@ -1,4 +1,4 @@
-"""How many envs each role has, and the index that tells each env of a run from all the others.
+"""Counts each role's envs, and gives each env an index that is unique in the run.
 
 Eval's come first, since their number is known and that of the collectors is not.
 """
@@ -12,14 +12,16 @@ from distrl.core.experiment import Experiment, Runtime
 _LEAST_STREAMS = 10
 
 
-class Place(NamedTuple):
+class Slot(NamedTuple):
+    """What a factory may be told about the env that it makes."""
+
     role: str
     number: int
     num_envs: int = 1  # That the role wants from here on, which a vector env can give all at once.
     seed: int = 0
 
-    def asked_for(self, factory: Any) -> dict[str, Any]:
-        """The arguments that `factory` names. One that only has `**keywords` might pass them on, and fail."""
+    def arguments_for(self, factory: Any) -> dict[str, Any]:
+        """Returns the arguments that `factory` names. One that only has `**keywords` might pass them on, and fail."""
         try:
             parameters = inspect.signature(factory).parameters
         except (TypeError, ValueError):
@@ -29,12 +31,12 @@ class Place(NamedTuple):
 
 
 def eval_streams(experiment: Experiment) -> int:
-    """Eval's episodes come in streams, each from a seed of its own. Its envs take these in turn."""
+    """Returns how many seeded sequences of episodes eval plays. Its envs take these in turn."""
     return min(experiment.eval_episodes, max(experiment.num_envs, experiment.num_eval_envs or 0, _LEAST_STREAMS))
 
 
 def num_eval_envs(experiment: Experiment) -> int:
-    """As few as play the streams in the least number of turns, so that none idles for long."""
+    """Returns the fewest envs that play eval's streams in the least number of turns."""
     streams = eval_streams(experiment)
     if experiment.num_eval_envs is not None:
         return min(streams, experiment.num_eval_envs)
@@ -42,6 +44,6 @@ def num_eval_envs(experiment: Experiment) -> int:
 
 
 def first_collector_index(experiment: Experiment, runtime: Runtime, task: int, groups: int) -> int:
-    """Each collector has `groups` batches of envs. Videos take an env of their own in eval."""
+    """Returns the index of a collector's first env. Each collector has `groups` batches of envs."""
     films = experiment.has_eval and runtime.video_period is not None
     return num_eval_envs(experiment) * len(experiment.eval_envs()) + films + task * groups * experiment.num_envs

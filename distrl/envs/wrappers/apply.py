@@ -9,22 +9,20 @@ from typing import Any
 import gymnasium
 
 from distrl.core.errors import ConfigError, missing_module
-from distrl.envs.layers import layers_of, protect_kept_observations
-from distrl.envs.per_agent import PerAgent
-from distrl.envs.per_turn import per_turn
-from distrl.envs.roster import is_parallel, is_turn_based
-from distrl.envs.vectors import is_vector
+from distrl.envs.multi_agent.wrappers import PerAgent, per_turn
+from distrl.envs.wrappers.layers import is_parallel, is_turn_based, is_vector, layers_of, protect_kept_observations
 
 _BAD_ARGUMENTS = (gymnasium.error.Error, TypeError, ValueError, LookupError, AssertionError)
 _NOT_THE_USERS = ("distrl", "gymnasium", "gin", "contextlib", "importlib", "numpy", "ale_py")
 
 
 def wrap(wrappers: Sequence[Callable], env: Any) -> Any:
+    """Returns the env inside the wrappers."""
     return wrapped_layers(wrappers, env)[-1]
 
 
 def wrapped_layers(wrappers: Sequence[Callable], env: Any) -> list[Any]:
-    """Innermost first."""
+    """Applies the wrappers, and returns the env and each layer around it, innermost first."""
     layers = layers_of(env)
     for wrapper in wrappers:
         env = _wrapped(wrapper, env)
@@ -35,6 +33,7 @@ def wrapped_layers(wrappers: Sequence[Callable], env: Any) -> list[Any]:
 
 
 def _wrapped(wrapper: Any, env: Any) -> Any:
+    """Applies one wrapper: to the env, or to each agent of a PettingZoo env."""
     kind = getattr(wrapper, "func", wrapper)
     name = getattr(kind, "__name__", repr(kind))
     is_for_one = isinstance(kind, type) and issubclass(kind, gymnasium.Wrapper)
@@ -50,13 +49,13 @@ def _wrapped(wrapper: Any, env: Any) -> Any:
                 "env. Take it out of Experiment.wrappers, or use a wrapper that takes a parallel env and returns one."
             )
         wrapper = functools.partial(PerAgent if is_parallel(env) else per_turn, wrapper=wrapper)
-    with refusing(f"The wrapper {name}", "could not be applied", "it does not fit this env's spaces"):
+    with as_config_error(f"The wrapper {name}", "could not be applied", "it does not fit this env's spaces"):
         return wrapper(env)
 
 
 @contextlib.contextmanager
-def refusing(what: str, failed: str, usual_cause: str = "") -> Iterator[None]:
-    """Errors that wrong arguments would cause become `ConfigError`. One from the user's code keeps its traceback."""
+def as_config_error(what: str, failed: str, usual_cause: str = "") -> Iterator[None]:
+    """Turns the errors that wrong arguments cause into `ConfigError`. One from the user's code keeps its traceback."""
     try:
         yield
     except ConfigError:
@@ -74,7 +73,10 @@ def _first_line(error: Exception) -> str:
 
 
 def _in_users_code(error: BaseException | None) -> BaseException | None:
-    """`gymnasium.make` raises an error of its own in place of the constructor's."""
+    """Returns the first error in the chain that passed through the user's code, or None.
+
+    `gymnasium.make` raises an error of its own in place of the constructor's.
+    """
     while error:
         modules = [str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__)]
         if any(module.partition(".")[0] not in _NOT_THE_USERS for module in modules):

@@ -1,4 +1,4 @@
-"""The env's own rewards, from beneath the wrappers that shape them for training."""
+"""Records an env's own rewards, from beneath the wrappers that shape them for training."""
 
 import contextlib
 import itertools
@@ -15,13 +15,13 @@ from distrl.core.errors import ConfigError
 from distrl.core.nests import Nest
 from distrl.core.types import FIRST
 from distrl.envs.batch import AGENT, SyncEnvs, Tick
-from distrl.envs.layers import can_patch, has_remote, inner_envs, is_pool, is_stock, kind_of, layers_of
-from distrl.envs.per_turn import PerTurn
+from distrl.envs.multi_agent.wrappers import PerTurn
+from distrl.envs.wrappers.layers import can_patch, has_remote, inner_envs, is_pool, is_stock, kind_of, layers_of
 
 _UNREADABLE = ""
 
 
-class Score:
+class RewardRecorder:
     """Takes the place of an env's `step`, and adds up its rewards by agent."""
 
     def __init__(self, env: Any) -> None:
@@ -38,6 +38,7 @@ class Score:
 
 
 def _by_agent(result: Any) -> dict[str, float]:
+    """Returns the rewards in the result of a `step`, by agent."""
     try:
         reward = result[1]
         if isinstance(reward, float | int):
@@ -50,23 +51,25 @@ def _by_agent(result: Any) -> dict[str, float]:
     return {AGENT: rewards[0]} if len(rewards) == 1 else {f"agent_{i}": one for i, one in enumerate(rewards)}
 
 
-def keep_score(layers: Sequence[Any], from_factory: int) -> None:
-    """Beneath the innermost wrapper that may shape rewards. The first `from_factory` layers came from the factory.
+def record_own_rewards(layers: Sequence[Any], from_factory: int) -> None:
+    """Records the rewards beneath the innermost wrapper that may shape them.
 
-    Of those, only reward wrappers count. Any other may be what defines the task.
+    The first `from_factory` layers came from the factory. Of those, only reward wrappers count, since any other may be
+    what defines the task.
     """
     for place, (inner, outer) in enumerate(itertools.pairwise(layers), 1):
         if not _shapes_rewards(outer, is_added=place >= from_factory):
             continue
         if isinstance(outer, PerTurn):  # It adds up the rewards that it is given.
-            layers[-1]._distrl_score = outer
+            layers[-1]._distrl_rewards = outer
             return
         if can_patch(inner) and can_patch(layers[-1]):
-            layers[-1]._distrl_score = Score(inner)
+            layers[-1]._distrl_rewards = RewardRecorder(inner)
             return
 
 
 def _shapes_rewards(layer: Any, is_added: bool) -> bool:
+    """Whether a layer may change rewards. `is_added` says that it is one of `Experiment.wrappers`."""
     kind = kind_of(layer)
     if issubclass(kind, gymnasium.RewardWrapper) or _normalizes(getattr(layer, "sample_wrapper", layer)):
         return True
@@ -80,7 +83,7 @@ def _normalizes(layer: Any) -> bool:
     return "return_rms" in getattr(layer, "__dict__", ())
 
 
-class _VectorScore:
+class _VectorRewardRecorder:
     """Takes the place of a vector env's `step`, and keeps its latest rewards."""
 
     def __init__(self, env: Any) -> None:
@@ -96,32 +99,30 @@ class _VectorScore:
         return self._rewards
 
 
-class _InnerScores:
-    """The scores of the envs inside a vector env."""
+class _InnerRewardRecorders:
+    """The recorders of the envs inside a vector env, as one."""
 
-    def __init__(self, scores: Sequence[Score]) -> None:
-        self._scores = scores
+    def __init__(self, recorders: Sequence[RewardRecorder]) -> None:
+        self._recorders = recorders
 
     def take(self) -> np.ndarray:
-        return np.array([score.totals.pop(AGENT, 0.0) for score in self._scores])
+        return np.array([recorder.totals.pop(AGENT, 0.0) for recorder in self._recorders])
 
 
-def keep_vector_score(layers: Sequence[Any]) -> None:
+def record_own_vector_rewards(layers: Sequence[Any]) -> None:
     """Keeps the rewards from beneath each env's own reward wrappers, or a vector wrapper that clips or normalises."""
-    scores = [score_of(env) for env in inner_envs(layers[0])]
-    if scores and all(scores):
-        layers[-1]._distrl_score = _InnerScores(scores)
+    recorders = [recorder_of(env) for env in inner_envs(layers[0])]
+    if recorders and all(recorders):
+        layers[-1]._distrl_rewards = _InnerRewardRecorders(recorders)
         return
     for inner, outer in itertools.pairwise(layers):
-        clips = isinstance(outer, wrappers.vector.VectorizeTransformReward) and isinstance(
-            outer.wrapper, wrappers.ClipReward
-        )
-        if clips or _normalizes(outer):
-            layers[-1]._distrl_score = _VectorScore(inner)
+        transform = outer.wrapper if isinstance(outer, wrappers.vector.VectorizeTransformReward) else None
+        if isinstance(transform, wrappers.ClipReward) or _normalizes(outer):
+            layers[-1]._distrl_rewards = _VectorRewardRecorder(inner)
             return
 
 
-def refuse_hidden_score(vector: Any) -> None:
+def refuse_hidden_rewards(vector: Any) -> None:
     """Refuses a vector env for eval if its rewards or its episodes are shaped in a place that cannot be reached."""
     causes = [name for name in ("reward_clip", "episodic_life") if is_pool(vector) and vector.config.get(name)]
     if (ale := sys.modules.get("ale_py.vector_env")) and isinstance(vector, ale.AtariVectorEnv) and vector.spec:
@@ -138,36 +139,37 @@ def refuse_hidden_score(vector: Any) -> None:
         )
 
 
-def score_of(env: Any) -> Any:
-    """Returns what keeps the env's own rewards, or None if no wrapper shapes them."""
-    return getattr(env, "__dict__", {}).get("_distrl_score")
+def recorder_of(env: Any) -> Any:
+    """Returns what records the env's own rewards, or None if no wrapper shapes them."""
+    return getattr(env, "__dict__", {}).get("_distrl_rewards")
 
 
-class Scored(SyncEnvs):
+class OwnRewardEnvs(SyncEnvs):
     """A batch whose ticks also have the envs' own rewards."""
 
-    def __init__(self, batch: SyncEnvs, scores: Sequence[Score]) -> None:
+    def __init__(self, batch: SyncEnvs, recorders: Sequence[RewardRecorder]) -> None:
         self.size, self.spaces, self.takes_turns = batch.size, batch.spaces, batch.takes_turns
-        self._batch, self._scores = batch, scores
+        self._batch, self._recorders = batch, recorders
 
     @classmethod
     def if_shaped(cls, batch: SyncEnvs, envs: Sequence[Any]) -> SyncEnvs:
-        scores = [score_of(env) for env in envs]
-        return cls(batch, [score for score in scores if score]) if all(scores) else batch
+        """Returns `batch`, with the envs' own rewards added if wrappers shape them."""
+        recorders = [recorder_of(env) for env in envs]
+        return cls(batch, [recorder for recorder in recorders if recorder]) if all(recorders) else batch
 
     def reset(self, seeds: Sequence[int]) -> Tick:
-        for score in self._scores:
-            score.totals = {}
+        for recorder in self._recorders:
+            recorder.totals = {}
         tick = self._batch.reset(seeds)
-        for score in () if self.takes_turns else self._scores:
-            score.totals = {}  # A wrapper may have stepped.
+        for recorder in () if self.takes_turns else self._recorders:
+            recorder.totals = {}  # A wrapper may have stepped.
         return tick._replace(own_rewards={agent: np.zeros(self.size) for agent in self.spaces})
 
     def step(self, actions: dict[str, Nest]) -> Tick:
         tick = self._batch.step(actions)
         rewards = {agent: step.reward.astype(float) for agent, step in tick.agents.items()}
-        for env, score in enumerate(self._scores):
-            totals, score.totals = score.totals, {}
+        for env, recorder in enumerate(self._recorders):
+            totals, recorder.totals = recorder.totals, {}
             # Otherwise a wrapper has made the reward out of something else, such as a vector of objectives.
             if totals.keys() <= rewards.keys() and math.isfinite(sum(totals.values())):
                 for agent, column in rewards.items():
@@ -181,7 +183,7 @@ class Scored(SyncEnvs):
 
     def first(self, count: int) -> SyncEnvs | None:
         fewer = self._batch.first(count)
-        return fewer and Scored(fewer, self._scores[:count])
+        return fewer and OwnRewardEnvs(fewer, self._recorders[:count])
 
     def gym_envs(self) -> Sequence[gymnasium.Env]:
         return self._batch.gym_envs()

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces, wrappers
 
 from distrl.core.types import MASK_KEY
-from distrl.envs.spaces import EnvError, is_text
+from distrl.envs.spaces import EnvError, check_value
 
 
 class SelectObservation(gymnasium.ObservationWrapper):
@@ -47,6 +47,8 @@ class MaskFromInfo(gymnasium.Wrapper):
 
 
 class SpaceCheck(gymnasium.Wrapper):
+    """Raises `EnvError` for any observation or action that is not in its space."""
+
     def reset(self, **arguments: Any) -> Any:
         result = self.env.reset(**arguments)
         check_value(self.observation_space, result[0], "observation")
@@ -59,21 +61,8 @@ class SpaceCheck(gymnasium.Wrapper):
         return result
 
 
-def check_value(space: Any, value: Any, path: str) -> None:
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        for key, subspace in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
-            try:
-                part = value[key]
-            except (LookupError, TypeError):
-                raise EnvError(f"The env's {path} has no {key!r}, which its space declares.") from None
-            check_value(subspace, part, f"{path}/{key}")
-    elif not is_text(space) and not space.contains(value):
-        kind = type(value).__name__ if space.shape is None else f"{np.asarray(value).dtype} of shape {np.shape(value)}"
-        raise EnvError(f"The env's {path} is {value!r:.200} ({kind}), which is not in its space, {space}.")
-
-
 # These leave observations alone, so a frame stack inside them is still one. A subclass with its own `step` may not.
-_BLIND: tuple[Any, ...] = (
+_KEEP_OBSERVATIONS: tuple[Any, ...] = (
     wrappers.TimeLimit,
     wrappers.OrderEnforcing,
     gymnasium.ActionWrapper,
@@ -84,6 +73,6 @@ _BLIND: tuple[Any, ...] = (
 
 def stacks_frames(env: gymnasium.Env) -> bool:
     """Whether each observation is the one before it, shifted by a frame, and starts as copies of the first frame."""
-    while isinstance(env, _BLIND) and any(type(env).step is kind.step for kind in _BLIND):
+    while isinstance(env, _KEEP_OBSERVATIONS) and any(type(env).step is kind.step for kind in _KEEP_OBSERVATIONS):
         env = env.env
     return type(env) is wrappers.FrameStackObservation and env.padding_type == "reset"

@@ -1,0 +1,1 @@
+"""Envs with several agents, which act at once or in turns."""
