@@ -1,10 +1,13 @@
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
 from distrl.cli.environment import XLA_FLAGS
-from tests.cluster import Cluster
+from distrl.config.python import script_state
+from distrl.config.python.modules import is_installed
+from tests.cluster import CHECKOUT, Cluster
 
 os.environ.setdefault("XLA_FLAGS", XLA_FLAGS)  # So that learners in this process run the code that roles do.
 
@@ -12,6 +15,15 @@ os.environ.setdefault("XLA_FLAGS", XLA_FLAGS)  # So that learners in this proces
 for number in (signal.SIGHUP, signal.SIGINT):
     if signal.getsignal(number) == signal.SIG_IGN:
         signal.signal(number, lambda *_: None)
+
+
+def _modules_of_a_tests_project(loaded, usual=script_state._importable_later):
+    """What other tests have imported is no part of a call's script, and would be slow to import afresh."""
+    files = {name: Path(loaded[name].__file__) for name in usual(loaded)}
+    return [name for name, file in files.items() if not (file.is_relative_to(CHECKOUT) or is_installed(file))]
+
+
+script_state._importable_later = _modules_of_a_tests_project
 
 
 @pytest.fixture(scope="session")

@@ -104,6 +104,7 @@ def sweep_command(usage: str, arguments: list[str]) -> int:
         usage, arguments, _sweep_flags, flags.config_flags, flags.root_flag, flags.process_flags, flags.key_flag
     )
     from distrl.config.build import RunSettings
+    from distrl.config.run_settings import call_digest
     from distrl.launch import folders
     from distrl.launch.local.run import read_setup
     from distrl.sweeps.runner import Runner, Sweep
@@ -119,7 +120,7 @@ def sweep_command(usage: str, arguments: list[str]) -> int:
     if not values.root_dir:
         first = make_setup(next(corners(space)))
         root = folders.default_folder(Path(f"{root}_sweep"), first, space)
-        call = folders.call_of(first, space)
+        call = call_digest(first, space)
     sweep = Sweep(**{name: values[name].value for name in Sweep.__dataclass_fields__})
     try:
         Runner(sweep, space, make_setup, root, call).run()

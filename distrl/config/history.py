@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from distrl.config.gin.python_objects import UNCOUNTED
 from distrl.config.gin.registry import SETTINGS, NotImported, find_configurable
 from distrl.config.gin.resolve import GinConfig
 from distrl.config.gin.statements import ROOTS, Binding, Macro, Reference, helpers_in, map_values, read_statements
@@ -30,7 +31,7 @@ def flat_settings(
     Scopes are left out, and a configurable that is used in a second one is numbered. Helpers are the configurables that
     are bound and never referred to.
     """
-    walk = _Walk([binding for binding in bindings if binding.parameter])
+    walk = _Walk([binding for binding in bindings if binding.parameter and binding.key != UNCOUNTED])
     for binding in sorted(walk.bindings, key=lambda binding: binding.key):
         if _short(binding.owner) in ROOTS and (keys is None or binding.key in keys):
             walk.flat[f"{_short(binding.owner)}.{binding.parameter}"] = walk.text(binding.value, "")

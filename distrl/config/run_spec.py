@@ -10,6 +10,7 @@ import numpy as np
 
 from distrl.config.env_description import EnvDescription
 from distrl.config.gin.resolve import GinConfig, defaults_used
+from distrl.config.gin.statements import ENV_SOURCE_KEYS
 from distrl.config.history import FlatSettings, arguments_of, flat_settings
 from distrl.config.weight_limits import first_weights
 from distrl.core.algorithm import Algorithm, Policy, ReplaySpec, acting_weights
@@ -25,7 +26,6 @@ from distrl.replay.windows import blank_item, no_goals
 
 ITEM_OVERHEAD = 1700  # Bytes that Reverb keeps beside each item.
 PROTOCOL = 1  # Of the tables and messages. Roles of different protocols refuse each other.
-ENV_SOURCE_KEYS = ("Experiment.env", "Experiment.env_arguments", "Experiment.wrappers")
 _SHARED_KEYS = ("Experiment.wrappers", "Experiment.algorithm", "Policies.algorithms")
 
 

@@ -2,6 +2,9 @@
 
 import json
 import math
+import pickle
+from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -58,3 +61,12 @@ def untagged(data: Any) -> Any:
         return {key: untagged(item) for key, item in data.items()}
     items = untagged(data["items"])
     return {str(key): item for key, item in items} if data[_TYPE] == "dict" else items
+
+
+def can_pickle(value: Any, dump: Callable[..., None] = pickle.dump) -> bool:
+    """Returns whether `dump` takes a value. It keeps none of the bytes."""
+    try:
+        dump(value, SimpleNamespace(write=lambda _: None))
+    except Exception:  # An object's own __reduce__ can raise anything.
+        return False
+    return True

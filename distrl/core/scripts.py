@@ -1,10 +1,10 @@
 """Imports the user's modules. One may be the script that is running, or a script that trains without a guard."""
 
+import ast
 import contextlib
 import contextvars
 import functools
 import importlib
-import re
 import sys
 import traceback
 from collections.abc import Iterator
@@ -18,14 +18,14 @@ _importing: contextvars.ContextVar[str | None] = contextvars.ContextVar("importi
 
 
 class _ReachedTraining(BaseException):
-    """Not an `Exception`, so that the script's own handlers let it pass."""
+    """Ends the import of a script at its call of distrl. The script's handlers of `Exception` let it pass."""
 
     def __init__(self, module: ModuleType) -> None:
         self.module = module
 
 
 def main_name() -> str | None:
-    """The name under which another process would import the running script."""
+    """Returns the name under which another process would import the running script, or None in a notebook or a REPL."""
     main = sys.modules["__main__"]
     if getattr(main, "__spec__", None):
         return str(main.__spec__.name)  # type: ignore[union-attr]
@@ -33,11 +33,12 @@ def main_name() -> str | None:
 
 
 def is_importable(value: Any) -> bool:
-    """Whether another process finds a class or function under its name.
+    """Returns whether another process finds a class or function under its name.
 
     One of the script's does not count, even if `functools.wraps` has given it the name of what it replaces.
     """
-    if "__main__" in (value.__module__, isinstance(value, FunctionType) and value.__globals__.get("__name__")):
+    defined_in = value.__globals__.get("__name__") if isinstance(value, FunctionType) else None
+    if "__main__" in (value.__module__, defined_in):
         return False
     return member(sys.modules.get(value.__module__), value.__qualname__) is value
 
@@ -48,12 +49,21 @@ def member(module: Any, name: str) -> Any:
 
 
 def has_guard(script: str) -> bool:
-    """Importing a script without a guard would run it, and its first line may be to delete the run's folder."""
-    return bool(re.search(rb"^if\b.*__main__", _source_of(script), re.MULTILINE))
+    """Returns whether a script has an `if __name__ == "__main__":` block, and so may be imported.
+
+    This is the one place that reads a file of the user's. To find out by importing would run a script without a guard,
+    whose first line may be to delete the run's folder.
+    """
+    try:
+        statements = ast.parse(_source_of(script)).body
+    except (SyntaxError, ValueError):
+        return False
+    parts = [part for one in statements if isinstance(one, ast.If) for part in ast.walk(one.test)]
+    return any(isinstance(part, ast.Constant) and part.value == "__main__" for part in parts)
 
 
 def _source_of(module: str) -> bytes:
-    """It imports nothing, not even the module's package. Empty if there is no such file on the path."""
+    """Returns a module's file, or nothing if it is not on the path. It imports nothing, not even the package."""
     if module == main_name():
         candidates = [Path(sys.modules["__main__"].__file__ or "")]
     else:
@@ -64,7 +74,7 @@ def _source_of(module: str) -> bytes:
 
 @contextlib.contextmanager
 def importing(name: str = "") -> Iterator[None]:
-    """No run can start inside. Otherwise each role that imports such a script would start roles of its own."""
+    """Keeps any run from starting in the block, or each role that imports a script would start roles of its own."""
     token = _importing.set(name)
     try:
         yield
@@ -73,7 +83,7 @@ def importing(name: str = "") -> Iterator[None]:
 
 
 def import_module(name: str) -> ModuleType:
-    """A script is run only as far as its call of `distrl.train`. What it has defined until then can be used."""
+    """Imports a module. A script runs only as far as its call of `distrl.train`, and has what it defined until then."""
     if name not in sys.modules and name == main_name():
         return sys.modules["__main__"]
     try:
@@ -85,7 +95,7 @@ def import_module(name: str) -> ModuleType:
 
 
 def halt_if_imported() -> None:
-    """Called before a run starts."""
+    """Stops a run from starting inside `importing`. Call it before a run starts."""
     if _importing.get() is None:
         return
     frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "<module>")

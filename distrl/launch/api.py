@@ -11,10 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from distrl.config.build import RunSettings
-from distrl.config.gin.registry import ALGORITHMS, modules_named
+from distrl.config.gin.registry import ALGORITHMS
 from distrl.config.gin.statements import PRESETS, Binding, read_statements
-from distrl.config.python.describe import describe
-from distrl.config.script.state import capture
+from distrl.config.run_settings import from_python, with_script_state
 from distrl.core import scripts
 from distrl.core.algorithm import Algorithm
 from distrl.core.errors import ConfigError, Diverged, Interrupted, did_you_mean
@@ -67,7 +66,7 @@ def train(
         RunError: A role kept failing. The message ends with its traceback.
     """
     scripts.halt_if_imported()
-    setup = setup_of(env, algorithm, steps, seed, runtime, policies, experiment)
+    setup = setup_of(env, algorithm, steps, seed, runtime, policies, experiment, root_dir)
     root = folder_of(setup, root_dir)
     with passing_on_sigterm(), contextlib.suppress(Interrupted, Diverged):
         run_setup(setup, root, num_collectors, num_learners, callbacks=callbacks)
@@ -106,7 +105,7 @@ def run(
     names = [os.fspath(name) for name in ([gin_files] if isinstance(gin_files, str | os.PathLike) else gin_files or ())]
     bindings = [gin_bindings] if isinstance(gin_bindings, str) else list(gin_bindings or ())
     root = files.root_dir(root_dir, names)
-    setup = _with_script_state(read_setup(names, bindings))
+    setup = with_script_state(read_setup(names, bindings), root_dir)
     root = root if root_dir else default_folder(root, setup)
     with passing_on_sigterm(), contextlib.suppress(Interrupted, Diverged):
         run_setup(setup, root, num_collectors, num_learners, callbacks=callbacks)
@@ -121,6 +120,7 @@ def setup_of(
     runtime: Runtime | None,
     policies: Policies | None,
     experiment: dict[str, Any],
+    root_dir: object = None,
 ) -> RunSettings:
     """From the arguments of `train`."""
     _check_arguments(env, algorithm, experiment, {"runtime": (runtime, Runtime), "policies": (policies, Policies)})
@@ -129,20 +129,8 @@ def setup_of(
     if steps is not None:
         experiment = {"max_env_steps": steps} | experiment
     fields = _preset_fields(algorithm) | ({"num_eval_envs": 0} if isinstance(env, External) else {}) | experiment
-    settings = (
-        Experiment(env=env, algorithm=algorithm, seed=seed, **fields),
-        runtime or Runtime(),
-        policies or Policies(),
-    )
-    return _with_script_state(RunSettings(*settings, describe(*settings), is_from_python=True))
-
-
-def _with_script_state(setup: RunSettings) -> RunSettings:
-    experiment, passed = setup.experiment, setup[:3] if setup.is_from_python else ()
-    envs = [experiment.env, *(own.env for own in experiment.eval_envs().values())]
-    names = [*modules_named(setup.config.statements()) * (not passed), *(env for env in envs if isinstance(env, str))]
-    state = capture(passed, list(dict.fromkeys(names)), 5 * setup.runtime.env_timeout, with_gin=setup.is_from_python)
-    return setup._replace(config=state.added_to(setup.config), state=state)
+    made = Experiment(env=env, algorithm=algorithm, seed=seed, **fields)
+    return from_python(made, runtime or Runtime(), policies or Policies(), root_dir)
 
 
 def folder_of(setup: RunSettings, root_dir: str | os.PathLike[str] | None, varied: object = None) -> Path:

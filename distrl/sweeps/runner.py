@@ -16,6 +16,7 @@ from typing import Any
 from distrl.config import run_settings
 from distrl.config.build import RunSettings
 from distrl.config.history import flat_settings
+from distrl.config.run_settings import call_digest
 from distrl.core import scripts
 from distrl.core.algorithm import Algorithm
 from distrl.core.errors import ConfigError, Diverged, Interrupted, RunError, did_you_mean
@@ -99,11 +100,11 @@ def sweep(
     scripts.halt_if_imported()
     if "callbacks" in experiment:
         raise ConfigError("distrl.sweep takes no callbacks. Leave them out; a trial's rows are in its folder.")
-    setup = setup_of(env, algorithm, steps, seed, runtime, policies, experiment)
+    setup = setup_of(env, algorithm, steps, seed, runtime, policies, experiment, root_dir)
     settings = Sweep(seeds, trials, jobs, prune, metric, storage, num_collectors, num_learners)
     space = checked_space({} if vary is None else vary)
     root = folder_of(setup, root_dir, space)
-    runner = Runner(settings, space, functools.partial(with_values, setup), root, folders.call_of(setup, space))
+    runner = Runner(settings, space, functools.partial(with_values, setup), root, call_digest(setup, space))
     try:
         with passing_on_sigterm():
             return runner.run()

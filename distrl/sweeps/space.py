@@ -19,6 +19,7 @@ from distrl.config.gin.resolve import own_gin_state
 from distrl.config.gin.statements import Binding, read_statements
 from distrl.config.history import flat_settings
 from distrl.config.python.describe import describe
+from distrl.config.python.script_state import ScriptState
 from distrl.config.run_spec import ENV_SOURCE_KEYS
 from distrl.core.errors import ConfigError, did_you_mean
 from distrl.core.settings import Settings, as_text, name_of
@@ -136,7 +137,8 @@ def with_values(setup: RunSettings, values: Values) -> RunSettings:
         return type(part)(**{name: changed(changes.get(f"{name_of(part)}.{name}", x)) for name, x in fields.items()})
 
     settings = [changed(part) for part in setup[:3]]
-    config = setup.state.added_to(describe(*settings)) if setup.state else describe(*settings)
+    state = setup.state or ScriptState()
+    config = describe(*settings, free=state.free).with_statements(state.statements)
     return setup._replace(experiment=settings[0], runtime=settings[1], policies=settings[2], config=config)
 
 

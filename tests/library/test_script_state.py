@@ -5,17 +5,17 @@ import json
 import pickle
 import sys
 import textwrap
+from pathlib import Path
 
 import gymnasium
 import numpy as np
 import pytest
 
 import distrl
-from distrl.config import bytecode
 from distrl.config.history import flat_settings, setting_differences
-from distrl.config.python import pickling
-from distrl.config.python.digests import digest
-from distrl.config.script import state
+from distrl.config.python import pickling, script_state
+from distrl.config.python.digests import Digester, digest
+from distrl.config.run_settings import call_digest
 from distrl.launch import api, folders
 from distrl.launch.local.run import read_setup
 from distrl.sweeps.space import checked_space
@@ -112,6 +112,7 @@ gin.bind_parameter("depth.layers", 2)
 os.environ["PAY"] = "2"
 gymnasium.spec("Arms-v0").kwargs["size"] = 2
 seen = gymnasium.make("Arms-v0").unwrapped.seen()
+arms.client = None
 
 setup = api.setup_of("Arms-v0", distrl.PPO(), None, 0, None, None, {})
 open("packed", "wb").write(run_settings.pack(setup).with_env)
@@ -145,7 +146,7 @@ def setup_of(env, **experiment):
 def folder_of(env, **experiment):
     setup = setup_of(env, **experiment)
     root = api.folder_of(setup, None)
-    folders.mark(root, folders.call_of(setup))
+    folders.mark(root, call_digest(setup))
     return root
 
 
@@ -155,14 +156,17 @@ def test_a_role_sees_every_change_and_keeps_what_the_script_left_alone(project):
     assert [in_role[name] for name in ("rebound", "default", "wrapped", "imported before", "gin")] == [2, 2, 3, 1, 2]
     assert ("'arms:BEST': 2" in config, "late.depth.layers = 2" in config) == (True, True)
     assert "hunter2" not in config
-    assert not [name for name in ("STARTED", "RNG", "LOCK", "client", "Arms.made", "TOKEN") if f"arms:{name}" in config]
+    assert not [name for name in ("STARTED", "RNG", "LOCK", "client", "TOKEN") if f"arms:{name}" in config]
 
 
 @pytest.mark.slow
-def test_a_change_that_cannot_be_carried_is_refused_by_name(project):
-    text = "import arms, distrl\narms.SOURCE = (x for x in [1])\ndistrl.train(arms.Arms, distrl.PPO())"
-    assert "ConfigError: The script has changed arms:SOURCE, which cannot reach" in python(project, text, 1).stderr
-    assert not (project / "runs").exists()
+def test_a_change_that_cannot_be_carried_is_refused_by_name_once_the_env_uses_it(project):
+    text = """
+    import arms, distrl
+    arms.BEST = (x for x in [1])
+    distrl.train(arms.Arms, distrl.PPO(), wrappers=[lambda env: next(arms.BEST) and env])
+    """
+    assert "The script has changed arms:BEST, which cannot reach" in python(project, text, 1).stderr
 
 
 @pytest.mark.slow
@@ -184,18 +188,17 @@ def test_the_learner_and_a_later_play_have_the_scripts_changes(project):
     assert "had changed arms:TABLE" in command(project, *play, code=2).stderr
 
 
-def test_a_changed_module_gets_another_folder_though_playing_the_env_or_a_new_token_does_not(project):
+def test_a_changed_module_gets_another_folder_though_a_new_token_does_not(project):
     arms = importlib.import_module("arms")
     first = folder_of(arms.Arms)
     arms.TABLE[0] = 2
     assert (first.name, folder_of(arms.Arms) != first) == ("ppo_Arms", True)
     arms.TABLE[0], arms.TOKEN = 1, "new"
-    arms.Arms().reset(seed=1)
     assert folder_of(arms.Arms) == first
 
 
 def test_each_call_has_a_folder_of_its_own_and_finds_it_again(project, monkeypatch):
-    monkeypatch.setattr("distrl.config.script.modules.watched", dict)
+    monkeypatch.setattr("distrl.config.python.modules.watched", dict)
     source = """
     import functools, numpy as np
     class Maker:
@@ -222,32 +225,50 @@ def test_each_call_has_a_folder_of_its_own_and_finds_it_again(project, monkeypat
     assert names(5, steps=7) + names(1, max_seconds=7) == second + first
 
 
-def test_a_scripts_clock_counter_token_and_other_arguments_do_not_count():
+def test_a_scripts_clock_token_free_arguments_and_unused_globals_do_not_count():
     source = """
     import argparse, logging, time
-    args, start, log = argparse.Namespace(pay=pay, steps=other), time.time(), logging.getLogger("a")
+    args = argparse.Namespace(pay=pay, steps=other, root_dir=f"runs/{other}/", num_collectors=other)
+    start, log = time.time(), logging.getLogger("a")
     calls, history, api_key = other, [other], str(other)
     class Env:
-        made = other
-        def __init__(self): Env.made += 1
         def step(self, action):
-            global calls
-            calls += 1
-            history.append(log.info(start, api_key))
+            log.info(start, api_key)
             return args.pay
     """
-    spaces = [{"__name__": "__main__", "pay": pay, "other": other} for pay, other in ((1, 1), (1, 2), (5, 1))]
-    for space in spaces:
+
+    def digest_of(pay, other, steps):
+        space = {"__name__": "__main__", "pay": pay, "other": other}
         exec(textwrap.dedent(source), space)  # noqa: S102
-    first, same, other = (digest(space["Env"]) for space in spaces)
-    assert first == same != other
+        return Digester(free={"steps": steps, "root_dir": Path(f"runs/{other}")}).of(space["Env"])
+
+    assert digest_of(1, 1, steps=1) == digest_of(1, 2, steps=2) != digest_of(5, 1, steps=1)
+    assert digest_of(1, 1, steps=7) != digest_of(1, 2, steps=7)  # These `args.steps` are not the call's.
+
+
+def test_an_id_that_only_a_lambda_names_counts_with_its_registration(project, monkeypatch):
+    monkeypatch.setattr("distrl.config.python.modules.watched", dict)
+    found = []
+    for pay in (1, 5, 1):
+        gymnasium.registry["Arms-v0"] = gymnasium.envs.registration.EnvSpec("Arms-v0", "x:Y", kwargs={"pay": pay})
+        found.append(folder_of(lambda: gymnasium.make("Arms-v0")))
+    assert found[0] == found[2] != found[1]
+
+
+def test_a_variable_that_the_script_sets_counts_unless_it_is_a_librarys(project, monkeypatch):
+    monkeypatch.setattr("distrl.config.python.modules.watched", dict)
+    first = folder_of(Sign)
+    monkeypatch.setenv("TF_CPP_MIN_VLOG_LEVEL", "1")
+    assert folder_of(Sign) == first
+    monkeypatch.setenv("PAY", "2")
+    assert folder_of(Sign) != first
 
 
 def test_gin_calls_share_a_folder_only_if_they_differ_in_when_to_stop(project):
     def folder(*bindings):
         setup = read_setup(["ppo_cartpole.gin"], bindings)
         root = folders.default_folder(project / "usual", setup)
-        folders.mark(root, folders.call_of(setup))
+        folders.mark(root, call_digest(setup))
         return root
 
     calls = ([], ["Experiment.seed = 1"], ["PPO.epochs = 3"], ["Experiment.env = 'Acrobot-v1'"])
@@ -256,7 +277,7 @@ def test_gin_calls_share_a_folder_only_if_they_differ_in_when_to_stop(project):
 
 
 def test_a_resume_sees_that_a_passed_value_has_changed_unless_the_earlier_config_has_no_digest(monkeypatch):
-    monkeypatch.setattr("distrl.config.script.modules.watched", dict)
+    monkeypatch.setattr("distrl.config.python.modules.watched", dict)
     configs = [setup_of(lambda pay=pay: Sign(pay)).config for pay in (1, 1, 5)]
     one, same, other = (flat_settings(config.bindings.values()) for config in configs)
     earlier = flat_settings(b for b in configs[0].bindings.values() if b.parameter != "digest")
@@ -294,7 +315,7 @@ def test_sweeps_that_vary_other_values_have_other_folders(tmp_path, monkeypatch)
     for choices in ([0.9, 0.99], [0.9, 0.5], [0.9, 0.99]):
         space = checked_space({"PPO.gamma": choices})
         found.append(api.folder_of(setup, None, space))
-        folders.mark(found[-1], folders.call_of(setup, space))
+        folders.mark(found[-1], call_digest(setup, space))
     assert found[0] == found[2] != found[1]
 
 
@@ -312,14 +333,9 @@ def test_sweeps_that_vary_other_values_have_other_folders(tmp_path, monkeypatch)
     ],
 )
 def test_text_that_might_be_a_credential_stays_out_of_the_config(values, is_written):
-    assert state._may_be_written(values) == is_written
+    assert script_state._may_be_written(values) == is_written
 
 
-def test_a_key_that_is_no_credential_and_an_index_tell_calls_apart():
+def test_a_key_that_is_no_credential_tells_calls_apart():
     assert digest({"reward_key": "dense"}) != digest({"reward_key": "sparse"})
     assert digest({"api_key": "old"}) == digest({"api_key": "new"})
-
-    def reset(self, grid):
-        grid[0, ROLE] = 1
-
-    assert bytecode.written_by_envs([reset]) == set()

@@ -106,7 +106,7 @@ def test_run_passes_a_sigterm_on_however_the_run_ends(ending, monkeypatch, tmp_p
             raise ending
 
     monkeypatch.setattr(api, "run_setup", run_setup)
-    monkeypatch.setattr("distrl.config.script.modules.watched", dict)
+    monkeypatch.setattr("distrl.config.python.modules.watched", dict)
     before = signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
     try:
         with pytest.raises(SystemExit, match="terminated"):

@@ -16,12 +16,11 @@ from distrl.config.gin import python_objects
 from distrl.config.gin.resolve import own_gin_state, read_config
 from distrl.config.history import flat_settings, setting_differences
 from distrl.config.python.describe import describe
-from distrl.config.run_settings import bind
+from distrl.config.run_settings import bind, call_digest
 from distrl.core.experiment import Experiment
 from distrl.envs.make import make_plain
 from distrl.envs.wrappers.apply import wrap
 from distrl.launch import api
-from distrl.launch.folders import call_of
 from distrl.learning import AdamW
 from distrl.networks import CNN, GRU, OneHot
 from tests.library.helpers import command
@@ -138,7 +137,7 @@ def test_two_lambdas_get_two_folders_and_one_lambda_the_same_each_time():
 
     envs = (lambda: Sign(1), lambda: Sign(2), paying(1), paying(2), paying(2))
     settings = [(Experiment(env, algorithm=distrl.PPO()), distrl.Runtime(), distrl.Policies()) for env in envs]
-    assert len({call_of(RunSettings(*parts, describe(*parts), True)) for parts in settings}) == 4
+    assert len({call_digest(RunSettings(*parts, describe(*parts), True)) for parts in settings}) == 4
 
 
 def test_settings_are_checked_on_construction():

@@ -277,7 +277,9 @@ def _imports(statements: Sequence[Statement]) -> list[Import]:
 
 Key = tuple[str, str]  # A scope, and the full name of a configurable.
 
-waiting: dict[str, Callable[[], None]] = {}  # By a configurable's name, with or without its module: what binds it.
+late_bindings: dict[
+    str, Callable[[], None]
+] = {}  # By a configurable's name, with or without its module: what binds it.
 _lock = threading.RLock()
 
 
@@ -299,8 +301,8 @@ class _Bindings(dict[Key, dict[str, Any]]):
 
 def _bind(key: Key) -> None:
     with _lock:
-        names = [name for name in waiting if f".{key[1]}".endswith(f".{name}")]
-        for bind in [waiting.pop(name) for name in names]:
+        names = [name for name in late_bindings if f".{key[1]}".endswith(f".{name}")]
+        for bind in [late_bindings.pop(name) for name in names]:
             with gin.unlock_config():
                 bind()
 

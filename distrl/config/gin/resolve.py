@@ -11,7 +11,6 @@ from typing import Any
 
 import gin
 
-from distrl.config.gin import registry
 from distrl.config.gin.registry import (
     ALGORITHMS,
     CORES,
@@ -24,6 +23,7 @@ from distrl.config.gin.registry import (
     import_all,
     import_until_known,
     is_known,
+    late_bindings,
     stored_name,
     try_import,
 )
@@ -51,7 +51,7 @@ _gin: Any = gin.config
 @contextlib.contextmanager
 def own_gin_state() -> Iterator[None]:
     """Starts from no bindings, and gives the calling program its own back afterwards."""
-    stores = (_gin._CONFIG, _gin._OPERATIVE_CONFIG, _gin._IMPORTS, _gin._SINGLETONS, registry.waiting)
+    stores = (_gin._CONFIG, _gin._OPERATIVE_CONFIG, _gin._IMPORTS, _gin._SINGLETONS, late_bindings)
     saved, locked = [store.copy() for store in stores], gin.config_is_locked()
     clear_gin()
     try:
@@ -64,7 +64,7 @@ def own_gin_state() -> Iterator[None]:
 
 
 def clear_gin() -> None:
-    registry.waiting.clear()
+    late_bindings.clear()
     gin.clear_config()
 
 
@@ -107,7 +107,7 @@ class GinConfig:
             # A light install has tried the modules of distrl's own settings already, and leaves them to the engine.
             is_ours = binding.owner.removeprefix("distrl.") in (kind.__name__ for kind in SETTINGS)
             if names_in([binding]) & self.unknown and not is_ours:
-                registry.waiting[binding.owner] = functools.partial(self._bind_late, binding.owner)
+                late_bindings[binding.owner] = functools.partial(self._bind_late, binding.owner)
 
     def _bind_late(self, owner: str) -> None:
         own = {key: binding for key, binding in self.bindings.items() if binding.owner == owner}
@@ -126,6 +126,12 @@ class GinConfig:
         bindings = {binding.key: binding for binding in defaults} | self.bindings
         in_order = sorted(bindings.items(), key=lambda item: (item[1].owner, item[1].scope, item[1].parameter))
         return dataclasses.replace(self, bindings=dict(in_order))
+
+    def with_statements(self, statements: Sequence[Statement]) -> "GinConfig":
+        """Returns the config with more imports and bindings, which are not checked."""
+        imports = [*self.imports, *(one.module for one in statements if isinstance(one, Import))]
+        bindings = self.bindings | {one.key: one for one in statements if isinstance(one, Binding)}
+        return dataclasses.replace(self, imports=list(dict.fromkeys(imports)), bindings=bindings)
 
     def origin(self, parameter: str) -> str | None:
         """Where `Owner.parameter` was bound, in any scope."""

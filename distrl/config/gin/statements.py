@@ -226,6 +226,7 @@ ROOTS = ("Experiment", "Runtime", "Policies")  # Everything that a run uses hang
 WITHOUT_ENV: dict[str, Any] = {"env": "elsewhere", "env_arguments": None, "wrappers": (), "eval_callback": None}
 WITHOUT_ENV |= dict.fromkeys(("eval_env", "eval_env_arguments", "best_eval_env"))
 ENV_KEYS = tuple(f"Experiment.{field}" for field in WITHOUT_ENV)
+ENV_SOURCE_KEYS = ("Experiment.env", "Experiment.env_arguments", "Experiment.wrappers")  # They make the training env.
 
 
 def used_by(keys: Sequence[str], statements: Sequence[Statement], helpers: Iterable[str] = ()) -> list[Statement]:

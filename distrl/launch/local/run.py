@@ -20,7 +20,7 @@ from distrl.config.gin.python_objects import advising
 from distrl.config.gin.resolve import own_gin_state
 from distrl.config.gin.statements import read_statements
 from distrl.config.limits import check_processes
-from distrl.config.run_settings import bind, checked
+from distrl.config.run_settings import bind, call_digest, checked
 from distrl.core.errors import ConfigError, Diverged, Hung, InAnotherProcess, Interrupted, NotSaved, RunError
 from distrl.core.experiment import Runtime
 from distrl.core.settings import name_of
@@ -89,7 +89,7 @@ def run_setup(
         preloaded.close()
         preloaded = None
     packed = run_settings.pack(setup)
-    call = folders.call_of(setup)
+    call = call_digest(setup)
     with contextlib.ExitStack() as stack:
         listeners: dict[str, socket.socket] = {}  # This process holds them, so that a restart finds its port free.
 
