@@ -27,6 +27,7 @@ TIMEOUT = 180.0
 # Learns `Sign` within a few hundred steps. Every random action is one of the warm-up's.
 SMALL_DQN = (
     "Experiment.algorithm = @DQN()",
+    "DQN.anneal = []",
     "Experiment.env = 'tests.toy_envs:Sign-v0'",
     "Experiment.seed = 7",
     "Experiment.num_envs = 2",

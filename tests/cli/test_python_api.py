@@ -19,6 +19,8 @@ from tests.cluster import CHECKOUT, TIMEOUT, Results, is_running
 TARGET = -5  # Untrained weights earn about -30.
 BINDINGS = [
     "Experiment.algorithm = @PPO()",
+    "PPO.anneal = []",
+    "PPO.normalize_observations = 'off'",
     "Experiment.env = 'tests.toy_envs:Dial-v0'",
     "Experiment.vectorization = 'subprocess'",
     "Experiment.num_envs = 4",

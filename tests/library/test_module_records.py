@@ -34,7 +34,8 @@ from options import cfg
 class Env(gymnasium.Env):
     def seen(self):
         import late
-        return [options.args.pay, cfg.mode.name, options.table["pay"], repr(options.whole), options.args.steps, late.PAY]
+        args = options.args
+        return [args.pay, cfg.mode.name, options.table["pay"], repr(options.whole), args.steps, late.PAY]
 """
 
 

@@ -55,9 +55,10 @@ def test_the_defaults_are_those_of_the_preset(name, monkeypatch, tmp_path):
     assert as_json(setup_of(monkeypatch, "Env-v0", getattr(distrl, name)())) == as_json(from_gin)
 
 
-def test_a_config_without_a_preset_keeps_the_defaults_of_the_first_release(tmp_path):
-    ppo = read(tmp_path, "Experiment.env = 'Env-v0'\nExperiment.algorithm = @PPO()").experiment.algorithm
-    assert (ppo.anneal, ppo.normalize_observations, isinstance(ppo, distrl.PPO)) == ((), "off", True)
+@pytest.mark.parametrize("name", ["PPO", "DQN"])
+def test_a_config_without_a_preset_has_the_defaults_of_python(name, tmp_path):
+    algorithm = read(tmp_path, f"Experiment.env = 'Env-v0'\nExperiment.algorithm = @{name}()").experiment.algorithm
+    assert algorithm.to_json() == getattr(distrl, name)().to_json()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,6 +15,8 @@ from tests.ports import serving_tables
 
 SMALL_PPO = (
     "Experiment.algorithm = @PPO()",
+    "PPO.anneal = []",
+    "PPO.normalize_observations = 'off'",
     "Experiment.num_envs = 4",
     "Experiment.eval_episodes = 4",
     "PPO.hidden_sizes = [16]",

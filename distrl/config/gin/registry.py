@@ -95,26 +95,15 @@ WRAPPERS = (
     wrappers.TimeLimit,
 )
 
-# From Python, a class has the values of its preset. A config that includes no preset has always had these.
-GIN_DEFAULTS: dict[type, dict[str, Any]] = {PPO: {"anneal": (), "normalize_observations": "off"}, DQN: {"anneal": ()}}
-
 # Keras has these names too. So they are registered only when a config asks for one that nothing else answers to.
 _ON_DEMAND = {name_of(kind): kind for kind in (*CORES, *OPTIMIZERS, python_object, script_state, absent, absent_result)}
 
 _registry: Any = gin.config._REGISTRY  # Gin has no public way to list its names.
 
 
-def _with_gin_defaults(kind: Any) -> Any:
-    if kind not in GIN_DEFAULTS:
-        return kind
-    hints = {field.name: field.type for field in dataclasses.fields(kind)}
-    fields = [(name, hints[name], dataclasses.field(default=value)) for name, value in GIN_DEFAULTS[kind].items()]
-    return dataclasses.make_dataclass(kind.__name__, fields, bases=(kind,), frozen=True)
-
-
 def _register(kind: Any) -> None:
     with gin.unlock_config():  # The calling program may have locked its own.
-        gin.external_configurable(_with_gin_defaults(kind), module="distrl")
+        gin.external_configurable(kind, module="distrl")
 
 
 for _kind in (*SETTINGS, *WRAPPERS, observation_spec, action_spec):

@@ -124,7 +124,10 @@ class _Reader:
                 f"{path}: a config may hold {MAX_BYTES >> 20} MiB at most. Keep data in files of its own."
             )
         text = decode(data, path)
-        yield from self.text(text, str(path), path.parent, (*chain, path.resolve()), numbered=True)
+        statements = list(self.text(text, str(path), path.parent, (*chain, path.resolve()), numbered=True))
+        yield from statements
+        if text.startswith(HEADER):
+            yield from _first_release_defaults(statements)
 
     def text(self, text: str, name: str, beside: Path, chain: tuple[Path, ...], numbered: bool) -> Iterator[Statement]:
         def where(line: int) -> str:
@@ -151,6 +154,21 @@ class _Reader:
                 yield Import(statement.module, origin)
             elif isinstance(statement, config_parser.BindingStatement):
                 yield Binding(statement.scope, statement.selector, statement.arg_name, statement.value, origin)
+
+
+def _first_release_defaults(statements: Sequence[Statement]) -> Iterator[Binding]:
+    """Yields what a `config.gin` of the first release leaves unsaid: its PPO did not normalise observations.
+
+    A stored config differs from one that a person wrote in that it spells out every default that there was.
+    """
+    bindings = {one.key: one for one in statements if isinstance(one, Binding)}
+    if not bindings.keys() >= {"Experiment.max_loss_patience", "Runtime.final_eval_timeout"}:
+        return
+    for binding in bindings.values():
+        if (binding.owner, binding.parameter) == ("PPO", "max_policy_lag"):
+            missing = dataclasses.replace(binding, parameter="normalize_observations", value="off")
+            if missing.key not in bindings:
+                yield missing
 
 
 def _find(name: str, beside: Path, chain: tuple[Path, ...], origin: str) -> Path:

@@ -84,7 +84,7 @@ def _package(module: str) -> str:
 
 def is_record(value: Any, keys: Keys) -> bool:
     """Returns whether the value at `keys` can be taken apart: a dict or an object that is no more than its fields."""
-    kind = type(value)
+    kind: Any = type(value)
     if len(keys) >= _MAX_DEPTH or value is sys.modules or value is gymnasium.registry:
         return False
     if kind is dict:

@@ -244,9 +244,10 @@ class _Collector:
 
 def _with_fields(record: Any, fields: dict[Any, Any]) -> Any:
     """Returns a record of the same type, with only these fields."""
-    if type(record) is dict:
+    kind: Any = type(record)
+    if kind is dict:
         return fields
-    new = type(record).__new__(type(record))
+    new = kind.__new__(kind)
     vars(new).update(fields)
     return new
 
