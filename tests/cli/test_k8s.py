@@ -3,10 +3,15 @@
 import base64
 import os
 import subprocess
+import sys
+from unittest import mock
 
 import pytest
 import yaml
 
+from distrl.cli.kubernetes import k8s_command
+from distrl.config.gin.resolve import own_gin_state
+from distrl.core.errors import ConfigError
 from distrl.launch.kubernetes import manifests
 from distrl.launch.kubernetes.config import CLUSTER_DEFAULTS
 from tests.cluster import CHECKOUT, SCRIPTS, TIMEOUT, as_flags
@@ -33,10 +38,31 @@ def layers():
 
 
 @pytest.fixture
-def call(tmp_path):
-    def call(*arguments, **variables):
+def spawn(tmp_path):
+    """Runs the command as a process. A config that imports modules needs one, since gin never forgets their names."""
+
+    def spawn(*arguments, **variables):
         options = {"cwd": tmp_path, "env": os.environ | variables, "timeout": TIMEOUT, "text": True}
         return subprocess.run([SCRIPTS / "distrl", "k8s", *arguments], capture_output=True, check=False, **options)
+
+    return spawn
+
+
+@pytest.fixture
+def call(spawn, tmp_path, monkeypatch, capfd):
+    """Runs the command in this process if it can, and returns what `spawn` would."""
+    monkeypatch.chdir(tmp_path)
+
+    def call(*arguments, **variables):
+        if any(argument.startswith("--gin_bindings=import ") for argument in arguments):
+            return spawn(*arguments, **variables)
+        with own_gin_state(), mock.patch.dict(os.environ, variables):
+            try:
+                code = k8s_command("", list(arguments))
+            except ConfigError as error:
+                print(error, file=sys.stderr)
+                code = error.exit_code
+        return subprocess.CompletedProcess(arguments, code, *capfd.readouterr())
 
     return call
 
@@ -59,9 +85,9 @@ def imports_of(result):
     return {line.rpartition("|")[2].strip().partition(".")[0] for line in result.stderr.splitlines()}
 
 
-def test_the_example_is_in_step_and_needs_no_tensorflow(call):
+def test_the_example_is_in_step_and_needs_no_tensorflow(spawn):
     comment, _, example = (CHECKOUT / "launch" / "kubernetes.yaml").read_text().partition("\n")
-    result = call(*comment.removeprefix("# distrl k8s").split(), PYTHONPROFILEIMPORTTIME="1")
+    result = spawn(*comment.removeprefix("# distrl k8s").split(), PYTHONPROFILEIMPORTTIME="1")
     assert result.stdout == example, "Keep the file's first line, and replace the rest with that command's output."
     imported = imports_of(result)
     assert "gymnasium" in imported
@@ -209,9 +235,9 @@ def replay_resources(result):
     return container_of(of_kind(result, "Job")["a-replay-0"])["resources"]
 
 
-def test_replay_requests_what_its_tables_need_and_warns_of_a_small_volume(call, tmp_path):
+def test_replay_requests_what_its_tables_need_and_warns_of_a_small_volume(spawn, tmp_path):
     (tmp_path / "wide.py").write_text(WIDE_ENV)
-    result = call(*WIDE, *as_flags("DQN.capacity=1048576"))
+    result = spawn(*WIDE, *as_flags("DQN.capacity=1048576"))
     # 4 GiB of observations, a little for the rest of each item, and 1 GiB for the server itself.
     assert replay_resources(result) == {"requests": {"cpu": "1", "memory": "6Gi"}}
     assert "--volume_size is 10Gi" in result.stderr
@@ -220,7 +246,7 @@ def test_replay_requests_what_its_tables_need_and_warns_of_a_small_volume(call, 
     population = as_flags(
         "DQN.capacity=1048576", "Policies.population=@PBT()", "PBT.size=2", "PBT.ranges={'gamma': (0.9, 0.99)}"
     )
-    result = call(*WIDE, *population, "--volume_size=1Ti")
+    result = spawn(*WIDE, *population, "--volume_size=1Ti")
     assert replay_resources(result)["requests"]["memory"] in ("10Gi", "11Gi")
     assert "--replay_memory" in result.stderr
     assert "--volume_size" not in result.stderr

@@ -11,6 +11,8 @@ from distrl.system import files
 from tests.cluster import SMALL_DQN, as_flags, foreign_lines
 from tests.toy_envs import EPISODE_STEPS
 
+pytestmark = pytest.mark.slow
+
 STEPS = 10_000
 TASKS = (0, 1, 2)
 EVAL = None  # Its task in the journal.
@@ -162,7 +164,7 @@ def test_a_resume_that_the_learner_refuses_leaves_no_record(cluster, resumed):
     before = starts.read_text()
     # While the learner waits its turn, the launcher sees the steps that it has restored.
     with files.in_turn(resumed.root / "train"):
-        process = cluster.run(*as_flags("DQN.learning_rate = 0.5"))
+        process = cluster.run(*as_flags("DQN.learning_rate = 0.5"), "--num_collectors=1")
         cluster.wait()
     assert "holds a finished run" in process.output
     assert starts.read_text() == before

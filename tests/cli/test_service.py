@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from distrl.launch.compose import service
+from distrl.system.stop import Ended
 
 
 @pytest.fixture
@@ -40,3 +41,46 @@ def test_a_short_key_or_a_missing_volume_exits_2(key_file, monkeypatch, capsys, 
         service.load_key()
     said = capsys.readouterr().err
     assert (ending.value.code, "distrl key" in said, "guessable" in said) == (2, True, False)
+
+
+def test_each_service_runs_its_part_of_the_plan(monkeypatch):
+    for name in ("SHARDS", "LEARNERS", "WORKERS"):
+        monkeypatch.setenv(f"DISTRL_{name}", "2")
+    monkeypatch.setenv("DISTRL_NAME", "a")
+    monkeypatch.setattr(service, "task", lambda: 7)
+
+    def lines(name):
+        """Without the gin flags, which come last."""
+        return {key: " ".join(words).partition(" --gin_file")[0] for key, words in service.commands(name).items()}
+
+    server = "--server=replay:8008,replay:8009 --root_dir=/runs/a"
+    assert lines("replay") == {
+        "replay:8008": "distrl-replay --port=8008 --listen=all --root_dir=/runs/a",
+        "replay:8009": "distrl-replay --port=8009 --listen=all --root_dir=/runs/a/shards/1",
+    }
+    *others, last = lines("train").values()
+    assert len(others) == 3
+    assert last == f"distrl-train {server} --policies=2/2 --worker=1 --workers=127.0.0.1:8202,127.0.0.1:8203"
+    assert lines("collect") == {"collect": f"distrl-collect {server} --client_port=8100 --task=7"}
+    assert lines("env") == {"env": "distrl-env --collector=collect:8100 --task=7"}
+    assert lines("eval") == {"eval": f"distrl-eval {server}"}
+
+
+@pytest.mark.parametrize(
+    ("script", "code"), [("exit 0", 0), ("exit 2", 2), ("exit 3", 3), ("mkdir once && exit 1; :", 0)]
+)
+def test_a_container_ends_with_its_roles_last_exit_code(tmp_path, monkeypatch, script, code):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(service, "RUNS", tmp_path)
+    monkeypatch.setattr(service, "commands", lambda name: {name: ["sh", "-c", script]})
+    monkeypatch.setattr(service.Supervisor, "on_signals", lambda _: None)
+    assert service.supervise("eval") == code
+
+
+def test_a_role_that_missed_the_end_of_training_is_ended(tmp_path, monkeypatch):
+    monkeypatch.setattr(service, "root_dir", lambda: tmp_path)
+    stragglers = service.Stragglers([])
+    (tmp_path / "summary.json").write_text('{"status": "finished"}')
+    monkeypatch.setattr(service, "_STRAGGLER_SECONDS", -1)
+    with pytest.raises(Ended):
+        stragglers.check()

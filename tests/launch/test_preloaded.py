@@ -3,13 +3,16 @@ import subprocess
 import sys
 import types
 
+import pytest
+
 from distrl.launch.children import Child, Preloaded, role_command
 from tests.cluster import TIMEOUT
 
 
 def learner(log, preloaded):
     child = Child("train", "train", role_command("train"), log, preloaded=preloaded)
-    assert child.process.wait(TIMEOUT) == 2
+    child.process.wait()
+    assert child.exit_code == 2
     return child.process
 
 
@@ -26,6 +29,16 @@ def test_a_preloaded_process_is_outdated_once_a_users_module_has_set_a_variable(
         assert not preloaded.is_outdated
         monkeypatch.setenv("TF_DETERMINISTIC_OPS", "1")
         assert preloaded.is_outdated
+
+
+@pytest.mark.slow
+def test_a_sweeps_server_forks_each_learner_and_one_starts_by_itself_once_that_has_gone(tmp_path):
+    log = tmp_path / "train.log"
+    with contextlib.closing(Preloaded(for_sweep=True)) as preloaded:
+        forks = [learner(log, preloaded) for _ in range(2)]
+    assert not any(isinstance(fork, subprocess.Popen) for fork in forks)
+    assert isinstance(learner(log, preloaded), subprocess.Popen)
+    assert log.read_text().count("--server is missing") == 3
 
 
 def test_what_a_role_holds_back_from_tensorflow_can_be_imported_afterwards():
