@@ -37,9 +37,9 @@ def replay() -> NoReturn:
 
     def start(values: Any, root: Path, process: RoleProcess) -> None:
         everywhere = flags.listens_everywhere(values)
-        from distrl.cli.role_setup import read_setup
+        from distrl.cli.role_setup import read_settings
 
-        setup = read_setup(values, "replay", process)
+        setup = read_settings(values, "replay", process)
         from distrl.roles.replay.server import serve
 
         serve(setup, values.port, everywhere, root, process.stop)
@@ -63,9 +63,9 @@ def train() -> NoReturn:
         addresses = flags.servers(values)
         place = _worker_place(values)
         stop = process.stop
-        from distrl.cli.role_setup import choose_learner_threads, read_setup, take_place
+        from distrl.cli.role_setup import choose_learner_threads, read_settings, take_place
 
-        setup = read_setup(values, "train", process)
+        setup = read_settings(values, "train", process)
         from distrl.backends.workers import WorkerLost
         from distrl.config.build import run_spec_without_env
         from distrl.monitoring.link import await_description
@@ -105,15 +105,16 @@ def collect() -> NoReturn:
         task = _task(values.task)
         environment.prepare(f"collect-{task}")
         addresses = flags.servers(values)
-        from distrl.cli.role_setup import read_setup, with_source
+        from distrl.cli.role_setup import read_settings
 
-        setup = read_setup(values, "collect", process)
+        setup = read_settings(values, "collect", process)
         from distrl.roles.collect.collector import collect
+        from distrl.roles.envs import open_source
 
         if setup.experiment.is_offline:
             raise Ended("this run learns from Experiment.dataset, and needs no collector.")
         port = values.client_port or setup.runtime.client_port + (task if task < _FIRST_UNIQUE_TASK else 0)
-        with with_source(setup, task, port, root, process.stop) as (run_spec, source):
+        with open_source(setup, task, port, root, process.stop) as (run_spec, source):
             collect(run_spec, source, addresses, task, root, process.stop)
 
     _main("collect", "Steps envs with the newest weights, and writes what happens.", [flags.server_flag, define], start)
@@ -138,13 +139,14 @@ def env() -> NoReturn:
             )
         addresses = values.collector.split(",")
         address = addresses[task % len(addresses)].strip()
-        from distrl.cli.role_setup import collectors_envs, read_setup
+        from distrl.cli.role_setup import read_settings
 
-        setup = read_setup(values, "env", process)
+        setup = read_settings(values, "env", process)
         from distrl.config.env_description import EnvDescription
         from distrl.roles.env_host import host
+        from distrl.roles.envs import open_collector_envs
 
-        with collectors_envs(setup, task, process.stop) as (envs, *_):
+        with open_collector_envs(setup, task, process.stop) as (envs, *_):
             description = EnvDescription.of(setup.experiment, setup.config, envs).with_starts(setup.experiment, envs)
             host(envs, description, address, values.greedy, setup.runtime.connect_timeout, process.stop)
 
@@ -156,15 +158,16 @@ def evaluate() -> NoReturn:
 
     def start(values: Any, root: Path, process: RoleProcess) -> None:
         addresses = flags.servers(values)
-        from distrl.cli.role_setup import read_setup, with_eval_envs
+        from distrl.cli.role_setup import read_settings
 
-        setup = read_setup(values, "eval", process)
+        setup = read_settings(values, "eval", process)
+        from distrl.roles.envs import open_eval_envs
         from distrl.roles.evaluate.evaluator import evaluate
 
         if not setup.experiment.has_eval:
             has_env = setup.experiment.env
             raise Ended("eval is off (Experiment.num_eval_envs = 0)." if has_env else "this run has no env.")
-        with with_eval_envs(setup, process.stop) as (run_spec, envs):
+        with open_eval_envs(setup, process.stop) as (run_spec, envs):
             evaluate(run_spec, envs, addresses[0], root, process.stop)
 
     _main("eval", "Plays the newest weights greedily, and logs their return.", [flags.server_flag], start)

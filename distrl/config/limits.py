@@ -4,11 +4,14 @@ The estimates are on the low side, so that nothing that could work is refused.
 """
 
 import dataclasses
+from collections.abc import Sequence
 
+from distrl.config.gin.statements import Binding, Statement
 from distrl.config.run_spec import ITEM_OVERHEAD, PolicySpec, RunSpec
 from distrl.config.weight_limits import MOST_BYTES, check_weights
 from distrl.core import nests
 from distrl.core.errors import ConfigError
+from distrl.core.experiment import Runtime
 from distrl.core.settings import Settings, as_text, name_of
 from distrl.system.machine import in_units, memory, require_memory
 
@@ -19,6 +22,17 @@ _LENGTH_FIELDS = ("sequence_length", "max_episode_steps")
 _BATCH_FIELDS = ("batch_size", "batch_episodes", "fused_updates", "epochs", "minibatches", *_LENGTH_FIELDS)
 # These count up to something, so a huge one only means "never".
 _ANY_SIZE = ("seed", "max_env_steps", "eval_period", "save_period", "eval_max_episode_steps", "max_loss_patience")
+
+
+def bound_number(statements: Sequence[Statement], key: str) -> float | None:
+    """Returns the positive number that `key` is bound to, if any, without the imports that binding takes."""
+    values = [one.value for one in statements if isinstance(one, Binding) and one.key.endswith(key)]
+    return values[-1] if values and isinstance(values[-1], int | float) and values[-1] > 0 else None
+
+
+def bound_timeout(statements: Sequence[Statement]) -> float:
+    """Returns `Runtime.env_timeout`, which must be known before the config's imports, since it limits them too."""
+    return bound_number(statements, "Runtime.env_timeout") or Runtime.env_timeout
 
 
 def check_processes(collectors: int) -> None:

@@ -12,7 +12,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from distrl.cli.role_setup import bound_timeout
 from distrl.clients.port import takes_other_hosts
 from distrl.config import run_settings
 from distrl.config.build import RunSettings

@@ -1,0 +1,152 @@
+"""Makes, watches and closes the envs of a collector, of eval and of `distrl-env`, and builds their run spec."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from distrl.clients.port import Port
+from distrl.config import limits
+from distrl.config.build import RunSettings, env_errors_located, run_spec_for, run_spec_without_env
+from distrl.config.run_spec import RunSpec
+from distrl.core.compare import differences, in_words
+from distrl.core.errors import ConfigError, RunError, as_run_error
+from distrl.core.settings import name_of
+from distrl.core.specs import flat_spaces
+from distrl.envs.batch import Envs
+from distrl.envs.make import make_envs
+from distrl.envs.places import first_collector_index, num_eval_envs
+from distrl.roles.collect import clients
+from distrl.system import env_isolation
+from distrl.system.env_progress import EnvWatch
+from distrl.system.notices import Topic
+from distrl.system.stop import Ended, Stop
+
+log = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def open_source(
+    settings: RunSettings, task: int, port_number: int, root: Path, stop: Stop
+) -> Iterator[tuple[RunSpec, list[Envs] | Port]]:
+    """Yields a collector's run spec, and its envs or else the port at which clients bring theirs."""
+    if settings.runtime.env_hosts:
+        with clients.listening(settings, port_number, root, stop) as port:
+            description = clients.await_description(port, settings.runtime.connect_timeout, stop)
+            yield _announce(run_spec_without_env(settings, description), []), port
+        return
+    with open_collector_envs(settings, task, stop) as batches:
+        run_spec = run_spec_for(settings, batches[0])
+        if run_spec.env.is_external:
+            with clients.listening(settings, port_number, root, stop) as port:
+                yield _announce(run_spec, batches), port
+        else:
+            yield _announce(run_spec, batches), batches
+
+
+def open_collector_envs(settings: RunSettings, task: int, stop: Stop) -> contextlib.AbstractContextManager[list[Envs]]:
+    """Opens a batch of envs for each lineup of the collector with this `task` number."""
+    size = settings.experiment.num_envs
+    lineups = settings.policies.num_lineups
+    first = first_collector_index(settings.experiment, settings.runtime, task, lineups)
+    return _open_envs(settings, size, range(first, first + lineups * size, size), stop)
+
+
+@contextlib.contextmanager
+def open_eval_envs(settings: RunSettings, stop: Stop) -> Iterator[tuple[RunSpec, dict[str, Envs]]]:
+    """Yields eval's run spec, and a batch for each of `Experiment.eval_envs()`, by name."""
+    experiment = settings.experiment
+    size = num_eval_envs(experiment)
+    env_setting = next((name for name in ("eval_env", "eval_env_arguments") if getattr(experiment, name)), "env")
+    batches: dict[str, Envs] = {}
+    with contextlib.ExitStack() as stack:
+        for index, (name, own) in enumerate(experiment.eval_envs().items()):
+            opened = _open_envs(settings._replace(experiment=own), size, [index * size], stop, True, env_setting)
+            (batches[name],) = stack.enter_context(opened)
+        (first_name, first), *others = batches.items()
+        for name, other in others:
+            if found := differences(_flat_spaces(other), _flat_spaces(first)):
+                words = in_words(found, f"in {first_name!r}")
+                raise ConfigError(f"Experiment.eval_env {name!r} has other spaces: {words}. Give all the same.")
+        run_spec = dataclasses.replace(run_spec_for(settings, first), has_eval_env=env_setting != "env")
+        if run_spec.env.is_external:
+            raise Ended("this run's eval is its greedy clients.")
+        yield _announce(run_spec, [*batches.values()]), batches
+
+
+def _flat_spaces(envs: Envs) -> dict[str, Any]:
+    """Returns the spaces of all agents by path, which starts with the agent's name if there are several."""
+    flat: dict[str, Any] = {}
+    for agent, spaces in envs.spaces.items():
+        flat |= flat_spaces(spaces, f"{agent}/" if len(envs.spaces) > 1 else "")
+    return flat
+
+
+def _announce(run_spec: RunSpec, batches: Sequence[Envs]) -> RunSpec:
+    """Tells the launcher that this config can run. Returns `run_spec` with all that the other roles need of the env."""
+    limits.check_collector(run_spec)
+    if batches and not run_spec.has_eval_env:  # An eval env may start elsewhere than the data does.
+        run_spec = dataclasses.replace(run_spec, env=run_spec.env.with_starts(run_spec.experiment, batches[0]))
+    trained = {name: name_of(spec.algorithm) for name, spec in run_spec.trained.items()}
+    count = sum(batch.size for batch in batches)
+    message = f"made {count} env{'s' * (count > 1)}." if count else "knows the env's spaces."
+    log.info(message, extra={"topic": Topic.ENVS_MADE, "trained": trained})
+    return run_spec
+
+
+@contextlib.contextmanager
+def _open_envs(
+    settings: RunSettings,
+    size: int,
+    first_indices: Sequence[int],
+    stop: Stop,
+    for_eval: bool = False,
+    env_setting: str = "env",
+) -> Iterator[list[Envs]]:
+    """Yields a batch of `size` envs for each first index, and watches them for hangs until they are closed.
+
+    Errors name `env_setting` as the field of `Experiment` that the env came from.
+    """
+    batches: list[Envs] = []
+    with EnvWatch(settings.runtime.env_timeout, stop.request).running() as watch, contextlib.ExitStack() as stack:
+        with _advising_fewer_envs(settings), env_errors_located(settings, env_setting), watch.with_backstop():
+            for first in first_indices:
+                batch = make_envs(settings.experiment, size, settings.runtime, for_eval, first, tries_first=True)
+                stack.callback(_close, batch)
+                batches.append(batch)
+        stop.reclaim_signals()
+        env_isolation.revive_logging()
+        # With a reason to stop, the role exits even if an env hangs as it closes.
+        try:
+            yield batches
+        except Exception as error:
+            stop.request(as_run_error(error))
+            raise
+        stop.request(Ended("finished."))
+
+
+def _close(envs: Envs) -> None:
+    """Closes envs, and only logs a failure: the work is done, or has failed for a reason that must not be hidden."""
+    try:
+        envs.close()
+    except (Exception, SystemExit) as error:
+        log.warning(f"the env's close() failed: {type(error).__name__}: {error}")
+
+
+@contextlib.contextmanager
+def _advising_fewer_envs(settings: RunSettings) -> Iterator[None]:
+    """Adds the numbers of envs to an error of the env's own, which may be out of ports or licences."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, RunError) and error.exit_code != RunError.exit_code:
+            raise
+        reason = as_run_error(error)
+        in_collector = settings.experiment.num_envs * settings.policies.num_lineups
+        raise RunError(
+            f"The env could not be made: {str(reason).rstrip().rstrip('.')}. This run makes {in_collector} in each "
+            f"collector and {num_eval_envs(settings.experiment)} in eval. If fewer can exist, lower "
+            "Experiment.num_envs, and Experiment.num_eval_envs, where 0 turns eval off."
+        ) from reason.__cause__
