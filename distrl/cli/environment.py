@@ -1,4 +1,4 @@
-"""What a command sets up before it imports anything heavy."""
+"""Sets the environment variables and the logging of a command, before it imports anything heavy."""
 
 import faulthandler
 import functools
@@ -37,6 +37,7 @@ _DEFAULTS = {
 
 @functools.cache
 def _notice_handlers() -> list[logging.Handler]:
+    """Returns the handler that forwards this process's log to its supervisor, if it has one."""
     descriptor = os.environ.pop(NOTICES_VARIABLE, None)
     return [NoticeHandler(int(descriptor))] if descriptor else []
 
@@ -54,7 +55,7 @@ def set_defaults() -> None:
 
 
 def prepare(name: str) -> None:
-    """Also sends distrl's log to stderr."""
+    """Calls `set_defaults`, and sends distrl's log to stderr, with `name` on each line. A later call renames it."""
     faulthandler.enable(2, all_threads=False)  # A crash in a simulator's native code then shows who called it.
     set_defaults()
     for library in ("absl", "tensorflow"):

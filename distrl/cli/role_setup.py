@@ -23,10 +23,6 @@ from distrl.core.errors import ConfigError
 from distrl.core.experiment import Runtime
 from distrl.core.lazy import is_whole_install, set_tensorflow_threads, tf
 from distrl.engine import python as engine
-from distrl.envs.batch import Envs
-from distrl.envs.make import make_envs
-from distrl.envs.slots import first_collector_index
-from distrl.envs.slots import num_eval_envs
 from distrl.learning import NeuralPolicy
 from distrl.monitoring import metrics, prometheus
 from distrl.monitoring.sinks import Sinks, listening

@@ -15,12 +15,11 @@ from rich.text import Text
 
 from distrl.core.errors import RunError
 from distrl.monitoring import explain
-from distrl.monitoring.explain import Role
-from distrl.monitoring.status import Status, read_status
+from distrl.monitoring.status import RoleStatus, Status, read_status
 from distrl.replay.reverb.client import Connection
 from distrl.replay.tables import NoSuchTable, NotStarted, Unreachable
 
-HEALTHY, NO_SERVER, UNHEALTHY = 0, 1, 4
+HEALTHY, NO_SERVER, UNHEALTHY = 0, 1, 4  # Exit codes.
 _WATCH_SECONDS = 1.0
 _MOST_ROWS = 8  # Of collectors.
 
@@ -30,6 +29,7 @@ class _NoTablesYet(RunError):
 
 
 def _read(connection: Connection) -> Status:
+    """Returns a server's status, or raises a `RunError` that says why there is none."""
     try:
         status = read_status(connection)
     except NotStarted as error:
@@ -46,15 +46,19 @@ def _read(connection: Connection) -> Status:
 
 
 def report(shards: Sequence[Connection]) -> Status:
-    """The first server's status, the other shards' tables, and the conclusions that follow."""
-    status, lost, others = _read(shards[0]), [], {}
+    """Returns the first server's status, with the other shards' tables and the conclusions that follow."""
+    status = _read(shards[0])
+    others = {}
+    lost = []
     for shard in shards[1:]:
         try:
             others[shard.address] = _read(shard)
         except RunError:
-            lost += [] if status["outcome"] else [f"the shard at {shard.address} does not answer"]
-    status["roles"] = _as_their_homes_know_them(status["roles"], others.values())
-    problems, bottleneck = explain.problems(status) + lost, explain.bottleneck(status)
+            if not status["outcome"]:
+                lost.append(f"the shard at {shard.address} does not answer")
+    status["roles"] = _freshest_records(status["roles"], others.values())
+    problems = explain.problems(status) + lost
+    bottleneck = explain.bottleneck(status)
     if lost:
         bottleneck = f"Not healthy: {'; '.join(problems[:3])}; start, resume or restart what is missing."
     for address, other in others.items():
@@ -63,8 +67,8 @@ def report(shards: Sequence[Connection]) -> Status:
     return {"server": shards[0].address, **verdict, "policy_lag": explain.policy_lags(status), **status}
 
 
-def _as_their_homes_know_them(roles: list[Role], shards: Iterable[Status]) -> list[Role]:
-    """In a large run, the first server hears from most collectors only now and then."""
+def _freshest_records(roles: list[RoleStatus], shards: Iterable[Status]) -> list[RoleStatus]:
+    """Returns each role's record from the shard that hears from it most often, which in a large run is its home."""
     known = {role["instance"]: role for role in roles}
     for role in (role for shard in shards for role in shard["roles"]):
         if role["instance"] in known and role["period"] < known[role["instance"]]["period"]:
@@ -77,31 +81,44 @@ def _grid(*headings: str) -> Table:
 
 
 def render(status: Status) -> RenderableType:
+    """Returns what `report` gives as a screen: the tables, the roles and the bottleneck."""
+    return Group(_table_grid(status), "", _role_grid(status), "", Text(status["bottleneck"]))
+
+
+def _table_grid(status: Status) -> Table:
     tables = _grid("table", "steps", "capacity", "in/s", "out/s", "out/in (target)", "lag")
     for name, table in status["tables"].items():
         steps = (
             table[key] * table["steps_per_item"]
             for key in ("size", "max_size", "inserts_per_second", "samples_per_second")
         )
-        ratio, lag = table["actual_samples_per_insert"], status["policy_lag"][table["policy"]]
+        ratio = table["actual_samples_per_insert"]
+        lag = status["policy_lag"][table["policy"]]
         ratios = f"{'-' if ratio is None else f'{ratio:.3g}'} ({table['samples_per_insert']:g})"
         tables.add_row(name, *(f"{count:,.0f}" for count in steps), ratios, "-" if lag is None else f"{lag:.1f}")
+    return tables
+
+
+def _role_grid(status: Status) -> Table:
     roles = _grid("role", "doing", "heartbeat", "steps", "steps/s", "updates/s", "device")
-    for name, alike in _rows(status["roles"]):
+    for name, alike in _group_roles(status["roles"]):
         role = max(alike, key=lambda role: role["heartbeat_age"])
         steps = (f"{sum(one[key] for one in alike):,.0f}" for key in ("env_steps", "env_steps_per_second"))
         updates = f"{role['updates_per_second']:,.0f}" if role["role"] == "train" else ""
         cells = (name, _doing(role), f"{role['heartbeat_age']:.1f} s ago", *steps, updates, role["device"] or "")
         roles.add_row(*map(Text, cells), style="red" if explain.trouble(role) else None)
-    return Group(tables, "", roles, "", Text(status["bottleneck"]))
+    return roles
 
 
-def _doing(role: Role) -> str:
+def _doing(role: RoleStatus) -> str:
     return str(role["activity"] if role["state"] == "alive" else role["state"])
 
 
-def _rows(roles: list[Role]) -> list[tuple[str, list[Role]]]:
-    """Many collectors are summed by what they are doing, but the first few in trouble keep their own rows."""
+def _group_roles(roles: list[RoleStatus]) -> list[tuple[str, list[RoleStatus]]]:
+    """Returns the label and the roles of each row of the screen.
+
+    Many collectors are summed by what they are doing, but the first few in trouble keep their own rows.
+    """
     collectors = [role for role in roles if role["role"] == "collect"]
     if len(collectors) <= _MOST_ROWS:
         return [(role["name"], [role]) for role in roles]
@@ -111,10 +128,12 @@ def _rows(roles: list[Role]) -> list[tuple[str, list[Role]]]:
         if role["instance"] not in named:
             groups[_doing(role), bool(explain.trouble(role))].append(role)
     summed = [(f"collect x{len(alike):,}", alike) for _, alike in sorted(groups.items())]
-    return summed + [(x["name"], [x]) for x in roles if x["role"] != "collect" or x["instance"] in named]
+    alone = [role for role in roles if role["role"] != "collect" or role["instance"] in named]
+    return summed + [(role["name"], [role]) for role in alone]
 
 
 def _exit_code(status: Status, probe: str) -> int:
+    """Returns the exit code for `--probe`, which is `server`, `run` or the name of a role."""
     if probe == "server":
         return HEALTHY
     if probe == "run":
@@ -124,10 +143,13 @@ def _exit_code(status: Status, probe: str) -> int:
 
 
 def show(addresses: Sequence[str], as_json: bool, watch: bool, probe: str) -> int:
+    """Prints the status, once or until Ctrl-C, and returns the exit code."""
     # A probe of one process has no need to wait for the other shards.
-    shards, console = [Connection(address) for address in addresses[: None if probe == "run" else 1]], Console()
+    shards = [Connection(address) for address in (addresses if probe == "run" else addresses[:1])]
+    console = Console()
 
     def look() -> tuple[Any, int]:
+        """Returns what to print, and the exit code."""
         try:
             status = report(shards)
         except RunError as error:

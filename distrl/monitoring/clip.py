@@ -1,4 +1,4 @@
-"""A small video in memory, for TensorBoard. It needs Pillow, which TF-Agents and the `video` extra bring."""
+"""Makes small GIFs in memory, for TensorBoard. It needs Pillow, which TF-Agents and the `video` extra bring."""
 
 import io
 from collections.abc import Callable, Iterable
@@ -20,13 +20,15 @@ class Clip:
         except ImportError as error:
             raise missing_module("Runtime.video_period", error) from None
         self.frames: list[np.ndarray] = []
-        self._offered, self._stride = 0, 1
+        self._offered = 0
+        self._stride = 1
 
     def offer(self, render: Callable[[], np.ndarray]) -> None:
-        """Call it at each step. It renders only the frames that it takes."""
+        """Takes the frame of one step, if it needs it. Only then does it call `render`."""
         if self._offered % self._stride == 0:
             if len(self.frames) == CLIP_FRAMES:
-                self.frames, self._stride = self.frames[::2], self._stride * 2
+                self.frames = self.frames[::2]
+                self._stride *= 2
             frame = render()
             scale = min(1.0, CLIP_SIDE / max(frame.shape))
             shape = self.frames[0].shape if self.frames else tuple(max(1, round(n * scale)) for n in frame.shape[:2])
@@ -34,19 +36,23 @@ class Clip:
         self._offered += 1
 
     def gif(self, fps: float) -> bytes:
+        """Returns the GIF, at about the speed of an env with `fps` steps a second."""
         milliseconds = np.clip(1000 * self._stride / fps, 20, max(100, 1000 / fps))
         return as_gif(self.frames, int(milliseconds))
 
 
 def as_gif(frames: Iterable[np.ndarray], milliseconds: int) -> bytes:
+    """Returns a looping GIF that shows each frame for `milliseconds`."""
     from PIL import Image
 
-    (first, *rest), file = map(Image.fromarray, frames), io.BytesIO()
+    first, *rest = map(Image.fromarray, frames)
+    file = io.BytesIO()
     first.save(file, "GIF", save_all=True, append_images=rest, duration=milliseconds, loop=0)
     return file.getvalue()
 
 
 def resized(frame: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Returns an image with the height and width of `shape`."""
     if frame.shape[:2] == shape[:2]:
         return frame
     from PIL import Image

@@ -1,48 +1,60 @@
 """Puts a run's status into words: why a role waits, and what holds the run back. Pure functions."""
 
 import math
-from typing import Any
 
-from distrl.monitoring.reporter import Activity
-from distrl.monitoring.status import SILENT_SECONDS, Status
-
-Role = dict[str, Any]
+from distrl.monitoring.reporter import ACTING, Activity
+from distrl.monitoring.status import SILENT_SECONDS, RoleStatus, Status
 
 _LONG_UPDATE_SECONDS = 120.0
 
 
-def present(status: Status, kind: str) -> list[Role]:
+def present(status: Status, kind: str) -> list[RoleStatus]:
+    """Returns the roles of a kind that have not left, including silent ones."""
     return [role for role in status["roles"] if role["role"] == kind and role["state"] != "left"]
 
 
-def alive(status: Status, kind: str) -> list[Role]:
+def alive(status: Status, kind: str) -> list[RoleStatus]:
+    """Returns the roles of a kind whose heartbeats arrive."""
     return [role for role in present(status, kind) if role["state"] == "alive"]
 
 
+def policy_counters(status: Status, kind: str, policy: str, name: str) -> list[float]:
+    """Returns one counter of a policy, from each living role of a kind that has it."""
+    each = (role["policies"].get(policy, {}) for role in alive(status, kind))
+    return [counters[name] for counters in each if name in counters]
+
+
 def is_offline(status: Status) -> bool:
+    """Returns whether the run learns from a dataset."""
     return any(table.get("offline") for table in status["tables"].values())
 
 
-def trouble(role: Role) -> str | None:
-    """What is wrong with a role, if anything."""
+def trouble(role: RoleStatus) -> str | None:
+    """Returns what is wrong with a role, if it is silent or stuck."""
+    name = role["name"]
+    stalled = role["stalled"]
     if role["state"] == "silent":
-        return f"{role['name']} has sent no heartbeat for {role['heartbeat_age']:.0f} s: it is dead, frozen or cut off"
-    if (
-        role["state"] == "alive"
-        and role["activity"] in (Activity.COLLECTING, Activity.EVALUATING)
-        and role["stalled"] > SILENT_SECONDS
-    ):
-        return f"{role['name']} has been in one env step for {role['stalled']:.0f} s: its env is very slow, or hung"
-    if role["state"] == "alive" and role["activity"] == Activity.TRAINING and role["stalled"] > _LONG_UPDATE_SECONDS:
-        return f"{role['name']} has been in one update for {role['stalled']:.0f} s: it is very slow, or hung"
+        return f"{name} has sent no heartbeat for {role['heartbeat_age']:.0f} s: it is dead, frozen or cut off"
+    if role["state"] == "left":
+        return None
+    if role["activity"] in ACTING and stalled > SILENT_SECONDS:
+        return f"{name} has been in one env step for {stalled:.0f} s: its env is very slow, or hung"
+    if role["activity"] == Activity.TRAINING and stalled > _LONG_UPDATE_SECONDS:
+        return f"{name} has been in one update for {stalled:.0f} s: it is very slow, or hung"
     return None
 
 
 def troubles(status: Status, *kinds: str) -> list[str]:
+    """Returns the `trouble` of each role of these kinds that has any."""
     return [words for kind in kinds for role in present(status, kind) if (words := trouble(role))]
 
 
+def _doing(role: RoleStatus) -> str:
+    return f"{role['name']} is {role['activity']}"
+
+
 def about_learner(status: Status, policy: str) -> str:
+    """Returns a clause on what a policy's learner is doing, or on why it is not."""
     learners = [role for role in present(status, "train") if policy in role["policies"]]
     if not learners:
         return "no learner is connected. Start distrl-train with the same --server and gin flags"
@@ -51,38 +63,42 @@ def about_learner(status: Status, policy: str) -> str:
         return f"{words}. Resume or restart it"
     if learner["activity"] == Activity.TRAINING and learner["stalled"] > SILENT_SECONDS:
         return f"{learner['name']} has been in one update for {learner['stalled']:.0f} s; the first also compiles"
-    return f"{learner['name']} is {learner['activity']}, at {learner['updates_per_second']:,.0f} updates/s"
+    return f"{_doing(learner)}, at {learner['updates_per_second']:,.0f} updates/s"
 
 
 def about_data(status: Status, table_name: str) -> str:
-    """How much the learner has and needs, and how fast that changes."""
+    """Returns a clause on how many steps the learner has and needs, and how fast they come."""
     table = status["tables"][table_name]
-    length, policy = table["steps_per_item"], table["policy"]
-    held = sum(role["policies"].get(policy, {}).get("held", 0) for role in alive(status, "train"))
+    length = table["steps_per_item"]
+    policy = table["policy"]
     if table["size"] < table["min_size"] and not table["queue"]:
-        have, need = table["size"] * length, table["min_size"] * length
+        have = table["size"] * length
+        need = table["min_size"] * length
     else:
         # Each step written earns the learner this many steps of samples.
         earned = table["samples_per_insert"]
-        have, need = int(held * length / earned), math.ceil(table["batch"] * length / earned)
+        have = int(sum(policy_counters(status, "train", policy, "held")) * length / earned)
+        need = math.ceil(table["batch"] * length / earned)
     amount = f"{have:,} of {need:,} steps"
     collectors = alive(status, "collect")
     rate = sum(role["env_steps_per_second"] for role in collectors if role["stalled"] < SILENT_SECONDS)
-    problems = troubles(status, "collect")[:3]
+    stuck = troubles(status, "collect")[:3]
     if rate > 0:
         who = "1 collector writes" if len(collectors) == 1 else f"{len(collectors)} collectors write"
         filling = f"filling: {who} {rate:,.{0 if rate >= 10 else 1}f} steps/s"
-        in_hand = sum(role["policies"].get(policy, {}).get("unsent", 0) for role in collectors)
-        return "; ".join([amount, filling, *problems, f"about {max(1, (need - have - in_hand) / rate):,.0f} s left"])
-    if not collectors and not problems:
+        unsent = sum(policy_counters(status, "collect", policy, "unsent"))
+        seconds_left = max(1, (need - have - unsent) / rate)
+        return "; ".join([amount, filling, *stuck, f"about {seconds_left:,.0f} s left"])
+    if not collectors and not stuck:
         return f"{amount}; nobody is writing. Start distrl-collect with the same --server and gin flags"
-    if not problems and all(role["activity"] == Activity.FOR_CLIENTS for role in collectors):
+    if not stuck and all(role["activity"] == Activity.FOR_CLIENTS for role in collectors):
         return f"{amount}; nobody is writing, since no client is connected"
-    doing = problems or [f"{role['name']} is {role['activity']}" for role in collectors[:3]]
+    doing = stuck or [*map(_doing, collectors[:3])]
     return f"{amount}; nobody is writing: {'; '.join(doing)}. If that lasts, restart or add collectors"
 
 
 def explain_wait(status: Status, activity: str, table: str) -> str:
+    """Returns a sentence on why a role waits, and what to do about it. Its arguments are those of `Reporter.doing`."""
     policy = table.partition("/")[2]
     if activity == Activity.FOR_DATA and is_offline(status):
         return "reading Experiment.dataset, until all of it or the algorithm's capacity is in memory."
@@ -113,61 +129,60 @@ def explain_wait(status: Status, activity: str, table: str) -> str:
 
 
 def waits_for_start(status: Status, activity: str) -> bool:
-    """Whether a role waits only because a healthy learner is still building its networks or compiling its update."""
+    """Returns whether a role waits only because a healthy learner is still building or compiling."""
     is_for_learner = activity in (Activity.FOR_WEIGHTS, Activity.FOR_ROOM)
     return is_for_learner and not problems(status) and any(map(is_starting, alive(status, "train")))
 
 
-def is_starting(learner: Role) -> bool:
+def is_starting(learner: RoleStatus) -> bool:
+    """Returns whether a learner has yet to finish its first update."""
     is_first_update = learner["activity"] == Activity.TRAINING and learner.get("updates", 0) <= 1
     return learner["activity"] in (Activity.STARTING, Activity.FOR_SERVER) or is_first_update
 
 
 def is_starved(status: Status, policy: str) -> bool:
+    """Returns whether a policy's learner waits for data."""
     return any(role["activity"] == Activity.FOR_DATA and policy in role["policies"] for role in alive(status, "train"))
 
 
 def problems(status: Status) -> list[str]:
-    """Whatever keeps the run from being healthy. A run may do without eval."""
+    """Returns whatever keeps the run from being healthy. A run may do without eval."""
     if status["outcome"]:
         return ["training has diverged"] if status["outcome"] == "diverged" else []
     found = troubles(status, "train", "collect", "eval")
     trained = {policy for role in present(status, "train") for policy in role["policies"]}
     if untrained := [table["policy"] for table in status["tables"].values() if table["policy"] not in trained]:
         found.insert(0, "no learner is connected" + (f" for {', '.join(untrained)}" if trained else ""))
-    found += [
-        f"{x['name']} is {x['activity']}" for x in alive(status, "train") if x["activity"] == Activity.FOR_WORKERS
-    ]
+    incomplete = [role for role in alive(status, "train") if role["activity"] == Activity.FOR_WORKERS]
+    found += map(_doing, incomplete)
     if not present(status, "collect") and not is_offline(status):
         found.append("no collector is connected")
     return found
 
 
 def policy_lags(status: Status) -> dict[str, float | None]:
-    """How many versions old the weights behind the latest batch were, or else those that collectors last replaced."""
-
-    def known(kind: str, policy: str, name: str) -> list[float]:
-        return [
-            counters[name] for role in alive(status, kind) if name in (counters := role["policies"].get(policy, {}))
-        ]
-
-    return {
-        (policy := table["policy"]): max(known("train", policy, "lag") or known("collect", policy, "lag"), default=None)
-        for table in status["tables"].values()
-    }
+    """Returns how many versions old each policy's acting weights are, by its learner or else its collectors."""
+    lags = {}
+    for table in status["tables"].values():
+        policy = table["policy"]
+        known = policy_counters(status, "train", policy, "lag") or policy_counters(status, "collect", policy, "lag")
+        lags[policy] = max(known, default=None)
+    return lags
 
 
-def _busy(roles: list[Role], activity: str) -> float:
+def _time_share(roles: list[RoleStatus], activity: str) -> float:
+    """Returns the mean share of their time that the roles have lately spent on an activity."""
     return sum(role["time_shares"].get(activity, 0.0) for role in roles) / max(len(roles), 1)
 
 
 def bottleneck(status: Status) -> str:
-    """One sentence on what holds the run back, and what to do about it."""
+    """Returns one sentence on what holds the run back, and what to do about it."""
     if status["outcome"]:
         return f"Training has {status['outcome']}."
     if found := problems(status):
         return f"Not healthy: {'; '.join(found[:3])}; start, resume or restart {'them' if found[1:] else 'it'}."
-    learners, collectors = alive(status, "train"), alive(status, "collect")
+    learners = alive(status, "train")
+    collectors = alive(status, "collect")
     if any(role["activity"] == Activity.STARTING for role in learners):
         return "The learner is starting, so wait a moment."
     if is_offline(status):
@@ -177,7 +192,8 @@ def bottleneck(status: Status) -> str:
     for name, table in status["tables"].items():
         if not table["queue"] and table["size"] < table["min_size"]:
             return f"Warming up {name}: {about_data(status, name)}."
-    training, collecting = _busy(learners, Activity.TRAINING), _busy(collectors, Activity.COLLECTING)
+    training = _time_share(learners, Activity.TRAINING)
+    collecting = _time_share(collectors, Activity.COLLECTING)
     shares = f"(the learner is busy {training:.0%} of the time, collectors {collecting:.0%})"
     if max(training, collecting) < 0.5:
         return f"Transfer is the bottleneck {shares}: raise sequence_length or num_envs, or free some cores."

@@ -63,6 +63,7 @@ log = logging.getLogger(__name__)
 
 
 def client() -> Any:
+    """Imports and returns `prometheus_client`, or raises an error that names the extra."""
     try:
         import prometheus_client.core
     except ImportError as error:
@@ -77,13 +78,14 @@ def serving(runtime: Runtime, role: str, name: str, samples: Callable[[], Iterab
     if runtime.prometheus_port is None:
         yield None
         return
-    collector, registry = _Collector({"role": role, "name": name}, samples), client().CollectorRegistry()
-    registry.register(collector)
+    exporter = _Exporter({"role": role, "name": name}, samples)
+    registry = client().CollectorRegistry()
+    registry.register(exporter)
     host = "127.0.0.1" if runtime.prometheus_listen == "loopback" else "0.0.0.0"
     server = _listen(host, runtime.prometheus_port, registry)
     log.info(f"serving Prometheus metrics at http://{host}:{server.server_port}/metrics")
     try:
-        with listening(collector.hear):
+        with listening(exporter.take_row):
             yield server.server_port
     finally:
         server.shutdown()
@@ -91,6 +93,7 @@ def serving(runtime: Runtime, role: str, name: str, samples: Callable[[], Iterab
 
 
 def _listen(host: str, first: int, registry: Any) -> Any:
+    """Starts the HTTP server on the first free port from `first` on."""
     for port in range(first, 65536):
         try:
             return client().start_http_server(port, host, registry)[0]
@@ -103,6 +106,7 @@ def _listen(host: str, first: int, registry: Any) -> Any:
 
 
 def of_role(heartbeat: Heartbeat) -> Iterator[Sample]:
+    """Yields the samples of a collector, a learner or eval."""
     yield "env_steps_total", {}, heartbeat.env_steps
     if heartbeat.role == "train":
         yield "updates_total", {}, heartbeat.train_steps
@@ -115,6 +119,7 @@ def of_role(heartbeat: Heartbeat) -> Iterator[Sample]:
 
 
 def of_server(status: Status | None) -> Iterator[Sample]:
+    """Yields the server's samples: its tables, its roles and its own resources."""
     if not status:
         return
     for name, table in status["tables"].items():
@@ -139,12 +144,16 @@ def _of_usage(usage: Mapping[str, float] | None) -> Iterator[Sample]:
         yield name, {}, value * unit
 
 
-class _Collector:
+class _Exporter:
+    """Answers a scrape with a role's samples, and the latest values from its rows."""
+
     def __init__(self, labels: dict[str, str], samples: Callable[[], Iterable[Sample]]) -> None:
-        self._labels, self._samples = labels, samples
+        self._labels = labels
+        self._samples = samples
         self._latest: dict[tuple[str, str], Sample] = {}
 
-    def hear(self, row: Row) -> None:
+    def take_row(self, row: Row) -> None:
+        """Keeps those values of a row that are served."""
         policy = row["policy"]
         for key, value in row.items():
             if key in _FROM_ROWS:
@@ -153,7 +162,9 @@ class _Collector:
                 self._latest[policy, key] = ("loss", {"policy": policy, "loss": key.removeprefix("loss/")}, value)
 
     def collect(self) -> Iterable[Any]:
-        core, families = client().core, {}
+        """Returns the metric families. `prometheus_client` calls it for each scrape."""
+        core = client().core
+        families = {}
         for name, labels, value in (*self._samples(), *self._latest.copy().values()):
             labels = self._labels | labels
             if name not in families:

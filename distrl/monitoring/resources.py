@@ -1,4 +1,4 @@
-"""What a role uses of its machine, together with the processes that it has started."""
+"""Measures the CPU, memory and GPU that a role uses, together with the processes that it has started."""
 
 import collections
 import contextlib
@@ -18,15 +18,17 @@ Usage = dict[str, float]
 
 
 class Meter:
-    """`latest` is None until a `period` has passed, and for good if that is None."""
+    """Measures this process's use once in each `period`, on a thread. `latest` is None until then, or without one."""
 
     def __init__(self, period: float | None, uses_gpu: bool = False) -> None:
         self.latest: Usage | None = None
-        self._period, self._uses_gpu = period, uses_gpu
+        self._period = period
+        self._uses_gpu = uses_gpu
         self._process = psutil.Process()
 
     @contextlib.contextmanager
     def running(self) -> Iterator["Meter"]:
+        """Measures until the block ends."""
         closed = threading.Event()
         if self._period:
             threading.Thread(target=self._run, args=(closed,), name="resources", daemon=True).start()
@@ -36,16 +38,20 @@ class Meter:
             closed.set()
 
     def _run(self, closed: threading.Event) -> None:
-        then, spent = time.monotonic(), self._read()[0]
+        then = time.monotonic()
+        spent, _ = self._read()
         while not closed.wait(self._period):
-            now, (seconds, memory) = time.monotonic(), self._read()
+            now = time.monotonic()
+            seconds, memory = self._read()
             usage = {"cpu_cores": max(0.0, seconds - spent) / (now - then), "memory_mib": memory / _MIB}
             self.latest = usage | (gpu_usage() if self._uses_gpu else {})
-            then, spent = now, seconds
+            then = now
+            spent = seconds
 
     def _read(self) -> tuple[float, int]:
-        """CPU seconds so far, and bytes of memory now."""
-        seconds, memory = 0.0, 0
+        """Returns the CPU seconds so far, and the bytes of memory now."""
+        seconds = 0.0
+        memory = 0
         for process in (self._process, *self._process.children(recursive=True)):
             with contextlib.suppress(psutil.Error):
                 times = process.cpu_times()
@@ -56,7 +62,7 @@ class Meter:
 
 
 def gpu_usage() -> Usage:
-    """Of each whole GPU that this process may use: in a container, the driver cannot tell whose work it is."""
+    """Returns the use of each whole GPU that is visible. In a container, the driver cannot tell whose work it is."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible == "":
         return {}
@@ -64,9 +70,9 @@ def gpu_usage() -> Usage:
         lines = subprocess.run(_GPU_QUERY, capture_output=True, text=True, timeout=_GPU_TIMEOUT, check=True).stdout
     except (OSError, subprocess.SubprocessError):
         return {}
-    names = [name.strip() for name in (visible or "").split(",")]
     gpus = [fields for line in lines.splitlines() if len(fields := line.split(", ")) == 4]
     if visible:
+        names = [name.strip() for name in visible.split(",")]
         uuids = tuple(name for name in names if name.startswith("GPU-"))  # CUDA takes any unique prefix.
         gpus = [gpu for gpu in gpus if gpu[0] in names or gpu[1].startswith(uuids)]
     # What a device cannot measure reads "[N/A]".
@@ -76,16 +82,16 @@ def gpu_usage() -> Usage:
 
 
 def by_role(usages: Iterable[tuple[str, Mapping[str, float] | None]]) -> dict[str, float]:
-    """Metrics for each kind of role, whose number does not grow with that of the processes."""
+    """Sums the usages for each kind of role, so that the number of metrics does not grow with the run."""
     found: dict[tuple[str, str], list[float]] = collections.defaultdict(list)
     for role, usage in usages:
         for name, value in (usage or {}).items():
             found[role, name].append(float(value))
     metrics = {}
     for (role, name), values in found.items():
-        if name.startswith("gpu_"):  # Learners that share a GPU each report all of it.
-            metrics[f"resources/{role}/{name}"] = max(values)
-        else:
-            metrics[f"resources/{role}/{name}"] = sum(values)
-            metrics |= {f"resources/{role}/{name}_max": max(values)} if len(values) > 1 else {}
+        key = f"resources/{role}/{name}"
+        is_shared = name.startswith("gpu_")  # Learners that share a GPU each report all of it.
+        metrics[key] = max(values) if is_shared else sum(values)
+        if len(values) > 1 and not is_shared:
+            metrics[f"{key}_max"] = max(values)
     return metrics

@@ -10,12 +10,15 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from distrl.system.waits import WaitTimer
+
 Row = dict[str, Any]  # One line of `metrics.jsonl`.
 
 _SLOW_SECONDS = 30.0
-_PARTING_SECONDS = 30.0  # At the end, a sink is waited for until it has taken no row for this long.
-_RETRY_SECONDS, _NEXT_WORD_SECONDS = 1.0, 60.0
-_FAILURES_IN_ORDER, _ROWS_TO_TRY = 20, 5  # After so many failures on one row, the next few are tried too.
+_DRAIN_SECONDS = 30.0  # At the end, a sink is waited for until it has taken no row for this long.
+_RETRY_SECONDS = 1.0
+_FAILURES_IN_ORDER = 20  # After so many failures on one row, the next `_ROWS_TO_TRY` are tried too.
+_ROWS_TO_TRY = 5
 # The same row would raise these again. Any other error may be an outage.
 _MISTAKES = (ArithmeticError, AssertionError, AttributeError, LookupError, NameError, SystemExit, TypeError, ValueError)
 
@@ -40,10 +43,13 @@ def tell_listeners(row: Row) -> None:
 
 
 class Sinks:
+    """The functions of `Runtime.metrics_sinks`, each with a queue of the rows that it has yet to take."""
+
     def __init__(self, role: str, functions: Sequence[Callable[[str, Row], Any]]) -> None:
         self._sinks = [_Sink(role, function) for function in functions]
 
     def offer(self, row: Row) -> None:
+        """Queues a row for each sink, and returns at once."""
         for sink in self._sinks:
             sink.offer(row)
 
@@ -56,26 +62,32 @@ class Sinks:
 
 
 def _is_mistake(error: BaseException) -> bool:
+    """Returns whether an error is a bug in the sink, so that trying the row again would not help."""
     return isinstance(error, _MISTAKES) and not isinstance(error, OSError)
 
 
 class _Sink:
+    """Delivers rows to one function, in order, and tries again through an outage."""
+
     def __init__(self, role: str, function: Any) -> None:
-        self._role, self._function = role, function
+        self._role = role
+        self._function = function
         self._name = f"the metrics sink {getattr(function, '__name__', type(function).__name__)}"
         self._rows: collections.deque[Row | None] = collections.deque()  # A row stays until the sink has taken it.
         self._changed = threading.Condition()
         self._moved_at = 0.0  # When the first of `_rows` got its turn.
-        self._skipped, self._quiet_until = 0, 0.0
-        # Not before the first row: eval forks its env workers, which is safest with no other thread.
+        self._skipped = 0
+        self._warnings = WaitTimer(first=0.0, every=60.0)
+        # It starts with the first row: eval forks its env workers, which is safest with no other thread.
         self._thread = threading.Thread(target=self._run, name="metrics sink", daemon=True)
 
     def close(self) -> None:
+        """Queues a call of the function's `close`, if it has one."""
         if hasattr(self._function, "close"):
             self.offer(None)
 
     def offer(self, row: Row | None) -> None:
-        """None closes it."""
+        """Queues a row, or with None the call of `close`."""
         with self._changed:
             if self._thread.ident is None:
                 self._thread.start()
@@ -87,15 +99,16 @@ class _Sink:
             self._changed.notify_all()
 
     def drain(self) -> None:
+        """Waits for the queue to empty for as long as it moves, and logs what was not delivered."""
         started = time.monotonic()
         with self._changed:
-            while self._rows and (left := max(started, self._moved_at) + _PARTING_SECONDS - time.monotonic()) > 0:
+            while self._rows and (left := max(started, self._moved_at) + _DRAIN_SECONDS - time.monotonic()) > 0:
                 if time.monotonic() > started + _SLOW_SECONDS / 10:
                     self._warn(f"is {len(self._rows):,} rows behind, and the end of the run waits for it.")
                 self._changed.wait(min(left, _RETRY_SECONDS))
             if self._rows:
                 log.warning(
-                    f"{self._name} has taken no row for {_PARTING_SECONDS:g} s. "
+                    f"{self._name} has taken no row for {_DRAIN_SECONDS:g} s. "
                     f"Its last rows ({len(self._rows):,}) are only in metrics.jsonl."
                 )
             if self._skipped:
@@ -118,15 +131,17 @@ class _Sink:
                 break
             time.sleep(_RETRY_SECONDS)
             later = 1 + failures % _ROWS_TO_TRY
-            if failures >= 0 and later < len(self._rows) and self._rows[later] and not self._deliver(self._rows[later]):
+            may_try_later = failures >= 0 and later < len(self._rows) and self._rows[later]
+            if may_try_later and not self._deliver(self._rows[later]):
                 with self._changed:
                     del self._rows[later]
                 error = self._deliver(self._rows[0])
                 break
-        self._skipped += error is not None and self._rows[0] is not None
+        if error is not None and self._rows[0] is not None:
+            self._skipped += 1
 
     def _deliver(self, row: Row | None) -> BaseException | None:
-        """Returns what the sink raised, if anything."""
+        """Calls the sink once, and returns what it raised, if anything."""
         try:
             if row is None:
                 self._function.close()
@@ -140,6 +155,6 @@ class _Sink:
         return None
 
     def _warn(self, words: str) -> None:
-        if time.monotonic() >= self._quiet_until:
-            self._quiet_until = time.monotonic() + _NEXT_WORD_SECONDS
+        """Logs a warning about the sink, once a minute at most."""
+        if self._warnings.is_due():
             log.warning(f"{self._name} {words}")

@@ -17,7 +17,7 @@ from distrl.core.settings import name_of
 from distrl.core.specs import flat_spaces
 from distrl.envs.batch import Envs
 from distrl.envs.make import make_envs
-from distrl.envs.places import first_collector_index, num_eval_envs
+from distrl.envs.slots import first_collector_index, num_eval_envs
 from distrl.roles.collect import clients
 from distrl.system import env_isolation
 from distrl.system.env_progress import EnvWatch

@@ -1,4 +1,4 @@
-"""An env shares its process with distrl. This keeps what it does to that process from harming the run."""
+"""Keeps what an env does to its process, such as exiting or silencing the log, from harming the run."""
 
 import contextlib
 import ctypes
@@ -17,7 +17,10 @@ from distrl.system.process import exit_at_once
 
 
 def make_exits_failures() -> None:
-    """An env's exit with 0 would pass for a finished role, and one with 2 or 3 for a verdict on the whole run."""
+    """Makes `os._exit` and C's `exit` end this process with 1, whatever code they are given.
+
+    An env's exit with 0 would pass for a finished role, and one with 2 or 3 for a verdict on the whole run.
+    """
     role = os.getpid()
 
     def fail(status: int) -> NoReturn:
@@ -35,6 +38,7 @@ def make_exits_failures() -> None:
 
 @contextlib.contextmanager
 def sys_exit_refused() -> Iterator[None]:
+    """Turns an env's `sys.exit()`, or a `KeyboardInterrupt` that no Ctrl-C caused, into a `RunError`."""
     try:
         yield
     except (SystemExit, KeyboardInterrupt) as error:
@@ -44,12 +48,12 @@ def sys_exit_refused() -> Iterator[None]:
 
 
 def give_children_default_signals() -> None:
-    """A forked child would keep the role's handler, and so ignore the `terminate()` of the env that started it."""
+    """Resets SIGTERM in forked children, which would otherwise ignore the `terminate()` of the env that forked."""
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
 
 
 def end_children() -> None:
-    """Those that an env has left running, unless it gave them a process group of their own."""
+    """Kills the processes that an env has left running, unless it gave them a process group of their own."""
     for child in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error, OSError):
             if os.getpgid(child.pid) == os.getpgrp():
@@ -57,7 +61,7 @@ def end_children() -> None:
 
 
 def revive_logging() -> None:
-    """`logging.disable` and `dictConfig` silence every logger, and the launcher learns of a role through its log."""
+    """Turns distrl's loggers on again after `logging.disable` or `dictConfig`. The launcher depends on their output."""
     logging.disable(logging.NOTSET)
     for name, logger in logging.Logger.manager.loggerDict.items():
         if name.partition(".")[0] == "distrl" and isinstance(logger, logging.Logger):
@@ -66,7 +70,7 @@ def revive_logging() -> None:
 
 @contextlib.contextmanager
 def folder_kept() -> Iterator[None]:
-    """For importing the user's modules in a process that makes no env."""
+    """Restores the working directory after the block, in which the user's modules may change it."""
     folder = Path.cwd()
     try:
         yield

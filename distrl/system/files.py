@@ -1,4 +1,4 @@
-"""A run's folder, and files that survive a crash at any moment."""
+"""Finds and locks a run's folder, and writes files that survive a crash at any moment."""
 
 import contextlib
 import errno
@@ -27,12 +27,14 @@ def local_path(given: str | os.PathLike[str], name: str) -> Path:
 
 
 def root_dir(given: str | os.PathLike[str] | None, gin_files: Sequence[str]) -> Path:
+    """Returns a run's folder: the one that was given, or else `runs/<name of the last gin file>`."""
     if given:
         return local_path(given, "--root_dir")
     return Path("runs") / (Path(gin_files[-1]).stem if gin_files else "run")
 
 
 def sync(path: Path) -> None:
+    """Flushes a file or a folder to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -57,18 +59,24 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 
 
 def clear_partial(folder: Path) -> None:
-    """What a process left that was killed as it wrote. Nobody else may be writing there."""
+    """Deletes what `replacing` left in a process that was killed. Nobody else may be writing in `folder`."""
     for path in folder.glob(".*.partial"):
         path.unlink(missing_ok=True)
 
 
-def write_text(path: Path, text: str) -> None:
+def write_bytes(path: Path, data: bytes) -> None:
+    """Replaces a file with `data`, whole or not at all."""
     with replacing(path) as file:
-        file.write(text.encode())
+        file.write(data)
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replaces a file with `text`, whole or not at all."""
+    write_bytes(path, text.encode())
 
 
 def append(path: Path, data: bytes) -> None:
-    """Adds all of `data`, or on a full disk none of it."""
+    """Adds all of `data` to a file, or on a full disk none of it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("ab", buffering=0) as file:
         end = file.tell()
@@ -79,7 +87,7 @@ def append(path: Path, data: bytes) -> None:
 
 @contextlib.contextmanager
 def in_turn(folder: Path) -> Iterator[None]:
-    """Waits for other learners that share `folder`, for a moment's work on a file that all of them write."""
+    """Locks `folder` for a moment's work on a file that several learners write. It waits a few seconds at most."""
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / ".turn").open("a") as lock:
         deadline = time.monotonic() + _TURN_SECONDS
@@ -90,6 +98,7 @@ def in_turn(folder: Path) -> Iterator[None]:
 
 
 def try_lock(file: IO[str]) -> bool:
+    """Locks a file until it is closed. Returns False if another process holds the lock."""
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

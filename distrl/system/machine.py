@@ -1,4 +1,4 @@
-"""The cores and the memory that this process may use, within the limits of its container."""
+"""Finds the cores and the memory that this process may use, and refuses what would not fit in that memory."""
 
 import contextlib
 import math
@@ -13,8 +13,9 @@ import psutil
 
 from distrl.core.errors import ConfigError
 
-_NOISE_BYTES = 32 << 20
-_CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_NOISE_BYTES = 32 << 20  # A process may grow by this much for other reasons than its envs.
+_CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
 # The limit, the use, and the line of memory.stat that counts file cache: in version 2 of cgroups, and in version 1.
 _MEMORY_FILES = (
     ("memory.max", "memory.current", ("active_file", "inactive_file")),
@@ -23,7 +24,7 @@ _MEMORY_FILES = (
 
 
 class Memory(NamedTuple):
-    """In bytes."""
+    """The memory that a process may use, in bytes. As text, it is a clause for a message."""
 
     free: int
     total: int
@@ -34,6 +35,7 @@ class Memory(NamedTuple):
 
 
 def in_units(size: float) -> str:
+    """Returns a number of bytes as text, such as "1.5 GB"."""
     for unit in ("bytes", "kB", "MB", "GB"):
         if size < 999.5:
             return f"{size:.3g} {unit}"
@@ -42,7 +44,7 @@ def in_units(size: float) -> str:
 
 
 def memory() -> Memory:
-    """Under whichever limit leaves the least."""
+    """Returns the memory under whichever limit leaves the least: the machine's, a container's or a ulimit."""
     machine = psutil.virtual_memory()
     return min([Memory(machine.available, machine.total, "on this machine"), *_cgroup_memory(), *_process_memory()])
 
@@ -79,22 +81,24 @@ class EnvGrowth:
 
 
 def usable_cores() -> int:
+    """Returns how many cores this process may use, within its affinity and its container's quota."""
     if sys.platform != "linux":
         return os.cpu_count() or 1
     return min([len(os.sched_getaffinity(0)), *map(math.ceil, _cpu_quotas())])
 
 
 def cpu_has(*features: str) -> bool:
-    """Whether Linux lists any of them for this CPU, such as `avx512f`."""
+    """Returns whether Linux lists any of the features for this CPU, such as `avx512f`."""
     return sys.platform == "linux" and not set(features).isdisjoint(Path("/proc/cpuinfo").read_text().split())
 
 
 def cpu_has_bfloat16() -> bool:
+    """Returns whether this CPU has instructions for bfloat16."""
     return cpu_has("avx512_bf16", "amx_bf16")
 
 
 def _cgroup_folders(controller: str) -> Iterator[Path]:
-    """This process's group and those above it, since the limit of each applies."""
+    """Yields the folders of this process's cgroup and of those above it, since the limit of each applies."""
     for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
         _, controllers, group = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
@@ -103,6 +107,7 @@ def _cgroup_folders(controller: str) -> Iterator[Path]:
 
 
 def _cpu_quotas() -> Iterator[float]:
+    """Yields the quota of each cgroup that has one, in cores."""
     for folder in _cgroup_folders("cpu"):
         for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
             with contextlib.suppress(OSError, ValueError):  # No quota reads "max".
@@ -112,6 +117,7 @@ def _cpu_quotas() -> Iterator[float]:
 
 
 def _cgroup_memory() -> Iterator[Memory]:
+    """Yields the memory of each cgroup that has a limit. Its file cache counts as free."""
     for folder in _cgroup_folders("memory"):
         for limit_file, use_file, cache_lines in _MEMORY_FILES:
             with contextlib.suppress(OSError, ValueError):  # No limit reads "max".
@@ -122,6 +128,7 @@ def _cgroup_memory() -> Iterator[Memory]:
 
 
 def _process_memory() -> Iterator[Memory]:
+    """Yields the memory under each ulimit that is set."""
     for kind, counter, flag in ((resource.RLIMIT_DATA, "data", "-d"), (resource.RLIMIT_AS, "vms", "-v")):
         limit = resource.getrlimit(kind)[0]
         if limit != resource.RLIM_INFINITY:

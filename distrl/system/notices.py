@@ -1,4 +1,7 @@
-"""What a role tells the supervisor that started it: its warnings, its news and its last error, as lines of JSON."""
+"""Forwards the part of a role's log that the user should see to its supervisor, as lines of JSON.
+
+A role's status goes through the server. Its log cannot, since it must also arrive when there is no server.
+"""
 
 import contextlib
 import enum
@@ -16,7 +19,7 @@ DESCRIPTOR_VARIABLES = (NOTICES_VARIABLE, SETUP_VARIABLE, PORT_VARIABLE)
 
 
 class Topic(enum.IntEnum):
-    """Passed to a log call as `extra={"topic": ...}`."""
+    """What a notice is about, by which the supervisor decides whether to show it. Log with `extra={"topic": ...}`."""
 
     OTHER = 0
     SERVER_LOST = 1
@@ -27,6 +30,8 @@ class Topic(enum.IntEnum):
 
 
 class Notice(NamedTuple):
+    """One log record, as the supervisor gets it."""
+
     level: int
     topic: int
     text: str
@@ -35,23 +40,26 @@ class Notice(NamedTuple):
 
 
 class NoticeHandler(logging.Handler):
+    """Writes warnings, errors and records with a topic to the descriptor that the supervisor reads."""
+
     def __init__(self, descriptor: int) -> None:
         super().__init__()
         os.set_inheritable(descriptor, False)
         self._descriptor = descriptor
 
     def emit(self, record: logging.LogRecord) -> None:
-        topic, traceback = getattr(record, "topic", Topic.OTHER), getattr(record, "traceback", "")
+        topic = getattr(record, "topic", Topic.OTHER)
         if record.levelno < logging.WARNING and not topic:
             return
-        line = json.dumps(
-            Notice(record.levelno, topic, record.getMessage(), traceback, getattr(record, "trained", None))
-        )
+        traceback = getattr(record, "traceback", "")
+        trained = getattr(record, "trained", None)
+        line = json.dumps(Notice(record.levelno, topic, record.getMessage(), traceback, trained))
         with contextlib.suppress(OSError):  # The disk may be full.
             os.write(self._descriptor, f"\n{line}\n".encode())
 
 
 def read_notices(data: bytes) -> list[Notice]:
+    """Returns the whole notices in what a `NoticeHandler` has written."""
     notices = []
     for line in data.splitlines():
         with contextlib.suppress(ValueError):  # Empty, or cut short by a full disk.

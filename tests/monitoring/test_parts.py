@@ -56,7 +56,7 @@ def test_gpu_use_is_that_of_the_visible_devices(tmp_path, monkeypatch, visible, 
 
 def test_a_hung_sink_holds_up_neither_the_role_nor_other_sinks(monkeypatch, caplog):
     monkeypatch.setattr(sinks, "_SLOW_SECONDS", 0.0)
-    monkeypatch.setattr(sinks, "_PARTING_SECONDS", 0.2)
+    monkeypatch.setattr(sinks, "_DRAIN_SECONDS", 0.2)
     entered, release, got = threading.Event(), threading.Event(), []
 
     def hung(role, row):
@@ -78,7 +78,7 @@ def test_a_hung_sink_holds_up_neither_the_role_nor_other_sinks(monkeypatch, capl
 def test_a_sink_gets_every_row_in_order_through_an_outage_and_however_far_behind(monkeypatch, caplog):
     monkeypatch.setattr(sinks, "_RETRY_SECONDS", 0.001)
     monkeypatch.setattr(sinks, "_FAILURES_IN_ORDER", 20_000)  # As many seconds as it is by default.
-    monkeypatch.setattr(sinks, "_PARTING_SECONDS", 1.0)
+    monkeypatch.setattr(sinks, "_DRAIN_SECONDS", 1.0)
     is_up, got, count = threading.Event(), [], 10_100
 
     def sink(role, row):

@@ -18,7 +18,7 @@ from distrl.config.build import RunSettings
 from distrl.config.gin.python_objects import advising
 from distrl.config.gin.resolve import own_gin_state
 from distrl.config.gin.statements import read_statements
-from distrl.config.limits import check_processes
+from distrl.config.limits import bound_timeout, check_processes
 from distrl.config.run_settings import bind, call_digest, checked
 from distrl.core.errors import ConfigError, Diverged, Hung, InAnotherProcess, Interrupted, NotSaved, RunError
 from distrl.core.experiment import Runtime

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from distrl.monitoring import explain
 from distrl.monitoring.reporter import Activity
-from distrl.monitoring.status import Status
+from distrl.monitoring.status import RoleStatus, Status
 
 WIDTH = 80
 _LABEL_WIDTH = 9
@@ -147,7 +147,7 @@ def _replay(status: Status | None) -> Text:
     return Text(f"{_short(size)} of {_short(capacity)} steps ({size / capacity:.0%} full){lag}")
 
 
-def _reported_state(name: str, role: explain.Role | None, has_status: bool) -> RoleState:
+def _reported_state(name: str, role: RoleStatus | None, has_status: bool) -> RoleState:
     """Returns a role's state as the server sees it."""
     if name == "replay":
         return RoleState.OK if has_status else RoleState.STARTING
