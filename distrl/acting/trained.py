@@ -1,4 +1,4 @@
-"""Opens the policy in a run's folder."""
+"""`distrl.load_policy`: finds a checkpoint in a run's folder, and rebuilds its policy without the env."""
 
 import contextlib
 import dataclasses
@@ -39,7 +39,7 @@ REBUILDING = (
     'needs an if __name__ == "__main__": guard.'
 )
 
-Wrappers = Callable[[], contextlib.AbstractContextManager[Sequence[Callable]]]
+Wrappers = Callable[[], contextlib.AbstractContextManager[Sequence[Callable]]]  # Their gin bindings hold inside.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,16 +48,17 @@ class _Recipe:
 
     statements: Sequence[Statement]
     spaces: dict[str, Any]
-    base: str
+    base: str  # The name under which the config sets the policy's algorithm.
     algorithm: Algorithm | None = None  # In place of the config's.
 
     @classmethod
     def of(cls, root: Path, checkpoint: Checkpoint, algorithm: Algorithm | None) -> "_Recipe":
+        """Returns the recipe of a checkpoint in the run at `root`."""
         return cls(read_statements([root / "config.gin"], []), checkpoint.spaces, checkpoint.base or MAIN, algorithm)
 
     @contextlib.contextmanager
     def networks(self) -> Iterator[Policy]:
-        """Their gin bindings hold inside the block."""
+        """Yields the policy's networks. Their gin bindings hold inside the block."""
         spaces = Spaces.from_json(self.spaces)
         with own_gin_state():
             if self.algorithm:
@@ -70,16 +71,19 @@ class _Recipe:
 
     @contextlib.contextmanager
     def wrappers(self) -> Iterator[Sequence[Callable]]:
+        """Yields the run's wrappers. Their gin bindings hold inside the block."""
         with own_gin_state(), advising("Apply the run's wrappers yourself."):
             yield self._bound("Experiment.wrappers")[0] or ()
 
     def _bound(self, *keys: str) -> list[Any]:
+        """Returns the values that the config binds to `keys`."""
         # A config's own imports include the env's, whose changes do not matter here.
         has_imports = any(isinstance(statement, Import) for statement in self.statements)
         with changes.installed(changes.recorded(self.statements, with_digests=not has_imports)) as hook, hook.after():
             return bind_part(self.statements, *keys)
 
     def held(self) -> dict[str, Any]:
+        """Returns the objects that the recipe needs, and that only this process has."""
         keys = ["Experiment.wrappers", *(() if self.algorithm else ALGORITHM_KEYS)]
         return held_objects(used_by(keys, self.statements))
 
@@ -97,21 +101,27 @@ class TrainedPolicy:
         wrappers: Wrappers = lambda: contextlib.nullcontext(()),
         recipe: _Recipe | None = None,
     ) -> None:
-        self._weights, self._wrappers, self._recipe = weights, wrappers, recipe
+        self._weights = weights
+        self._wrappers = wrappers
+        self._recipe = recipe
         self._state: Nest = None  # Until the first step, when the size of the batch shows.
         self._use(policy)
 
     def _use(self, policy: Policy) -> None:
-        self._networks, self._pid = policy, os.getpid()
-        self._seen = acting_spaces(policy)
-        self._actors: dict[bool, Actor] = {}
+        self._networks = policy
+        self._pid = os.getpid()
+        self._acting_spaces = acting_spaces(policy)
+        self._actors: dict[bool, Actor] = {}  # By whether they are greedy.
         if policy.needs_tensorflow:
             # Stock agents are built on first use, from gin bindings that hold only now.
-            self._actor(greedy=True).act(self._seen.zero_observation(1), policy.initial_state(1), 1)
+            self._actor(greedy=True).act(self._acting_spaces.zero_observation(1), policy.initial_state(1), 1)
 
     @property
     def _policy(self) -> Policy:
-        """A fork can use neither its parent's TensorFlow nor its engine, and would repeat its random actions."""
+        """The networks, which are built again after a fork.
+
+        A fork can use neither its parent's TensorFlow nor its engine, and would repeat its random actions.
+        """
         if self._pid != os.getpid():
             with self._recipe.networks() if self._recipe else contextlib.nullcontext(self._networks) as networks:
                 self._use(networks)
@@ -128,20 +138,21 @@ class TrainedPolicy:
             return
         if leaves := nests.leaves(self._state):
             size = len(leaves[0])
-            chosen, self._state = _rows(rows, size), nests.map_leaves(np.array, self._state)
-            for leaf, first in zip(*map(nests.leaves, (self._state, self._policy.initial_state(size))), strict=True):
-                leaf[chosen] = np.asarray(first)[chosen]
+            chosen = _checked_rows(rows, size)
+            initial = nests.map_leaves(np.asarray, self._policy.initial_state(size))
+            self._state = nests.map_leaves(np.array, self._state)
+            nests.put(self._state, chosen, nests.take(initial, chosen))
 
     def act(self, observation: Any, greedy: bool = True) -> Any:
-        """The action to pass to `env.step`. Unless `greedy`, it is drawn as a collector would draw it."""
-        return unstack(self._act(_checked(stack, self._seen, [observation]), greedy))[0]
+        """Returns the action to pass to `env.step`. Unless `greedy`, it is drawn as a collector would draw it."""
+        return unstack(self._act(_checked(stack, self._acting_spaces, [observation]), greedy))[0]
 
     def act_batch(self, observations: Any, greedy: bool = True) -> Any:
-        """As `act`, with a leading batch axis on every field, as a vector env has. Each row has a memory of its own."""
-        return self._act(_checked(conform_batch, self._seen, observations), greedy)
+        """Returns actions for observations with a leading batch axis, as a vector env has. Each row has its memory."""
+        return self._act(_checked(conform_batch, self._acting_spaces, observations), greedy)
 
     def value(self, observation: Any) -> float:
-        """The discounted return that the policy expects from here. It leaves the policy's memory as it is."""
+        """Returns the discounted return that the policy expects from here. It leaves the memory as it is."""
         batch = _checked(stack, self._policy.spaces, [observation])
         return float(self._actor(greedy=True).value(batch, self._state_for(1))[0])
 
@@ -161,7 +172,8 @@ class TrainedPolicy:
         sizes = {len(leaf) for leaf in nests.leaves(batch)}
         if len(sizes) > 1:
             raise ValueError(f"Every field needs the same batch size, but these have {sorted(sizes)}.")
-        actor, size = self._actor(bool(greedy)), sizes.pop()
+        (size,) = sizes
+        actor = self._actor(bool(greedy))
         step = actor.act(batch, self._state_for(size), size)
         self._state = step.state
         return actor.to_env(step.action)
@@ -176,6 +188,7 @@ class TrainedPolicy:
 
 
 def _copy_of(pickled: bytes, weights: Weights) -> TrainedPolicy:
+    """Unpickles a policy: from its networks and wrappers, or from its recipe and the objects that this holds."""
     source, more = pickling.load(pickled)
     if not isinstance(source, _Recipe):
         return TrainedPolicy(source, weights, more)
@@ -184,8 +197,8 @@ def _copy_of(pickled: bytes, weights: Weights) -> TrainedPolicy:
         return TrainedPolicy(networks, weights, source.wrappers, source)
 
 
-def _rows(rows: Any, size: int) -> np.ndarray:
-    """Checks a mask or indices. A mask of 0s and 1s would pass for indices, so an index may not repeat."""
+def _checked_rows(rows: Any, size: int) -> np.ndarray:
+    """Returns a mask or indices as an array. A mask of 0s and 1s would pass for indices, so none may repeat."""
     chosen = np.atleast_1d(list(rows) if isinstance(rows, set) else rows)
     if chosen.dtype == bool:
         fits = chosen.shape == (size,)
@@ -203,6 +216,7 @@ def _rows(rows: Any, size: int) -> np.ndarray:
 
 
 def _checked(convert: Callable[[Nest, Any, str], Nest], spaces: Spaces, observations: Any) -> Nest:
+    """Returns the caller's observations as a batch, or raises `ValueError` with advice."""
     try:
         return convert(spaces.observation, observations, "observation")
     except EnvError as error:
@@ -228,14 +242,15 @@ def load_policy(
         algorithm: The one that it was trained with. It is needed only if `config.gin` cannot say it.
     """
     root = local_path(root_dir, "root_dir")
-    found = find_checkpoint(root, policy, str(checkpoint))[1]
+    _, found = find_checkpoint(root, policy, str(checkpoint))
     recipe = _Recipe.of(root, found, algorithm)
     with recipe.networks() as networks:
-        return TrainedPolicy(networks, fitted(found, networks, algorithm is not None).weights, recipe.wrappers, recipe)
+        weights = fitted(found, networks, is_passed=algorithm is not None).weights
+        return TrainedPolicy(networks, weights, recipe.wrappers, recipe)
 
 
 def find_checkpoint(root: Path, policy: str | None = None, which: str = "latest") -> tuple[str, Checkpoint]:
-    """A policy's name and its checkpoint. `which` is `latest`, `best` or a number of env steps."""
+    """Returns a policy's name and its checkpoint. `which` is `latest`, `best` or a number of env steps."""
     names = saved_policies(root)
     if not names or not (root / "config.gin").is_file():
         if (root / "logs").is_dir() or (root / "train").is_dir():
@@ -257,7 +272,7 @@ def find_checkpoint(root: Path, policy: str | None = None, which: str = "latest"
             )
         return name, checkpoint
     paths = {str(int(path.stem)): path for path in store.paths()} | {"best": store.best}
-    path = paths.get(re.sub(r"^0+(?=\d)|[_,]", "", which))
+    path = paths.get(re.sub(r"^0+(?=\d)|[_,]", "", which))  # A number may have leading zeros and separators.
     if not path or not path.is_file():
         choices = ", ".join(["latest", *(key for key, other in paths.items() if other.is_file())])
         raise ConfigError(f"{store.folder} has no checkpoint {which!r}. Choose from: {choices}.")
@@ -265,22 +280,26 @@ def find_checkpoint(root: Path, policy: str | None = None, which: str = "latest"
 
 
 def _is_unfinished(root: Path) -> bool:
-    """Whether a run has started in `root`, and has not finished. One that meets its target at once needs no step."""
+    """Returns whether a run has started in `root` and not finished. One that meets its target at once has no step."""
     with contextlib.suppress(OSError, ValueError):
         return bool(json.loads((root / "summary.json").read_text())["status"] != "finished")
     return (root / records.STARTS_FILE).exists()
 
 
 def rebuilt(root: Path, checkpoint: Checkpoint) -> contextlib.AbstractContextManager[Policy]:
-    """The checkpoint's networks, without the env. Their gin bindings hold inside the block."""
+    """Yields the checkpoint's networks, without the env. Their gin bindings hold inside the block."""
     return _Recipe.of(root, checkpoint, None).networks()
 
 
 def fitted(checkpoint: Checkpoint, policy: Policy, is_passed: bool = False) -> Checkpoint:
-    """The checkpoint with weights that `policy` takes. Its algorithm is from `config.gin`, unless it `is_passed`."""
+    """Returns the checkpoint with its weights in the form that `policy` takes. Raises if their shapes do not fit.
+
+    `is_passed` says that the caller has given the algorithm, and not `config.gin`, which changes the advice.
+    """
     blank = policy.initial_weights(np.random.default_rng(0))
     weights = upgraded_weights(checkpoint, blank)
-    ours, theirs = ({name: np.shape(x) for name, x in arrays.items()} for arrays in (blank, weights))
+    ours = {name: np.shape(array) for name, array in blank.items()}
+    theirs = {name: np.shape(array) for name, array in weights.items()}
     found = in_words(differences(ours, theirs), "in the checkpoint", most=3)
     if found and is_passed:
         raise ConfigError(f"The algorithm does not fit: {found}. Pass the one that trained.")

@@ -1,1 +1,1 @@
-"""Simulators that own their loop: the port at which a collector takes them, and the client that they call."""
+"""For simulators that own their loop: the client that they call, and the port at which a collector takes them."""

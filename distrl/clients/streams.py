@@ -18,44 +18,50 @@ _TIMEOUT = cygrpc.CompletionType.queue_timeout
 
 
 class Stream:
-    """Any thread may send. A message is read only when it is asked for, so a peer cannot flood this process."""
+    """The server's end of one stream. Any thread may send.
+
+    A message is read only when it is asked for, so a peer cannot flood this process.
+    """
 
     def __init__(self, call: Any) -> None:
         self.on_message: Callable[[bytes], None] = lambda _: None
         self.on_close: Callable[[], None] = lambda: None
         self.is_open = True
-        self._call, self._lock = call, threading.Lock()
-        self._batches: collections.deque[list[Any]] = collections.deque()  # The first is under way.
+        self._call = call
+        self._lock = threading.Lock()
+        self._batches: collections.deque[list[Any]] = collections.deque()  # Of operations. The first is under way.
         self._has_status = False
 
     def begin(self) -> None:
-        self._call.start_server_batch([cygrpc.ReceiveCloseOnServerOperation(_NO_FLAGS)], self._closed)
-        self._add([cygrpc.SendInitialMetadataOperation((), _NO_FLAGS), cygrpc.ReceiveMessageOperation(_NO_FLAGS)])
+        """Starts to watch for the end of the stream, and asks for its first message."""
+        self._call.start_server_batch([cygrpc.ReceiveCloseOnServerOperation(_NO_FLAGS)], self._on_closed)
+        self._queue([cygrpc.SendInitialMetadataOperation((), _NO_FLAGS), cygrpc.ReceiveMessageOperation(_NO_FLAGS)])
 
     def send(self, data: bytes, then_read: bool) -> None:
+        """Sends a message without blocking. With `then_read`, it also asks for the peer's next."""
         batch = [cygrpc.SendMessageOperation(data, _NO_FLAGS)]
-        self._add([*batch, cygrpc.ReceiveMessageOperation(_NO_FLAGS)] if then_read else batch)
+        self._queue([*batch, cygrpc.ReceiveMessageOperation(_NO_FLAGS)] if then_read else batch)
 
     def end(self, code: grpc.StatusCode, details: str = "") -> None:
-        """It follows what has been sent so far, and does not wait for a read."""
+        """Ends the stream with a status, after what has been sent so far. It does not wait for a read."""
         with self._lock:
             if self.is_open and not self._has_status:
                 self._has_status = True
                 status = cygrpc.SendStatusFromServerOperation((), code.value[0], details.encode(), _NO_FLAGS)
                 self._call.start_server_batch([status], lambda _: None)
 
-    def _add(self, batch: list[Any]) -> None:
+    def _queue(self, batch: list[Any]) -> None:
         with self._lock:
             if self.is_open and not self._has_status:
                 self._batches.append(batch)
                 if len(self._batches) == 1:
-                    self._call.start_server_batch(batch, self._done)
+                    self._call.start_server_batch(batch, self._on_batch_done)
 
-    def _done(self, event: Any) -> None:
+    def _on_batch_done(self, event: Any) -> None:
         with self._lock:
             last = self._batches.popleft()[-1]
             if self._batches and not self._has_status:
-                self._call.start_server_batch(self._batches[0], self._done)
+                self._call.start_server_batch(self._batches[0], self._on_batch_done)
         if isinstance(last, cygrpc.ReceiveMessageOperation):
             message = last.message()
             if message is None:
@@ -63,20 +69,25 @@ class Stream:
             elif self.is_open:
                 self.on_message(message)
 
-    def _closed(self, event: Any) -> None:
+    def _on_closed(self, event: Any) -> None:
         self.is_open = False
         self.on_close()
 
 
 class Server:
-    """Raises `OSError` if it cannot listen. Callbacks run inside `poll`, and so one at a time."""
+    """Serves one streaming method, and calls `on_stream` with each new stream. Raises `OSError` if it cannot listen.
+
+    Callbacks run inside `poll`, and so one at a time.
+    """
 
     def __init__(
         self, address: str, method: str, options: Sequence[tuple[str, int]], on_stream: Callable[[Stream], None]
     ) -> None:
-        self.turn = threading.RLock()  # Held by the thread that polls.
-        self._method, self._on_stream = method.encode(), on_stream
-        self._events, self._server = cygrpc.CompletionQueue(), cygrpc.Server(tuple(options), False)
+        self.lock = threading.RLock()  # Held by the thread that polls.
+        self._method = method.encode()
+        self._on_stream = on_stream
+        self._events = cygrpc.CompletionQueue()
+        self._server = cygrpc.Server(tuple(options), False)
         self._server.register_completion_queue(self._events)
         if not self._server.add_http2_port(address.encode()):
             raise OSError(f"cannot listen at {address}")
@@ -85,8 +96,8 @@ class Server:
         self._accept()
 
     def poll(self, seconds: float) -> bool:
-        """Handles one event, if any comes in time."""
-        with self.turn:
+        """Handles one event, and returns whether one came in time."""
+        with self.lock:
             event = self._events.poll(time.time() + seconds if seconds else 0.0)
             if event.completion_type == _TIMEOUT:
                 return False
@@ -94,9 +105,10 @@ class Server:
             return True
 
     def close(self, seconds: float) -> None:
-        """Streams that have been ended get that long to tell their peers."""
-        with self.turn:
-            self._is_closing, deadline = True, time.monotonic() + seconds
+        """Shuts down. Streams that have been ended get `seconds` to tell their peers."""
+        with self.lock:
+            self._is_closing = True
+            deadline = time.monotonic() + seconds
             is_down = threading.Event()
             self._server.shutdown(self._events, lambda _: is_down.set())
             while not is_down.is_set():
@@ -105,9 +117,9 @@ class Server:
                 self.poll(0.05)
 
     def _accept(self) -> None:
-        self._server.request_call(self._events, self._events, self._called)
+        self._server.request_call(self._events, self._events, self._on_call)
 
-    def _called(self, event: Any) -> None:
+    def _on_call(self, event: Any) -> None:
         if not event.success or self._is_closing:
             return
         self._accept()

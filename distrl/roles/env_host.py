@@ -19,45 +19,48 @@ log = logging.getLogger(__name__)
 
 
 def host(envs: Envs, description: EnvDescription, address: str, greedy: bool, timeout: float, stop: Stop) -> None:
+    """Steps the envs for the collector at `address`, until training ends or `stop` has a reason."""
     if description.is_external:
         raise ConfigError("The env is a distrl.External, which has nothing to step. Pass the simulator with --env.")
     if list(envs.spaces) != [AGENT]:
         raise ConfigError("The env has several agents, and distrl-env takes only one. Set Runtime.env_hosts = 0.")
     hello = {"num_envs": envs.size, "greedy": greedy, "description": description.encode()}
-    session, paced = Session(address, hello, timeout, keeps_to_run=True), envs
+    session = Session(address, hello, timeout, keeps_to_run=True)
     try:
         while True:
             session.begin_waiting()
             session.connect()
             log.info(f"stepping {envs.size} env{'s' * (envs.size > 1)} for the collector at {address}.")
             # Nothing here knows how often it has started before, so seeds from the config would repeat.
-            paced.start([secrets.randbits(31) for _ in range(envs.size)])
-            _step_until_cut_off(paced, session, stop)
+            envs.start([secrets.randbits(31) for _ in range(envs.size)])
+            _step_until_disconnected(envs, session, stop)
     except TimeoutError as error:
         raise RunError(str(error)) from None
     finally:
         session.close()
 
 
-def _step_until_cut_off(envs: Envs, session: Session, stop: Stop) -> None:
+def _step_until_disconnected(envs: Envs, session: Session, stop: Stop) -> None:
     while True:
         stop.check()
-        # A lost episode needs no word: the collector ends it when that env starts another.
-        which, tick, _, _ = envs.receive()
-        if tick:
+        # A lost episode need not be reported: the collector ends it when that env starts another.
+        result = envs.receive()
+        if result.tick:
             session.begin_waiting()
-            actions = session.ask(_request(session, which, tick))
+            actions = session.ask(_request(session, result.envs, result.tick))
             if actions is None:
                 return
             envs.send({AGENT: actions})
 
 
 def _request(session: Session, envs: np.ndarray, tick: Tick) -> Any:
+    """Returns the message that asks for the actions of `envs`, whose rows `tick` has."""
     step = tick.agents[AGENT]
+    is_truncated = (step.step_type == LAST) & (step.discount > 0)
     return Request(
         envs=envs.tolist(),
         # A kind has the number of its step type, but for a truncation, which has the next.
-        kinds=(step.step_type + ((step.step_type == LAST) & (step.discount > 0))).tolist(),
+        kinds=(step.step_type + is_truncated).tolist(),
         rewards=step.reward.tolist(),
         observation=session.observation.encode(nests.leaves(step.observation)),
         info=[{"name": name, "data": values.tobytes()} for name, values in tick.info.items()],

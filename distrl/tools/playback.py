@@ -1,4 +1,4 @@
-"""Plays a run's checkpoints in its env as eval does, from the run's folder alone."""
+"""Plays a run's checkpoints in its env as eval does, from the run's folder alone, and writes videos."""
 
 import contextlib
 import dataclasses
@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from distrl.acting.driver import Until
 from distrl.acting.episodes import columns, summarize
 from distrl.acting.evaluation import ActorCache, EvalPlayer, greedy_seats
 from distrl.acting.matches import MatchRunner, Player, opponent_named, sides_of
@@ -26,6 +27,7 @@ from distrl.config.run_spec import RunSpec
 from distrl.core import curriculum
 from distrl.core.compare import differences, in_words
 from distrl.core.errors import ConfigError, RunError, missing_module
+from distrl.core.experiment import Experiment
 from distrl.core.specs import Spaces, flat_spaces
 from distrl.envs.batch import Envs
 from distrl.envs.camera import Camera
@@ -35,21 +37,32 @@ from distrl.monitoring.clip import resized
 from distrl.population.policies import Lineup, agents_by_policy
 from distrl.saving.checkpoints import Checkpoint, Checkpoints, default_policy, saved_policies
 
-# The rest may name files and modules that only training needs.
-_NEEDED = [
+# What playing needs of a config. The rest may name files and modules that only training needs.
+_PLAY_SETTINGS = [
     *(f"Experiment.{name}" for name in ("env", "env_arguments", "wrappers", "algorithm", "seed", "num_envs")),
     *(f"Experiment.{name}" for name in ("eval_episodes", "eval_max_episode_steps", "info_metrics", "check_spaces")),
     *(f"Policies.{name}" for name in ("assignment", "algorithms", "frozen", "population")),
     *(f"Experiment.{name}" for name in ("num_eval_envs", "max_items", "dataset", "env_parameters")),
 ]
-_OF_EVAL = [f"Experiment.{name}" for name in ("eval_env", "eval_env_arguments", "best_eval_env")]
+_EVAL_ENV_SETTINGS = [f"Experiment.{name}" for name in ("eval_env", "eval_env_arguments", "best_eval_env")]
 
 _ENV_PATH = "env/distrl.python_object.path"
-_SCRIPT_STATE = "Pass --env=module:name, for a function that makes that change and returns the env."
+_SCRIPT_STATE_ADVICE = "Pass --env=module:name, for a function that makes that change and returns the env."
+# The options of ffmpeg, by suffix.
+_VIDEO_FORMATS = {
+    # H.264 in the pixel format that every player reads, which needs even sides.
+    ".mp4": "-vf pad=ceil(iw/2)*2:ceil(ih/2)*2 -c:v libx264 -preset veryfast -pix_fmt yuv420p -movflags +faststart",
+    # A palette for each frame, since one for all would hold every frame in memory. Browsers slow a GIF above 50 fps.
+    # Without `-gifflags 0`, ffmpeg compares frames across palettes, and leaves out pixels that did change.
+    ".gif": "-vf fps=min(source_fps\\,50),split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1 "
+    "-gifflags 0",
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class Playback:
+    """A lineup of checkpoints in an env, ready to play."""
+
     run_spec: RunSpec
     policy: str  # The one that was asked for. The others in its lineup play along.
     lineup: Lineup
@@ -58,41 +71,43 @@ class Playback:
     camera: Camera | None  # If there is one, `envs` is what it films.
 
     def results(self, video_path: Path | None = None) -> dict[str, dict[str, Any]]:
-        """By policy, the values of a row of eval's, and each episode's return. A video needs the camera."""
+        """Plays eval's episodes. Returns eval's metrics and each return, by policy. A video needs the camera."""
         player = EvalPlayer(self.run_spec.experiment, self.envs)
         seats = greedy_seats(self.run_spec, self.lineup, self.checkpoints, ActorCache())
         if video_path and player.may_replay:
             player.play(seats)  # It finds the limit first, so that the video shows each episode once.
-        with self._filming(video_path) as shoot:
-            episodes = player.play(seats, until=shoot)
+        with self._filming(video_path) as take_frame:
+            episodes = player.play(seats, until=take_frame)
         results = {}
         for name, agents in agents_by_policy(self.lineup).items():
-            found, checkpoint = columns(episodes, agents), self.checkpoints[name]
-            about = {"env_steps": checkpoint.clock.env_steps, "frozen": name not in self.run_spec.trained}
+            found = columns(episodes, agents)
+            about = {"env_steps": self.checkpoints[name].clock.env_steps, "frozen": name not in self.run_spec.trained}
             results[name] = about | summarize(found) | {"returns": found.get("return_mean", [])}
         return results
 
     def against(self, opponent: str, video_path: Path | None = None) -> dict[str, dict[str, float]]:
-        """By the policy's seat: the shares of wins, draws and losses, the mean return, and the number of games."""
-        run_spec, results = self.run_spec, {}
+        """Plays an opponent. Returns the shares of wins, draws and losses, and the returns, by the policy's side."""
+        run_spec = self.run_spec
         if len(run_spec.env.spaces) < 2:
             raise ConfigError("--against needs an env with several agents, and this has one. Leave it out.")
         ours = Player(run_spec.policies[self.policy].policy, self.checkpoints[self.policy].weights)
-        theirs = opponent_named(opponent, run_spec.env.spaces)[1]
-        with self._filming(video_path) as shoot:
-            runner = MatchRunner(EvalPlayer(run_spec.experiment, self.envs), run_spec.experiment.seed, shoot)
+        _, theirs = opponent_named(opponent, run_spec.env.spaces)
+        results = {}
+        with self._filming(video_path) as take_frame:
+            runner = MatchRunner(EvalPlayer(run_spec.experiment, self.envs), run_spec.experiment.seed, take_frame)
             for seat, side in sides_of(run_spec, self.policy).items():
                 match = runner.play(ours, side, theirs)
                 results[seat] = summarize(match.columns() | {"return_mean": match.returns})
         return results
 
     @contextlib.contextmanager
-    def _filming(self, path: Path | None) -> Iterator[Callable[[], Any] | None]:
+    def _filming(self, path: Path | None) -> Iterator[Until]:
+        """Yields a driver's `until` that adds a frame to the video before each step, and never ends the play."""
         if not (path and self.camera):
             yield None
             return
         frame = self.camera.frame
-        with streaming(path, self.camera.fps, frame().shape) as add:
+        with _video_writer(path, self.camera.fps, frame().shape) as add:
             yield lambda: add(frame())
 
 
@@ -100,13 +115,20 @@ class Playback:
 def opened(
     root: Path, policy: str | None, which: str, changes: Mapping[str, Any], films: bool = False
 ) -> Iterator[Playback]:
-    """The run's gin bindings hold inside the block. `changes` has fields of `Experiment`, or None for the run's."""
-    name, checkpoint = find_checkpoint(root, policy or _lead(root, which), which)
+    """Opens a run for playing. Its gin bindings hold inside the block.
+
+    Args:
+        which: The checkpoint: `latest`, `best` or a number of env steps.
+        changes: Fields of `Experiment` to override. A value of None leaves the run's.
+        films: Whether the env must render, for a video.
+    """
+    name, checkpoint = find_checkpoint(root, policy or _default_policy(root, which), which)
     overrides = [f"Experiment.{field} = {value!r}" for field, value in changes.items() if value is not None]
-    statements, env = read_statements([root / "config.gin"], overrides), changes.get("env")
+    statements = read_statements([root / "config.gin"], overrides)
+    env = changes.get("env")
     statements, new_env = _with_env(statements, env) if env else (statements, None)
     with own_gin_state(), contextlib.ExitStack() as stack:
-        stack.enter_context(advising(_SCRIPT_STATE))
+        stack.enter_context(advising(_SCRIPT_STATE_ADVICE))
         # Another env answers for the changes that the config cannot say.
         with stack.enter_context(installed(recorded(statements, with_digests=not new_env))).after():
             if env:
@@ -114,14 +136,7 @@ def opened(
             config = _config(statements, new_env, checkpoint)
             with advising(REBUILDING):
                 setup = bind(config)
-        if setup.experiment.env is None:
-            raise ConfigError("This run learned from a dataset, and has no env. Pass one, such as --env=CartPole-v1.")
-        played = next(iter(setup.experiment.eval_envs().values()))
-        if changes.get("env") and played.env != setup.experiment.env:  # --env outranks an eval env of another kind.
-            played = setup.experiment
-        if played.env_parameters:  # As they stood at the checkpoint.
-            standing = curriculum.as_setting(checkpoint.env_parameters or {})
-            played = dataclasses.replace(played, env_parameters=played.env_parameters | standing)
+        played = _played_experiment(setup.experiment, checkpoint, has_env_flag=bool(env))
         with env_errors_located(setup):
             # One env plays the episodes in turn for a video, so that no frame has to wait in memory.
             camera = Camera(played) if films else None
@@ -137,23 +152,38 @@ def opened(
         if not lineup:
             choices = ", ".join(run_spec.policies)
             raise ConfigError(f"{root / 'config.gin'} gives {name!r} no agent. Set --policy to one of: {choices}.")
-        chosen = {
-            other: checkpoint if other == name else _companion(root, other, which, checkpoint)
-            for other in agents_by_policy(lineup)
-        }
-        for other, stored in chosen.items():
-            ours = flat_spaces(run_spec.policies[other].policy.spaces)
-            found = differences(ours, flat_spaces(Spaces.from_json(stored.spaces)))
-            if changed := in_words(found[:1], "in the checkpoint"):
-                if stored.env == "":
-                    raise ConfigError(f"This env does not fit the run's dataset: {changed}. Pass the dataset's env.")
-                raise ConfigError(f"The env has changed since {other!r} trained: {changed}. Use the env as it was.")
-        chosen = {other: fitted(stored, run_spec.policies[other].policy) for other, stored in chosen.items()}
-        yield Playback(run_spec, name, lineup, chosen, envs, camera)
+        checkpoints = {}
+        for other in agents_by_policy(lineup):
+            saved = checkpoint if other == name else _partner_checkpoint(root, other, which, checkpoint)
+            networks = run_spec.policies[other].policy
+            _check_spaces(other, saved, networks.spaces)
+            checkpoints[other] = fitted(saved, networks)
+        yield Playback(run_spec, name, lineup, checkpoints, envs, camera)
 
 
-def _lead(root: Path, which: str) -> str | None:
-    """A population's best member, or else the first policy that trained."""
+def _played_experiment(experiment: Experiment, checkpoint: Checkpoint, has_env_flag: bool) -> Experiment:
+    """Returns the settings of the env to play: eval's first, with its parameters as they stood at the checkpoint."""
+    if experiment.env is None:
+        raise ConfigError("This run learned from a dataset, and has no env. Pass one, such as --env=CartPole-v1.")
+    played = next(iter(experiment.eval_envs().values()))
+    if has_env_flag and played.env != experiment.env:  # --env outranks an eval env of another kind.
+        played = experiment
+    if not played.env_parameters:
+        return played
+    saved = curriculum.as_setting(checkpoint.env_parameters or {})
+    return dataclasses.replace(played, env_parameters=played.env_parameters | saved)
+
+
+def _check_spaces(name: str, checkpoint: Checkpoint, spaces: Spaces) -> None:
+    found = differences(flat_spaces(spaces), flat_spaces(Spaces.from_json(checkpoint.spaces)))
+    if changed := in_words(found[:1], "in the checkpoint"):
+        if checkpoint.env == "":
+            raise ConfigError(f"This env does not fit the run's dataset: {changed}. Pass the dataset's env.")
+        raise ConfigError(f"The env has changed since {name!r} trained: {changed}. Use the env as it was.")
+
+
+def _default_policy(root: Path, which: str) -> str | None:
+    """Returns a population's best member, or else the first policy that trained. None if there is no choice."""
     stores = {name: Checkpoints(root, name) for name in saved_policies(root)}
     if len(stores) < 2:
         return None
@@ -163,8 +193,11 @@ def _lead(root: Path, which: str) -> str | None:
     return default_policy(root, which)
 
 
-def _companion(root: Path, name: str, which: str, lead: Checkpoint) -> Checkpoint:
-    """Policies are saved at steps of their own, and a frozen one has no best."""
+def _partner_checkpoint(root: Path, name: str, which: str, lead: Checkpoint) -> Checkpoint:
+    """Returns the checkpoint of a policy that plays along with `lead`: of the same kind, or else the nearest in steps.
+
+    Policies are saved at steps of their own, and a frozen one has no best.
+    """
     store = Checkpoints(root, name)
     if name not in saved_policies(root):
         raise ConfigError(f"{store.folder} is missing or empty. Copy it from the folder of the learner of {name!r}.")
@@ -176,8 +209,11 @@ def _companion(root: Path, name: str, which: str, lead: Checkpoint) -> Checkpoin
 
 
 def _config(statements: list[Statement], name: str | None, checkpoint: Checkpoint) -> GinConfig:
-    """`name` is that of --env, unless it names the run's own env."""
-    needed = _NEEDED + _OF_EVAL
+    """Returns the part of the config that playing needs, or raises if it lacks an object that no flag stands in for.
+
+    `name` is the value of --env, unless that is the run's own env.
+    """
+    needed = _PLAY_SETTINGS + _EVAL_ENV_SETTINGS
     for key in ("Experiment.env", "Experiment.env_arguments", "Experiment.wrappers", "Experiment.eval_env"):
         try:
             with own_gin_state():
@@ -188,16 +224,21 @@ def _config(statements: list[Statement], name: str | None, checkpoint: Checkpoin
                     f"{error} Pass --env=module:name, for a function that makes the wrapped env."
                 ) from None
             if not name:
-                whole = " with its arguments" * (key == "Experiment.env_arguments")
+                whole = " with its arguments" if key == "Experiment.env_arguments" else ""
                 raise ConfigError(
                     f"{error} Pass --env=module:name, for a class or function that makes the env{whole}."
                 ) from None
-            needed = [other for other in needed if other not in (_OF_EVAL if key in _OF_EVAL else [key])]
+            needed = [
+                other for other in needed if other not in (_EVAL_ENV_SETTINGS if key in _EVAL_ENV_SETTINGS else [key])
+            ]
     return resolve_available([_for_playing(statement, checkpoint) for statement in statements], needed)
 
 
 def _with_env(statements: list[Statement], name: str) -> tuple[list[Statement], str | None]:
-    """`statements` has the run's own binding of the env, and then that of `name`. Also returns `name`, if it is new."""
+    """Keeps either the run's own binding of the env or that of --env, which is last in `statements`.
+
+    Returns the statements, and `name` unless it is the run's own env.
+    """
     bindings = [statement for statement in statements if isinstance(statement, Binding)]
     *earlier, given = (binding for binding in bindings if binding.key == "Experiment.env")
     trained_on = next((binding.value for binding in bindings if binding.key == _ENV_PATH), None)
@@ -219,18 +260,8 @@ def _for_playing(statement: Statement, checkpoint: Checkpoint) -> Statement:
     return dataclasses.replace(statement, value=value)
 
 
-FORMATS = {
-    # H.264 in the pixel format that every player reads, which needs even sides.
-    ".mp4": "-vf pad=ceil(iw/2)*2:ceil(ih/2)*2 -c:v libx264 -preset veryfast -pix_fmt yuv420p -movflags +faststart",
-    # A palette for each frame, since one for all would hold every frame in memory. Browsers slow a GIF above 50 fps.
-    # Without `-gifflags 0`, ffmpeg compares frames across palettes, and leaves out pixels that did change.
-    ".gif": "-vf fps=min(source_fps\\,50),split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1 "
-    "-gifflags 0",
-}
-
-
 @contextlib.contextmanager
-def streaming(path: Path, fps: float, shape: tuple[int, ...]) -> Iterator[Callable[[np.ndarray], None]]:
+def _video_writer(path: Path, fps: float, shape: tuple[int, ...]) -> Iterator[Callable[[np.ndarray], None]]:
     """Yields a function that takes each frame. The file appears whole or not at all."""
     try:
         import imageio_ffmpeg
@@ -244,24 +275,24 @@ def streaming(path: Path, fps: float, shape: tuple[int, ...]) -> Iterator[Callab
     except OSError as error:
         raise ConfigError(f"Cannot write {path}: {error.strerror}. Choose another --video.") from None
     source = f"-y -loglevel error -f rawvideo -pix_fmt rgb24 -s {shape[1]}x{shape[0]} -r {fps} -i -"
-    arguments = f"{source} {FORMATS[suffix]} -f {suffix[1:]}".split()
+    arguments = f"{source} {_VIDEO_FORMATS[suffix]} -f {suffix[1:]}".split()
     try:
-        with tempfile.TemporaryFile() as complaints:
+        with tempfile.TemporaryFile() as errors:
             command = [imageio_ffmpeg.get_ffmpeg_exe(), *arguments, str(partial)]
-            encoder = subprocess.Popen(command, stdin=subprocess.PIPE, stderr=complaints)
+            encoder = subprocess.Popen(command, stdin=subprocess.PIPE, stderr=errors)
 
             def add(frame: np.ndarray) -> None:
                 assert encoder.stdin
                 encoder.stdin.write(resized(frame, shape).tobytes())
 
             try:
-                with contextlib.suppress(BrokenPipeError):  # Its exit code and its last words say more.
+                with contextlib.suppress(BrokenPipeError):  # ffmpeg's exit code and message say more.
                     yield add
             finally:
                 encoder.communicate()
             if encoder.returncode:
-                complaints.seek(0)
-                cause = complaints.read().decode(errors="replace").strip().partition("\n")[0]
+                errors.seek(0)
+                cause = errors.read().decode(errors="replace").strip().partition("\n")[0]
                 raise RunError(f"ffmpeg could not write {path}: {cause or f'exit code {encoder.returncode}'}")
         partial.replace(path)
     finally:
