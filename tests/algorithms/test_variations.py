@@ -20,6 +20,7 @@ SMALL |= {"learning_rate": 0.01, "normalize_observations": "off"}
 
 @pytest.fixture(autouse=True)
 def _without_xla(monkeypatch):
+    """Compiling would take most of a test's time."""
     monkeypatch.setattr(current_backend().devices, "xla", False)
 
 
