@@ -4,16 +4,18 @@ Networks and algorithms are written once, against `Ops` and `TrainingOps`. `dist
 """
 
 import dataclasses
+import socket
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from distrl.backends.workers import WorkerPlace
+from distrl.backends.workers import Peers, WorkerPlace
 from distrl.core.algorithm import Policy
 from distrl.core.experiment import Runtime
 from distrl.core.nests import Nest
 from distrl.core.types import Array, Weights
+from distrl.system.stop import Stop
 
 NON_TRAINABLE = ".non_trainable"  # Ends the name of a weight that no optimizer may touch.
 
@@ -275,6 +277,11 @@ class Backend(Protocol):
 
     def take_devices(self, runtime: Runtime, place: WorkerPlace) -> str:
         """Sets `devices` as `runtime` asks, before any operation runs. Returns their name, for people."""
+
+    def connect_workers(
+        self, place: WorkerPlace, listeners: Sequence[socket.socket], run: str, runtime: Runtime, stop: Stop
+    ) -> Peers:
+        """Returns this worker's connections to the others of the same `run`. Call it before any operation runs."""
 
     def training_ops(self, xla_on_cpu: bool) -> TrainingOps:
         """Returns the fastest operations for `devices` and their precision."""

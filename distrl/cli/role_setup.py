@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from distrl.backends import current_backend
-from distrl.backends.tensorflow.collectives import TensorFlowPeers
 from distrl.backends.workers import Peers, WorkerPlace
 from distrl.cli import flags
 from distrl.config import limits, run_settings
@@ -120,7 +119,7 @@ def take_place(
     if place.count == 1:
         return device, None
     set_tensorflow_threads(runtime.learner_threads or max(1, usable_cores() // place.on_host), inter_op=2)
-    return device, TensorFlowPeers(place, listeners, run, runtime, stop)
+    return device, current_backend().connect_workers(place, listeners, run, runtime, stop)
 
 
 def choose_learner_threads(run_spec: RunSpec) -> None:

@@ -1,4 +1,4 @@
-"""`tf`, imported on first use, if this install has it.
+"""Imports TensorFlow on first use, if this install has it.
 
 TensorFlow costs a process 3 s and 400 MB, and roles that act with distrl's own networks never need it.
 """
@@ -18,31 +18,34 @@ from distrl.core.errors import NeedsTensorFlow
 _OPTIONAL = ("keras.src.optimizers", "scipy", "h5py", "jax")
 
 _is_role = False
-_has_tensorflow_of: int | None = None  # The first process that forked after importing it.
+_tensorflow_pid: int | None = None  # The first process that forked after importing it.
 
 
 @functools.cache
 def is_whole_install() -> bool:
-    """Otherwise it is light. A TensorFlow beside that is the user's own, of a version that distrl cannot use."""
+    """Returns whether TensorFlow, Reverb and TF-Agents are all installed.
+
+    Otherwise the install is light, and any TensorFlow in it is the user's own, of a version that distrl cannot use.
+    """
     return all(name in sys.modules or importlib.util.find_spec(name) for name in ("tensorflow", "reverb", "tf_agents"))
 
 
 def is_forked_from_tensorflow() -> bool:
-    """Whether this process is a fork of one that had TensorFlow. It lacks the threads that an operation waits for."""
-    return _has_tensorflow_of not in (None, os.getpid())
+    """Returns whether this process is a fork of one that had TensorFlow. An operation would then hang."""
+    return _tensorflow_pid not in (None, os.getpid())
 
 
 def _note_tensorflow() -> None:
-    global _has_tensorflow_of  # noqa: PLW0603
+    global _tensorflow_pid  # noqa: PLW0603
     if "tensorflow" in sys.modules and not _is_role:
-        _has_tensorflow_of = _has_tensorflow_of or os.getpid()
+        _tensorflow_pid = _tensorflow_pid or os.getpid()
 
 
 os.register_at_fork(before=_note_tensorflow)
 
 
 def set_tensorflow_threads(intra_op: int, inter_op: int) -> None:
-    """For a role. The counts that stand when TensorFlow runs its first operation hold for good."""
+    """Sets a role's thread counts. Those that stand when TensorFlow runs its first operation hold for good."""
     global _is_role  # noqa: PLW0603
     _is_role = True
     os.environ.update(TF_NUM_INTRAOP_THREADS=str(intra_op), TF_NUM_INTEROP_THREADS=str(inter_op))
@@ -50,13 +53,13 @@ def set_tensorflow_threads(intra_op: int, inter_op: int) -> None:
 
 def import_tf_agents(module: str) -> Any:
     """Imports `tf_agents.<module>` without the notice that the old gym package prints."""
-    tf.nest  # noqa: B018 - it would import TensorFlow the slow way.
+    tf.nest  # noqa: B018 - imports TensorFlow first, since TF-Agents would import it the slow way.
     with contextlib.redirect_stderr(io.StringIO()):
         return importlib.import_module(f"tf_agents.{module}")
 
 
 def _import_quickly() -> None:
-    """In two thirds of the time. Whoever needs one of the modules that are held back can import it afterwards."""
+    """Imports TensorFlow without its optional modules, in two thirds of the time. They can be imported later."""
     held_back = [name for name in _OPTIONAL if name not in sys.modules]
     sys.modules.update(dict.fromkeys(held_back))  # type: ignore[arg-type]
     # The import makes a million objects that never die, and the garbage collector would keep walking them.
@@ -70,7 +73,9 @@ def _import_quickly() -> None:
         gc.enable()
 
 
-class _TensorFlow:
+class _LazyTensorFlow:
+    """Stands for the module `tensorflow`, and imports it when an attribute is first read."""
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
@@ -87,4 +92,4 @@ class _TensorFlow:
         return getattr(importlib.import_module("tensorflow"), name)
 
 
-tf: Any = _TensorFlow()  # TensorFlow, imported on first use.
+tf: Any = _LazyTensorFlow()  # TensorFlow, imported on first use.

@@ -20,10 +20,8 @@ _CATCH_UP = 0.1  # The share of overdue updates that one batch makes up for. Env
 
 
 def as_sequences(items: Trajectory) -> dict[str, Nest]:
-    """Returns what a recurrent policy's `features` takes for `items [B, L+1]`.
-
-    That is their `observation`, their `action`, whether each row is an episode's `first`, and the `state [B, ...]`
-    before each item.
+    """Returns what a recurrent policy's `features` takes for `items [B, L+1]`. That is their `observation`, their
+    `action`, whether each row is an episode's `first`, and the `state [B, ...]` before each item.
     """
     state = nests.take(items.policy_info[STATE], np.s_[:, 0])
     first = items.step_type == FIRST
@@ -60,9 +58,8 @@ class Quota:
 
 
 class Transitions(Quota):
-    """Cuts the batches of `config` into shuffled minibatches of n-step transitions. It must be a learner's part.
-
-    In `update`, call `cut`, `run_steps` and `outcome`. In `step`, call `minibatch`. With `steps`, `at_steps` and
+    """Cuts the batches of `config` into shuffled minibatches of n-step transitions. It must be a learner's part. In
+    `update`, call `cut`, `run_steps` and `outcome`. In `step`, call `minibatch`. With `steps`, `at_steps` and
     `at_next`, one loss serves `Sequences` too.
     """
 
@@ -96,7 +93,6 @@ class Transitions(Quota):
         self, items: Trajectory, hyper: dict[str, float], chances: np.ndarray | None, rng: np.random.Generator
     ) -> tuple[Nest, dict[str, Nest], int]:
         """Returns the `rows`, `draws` and `count` for `run_steps`, shuffled by `rng`. A `count` of 0 means no update.
-
         `items [B, L+1]`, `hyper` and `chances [B]` are those of `update`.
         """
         valid = steps_of(items)
@@ -141,10 +137,9 @@ class Transitions(Quota):
         return {"each/error": error} if self._config.prioritized else {}
 
     def minibatch(self, rows: Nest, draw: dict[str, Array]) -> dict[str, Nest]:
-        """Returns one update's batch, given the `rows` and the `draw` that `step` got.
-
-        Of transitions, it has `observation`, `action`, `next_observation`, an importance `weight`, and the `reward` and
-        `discount` of the target `reward + discount * value(next_observation)`, each `[N, ...]`.
+        """Returns one update's batch, given the `rows` and the `draw` that `step` got. Of transitions, it has
+        `observation`, `action`, `next_observation`, an importance `weight`, and the `reward` and `discount` of the
+        target `reward + discount * value(next_observation)`, each `[N, ...]`.
         """
         observation, action = gather(rows, draw["row"])
         next_observation = gather(rows[0], draw["next_row"])
@@ -239,9 +234,8 @@ class Sequences(Transitions):
         return rows, self._draws(trained, self.most_updates, rng), count
 
     def minibatch(self, rows: Nest, draw: dict[str, Array]) -> dict[str, Nest]:
-        """Returns one update's `size` windows, given the `rows` and the `draw` that `step` got.
-
-        Pass `draw["mask"]` to `minimize`: it marks the steps that count.
+        """Returns one update's `size` windows, given the `rows` and the `draw` that `step` got. Pass `draw["mask"]` to
+        `minimize`: it marks the steps that count.
         """
         return dict(gather(rows, draw["item"]))
 

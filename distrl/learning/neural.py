@@ -36,7 +36,6 @@ _XLA_LIMIT = 5_000_000  # Weights times rows in a minibatch.
 
 class NeuralPolicy(abc.ABC):
     """The base of a policy for `spaces`: a normaliser and a `trunk`, followed by the `layers` that a subclass sets.
-
     `config` has the encoders and the normalisation. The trunk's weights are under `trunk_name`, and `core` is its
     memory. It leaves out the fields that the patterns `critic_only` match, whose paths are then in `hidden`.
     """
@@ -101,7 +100,6 @@ class NeuralPolicy(abc.ABC):
 
     def features(self, ops: Ops, weights: Weights, batch: Nest) -> Array:
         """Returns the features `[N, trunk.size]` of `batch["observation"] [N, ...]`, which a learner has normalised.
-
         With a memory, `batch` is what `as_sequences` returns, and `N` is `B * T`.
         """
         if self.is_recurrent:
@@ -109,17 +107,15 @@ class NeuralPolicy(abc.ABC):
         return self.trunk(ops, weights, batch["observation"])[0]
 
     def policy_step(self, action: Nest, before: Nest, after: Nest, **info: Array) -> PolicyStep:
-        """Returns the result of `act`, given the `action` and the memory's state `before` and `after` it.
-
-        Each of `info [B, ...]` is stored with the step, and so is a recurrent policy's state `before`.
+        """Returns the result of `act`, given the `action` and the memory's state `before` and `after` it. Each of
+        `info [B, ...]` is stored with the step, and so is a recurrent policy's state `before`.
         """
         return PolicyStep(action, after, info | {STATE: before} if self.is_recurrent else info)
 
 
 def suits_xla(policy: NeuralPolicy, weights: int, rows: int) -> bool:
-    """Returns whether an update of `policy` is faster under XLA, unless `Runtime.xla` decides.
-
-    `weights` counts the numbers that a row passes through, and `rows` those that pass through them side by side.
+    """Returns whether an update of `policy` is faster under XLA, unless `Runtime.xla` decides. `weights` counts the
+    numbers that a row passes through, and `rows` those that pass through them side by side.
     """
     devices = current_backend().devices
     if devices.xla is not None:
@@ -148,27 +144,23 @@ class NeuralLearner(Composite, abc.ABC):
         self, items: Trajectory, clock: Clock, hyper: dict[str, float], chances: np.ndarray | None = None
     ) -> Update:
         """Trains on `items [B, L+1]`, with the values `hyper` that the algorithm's `hyperparameters` gave for `clock`.
-
         With prioritized replay, `chances [B]` says how much likelier each item was than under uniform sampling.
         """
 
     @abc.abstractmethod
     def step(self, rows: Nest, draw: Nest, hyper: Terms) -> Terms:
         """Takes one optimizer step on tensors, and returns its metrics. It is traced once, so shapes must not change.
-
         `rows` and `hyper` are those that `run_steps` got, and `draw` is one row of its `draws`.
         """
 
     def training_rewards(self, items: Trajectory, valid: np.ndarray) -> np.ndarray:
-        """Returns the rewards `[B, L]` to train on for `items [B, L+1]`: the env's. Override it to add a bonus.
-
-        The observations and rewards are raw. Only the `valid [B, L]` steps count, and reported returns do not change.
+        """Returns the rewards `[B, L]` to train on for `items [B, L+1]`: the env's. Override it to add a bonus. The
+        observations and rewards are raw. Only the `valid [B, L]` steps count, and reported returns do not change.
         """
         return steps_of(items, items.reward)
 
     def assemble(self, *parts: Stateful, xla: bool = False, unroll: int = 1, threads: int = 1) -> None:
         """Registers `parts`: all that training depends on, each with `state()` and `load(state)`, for checkpoints.
-
         `xla` compiles the steps with XLA. On a CPU, `threads` then each take a share of a minibatch, which pays if an
         update takes milliseconds. `unroll` steps at a time may overlap.
         """
@@ -207,7 +199,6 @@ class NeuralLearner(Composite, abc.ABC):
 
     def normalized(self, items: Trajectory, valid: np.ndarray, pace: float = 1.0) -> Trajectory | None:
         """Returns `items` with normalised observations and `training_rewards`, or None if there is nothing to train on.
-
         It first takes the `valid [B, L]` steps into the statistics. In running ones, each counts as `pace` of one.
         """
         self._statistics.update(items.observation, valid, pace)
@@ -222,7 +213,6 @@ class NeuralLearner(Composite, abc.ABC):
 
     def run_steps(self, rows: Nest, hyper: dict[str, float], draws: Nest = None, count: int = 1) -> Terms:
         """Calls `step` for each of the first `count` of `draws [K, ...]`, and returns each term as `[count, ...]`.
-
         `rows` are the arrays that all steps share, and a draw is what is particular to one, such as the indices of its
         minibatch. All run in one call of the backend. Shapes, and the names in `hyper`, must be the same in every call.
         """
@@ -254,10 +244,9 @@ class NeuralLearner(Composite, abc.ABC):
 
 
 class ReplayLearner(NeuralLearner):
-    """The base of a learner that trains on minibatches from replay or from a dataset, as DQN and SAC do.
-
-    A subclass sets `data`, which cuts the minibatches, and optionally a `reward_unit`, and lists both among its parts.
-    `loss_name` is the term of `step` that counts as its loss.
+    """The base of a learner that trains on minibatches from replay or from a dataset, as DQN and SAC do. A subclass
+    sets `data`, which cuts the minibatches, and optionally a `reward_unit`, and lists both among its parts. `loss_name`
+    is the term of `step` that counts as its loss.
     """
 
     loss_name: str

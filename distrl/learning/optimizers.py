@@ -25,14 +25,12 @@ class Optimizer(Settings, abc.ABC):
     @abc.abstractmethod
     def initial_slots(self, weights: Weights, group: str) -> dict[str, Weights]:
         """Returns the first arrays that it remembers between steps, by kind and then by name, for the arrays `weights`.
-
         An array is under a weight's name, or under `group`, the `Trainable`'s name, if it is about all weights.
         """
 
     @abc.abstractmethod
     def apply(self, variables: Named, slots: dict[str, Named], gradients: Weights, learning_rate: Array) -> None:
         """Takes one step of size `learning_rate`, by calling `assign` or `assign_sub` on `variables` and `slots`.
-
         `variables` and `gradients` are by the weights' names. `slots` has variables in the shape of `initial_slots`.
         """
 

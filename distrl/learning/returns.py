@@ -18,7 +18,6 @@ def usable_steps(
     items: Trajectory, clock: Clock, max_lag: int, whole_items: bool = False
 ) -> tuple[np.ndarray, dict[str, float]]:
     """Returns the `[B, L]` mask of the steps of `items` that are recent enough to train on, and metrics on their lag.
-
     Those are of `clock`'s generation, and at most `max_lag` versions old. With `whole_items`, one stale step masks its
     whole item.
     """
@@ -52,7 +51,6 @@ def advantages(
     rewards: np.ndarray, discounts: np.ndarray, values: np.ndarray, valid: np.ndarray, gamma: float, lam: float
 ) -> np.ndarray:
     """Returns generalised advantage estimates `[B, L]` (Schulman et al., 2016), which are right at every boundary.
-
     `rewards`, `discounts` and the mask `valid` are `[B, L]`, and `values` is `[B, L+1]`. `lam` is the paper's lambda.
     The result is 0 where a row is not valid.
     """
@@ -74,7 +72,6 @@ def v_trace(
     traces: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Returns V-trace's advantages, yet to be weighted, and its value targets (Espeholt et al., 2018), both `[B, L]`.
-
     `weights [B, L]` is each step's clipped importance weight, the paper's rho, and `traces [B, L]` its c, times lambda.
     The other arguments are those of `advantages`. Both results are 0 where a row is not valid.
     """
@@ -97,10 +94,9 @@ class NStep(NamedTuple):
 
 
 def n_step(rewards: np.ndarray, discounts: np.ndarray, valid: np.ndarray, gamma: float, n: int) -> NStep:
-    """Sums up to `n` rewards from each step, and fewer where the episode or the item ends sooner.
-
-    `rewards`, `discounts` and the mask `valid` are `[B, L]`. So are the result's `reward`, `discount` and `row`: a
-    step's target is `reward + discount * value[row]`, with `gamma` in them.
+    """Sums up to `n` rewards from each step, and fewer where the episode or the item ends sooner. `rewards`,
+    `discounts` and the mask `valid` are `[B, L]`. So are the result's `reward`, `discount` and `row`: a step's target
+    is `reward + discount * value[row]`, with `gamma` in them.
     """
     length = valid.shape[1]
     rewards = np.where(valid, rewards, 0).astype(np.float32)

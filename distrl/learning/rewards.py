@@ -51,9 +51,8 @@ class WildRewards:
         return float(self._largest[-1, 0])
 
     def clipped(self, items: Trajectory, valid: np.ndarray, unit: float = 1.0) -> Trajectory:
-        """Takes in the `valid [B, L]` steps of `items`, and returns `items` with any wild reward clipped.
-
-        Without one, it returns `items` itself. `unit` is the rewards' usual size.
+        """Takes in the `valid [B, L]` steps of `items`, and returns `items` with any wild reward clipped. Without one,
+        it returns `items` itself. `unit` is the rewards' usual size.
         """
         sizes = np.abs(steps_of(items, items.reward)[valid])
         peak = float(sizes.max(initial=0))
@@ -99,15 +98,14 @@ def _checksum(items: Trajectory, item: int, row: int) -> int:
 
 
 class RewardUnit:
-    """Counts a learner's rewards in a unit of their size, so that networks predict `(value - offset) / unit`.
+    """Counts a learner's rewards in a unit of their size, so that networks predict `(value - offset) / unit`. When the
+    unit grows, `on_growth(factor, shift)` must turn each prediction `x` into `x * factor + shift`. `outliers` is the
+    share of the largest rewards to overlook. `goal` is the size that unusual rewards are brought to. Rewards of up to
+    `copes_with` units get no offset and no larger unit.
 
-    For rewards of ordinary size, the two are exactly 1 and 0. They are measured on the first batch that has a reward,
-    and again only if rewards drift far from them. When the unit grows, `on_growth(factor, shift)` must turn each
-    prediction `x` into `x * factor + shift`, as in PopArt (van Hasselt et al., 2016).
-
-    `outliers` is the share of the largest rewards to overlook, for a loss that they cannot upset. `goal` is the size
-    that rewards are brought to if theirs is not ordinary. `copes_with` is for a loss that suits large rewards: up to
-    that many units, they get no offset and no larger unit. Wild rewards are clipped, as by `WildRewards`.
+    For rewards of ordinary size, the unit and the offset are exactly 1 and 0. They are measured on the first batch that
+    has a reward, and again only if rewards drift far from them, as in PopArt (van Hasselt et al., 2016). Wild rewards
+    are clipped by `WildRewards`.
     """
 
     def __init__(

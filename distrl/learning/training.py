@@ -29,7 +29,6 @@ def flatten_time(nest: Nest) -> Nest:
 
 def scan(step: Callable[[Nest, Nest], tuple[Nest, Nest]], state: Nest, inputs: Nest) -> tuple[Nest, Nest]:
     """Calls `state, output = step(state, row)` for each row of the tensors `inputs [T, ...]`, in one traced loop.
-
     Returns the last state, and the outputs `[T, ...]`.
     """
     return current_backend().ops.scan(step, state, inputs)
@@ -46,9 +45,8 @@ def averages(terms: dict[str, np.ndarray]) -> dict[str, float]:
 
 
 def agents_of(items: Trajectory) -> dict[str, np.ndarray]:
-    """Returns `{"agent": [B, 1]}`, which says whose each of `items` is, or `{}` if the env has one agent.
-
-    Add it to a batch, and `agent_losses` then gives a loss for each agent.
+    """Returns `{"agent": [B, 1]}`, which says whose each of `items` is, or `{}` if the env has one agent. Add it to a
+    batch, and `agent_losses` then gives a loss for each agent.
     """
     return {PLAYER: items.policy_info[PLAYER][:, :1]} if PLAYER in items.policy_info else {}
 
@@ -85,9 +83,8 @@ class Composite:
 
 
 class Variables:
-    """Weights without an optimizer, such as a target network's. They start as the arrays `weights`.
-
-    Checkpoints hold each under `<name>/<its own name>`. `size` is the count of their numbers.
+    """Weights without an optimizer, such as a target network's. They start as the arrays `weights`. Checkpoints hold
+    each under `<name>/<its own name>`. `size` is the count of their numbers.
     """
 
     def __init__(self, name: str, weights: Weights) -> None:
@@ -105,9 +102,8 @@ class Variables:
         return {name: self._backend.to_numpy(tensor) for name, tensor in self.tensors().items()}
 
     def move_towards(self, goal: Weights, rate: Array) -> None:
-        """Moves each weight the share `rate`, one number from 0 to 1, of the way to its namesake in `goal`.
-
-        `goal` maps at least the same names to tensors of the same shapes, as `trainable.weights.tensors()` does.
+        """Moves each weight the share `rate`, one number from 0 to 1, of the way to its namesake in `goal`. `goal` maps
+        at least the same names to tensors of the same shapes, as `trainable.weights.tensors()` does.
         """
         for name, variable in self.by_name.items():
             self._backend.subtract_scaled(variable, rate, variable.value() - goal[name])
@@ -130,9 +126,8 @@ class Variables:
 
 
 class Trainable(Composite):
-    """Weights with their `optimizer`, which is `Adam` by default. They start as the arrays `weights`.
-
-    `name` tells it from the learner's others. The attribute `weights` has the `Variables`.
+    """Weights with their `optimizer`, which is `Adam` by default. They start as the arrays `weights`. `name` tells it
+    from the learner's others. The attribute `weights` has the `Variables`.
     """
 
     def __init__(self, name: str, weights: Weights, optimizer: Optimizer | None = None) -> None:
@@ -154,12 +149,11 @@ class Trainable(Composite):
         mask: Array | None = None,
         max_norm: float | None = None,
     ) -> Terms:
-        """Takes one step down the mean of `loss(weights, batch)["loss"]`, and returns the mean of every term.
-
-        `batch` has tensors `[B, ...]`. Each term is `[N]`, with a value for each entry of the booleans `mask [B, ...]`,
-        which by default has one for each row. Only the entries that it marks count. The others must be finite, and it
-        must mark at least one. Terms whose names start with `each/` are returned whole. `max_norm` limits the norm of
-        the whole gradient.
+        """Takes one step down the mean of `loss(weights, batch)["loss"]`, and returns the mean of every term. `batch`
+        has tensors `[B, ...]`. Each term is `[N]`, with a value for each entry of the booleans `mask [B, ...]`, which
+        by default has one for each row. Only the entries that it marks count. The others must be finite, and it must
+        mark at least one. Terms whose names start with `each/` are returned whole. `max_norm` limits the norm of the
+        whole gradient.
         """
         backend = current_backend()
         ops = backend.ops

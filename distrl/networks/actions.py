@@ -67,7 +67,6 @@ class Legality:
 
     def restrict(self, ops: Ops, scores: Array, observation: Nest, path: str = "") -> Array:
         """Returns `scores [B, entries * depth]` with -1e9 or less for each choice that `observation` makes illegal.
-
         `path` says which leaf of a nested action they are for. `depth` is the most choices that an entry of it has.
         """
         start, exists, all_exist = self._choices[path]
@@ -158,10 +157,9 @@ class Distribution:
 
 
 class ActionHead:
-    """Reads `size` network outputs as a masked `Distribution` over the actions of `spaces`, of any kind.
-
-    The deviations of continuous actions are plain weights under `name`, which start at `initial_std`. With a
-    `std_range`, `(least, most)`, they are outputs too. With that or `bounded_mean`, means keep within the bounds.
+    """Reads `size` network outputs as a masked `Distribution` over the actions of `spaces`, of any kind. The deviations
+    of continuous actions are plain weights under `name`, which start at `initial_std`. With a `std_range`,
+    `(least, most)`, they are outputs too. With that or `bounded_mean`, means keep within the bounds.
     """
 
     def __init__(

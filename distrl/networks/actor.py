@@ -15,10 +15,9 @@ from distrl.core.types import Array, PolicyStep, Weights
 
 
 class Compiled:
-    """Turns `function`, which takes and returns nests of tensors, into one of nests of NumPy arrays.
-
-    It is traced on its first call, and later calls must bring the same shapes. With `any_batch`, their first axis may
-    change. `xla` compiles it with XLA.
+    """Turns `function`, which takes and returns nests of tensors, into one of nests of NumPy arrays. It is traced on
+    its first call, and later calls must bring the same shapes. With `any_batch`, their first axis may change. `xla`
+    compiles it with XLA.
     """
 
     def __init__(self, function: Callable[..., Any], xla: bool = False, any_batch: bool = False) -> None:

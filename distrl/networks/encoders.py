@@ -26,7 +26,6 @@ _LEAST_SIDE = 5
 
 class Module(Network, abc.ABC):
     """An encoder that is fitted to its field, and gives `size` features. A subclass with weights has `initial_weights`.
-
     It sets `needs_tensorflow` if it cannot run on NumPy. It sets `is_heavy` if it costs far more than its weights
     suggest, as convolutions do.
     """
@@ -42,9 +41,8 @@ class Module(Network, abc.ABC):
 
 @dataclasses.dataclass(frozen=True)
 class Encoder(Settings, abc.ABC):
-    """The settings of an encoder, and the base of one that needs no Keras. Subclass it as a frozen dataclass.
-
-    An encoder that sets `takes_padded` is for sets or graphs. Its spec and its values are then dicts of padded arrays.
+    """The settings of an encoder, and the base of one that needs no Keras. Subclass it as a frozen dataclass. An
+    encoder that sets `takes_padded` is for sets or graphs. Its spec and its values are then dicts of padded arrays.
     """
 
     takes_padded: ClassVar[bool] = False
@@ -159,7 +157,6 @@ def _image_axes(shape: tuple[int, ...]) -> tuple[int, int] | None:
 
 class ChannelsLast:
     """Reorders an image of `spec`, with channels first or last, stacked or not, to `shape`: height, width, channels.
-
     `name` is the field's, for the error if it is no image.
     """
 

@@ -41,9 +41,8 @@ class Network:
 
 
 class Dense:
-    """A linear layer from `inputs` to `outputs` numbers, whose weights are `<name>/kernel` and `<name>/bias`.
-
-    Both start uniform. With a `gain`, the kernel starts orthogonal with that gain, and the bias at zero.
+    """A linear layer from `inputs` to `outputs` numbers, whose weights are `<name>/kernel` and `<name>/bias`. Both
+    start uniform. With a `gain`, the kernel starts orthogonal with that gain, and the bias at zero.
     """
 
     def __init__(self, name: str, inputs: int, outputs: int, gain: float | None = None) -> None:
@@ -66,7 +65,6 @@ class Dense:
 
 class MLP(Network):
     """Dense layers from `inputs` to `outputs` numbers: the sizes `hidden` with `activation`, and then a linear one.
-
     Their weights are under `<name>/0`, `<name>/1` and so on, and `<name>/output`. An `output_gain` makes every kernel
     orthogonal, and is the gain of the last.
     """

@@ -59,9 +59,8 @@ def _clip_wild(rows: np.ndarray, least_reach: np.ndarray | float = 0.0) -> np.nd
 
 
 class RunningMoments:
-    """Keeps the mean and variance of every row of `shape` that it has seen (Chan, Golub and LeVeque, 1979).
-
-    It can be a part of a learner. `name` starts the names of its weights and its state.
+    """Keeps the mean and variance of every row of `shape` that it has seen (Chan, Golub and LeVeque, 1979). It can be a
+    part of a learner. `name` starts the names of its weights and its state.
     """
 
     def __init__(self, name: str, shape: tuple[int, ...] = ()) -> None:

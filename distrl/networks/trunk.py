@@ -20,7 +20,6 @@ from distrl.networks.sets import MessagePassing, SetAttention
 
 class Trunk:
     """Turns observations of `spec` into `size` features, with an encoder for each field and an optional memory, `core`.
-
     Its weights' names start with `name`. `encoders` maps paths such as `observation/camera`, or patterns, to the
     encoders that replace the defaults. With `only`, it reads the fields at those paths, and needs no others.
     """
@@ -77,10 +76,9 @@ class Trunk:
         return ops.concat([*encoded, *attended, self._memory.core.output(state)]), state
 
     def unroll(self, ops: TrainingOps, weights: Weights, sequences: Nest) -> Array:
-        """Returns the features `[B * T, size]` of `sequences`, which is a dict. For training with a memory.
-
-        It has the `observation [B, T, ...]` and the `state [B, ...]` to start from. The state is reset before rows that
-        are `first [B, T]`. No gradient flows back past the rows that an optional `detach [B, T]` marks.
+        """Returns the features `[B * T, size]` of `sequences`, which is a dict. For training with a memory. It has the
+        `observation [B, T, ...]` and the `state [B, ...]` to start from. The state is reset before rows that are
+        `first [B, T]`. No gradient flows back past the rows that an optional `detach [B, T]` marks.
         """
         assert self._memory
         batch, length = sequences["first"].shape

@@ -1,4 +1,4 @@
-"""An algorithm's policy and learner in one process, on items from a real env."""
+"""Runs an algorithm's policy and learner in one process, without replay, for checks and tests."""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,24 +18,27 @@ from distrl.replay.observers import ItemList, observer_for
 
 
 class Constant(gymnasium.Env):
-    """One observation, reward 1, and an end after `steps` steps."""
+    """An env with one observation and a reward of 1, whose episodes end after `steps` steps."""
 
     observation_space = gymnasium.spaces.Box(0, 1, (1,))
 
     def __init__(self, action_space: Any, terminated: bool = False, truncated: bool = True, steps: int = 5) -> None:
-        self.action_space, self.flags, self.steps = action_space, (terminated, truncated), steps
+        self.action_space = action_space
+        self._ending = (terminated, truncated)
+        self._length = steps
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
-        self.t = 0
+        self._time = 0
         return np.ones(1, np.float32), {}
 
     def step(self, action: Any) -> Any:
-        self.t += 1
-        return np.ones(1, np.float32), 1.0, *(self.flags if self.t == self.steps else (False, False)), {}
+        self._time += 1
+        terminated, truncated = self._ending if self._time == self._length else (False, False)
+        return np.ones(1, np.float32), 1.0, terminated, truncated, {}
 
 
 class Bench:
-    """Each batch is collected with the newest weights, and trained on once."""
+    """Collects each batch from `num_envs` envs with the newest weights, and trains on it once."""
 
     def __init__(
         self,
@@ -46,10 +49,13 @@ class Bench:
         max_items: MaxItems = None,
     ) -> None:
         envs = PlainEnvs([make_env() for _ in range(num_envs)], max_items=max_items)
-        self.algorithm, self.replay, self.clock = algorithm, algorithm.replay(num_envs), Clock()
+        self.algorithm = algorithm
+        self.replay = algorithm.replay(num_envs)
+        self.clock = Clock()
         self.policy = algorithm.policy(envs.spaces[AGENT])
         self.learner = algorithm.learner(self.policy, seed)
-        self.actor, self.cut = Actor(self.policy, greedy=False, seed=seed), ItemList()
+        self.actor = Actor(self.policy, greedy=False, seed=seed)
+        self.cut = ItemList()  # The items that no batch has taken yet.
         goals = Goals(envs.gym_envs()) if self.replay.hindsight else None
         seat = Seat(self.actor, observers=[observer_for(self.replay, self.cut, goals)])
         self.driver = Driver(NotedEnvs(envs) if goals else envs, [seat], range(num_envs))
@@ -59,6 +65,7 @@ class Bench:
         return self.algorithm.hyperparameters(self.clock.env_steps, None)
 
     def collect(self) -> Trajectory:
+        """Returns the next batch of items."""
         self.actor.load(acting_weights(self.weights()), self.clock.version, self.clock.generation)
         size = self.replay.batch
         self.driver.run(max_steps=10**9, until=lambda: sum(len(items.step_type) for items in self.cut) >= size)
@@ -67,11 +74,13 @@ class Bench:
         return nests.take(items, np.arange(size))
 
     def update(self, items: Trajectory) -> Update:
+        """Trains on `items`, and moves the clock."""
         update = self.learner.update(items, self.clock, self.hyper)
         self.clock.train_steps += len(update.losses)
         return update
 
     def train(self, batches: int) -> None:
+        """Collects and trains on that many batches."""
         for _ in range(batches):
             self.update(self.collect())
             self.clock.version += 1
@@ -80,15 +89,18 @@ class Bench:
         return self.learner.weights(self.clock, self.hyper)
 
     def greedy(self) -> Actor:
+        """Returns a greedy actor with the current weights."""
         actor = Actor(self.policy, greedy=True)
         actor.load(self.weights())
         return actor
 
     def value(self, observation: np.ndarray) -> float:
+        """Returns the value of a single observation at an episode's start."""
         return float(self.greedy().value(observation[None], self.policy.initial_state(1))[0])
 
 
 def assert_same_state(first: Weights, second: Weights, why: str = "") -> None:
+    """Raises `AssertionError`, starting with `why`, unless both have the same names and exactly the same arrays."""
     if first.keys() != second.keys():
         raise AssertionError(f"{why} Only one side has {sorted(first.keys() ^ second.keys())}.")
     for name in first:

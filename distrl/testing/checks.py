@@ -1,4 +1,4 @@
-"""What every algorithm must do at boundaries, under masks and across a restart."""
+"""Checks what every algorithm must do at episodes' boundaries, under masks and across a restart."""
 
 import copy
 import dataclasses
@@ -19,26 +19,29 @@ _TOLERANCE = 0.1  # As a share of the right value. Taking truncation for termina
 
 
 def check_algorithm(algorithm: Algorithm) -> None:
-    """Runs the other three checks."""
+    """Runs `check_masks`, `check_resumption` and `check_boundaries` on `algorithm`, in this process."""
     check_masks(algorithm)
     check_resumption(algorithm)
     check_boundaries(algorithm)
 
 
 def check_boundaries(algorithm: Algorithm, max_batches: int = 1000) -> None:
-    """Values bootstrap where an episode is truncated, and do not where it terminates.
+    """Checks that the values of `algorithm` bootstrap where an episode is truncated, and not where it terminates,
+    within `max_batches` batches.
 
     It sets the algorithm's `gamma`, and trains where every reward is 1. An entropy bonus must not count in the values.
     """
     if not hasattr(algorithm, "gamma"):
         raise ConfigError(f"check_boundaries sets the discount, but {type(algorithm).__name__} has no field `gamma`.")
-    algorithm, actions = algorithm.with_values({"gamma": _GAMMA}), _action_space(algorithm)
+    algorithm = algorithm.with_values({"gamma": _GAMMA})
+    actions = _action_space(algorithm)
     cases = {
         "are truncated": (lambda: Constant(actions), 1 / (1 - _GAMMA)),
         "terminate": (lambda: Constant(actions, terminated=True, truncated=False, steps=1), 1.0),
     }
     for ending, (make_env, expected) in cases.items():
-        bench, values = Bench(algorithm, make_env), []
+        bench = Bench(algorithm, make_env)
+        values = []
         for _ in range(max_batches):
             bench.train(1)
             values.append(bench.value(np.ones(1, np.float32)))
@@ -53,11 +56,12 @@ def check_boundaries(algorithm: Algorithm, max_batches: int = 1000) -> None:
 
 
 def check_masks(algorithm: Algorithm) -> None:
-    """Rows that are no env steps do not count, whatever they hold. A batch of nothing else changes nothing."""
+    """Checks that `algorithm` ignores garbage in rows that are no env steps, and a batch without any step."""
     actions = _action_space(algorithm)
     bench = Bench(algorithm, lambda: Constant(actions))
     _warm_up(bench)
-    items, start = bench.collect(), copy.deepcopy(bench.learner.state())
+    items = bench.collect()
+    start = copy.deepcopy(bench.learner.state())
 
     def state_after(batch: Any) -> tuple[int, dict[str, np.ndarray]]:
         bench.learner.load(start)
@@ -82,7 +86,7 @@ def check_masks(algorithm: Algorithm) -> None:
 
 
 def check_resumption(algorithm: Algorithm) -> None:
-    """A new learner that loads another's `state()` goes on exactly as that one does."""
+    """Checks that a new learner of `algorithm` that loads another's `state()` goes on exactly as that one does."""
     env = "CartPole-v1" if _action_space(algorithm) == _ACTION_SPACES[0] else "Pendulum-v1"
     whole, restarted = (Bench(algorithm, lambda: gymnasium.make(env)) for _ in range(2))
     _warm_up(whole)
@@ -102,6 +106,7 @@ def check_resumption(algorithm: Algorithm) -> None:
 
 
 def _warm_up(bench: Bench) -> None:
+    """Trains until the learner has made an update."""
     for _ in range(1000):
         bench.train(1)
         if bench.clock.train_steps:
@@ -110,7 +115,7 @@ def _warm_up(bench: Bench) -> None:
 
 
 def _action_space(algorithm: Algorithm) -> Any:
-    """The first that it takes."""
+    """Returns the first of the action spaces that the algorithm takes."""
     try:
         algorithm.policy(to_spaces(Constant.observation_space, _ACTION_SPACES[0]))
     except ConfigError:

@@ -3,6 +3,7 @@
 import functools
 import logging
 import math
+import socket
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -14,7 +15,7 @@ from distrl.backends.protocol import Devices, FusedSteps, OnnxModel, Step, Terms
 from distrl.backends.tensorflow import exports
 from distrl.backends.tensorflow.devices import choose_devices, default_devices, split_batch
 from distrl.backends.tensorflow.ops import MIXED_WIDTH, CpuXlaOps, MixedOps, TensorFlowOps
-from distrl.backends.workers import WorkerPlace
+from distrl.backends.workers import Peers, WorkerPlace
 from distrl.core import nests
 from distrl.core.algorithm import Policy
 from distrl.core.experiment import Runtime
@@ -22,6 +23,7 @@ from distrl.core.lazy import tf
 from distrl.core.nests import Nest
 from distrl.core.types import Array, Weights
 from distrl.system.process import native_output_hidden
+from distrl.system.stop import Stop
 
 _LEAST_STAGED_BYTES = 1 << 18
 
@@ -47,6 +49,13 @@ class TensorFlowBackend:
     def take_devices(self, runtime: Runtime, place: WorkerPlace) -> str:
         self.devices, name = choose_devices(runtime, place)
         return name
+
+    def connect_workers(
+        self, place: WorkerPlace, listeners: Sequence[socket.socket], run: str, runtime: Runtime, stop: Stop
+    ) -> Peers:
+        from distrl.backends.tensorflow.collectives import TensorFlowPeers  # Late, since it imports gRPC.
+
+        return TensorFlowPeers(place, listeners, run, runtime, stop)
 
     def training_ops(self, xla_on_cpu: bool) -> TrainingOps:
         portable = self.devices.has_gpu

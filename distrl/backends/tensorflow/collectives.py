@@ -29,7 +29,7 @@ from distrl.gateway.tunnel import tunnel
 from distrl.gateway.unix_socket import moving_to
 from distrl.system.stop import Stop, start_thread
 
-# The keys of the group and of its collectives, apart from those of `Devices`.
+# The keys of the group and of its collectives, apart from those in `devices.py`.
 _GROUP = 2
 _FIRST_KEY = 1 << 30
 _SHORT_WORDS = 64  # A message of up to this many int64, its length included, takes one round.
