@@ -18,6 +18,7 @@ import numpy as np
 from distrl.core import nests
 from distrl.core.errors import ConfigError
 from distrl.core.nests import Nest
+from distrl.core.plain_data import can_pickle
 from distrl.core.types import ACHIEVED_GOAL, DESIRED_GOAL, SUCCESS_KEYS, Trajectory
 from distrl.envs.batch import SyncEnvs, Tick
 from distrl.envs.wrappers.layers import layers_of
@@ -71,7 +72,7 @@ class _NoteTaker:
         infos = [info for info in (result[-1], *(call[2] for call in calls)) if isinstance(info, Mapping)]
         # Success is about the real goal, so it says nothing of another.
         info = {key: value for one in infos for key, value in one.items() if key not in SUCCESS_KEYS}
-        info = {key: value for key, value in info.items() if _is_plain(value) or _pickles(value)}
+        info = {key: value for key, value in info.items() if _is_plain(value) or can_pickle(value)}
         attributes = [{name: x for name, x in vars(owner).items() if _is_plain(x)} for owner in self._owners]
         self.note = pickle.dumps(_Note(info, attributes, [call[1] for call in calls]))
         return result
@@ -289,14 +290,6 @@ def _is_plain(value: Any, depth: int = 3) -> bool:
         return False
     parts = [*value, *value.values()] if isinstance(value, dict) else value
     return all(_is_plain(part, depth - 1) for part in parts)
-
-
-def _pickles(value: Any) -> bool:
-    try:
-        pickle.dumps(value)
-    except Exception:
-        return False
-    return True
 
 
 def as_rows(values: Sequence[Any]) -> np.ndarray:

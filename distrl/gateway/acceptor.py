@@ -130,6 +130,7 @@ class Acceptor:
             self._close(caller)
 
     def _accept(self, listener: socket.socket) -> Caller | None:
+        """Accepts one connection as a pending caller, or returns None if it has gone."""
         try:
             connection, address = listener.accept()
         except OSError:  # The caller has left already, or something else has used up the descriptors.

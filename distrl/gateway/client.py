@@ -131,6 +131,7 @@ class Dialer:
             raise ConnectionError("what answers is no gateway") from None
 
     def _stock_route(self, peer: tuple[str, int], user: int | None) -> Route:
+        """Returns the route to a stock gRPC server, or raises `Denied` if that cannot be trusted."""
         fix = "Check the address."
         if self.takes_stock and not self.run:
             # With a key, whoever could answer in a gateway's place must not get plain text. Docker's ports are root's.
@@ -140,6 +141,7 @@ class Dialer:
         raise Denied(f"The server at {self.address} is not distrl's, or is of an older release. {fix}")
 
     def _admitted(self, connection: socket.socket, route: Route) -> Route:
+        """Checks the gateway's run, registers with it if its server has not started, and returns `route`."""
         assert route.greeting
         if self.check_run:
             self.check_run(route.greeting.run)
@@ -149,6 +151,7 @@ class Dialer:
         return route
 
     def _refusal(self, greeting: wire.Greeting, is_own: bool) -> str:
+        """Returns why this process was not admitted, and what to do."""
         whose = f"The run at {self.address} is another user's or on another host"
         if greeting.offers_tls:
             return f"{whose}, and this process has no key. {keys.HOW_TO_GIVE}."

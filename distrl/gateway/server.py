@@ -46,9 +46,10 @@ class Gateway:
         self._folder.cleanup()
 
     def _serve(self, caller: Caller) -> None:
+        """Refuses one caller, answers its hello, or relays it to the server."""
         is_tls = caller.connection.recv(1, socket.MSG_PEEK) == wire.TLS_START
         if is_tls:
-            self._shake_hands(caller)
+            self._start_tls(caller)
         opening = wire.read_opening(caller.connection)
         offers_tls = bool(self._tls) and not is_tls
         if not (is_tls or caller.is_owner):
@@ -63,7 +64,8 @@ class Gateway:
         elif self.is_ready:  # Until then, a gRPC client finds the connection closed, and tries again.
             self._acceptor.relay(caller, opening, unix_socket.connect(self.path))
 
-    def _shake_hands(self, caller: Caller) -> None:
+    def _start_tls(self, caller: Caller) -> None:
+        """Replaces the caller's connection with a TLS one. Raises `OSError` unless it has the key."""
         if not self._tls:
             self._acceptor.log_refusal(caller, "it speaks TLS, and this run has no key")
             raise ConnectionError("this run has no key")
@@ -79,6 +81,7 @@ class Gateway:
             raise
 
     def _greet(self, connection: socket.socket, offers_tls: bool) -> None:
+        """Answers an admitted caller's hello, and takes its registration if it sends one."""
         greeting = wire.Greeting(True, offers_tls, run=self._run)
         greeting = greeting._replace(path=self.path) if self.is_ready else greeting._replace(about=self._about())
         connection.sendall(greeting.encode())
