@@ -25,6 +25,7 @@ from distrl.core import nests
 from distrl.core.algorithm import Clock
 from distrl.monitoring import explain
 from distrl.monitoring.heartbeat import HeartbeatSender
+from distrl.monitoring.link import register
 from distrl.monitoring.reporter import Activity
 from distrl.monitoring.status import read_status
 from distrl.replay import messages, tables
@@ -84,6 +85,7 @@ def learn(width: int, addresses: list[str]) -> None:
     run_spec, shards, arrived = spec_of(width), [Connection(address) for address in addresses], threading.Event()
     spec, rng = run_spec.policies["main"], np.random.default_rng(0)
     weights = {name: rng.normal(size=x.shape).astype(x.dtype) for name, x in spec.blank_acting_weights.items()}
+    register(shards, run_spec, Path(), {})
     with HeartbeatSender(shards, "train", "train", run_spec, Stop()).beating() as heartbeat:
         heartbeat.counters = lambda: {"policies": {"main": {}}}
         heartbeat.join()
@@ -110,7 +112,6 @@ def measure(collectors: int, shards: int, width: int, period: float, seconds: fl
         root, servers = stack.enter_context(tempfile.TemporaryDirectory()), []
         for port in ports:
             command = [Path(DISTRL).with_name("distrl-replay"), f"--port={port}", f"--root_dir={root}/{port}"]
-            command += ["--gin_file=impala.gin", *(f"--gin_bindings={binding}" for binding in bindings(width))]
             servers.append(stack.enter_context(psutil.Popen(command, stderr=subprocess.DEVNULL)))
             stack.callback(servers[-1].kill)
         parts = [range(collectors)[first : first + IN_A_PROCESS] for first in range(0, collectors, IN_A_PROCESS)]

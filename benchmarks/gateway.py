@@ -18,6 +18,7 @@ from distrl.gateway import keys, ports
 from distrl.gateway.client import DIAL_SECONDS, Dialer, Route
 from distrl.gateway.server import Gateway
 from distrl.replay import tables
+from distrl.replay.registration import table_specs
 from distrl.replay.reverb import server
 from distrl.replay.reverb.client import Connection
 from distrl.replay.tables import Unreachable
@@ -41,7 +42,7 @@ def serve(port: int, has_gateway: bool, folder: Path) -> None:
     gateway = Gateway(ports.take(port if has_gateway else 0, False, "the port"), "benchmark")
     if not has_gateway:
         server.moving_to = lambda _: contextlib.nullcontext(port)
-    with server.serve({"main": REPLAY}, {}, gateway, folder / str(port)):
+    with server.serve(table_specs({"main": REPLAY}, {}), gateway, folder / str(port)):
         time.sleep(3600)
 
 

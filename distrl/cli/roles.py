@@ -8,9 +8,9 @@ import logging
 import os
 import secrets
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from absl import flags as absl_flags
 
@@ -22,6 +22,10 @@ from distrl.roles.runner import RoleProcess
 from distrl.system.files import root_dir
 from distrl.system.stop import Ended
 
+if TYPE_CHECKING:
+    from distrl.config.run_spec import RunSpec
+    from distrl.replay.tables import Tables
+
 _FIRST_UNIQUE_TASK = 10**8
 
 Start = Callable[[Any, Path, RoleProcess], None]  # Runs a role, given its flags, its folder and its process.
@@ -30,19 +34,24 @@ log = logging.getLogger("distrl")
 
 
 def replay() -> NoReturn:
-    """Runs `distrl-replay`."""
+    """Runs `distrl-replay`. It opens no gin file: a role registers the config with it."""
 
     def define(values: Any) -> None:
         flags.define_count(values, "port", 8008, "The port to listen on.", least=1, most=65535)
 
     def start(values: Any, root: Path, process: RoleProcess) -> None:
         everywhere = flags.listens_everywhere(values)
-        from distrl.cli.role_setup import read_settings
+        from distrl.core.lazy import set_tensorflow_threads
+        from distrl.engine import python as engine
 
-        setup = read_settings(values, "replay", process)
+        if engine.is_needed():
+            engine.switch("distrl.cli.roles:replay", (), log.info, process.stop.check)
+        # It needs TensorFlow only to read a snapshot.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        set_tensorflow_threads(1, 1)
         from distrl.roles.replay.server import serve
 
-        serve(setup, values.port, everywhere, root, process.stop)
+        serve(values.port, everywhere, root, _gin_flags(values), process.stop)
 
     _main("replay", "Serves a run's Reverb tables.", [define, flags.listen_flag], start)
 
@@ -68,7 +77,7 @@ def train() -> NoReturn:
         setup = read_settings(values, "train", process)
         from distrl.backends.workers import WorkerLost
         from distrl.config.build import run_spec_without_env
-        from distrl.monitoring.link import await_description
+        from distrl.monitoring.link import await_description, register
         from distrl.replay.reverb.client import connect_role
         from distrl.roles.train.learner import train
 
@@ -80,6 +89,7 @@ def train() -> NoReturn:
             process.at_exit.callback(peers.close)
         run_spec = run_spec_without_env(setup, description)
         choose_learner_threads(run_spec)
+        register(shards, run_spec, root, _gin_flags(values))
         environment.prepare(worker_name(run_spec.share(values.policies)[0], place.index))
         try:
             train(run_spec, shards, root, stop, values.policies, device, peers)
@@ -115,7 +125,8 @@ def collect() -> NoReturn:
             raise Ended("this run learns from Experiment.dataset, and needs no collector.")
         port = values.client_port or setup.runtime.client_port + (task if task < _FIRST_UNIQUE_TASK else 0)
         with open_source(setup, task, port, root, process.stop) as (run_spec, source):
-            collect(run_spec, source, addresses, task, root, process.stop)
+            shards = _connect(addresses, run_spec, root, values)
+            collect(run_spec, source, shards, task, root, process.stop)
 
     _main("collect", "Steps envs with the newest weights, and writes what happens.", [flags.server_flag, define], start)
 
@@ -168,7 +179,8 @@ def evaluate() -> NoReturn:
             has_env = setup.experiment.env
             raise Ended("eval is off (Experiment.num_eval_envs = 0)." if has_env else "this run has no env.")
         with open_eval_envs(setup, process.stop) as (run_spec, envs):
-            evaluate(run_spec, envs, addresses[0], root, process.stop)
+            (server,) = _connect(addresses[:1], run_spec, root, values)
+            evaluate(run_spec, envs, server, root, process.stop)
 
     _main("eval", "Plays the newest weights greedily, and logs their return.", [flags.server_flag], start)
 
@@ -184,6 +196,22 @@ def _main(name: str, purpose: str, definitions: list[flags.Define], start: Start
     except Exception as error:
         process.exit(as_run_error(error))
     process.run(lambda: start(values, root, process))
+
+
+def _connect(addresses: list[str], run_spec: "RunSpec", root: Path, values: Any) -> "Sequence[Tables]":
+    """Returns a role's connections to the servers, which register the run with any that has no tables yet."""
+    from distrl.monitoring.link import register
+    from distrl.replay.reverb.client import connect_role
+
+    shards = connect_role(addresses, root)
+    register(shards, run_spec, root, _gin_flags(values))
+    return shards
+
+
+def _gin_flags(values: Any) -> dict[str, str]:
+    from distrl.replay.registration import flags_by_name
+
+    return flags_by_name(values.gin_file, flags.bindings(values))
 
 
 def _task_flag(values: Any, what: str) -> None:

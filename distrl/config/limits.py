@@ -4,15 +4,16 @@ The estimates are on the low side, so that nothing that could work is refused.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from distrl.config.gin.statements import Binding, Statement
-from distrl.config.run_spec import ITEM_OVERHEAD, PolicySpec, RunSpec
+from distrl.config.run_spec import PolicySpec, RunSpec
 from distrl.config.weight_limits import MOST_BYTES, check_weights
 from distrl.core import nests
 from distrl.core.errors import ConfigError
 from distrl.core.experiment import Runtime
 from distrl.core.settings import Settings, as_text, name_of
+from distrl.replay.registration import ITEM_OVERHEAD
 from distrl.system.machine import in_units, memory, require_memory
 
 _COLLECTOR_BYTES = 40 << 20
@@ -68,8 +69,8 @@ def check_learner(run_spec: RunSpec, policies: list[str]) -> None:
         require_memory(_batch_bytes(spec), f"Batches with {_named(spec, _BATCH_FIELDS)}", "Lower them.")
 
 
-def check_server(run_spec: RunSpec) -> None:
-    """Only of what cannot fit however well it compresses."""
+def server_needs(run_spec: RunSpec) -> Iterator[tuple[float, str, str]]:
+    """Yields the arguments of `require_memory` for what a server needs, however well the items compress."""
     experiment, least = run_spec.experiment, 0.0
     may_end_early = experiment.max_seconds is not None or experiment.stop_at_return is not None
     for spec in run_spec.trained.values():
@@ -80,7 +81,7 @@ def check_server(run_spec: RunSpec) -> None:
         least += items * (ITEM_OVERHEAD + spec.layout.item_bytes / _BEST_COMPRESSION)
         sizes = _named(spec, _BATCH_FIELDS if spec.replay.is_queue else ("capacity", "warmup_steps"))
         what = f"Replay with {sizes} holds {in_units(items * spec.layout.item_bytes)}. Even at best, its items"
-        require_memory(least, what, "Lower that, or give the server more memory.")
+        yield least, what, "Lower that, or give the server more memory."
 
 
 def most_items(run_spec: RunSpec, spec: PolicySpec) -> int:

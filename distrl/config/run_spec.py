@@ -20,12 +20,10 @@ from distrl.core.specs import flat_spaces
 from distrl.core.types import PLAYER, Trajectory, Weights
 from distrl.networks.actor import Actor
 from distrl.population.policies import Entry, Lineup, Policies
-from distrl.replay import tables
-from distrl.replay.items import Layout, RunSignature
+from distrl.replay.items import Layout
+from distrl.replay.registration import ITEM_OVERHEAD, PROTOCOL
 from distrl.replay.windows import blank_item, no_goals
 
-ITEM_OVERHEAD = 1700  # Bytes that Reverb keeps beside each item.
-PROTOCOL = 1  # Of the tables and messages. Roles of different protocols refuse each other.
 _SHARED_KEYS = ("Experiment.wrappers", "Experiment.algorithm", "Policies.algorithms")
 
 
@@ -71,12 +69,6 @@ class PolicySpec:
     def replay_bytes(self) -> int:
         """What one server needs for full tables, if the items do not compress."""
         return self.replay.pools[0].capacity * (self.layout.item_bytes + ITEM_OVERHEAD)
-
-    @property
-    def signature(self) -> RunSignature:
-        others = tuple(tables.pools(self.name, self.replay)[1:])
-        stride = self.replay.steps_per_item
-        return RunSignature(self.layout, self.policy.spaces.action, stride, others, tables.reports(self.name))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,8 +12,17 @@ from distrl.core.curriculum import as_json
 from distrl.core.settings import NonNegative, SettingError, Settings, Whole
 from distrl.core.types import Weights
 
-# What reading JSON of the wrong form can raise.
-_MALFORMED = (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError)
+# What reading JSON or a literal of the wrong form can raise.
+MALFORMED = (
+    ValueError,
+    TypeError,
+    LookupError,
+    AttributeError,
+    ArithmeticError,
+    SyntaxError,
+    RecursionError,
+    MemoryError,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,7 +105,7 @@ def decode(data: Any) -> Any:
     try:
         ((kind, fields),) = json.loads(bytes(data)).items()
         return _KINDS[kind](**fields)
-    except _MALFORMED:
+    except MALFORMED:
         raise ValueError("it is not a message from a distrl role") from None
 
 
@@ -104,7 +113,7 @@ def decode_document(data: Any) -> dict[str, Any] | None:
     """A JSON object, or None for anything else."""
     try:
         document = json.loads(bytes(data))
-    except _MALFORMED:
+    except MALFORMED:
         return None
     return document if isinstance(document, dict) else None
 
@@ -141,7 +150,7 @@ class Publication(NamedTuple):
             publication = cls(**header | {"clock": Clock(**header["clock"]), "weights": weights})
             publication._check()
             return publication
-        except _MALFORMED:
+        except MALFORMED:
             raise ValueError("it does not hold weights from a distrl learner") from None
 
     def _check(self) -> None:

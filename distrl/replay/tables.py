@@ -26,11 +26,7 @@ class NoConnection(Unreachable):
 
 
 class NotStarted(NoConnection):
-    """The server is there, and has no tables yet. `settings` are those of the env that it expects."""
-
-    def __init__(self, waiting: str = "it is starting", settings: dict[str, str] | None = None) -> None:
-        super().__init__(waiting)
-        self.settings = settings
+    """The server is there, and has no tables yet."""
 
 
 class Refused(RunError):

@@ -1,4 +1,4 @@
-"""Verified copies of the replay server's checkpoints.
+"""Keeps verified copies of the replay server's checkpoints.
 
 Reverb neither syncs nor checks its own, and deletes whatever else is in their folder. A snapshot is whole, or it is a
 piece: the items that came since the one before it.
@@ -11,63 +11,53 @@ import itertools
 import json
 import logging
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from distrl.core.compare import differences, in_words
 from distrl.core.errors import ConfigError, OtherSetup
-from distrl.replay.reverb.checkpoints import Start
+from distrl.replay.reverb.checkpoints import PARTS, RestorePoint
 from distrl.system.files import sync, write_text
 
 FORMAT = 2
-_PARTS = ("tables.tfrecord", "items.tfrecord", "chunks.tfrecord")
-_DIVERGED = "diverged"
+_MANIFEST = "manifest.json"
+_DIVERGED = "diverged"  # An empty file, which marks the snapshots beside it.
 
 log = logging.getLogger(__name__)
 
 
-def _digest(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
-
-
-def _sums(folder: Path, manifest: dict[str, Any]) -> dict[str, str]:
-    about = manifest["contents"]
-    if manifest["format"] > 1:
-        about = [about, manifest["source"], manifest["piece"]]
-    return {part: _digest(folder / part) for part in _PARTS} | {
-        "contents": hashlib.sha256(json.dumps(about).encode()).hexdigest()
-    }
-
-
-def _manifest(path: Path) -> dict[str, Any]:
-    return dict(json.loads((path / "manifest.json").read_text()))
-
-
 class Snapshots:
-    """`contents` says what the items mean, and a snapshot of anything else is refused. `source` says what made them."""
+    """The numbered snapshots in one folder.
+
+    Args:
+        folder: Where they are.
+        contents: What the items mean. A snapshot with other contents is refused.
+        source: The settings of the env that makes the items, which each snapshot stores.
+    """
 
     def __init__(self, folder: Path, contents: dict[str, Any], source: dict[str, str] | None = None) -> None:
-        self._folder, self._contents, self._source = folder, contents, source or {}
-        self._are_stale = self._has_diverged = False
+        self._folder = folder
+        self._contents = contents
+        self._source = source or {}
+        self._are_stale = False
+        self._has_diverged = False
 
     def keep(self, checkpoint: Path, piece: dict[str, dict[str, int]] | None = None) -> None:
-        """Takes over a folder that has just been written. A piece gives its `items`, and the tables' `sizes`."""
-        for part in _PARTS:
+        """Moves a new checkpoint into the folder, and deletes those that the newest two snapshots do not need.
+
+        A `piece` says by table how many `items` it has, and the tables' `sizes`.
+        """
+        for part in PARTS:
             sync(checkpoint / part)
         manifest = {"format": FORMAT, "contents": self._contents, "source": self._source, "piece": piece}
-        write_text(
-            checkpoint / "manifest.json", json.dumps(manifest | {"sha256": _sums(checkpoint, manifest)}, indent=2)
-        )
+        manifest["sha256"] = _checksums(checkpoint, manifest)
+        write_text(checkpoint / _MANIFEST, json.dumps(manifest, indent=2))
         if self._are_stale:
             self._set_aside()
         self._folder.mkdir(exist_ok=True)
-        earlier = self._paths()
-        checkpoint.rename(self._folder / f"{int(earlier[0].name) + 1 if earlier else 1:08d}")
+        number = max((int(path.name) for path in self._paths()), default=0) + 1
+        checkpoint.rename(self._folder / f"{number:08d}")
         sync(self._folder)
         paths = self._paths()
         with contextlib.suppress(OSError, ValueError):  # Beside one that cannot be read, none is known to be spare.
@@ -75,53 +65,68 @@ class Snapshots:
                 shutil.rmtree(path)
 
     def mark_diverged(self, is_over: bool = False) -> None:
-        """What made a run diverge may be in its experience. If that run `is_over`, new snapshots are not its own."""
+        """Keeps the next start from restoring this experience, which may be what made the run diverge.
+
+        If that run `is_over`, later snapshots are another's, and are not marked.
+        """
         self._folder.mkdir(exist_ok=True)
         (self._folder / _DIVERGED).touch()
         self._has_diverged = not is_over
 
     def latest(self) -> Path | None:
-        """The newest snapshot that is whole."""
+        """Returns the newest snapshot that is intact, and renames the damaged ones that are newer."""
         paths = self._paths()
-        whole = next(filter(self._is_usable, paths), None)
-        for path in paths[: paths.index(whole)] if whole else paths:
+        intact = next(filter(self._is_intact, paths), None)
+        for path in itertools.takewhile(lambda path: path != intact, paths):
             _mark_damaged(path)
-        return whole
+        return intact
 
-    def start(self, what_differs: Callable[[dict[str, str] | None], str]) -> Start | None:
-        """What to begin with. `what_differs` gets the newest one's source, which format 1 lacks."""
+    def restore_point(self, what_differs: Callable[[dict[str, str] | None], str]) -> RestorePoint | None:
+        """Returns what the server should start with: nothing, if the run diverged or its env has changed.
+
+        `what_differs` gets the source of the newest snapshot, or None for format 1, and returns any change in words.
+        """
         newest = self.latest()
         if not newest:
             (self._folder / _DIVERGED).unlink(missing_ok=True)
             return None
-        found = what_differs(_manifest(newest).get("source"))
-        if found or (self._folder / _DIVERGED).exists():
+        manifest = _read_manifest(newest)
+        changes = what_differs(manifest.get("source"))
+        if changes or (self._folder / _DIVERGED).exists():
             # They are moved only when a new one comes, since the learner may yet refuse this start.
             self._are_stale = True
-            origin = f"another env ({found})" if found else "a run that diverged"
+            origin = f"another env ({changes})" if changes else "a run that diverged"
             log.warning(
                 f"replay starts empty, since the snapshots in {self._folder} are from {origin}. "
-                f"If the run goes on, they are set aside as {self._spare_name().name}."
+                f"If the run goes on, they are set aside as {self._set_aside_path().name}."
             )
             return None
-        parts = _needed(self._paths(), lambda path: path == newest or self._is_usable(path) or _mark_damaged(path))
-        return Start(parts[::-1], (_manifest(newest).get("piece") or {}).get("sizes", {}))
+        parts = _needed(itertools.chain([newest], self._intact_among(self._paths()[1:])))
+        return RestorePoint(parts[::-1], (manifest.get("piece") or {}).get("sizes", {}))
 
-    def _spare_name(self) -> Path:
-        names = (self._folder.with_name(f"{self._folder.name}-set-aside-{number}") for number in itertools.count(1))
-        return next(name for name in names if not name.exists())
+    def _set_aside_path(self) -> Path:
+        paths = (self._folder.with_name(f"{self._folder.name}-set-aside-{number}") for number in itertools.count(1))
+        return next(path for path in paths if not path.exists())
 
     def _set_aside(self) -> None:
-        self._folder.rename(self._spare_name())
+        self._folder.rename(self._set_aside_path())
         self._are_stale = False
         if self._has_diverged:
             self.mark_diverged()
 
-    def _is_usable(self, path: Path) -> bool:
-        """False if it is damaged. Raises `ConfigError` if it is whole, and not for this run."""
+    def _intact_among(self, paths: list[Path]) -> Iterator[Path]:
+        """Yields the intact snapshots, and renames the damaged ones as it passes them."""
+        for path in paths:
+            if self._is_intact(path):
+                yield path
+            else:
+                _mark_damaged(path)
+
+    def _is_intact(self, path: Path) -> bool:
+        """Returns whether a snapshot matches its checksums. Raises `ConfigError` for one that is not for this run."""
         try:
-            manifest = _manifest(path)
-            if manifest["format"] <= FORMAT and manifest["sha256"] != _sums(path, manifest):
+            manifest = _read_manifest(path)
+            if manifest["format"] <= FORMAT and manifest["sha256"] != _checksums(path, manifest):
                 raise ValueError("wrong checksum")
         except (OSError, ValueError, KeyError, TypeError) as error:
             log.warning(f"the snapshot {path} is damaged ({error}). Trying the one before it, if there is one.")
@@ -137,25 +142,45 @@ class Snapshots:
         return True
 
     def _paths(self) -> list[Path]:
-        """Newest first."""
+        """Returns the snapshots, newest first."""
         return sorted((path for path in self._folder.glob("*") if path.name.isdecimal()), reverse=True)
 
 
-def _mark_damaged(path: Path) -> bool:
-    """Out of the way, so that it never counts among the ones to keep."""
-    shutil.rmtree(path.with_suffix(".damaged"), ignore_errors=True)
-    path.rename(path.with_suffix(".damaged"))
-    return False
+def _read_manifest(snapshot: Path) -> dict[str, Any]:
+    return dict(json.loads((snapshot / _MANIFEST).read_text()))
 
 
-def _needed(paths: list[Path], is_usable: Callable[[Path], bool] = bool) -> list[Path]:
-    """The first of `paths`, and if that is a piece, as many of the older ones as filled its tables."""
+def _checksums(snapshot: Path, manifest: dict[str, Any]) -> dict[str, str]:
+    """Returns the SHA-256 sums of a snapshot's files, and of what its manifest says about them."""
+    sums = {}
+    for part in PARTS:
+        digest = hashlib.sha256()
+        with (snapshot / part).open("rb") as file:
+            while block := file.read(1 << 20):
+                digest.update(block)
+        sums[part] = digest.hexdigest()
+    about = manifest["contents"]
+    if manifest["format"] > 1:
+        about = [about, manifest["source"], manifest["piece"]]
+    return sums | {"contents": hashlib.sha256(json.dumps(about).encode()).hexdigest()}
+
+
+def _mark_damaged(snapshot: Path) -> None:
+    """Renames a snapshot, so that it never counts among the ones to keep."""
+    shutil.rmtree(snapshot.with_suffix(".damaged"), ignore_errors=True)
+    snapshot.rename(snapshot.with_suffix(".damaged"))
+
+
+def _needed(newest_first: Iterable[Path]) -> list[Path]:
+    """Returns the first snapshot, and if that is a piece, as many of the older ones as fill its tables."""
     needed: list[Path] = []
     missing: collections.Counter[str] = collections.Counter()
-    for path in filter(is_usable, paths):
-        piece = _manifest(path).get("piece")
+    for path in newest_first:
+        piece = _read_manifest(path).get("piece")
         if piece:
-            missing = (missing if needed else collections.Counter(piece["sizes"])) - collections.Counter(piece["items"])
+            if not needed:
+                missing.update(piece["sizes"])
+            missing -= collections.Counter(piece["items"])
         needed.append(path)
         if not piece or not missing:
             break

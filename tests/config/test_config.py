@@ -6,7 +6,7 @@ from distrl.config.build import make_run_spec
 from distrl.config.gin import statements
 from distrl.config.gin.resolve import own_gin_state, read_config
 from distrl.core.errors import ConfigError
-from distrl.replay.reverb.server import limiter_arguments
+from distrl.replay.registration import rate_limits
 
 OPENING = "include 'dqn_cartpole.gin'\n# A comment.\n"
 CLEAN = OPENING + "Experiment.max_env_steps = 100000  # Für später.\nDQN.hidden_sizes = [\n  8,\n  4,\n]\n"
@@ -133,10 +133,10 @@ def test_an_env_whose_extra_is_missing_names_the_extra(monkeypatch, env, module,
 def test_any_batch_ratio_and_slack_leave_room_for_an_insert_or_a_sample(batch_size, ratio, slack):
     settings = {"batch_size": batch_size, "updates_per_step": ratio / batch_size, "slack_steps": slack}
     run_spec = spec_of("dqn_cartpole", bindings=[f"DQN.{name} = {value}" for name, value in settings.items()])
-    limits = limiter_arguments(replay := run_spec.policies["main"].replay)
-    assert limits["samples_per_insert"] == ratio
-    assert limits["max_diff"] - limits["min_diff"] >= ratio + 1
-    assert limits["min_size_to_sample"] <= replay.capacity
+    limits = rate_limits(replay := run_spec.policies["main"].replay)
+    assert limits.samples_per_insert == ratio
+    assert limits.max_diff - limits.min_diff >= ratio + 1
+    assert limits.min_size_to_sample <= replay.capacity
 
 
 @pytest.mark.parametrize(

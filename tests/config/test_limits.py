@@ -24,7 +24,8 @@ def check_every_role(preset, *bindings):
         run_spec = make_run_spec(read_config([preset], [f"Experiment.env = {env!r}", *bindings]))
         limits.check_counts(run_spec.experiment)
         limits.check_collector(run_spec)
-        limits.check_server(run_spec)
+        for need in limits.server_needs(run_spec):
+            limits.require_memory(*need)
         limits.check_learner(run_spec, ["main"])
 
 

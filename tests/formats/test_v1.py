@@ -15,6 +15,7 @@ from distrl.monitoring.metrics import Metrics
 from distrl.roles.replay.experience import snapshots_of
 from distrl.roles.train.policy_state import PolicyState
 from tests.cluster import Results
+from tests.ports import registered
 from tests.saving.storage import EPISODES, draw, put, serving
 from tests.toy_envs import Sign
 
@@ -62,7 +63,7 @@ def test_a_server_gives_out_the_experience_in_the_snapshot(root, tmp_path):
     # One item more makes the rate limiter give out the others.
     run_spec = spec_in(root, "DQN.capacity = 72", "DQN.updates_per_step = 100")
     own = run_spec.policies["main"]
-    with serving(tmp_path, own.replay, snapshots_of(run_spec, root).latest()) as connection:
+    with serving(tmp_path, own.replay, snapshots_of(registered(run_spec), root).latest()) as connection:
         put(connection, EPISODES, blank := bytes(own.layout.item_bytes))
         items, bad = own.layout.unpack(list(set(draw(connection, 800)) - {blank}))
     assert (len(items.step_type), bad) == (8, 0)

@@ -12,10 +12,8 @@ from distrl.core import nests
 from distrl.datasets.opening import open_dataset
 from distrl.datasets.units import measure_starts
 from distrl.envs.batch import AGENT, PlainEnvs
-from distrl.roles.replay.experience import Prefill
-from distrl.system.stop import Stop
 from tests.problems.helpers import as_minari
-from tests.roles.test_recording import policy_spec_of
+from tests.roles.test_recording import prefill_of
 
 UNBOUNDED = Box(-np.inf, np.inf, (1,))
 
@@ -106,7 +104,7 @@ def test_a_prefill_larger_than_replay_is_an_even_sample(tmp_path):
     episodes = [episode_of(np.full((17, 3), index / 40), np.zeros((16, 1))) for index in range(40)]
     name = as_minari(tmp_path / "log", gymnasium.make("Pendulum-v1"), episodes)
     bindings = ("SAC.sequence_length = 16", "SAC.warmup_steps = 16", "SAC.capacity = 256")
-    prefill = Prefill(name, policy_spec_of(*bindings, preset="sac.gin", env="Pendulum-v1"), Stop())
-    kept = nests.concatenate(list(prefill._items())).observation[:, 0, 0]
+    prefill = prefill_of(name, *bindings, preset="sac.gin", env="Pendulum-v1")
+    kept = nests.concatenate(list(prefill.items())).observation[:, 0, 0]
     assert len(kept) == 16
     assert np.histogram(kept, 4, (0, 1))[0].min() >= 3

@@ -14,7 +14,7 @@ from distrl.core.types import MID, UNKNOWN, Trajectory
 from distrl.replay import messages
 from distrl.replay.readers import BatchReader, Mailbox
 from distrl.replay.reverb.client import Connection
-from tests.ports import serving_tables
+from tests.ports import registered, serving_specs
 from tests.replay.helpers import PATIENCE, drain, eventually, queue
 
 SAC = ["SAC.sequence_length = 2", "SAC.batch_size = 2", "SAC.fused_updates = 1", "SAC.warmup_steps = 0"]
@@ -29,10 +29,9 @@ def live(folder, preset, env, *bindings):
     """A run's tables. Yields its policy's spec and a connection."""
     with own_gin_state():
         config = read_config([preset], [f"Experiment.env = 'tests.toy_envs:{env}'", *bindings])
-        spec = make_run_spec(config).policies["main"]
-    signatures = {"episodes/main": spec.signature.encode()}
-    with serving_tables({"main": spec.replay}, signatures, folder) as connection:
-        yield spec, connection
+        run_spec = make_run_spec(config)
+    with serving_specs(registered(run_spec).table_specs(), folder) as connection:
+        yield run_spec.policies["main"], connection
 
 
 @pytest.mark.parametrize("table_format", ["packed", "columns"])

@@ -6,8 +6,6 @@ import subprocess
 
 import pytest
 
-from distrl.replay.reverb.client import Connection
-from distrl.replay.tables import NotStarted
 from tests.cluster import SCRIPTS, as_flags
 from tests.library.helpers import PRELUDE, command
 from tests.population.helpers import SMALL_PPO
@@ -62,10 +60,6 @@ def test_the_server_and_the_learner_wait_for_the_spaces_and_later_have_them_in_t
     assert probe(cluster, "server")[0] == 0
     code, words = probe(cluster, "run")
     assert (code, "Start distrl-collect" in words) == (4, True)
-    connection = Connection(cluster.address)
-    for connection.dialer.registration in (b"{", b"[]", b'{"format": 1, "spaces": {"agent": 3}}', b""):
-        with pytest.raises(NotStarted, match="needs the env's spaces"):
-            connection.info()
     stranger = cluster.start("collect", "--env=CartPole-v1", name="stranger")
     cluster.wait(stranger)
     assert (stranger.exit_code, "Experiment.env is 'CartPole-v1' here and @Seat there" in stranger.output) == (2, True)
@@ -80,7 +74,7 @@ def test_the_server_and_the_learner_wait_for_the_spaces_and_later_have_them_in_t
     )
 
     # The server's folder is new, so the spaces can only come from the learner's.
-    cluster.start("replay", name="new"), cluster.start("train", "--steps=100000")
+    cluster.start("replay", "--steps=100000", name="new"), cluster.start("train", "--steps=100000")
     cluster.wait_until(lambda: (cluster.status() or {}).get("roles"), "the learner to join")
     changed = cluster.start("collect", "--task=0", variables={"HIGH": "2"})
     cluster.wait(changed)

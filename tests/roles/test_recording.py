@@ -17,38 +17,37 @@ from distrl.core import nests
 from distrl.core.algorithm import Clock
 from distrl.core.errors import ConfigError, NotSaved
 from distrl.core.types import LAST, Trajectory, steps_of
-from distrl.replay import tables
 from distrl.replay.observers import held_out_observer
 from distrl.replay.reverb.client import Connection
 from distrl.roles.replay.experience import Prefill
 from distrl.roles.train.diagnostics import dry_update, observation_percentiles
 from distrl.system.stop import Stop
 from tests.cluster import SMALL_DQN, as_flags
-from tests.ports import free_port, serving_tables
+from tests.ports import free_port, registered, serving_run
 from tests.replay.test_recordings import load, record
 
 pytestmark = pytest.mark.slow
 
 
-def policy_spec_of(*bindings, preset="dqn.gin", env="CartPole-v1"):
+def run_spec_of(*bindings, preset="dqn.gin", env="CartPole-v1"):
     try:
-        return make_run_spec(read_config([preset], [f"Experiment.env = '{env}'", *bindings])).policies["main"]
+        return make_run_spec(read_config([preset], [f"Experiment.env = '{env}'", *bindings]))
     finally:
         gin.clear_config()
 
 
-@contextlib.contextmanager
-def prefilled(path, own, scratch):
-    prefill = Prefill(path, own, Stop())
-    signatures = dict.fromkeys(tables.pools("main", own.replay), own.signature.encode())
-    with serving_tables({"main": prefill.with_room(own.replay)}, signatures, scratch) as connection:
-        prefill.write(connection)
-        yield connection
+def policy_spec_of(*bindings, **keywords):
+    return run_spec_of(*bindings, **keywords).policies["main"]
 
 
-def items_of(path, own):
-    items = nests.concatenate(list(Prefill(str(path), own, Stop())._items()))
-    return own.layout.unpack(own.layout.pack(items))[0]
+def prefill_of(path, *bindings, **keywords):
+    return Prefill(registered(run_spec_of(f"Experiment.prefill = '{path}'", *bindings, **keywords)), "main", Stop())
+
+
+def items_of(path, *bindings, **keywords):
+    prefill = prefill_of(path, *bindings, **keywords)
+    layout = prefill.policy_with_room().layout
+    return layout.unpack(layout.pack(nests.concatenate(list(prefill.items()))))[0]
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +58,7 @@ def cartpole(tmp_path_factory):
 
 @pytest.mark.parametrize("bindings", [["DQN.sequence_length = 5"], [], ["DQN.lstm_size = 4", "DQN.burn_in = 0"]])
 def test_prefill_recuts_every_step_once_with_its_true_successor(cartpole, bindings):
-    items = items_of(cartpole[0], policy_spec_of(*bindings))
+    items = items_of(cartpole[0], *bindings)
     before, after = items.observation[:, :-1][steps_of(items)], items.observation[:, 1:][steps_of(items)]
     assert sorted(before.tolist()) == sorted(cartpole[1].tolist())
     np.testing.assert_allclose(after[:, 0], before[:, 0] + 0.02 * before[:, 1], atol=1e-6)
@@ -67,8 +66,8 @@ def test_prefill_recuts_every_step_once_with_its_true_successor(cartpole, bindin
 
 @pytest.mark.parametrize(("capacity", "size"), [(10_000, range(19, 22)), (160, [10])])
 def test_prefill_passes_the_rate_limiter_and_earns_no_samples(cartpole, tmp_path, capacity, size):
-    own = policy_spec_of("DQN.sequence_length = 16", "DQN.warmup_steps = 16", f"DQN.capacity = {capacity}")
-    with prefilled(cartpole[0], own, tmp_path / "scratch") as connection:
+    bindings = ("DQN.sequence_length = 16", "DQN.warmup_steps = 16", f"DQN.capacity = {capacity}")
+    with serving_run(run_spec_of(f"Experiment.prefill = '{cartpole[0]}'", *bindings), tmp_path) as connection:
         table = connection.info().tables["episodes/main"]
         assert table.size == table.inserts
         assert table.size in size
@@ -77,12 +76,12 @@ def test_prefill_passes_the_rate_limiter_and_earns_no_samples(cartpole, tmp_path
 
 def test_prefill_takes_a_lone_observers_actions_as_the_envs_own(tmp_path):
     record(tmp_path, env="Pendulum-v1", action=np.ones(1, np.float32))
-    assert (items_of(tmp_path, policy_spec_of(preset="sac.gin", env="Pendulum-v1")).action == 0.5).all()
+    assert (items_of(tmp_path, preset="sac.gin", env="Pendulum-v1").action == 0.5).all()
 
 
 def test_prefill_refuses_other_spaces_and_on_policy_algorithms(cartpole):
     with pytest.raises(ConfigError, match=r"shape of observation is \(6,\) here and \(4,\) in the recording"):
-        Prefill(cartpole[0], policy_spec_of(env="Acrobot-v1"), Stop())
+        prefill_of(cartpole[0], env="Acrobot-v1")
     with pytest.raises(ConfigError, match="PPO is on-policy"):
         policy_spec_of("Experiment.prefill = 'anywhere'", preset="ppo.gin")
 
@@ -190,6 +189,6 @@ def test_a_run_records_every_step_and_another_run_can_start_from_them(run):
     assert steps_of(evaluated).sum() == 10 * len(run.eval_rows)
     manifests = [json.loads(path.read_text()) for path in folder.rglob("*.json")]
     assert sorted(one["windows"] for one in manifests) == sorted([len(collected.reward), len(evaluated.reward)])
-    assert Prefill(folder, policy_spec_of(env="tests.toy_envs:Sign-v0"), Stop())._count > 300
+    assert prefill_of(folder, env="tests.toy_envs:Sign-v0").count > 300
     with pytest.raises(ConfigError, match="observation/shape is 4 here and 1 in the recording"):
-        Prefill(folder, policy_spec_of(), Stop())
+        prefill_of(folder)

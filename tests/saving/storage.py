@@ -6,7 +6,7 @@ from pathlib import Path
 
 from distrl.core.algorithm import Limiter, ReplaySpec
 from distrl.replay import tables
-from distrl.replay.reverb.checkpoints import Start
+from distrl.replay.reverb.checkpoints import RestorePoint
 from tests.ports import serving_tables
 from tests.replay.helpers import PATIENCE
 
@@ -48,7 +48,7 @@ def full_disk():
 
 @contextlib.contextmanager
 def serving(folder, spec=REPLAY, snapshot=None, companions=()):
-    start = Start([snapshot]) if isinstance(snapshot, Path) else snapshot
+    start = RestorePoint([snapshot]) if isinstance(snapshot, Path) else snapshot
     with serving_tables({"main": spec}, {}, folder / "scratch", start, companions=companions) as connection:
         yield connection
 

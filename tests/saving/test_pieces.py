@@ -13,6 +13,7 @@ from distrl.replay.reverb.checkpoints import write_piece
 from distrl.roles.replay import experience
 from distrl.saving.snapshots import Snapshots
 from distrl.system.machine import Memory
+from tests.ports import registered, serving_tables
 from tests.replay.helpers import PATIENCE, eventually
 from tests.saving.storage import EPISODES, REPLAY, damage, draw, put, serving
 from tests.saving.test_checkpoints import state_in
@@ -39,7 +40,7 @@ def save_piece(store, connection, folder, deadline=math.inf):
 
 def restored(store, folder):
     roomy = dataclasses.replace(SPEC, capacity=100)
-    with serving(folder, roomy, store.start(lambda _: ""), [UNSAVED]) as connection:
+    with serving(folder, roomy, store.restore_point(lambda _: ""), [UNSAVED]) as connection:
         put(connection, EPISODES, b"the next")
         return sorted(int.from_bytes(data, "little") for data in set(draw(connection, 2000)) - {b"the next"})
 
@@ -80,7 +81,7 @@ def test_a_damaged_piece_costs_only_its_own_items(store, tmp_path):
 def test_stale_experience_is_set_aside_and_not_deleted(store, tmp_path, caplog, why):
     if why == "diverged":
         store.mark_diverged(is_over=True)
-    assert store.start(lambda _: "" if why == "diverged" else "length is 5") is None
+    assert store.restore_point(lambda _: "" if why == "diverged" else "length is 5") is None
     assert why in caplog.text
     with serving(tmp_path, SPEC, companions=[UNSAVED]) as connection:
         write(connection, UNSAVED, [99])
@@ -92,17 +93,20 @@ def test_stale_experience_is_set_aside_and_not_deleted(store, tmp_path, caplog, 
 
 @pytest.mark.parametrize("warmup", [16, 1600])
 def test_replay_stops_growing_when_memory_is_short(tmp_path, monkeypatch, caplog, warmup):
-    run_spec, free = state_in(tmp_path, f"DQN.warmup_steps = {warmup}").run_spec, [1000]
+    registration = registered(state_in(tmp_path, f"DQN.warmup_steps = {warmup}").run_spec)
+    free = [1000]
     monkeypatch.setattr(experience, "memory", lambda: Memory(free[0], 1000, "in this test"))
-    guard, spec = experience.MemoryGuard(run_spec), run_spec.policies["main"].replay.with_limiter(slack=10**6)
-    with serving(tmp_path, spec, companions=[OLDEST]) as connection:
+    guard = experience.MemoryGuard(registration.off_policy)
+    spec = registration.trained["main"].replay.with_limiter(slack=10**6)
+    signatures = {EPISODES: registration.signature("main", [OLDEST]).encode()}
+    with serving_tables({"main": spec}, signatures, tmp_path / "scratch", companions=[OLDEST]) as connection:
         write(connection, OLDEST, range(40))
         free[0] = 100
         if warmup > 40 * spec.length:
             with pytest.raises(ConfigError, match=r"before DQN\.warmup_steps"):
-                guard._hold(connection)
+                guard.check(connection)
             return
-        with guard.running(connection, {"main": types.SimpleNamespace(other_tables=[OLDEST])}):
+        with guard.running(connection):
             eventually(lambda: "is held at 640 steps" in caplog.text)
             write(connection, OLDEST, range(40, 70))
             eventually(lambda: connection.info().tables[EPISODES].size == 40)

@@ -1,4 +1,4 @@
-"""A Reverb client whose every call can time out.
+"""`Tables` on a Reverb server: a client whose every call can time out.
 
 Reverb's own client blocks for ever on a dead or frozen server, keeps signal handlers from running, samples ahead of
 what was asked for, crashes when it shares a PID with the server, and imports TensorFlow. This one speaks the same
@@ -16,7 +16,7 @@ import re
 import secrets
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +49,7 @@ _CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", -1),
     ("grpc.max_send_message_length", -1),
 ]
+# Trying again would not help after these.
 _PERMANENT = {
     grpc.StatusCode.INVALID_ARGUMENT,
     grpc.StatusCode.FAILED_PRECONDITION,
@@ -58,6 +59,10 @@ _PERMANENT = {
     grpc.StatusCode.UNAUTHENTICATED,
     grpc.StatusCode.RESOURCE_EXHAUSTED,  # A message that is too large, or a full disk.
 }
+
+_RETRY_SECONDS = 0.1
+_REQUEST_BYTES = 4 << 20
+_PORT_FILE = Path("replay", ".port")
 
 log = logging.getLogger(__name__)
 
@@ -69,12 +74,22 @@ class Connection(Tables):
     """
 
     def __init__(self, address: str, dialer: Dialer | None = None) -> None:
-        self.address, self.dialer = address, dialer or Dialer(address, takes_stock=True)
-        self.answers = True  # As far as whoever watches this server knows.
+        self.address = address
+        self.dialer = dialer or Dialer(address, takes_stock=True)
+        self.answers = True
+        self._check_server: Callable[[dict[str, Any]], None] = lambda _: None
         self._closed = False
-        self._told: set[grpc.StatusCode] = set()
+        self._logged_codes: set[grpc.StatusCode] = set()
         self._channel: grpc.Channel | None = None
         self._replacing = threading.Lock()
+
+    def register(self, registration: bytes, check_server: Callable[[dict[str, Any]], None]) -> None:
+        """Sends `registration` whenever the server turns out to have no tables yet, as after each restart.
+
+        `check_server` then gets what that server says of its own settings, and may raise `ConfigError`.
+        """
+        self.dialer.registration = registration
+        self._check_server = check_server
 
     def info(self, timeout: float = 2.0) -> ServerInfo:
         try:
@@ -101,11 +116,6 @@ class Connection(Tables):
     def sample(
         self, table: str, count: int, wait: float | None, timeout: float | None = None
     ) -> Iterator[list[Sample]]:
-        """Yields up to `count` items as they arrive, and ends once the table has had none to give for `wait` s.
-
-        When `wait` runs out, Reverb drops the items that it has taken and not yet sent. So a table that gives out each
-        item once must be read with None, which waits for ever, or with a `count` of 1.
-        """
         for reply in self._replies(table, count, wait, timeout):
             yield [
                 Sample((info := entry.info).item.key, decode_bytes(entry), info.probability * info.table_size)
@@ -114,11 +124,12 @@ class Connection(Tables):
             ]
 
     def entries(self, table: str, count: int, timeout: float) -> Iterator[Any]:
-        """Up to `count` items as the server holds them, still compressed. For a table that is known to have them."""
+        """Yields up to `count` items as the server holds them, still compressed. The table must have them."""
         for reply in self._replies(table, count, timeout / 2, timeout) if count else ():
             yield from reply.entries
 
     def _replies(self, table: str, count: int, wait: float | None, timeout: float | None) -> Iterator[Any]:
+        """Yields the server's replies to a request for samples."""
         milliseconds = 0 if wait is None else int(wait * 1000) or 1  # Reverb reads 0 as "for ever".
         request = MESSAGES["SampleRequest"](table=table, count=count, timeout={"milliseconds": milliseconds})
         deadline = time.monotonic() + (timeout or math.inf)
@@ -145,11 +156,9 @@ class Connection(Tables):
         self._call("MutatePriorities", MESSAGES["PriorityRequest"](table=table, deletes=keys), "Empty", timeout=10.0)
 
     def snapshot(self) -> Path:
-        """Makes the server write its tables to its own disk, and returns the folder."""
         return Path(self._call("Checkpoint", MESSAGES["Empty"](), "CheckpointResponse", timeout=None).path)
 
     def reconnect(self) -> None:
-        """Ends every call in progress, so that the next dials again. On a cut network nothing else would end them."""
         self._closed = False
         self._drop(self._channel)
 
@@ -175,8 +184,8 @@ class Connection(Tables):
             if error.code() in _PERMANENT:
                 about = f" for {table}" if table else ""
                 raise Refused(f"The server at {self.address} refused a request{about}: {details}") from None
-            if table and error.code() != grpc.StatusCode.CANCELLED and error.code() not in self._told:
-                self._told.add(error.code())
+            if table and error.code() != grpc.StatusCode.CANCELLED and error.code() not in self._logged_codes:
+                self._logged_codes.add(error.code())
                 log.warning(f"a request for {table} at {self.address} failed, and is tried again: {details}")
             raise Unreachable(details) from None
         except ValueError:  # What grpcio raises for a call on a closed channel.
@@ -185,12 +194,14 @@ class Connection(Tables):
             raise Unreachable("the connection was closed") from None
 
     def _dial(self, seconds: float) -> grpc.Channel:
+        """Opens a channel through the gateway, and makes it the current one."""
         if self._closed:
             raise Unreachable("the connection was closed")
         try:
             new = self.dialer.channel(_CHANNEL_OPTIONS, seconds)
         except NotReady as error:
-            raise NotStarted(**error.about) from None
+            self._check_server(error.about.get("settings", {}))
+            raise NotStarted(error.about.get("waiting", str(error))) from None
         except TimeoutError:
             raise Unreachable("no reply in time") from None
         except OSError:
@@ -202,6 +213,7 @@ class Connection(Tables):
         return channel or new
 
     def _drop(self, channel: grpc.Channel | None) -> None:
+        """Closes a channel, which ends the calls on it."""
         with self._replacing:
             if channel is self._channel:
                 self._channel = None
@@ -214,25 +226,21 @@ class Connection(Tables):
             return method(request.SerializeToString(), timeout=timeout)
 
 
-_RETRY_SECONDS = 0.1
-_REQUEST_BYTES = 4 << 20
-
-
 class _StreamWriter(Writer):
-    """`write` never blocks; callers bound their memory with `flush`.
+    """Streams items to one table, and sends them again if the connection breaks before they are confirmed.
 
-    A blocked table stalls its whole stream, so each table needs a writer of its own. An item keeps its key when it is
+    A blocked table stalls its whole stream, so each writer has a stream of its own. An item keeps its key when it is
     sent again, which lets the server and the readers drop the copy.
     """
 
-    def __init__(self, connection: Connection, table: str, other_tables: Sequence[str] = ()) -> None:
-        """Items go into `other_tables` too, which must never block."""
-        self.table, self._other_tables = table, other_tables
-        self.streams = 0  # How many it has opened.
+    def __init__(self, connection: Connection, table: str, other_tables: Sequence[str]) -> None:
+        self.table = table
+        self.streams = 0
         self._connection = connection
+        self._other_tables = other_tables
         self._next_key = secrets.randbits(KEY_BITS - 1) + 1
         self._unconfirmed: dict[int, bytes] = {}
-        self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()  # Of the current stream. None ends it.
         self._changed = threading.Condition()
         self._closed = threading.Event()
         self._error: RunError | None = None
@@ -240,11 +248,9 @@ class _StreamWriter(Writer):
 
     @property
     def pending(self) -> int:
-        """How many items the server has not yet confirmed."""
         return len(self._unconfirmed)
 
     def write(self, columns: Sequence[np.ndarray], priority: float = 1.0) -> None:
-        """Sends one item for each leading index of `columns`."""
         if self._error and not isinstance(self._error, NoSuchTable):  # Not every caller flushes.
             raise self._error
         with self._changed:
@@ -254,31 +260,32 @@ class _StreamWriter(Writer):
             self._send(items)
 
     def flush(self, timeout: float, leave: int = 0) -> bool:
-        """Waits until at most `leave` items are unconfirmed. Returns False if that takes more than `timeout` s."""
         with self._changed:
-            done = self._changed.wait_for(lambda: self.pending <= leave or self._error is not None, timeout)
+            is_done = self._changed.wait_for(lambda: self.pending <= leave or self._error is not None, timeout)
         if self._error:
             raise self._error
-        return done
+        return is_done
 
     def close(self) -> None:
-        """Ends the stream. Unconfirmed items may be lost."""
         with self._changed:
             self._closed.set()
             self._outbox.put(None)
 
     def _send(self, items: list[bytes]) -> None:
+        """Queues encoded items, joined into requests of a few megabytes."""
         per_request = max(1, _REQUEST_BYTES // max(map(len, items), default=1))
         for start in range(0, len(items), per_request):
             self._outbox.put(b"".join(items[start : start + per_request]))
 
     def _keep_stream_open(self) -> None:
+        """Opens a stream, and another after each break. Each starts with the items that are not yet confirmed."""
         while self._error is None:
             with self._changed:
                 if self._closed.is_set():
                     return
                 self._outbox.put(None)
-                self._outbox, self.streams = queue.SimpleQueue(), self.streams + 1
+                self._outbox = queue.SimpleQueue()
+                self.streams += 1
                 self._send(list(self._unconfirmed.values()))
             try:
                 self._read_confirmations()
@@ -297,31 +304,30 @@ class _StreamWriter(Writer):
                 self._changed.notify_all()
 
 
-_NOTE = Path("replay", ".port")
+def connect_role(addresses: Sequence[str], root: Path) -> list[Connection]:
+    """Returns a role's connection to each shard. Each refuses any other run that comes to have the same port."""
+    checks = [SameRun(address, functools.partial(_recorded_run, root, address)) for address in addresses]
+    return [Connection(address, Dialer(address, check)) for address, check in zip(addresses, checks, strict=True)]
 
 
 def name_of_run(root: Path) -> str:
-    """Returns the name by which a gateway tells its run from others."""
+    """Returns the name by which a gateway tells its run from others.
+
+    That is the server's folder, which outlasts a restart, and which two runs on one host cannot share.
+    """
     return str(root.resolve())
 
 
-def record_port(root: Path, port: int) -> str:
-    """Notes, for the roles that share `root`, that this port is meant to be their server's. Returns the run's name."""
+def record_port(root: Path, port: int) -> None:
+    """Notes, for the roles that share `root`, that this port is meant to be their server's."""
     if PORT_VARIABLE not in os.environ:  # No other run can have a port that a launcher holds.
         with contextlib.suppress(OSError):  # The first save will say so.
-            files.write_text(root / _NOTE, json.dumps({port: name_of_run(root)}))
-    return name_of_run(root)
-
-
-def connect_role(addresses: Sequence[str], root: Path) -> list[Connection]:
-    """Returns a role's connection to each shard. Each keeps to one run for as long as the role lives."""
-    checks = [SameRun(address, functools.partial(_recorded_run, root, address)) for address in addresses]
-    return [Connection(address, Dialer(address, check)) for address, check in zip(addresses, checks, strict=True)]
+            files.write_text(root / _PORT_FILE, json.dumps({port: name_of_run(root)}))
 
 
 def _recorded_run(root: Path, address: str) -> str | None:
     """Returns the run of the server that has started in `root`, if it asked for the port of this host at `address`."""
     local = re.fullmatch(r"(?:localhost|127\.0\.0\.1|\[::1\]):(\d+)", address)
     with contextlib.suppress(OSError, ValueError):
-        return dict(json.loads((root / _NOTE).read_bytes())).get(local and local[1])
+        return dict(json.loads((root / _PORT_FILE).read_bytes())).get(local and local[1])
     return None

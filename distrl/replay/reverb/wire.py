@@ -1,4 +1,4 @@
-"""The messages of Reverb's gRPC service, reduced to the fields that distrl uses.
+"""Encodes and decodes the messages of Reverb's gRPC service, reduced to the fields that distrl uses.
 
 Reverb's generated classes import TensorFlow and leave out the service's own messages. The field numbers are those of
 `reverb/cc/schema.proto` and `reverb/cc/reverb_service.proto` in Reverb 0.14.
@@ -59,7 +59,8 @@ def encode_items(
     request = MESSAGES["InsertRequest"]()
     chunk = request.chunks.add(num_tensors=len(columns))
     item = request.items.add(table=table, priority=priority)
-    tensors, slices = [], []
+    tensors = []
+    slices = []
     for index, column in enumerate(columns):
         if column.dtype.name not in DTYPES:
             raise TypeError(f"Replay holds numbers and booleans, but a field has dtype {column.dtype}.")
@@ -81,7 +82,7 @@ def encode_items(
 
 
 def decode_bytes(entry: Any) -> Any:
-    """The content of a sampled item, column after column, as a buffer. It is empty if the item is not one chunk."""
+    """Returns the columns of a sampled item as one buffer. It is empty if the item is not one chunk."""
     try:
         (chunk,) = entry.chunks
         columns = [cramjam.snappy.decompress_raw(tensor.content) for tensor in chunk.data.tensors]

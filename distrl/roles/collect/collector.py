@@ -23,7 +23,6 @@ from distrl.monitoring.heartbeat import HeartbeatSender
 from distrl.monitoring.reporter import Activity, Reporter
 from distrl.networks.actor import Actor
 from distrl.population.policies import agents_by_policy
-from distrl.replay.reverb.client import connect_role
 from distrl.replay.tables import Tables
 from distrl.roles.collect.clients import batch_for, open_port
 from distrl.roles.collect.policy_client import PolicyClient
@@ -43,13 +42,12 @@ log = logging.getLogger(__name__)
 
 
 def collect(
-    run_spec: RunSpec, source: Sequence[Envs] | Port, addresses: Sequence[str], task: int, root: Path, stop: Stop
+    run_spec: RunSpec, source: Sequence[Envs] | Port, shards: Sequence[Tables], task: int, root: Path, stop: Stop
 ) -> None:
     """Runs a collector with heartbeats, until `stop` has a reason.
 
     `source` has one batch of envs for each lineup, or is the port at which clients bring theirs.
     """
-    shards = connect_role(addresses, root)
     heartbeat = HeartbeatSender(shards, "collect", f"collect-{task}", run_spec, stop, home=task % len(shards))
 
     def make_collector() -> Collector:

@@ -31,7 +31,6 @@ from distrl.population.policies import Lineup, agents_by_policy
 from distrl.replay import messages, tables
 from distrl.replay.messages import EvalReport, Publication
 from distrl.replay.observers import held_out_observer
-from distrl.replay.reverb.client import connect_role
 from distrl.replay.tables import Tables
 from distrl.replay.variables import Subscriber
 from distrl.roles.evaluate.videos import EvalVideos
@@ -45,10 +44,9 @@ _FRESH_METRICS = ("return_mean", "team_return_mean", "cut_share", "cut_at")  # L
 log = logging.getLogger(__name__)
 
 
-def evaluate(run_spec: RunSpec, envs: dict[str, Envs], address: str, root: Path, stop: Stop) -> None:
+def evaluate(run_spec: RunSpec, envs: dict[str, Envs], server: Tables, root: Path, stop: Stop) -> None:
     """Runs an evaluator with heartbeats, until it has reported on the final weights or `stop` has a reason."""
     with files.exclusive(root / "eval", "distrl-eval"):
-        (server,) = connect_role([address], root)
         heartbeat = HeartbeatSender([server], "eval", "eval", run_spec, stop)
         run_role(lambda: Evaluator(run_spec, envs, server, root, heartbeat, stop), heartbeat, stop)
 
