@@ -21,13 +21,14 @@ _VERSION = re.compile(r"(\d+!)?\d+(\.\d+)*((a|b|rc)\d+)?(\.post\d+)?(\.dev\d+)?(
 
 
 def pins() -> str:
-    """Of a package that is in several folders, the one that Python imports."""
+    """Returns constraints that keep every installed package at the version that Python imports."""
     names = {found.metadata["Name"] for found in metadata.distributions()} - {None, "distrl"}
     versions = {name: metadata.version(name) for name in names}
     return "".join(f"{name}=={version}\n" for name, version in versions.items() if _VERSION.fullmatch(version))
 
 
 def install(extras: str) -> None:
+    """Installs distrl with pip, and exits with advice if that would change a package."""
     if not importlib.util.find_spec("pip") and subprocess.call([sys.executable, "-m", "ensurepip"]):
         sys.exit(f"{_PYTHON} has neither pip nor ensurepip. Install pip in the base image, {_OTHER_PYTHON}.")
     # Nothing is replaced, so a Python that belongs to the system is safe too.
@@ -45,7 +46,7 @@ def install(extras: str) -> None:
 
 
 def check_extras(extras: str) -> None:
-    """pip only warns of one that it does not know."""
+    """Exits if an extra is unknown, since pip only warns of that."""
     known = metadata.metadata("distrl").get_all("Provides-Extra") or []
     unknown = [extra for extra in extras.split(",") if extra and extra not in known]
     if unknown:
@@ -53,7 +54,7 @@ def check_extras(extras: str) -> None:
 
 
 def link_commands() -> None:
-    """The Python's own folder of scripts may not be on PATH."""
+    """Links distrl's commands into /opt/distrl/bin, since the Python's own folder of scripts may not be on PATH."""
     (HOME / "bin").mkdir(exist_ok=True)
     for script in Path(sysconfig.get_path("scripts")).glob("distrl*"):
         if not (HOME / "bin" / script.name).exists():
@@ -61,15 +62,16 @@ def link_commands() -> None:
 
 
 def keep_modules_of_workdir() -> None:
-    """Roles work in /work, and would no longer find an env in the base image's WORKDIR."""
+    """Puts the base image's WORKDIR on Python's path, since roles run in /work and must still find an env there."""
     if Path.cwd() != Path("/"):
         Path(sysconfig.get_path("purelib"), "distrl-workdir.pth").write_text(f"{Path.cwd()}\n")
 
 
 def add_engine() -> None:
-    """Outside root's home, since any user must be able to run it."""
+    """Builds the engine outside root's home, so that any user can run it."""
     settings = {"XDG_CACHE_HOME": str(HOME / "cache"), "UV_PYTHON_INSTALL_DIR": str(HOME / "python")}
-    environment, command = os.environ | settings | {"UV_NO_CACHE": "1"}, [str(HOME / "bin" / "distrl"), "engine"]
+    environment = os.environ | settings | {"UV_NO_CACHE": "1"}
+    command = [str(HOME / "bin" / "distrl"), "engine"]
     if subprocess.call([*command, "install"], env=environment):
         sys.exit("The engine could not be added to the image; the reason is above.")
     python = subprocess.check_output([*command, "path"], env=environment, text=True).strip()

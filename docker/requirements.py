@@ -8,7 +8,8 @@ from packaging.requirements import Requirement
 
 def main(folder: str, wanted: str) -> None:
     package = Distribution.at(folder)
-    extras, known = wanted.replace(",", " ").split(), package.metadata.get_all("Provides-Extra", [])
+    extras = wanted.replace(",", " ").split()
+    known = package.metadata.get_all("Provides-Extra", [])
     if unknown := [extra for extra in extras if extra not in known]:
         sys.exit(f"EXTRAS names {', '.join(unknown)}, but the extras are {', '.join(known)}.")
     for requirement in map(Requirement, package.requires or []):

@@ -37,9 +37,10 @@ def main(arguments: list[str]) -> int:
     command = shlex.join(["python", sys.argv[0]])
     usage = f"Usage: {command} [flags]\n\n{__doc__}"
     values, _ = flags.parse(usage, arguments, flags.config_flags, flags.root_flag, flags.key_flag, define_flags)
-    root, code = root_dir(values.root_dir, values.gin_file), 0
+    root = root_dir(values.root_dir, values.gin_file)
     setup = bind(read_config(values.gin_file, flags.bindings(values)))
     root = root if values.root_dir else default_folder(root, setup)
+    code = 0
     try:
         run_setup(setup, root, values.num_collectors, values.num_learners, Project(CHECKOUT, root))
     except Interrupted as error:

@@ -122,7 +122,7 @@ def setup_of(
     experiment: dict[str, Any],
     root_dir: object = None,
 ) -> RunSettings:
-    """From the arguments of `train`."""
+    """Returns the settings that the arguments of `train` give."""
     _check_arguments(env, algorithm, experiment, {"runtime": (runtime, Runtime), "policies": (policies, Policies)})
     if isinstance(env, str) and env.startswith("__main__:"):  # A role's own __main__ is another.
         env = resolve_env(env)
@@ -160,15 +160,14 @@ def _check_arguments(env: Any, algorithm: Any, experiment: dict[str, Any], other
             raise ConfigError(f"{name} is {value!r}, but must be a distrl.{kind.__name__}(...).")
     known = [field.name for field in dataclasses.fields(Experiment)]
     for name in experiment.keys() - set(known):
-        homes = [
-            kind for kind in (type(algorithm), Runtime, Policies) if name in getattr(kind, "__dataclass_fields__", ())
-        ]
+        kinds = (type(algorithm), Runtime, Policies)
+        homes = [kind for kind in kinds if name in getattr(kind, "__dataclass_fields__", ())]
         hint = f" Pass it to {homes[0].__name__}(...)." if homes else did_you_mean(name, [*known, "steps", "root_dir"])
         raise ConfigError(f"distrl.train has no argument {name!r}.{hint}")
 
 
 def _preset_fields(algorithm: Algorithm) -> dict[str, Any]:
-    """What a preset such as `ppo.gin` gives `Experiment`."""
+    """Returns the fields of `Experiment` that the algorithm's preset, such as `ppo.gin`, binds."""
     presets = [PRESETS / f"{kind.__name__.lower()}.gin" for kind in ALGORITHMS if isinstance(algorithm, kind)]
     bindings = [s for s in read_statements([path for path in presets if path.exists()], []) if isinstance(s, Binding)]
     return {b.parameter: b.value for b in bindings if b.owner == "Experiment" and b.parameter != "algorithm"}
