@@ -1,4 +1,4 @@
-"""The engine's end of an `EnginePolicy`."""
+"""The process in the engine that computes the steps of a light install's `EnginePolicy`."""
 
 import contextlib
 import os
@@ -23,6 +23,8 @@ from distrl.networks.actor import Actor
 
 
 class _Policies:
+    """The methods that the parent calls. It names each policy by the number that `build` has returned."""
+
     def __init__(self) -> None:
         self._policies: list[Policy] = []
         self._recipes: list[bytes] = []
@@ -55,12 +57,14 @@ class _Policies:
 
 
 def main() -> None:
+    """Answers the parent's calls until it closes the pipe."""
     for number in (signal.SIGINT, signal.SIGTERM):  # The parent may need a last step or two.
         signal.signal(number, signal.SIG_IGN)
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     environment.prepare("policy")
     set_tensorflow_threads(1, 1)
-    pipe, policies = Connection(int(sys.argv[1])), _Policies()
+    pipe = Connection(int(sys.argv[1]))
+    policies = _Policies()
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             method, *arguments = pipe.recv()

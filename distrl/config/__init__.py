@@ -1,1 +1,1 @@
-"""From gin files or Python objects to the `RunSpec` that every role works from."""
+"""From gin files (`gin/`) or Python objects (`python/`) to the `RunSpec` that every role works from."""

@@ -1,4 +1,4 @@
-"""Where gin and Python meet: both give a `RunSettings`, and every process builds its `RunSpec` from that."""
+"""Builds the `RunSpec` and its policies from a run's settings, in the same way for gin and for Python."""
 
 import contextlib
 import dataclasses
@@ -24,69 +24,88 @@ from distrl.engine.policy import EnginePolicy
 from distrl.envs.batch import Envs
 from distrl.envs.make import make_plain
 from distrl.population.pbt import PBT
-from distrl.population.policies import agents_by_policy, best_match, make_lineups
+from distrl.population.policies import Entry, Lineup, agents_by_policy, best_match, make_lineups
+
+ALGORITHM_KEYS = ("Experiment.algorithm", "Policies.algorithms")
 
 
-def build_run_spec(setup: RunSettings, env: EnvDescription) -> RunSpec:
-    experiment, runtime, settings, config, is_from_python = setup[:5]
-    default = experiment.algorithm
-    assert default is not None
-    spaces, statements = env.spaces, None if is_from_python else config.statements()
+def build_run_spec(settings: RunSettings, env: EnvDescription) -> RunSpec:
+    """Builds each policy for the env's spaces, and refuses settings that do not go with the env or with each other."""
+    experiment, runtime, policy_settings, config = settings[:4]
     with errors_located(config):
         if env.is_external or runtime.env_hosts:
-            _check_clients(setup, env)
+            _check_clients(settings, env)
         if env.is_external:  # Greedy clients are its eval.
             experiment = dataclasses.replace(experiment, num_eval_envs=0)
-        entries, lineups = make_lineups(settings, spaces)
-    policies, by_field = {}, runtime.table_format == "columns"
-    for name, entry in entries.items():
-        widest = max((agents_by_policy(lineup).get(name, []) for lineup in lineups), key=len)
-        algorithm = best_match(settings.algorithms, entry.base) or default
-        with errors_at(config.origin("Experiment.env"), f"policy {name!r}" if len(spaces) > 1 else None):
-            policy = build_policy(algorithm, spaces[widest[0]], entry.base, statements)
-        replay = algorithm.replay(experiment.num_envs * max(1, runtime.env_hosts) * len(widest))
-        policies[name] = PolicySpec(name, algorithm, policy, replay, entry, tuple(spaces), by_field)
-        if isinstance(settings.population, PBT) and entry.kind == "member":
-            with errors_located(config):
-                _check_ranges(settings.population, algorithm)
-    run_spec = RunSpec(experiment, runtime, settings, policies, lineups, config, env)
+        entries, lineups = make_lineups(policy_settings, env.spaces)
+    policies = {name: _policy_spec(settings, env, name, entry, lineups) for name, entry in entries.items()}
+    run_spec = RunSpec(experiment, runtime, policy_settings, policies, lineups, config, env)
     with errors_located(config):
-        check_data(run_spec)
+        _check_data(run_spec)
     return run_spec
 
 
-def run_spec_for(setup: RunSettings, envs: Envs) -> RunSpec:
-    """For a process that has made its envs."""
-    return build_run_spec(setup, EnvDescription.of(setup.experiment, setup.config, envs))
+def _policy_spec(
+    settings: RunSettings, env: EnvDescription, name: str, entry: Entry, lineups: list[Lineup]
+) -> PolicySpec:
+    """Builds one policy, with tables for the lineup in which it plays the most agents."""
+    experiment, runtime, policies, config = settings[:4]
+    agents = max((agents_by_policy(lineup).get(name, []) for lineup in lineups), key=len)
+    algorithm = best_match(policies.algorithms, entry.base) or experiment.algorithm
+    assert algorithm is not None
+    statements = None if settings.is_from_python else config.statements()
+    with errors_at(config.origin("Experiment.env"), f"policy {name!r}" if len(env.spaces) > 1 else None):
+        policy = build_policy(algorithm, env.spaces[agents[0]], entry.base, statements)
+    replay = algorithm.replay(experiment.num_envs * max(1, runtime.env_hosts) * len(agents))
+    if isinstance(policies.population, PBT) and entry.kind == "member":
+        with errors_located(config):
+            _check_ranges(policies.population, algorithm)
+    by_field = runtime.table_format == "columns"
+    return PolicySpec(name, algorithm, policy, replay, entry, tuple(env.spaces), by_field)
 
 
-def run_spec_without_env(setup: RunSettings, env: EnvDescription) -> RunSpec:
-    """For the server and the learner. A name that neither they nor the env's roles know is a mistake."""
-    for binding in setup.config.bindings.values():
-        for name in names_in([binding]) & setup.config.unknown & set(env.unknown):
+def run_spec_for(settings: RunSettings, envs: Envs) -> RunSpec:
+    """Returns the run spec of a process that has made its envs."""
+    return build_run_spec(settings, EnvDescription.of(settings.experiment, settings.config, envs))
+
+
+def run_spec_without_env(settings: RunSettings, env: EnvDescription) -> RunSpec:
+    """Returns the run spec of a process without the env. It refuses a name that no role knows."""
+    for binding in settings.config.bindings.values():
+        for name in names_in([binding]) & settings.config.unknown & set(env.unknown):
             find_configurable(name, binding.origin)
-    return build_run_spec(setup, env)
+    return build_run_spec(settings, env)
 
 
-def _check_clients(setup: RunSettings, env: EnvDescription) -> None:
-    experiment, runtime, policies = setup[:3]
+def make_run_spec(config: GinConfig) -> RunSpec:
+    """Binds a config and returns its run spec, for a check from outside any run. It makes one env, for its spaces."""
+    settings = bind(config)
+    with env_errors_located(settings):
+        envs = make_plain(settings.experiment, 1)
+    with contextlib.closing(envs):
+        return run_spec_for(settings, envs)
+
+
+def _check_clients(settings: RunSettings, env: EnvDescription) -> None:
+    """Refuses what needs envs in the collector, in a run whose steps come from clients."""
+    experiment, runtime, policies = settings[:3]
     if env.is_external and runtime.env_hosts:
         raise SettingError(runtime, "env_hosts", "is set, but a distrl.External has nothing to step. Set it to 0.")
     if policies.population:
         raise SettingError(policies, "population", "needs envs in each collector, and these are in clients. Remove it.")
     if experiment.env_parameters:
         raise SettingError(experiment, "env_parameters", "needs envs in each collector, and these are in clients.")
-    if env.is_external and (
-        experiment.eval_env or experiment.held_out_steps or experiment.eval_callback or "eval" in experiment.record
-    ):
+    needs_eval = experiment.eval_env or experiment.held_out_steps or experiment.eval_callback
+    if env.is_external and (needs_eval or "eval" in experiment.record):
         problem = "is a distrl.External, which has no eval role. Remove eval_env, held_out_steps, eval_callback and "
         problem += "record='eval'."
         raise SettingError(experiment, "env", problem)
 
 
 def _check_ranges(pbt: PBT, algorithm: Algorithm) -> None:
-    """Only the inputs of an update can evolve. Anything else would need a new graph, or new tables."""
-    changeable, kind = algorithm.hyperparameters(0, None), type(algorithm).__name__
+    """Refuses PBT ranges for anything but the inputs of an update, which would need a new graph or new tables."""
+    changeable = algorithm.hyperparameters(0, None)
+    kind = name_of(algorithm)
     for name, ends in (pbt.ranges or {}).items():
         if name not in changeable:
             choices = f"It can change {', '.join(changeable) or 'nothing'}.{did_you_mean(name, changeable)}"
@@ -98,18 +117,11 @@ def _check_ranges(pbt: PBT, algorithm: Algorithm) -> None:
                 raise SettingError(pbt, "ranges", f"or PBT.initial goes too far: {error}", "initial") from None
 
 
-def make_run_spec(config: GinConfig) -> RunSpec:
-    """For a check from outside any run. It makes one env, to learn its spaces."""
-    setup = bind(config)
-    with env_errors_located(setup):
-        envs = make_plain(setup.experiment, 1)
-    with contextlib.closing(envs):
-        return run_spec_for(setup, envs)
-
-
-def check_data(run_spec: RunSpec) -> None:
-    experiment, runtime, specs = run_spec.experiment, run_spec.runtime, run_spec.trained.values()
-    has_clients = run_spec.env.is_external or runtime.env_hosts
+def _check_data(run_spec: RunSpec) -> None:
+    """Refuses a run that lacks what its datasets or its hindsight need."""
+    experiment = run_spec.experiment
+    specs = run_spec.trained.values()
+    has_clients = run_spec.env.is_external or run_spec.runtime.env_hosts > 0
     readers = [spec for spec in specs if spec.replay.from_dataset]
     if experiment.dataset and not readers:
         name = name_of(experiment.algorithm)
@@ -126,10 +138,11 @@ def check_data(run_spec: RunSpec) -> None:
         raise SettingError(experiment, "algorithm", f"is {name_of(experiment.algorithm)}, which {problem}")
     for spec in specs:
         if spec.replay.hindsight:
-            _check_goals(spec, bool(has_clients))
+            _check_goals(spec, has_clients)
 
 
 def _check_goals(spec: PolicySpec, has_clients: bool) -> None:
+    """Refuses hindsight unless the collector has one agent's env, with goals in its observation."""
     if has_clients or len(spec.env_agents) > 1:
         problem = "needs an env with one agent, in the collector itself. Turn it off."
         raise SettingError(spec.algorithm, "hindsight", problem)
@@ -146,11 +159,11 @@ def _check_goals(spec: PolicySpec, has_clients: bool) -> None:
         raise SettingError(spec.algorithm, "hindsight", f"{problem}. Add them, or turn it off.")
 
 
-ALGORITHM_KEYS = ("Experiment.algorithm", "Policies.algorithms")
-
-
 def build_policy(algorithm: Algorithm, spaces: Spaces, base: str, statements: Sequence[Statement] | None) -> Policy:
-    """`statements` are those that gave the policy `base` its algorithm, or None if that came from Python."""
+    """Builds an algorithm's policy in this process, or in the engine if only that has what it needs.
+
+    `statements` are those that gave the policy `base` its algorithm, or None if that came from Python.
+    """
     with contextlib.suppress(NeedsTensorFlow):
         with refusing_sizes(algorithm):
             policy = algorithm.policy(spaces)
@@ -160,12 +173,14 @@ def build_policy(algorithm: Algorithm, spaces: Spaces, base: str, statements: Se
         source, modules = pickling.for_engine(algorithm, [algorithm])
     else:
         held = held_objects(used_by(ALGORITHM_KEYS, statements))
-        source, modules = pickling.for_engine((statements, base, held), [])[0], set(modules_named(statements))
-    return EnginePolicy(pickling.dump((changes.current().for_engine(), source))[0], modules, spaces)
+        source, _ = pickling.for_engine((statements, base, held), [])
+        modules = set(modules_named(statements))
+    recipe, _ = pickling.dump((changes.current().for_engine(), source))
+    return EnginePolicy(recipe, modules, spaces)
 
 
 def algorithm_from(recipe: bytes) -> Algorithm:
-    """In the engine. It may bind gin."""
+    """Rebuilds the algorithm of an `EnginePolicy`, in the engine. It replaces gin's bindings."""
     clear_gin()
     changed, source = pickling.load(recipe)
     with changes.install(changed).after():

@@ -8,9 +8,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from distrl.config.gin.registry import SETTINGS, NotImported
+from distrl.config.gin.python_objects import PYTHON_OBJECT
+from distrl.config.gin.registry import SETTINGS
 from distrl.config.gin.resolve import GinConfig, defaults_used
-from distrl.config.gin.statements import ENV_KEYS, Binding, Macro, Reference, is_literal, map_values, names_in, used_by
+from distrl.config.gin.statements import ENV_KEYS, Binding, is_literal, names_in, used_by
 from distrl.core.errors import ConfigError
 from distrl.core.experiment import Experiment
 from distrl.core.settings import Settings, as_text
@@ -37,22 +38,18 @@ _MALFORMED = (
 
 
 def env_settings(config: GinConfig) -> dict[str, str]:
-    """The settings that make the env, in words that are the same whether or not its modules are imported."""
-
-    def named(part: Any) -> Any:
-        if isinstance(part, Reference):
-            return NotImported(part.owner)
-        return NotImported(part.name.rpartition(".")[2]) if isinstance(part, Macro) else part
-
+    """Returns the settings that make the env, as text that is the same whether or not its modules are imported."""
     values = {"Experiment.env": None, "Experiment.env_arguments": None, "Experiment.wrappers": ()}
     values |= {key: config.bindings[key].value for key in values.keys() & config.bindings.keys()}
     if (most := config.bindings.get("Experiment.max_items")) and most.value is not None:
         values[most.key] = most.value
-    return {key: as_text(map_values(named, value)) for key, value in values.items()}
+    return {key: as_text(value) for key, value in values.items()}
 
 
 @dataclasses.dataclass(frozen=True)
 class EnvDescription(Settings):
+    """An env's spaces, and the settings that it was made with."""
+
     name: str  # It tells the stored results of one env from those of another.
     spaces: dict[str, Spaces]  # By agent.
     settings: dict[str, str]  # From `env_settings`.
@@ -63,17 +60,22 @@ class EnvDescription(Settings):
 
     @classmethod
     def of(cls, experiment: Experiment, config: GinConfig, envs: Envs) -> "EnvDescription":
+        """Describes the envs that this process has made."""
         ours = {kind.__name__ for kind in SETTINGS}  # The learner knows their defaults itself.
         used = [b for b in defaults_used() if b.key not in config.bindings and b.owner not in ours]
         defaults = [(b.scope, b.owner, b.parameter, repr(b.value)) for b in used]
-        name, unknown = as_text(experiment.env), tuple(sorted(config.unknown))
         return cls(
-            name, dict(envs.spaces), env_settings(config), tuple(defaults), unknown, isinstance(envs, ClientEnvs)
+            name=as_text(experiment.env),
+            spaces=dict(envs.spaces),
+            settings=env_settings(config),
+            defaults=tuple(defaults),
+            unknown=tuple(sorted(config.unknown)),
+            is_external=isinstance(envs, ClientEnvs),
         )
 
     @classmethod
     def of_dataset(cls, experiment: Experiment, config: GinConfig) -> "EnvDescription":
-        """For a run in which no role makes an env. It has no name, so that a resume can add one."""
+        """Describes the dataset of a run in which no role makes an env. It has no name, so that a resume can add one."""
         spaces = open_dataset(str(experiment.dataset), MAIN).spaces
         if not spaces:
             raise ConfigError(f"Experiment.dataset: {experiment.dataset} does not say what its spaces are. Pass --env.")
@@ -85,7 +87,10 @@ class EnvDescription(Settings):
         return dataclasses.replace(self, starts=measure_starts(envs)) if is_wanted else self
 
     def default_bindings(self, config: GinConfig) -> list[Binding]:
-        """They may have come over the network, so they can add only plain values, and only to the env's own names."""
+        """Returns `defaults` as bindings.
+
+        They may have come over the network, so they can add only plain values, and only to the env's own names.
+        """
         owners = _env_owners(config) | config.unknown
         bindings = []
         for scope, owner, parameter, text in self.defaults:
@@ -96,13 +101,14 @@ class EnvDescription(Settings):
         return bindings
 
     def encode(self) -> bytes:
+        """Returns the description as JSON."""
         spaces = {agent: one.to_json() | {"stacked": one.stacked} for agent, one in self.spaces.items()}
         fields = {name: value for name, value in vars(self).items() if name != "starts" or value}
         return json.dumps({"format": FORMAT, **fields, "spaces": spaces}).encode()
 
     @classmethod
     def decode(cls, data: Any) -> "EnvDescription | None":
-        """None for anything else."""
+        """Returns the description that `encode` wrote, or None for any other data."""
         with contextlib.suppress(ConfigError, *_MALFORMED):
             fields = json.loads(bytes(data))
             spaces = {
@@ -114,21 +120,23 @@ class EnvDescription(Settings):
         return None
 
     def save(self, root: Path) -> None:
-        """Call it once `root` holds something that depends on these spaces. It leaves out `starts`."""
+        """Writes `spaces.json`, without `starts`. Call it once `root` holds something that depends on these spaces."""
         files.write_text(root / _FILE, dataclasses.replace(self, starts={}).encode().decode() + "\n")
 
     @classmethod
     def stored(cls, root: Path) -> "EnvDescription | None":
+        """Returns the description in a run's folder, or None."""
         with contextlib.suppress(OSError):
             return cls.decode((root / _FILE).read_bytes())
         return None
 
     @classmethod
     def load(cls, root: Path, config: GinConfig) -> "EnvDescription | None":
-        """None unless `root` has one of the env that `config` names. A role with the env can always give another."""
+        """Returns the description in a run's folder, if it is of the env that `config` names."""
         stored = cls.stored(root)
         return stored if stored and stored.settings == env_settings(config) else None
 
 
 def _env_owners(config: GinConfig) -> set[str]:
-    return names_in(used_by(ENV_KEYS, config.statements())) - {"Experiment", "distrl.python_object"}
+    """Returns the configurables that the env's settings refer to."""
+    return names_in(used_by(ENV_KEYS, config.statements())) - {"Experiment", PYTHON_OBJECT}

@@ -1,4 +1,4 @@
-"""A config as plain names and values, so that two can be compared however each was written."""
+"""Compares configs, however each was written, and keeps those that a run's folder has been run with."""
 
 import contextlib
 import inspect
@@ -9,42 +9,57 @@ from pathlib import Path
 from typing import Any
 
 from distrl.config.gin.python_objects import UNCOUNTED
-from distrl.config.gin.registry import SETTINGS, NotImported, find_configurable
+from distrl.config.gin.registry import SETTINGS, find_configurable
 from distrl.config.gin.resolve import GinConfig
-from distrl.config.gin.statements import ROOTS, Binding, Macro, Reference, helpers_in, map_values, read_statements
+from distrl.config.gin.statements import (
+    ROOTS,
+    Binding,
+    Reference,
+    bindings_in,
+    helpers_in,
+    map_values,
+    read_statements,
+    short_name,
+)
 from distrl.core.compare import DIGEST_MARK, Difference, differences, in_words
 from distrl.core.errors import ConfigError, OtherSetup
 from distrl.core.settings import as_text, name_of
 from distrl.system import files
 
-FlatSettings = dict[str, str]
+FlatSettings = dict[str, str]  # The text of each value, by `Owner.parameter`.
 
 _PYTHON_OBJECT = "python_object"
-_OURS = {name_of(kind) for kind in SETTINGS}
+_DISTRL_SETTINGS = {name_of(kind) for kind in SETTINGS}
+# These say when to stop, or what to measure and keep. What has been learned does not depend on them.
+_ABOUT_THE_RUN = (
+    "Runtime.",
+    *(f"Experiment.{start}" for start in ("max_", "stop_at_return", "eval_", "num_eval_envs", "save_period", "record")),
+    *(f"Experiment.{start}" for start in ("held_out_steps", "info_metrics", "check_spaces", "best_eval_env")),
+)
 
 
 def flat_settings(
     bindings: Iterable[Binding], keys: Iterable[str] | None = None, with_helpers: bool = False
 ) -> FlatSettings:
-    """The bindings of `keys`, or of the whole run, and of all that they refer to.
+    """Returns the bindings of `keys`, or of the whole run, and of all that they refer to, as plain names and text.
 
-    Scopes are left out, and a configurable that is used in a second one is numbered. Helpers are the configurables that
-    are bound and never referred to.
+    Scopes are left out, and a configurable that is used in a second one is numbered, as in `TimeLimit#2`. Helpers are
+    the configurables that are bound and never referred to.
     """
-    walk = _Walk([binding for binding in bindings if binding.parameter and binding.key != UNCOUNTED])
-    for binding in sorted(walk.bindings, key=lambda binding: binding.key):
-        if _short(binding.owner) in ROOTS and (keys is None or binding.key in keys):
-            walk.flat[f"{_short(binding.owner)}.{binding.parameter}"] = walk.text(binding.value, "")
-    helpers = helpers_in(walk.bindings) if with_helpers else ()
-    for binding in walk.bindings:
+    flattener = _Flattener([binding for binding in bindings if binding.parameter and binding.key != UNCOUNTED])
+    for binding in sorted(flattener.bindings, key=lambda binding: binding.key):
+        if short_name(binding.owner) in ROOTS and (keys is None or binding.key in keys):
+            flattener.flat[f"{short_name(binding.owner)}.{binding.parameter}"] = flattener.text(binding.value, "")
+    helpers = helpers_in(flattener.bindings) if with_helpers else ()
+    for binding in flattener.bindings:
         if binding.owner in helpers:
-            walk.visit(_short(binding.owner), binding.scope)
-    return walk.flat
+            flattener.visit(short_name(binding.owner), binding.scope)
+    return flattener.flat
 
 
 def arguments_of(bindings: Iterable[Binding], keys: Iterable[str]) -> FlatSettings:
-    """Those of the wrappers, agents and functions that `keys` refer to, without distrl's own settings."""
-    return {key: text for key, text in flat_settings(bindings, keys).items() if _owner_in(key) not in _OURS}
+    """Returns the arguments of the wrappers, agents and functions that `keys` refer to, without distrl's settings."""
+    return {key: text for key, text in flat_settings(bindings, keys).items() if _owner_in(key) not in _DISTRL_SETTINGS}
 
 
 def setting_differences(ours: FlatSettings, theirs: FlatSettings, is_strict: bool = False) -> list[Difference]:
@@ -64,38 +79,38 @@ def defaults_of(*sides: FlatSettings) -> FlatSettings:
     return defaults
 
 
-def _short(name: str) -> str:
-    return name.rpartition(".")[2]
-
-
 def _owner_in(key: str) -> str:
     return key.partition(".")[0].partition("#")[0]
 
 
-class _Walk:
+class _Flattener:
+    """Follows references from binding to binding, and collects their text in `flat`."""
+
     def __init__(self, bindings: list[Binding]) -> None:
         self.bindings = bindings
         self.flat: FlatSettings = {}
         self._labels: dict[tuple[str, str], str] = {}
 
     def text(self, value: Any, scope: str) -> str:
+        """Returns a value as text, and visits what it refers to."""
+
         def named(part: Any) -> Any:
-            if isinstance(part, Reference):
-                return NotImported(self.visit(part.owner, part.name.rpartition("/")[0] or scope))
-            return NotImported(_short(part.name)) if isinstance(part, Macro) else part
+            is_reference = isinstance(part, Reference)
+            return Reference(self.visit(part.owner, part.scope or scope), called=False) if is_reference else part
 
         return as_text(map_values(named, value))
 
     def visit(self, owner: str, scope: str) -> str:
         """Adds the arguments that a configurable has in a scope, and returns its label."""
         if (owner, scope) not in self._labels:
-            applying = [b for b in self.bindings if _short(b.owner) == owner and _is_within(scope, b.scope)]
+            applying = [b for b in self.bindings if short_name(b.owner) == owner and _is_within(scope, b.scope)]
             values = {b.parameter: b.value for b in sorted(applying, key=lambda binding: len(binding.scope))}
             name = owner
             if owner == _PYTHON_OBJECT:
                 where = f" of {values['setting']}" if "setting" in values else ""
                 held = {DIGEST_MARK + where: values["digest"]} if "digest" in values else {}
-                name, values = re.split("[:.]", str(values.get("path")))[-1], (values.get("keywords") or {}) | held
+                name = re.split("[:.]", str(values.get("path")))[-1]
+                values = (values.get("keywords") or {}) | held
             count = sum(label.partition("#")[0] == name for label in self._labels.values())
             label = self._labels[owner, scope] = f"{name}#{count + 1}" if count else name
             for parameter in sorted(values):
@@ -104,39 +119,33 @@ class _Walk:
 
 
 def _is_within(scope: str, outer: str) -> bool:
+    """Returns whether a binding in the scope `outer` applies in `scope`."""
     return not outer or f"{scope}/".startswith(f"{outer}/")
 
 
-# These say when to stop, or what to measure and keep. What has been learned does not depend on them.
-_ABOUT_THE_RUN = (
-    "Runtime.",
-    *(f"Experiment.{start}" for start in ("max_", "stop_at_return", "eval_", "num_eval_envs", "save_period", "record")),
-    *(f"Experiment.{start}" for start in ("held_out_steps", "info_metrics", "check_spaces", "best_eval_env")),
-)
-
-
 def stored_bindings(root: Path) -> list[Binding]:
-    """Nothing is imported for them. Empty if there is no config that can be read."""
+    """Returns the bindings of a folder's `config.gin`, or none if that cannot be read. It imports nothing."""
     with contextlib.suppress(ConfigError):
         if (root / "config.gin").is_file():
-            return [s for s in read_statements([root / "config.gin"], []) if isinstance(s, Binding)]
+            return bindings_in(read_statements([root / "config.gin"], []))
     return []
 
 
 def changed_since(root: Path, config: GinConfig) -> list[Difference]:
-    """The new and the old value of each setting that differs from the folder's."""
+    """Returns the settings that differ from those in the folder's `config.gin`."""
     before = stored_bindings(root)
     ours, theirs = (flat_settings(side, with_helpers=True) for side in (config.bindings.values(), before))
     return setting_differences(ours, theirs) if before else []
 
 
 def bearing_on_training(found: list[Difference]) -> list[Difference]:
+    """Returns the differences that affect what is learned."""
     return [one for one in found if not one.key.startswith(_ABOUT_THE_RUN)]
 
 
 @contextlib.contextmanager
 def naming_changes(root: Path, config: GinConfig) -> Iterator[None]:
-    """Stored arrays that do not fit cannot say which setting is why, but the folder's config can."""
+    """Adds the changed settings to an `OtherSetup`, since stored arrays that do not fit cannot say which is why."""
     try:
         yield
     except OtherSetup as error:
@@ -147,8 +156,9 @@ def naming_changes(root: Path, config: GinConfig) -> Iterator[None]:
 
 
 def replace_config(root: Path, text: str) -> Path | None:
-    """Returns where the old one went."""
-    path, kept = root / "config.gin", None
+    """Writes `config.gin`. An earlier one that differs is kept in `configs/`, and its path is returned."""
+    path = root / "config.gin"
+    kept = None
     if path.is_file() and _without_keys(path.read_bytes()) != _without_keys(text.encode()):
         kept = next(name for n in itertools.count(1) if not (name := root / "configs" / f"{n:03d}.gin").exists())
         with files.replacing(kept) as file:
@@ -158,5 +168,5 @@ def replace_config(root: Path, text: str) -> Path | None:
 
 
 def _without_keys(config: bytes) -> bytes:
-    """A process draws new ones for the objects that it was given from Python."""
+    """Removes the keys of Python objects, which each process draws anew."""
     return re.sub(rb"python_object\.key = .*", b"", config)

@@ -23,8 +23,8 @@ from distrl.config.gin.statements import (
     ENV_SOURCE_KEYS,
     ROOTS,
     WITHOUT_ENV,
-    Binding,
     Statement,
+    bindings_in,
     helpers_in,
     is_literal,
     used_by,
@@ -141,13 +141,13 @@ def call_digest(settings: RunSettings, varied: object = None) -> str:
         used = state.statements
     else:
         statements = settings.config.statements()
-        roots = [one for one in settings.config.bindings.values() if one.owner in ("Experiment", "Policies")]
+        roots = [one for one in bindings_in(statements) if one.owner in ("Experiment", "Policies")]
         digester.of(values_in([binding.value for binding in roots], str))
         identity = digest(sorted(settings.config.imports))
         used = used_by(
             [one.key for one in roots if one.parameter not in FREE_FIELDS], statements, helpers_in(statements)
         )
-    lines = sorted(f"{one.key} = {one.value!r}" for one in used if isinstance(one, Binding) and one.key != UNCOUNTED)
+    lines = sorted(f"{one.key} = {one.value!r}" for one in bindings_in(used) if one.key != UNCOUNTED)
     registered = registrations(None if state.has_users_code else digester.strings)
     return digester.of([identity, lines, varied, registered])
 

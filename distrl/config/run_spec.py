@@ -29,6 +29,8 @@ _SHARED_KEYS = ("Experiment.wrappers", "Experiment.algorithm", "Policies.algorit
 
 @dataclasses.dataclass(frozen=True)
 class PolicySpec:
+    """One policy of a run: its algorithm, its networks and its tables."""
+
     name: str
     algorithm: Algorithm
     policy: Policy
@@ -54,25 +56,29 @@ class PolicySpec:
 
     @functools.cached_property
     def layout(self) -> Layout:
+        """How the policy's items are stored. It acts once to learn what a step holds."""
         actor = Actor(self.policy, greedy=False)
         actor.load(self.blank_weights)
         observation = self.policy.spaces.zero_observation(1)
         step = actor.act(observation, self.policy.initial_state(1), 1)
-        kind, number = np.zeros(1, np.int32), np.zeros(1, np.float32)
-        info = step.info | ({PLAYER: kind} if len(self.env_agents) > 1 else {})
+        whole = np.zeros(1, np.int32)
+        number = np.zeros(1, np.float32)
+        info = step.info | ({PLAYER: whole} if len(self.env_agents) > 1 else {})
         if self.replay.hindsight:
             info |= no_goals(observation, self.replay.hindsight, 1)
-        row = Trajectory(kind, observation, step.action, info, kind, number, number)
+        row = Trajectory(whole, observation, step.action, info, whole, number, number)
         return Layout(blank_item(row, self.replay.length), self.policy.spaces.stacked, self.by_field)
 
     @property
     def replay_bytes(self) -> int:
-        """What one server needs for full tables, if the items do not compress."""
+        """The memory that one server needs for full tables, if the items do not compress."""
         return self.replay.pools[0].capacity * (self.layout.item_bytes + ITEM_OVERHEAD)
 
 
 @dataclasses.dataclass(frozen=True)
 class RunSpec:
+    """A run's settings, with the policies and lineups that follow from its env's spaces."""
+
     experiment: Experiment
     runtime: Runtime
     policy_settings: Policies
@@ -84,6 +90,7 @@ class RunSpec:
 
     @property
     def trained(self) -> dict[str, PolicySpec]:
+        """The policies that learn, by name."""
         return {name: spec for name, spec in self.policies.items() if spec.entry.trains}
 
     @property
@@ -93,31 +100,32 @@ class RunSpec:
 
     @property
     def members(self) -> list[str]:
+        """The names of a population's members."""
         return [name for name, spec in self.policies.items() if spec.entry.kind == "member"]
 
     def config_text(self) -> str:
-        """For `config.gin`."""
+        """Returns the text of `config.gin`."""
         return self.full_config().text()
 
     def full_config(self) -> GinConfig:
-        """With the defaults that the run uses."""
+        """Returns the config with the defaults that the run uses."""
         for spec in self.policies.values():
             spec.blank_weights  # noqa: B018 - a stock agent reads its bindings only when it is built.
         return self.config.with_defaults([*self.env.default_bindings(self.config), *defaults_used()])
 
     def host_of(self, frozen: str) -> str:
-        """The trained policy whose learner serves a frozen one, and whose clock that follows."""
+        """Returns the trained policy whose learner serves a frozen one, and whose clock that follows."""
         entry = self.policies[frozen].entry
         return entry.base if entry.kind == "past" else next(iter(self.trained))
 
     def share(self, choice: str | None) -> tuple[str, list[str]]:
-        """A learner's name and its trained policies, from the value of `--policies`."""
+        """Returns a learner's name and its trained policies, from the value of `--policies`."""
         names = list(self.trained)
         if not choice:
             return "train", names
         match = re.fullmatch(r"(\d+)/(\d+)", choice)
         if match:
-            index, count = int(match[1]), int(match[2])
+            index, count = map(int, match.groups())
             if count > len(names):
                 trains = f"this run trains only {len(names)}: {', '.join(names)}"
                 raise ConfigError(f"--policies={choice} divides the policies among {count} learners, but {trains}.")
@@ -134,7 +142,7 @@ class RunSpec:
         return f"train-{chosen[0]}", [name for name in names if name in chosen]
 
     def fingerprint(self) -> dict[str, Any]:
-        """What all roles of a run must agree on, as flat JSON."""
+        """Returns what all roles of a run must agree on, as flat JSON."""
         fields: dict[str, Any] = {"protocol": PROTOCOL, **self.env.settings, "Experiment.env": self.env.name}
         fields["Policies.population"] = self.policy_settings.to_json()["Policies.population"]
         fields["Runtime.table_format"] = self.runtime.table_format
@@ -148,14 +156,15 @@ class RunSpec:
         return fields | self.flat_spaces()
 
     def arguments(self) -> FlatSettings:
-        """What the roles must agree on besides, where a default may go unsaid."""
+        """Returns the arguments of wrappers and networks, which roles must agree on too. A default may go unsaid."""
         return arguments_of(self.config.bindings.values(), _SHARED_KEYS)
 
     def experience_source(self) -> FlatSettings:
-        """What decides which steps the env gives. Any helper may, since an env can be configurable itself."""
+        """Returns the settings that decide which steps the env gives. Any helper may, if the env is configurable."""
         return flat_settings(self.config.bindings.values(), ENV_SOURCE_KEYS, with_helpers=True)
 
     def flat_spaces(self) -> dict[str, Any]:
+        """Returns the spaces by path, with each policy's name before its own if there are several."""
         bases = {spec.entry.base: spec.policy.spaces for spec in self.policies.values()}
         parts = [flat_spaces(spaces, f"{name}/" if len(bases) > 1 else "") for name, spaces in bases.items()]
         return {path: value for part in parts for path, value in part.items()}

@@ -84,7 +84,7 @@ class InAnotherProcess(Exception):
 
 
 def as_run_error(error: BaseException, where: str = "") -> RunError:
-    """One that is not distrl's own keeps its traceback."""
+    """Returns an error as a `RunError`. One that is not distrl's own becomes the cause, and keeps its traceback."""
     if isinstance(error, RunError):
         return error
     reason = RunError(f"{where}{type(error).__name__}: {error}")
@@ -93,13 +93,17 @@ def as_run_error(error: BaseException, where: str = "") -> RunError:
 
 
 def trace_of(error: BaseException | None) -> str:
+    """Returns the traceback of an error as text, or nothing for None."""
     if isinstance(error, InAnotherProcess | None):
         return str(error or "")
     return "".join(traceback.format_exception(error))
 
 
 def missing_module(user: str, error: BaseException) -> ConfigError:
-    """Names distrl's extra for the module. Gymnasium's own advice would overwrite the pygame that TF-Agents pins."""
+    """Returns the error for a module that `user` needs, which names the extra of distrl's that has it.
+
+    Gymnasium's own advice would overwrite the pygame that TF-Agents pins.
+    """
     module = getattr(error, "name", None) or getattr(error.__cause__, "name", None)
     if extra := _EXTRAS.get(str(module).partition(".")[0]):
         fix = f"It is in distrl's {extra} extra: run pip install '.[{extra}]' in a checkout, or 'WHEEL[{extra}]'."
@@ -108,7 +112,7 @@ def missing_module(user: str, error: BaseException) -> ConfigError:
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A sentence, led by a space, that names the choice closest to `word`. Empty if none is close."""
+    """Returns a sentence, led by a space, that names the choice closest to `word`. It is empty if none is close."""
     by_lower_case = {choice.lower(): choice for choice in choices}
     matches = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
     return f" Did you mean {by_lower_case[matches[0]]!r}?" if matches else ""

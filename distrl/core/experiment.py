@@ -98,7 +98,9 @@ class Experiment(Settings):
 
     @property
     def info_reductions(self) -> dict[str, str]:
-        metrics, has_goals = self.info_metrics, self.algorithm and self.algorithm.replay(1).hindsight
+        """How an episode's values of each logged key of `info` become one. Hindsight adds the keys for success."""
+        metrics = self.info_metrics
+        has_goals = self.algorithm and self.algorithm.replay(1).hindsight
         named = dict(metrics) if isinstance(metrics, dict) else dict.fromkeys(metrics, "last")
         return {**dict.fromkeys(SUCCESS_KEYS if has_goals else (), "last"), **named}
 
@@ -116,13 +118,14 @@ class Experiment(Settings):
         return self.has_eval or not self.is_offline
 
     def eval_envs(self) -> dict[str, "Experiment"]:
-        """By name, the settings of each of eval's envs. The one that picks the best is first. A lone one is ''."""
+        """Returns the settings of each of eval's envs, by name. The one that picks the best is first. A lone one is ''."""
         envs = self.eval_env if isinstance(self.eval_env, dict) else {"": self.eval_env}
         given = self.eval_env_arguments or {}
         is_by_name = bool(given.keys() & envs.keys())
         made = {}
         for name in sorted(envs, key=lambda name: name != self.best_eval_env):
-            env, arguments = envs[name] or self.env, (given.get(name) or {}) if is_by_name else given
+            env = envs[name] or self.env
+            arguments = (given.get(name) or {}) if is_by_name else given
             changes: dict[str, Any] = dict.fromkeys(("eval_env", "eval_env_arguments", "best_eval_env"))
             if envs[name] or arguments:
                 inherited = self.env_arguments if env == self.env else None
@@ -131,11 +134,13 @@ class Experiment(Settings):
         return made
 
     def _check_eval_envs(self) -> None:
+        """Refuses names and arguments that do not fit a dict of eval envs."""
         if not isinstance(self.eval_env, dict):
             if self.best_eval_env:
                 raise SettingError(self, "best_eval_env", "needs a dict of several as Experiment.eval_env. Remove it.")
             return
-        names, given = list(self.eval_env), self.eval_env_arguments or {}
+        names = list(self.eval_env)
+        given = self.eval_env_arguments or {}
         if not names or not all(re.fullmatch(r"\w[\w .-]*", name) for name in names):
             raise SettingError(
                 self, "eval_env", f"has the names {names}, but needs some, of letters, digits and spaces."
@@ -159,19 +164,22 @@ class Experiment(Settings):
             raise SettingError(self, "algorithm", "is not set. Pass a preset, such as --gin_file=ppo.gin.")
         if self.env is None and not self.is_offline:
             raise SettingError(self, "env", "is not set. Pass an env, such as --env=CartPole-v1.")
-        needs_eval: dict[str, Any] = {"held_out_steps": self.held_out_steps, "eval_callback": self.eval_callback}
-        needs_eval |= {
+        needs_eval = {
+            "held_out_steps": self.held_out_steps,
+            "eval_callback": self.eval_callback,
             "record": "eval" in self.record,
             "stop_at_return": self.is_offline and self.stop_at_return is not None,
+            "eval_env": self.eval_env,
+            "eval_env_arguments": self.eval_env_arguments,
         }
-        needs_eval |= {"eval_env": self.eval_env, "eval_env_arguments": self.eval_env_arguments}
         for field, value in needs_eval.items():
             if value and self.env is None:
                 raise SettingError(self, field, "needs eval, which needs an env. Remove it, or pass --env.")
             if value and not self.has_eval:
                 problem = "needs eval, which Experiment.num_eval_envs = 0 turns off. Remove one of the two."
                 raise SettingError(self, field, problem, "num_eval_envs")
-        replay, name = self.algorithm.replay(self.num_envs), name_of(self.algorithm)
+        replay = self.algorithm.replay(self.num_envs)
+        name = name_of(self.algorithm)
         if replay.is_offline and not self.dataset:
             problem = f"is not set, and {name} learns from nothing else. Pass a recording or a Minari dataset"
             raise SettingError(self, "dataset", f"{problem}, such as --dataset=runs/expert/recordings.")

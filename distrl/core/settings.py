@@ -20,6 +20,8 @@ _LARGEST = sys.float_info.max  # Beyond it lie infinity, and whole numbers that 
 
 
 class Range(NamedTuple):
+    """The numbers that a setting may take, as an annotation of its type, and the same in words."""
+
     words: str
     holds: Callable[[float], bool]
 
@@ -35,7 +37,11 @@ Schedule = NonNegative | tuple[tuple[Whole, NonNegative], ...]  # A number, or (
 def scheduled(
     settings: object, names: Sequence[str], anneal: Sequence[str], env_steps: int, max_env_steps: int | None
 ) -> dict[str, float]:
-    """The named fields at `env_steps`. Each is a constant, or `(env_steps, value)` points joined by straight lines."""
+    """Returns the named fields at `env_steps`.
+
+    Each is a constant, or `(env_steps, value)` points joined by straight lines. Those in `anneal` also fall to 0 at
+    `max_env_steps`.
+    """
     values = {}
     for name in names:
         value = getattr(settings, name)
@@ -63,7 +69,8 @@ class Settings:
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            value, hint = getattr(self, field.name), _hints(type(self))[field.name]
+            value = getattr(self, field.name)
+            hint = _hints(type(self))[field.name]
             try:
                 value = _convert(value, hint)
             except TypeError:
@@ -80,7 +87,7 @@ class Settings:
         """Raises `SettingError` if the fields do not go together."""
 
     def to_json(self) -> dict[str, Any]:
-        """Every field by its gin name, as text."""
+        """Returns every field as text, by its gin name."""
         fields = dataclasses.fields(self)
         return {f"{type(self).__name__}.{field.name}": as_text(getattr(self, field.name)) for field in fields}
 
@@ -90,8 +97,13 @@ _hints: Callable[[type], dict[str, Any]] = functools.cache(
 )
 
 
+def is_number(value: Any) -> bool:
+    """Returns whether a value is a real number of Python's or NumPy's, and no flag."""
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
 def as_text(value: Any) -> str:
-    """The same in every process."""
+    """Returns a value as text that is the same in every process."""
     if isinstance(value, tuple | list):
         return f"({', '.join(map(as_text, value))})"
     if isinstance(value, dict):
@@ -109,18 +121,20 @@ def as_text(value: Any) -> str:
 
 
 def name_of(value: Any) -> str:
-    """What to call a function, a class or an object of the user's."""
+    """Returns what to call a function, a class or an object of the user's."""
     value = value.func if isinstance(value, functools.partial) else value
     return str(getattr(value, "__name__", type(value).__name__))
 
 
 def _reads_as_value(text: str) -> bool:
+    """Returns whether quoted text would be a number, a flag or None without its quotes."""
     return bool(re.fullmatch(r"true|false|none|-?\.?\d[\d_.]*(e[-+]?\d+)?", text.lower()))
 
 
 def _convert(value: Any, hint: Any) -> Any:
     """Returns `value` as a `hint`, or raises TypeError."""
-    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    origin = typing.get_origin(hint)
+    arguments = typing.get_args(hint)
     if hint is Any:
         return value
     if origin is Annotated:
@@ -145,8 +159,11 @@ def _convert(value: Any, hint: Any) -> Any:
         if isinstance(value, dict):
             return {_convert(key, arguments[0]): _convert(part, arguments[1]) for key, part in value.items()}
     elif hint in (int, float):
-        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-        if is_number and abs(value if isinstance(value, int) else float(value)) <= _LARGEST and hint(value) == value:
+        if (
+            is_number(value)
+            and abs(value if isinstance(value, int) else float(value)) <= _LARGEST
+            and hint(value) == value
+        ):
             return hint(value)
     elif hint is str and isinstance(value, os.PathLike):
         return os.fspath(value)
@@ -156,8 +173,9 @@ def _convert(value: Any, hint: Any) -> Any:
 
 
 def describe(hint: Any) -> str:
-    """A type hint in words."""
-    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    """Returns a type hint in words."""
+    origin = typing.get_origin(hint)
+    arguments = typing.get_args(hint)
     if hint == Schedule:
         return "a number, 0 or more, or a list of (env_steps, value) points"
     if origin is Annotated:
@@ -173,10 +191,11 @@ def describe(hint: Any) -> str:
         return f"a dict (each value {describe(arguments[1])})"
     words = {int: "a whole number", float: "a number", bool: "True or False", str: "a quoted string", Any: "anything"}
     words |= {type(None): "None", Callable: "a function or class (in gin, an @reference)"}
-    return words.get(origin or hint) or f"{_instances(hint)} (in gin, an @reference with ())"
+    return words.get(origin or hint) or f"{_describe_instances(hint)} (in gin, an @reference with ())"
 
 
-def _instances(base: type) -> str:
+def _describe_instances(base: type) -> str:
+    """Returns words for the instances of a class, with distrl's own subclasses as examples."""
     kinds = [base]
     for kind in kinds:
         kinds += kind.__subclasses__()

@@ -24,6 +24,7 @@ class _Finder:
 
 
 def main() -> None:
+    """Sets up the import path, and calls the function that the first argument names."""
     lent = json.loads(os.environ["DISTRL_ENGINE_LENT"])
     sys.meta_path.insert(0, _Finder({"distrl": str(Path(__file__).parents[2])}))
     # Last, so that the engine's own packages win.

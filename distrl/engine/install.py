@@ -20,21 +20,21 @@ from distrl.system import files
 PYTHON = (3, 11)
 _PINS = Path(__file__).with_name("pins.txt")
 _SIZE = "a download of about 0.7 GB, and 2.1 GB on disk"
-_POLL_SECONDS, _NEXT_WORD_SECONDS = 0.1, 15.0
+_POLL_SECONDS, _PROGRESS_SECONDS = 0.1, 15.0
 
 
-def _homes() -> Path:
+def _cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser().absolute() / "distrl" / "engines"
 
 
-def _home() -> Path:
-    return _homes() / hashlib.sha256(_PINS.read_bytes()).hexdigest()[:12]
+def _engine_folder() -> Path:
+    return _cache_folder() / hashlib.sha256(_PINS.read_bytes()).hexdigest()[:12]
 
 
 def installed() -> Path | None:
     """The engine's Python, unless its install never finished or the Python that it was made from has gone."""
-    python = _home() / "bin" / "python"
-    return python if (_home() / "ready").exists() and python.exists() else None
+    python = _engine_folder() / "bin" / "python"
+    return python if (_engine_folder() / "ready").exists() and python.exists() else None
 
 
 def check_platform() -> None:
@@ -50,20 +50,20 @@ def install(say: Callable[[str], None], check: Callable[[], None] = lambda: None
     """Returns the engine's Python, once there is one. `check` is called all the while, and raises to give up."""
     check_platform()
     try:
-        with _alone(say, check) as lock:
+        with _locked(say, check) as lock:
             return installed() or _Build(say, check, lock).run()
     except OSError as error:
         raise ConfigError(
-            f"Cannot build the engine in {_homes()}: {error.strerror}. Set XDG_CACHE_HOME to a folder with room for it."
+            f"Cannot build the engine in {_cache_folder()}: {error.strerror}. Set XDG_CACHE_HOME to a folder with room for it."
         ) from None
 
 
 def remove(say: Callable[[str], None]) -> None:
     """Those of other releases of distrl go too."""
-    if not _homes().is_dir() or not _engines():
-        say(f"There is no engine in {_homes()}.")
+    if not _cache_folder().is_dir() or not _engines():
+        say(f"There is no engine in {_cache_folder()}.")
         return
-    with _alone(say, lambda: None):
+    with _locked(say, lambda: None):
         for home in _engines():
             descriptor = os.open(home, os.O_RDONLY)
             try:
@@ -80,19 +80,19 @@ def remove(say: Callable[[str], None]) -> None:
 
 
 def _engines() -> list[Path]:
-    return sorted(path for path in _homes().iterdir() if path.is_dir())
+    return sorted(path for path in _cache_folder().iterdir() if path.is_dir())
 
 
 @contextlib.contextmanager
-def _alone(say: Callable[[str], None], check: Callable[[], None]) -> Iterator[int]:
+def _locked(say: Callable[[str], None], check: Callable[[], None]) -> Iterator[int]:
     """Yields the descriptor of a lock, which lasts as long as any process has it open."""
-    _homes().mkdir(parents=True, exist_ok=True)
-    with (_homes() / ".lock").open("a") as lock:
+    _cache_folder().mkdir(parents=True, exist_ok=True)
+    with (_cache_folder() / ".lock").open("a") as lock:
         word_due = 0.0
         while not files.try_lock(lock):
             if time.monotonic() > word_due:
-                say(f"Waiting for another process, which is building the engine in {_homes()}.")
-                word_due = time.monotonic() + _NEXT_WORD_SECONDS
+                say(f"Waiting for another process, which is building the engine in {_cache_folder()}.")
+                word_due = time.monotonic() + _PROGRESS_SECONDS
             check()
             time.sleep(_POLL_SECONDS)
         yield lock.fileno()
@@ -106,7 +106,7 @@ class _Build:
         self._started = time.monotonic()
 
     def run(self) -> Path:
-        home, python, uv = _home(), _home() / "bin" / "python", _find_uv()
+        home, python, uv = _engine_folder(), _engine_folder() / "bin" / "python", _find_uv()
         self._say(f"Building distrl's engine (Reverb and TensorFlow) in {home}. This happens once: {_SIZE}.")
         shutil.rmtree(home, ignore_errors=True)
         base = sys.executable if sys.version_info[:2] == PYTHON else ".".join(map(str, PYTHON))
@@ -128,7 +128,9 @@ class _Build:
         (home / "ready").touch()
         self._say(f"The engine is ready, after {time.monotonic() - self._started:.0f} s.")
         if len(_engines()) > 1:
-            self._say(f"{_homes()} also holds engines of other releases. `distrl engine remove` clears them all.")
+            self._say(
+                f"{_cache_folder()} also holds engines of other releases. `distrl engine remove` clears them all."
+            )
         return python
 
     def _step(self, doing: str, command: Sequence[str | Path], way_out: str) -> None:
@@ -136,7 +138,7 @@ class _Build:
         with tempfile.TemporaryFile() as output:
             # In a folder of our own, uv reads no settings of the user's project. If it outlives us, it keeps the lock.
             streams = {"stdin": subprocess.DEVNULL, "stdout": output.fileno(), "stderr": output.fileno()}
-            process = subprocess.Popen(command, cwd=_homes(), pass_fds=[self._lock], **streams)  # type: ignore[call-overload]
+            process = subprocess.Popen(command, cwd=_cache_folder(), pass_fds=[self._lock], **streams)  # type: ignore[call-overload]
             try:
                 self._wait(process, doing)
                 self._check()
@@ -155,12 +157,12 @@ class _Build:
                 )
 
     def _wait(self, process: subprocess.Popen, doing: str) -> None:
-        word_due = time.monotonic() + _NEXT_WORD_SECONDS
+        word_due = time.monotonic() + _PROGRESS_SECONDS
         while process.poll() is None:
             self._check()
             if time.monotonic() > word_due:
-                word_due += _NEXT_WORD_SECONDS
-                size = _gigabytes(_home())
+                word_due += _PROGRESS_SECONDS
+                size = _gigabytes(_engine_folder())
                 so_far = f"{size:.1f} GB in place" if size > 0.05 else "downloading"
                 self._say(f"  Engine: still {doing}, {so_far}, after {time.monotonic() - self._started:.0f} s.")
             time.sleep(_POLL_SECONDS)

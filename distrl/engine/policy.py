@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 class _Pickler(pickle.Pickler):
-    """NumPy's own pickles name modules that differ between its versions."""
+    """Pickles arrays as plain bytes, since NumPy's own pickles name modules that differ between its versions."""
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, np.ndarray | np.generic):
@@ -39,17 +39,17 @@ def _array(data: bytearray, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def send(pipe: Connection, message: Any) -> None:
-    """The pipe is between a parent and its child, and has no name."""
+    """Sends a message through the pipe between a parent and its child, which no other process can open."""
     file = io.BytesIO()
     _Pickler(file, protocol=5).dump(message)
     pipe.send_bytes(file.getbuffer())
 
 
 class _Host:
-    """The child. It leaves when the pipe closes."""
+    """The child process in the engine, which `cli/policy_host.py` runs. It exits when the pipe closes."""
 
     def __init__(self, modules: tuple[str, ...]) -> None:
-        python = engine.ensure(log.warning)  # It tells how far a first build has come.
+        python = engine.ensure(log.warning)  # A first build logs its progress.
         ours, theirs = socket.socketpair()
         with theirs:
             arguments = ["distrl-policy", str(theirs.fileno())]
@@ -58,10 +58,11 @@ class _Host:
                 command.arguments, env=command.environment, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()]
             )
         self._pipe = Connection(ours.detach())
-        self._owed = 0  # Replies. Ctrl-C in the caller can leave one unread.
+        self._owed = 0  # Replies that are still to come. Ctrl-C in the caller can leave one unread.
         atexit.register(self._close)
 
     def call(self, *request: Any) -> Any:
+        """Calls a method in the child, and returns its result or raises its error."""
         try:
             send(self._pipe, request)
             self._owed += 1
@@ -85,13 +86,17 @@ os.register_at_fork(after_in_child=_host.cache_clear)  # A fork must not read it
 
 
 class EnginePolicy:
-    """`recipe` is what `config.policies.algorithm_from` takes. Nothing starts until the policy is first used."""
+    """A policy whose methods run in the engine. Nothing starts until it is first used.
+
+    `recipe` is what `config.build.algorithm_from` takes.
+    """
 
     needs_tensorflow = False
 
     def __init__(self, recipe: bytes, modules: Iterable[str], spaces: Spaces) -> None:
         self.spaces = spaces
-        self._recipe, self._modules = recipe, tuple(sorted(modules))
+        self._recipe = recipe
+        self._modules = tuple(sorted(modules))
         self._sent: dict[bool, tuple[Any, Weights]] = {}  # By `greedy`: whose weights the child has, and which.
 
     def initial_weights(self, rng: np.random.Generator) -> Weights:
@@ -110,13 +115,14 @@ class EnginePolicy:
 
     @functools.cached_property
     def _number(self) -> int:
+        """The policy's index in the child, which builds it on first use."""
         return int(_host(self._modules).call("build", self._recipe, self.spaces.to_json()))
 
     def _call(self, method: str, *arguments: Any) -> Any:
         return _host(self._modules).call(method, self._number, *arguments)
 
     def _load(self, ops: Any, weights: Weights, greedy: bool) -> None:
-        """Each actor has `ops` of its own, from which its seed follows."""
+        """Sends the weights if they are new. Each actor has `ops` of its own, from which its seed follows."""
         sent_ops, sent_weights = self._sent.get(greedy, (None, None))
         if ops is not sent_ops:
             self._call("start", greedy, int(ops.uniform_like(np.zeros(1))[0] * 2**31))

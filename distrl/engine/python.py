@@ -35,34 +35,41 @@ _ASK = (
 
 
 class Command(NamedTuple):
+    """What starts a process."""
+
     arguments: list[str]
     environment: dict[str, str]
 
 
 def is_needed() -> bool:
-    """Whether the server and the learner run in another Python than this one."""
+    """Returns whether the server and the learner run in another Python than this one."""
     return bool(os.environ.get(VARIABLE)) or not is_whole_install()
 
 
 def version() -> tuple[int, ...]:
-    """Of the Python that the server and the learner run in. It is known before the engine is built."""
+    """Returns the version of the engine's Python. It is known before the engine is built."""
     if os.environ.get(VARIABLE):
         return _given(os.environ[VARIABLE])[1]
     return install.PYTHON if is_needed() else sys.version_info[:2]
 
 
 def find() -> Path | None:
+    """Returns the engine's Python, or None if it has yet to be built."""
     if os.environ.get(VARIABLE):
         return _given(os.environ[VARIABLE])[0]
     return install.installed() if is_needed() else Path(sys.executable)
 
 
 def ensure(say: Callable[[str], None], check: Callable[[], None] = lambda: None) -> Path:
+    """Returns the engine's Python, and first builds it if need be."""
     return find() or install.install(say, check)
 
 
 def command(python: Path, function: str, arguments: Sequence[str], modules: Iterable[str]) -> Command:
-    """Calls `module:function` with `arguments` as `sys.argv`. The user's `modules` are lent wherever they are."""
+    """Returns the command that calls `module:function` in the engine, with `arguments` as `sys.argv`.
+
+    The engine can import the user's `modules`, wherever they are installed.
+    """
     lent = {"folders": _own_folders(), "modules": dict(filter(None, map(_located, modules)))}
     environment = {name: value for name, value in os.environ.items() if name != VARIABLE}
     entry = str(Path(__file__).with_name("entry.py"))
@@ -72,14 +79,14 @@ def command(python: Path, function: str, arguments: Sequence[str], modules: Iter
 
 
 def switch(function: str, modules: Iterable[str], say: Callable[[str], None], check: Callable[[], None]) -> NoReturn:
-    """Makes this process the engine's, with the same arguments."""
+    """Replaces this process with one of the engine, which calls `function` with the same arguments."""
     arguments, environment = command(ensure(say, check), function, sys.argv, modules)
     check()
     os.execve(arguments[0], arguments, environment)
 
 
 def advice_on_imports() -> str:
-    """The way out for a module that cannot be imported in this process."""
+    """Returns what to do about a module that this process cannot import."""
     if _LENT_VARIABLE not in os.environ:
         return "Install it, or put it on PYTHONPATH."
     return (
@@ -90,6 +97,7 @@ def advice_on_imports() -> str:
 
 @functools.cache
 def _given(value: str) -> tuple[Path, tuple[int, ...]]:
+    """Checks the Python that `DISTRL_ENGINE` names, and returns its path and its version."""
     path = Path(value).expanduser().absolute()  # Not resolved, since a venv's Python is a link.
     python = path / "bin" / "python" if path.is_dir() else path
     way_out = "Name a Python, or its venv, that has a whole install of distrl. Or unset it, and distrl builds its own."
@@ -106,7 +114,7 @@ def _given(value: str) -> tuple[Path, tuple[int, ...]]:
 
 
 def _own_folders() -> list[str]:
-    """Those on this process's path that hold neither the standard library nor installed packages."""
+    """Returns the folders on this process's path that hold neither the standard library nor installed packages."""
     standard = Path(sysconfig.get_path("stdlib"))
     folders = [Path(entry).absolute() for entry in dict.fromkeys(sys.path)]
     ours = [folder for folder in folders if folder.is_dir() and not folder.is_relative_to(standard)]
@@ -114,7 +122,7 @@ def _own_folders() -> list[str]:
 
 
 def _located(module: str) -> tuple[str, str] | None:
-    """Its top-level name, and the folder that holds that."""
+    """Returns a module's top-level name and the folder that holds that, or None."""
     name = module.partition(".")[0]
     spec = importlib.util.find_spec(name) if name.isidentifier() and name != "__main__" else None
     if not spec:

@@ -20,7 +20,7 @@ from typing import Any
 
 import numpy as np
 
-from distrl.config.gin.statements import Binding, Statement, is_literal
+from distrl.config.gin.statements import Statement, bindings_in, is_literal
 from distrl.core import scripts
 from distrl.core.errors import ConfigError
 
@@ -121,7 +121,7 @@ def can_be_found(path: str) -> bool:
 
 def held_objects(statements: Sequence[Statement]) -> dict[str, Any]:
     """Returns the objects that a config refers to and that only this process has, for `hold` in another."""
-    keys = [one.value for one in statements if isinstance(one, Binding) and one.key.endswith("python_object.key")]
+    keys = [one.value for one in bindings_in(statements) if one.key.endswith("python_object.key")]
     return {key: _held[key] for key in keys if key in _held}
 
 

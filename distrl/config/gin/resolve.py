@@ -11,6 +11,7 @@ from typing import Any
 
 import gin
 
+from distrl.config.gin.python_objects import PYTHON_OBJECT
 from distrl.config.gin.registry import (
     ALGORITHMS,
     CORES,
@@ -34,11 +35,14 @@ from distrl.config.gin.statements import (
     Macro,
     Reference,
     Statement,
+    bindings_in,
     helpers_in,
     is_literal,
     map_values,
     names_in,
     read_statements,
+    references_in,
+    short_name,
     used_by,
     values_in,
 )
@@ -47,12 +51,22 @@ from distrl.core.errors import ConfigError, did_you_mean
 # Gin keeps all of its state in module globals, and has no public way to list or to swap them.
 _gin: Any = gin.config
 
+# The parameters that choose one of several classes.
+_CHOICES: dict[str, Sequence[type]] = {
+    "algorithm": ALGORITHMS,
+    "population": POPULATIONS,
+    "recurrent_core": CORES,
+    "optimizer": OPTIMIZERS,
+}
+_SET_BY_STOCK_AGENT = "train_step_counter"  # A binding of it would have no effect.
+
 
 @contextlib.contextmanager
 def own_gin_state() -> Iterator[None]:
-    """Starts from no bindings, and gives the calling program its own back afterwards."""
+    """Clears gin's bindings for the block, and gives the calling program its own back afterwards."""
     stores = (_gin._CONFIG, _gin._OPERATIVE_CONFIG, _gin._IMPORTS, _gin._SINGLETONS, late_bindings)
-    saved, locked = [store.copy() for store in stores], gin.config_is_locked()
+    saved = [store.copy() for store in stores]
+    locked = gin.config_is_locked()
     clear_gin()
     try:
         yield
@@ -64,6 +78,7 @@ def own_gin_state() -> Iterator[None]:
 
 
 def clear_gin() -> None:
+    """Removes all bindings, the late ones too."""
     late_bindings.clear()
     gin.clear_config()
 
@@ -79,21 +94,23 @@ class GinConfig:
     unknown: frozenset[str] = frozenset()  # The names that those modules may have. Another process checks them.
 
     def text(self) -> str:
+        """Returns the config as a gin file."""
         lines = [*(f"# {note}" for note in self.notes), *(f"import {module}" for module in self.imports)]
         lines += [f"{key} = {binding.value!r}" for key, binding in self.bindings.items()]
         return HEADER + "".join(f"{line}\n" for line in lines)
 
     def statements(self) -> list[Statement]:
+        """Returns the imports and the bindings."""
         return [*(Import(module, "the config") for module in self.imports), *self.bindings.values()]
 
     def known_text(self) -> str:
-        """What this process can give to gin."""
+        """Returns what this process can give to gin, with a stand-in for each name that it does not know."""
 
         def stand_in(part: Any) -> Any:
-            if isinstance(part, Reference) and part.name.rpartition("/")[2] in self.unknown:
+            if isinstance(part, Reference) and part.selector in self.unknown:
                 return _stand_in(part.owner, part.called)
             if isinstance(part, Macro) and repr(part) in self.unknown:
-                return _stand_in(part.name.rpartition(".")[2], called=True)
+                return _stand_in(short_name(part.name), called=True)
             return part
 
         known = {key: binding for key, binding in self.bindings.items() if binding.owner not in self.unknown}
@@ -110,6 +127,7 @@ class GinConfig:
                 late_bindings[binding.owner] = functools.partial(self._bind_late, binding.owner)
 
     def _bind_late(self, owner: str) -> None:
+        """Imports what the bindings of `owner` refer to, and binds them."""
         own = {key: binding for key, binding in self.bindings.items() if binding.owner == owner}
         import_until_known(names_in(list(own.values())), self.statements())
         unknown = frozenset(name for name in self.unknown if not is_known(name))
@@ -123,6 +141,7 @@ class GinConfig:
         return [values.get(key) for key in keys]
 
     def with_defaults(self, defaults: Sequence[Binding]) -> "GinConfig":
+        """Returns the config with these bindings for the keys that it lacks, sorted by owner."""
         bindings = {binding.key: binding for binding in defaults} | self.bindings
         in_order = sorted(bindings.items(), key=lambda item: (item[1].owner, item[1].scope, item[1].parameter))
         return dataclasses.replace(self, bindings=dict(in_order))
@@ -130,22 +149,22 @@ class GinConfig:
     def with_statements(self, statements: Sequence[Statement]) -> "GinConfig":
         """Returns the config with more imports and bindings, which are not checked."""
         imports = [*self.imports, *(one.module for one in statements if isinstance(one, Import))]
-        bindings = self.bindings | {one.key: one for one in statements if isinstance(one, Binding)}
+        bindings = self.bindings | {binding.key: binding for binding in bindings_in(statements)}
         return dataclasses.replace(self, imports=list(dict.fromkeys(imports)), bindings=bindings)
 
     def origin(self, parameter: str) -> str | None:
-        """Where `Owner.parameter` was bound, in any scope."""
+        """Returns the file and line where `Owner.parameter` was bound, in any scope."""
         matches = [binding for key, binding in self.bindings.items() if key.rpartition("/")[2] == parameter]
         return matches[-1].origin if matches else None
 
 
 def _stand_in(name: str, called: bool) -> Reference:
-    function = find_configurable("distrl.absent_result" if called else "distrl.absent", name)
+    function = find_configurable("distrl.not_imported_call" if called else "distrl.not_imported", name)
     return Reference(f"{name}/{function.selector}", called=True)
 
 
 def defaults_used() -> list[Binding]:
-    """Those of every call that gin has made, so that a run can be repeated after a default has changed."""
+    """Returns the arguments of every call that gin has made, so that a run can be repeated after a default changes."""
     return [
         Binding(scope, stored_name(_gin._REGISTRY[selector]), parameter, value, origin="")
         for (scope, selector), values in _gin._OPERATIVE_CONFIG.items()
@@ -155,12 +174,12 @@ def defaults_used() -> list[Binding]:
 
 
 def resolve(statements: Sequence[Statement], importer: Importer = import_all) -> GinConfig:
-    """Imports the modules that the config names, and raises `ConfigError` for any name that leads nowhere."""
+    """Imports the config's modules, and works out its macros and overrides. Refuses any name that leads nowhere."""
     imports = list(dict.fromkeys(statement.module for statement in statements if isinstance(statement, Import)))
     left_out = importer(statements)
     may_mean_keras = any(module.startswith("gin.tf") for module in left_out)  # Which has an Adam too.
     unknown = frozenset(name for name in names_in(statements) if left_out and not is_known(name, not may_mean_keras))
-    bindings = [statement for statement in statements if isinstance(statement, Binding)]
+    bindings = bindings_in(statements)
     macros = {binding.key: binding for binding in bindings if not binding.parameter}
     final = {}
     for binding in bindings:
@@ -170,13 +189,15 @@ def resolve(statements: Sequence[Statement], importer: Importer = import_all) ->
             final[binding.key] = binding
     for key, binding in final.items():
         final[key] = dataclasses.replace(binding, value=_expand(binding.value, macros, unknown, binding.origin, ()))
-    _check_nothing_is_idle(bindings, macros)
+    _refuse_unused_macros_and_scopes(bindings, macros)
     return GinConfig(imports, final, left_out=left_out, unknown=unknown)
 
 
 def resolve_available(statements: Sequence[Statement], keys: Sequence[str]) -> GinConfig:
-    """As `resolve`, for what `keys` may need. A module that cannot be imported is an error only if they do need it."""
-    available, failures, is_light = [], [], False
+    """Resolves what `keys` may need. A module that cannot be imported is an error only if they do need it."""
+    available = []
+    failures = []
+    is_light = False
     for statement in statements:
         try:
             if isinstance(statement, Import):
@@ -184,11 +205,11 @@ def resolve_available(statements: Sequence[Statement], keys: Sequence[str]) -> G
             available.append(statement)
         except ConfigError as error:
             failures.append(error)
-    helpers = [
-        name
-        for name in helpers_in(available)
-        if is_light or all(map(is_known, names_in(used_by([], available, [name]))))
-    ]
+
+    def can_be_bound(helper: str) -> bool:
+        return is_light or all(map(is_known, names_in(used_by([], available, [helper]))))
+
+    helpers = list(filter(can_be_bound, helpers_in(available)))
     try:
         return resolve(used_by(keys, available, helpers))
     except ConfigError as error:
@@ -200,11 +221,15 @@ def _parameters(configurable: Any) -> list[inspect.Parameter]:
 
 
 def _owners_of(parameter: str) -> list[str]:
+    """Returns the keys of distrl's own settings that have this name."""
     return [f"{c.name}.{parameter}" for c in distrl_configurables() if parameter in (p.name for p in _parameters(c))]
 
 
 def _check_parameter(binding: Binding) -> str:
-    """Returns the owner's shortest name, so that two spellings of one binding override each other."""
+    """Refuses a parameter that the owner lacks, and returns the owner's shortest name.
+
+    With that name, two spellings of one binding override each other.
+    """
     configurable = find_configurable(binding.owner, binding.origin)
     parameters = _parameters(configurable)
     names = [parameter.name for parameter in parameters]
@@ -219,6 +244,11 @@ def _check_parameter(binding: Binding) -> str:
 def _expand(
     value: Any, macros: dict[str, Binding], unknown: frozenset[str], origin: str, chain: tuple[str, ...]
 ) -> Any:
+    """Returns a value with its macros replaced and its references by their stored names.
+
+    `chain` has the macros that are being expanded, to catch one that is defined by itself.
+    """
+
     def expand(part: Any) -> Any:
         if isinstance(part, Reference):
             scope, slash, name = part.name.rpartition("/")
@@ -226,7 +256,9 @@ def _expand(
             return Reference(scope + slash + stored, part.called)
         if isinstance(part, float) and not math.isfinite(part):
             raise ConfigError(f"{origin}: a number is too large. For no limit, write None.")
-        if not isinstance(part, Macro) or repr(part) in unknown or (part.name not in macros and is_known(repr(part))):
+        if not isinstance(part, Macro) or repr(part) in unknown:
+            return part
+        if part.name not in macros and is_known(repr(part)):  # A module's constant.
             return part
         if part.name not in macros:
             hint = did_you_mean(part.name, macros) or f" Add a line: {part.name} = ..."
@@ -238,16 +270,15 @@ def _expand(
     return map_values(expand, value)
 
 
-def _check_nothing_is_idle(bindings: list[Binding], macros: dict[str, Binding]) -> None:
-    """An unused macro or scope is nearly always a typing mistake, and gin would ignore it."""
-    values = [binding.value for binding in bindings]
-    used = {macro.name for macro in values_in(values, Macro)}
+def _refuse_unused_macros_and_scopes(bindings: list[Binding], macros: dict[str, Binding]) -> None:
+    """Refuses what is nearly always a typing mistake, and what gin would ignore."""
+    used = {macro.name for macro in values_in([binding.value for binding in bindings], Macro)}
     for name, macro in macros.items():
         if name not in used:
             owners = " or ".join(_owners_of(name))
             hint = f" Did you mean {owners}?" if owners else did_you_mean(name, used)
             raise ConfigError(f"{macro.origin}: {name} defines a macro that nothing uses as %{name}.{hint}")
-    scopes = {scope for reference in values_in(values, Reference) for scope in reference.name.split("/")[:-1]}
+    scopes = {scope for reference in references_in(bindings) for scope in reference.scope.split("/") if scope}
     for binding in bindings:
         for scope in filter(None, binding.scope.split("/") if binding.parameter else ()):
             if scope not in scopes:
@@ -255,27 +286,21 @@ def _check_nothing_is_idle(bindings: list[Binding], macros: dict[str, Binding]) 
                 raise ConfigError(f"{binding.origin}: no reference uses the scope {scope!r}.{hint}")
 
 
-# The parameters that choose one of several classes.
-_CHOICES: dict[str, Sequence[type]] = {
-    "algorithm": ALGORITHMS,
-    "population": POPULATIONS,
-    "recurrent_core": CORES,
-    "optimizer": OPTIMIZERS,
-}
-
-
 def read_config(files: Sequence[str | Path], bindings: Sequence[str]) -> GinConfig:
+    """Reads and checks gin files and bindings."""
     return checked(read_statements(files, bindings))
 
 
 def checked(statements: Sequence[Statement], importer: Importer = import_all) -> GinConfig:
-    config = _with_short_forms_spelt_out(resolve(statements, importer))
+    """Resolves the statements of a whole run, and refuses or drops the bindings that would have no effect."""
+    config = resolve(statements, importer)
+    config = _with_algorithm_spelt_out(config)
     config = _without_replaced_objects(config)
-    return _without_idle_bindings(config, [statement for statement in statements if isinstance(statement, Binding)])
+    return _without_unused_choices(config, bindings_in(statements))
 
 
-def _with_short_forms_spelt_out(config: GinConfig) -> GinConfig:
-    """`@PPO` and `'ppo'` can only mean `@PPO()`."""
+def _with_algorithm_spelt_out(config: GinConfig) -> GinConfig:
+    """Rewrites `@PPO` and `'ppo'` as `@PPO()`, which is all that they can mean."""
     binding = config.bindings.get("Experiment.algorithm")
     if not binding:
         return config
@@ -288,51 +313,50 @@ def _with_short_forms_spelt_out(config: GinConfig) -> GinConfig:
 
 
 def _without_replaced_objects(config: GinConfig) -> GinConfig:
-    """A config that was written from Python describes its env in a scope, which `--env` leaves without a use."""
-    references = values_in([binding.value for binding in config.bindings.values()], Reference)
-    used = {reference.name.rpartition("/")[0] for reference in references}
-    kept = {key: b for key, b in config.bindings.items() if b.owner != "distrl.python_object" or b.scope in used}
+    """Drops the bindings of a Python object that nothing refers to, as of an env that `--env` has replaced."""
+    used = {reference.scope for reference in references_in(config.bindings.values())}
+    kept = {key: b for key, b in config.bindings.items() if b.owner != PYTHON_OBJECT or b.scope in used}
     return dataclasses.replace(config, bindings=kept)
 
 
-def _without_idle_bindings(config: GinConfig, bindings: list[Binding]) -> GinConfig:
-    """A binding such as PPO.gamma would be ignored in a DQN run.
+def _without_unused_choices(config: GinConfig, bindings: list[Binding]) -> GinConfig:
+    """Refuses or drops the bindings of a class that the run does not use, such as `PPO.gamma` in a DQN run.
 
-    Only the last word on the matter can be the mistake. Earlier ones belong to a preset whose choice was replaced, and
-    are left out, since the config is written down in another order and read again.
+    One that comes after the last choice of a class is a mistake. Earlier ones belong to a preset whose choice was
+    replaced. They are dropped, since the config is written down in another order and read again.
     """
-    references = values_in([binding.value for binding in config.bindings.values()], Reference)
-    if not references:
+    names = {reference.selector for reference in references_in(config.bindings.values())}
+    if not names:
         return config
-    names = {reference.name.rpartition("/")[2] for reference in references}
     used = {find_configurable(name, "").selector for name in names - config.unknown}
-    idle = set()
+    dropped = set()
     for parameter, kinds in _CHOICES.items():
         unused = {f"distrl.{kind.__name__}" for kind in kinds} - used
-        is_last_word = True
+        is_after_the_choice = True
         for binding in reversed([binding for binding in bindings if binding.parameter]):
-            is_last_word &= binding.parameter != parameter
+            is_after_the_choice &= binding.parameter != parameter
             if binding.owner in config.unknown:
                 continue
             owner = find_configurable(binding.owner, binding.origin)
-            if owner.selector in unused and is_last_word:
+            if owner.selector in unused and is_after_the_choice:
                 problem = f"{binding.key} has no effect, since this run does not use {owner.name}."
                 setting = "Policies.population" if kinds is POPULATIONS else f"the algorithm's {parameter}"
                 fix = f"choose a {owner.name} preset" if kinds is ALGORITHMS else f"set {setting} = @{owner.name}()"
                 raise ConfigError(f"{binding.origin}: {problem} Remove it, or {fix}.")
             if owner.selector in unused:
-                idle.add(stored_name(owner))
-    return dataclasses.replace(config, bindings={key: b for key, b in config.bindings.items() if b.owner not in idle})
-
-
-# StockAgent passes this to its agent, so a binding would have no effect.
-_PASSED = ("train_step_counter",)
+                dropped.add(stored_name(owner))
+    return dataclasses.replace(
+        config, bindings={key: b for key, b in config.bindings.items() if b.owner not in dropped}
+    )
 
 
 def full_text(config: GinConfig) -> str:
-    """A block for each configurable in use: what the config sets, and then the defaults."""
+    """Returns a config with every default written out, in a block for each configurable that it uses.
+
+    Unlike gin's operative config, it needs no env and builds nothing.
+    """
     bindings = list(config.bindings.values())
-    referred = [reference.name.rpartition("/")[2] for reference in values_in([b.value for b in bindings], Reference)]
+    referred = [reference.selector for reference in references_in(bindings)]
     last = ["Policies", "Runtime"]
     owners = [owner for owner in ["Experiment", *referred, *(b.owner for b in bindings)] if owner not in last]
     blocks = [[HEADER + "# Edit this, and pass it as --gin_file. distrl's docs/reference.md explains each setting."]]
@@ -347,7 +371,8 @@ def full_text(config: GinConfig) -> str:
 
 
 def _defaults(owner: str) -> dict[str, Any]:
+    """Returns the defaults of a configurable that gin can say and bind."""
     configurable = find_configurable(owner, owner)
     parameters = inspect.signature(configurable.wrapped).parameters
-    allowed = set(configurable.allowlist or parameters) - {*(configurable.denylist or ()), *_PASSED}
+    allowed = set(configurable.allowlist or parameters) - {*(configurable.denylist or ()), _SET_BY_STOCK_AGENT}
     return {name: p.default for name, p in parameters.items() if name in allowed and is_literal(p.default)}

@@ -13,7 +13,7 @@ import gin
 
 from distrl.config.gin.python_objects import REBUILD_ERRORS, SCRIPT_STATE, Fields, Literal, MissingObject, from_literal
 from distrl.config.gin.registry import late_bindings
-from distrl.config.gin.statements import Binding, Statement
+from distrl.config.gin.statements import Statement, bindings_in
 from distrl.config.python import pickling
 from distrl.config.python.digests import digest
 from distrl.core.errors import ConfigError
@@ -99,8 +99,7 @@ def recorded(statements: Sequence[Statement], with_digests: bool = True) -> Chan
 
     A change that has only a digest cannot be applied, so the import of its module then fails.
     """
-    bindings = [one for one in statements if isinstance(one, Binding) and one.owner == SCRIPT_STATE]
-    record = {binding.parameter: binding.value or {} for binding in bindings}
+    record = {one.parameter: one.value or {} for one in bindings_in(statements) if one.owner == SCRIPT_STATE}
     changes = []
 
     def add(name: str, text: str = "", literal: Literal | None = None, identity: int = 0) -> None:
