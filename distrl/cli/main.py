@@ -167,14 +167,13 @@ def engine_command(usage: str, arguments: list[str]) -> int:
     install builds it now, path prints its Python, and remove deletes it. DISTRL_ENGINE names a Python in its place.
     """
     _, words = flags.parse(usage.replace("[flags]", "install|path|remove"), arguments, positional=True)
-    from distrl.engine import install
     from distrl.engine import python as engine
 
     verb = " ".join(words)
     if verb not in _ENGINE_VERBS:
         raise ConfigError(f"Write distrl engine install, path or remove.{did_you_mean(verb, _ENGINE_VERBS)}")
     if verb == "remove":
-        install.remove(say)
+        engine.remove(say)
     elif verb == "install":
         python = engine.ensure(say)
         if os.environ.get(engine.VARIABLE):

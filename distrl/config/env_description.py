@@ -75,7 +75,7 @@ class EnvDescription(Settings):
 
     @classmethod
     def of_dataset(cls, experiment: Experiment, config: GinConfig) -> "EnvDescription":
-        """Describes the dataset of a run in which no role makes an env. It has no name, so that a resume can add one."""
+        """Describes the dataset of a run that makes no env. It has no name, so that a resume can add one."""
         spaces = open_dataset(str(experiment.dataset), MAIN).spaces
         if not spaces:
             raise ConfigError(f"Experiment.dataset: {experiment.dataset} does not say what its spaces are. Pass --env.")

@@ -149,7 +149,7 @@ def naming_changes(root: Path, config: GinConfig) -> Iterator[None]:
     try:
         yield
     except OtherSetup as error:
-        changed = [one for one in bearing_on_training(changed_since(root, config)) if one.key not in str(error)]
+        changed = [one for one in bearing_on_training(changed_since(root, config)) if one.key not in error.keys]
         if changed:
             raise ConfigError(f"{error} The settings that differ: {in_words(changed, 'before')}.") from None
         raise

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from distrl.core import plain_data
+from distrl.core.settings import is_number
 
 MOST_BYTES = 1 << 16
 _SHORTEST_SCHEDULE = 100  # Env steps. Smaller numbers are more likely to be a grid's cells than a schedule's steps.
@@ -62,7 +63,7 @@ def check_parameters(parameters: Mapping[str, Any]) -> None:
         start = f"has a schedule for {name!r} at the env steps {steps}"
         if steps[0] != 0 or steps != sorted(set(steps)):
             raise ValueError(f"{start}, which must rise from 0. {_AS_DATA}")
-        if 0 < steps[-1] < _SHORTEST_SCHEDULE and all(map(_is_number, values)):
+        if 0 < steps[-1] < _SHORTEST_SCHEDULE and all(map(is_number, values)):
             raise ValueError(f"{start}, which would be over at once. {_AS_DATA}")
 
 
@@ -71,20 +72,16 @@ def parameters_at(parameters: Mapping[str, Any] | None, env_steps: float = math.
     return encoded({name: _at(x, env_steps) if _is_schedule(x) else x for name, x in (parameters or {}).items()})
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool)
-
-
 def _is_schedule(value: Any) -> bool:
     pairs = value if isinstance(value, list | tuple) else ()
-    return bool(pairs) and all(isinstance(x, list | tuple) and len(x) == 2 and _is_number(x[0]) for x in pairs)
+    return bool(pairs) and all(isinstance(x, list | tuple) and len(x) == 2 and is_number(x[0]) for x in pairs)
 
 
 def _at(points: Any, env_steps: float) -> Any:
     """Returns a schedule's value. Numbers are interpolated, and anything else holds until the next point."""
     steps, values = zip(*points, strict=True)
     held = values[bisect.bisect_right(steps, env_steps) - 1]
-    if len(points) == 1 or not all(_is_number(value) and math.isfinite(value) for value in values):
+    if len(points) == 1 or not all(is_number(value) and math.isfinite(value) for value in values):
         return held
     between = float(np.interp(env_steps, steps, values))
     return held + int(between - held) if all(isinstance(value, numbers.Integral) for value in values) else between

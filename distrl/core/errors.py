@@ -48,7 +48,11 @@ class NeedsTensorFlow(ConfigError):
 
 
 class OtherSetup(ConfigError):
-    """What a run's folder holds was made with other settings."""
+    """What a run's folder holds was made with other settings. `keys` are those that the message names."""
+
+    def __init__(self, message: str, keys: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.keys = frozenset(keys)
 
 
 class Diverged(RunError):

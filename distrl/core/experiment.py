@@ -118,7 +118,7 @@ class Experiment(Settings):
         return self.has_eval or not self.is_offline
 
     def eval_envs(self) -> dict[str, "Experiment"]:
-        """Returns the settings of each of eval's envs, by name. The one that picks the best is first. A lone one is ''."""
+        """Returns the settings of eval's envs by name, which is '' for a lone one. The first picks the best."""
         envs = self.eval_env if isinstance(self.eval_env, dict) else {"": self.eval_env}
         given = self.eval_env_arguments or {}
         is_by_name = bool(given.keys() & envs.keys())

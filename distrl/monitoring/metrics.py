@@ -20,6 +20,7 @@ from distrl.config.env_description import EnvDescription
 from distrl.core.algorithm import Clock
 from distrl.core.errors import NotSaved
 from distrl.core.protos import DTYPES, SESSION_START, STRING_DTYPE, Event, as_record, read_record
+from distrl.core.settings import is_number
 from distrl.monitoring.sinks import Row, tell_listeners
 from distrl.system.files import append, in_turn, replacing, write_bytes
 
@@ -51,11 +52,6 @@ def write_backlog() -> None:
             raise NotSaved(
                 f"The last metrics could not be written to {metrics.folder}: {error.strerror}. Free some space."
             )
-
-
-def is_number(value: Any) -> bool:
-    """Returns whether a value is an int or a float. A row can also hold flags, and env parameters of any kind."""
-    return isinstance(value, int | float) and not isinstance(value, bool)
 
 
 def read_rows(path: Path) -> list[Row]:

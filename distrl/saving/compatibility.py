@@ -64,7 +64,8 @@ def checkpoint_to_resume(run_spec: RunSpec, store: Checkpoints, blank: Checkpoin
     if found := _incompatibilities(run_spec, blank, same_env, store.folder):
         raise OtherSetup(
             f"The checkpoints in {store.folder} are from another setup: {in_words(found, 'in the checkpoint')}. "
-            "Nothing was changed. Go back to the earlier settings, or choose another --root_dir."
+            "Nothing was changed. Go back to the earlier settings, or choose another --root_dir.",
+            keys=[one.key for one in found],
         )
     for path in damaged:
         path.rename(path.with_suffix(".damaged"))

@@ -21,14 +21,14 @@ from distrl.core import scripts
 from distrl.core.algorithm import Algorithm
 from distrl.core.errors import ConfigError, Diverged, Interrupted, RunError, did_you_mean
 from distrl.core.experiment import Runtime
-from distrl.core.settings import Count, Settings
+from distrl.core.settings import Count, Settings, is_number
 from distrl.engine import python as engine
 from distrl.launch import folders
 from distrl.launch.api import folder_of, setup_of
 from distrl.launch.callbacks import Callback
 from distrl.launch.children import Preloaded
 from distrl.launch.local.run import SweepContext, run_setup
-from distrl.monitoring.metrics import is_number, read_returns
+from distrl.monitoring.metrics import read_returns
 from distrl.population.policies import Policies
 from distrl.sweeps import results
 from distrl.sweeps.space import MakeSetup, Space, Values, check_trials, checked_space, corners, with_values

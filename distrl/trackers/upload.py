@@ -9,7 +9,8 @@ from urllib.parse import unquote
 from distrl.config.gin.statements import is_literal
 from distrl.config.history import stored_bindings
 from distrl.core.errors import RunError
-from distrl.monitoring.metrics import ROLES, Row, Tail, is_number, read_rows
+from distrl.core.settings import is_number
+from distrl.monitoring.metrics import ROLES, Row, Tail, read_rows
 from distrl.population.policies import MAIN
 from distrl.saving import records
 from distrl.system import files

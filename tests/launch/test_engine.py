@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from distrl.core.errors import ConfigError
-from distrl.engine import install
 from distrl.engine import python as engine
 
 SHOW = """
@@ -57,13 +56,13 @@ def test_remove_leaves_an_engine_that_is_in_use(tmp_path, monkeypatch):
     ) as user:
         assert user.stdout.read(7) == b"started"
         with pytest.raises(ConfigError, match="A run is using the engine"):
-            install.remove(said.append)
+            engine.remove(said.append)
         user.communicate(b"\n")
-    install.remove(said.append)
+    engine.remove(said.append)
     assert (said, home.exists()) == ([f"Removed {home}."], False)
 
 
 def test_a_machine_that_reverb_has_no_build_for_is_sent_to_docker(monkeypatch):
     monkeypatch.setattr("platform.machine", lambda: "aarch64")
     with pytest.raises(ConfigError, match=r"no build for Linux on aarch64\. Run the server and the learner in Docker"):
-        install.install(print)
+        engine.install(print)

@@ -178,7 +178,7 @@ def import_all(statements: Sequence[Statement]) -> list[str]:
 
 
 def import_installed(statements: Sequence[Statement]) -> list[str]:
-    """Imports the modules that are installed here, for a config whose roles run in another image. Returns the others."""
+    """Imports what is installed here, for a config whose roles run in another image. Returns the others."""
     left_out = []
     for statement in _imports(statements):
         try:

@@ -24,7 +24,7 @@ from distrl.core.errors import ConfigError, Diverged, Hung, InAnotherProcess, In
 from distrl.core.experiment import Runtime
 from distrl.core.settings import name_of
 from distrl.engine import python as engine
-from distrl.engine.install import check_platform
+from distrl.engine.python import check_platform
 from distrl.gateway import ports
 from distrl.launch import folders
 from distrl.launch.callbacks import Callback, Callbacks

@@ -249,7 +249,7 @@ class Evaluator:
             policy = TrainedPolicy(networks, weights, lambda: contextlib.nullcontext(experiment.wrappers))
             extra = experiment.eval_callback(policy, known | row)
             extra = {str(key): value for key, value in (extra or {}).items() if key not in (*known, "time")}
-            return {key: float(np.asarray(value).item()) for key, value in extra.items() if _is_number(value)}
+            return {key: float(np.asarray(value).item()) for key, value in extra.items() if _is_scalar(value)}
         except Exception as error:
             cause = f"{type(error).__name__}: {error}".splitlines()[0]
             raise ConfigError(
@@ -280,5 +280,5 @@ def _cut_at(rows: list[dict[str, Any]], env: str) -> int:
     return next((int(row[key]) for row in reversed(rows) if key in row), 0)
 
 
-def _is_number(value: Any) -> bool:
+def _is_scalar(value: Any) -> bool:
     return not isinstance(value, list | tuple) and np.size(value) == 1 and np.asarray(value).dtype.kind in "biuf"
