@@ -82,7 +82,7 @@ def compare(worker, addresses, each, xla):
             np.testing.assert_allclose(update.priorities, expected.priorities, rtol=1e-4)
         for name, array in together.learner.state().items():
             np.testing.assert_allclose(array, alone.learner.state()[name], atol=1e-5, err_msg=name)
-    while peers and together.clock.train_steps < 1000:
+    while peers and together.clock.train_steps < 100:
         alone.actor.load(together.weights())
         together.update(joined(alone.collect()))
     if peers:

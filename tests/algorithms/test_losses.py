@@ -16,6 +16,8 @@ from distrl.networks import TensorFlowOps
 from distrl.testing.bench import Bench, Constant
 from tests.algorithms.bench import CONTINUOUS, DISCRETE
 
+pytestmark = pytest.mark.usefixtures("without_xla")
+
 OPS = NumpyOps()
 
 

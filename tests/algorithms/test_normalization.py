@@ -15,6 +15,8 @@ from distrl.envs.spaces import stack, to_spaces
 from distrl.testing.bench import Bench, Constant, assert_same_state
 from tests.algorithms.bench import CONTINUOUS, DISCRETE
 
+pytestmark = pytest.mark.usefixtures("without_xla")
+
 SMALL_PPO = PPO(hidden_sizes=[8], batch_size=32, sequence_length=8, epochs=1, minibatches=1)
 OFF_POLICY = {"hidden_sizes": [8], "batch_size": 16, "sequence_length": 8, "fused_updates": 2}
 

@@ -45,6 +45,6 @@ def test_laprop_clips_then_divides_then_averages(clip, second):
     assert (network.weights.arrays()["idle"] == 1).all()
 
 
-def test_the_slots_of_a_users_optimizer_are_saved():
+def test_the_slots_of_a_users_optimizer_are_saved(without_xla):
     sizes = {"hidden_sizes": [4], "batch_size": 8, "fused_updates": 2, "sequence_length": 8}
     distrl.testing.check_resumption(distrl.DQN(**sizes, optimizer=Momentum()))

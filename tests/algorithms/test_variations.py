@@ -10,18 +10,13 @@ import pytest
 
 import distrl
 from distrl.algorithms.sac import SACLearner
-from distrl.backends import current_backend
 from distrl.testing.bench import Bench, Constant
 from tests.algorithms.bench import CONTINUOUS, DISCRETE
 
+pytestmark = pytest.mark.usefixtures("without_xla")
+
 SMALL = {"hidden_sizes": [16], "sequence_length": 8, "batch_size": 128, "epochs": 4, "minibatches": 2}
 SMALL |= {"learning_rate": 0.01, "normalize_observations": "off"}
-
-
-@pytest.fixture(autouse=True)
-def _without_xla(monkeypatch):
-    """Compiling would take most of a test's time."""
-    monkeypatch.setattr(current_backend().devices, "xla", False)
 
 
 @pytest.fixture

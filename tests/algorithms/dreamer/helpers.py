@@ -1,27 +1,10 @@
-import contextlib
-
 import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from distrl.backends import current_backend
-from distrl.backends.protocol import Devices
-from distrl.backends.tensorflow.devices import CPU
-
 TINY = {"memory_size": 16, "blocks": 2, "hidden_sizes": [16], "latents": 4, "cnn_depth": 1, "bins": 63, "horizon": 4}
 TINY |= {"sequence_length": 9, "burn_in": 1, "batch_size": 64, "learning_rate": 0.005, "warmup_updates": 0, "tau": 0.2}
 TINY |= {"updates_per_step": 0.125}
-
-
-@contextlib.contextmanager
-def without_xla():
-    """Compiling would take most of a test's time."""
-    usual = current_backend().devices
-    current_backend().use_devices(Devices([CPU], xla=False))
-    try:
-        yield
-    finally:
-        current_backend().use_devices(usual)
 
 
 class Cue(gymnasium.Env):

@@ -21,17 +21,11 @@ from distrl.learning import RewardUnit, Windows, as_sequences, flatten_time
 from distrl.saving import checkpoints
 from distrl.saving.migrations import upgraded
 from distrl.testing.bench import Bench, Constant, assert_same_state
-from tests.algorithms.dreamer.helpers import TINY, Cue, without_xla
+from tests.algorithms.dreamer.helpers import TINY, Cue
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_xla")]
 
 HYPER = {"importance_exponent": 0.0}
-
-
-@pytest.fixture(autouse=True)
-def quick():
-    with without_xla():
-        yield
 
 
 @pytest.mark.parametrize("check", ["masks", "resumption", pytest.param("boundaries", marks=pytest.mark.slow)])
