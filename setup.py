@@ -104,6 +104,7 @@ setup(
         "dev": [
             "build",
             "hypothesis",
+            "grimp",
             "import-linter",
             *NOTEBOOK,
             "jupyter-client",

@@ -19,6 +19,7 @@ from distrl.system.machine import in_units, memory, require_memory
 _COLLECTOR_BYTES = 40 << 20
 _LEARNER_COPIES = 12  # Weights, gradients and two optimizer slots, and all of those again as a checkpoint is written.
 _BEST_COMPRESSION = 21  # Snappy's, on constant bytes.
+_ROW_BYTES = 24  # Of a row, besides its observation and action.
 _LENGTH_FIELDS = ("sequence_length", "max_episode_steps")
 _BATCH_FIELDS = ("batch_size", "batch_episodes", "fused_updates", "epochs", "minibatches", *_LENGTH_FIELDS)
 # These count up to something, so a huge one only means "never".
@@ -37,10 +38,12 @@ def bound_timeout(statements: Sequence[Statement]) -> float:
 
 
 def check_processes(collectors: int) -> None:
+    """Refuses more collector processes than memory can hold."""
     require_memory(collectors * _COLLECTOR_BYTES, f"{collectors:,} collectors", "Lower num_collectors.")
 
 
 def check_counts(settings: Settings) -> None:
+    """Refuses a setting that does not fit in 64 bits."""
     for field in dataclasses.fields(settings):
         value = getattr(settings, field.name)
         if isinstance(value, int) and value >= 2**63 and field.name not in _ANY_SIZE:
@@ -51,6 +54,7 @@ def check_counts(settings: Settings) -> None:
 
 
 def check_collector(run_spec: RunSpec) -> None:
+    """Refuses windows and networks that a collector's memory cannot hold."""
     envs = run_spec.experiment.num_envs
     for spec in run_spec.policies.values():
         _check_item(spec)
@@ -60,12 +64,14 @@ def check_collector(run_spec: RunSpec) -> None:
 
 
 def check_learner(run_spec: RunSpec, policies: list[str]) -> None:
-    weights = 0
-    for spec in map(run_spec.policies.__getitem__, policies):
+    """Refuses networks and batches of these policies that a learner's memory cannot hold."""
+    total = 0
+    for name in policies:
+        spec = run_spec.policies[name]
         _check_item(spec)
         count = sum(array.size for array in spec.blank_weights.values())
-        weights += count
-        check_weights(spec.algorithm, count, copies=_LEARNER_COPIES * weights // max(1, count))
+        total += count
+        check_weights(spec.algorithm, count, copies=_LEARNER_COPIES * total // max(1, count))
         require_memory(_batch_bytes(spec), f"Batches with {_named(spec, _BATCH_FIELDS)}", "Lower them.")
 
 
@@ -93,6 +99,7 @@ def most_items(run_spec: RunSpec, spec: PolicySpec) -> int:
 
 
 def _check_item(spec: PolicySpec) -> None:
+    """Refuses items that are too large for one message."""
     check_counts(spec.algorithm)
     size = _window_bytes(spec)
     if spec.policy.spaces.stacked:  # Each frame is stored once.
@@ -105,13 +112,15 @@ def _check_item(spec: PolicySpec) -> None:
 
 
 def _window_bytes(spec: PolicySpec) -> int:
+    """Returns the size of one item's rows, before frames are shared."""
     fields = nests.leaves((spec.policy.spaces.observation, spec.policy.spaces.action))
-    return (spec.replay.length + 1) * (24 + sum(field.size * field.stored_dtype.itemsize for field in fields))
+    return (spec.replay.length + 1) * (_ROW_BYTES + sum(field.size * field.stored_dtype.itemsize for field in fields))
 
 
 def _batch_bytes(spec: PolicySpec) -> int:
-    """The items as they arrive and as tensors, a layer's outputs for one minibatch, and each update's indices."""
-    algorithm, steps = spec.algorithm, spec.replay.batch * spec.replay.length
+    """Returns what a batch takes: its items twice, a layer's outputs for one minibatch, and each update's indices."""
+    algorithm = spec.algorithm
+    steps = spec.replay.batch * spec.replay.length
     rows = steps if spec.replay.is_queue else getattr(algorithm, "batch_size", 1)
     widest = max(getattr(algorithm, "hidden_sizes", None) or [0])
     indices = getattr(algorithm, "epochs", 1) * max(steps, getattr(algorithm, "minibatches", 1))
@@ -119,9 +128,9 @@ def _batch_bytes(spec: PolicySpec) -> int:
 
 
 def _named(spec: PolicySpec, fields: tuple[str, ...]) -> str:
-    unused = {"episode": ("sequence_length", "batch_size")}.get(
-        spec.replay.observer, ("max_episode_steps", "batch_episodes")
-    )
+    """Returns those of the algorithm's `fields` that it uses, with their values, for a message."""
+    has_episodes = spec.replay.observer == "episode"
+    unused = ("sequence_length", "batch_size") if has_episodes else ("max_episode_steps", "batch_episodes")
     values = {name: getattr(spec.algorithm, name, None) for name in fields if name not in unused}
     given = [
         f"{name_of(spec.algorithm)}.{name} = {value:,}" for name, value in values.items() if isinstance(value, int)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from distrl.backends import current_backend
 from distrl.core.algorithm import Algorithm, Policy
 from distrl.core.errors import ConfigError
 from distrl.core.settings import as_text, name_of
@@ -20,8 +21,10 @@ _SIZE_FIELDS = ("hidden_sizes", "lstm_size", "memory_size", "latents", "classes"
 
 
 def first_weights(algorithm: Algorithm, policy: Policy) -> Weights:
-    # These come after layers that may take long to draw, and only just fit.
-    hidden, core = getattr(algorithm, "hidden_sizes", None) or (), getattr(algorithm, "recurrent_core", None)
+    """Returns a policy's initial weights, or raises `ConfigError` as soon as it is clear that they will not fit."""
+    # The largest matrices are checked first, since the layers before them may take long to draw.
+    hidden = getattr(algorithm, "hidden_sizes", None) or ()
+    core = getattr(algorithm, "recurrent_core", None)
     memory_size = getattr(algorithm, "lstm_size", None) or getattr(core, "size", None) or 0
     at_least = sum(map(math.prod, itertools.pairwise(hidden))) + memory_size**2
     check_weights(algorithm, at_least, _COPIES_WHILE_DRAWN)
@@ -30,7 +33,7 @@ def first_weights(algorithm: Algorithm, policy: Policy) -> Weights:
 
 
 def check_weights(algorithm: Algorithm, count: int, copies: int, free: int | None = None) -> None:
-    """`copies` is how many float32 numbers this process needs for each of `count` weights."""
+    """Raises `ConfigError` if `count` weights are too many to send, or `copies` of them too many for memory."""
     if 4 * count > MOST_BYTES or 4 * count * copies > (memory().free if free is None else free):
         raise ConfigError(
             f"{_sizes(algorithm)} at least {count:,} weights, which need about {in_units(4 * count * copies)}, and "
@@ -40,12 +43,11 @@ def check_weights(algorithm: Algorithm, count: int, copies: int, free: int | Non
 
 @contextlib.contextmanager
 def refusing_sizes(algorithm: Algorithm) -> Iterator[None]:
-    """For what is allocated without random numbers, or by TensorFlow."""
+    """Turns a failed allocation in the block into a `ConfigError` that names the algorithm's sizes."""
     try:
         yield
     except Exception as error:
-        is_overflow = isinstance(error, ValueError) and not isinstance(error, ConfigError) and "too big" in str(error)
-        if not (is_overflow or isinstance(error, MemoryError) or name_of(error) == "ResourceExhaustedError"):
+        if not (isinstance(error, MemoryError) or _is_overflow(error) or current_backend().is_out_of_memory(error)):
             raise
         cause = str(error).partition("\n")[0][:200].rstrip(". ")
         raise ConfigError(
@@ -53,18 +55,30 @@ def refusing_sizes(algorithm: Algorithm) -> Iterator[None]:
         ) from None
 
 
+def _is_overflow(error: Exception) -> bool:
+    """Returns whether `error` is NumPy's for an array of 2**63 bytes or more. That is a plain `ValueError`."""
+    try:
+        np.empty((2**62, 4))
+    except ValueError as overflow:
+        return type(error) is ValueError and error.args == overflow.args
+    return False
+
+
 def _sizes(algorithm: Algorithm) -> str:
+    """Returns the start of a sentence that names the settings on which the networks' size depends."""
     values = {name: getattr(algorithm, name, None) for name in _SIZE_FIELDS}
     given = [f"{name_of(algorithm)}.{name} = {as_text(value)}" for name, value in values.items() if value]
     return f"With {' and '.join(given)}, this env's spaces make" if given else f"{name_of(algorithm)} makes"
 
 
 class _CountingGenerator(np.random.Generator):
-    """Each draw is checked before it is made."""
+    """A random generator that checks, before each draw, that all that has been drawn still fits in memory."""
 
     def __init__(self, algorithm: Algorithm) -> None:
         super().__init__(np.random.PCG64(0))
-        self._algorithm, self._count, self._free = algorithm, 0, memory().free
+        self._algorithm = algorithm
+        self._count = 0
+        self._free = memory().free
 
     def _counted(self, size: Any) -> Any:
         self._count += math.prod(map(int, size if isinstance(size, tuple | list) else [size or 1]))

@@ -1,4 +1,4 @@
-"""This process's parent, exit and output streams, where Python has no call for the job."""
+"""Ties this process to its parent, ends it, and redirects its output streams, also for native code."""
 
 import contextlib
 import ctypes
@@ -67,6 +67,7 @@ def native_output_sifted(path: Path, notices: bytes) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _output_to(file: IO[str]) -> Iterator[None]:
+    """Redirects the descriptors of stdout and stderr to `file` during the block."""
     with contextlib.suppress(ValueError):  # An env may have closed it.
         sys.stdout.flush()
     saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}

@@ -24,7 +24,7 @@ from distrl.replay.recordings import Recording
 
 
 def write_minari(source: Path, out: Path) -> tuple[int, int]:
-    """Returns the numbers of episodes and steps. `out` appears whole or not at all."""
+    """Writes the dataset `out`, whole or not at all, and returns its numbers of episodes and steps."""
     if not re.fullmatch(r"[\w-]+-v\d+", out.name):
         raise ConfigError(f"Minari needs a name with a version, such as pendulum-v0, and --out ends in {out.name!r}.")
     recorded = RecordedDataset(source)
@@ -32,12 +32,12 @@ def write_minari(source: Path, out: Path) -> tuple[int, int]:
     if not spaces:
         raise ConfigError(f"{source} does not say what its spaces are. Export what Experiment.record has written.")
     recorded.check(spaces)
-    kind = import_minari("dataset.minari_storage").MinariStorage
+    storage_class = import_minari("dataset.minari_storage").MinariStorage
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out.parent) as scratch:
         folder = Path(scratch, "dataset")
         folder.mkdir()
-        storage = kind.new(folder / "data", _space(spaces.observation), _space(spaces.action))
+        storage = storage_class.new(folder / "data", _space(spaces.observation), _space(spaces.action))
         storage.update_metadata({"dataset_id": out.name, "minari_version": importlib.metadata.version("minari")})
         storage.update_episodes(
             _buffer(rows, spaces) for file in recorded.recordings for rows in episodes(file, spaces)
@@ -48,19 +48,27 @@ def write_minari(source: Path, out: Path) -> tuple[int, int]:
 
 
 def episodes(recording: Recording, spaces: Spaces) -> Iterator[Trajectory]:
-    """The windows of several envs take turns in a file. Each begins with the row that the one before ended with."""
+    """Yields the episodes of a recording, and then the unfinished ones.
+
+    The windows of several envs alternate in a file. Each begins with the row that its predecessor ended with, which
+    is how they are joined.
+    """
     waiting: dict[bytes, collections.deque[list[Trajectory]]] = collections.defaultdict(collections.deque)
     for index in range(len(recording.offsets)):
         rows = window_of(recording, index, spaces)
-        parts, start, last = [], 0, len(rows.step_type) - 1
+        last = len(rows.step_type) - 1
+        parts = []  # The earlier pieces of the episode that this window continues.
+        start = 0
         if (key := _key(rows, 0)) in waiting:
-            parts, start = waiting[key].popleft(), 1
+            parts = waiting[key].popleft()
+            start = 1
             if not waiting[key]:
                 del waiting[key]
         for end in np.flatnonzero(rows.step_type == LAST):
             if parts or end > start:
                 yield nests.concatenate([*parts, nests.take(rows, slice(start, end + 1))])
-            parts, start = [], end + 1
+            parts = []
+            start = end + 1
         if start <= last:
             waiting[_key(rows, last)].append([*parts, nests.take(rows, slice(start, None))])
     unfinished = (nests.concatenate(parts) for alike in waiting.values() for parts in alike)
@@ -68,15 +76,19 @@ def episodes(recording: Recording, spaces: Spaces) -> Iterator[Trajectory]:
 
 
 def _key(rows: Trajectory, row: int) -> bytes:
+    """Returns the bytes of one row."""
     return b"".join(leaf[row].tobytes() for leaf in nests.leaves(rows))
 
 
 def _buffer(rows: Trajectory, spaces: Spaces) -> Any:
+    """Returns an episode as Minari's `EpisodeBuffer`."""
+
     def stored(specs: Nest, values: Nest) -> Nest:
         return nests.map_leaves(lambda spec, leaf: leaf.astype(_dtype(spec)), specs, values)
 
     steps = nests.take(rows, slice(-1))
-    terminations, truncations = steps.discount == 0, np.zeros(len(steps.discount), bool)
+    terminations = steps.discount == 0
+    truncations = np.zeros_like(terminations)
     truncations[-1] = not terminations[-1]
     return import_minari("data_collector").EpisodeBuffer(
         observations=stored(spaces.observation, rows.observation),
@@ -89,11 +101,12 @@ def _buffer(rows: Trajectory, spaces: Spaces) -> Any:
 
 
 def _dtype(spec: Spec) -> np.dtype:
-    """Minari would store bytes as JPEG, which changes them."""
+    """Returns the dtype to store a field in. Minari stores every `uint8` field as a JPEG, so those become `int16`."""
     return np.dtype(np.int16) if spec.dtype == np.uint8 else spec.dtype
 
 
 def _space(spec: Nest) -> gymnasium.Space:
+    """Returns the gymnasium space for a nest of specs."""
     if isinstance(spec, dict):
         return gymnasium.spaces.Dict({key: _space(part) for key, part in spec.items()})
     if isinstance(spec, tuple):

@@ -22,10 +22,15 @@ _ATTEMPTS = 3
 
 
 class Upload:
-    """Any method may raise what the library does. The next call then starts by asking the service what it has."""
+    """Keeps one tracker up to date with a run's folder.
+
+    Any method may raise what the tracker's library does. The next call then starts by asking the service what it has.
+    """
 
     def __init__(self, kind: type[Service], place: str, root: Path) -> None:
-        self._kind, self._place, self._root = kind, place, root
+        self._kind = kind
+        self._place = place
+        self._root = root
         self._path = root / "trackers" / f"{kind.module}.json"
         self._service: Service | None = None
         self._held = contextlib.ExitStack()
@@ -33,6 +38,7 @@ class Upload:
         self._videos_seen: set[str] = set()
 
     def send_news(self) -> Service:
+        """Sends the settings, rows and videos that are new, and returns the open service."""
         try:
             service = self._service = self._service or self._open()
             bindings = stored_bindings(self._root)
@@ -66,9 +72,11 @@ class Upload:
         raise RunError(f"It still lacks rows that were sent {_ATTEMPTS} times")
 
     def _open(self) -> Service:
+        """Takes the lock, opens the run in the tracker, and starts again from the folder's first row."""
         self._held.enter_context(files.exclusive(self._path.parent, "distrl track", f".{self._kind.module}.lock"))
         self._tail = self._held.enter_context(contextlib.closing(Tail(self._root)))
-        self._config, self._videos_seen = {}, set()
+        self._config = {}
+        self._videos_seen = set()
         state = json.loads(self._path.read_text()) if self._path.exists() else {"run_id": new_run_id()}
         if state.get("format") == 1 and self._kind is WandB:
             _number_what_version_1_sent(self._root, state["sent"])
@@ -86,9 +94,10 @@ class Upload:
 
 
 def _number_what_version_1_sent(root: Path, sent: dict[str, float]) -> None:
-    """Version 1 kept the time of each source's newest entry, and not the entries' order.
+    """Gives W&B steps to the entries that version 1 of the state says were sent.
 
-    Videos and abandoned rows go first. So if W&B has fewer steps, a row may be sent twice, but none is left out.
+    It kept the time of each source's newest entry, and not the entries' order. Videos and abandoned rows go first. So
+    if W&B has fewer steps, a row may be sent twice, but none is left out.
     """
 
     def rows_in(name: str) -> list[Entry]:
@@ -105,6 +114,7 @@ def _entry(role: str, row: Row) -> Entry:
 
 
 def _videos(root: Path) -> list[Entry]:
+    """Returns an entry for each of the run's videos, in order of env steps."""
     videos = []
     for path in root.glob("*/*/videos/[0-9]*.gif"):
         env_steps, _, tag = path.stem.partition(".")
