@@ -1,4 +1,7 @@
-"""Declares protobuf messages in a few words, for formats whose own classes come only with TensorFlow."""
+"""Protobuf formats without TensorFlow: a short way to declare messages, and TFRecord files, events, examples and specs.
+
+The field numbers are those of `event.proto`, `summary.proto`, `example.proto` and `struct.proto` in TensorFlow 2.15.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -15,7 +18,7 @@ _Field = descriptor_pb2.FieldDescriptorProto
 
 
 def build_messages(messages: Mapping[str, Sequence[str]], keeps_zeros: bool = False) -> dict[str, Any]:
-    """The classes by name. Each field is "type name number"; a type that ends in [] is repeated.
+    """Returns the messages' classes by name. Each field is "type name number"; a type that ends in [] is repeated.
 
     A field that is one of several choices needs `keeps_zeros`, or its zero would read as no choice at all.
     """
@@ -23,11 +26,13 @@ def build_messages(messages: Mapping[str, Sequence[str]], keeps_zeros: bool = Fa
     for name, fields in messages.items():
         message = file.message_type.add(name=name)
         for kind, field_name, number in map(str.split, fields):
-            is_repeated, kind = kind.endswith("[]"), kind.removesuffix("[]")
+            is_repeated = kind.endswith("[]")
+            kind = kind.removesuffix("[]")
             label = _Field.LABEL_REPEATED if is_repeated else _Field.LABEL_OPTIONAL
             field = message.field.add(name=field_name, number=int(number), label=label)
             if kind in messages:
-                field.type, field.type_name = _Field.TYPE_MESSAGE, f".{kind}"
+                field.type = _Field.TYPE_MESSAGE
+                field.type_name = f".{kind}"
             else:
                 field.type = getattr(_Field, f"TYPE_{kind.upper()}")
                 field.options.packed = is_repeated and kind not in ("bytes", "string")
@@ -83,17 +88,18 @@ _MESSAGES = build_messages(
     },
     keeps_zeros=True,
 )  # fmt: skip
-Event, Structure = _MESSAGES["Event"], _MESSAGES["Structure"]
+Event = _MESSAGES["Event"]
+Structure = _MESSAGES["Structure"]
 
 
 def as_record(data: bytes) -> bytes:
-    """One entry of a TFRecord file."""
+    """Returns `data` as one entry of a TFRecord file."""
     length = len(data).to_bytes(8, "little")
     return b"".join([length, _checksum(length), data, _checksum(data)])
 
 
 def read_record(file: BinaryIO) -> bytes:
-    """The entry at the file's position. Raises `ValueError` if it is damaged."""
+    """Reads the entry at the file's position. Raises `ValueError` if it is damaged."""
     length = file.read(8)
     data = file.read(int.from_bytes(length, "little")) if file.read(4) == _checksum(length) else None
     if data is None or file.read(4) != _checksum(data):
@@ -103,17 +109,20 @@ def read_record(file: BinaryIO) -> bytes:
 
 def scan_records(path: Path) -> Iterator[int | None]:
     """Yields the offset of each intact entry, and None for each damaged stretch. It passes over an unfinished end."""
-    size, offset, is_lost = path.stat().st_size, 0, False
+    size = path.stat().st_size
+    offset = 0
+    is_in_damage = False
     with path.open("rb") as file:
         while offset + _HEADER_BYTES <= size:
             file.seek(offset)
             header = file.read(_HEADER_BYTES)
             length = int.from_bytes(header[:8], "little")
             if header[8:] != _checksum(header[:8]):  # Then the next entry may start at any byte.
-                if not is_lost:
+                if not is_in_damage:
                     yield None
                 is_zeros = not any(header) and file.read(_BLOCK_BYTES) == bytes(_BLOCK_BYTES)
-                offset, is_lost = offset + (_BLOCK_BYTES if is_zeros else 1), True
+                offset += _BLOCK_BYTES if is_zeros else 1
+                is_in_damage = True
                 continue
             end = offset + _HEADER_BYTES + length + 4
             if end > size:
@@ -121,16 +130,18 @@ def scan_records(path: Path) -> Iterator[int | None]:
             is_intact = _checksum(file.read(length)) == file.read(4)
             yield offset if is_intact else None
             # If bytes are missing from a damaged entry, the next one starts before its stated end.
-            offset, is_lost = end if is_intact else offset + 1, not is_intact
+            offset = end if is_intact else offset + 1
+            is_in_damage = not is_intact
 
 
 def _checksum(data: bytes) -> bytes:
+    """Returns the masked CRC-32C that TFRecord files use."""
     crc = google_crc32c.value(data)
     return int((((crc >> 15) | (crc << 17)) + 0xA282EAD8) % 2**32).to_bytes(4, "little")
 
 
 def encode_example(arrays: Nest) -> bytes:
-    """A `tf.train.Example` in the form that TF-Agents' example decoder reads."""
+    """Returns a `tf.train.Example` in the form that TF-Agents' example decoder reads."""
     example = _MESSAGES["Example"]()
     for path, array in nests.named_leaves(arrays):
         feature = example.features.feature.add(key=path).value
@@ -144,7 +155,7 @@ def encode_example(arrays: Nest) -> bytes:
 
 
 def decode_example(data: bytes, dtypes: dict[str, np.dtype]) -> dict[str, np.ndarray]:
-    """Flat arrays, for the paths in `dtypes`."""
+    """Returns the flat arrays of a `tf.train.Example`, for the paths in `dtypes`."""
 
     def decoded(feature: Any, dtype: np.dtype) -> np.ndarray:
         if feature.HasField("bytes_list"):
@@ -156,7 +167,7 @@ def decode_example(data: bytes, dtypes: dict[str, np.dtype]) -> dict[str, np.nda
 
 
 def encode_spec(arrays: Nest) -> bytes:
-    """The nest of their `TensorSpec`s."""
+    """Returns the serialised nest of the arrays' `TensorSpec`s."""
     return bytes(Structure(**_structure(arrays)).SerializeToString())
 
 

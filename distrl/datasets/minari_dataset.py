@@ -18,7 +18,7 @@ from distrl.core.types import FIRST, MID, Trajectory
 from distrl.datasets.dataset import Dataset, check_same, shapes_of
 from distrl.envs.spaces import FLAG, REWARD, EnvError, conform_batch, to_spaces
 from distrl.replay.items import as_sampled
-from distrl.replay.windows import sealed
+from distrl.replay.windows import with_boundary
 
 METADATA = "metadata.json"
 _BYTES_ADVICE = " Minari 0.5.3 garbles a uint8 field that is no image as it writes it, so write that as int16."
@@ -148,5 +148,5 @@ def _rows(episode: dict[str, Any], spaces: Spaces) -> Trajectory:
         raise EnvError(f"it has {count} rewards, so it needs as many actions and flags, and {count + 1} observations")
     action, reward, terminated = nests.map_leaves(lambda x: np.concatenate([x, np.zeros_like(x[:1])]), steps)
     kinds = np.array([FIRST, *[MID] * count], np.int32)
-    rows = sealed(Trajectory(kinds, observation, action, (), kinds, reward, (~terminated).astype(np.float32)))
+    rows = with_boundary(Trajectory(kinds, observation, action, (), kinds, reward, (~terminated).astype(np.float32)))
     return rows._replace(action=nests.take(as_sampled(spaces.action, nests.take(rows, None)), 0))

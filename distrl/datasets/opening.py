@@ -17,7 +17,7 @@ from distrl.datasets.units import Starts
 from distrl.envs.spaces import EnvError, conform_batch
 from distrl.replay.items import as_sampled
 from distrl.replay.recordings import Recording, find_recordings
-from distrl.replay.windows import sealed
+from distrl.replay.windows import with_boundary
 from distrl.system.files import local_path
 
 
@@ -76,7 +76,7 @@ class RecordedDataset(Dataset):
     def pieces(self, indices: Sequence[int], spaces: Spaces) -> Iterator[Trajectory]:
         """Yields the windows. A window's last row is the next one's first, so here it is only a boundary."""
         for index, place in zip(indices, np.searchsorted(self._ends, indices, "right"), strict=True):
-            yield sealed(window_of(self.recordings[place], index - self._ends[place], spaces))
+            yield with_boundary(window_of(self.recordings[place], index - self._ends[place], spaces))
 
     def logged(self, indices: Sequence[int], spaces: Spaces) -> Iterator[tuple[Nest, Nest, np.ndarray]]:
         """Yields what lone observers recorded. distrl's roles always record in the env's units."""

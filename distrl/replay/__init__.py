@@ -1,1 +1,1 @@
-"""Everything that knows about Reverb."""
+"""Tables, and the items, weights and messages that go through them."""

@@ -1,4 +1,4 @@
-"""What roles tell each other through the server. It is all JSON and raw arrays: nothing received is ever executed."""
+"""The messages that roles exchange through the server: JSON and raw arrays, so nothing received is ever executed."""
 
 import dataclasses
 import json
@@ -27,6 +27,8 @@ MALFORMED = (
 
 @dataclasses.dataclass(frozen=True)
 class Heartbeat(Settings):
+    """What a role tells each server about itself, about twice a second."""
+
     name: str
     role: Literal["collect", "train", "eval"]
     instance: str  # New each time that the process starts.
@@ -54,16 +56,19 @@ class CollectReport(Settings):
     episodes: Whole
     episode_sums: dict[str, float]
     totals: dict[str, NonNegative]
-    counts: dict[str, Whole] | None = None  # Behind those sums that do not have one value for each episode.
+    counts: dict[str, Whole] | None = None  # For the sums that do not have one value for each episode.
     generation: Whole = 0
-    own_episodes: Whole = 0  # Those played by that generation from start to end, and the sum of their returns.
-    own_returns: float = 0.0
+    own_episodes: Whole = 0  # Those that this generation has played from start to end.
+    own_returns: float = 0.0  # The sum of their returns.
     greedy_returns: tuple[float, ...] = ()  # Of the episodes that greedy clients have played.
 
 
 @dataclasses.dataclass(frozen=True)
 class EvalReport(Settings):
-    """With no `result`, eval has begun on these weights, and the learner should keep the state that they came from."""
+    """Eval's result for one version of the weights.
+
+    With no `result`, eval has begun on them, and the learner should keep the state that they came from.
+    """
 
     generation: Whole
     version: Whole
@@ -98,10 +103,12 @@ _KINDS = {kind.__name__: kind for kind in (Heartbeat, CollectReport, EvalReport,
 
 
 def encode(message: Settings) -> bytes:
+    """Returns a message as JSON, under the name of its kind."""
     return json.dumps({type(message).__name__: vars(message)}).encode()
 
 
 def decode(data: Any) -> Any:
+    """Returns the message in a buffer. Raises `ValueError` for anything else."""
     try:
         ((kind, fields),) = json.loads(bytes(data)).items()
         return _KINDS[kind](**fields)
@@ -110,7 +117,7 @@ def decode(data: Any) -> Any:
 
 
 def decode_document(data: Any) -> dict[str, Any] | None:
-    """A JSON object, or None for anything else."""
+    """Returns the JSON object in a buffer, or None for anything else."""
     try:
         document = json.loads(bytes(data))
     except MALFORMED:
@@ -131,6 +138,7 @@ class Publication(NamedTuple):
     env_parameters: dict[str, Any] = {}  # noqa: RUF012
 
     def encode(self) -> bytes:
+        """Returns the length of a JSON header, that header, and the raw arrays."""
         arrays = {name: [array.dtype.str, array.shape] for name, array in self.weights.items()}
         header = json.dumps(self._asdict() | {"clock": vars(self.clock), "weights": arrays}).encode()
         # Padding keeps the arrays aligned, without which NumPy's matrix products copy them on each call.
@@ -139,6 +147,7 @@ class Publication(NamedTuple):
 
     @classmethod
     def decode(cls, data: Any) -> "Publication":
+        """Returns the publication in a buffer. Raises `ValueError` for anything else, or for impossible values."""
         data = bytes(data)
         try:
             offset = 8 + int.from_bytes(data[:8], "little")

@@ -146,6 +146,7 @@ def key_in_table(key: int, table_index: int) -> int:
     return key % (1 << KEY_BITS) + (min(table_index, 3) << KEY_BITS)
 
 
+# The names of a run's tables.
 CONFIG = "config"
 SPACES = "spaces"
 HEARTBEATS = "heartbeats"
@@ -159,6 +160,7 @@ def episodes(policy: str) -> str:
 
 
 def pools(policy: str, spec: ReplaySpec) -> list[str]:
+    """Returns the table of each of the spec's pools."""
     return [episodes(policy), *(f"{episodes(policy)}/{pool.kind}" for pool in spec.pools[1:])]
 
 

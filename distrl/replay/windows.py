@@ -224,7 +224,7 @@ class EpisodeCutter(PaddedCutter):
         return self._on_overflow == "split" or (has_ended and steps <= self._length)
 
 
-def sealed(rows: Trajectory) -> Trajectory:
+def with_boundary(rows: Trajectory) -> Trajectory:
     """Returns `rows [T+1]` with a boundary as the last row, which truncates an episode that goes on."""
     rows = rows._replace(step_type=rows.step_type.copy(), next_step_type=rows.next_step_type.copy())
     rows.step_type[-1] = LAST
@@ -297,7 +297,7 @@ class HindsightCutter(PaddedCutter):
         if episodes := super()._take_completed():
             for index, steps in enumerate(steps_of(episodes).sum(1)):
                 rows = nests.take(episodes, np.s_[index, : steps + 1])
-                items += self._packer.add(self._with_goals(sealed(rows)))
+                items += self._packer.add(self._with_goals(with_boundary(rows)))
         if self._is_finishing:
             items += self._packer.flush()
             self._is_finishing = False

@@ -1,9 +1,13 @@
+"""What the Reverb client does beyond the `Tables` protocol: stock servers, and servers that die or freeze."""
+
+import socket
+
 import numpy as np
 import pytest
 import reverb
 
 from distrl.replay.reverb.client import Connection
-from distrl.replay.tables import NoSuchTable
+from distrl.replay.tables import Unreachable
 from tests.replay.helpers import PATIENCE, drain, eventually, queue
 
 
@@ -17,27 +21,6 @@ def test_reverbs_own_client_reads_every_dtype(start_server, closing):
     for index, sample in enumerate(reverb.Client(address).sample("items", 2, emit_timesteps=False)):
         for found, column in zip(sample.data, columns, strict=True):
             np.testing.assert_array_equal(found, column[index], strict=True)
-
-
-def test_large_items_arrive_in_order(start_server, closing):
-    connection = closing(Connection(start_server(queue()).address))
-    writer = closing(connection.writer("items"))
-    items = np.random.default_rng(0).integers(256, size=(3, 5 << 20), dtype=np.uint8)
-    writer.write([items])
-    assert writer.flush(PATIENCE)
-    assert drain(connection) == [item.tobytes() for item in items]
-
-
-def test_a_full_table_holds_items_back_without_loss(start_server, closing):
-    connection = closing(Connection(start_server(queue(2)).address))
-    writer = closing(connection.writer("items"))
-    writer.write([np.arange(5, dtype=np.uint8)])
-    assert writer.flush(PATIENCE, leave=3)
-    assert (writer.flush(0.05), writer.pending) == (False, 3)
-    received = []
-    eventually(lambda: received.extend(drain(connection)) or len(received) >= 5)
-    assert b"".join(received) == bytes(range(5))
-    assert writer.flush(PATIENCE)
 
 
 def test_unconfirmed_items_go_to_a_restarted_server(start_server, closing):
@@ -60,16 +43,14 @@ def test_unconfirmed_items_go_to_a_restarted_server(start_server, closing):
     assert b"".join(drain(connection)) == bytes(range(2, 6))
 
 
-def test_a_missing_table_fails_every_flush(start_server, closing):
-    writer = closing(closing(Connection(start_server(queue()).address)).writer("other"))
-    writer.write_bytes(b"x")
-    for _ in range(2):
-        with pytest.raises(NoSuchTable, match="'other'"):
-            writer.flush(PATIENCE)
+def test_a_dead_server_is_unreachable(dead_address, closing):
+    with pytest.raises(Unreachable, match="no connection"):
+        closing(Connection(dead_address)).info()
 
 
-def test_text_is_refused(dead_address, closing):
-    writer = closing(closing(Connection(dead_address)).writer("items"))
-    with pytest.raises(TypeError, match="numbers and booleans"):
-        writer.write([np.array(["text"])])
-    assert writer.pending == 0
+def test_calls_to_a_frozen_server_time_out(closing):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        connection = closing(Connection(f"127.0.0.1:{silent.getsockname()[1]}"))
+        for call in (lambda: connection.info(0.05), lambda: connection.newest("items", 0.05)):
+            with pytest.raises(Unreachable, match="no reply in time"):
+                call()
