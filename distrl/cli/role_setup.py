@@ -78,7 +78,7 @@ def _bind(descriptor: str | None, statements: Sequence[Statement], role: str, st
         if not changes.current().values:  # A config that a script's run has written lists its own.
             changes.install(changes.recorded(given))
         watch.timeout = limits.bound_timeout(given)
-        if role in ("replay", "train") or (role == "collect" and limits.bound_number(given, "Runtime.env_hosts")):
+        if role == "train" or (role == "collect" and limits.bound_number(given, "Runtime.env_hosts")):
             return bind_without_env(given)
         return bind(checked(given))
 

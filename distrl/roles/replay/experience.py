@@ -17,7 +17,6 @@ from distrl.core.compare import differences, in_words
 from distrl.core.errors import ConfigError, OtherSetup, RunError
 from distrl.core.specs import flat_spaces
 from distrl.core.types import Trajectory
-from distrl.datasets.opening import open_dataset
 from distrl.replay import tables
 from distrl.replay.items import read_signature
 from distrl.replay.observers import TableWriter
@@ -47,6 +46,8 @@ class Prefill:
     """
 
     def __init__(self, registration: Registration, policy: str, stop: Stop) -> None:
+
+        from distrl.datasets.opening import open_dataset  # It imports gymnasium, which a server needs for nothing else.
 
         self._path = str(registration.prefill)
         self._name = policy
