@@ -6,6 +6,7 @@ from distrl.core.algorithm import Clock, acting_weights
 from distrl.replay import messages, tables
 from distrl.replay.messages import Publication
 from distrl.replay.tables import ServerInfo, TableInfo, Tables, Writer
+from tests.ports import registered
 
 
 class StubTables(Tables):
@@ -17,6 +18,8 @@ class StubTables(Tables):
         self.items = collections.defaultdict(list)
         self.full = set()
         self._specs = run_spec.policies
+        signature = registered(run_spec).signature
+        self._signatures = {tables.episodes(name): signature(name).encode() for name in run_spec.trained}
 
     def publish(self, policy="main", final=False, most_envs=0, **clock):
         """Gives collectors and eval a policy's blank weights."""
@@ -32,7 +35,7 @@ class StubTables(Tables):
         return self._specs[policy].layout.unpack(self.items[tables.episodes(policy)])[0]
 
     def info(self, timeout=2.0):
-        signatures = {tables.episodes(name): spec.signature.encode() for name, spec in self._specs.items()}
+        signatures = self._signatures
         counts = {name: len(self.items[name]) for name in {*self.items, *signatures}}
         infos = {name: TableInfo(n, 10**6, 1, 1.0, n, 0, signatures.get(name, b"")) for name, n in counts.items()}
         return ServerInfo(0, infos)

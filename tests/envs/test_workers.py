@@ -86,6 +86,7 @@ def failing(fail, folder):
     return make
 
 
+@pytest.mark.slow
 @in_fresh_interpreter
 def test_a_crash_or_a_hang_costs_one_episode_and_is_named():
     causes = {
@@ -120,7 +121,7 @@ def test_eval_plays_the_episodes_of_plain_envs_and_replaces_a_lost_one():
 
 
 @in_fresh_interpreter
-def test_envs_that_never_get_anywhere_end_the_role():
+def test_envs_that_never_get_anywhere_end_the_role_and_the_other_workers():
     with pytest.raises(ConfigError, match="Did you mean"):
         workers("Cartpole-v1")
     with pytest.raises(ConfigError, match="is a batch already"):
@@ -130,22 +131,13 @@ def test_envs_that_never_get_anywhere_end_the_role():
         with pytest.raises(EnvError, match=message):
             Stored(envs).driver.run(max_steps=1)
         envs.close()
-
-
-@in_fresh_interpreter
-def test_one_worker_failing_to_start_ends_the_others():
     with pytest.raises(EnvError, match="IndexError"):
         SubprocessEnvs(lambda share: PlainEnvs([Counter(1)] * (len(share) - 1)), 3, Runtime(env_workers=2))
     assert not psutil.Process().children(recursive=True)
 
 
 @in_fresh_interpreter
-def test_a_process_can_exit_without_closing_its_workers():
-    assert Stored(workers("CartPole-v1")).driver.run(max_episodes=1)
-
-
-@in_fresh_interpreter
-def test_workers_do_not_share_numpys_global_random_stream():
+def test_workers_have_random_streams_of_their_own_and_need_not_be_closed_before_exit():
     def noisy(observation, _, *rest):
         return observation, np.random.random(), *rest  # noqa: NPY002
 
