@@ -5,11 +5,11 @@ import subprocess
 
 import pytest
 
-import distrl
 from distrl.acting.episodes import Episode
 from distrl.acting.matches import is_competitive, likeliest_rating
 from distrl.launch.local.display import closing_words
-from tests.cluster import CHECKOUT, SCRIPTS, TIMEOUT, Results
+from tests.cluster import CHECKOUT, SCRIPTS, TIMEOUT
+from tests.in_process import run_in_process
 
 pytestmark = pytest.mark.slow
 
@@ -20,8 +20,8 @@ SMALL = ["PPO.batch_size = 256", "PPO.hidden_sizes = [32]", "PPO.learning_rate =
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     root = tmp_path_factory.mktemp("nim") / "run"
-    distrl.run("selfplay.gin", [*NIM, *SMALL, "SelfPlay.period = 4000", "Experiment.max_env_steps = 30_000"], root)
-    return Results(root)
+    length = ("SelfPlay.period = 4000", "Experiment.max_env_steps = 30_000")
+    return run_in_process(root, *NIM, *SMALL, *length, gin_file="selfplay.gin")
 
 
 def play(run, *flags):
@@ -64,8 +64,8 @@ def test_a_population_is_ranked_against_a_stored_opponent(run, tmp_path):
         "Experiment.max_env_steps = 12_000",
         "Experiment.eval_period = 1000",
     ]
-    assert distrl.run("ppo.gin", [*NIM, *SMALL, *pbt, *more], tmp_path)["status"] == "finished"
-    rows = Results(tmp_path)
+    rows = run_in_process(tmp_path, *NIM, *SMALL, *pbt, *more, gin_file="ppo.gin")
+    assert rows.summary["status"] == "finished"
     scores = {row["population/score"] for row in rows.train_rows if "population/score" in row}
     assert scores
     assert scores <= {row["against/run/return_mean"] for row in rows.eval_rows}

@@ -1,4 +1,4 @@
-"""Population-based training, through real processes."""
+"""Population-based training. Runs with several learners have real processes."""
 
 import json
 import math
@@ -11,6 +11,7 @@ import pytest
 import distrl
 from distrl.saving.checkpoints import Checkpoints, default_policy
 from tests.cluster import as_flags
+from tests.in_process import run_in_process
 from tests.population.helpers import SMALL_PPO
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(420)]  # The stress run starts its roles three times.
@@ -78,19 +79,15 @@ def test_the_summary_has_every_learners_members_and_the_best_is_the_default(stre
     assert default.value(np.float32([1])) == named.value(np.float32([1]))
 
 
-def test_one_member_that_reaches_the_return_ends_the_run_and_other_policies_are_refused_its_folder(make_cluster):
+def test_one_member_that_reaches_the_return_ends_the_run_and_other_policies_are_refused_its_folder(tmp_path):
     rates = ("PBT.ranges = {'learning_rate': (0, 0.01)}", "PBT.initial = {'learning_rate': [0, 0.01]}")
     target = ("PBT.size = 2", "PBT.replaced_share = 0", "Experiment.stop_at_return = -3")
-    with make_cluster(*as_flags(*POPULATION, *rates, *target, "Experiment.env = 'tests.toy_envs:Dial-v0'")) as cluster:
-        run = cluster.run()
-        cluster.wait()
-        other = cluster.run("--gin_bindings=Policies.population = None")
-        cluster.wait()
-    assert run.exit_code == 0, cluster.logs()
+    bindings = (*POPULATION, *rates, *target, "Experiment.env = 'tests.toy_envs:Dial-v0'")
+    run = run_in_process(tmp_path, *bindings)
     assert run.summary["policies"]["main_0"]["return_mean"] < -3 <= run.summary["return_mean"]
     assert default_policy(run.root) == "main_1"
-    assert other.exit_code == 2
-    assert "holds checkpoints of main_0, main_1" in other.output
+    with pytest.raises(distrl.ConfigError, match="holds checkpoints of main_0, main_1"):
+        run_in_process(tmp_path, *bindings, "Policies.population = None")
 
 
 def test_a_population_in_which_every_member_diverges_ends_as_diverged(make_cluster):

@@ -1,4 +1,4 @@
-"""Multi-agent runs, through real processes."""
+"""Multi-agent runs. Those with several learners have real processes."""
 
 import signal
 import types
@@ -10,6 +10,7 @@ import distrl
 from distrl.saving.checkpoints import Checkpoints
 from distrl.testing.bench import assert_same_state
 from tests.cluster import as_flags
+from tests.in_process import run_in_process
 from tests.population.helpers import SMALL_PPO
 
 pytestmark = pytest.mark.slow
@@ -18,17 +19,9 @@ SMALL = ("hidden_sizes = [16]", "gamma = 0.0", "learning_rate = 0.01", "warmup_s
 SMALL += ("sequence_length = 8", "updates_per_step = 0.25", "fused_updates = 4")
 
 
-def flags(env, steps, *bindings):
+def settings(env, steps, *bindings):
     sizes = (f"Experiment.max_env_steps = {steps}", "Experiment.eval_period = 500")
-    return as_flags(*SMALL_PPO, f"Experiment.env = 'tests.team_envs:{env}'", *sizes, *bindings)
-
-
-def finished(make_cluster, *arguments):
-    with make_cluster(*arguments) as cluster:
-        run = cluster.run()
-        cluster.wait()
-        assert run.exit_code == 0, cluster.logs()
-    return run
+    return (*SMALL_PPO, f"Experiment.env = 'tests.team_envs:{env}'", *sizes, *bindings)
 
 
 def last(rows, policy, key="env_steps"):
@@ -36,10 +29,10 @@ def last(rows, policy, key="env_steps"):
 
 
 @pytest.fixture(scope="module")
-def shared(make_cluster):
+def shared(tmp_path_factory):
     extras = ("Experiment.info_metrics = {'hit': 'sum', 'absent': 'last'}", "Experiment.held_out_steps = 100")
     callback = ("import tests.population.callbacks", "Experiment.eval_callback = @probe")
-    return finished(make_cluster, *flags("team", 3000, *extras, *callback))
+    return run_in_process(tmp_path_factory.mktemp("shared"), *settings("team", 3000, *extras, *callback))
 
 
 def test_a_shared_policy_learns_and_is_measured_by_agent_and_as_a_team(shared):
@@ -64,9 +57,9 @@ def test_an_eval_callback_adds_numbers(shared):
     assert shared.eval_rows[-1]["value"] == pytest.approx(distrl.load_policy(shared.root).value([1]))
 
 
-def test_agents_that_come_and_go_learn_with_algorithms_of_their_own(make_cluster):
+def test_agents_that_come_and_go_learn_with_algorithms_of_their_own(tmp_path):
     mixed = ("PPO.lstm_size = 4", "Policies.algorithms = {'late': @DQN()}", *(f"DQN.{line}" for line in SMALL))
-    run = finished(make_cluster, *flags("mixed", 4000, *mixed))
+    run = run_in_process(tmp_path, *settings("mixed", 4000, *mixed))
     for name, steps in {"early": 4, "late": 7}.items():
         row = last(run.eval_rows, name)
         assert (row["final"], row["return_mean"], row["length_mean"], row["team_return_mean"]) == (
@@ -83,15 +76,12 @@ def test_agents_that_come_and_go_learn_with_algorithms_of_their_own(make_cluster
 
 
 @pytest.fixture(scope="module")
-def apprentice(make_cluster, shared):
+def apprentice(tmp_path_factory, shared):
     cast = ("Policies.assignment = {'left': 'expert', 'right': 'novice'}", "Policies.frozen = ['expert']")
     origins = f"Policies.start_from = {{'expert': '{shared.root}', 'novice': 'fresh'}}"
-    with make_cluster(*flags("team", 2000, *cast, origins)) as cluster:
-        first = cluster.run()
-        cluster.wait()
-        run = cluster.run("--steps=2500")
-        cluster.wait()
-        assert (first.exit_code, run.exit_code) == (0, 0), cluster.logs()
+    root = tmp_path_factory.mktemp("apprentice")
+    first, run = (run_in_process(root, *settings("team", steps, *cast, origins)) for steps in (2000, 2500))
+    run.earlier_output = first.output
     return run
 
 
@@ -103,18 +93,18 @@ def test_a_frozen_expert_acts_and_stays_bit_identical(shared, apprentice):
 
 
 def test_a_novice_starts_afresh_once(apprentice):
-    log = (apprentice.root / "logs" / "train.log").read_text()
+    log = apprentice.earlier_output + apprentice.output
     assert (log.count("starting novice from fresh"), log.count("resuming novice")) == (1, 1)
     assert list(apprentice.summary["policies"]) == ["novice"]
     assert apprentice.summary["return_mean"] == 10
     assert distrl.load_policy(apprentice.root).act(np.float32([1])) == 1
 
 
-def test_self_play_beats_its_past_and_the_pool_follows_in_turn(make_cluster):
+def test_self_play_beats_its_past_and_the_pool_follows_in_turn(tmp_path):
     pool = ("Policies.population = @SelfPlay()", "SelfPlay.period = 2500", "Experiment.algorithm = @SAC()")
     sac = (f"SAC.{line}" for line in SMALL)
     continuous = "Experiment.env_arguments = {'continuous': True}"
-    run = finished(make_cluster, *flags("duel", 4000, *pool, *sac, continuous))
+    run = run_in_process(tmp_path, *settings("duel", 4000, *pool, *sac, continuous))
     row = last(run.eval_rows, "main")
     assert [Checkpoints(run.root, f"main_past_{i}").latest().clock.env_steps // 2500 for i in (0, 1)] == [1, 0]
     assert row["against/main_past_1/return_mean"] > 1
@@ -122,7 +112,7 @@ def test_self_play_beats_its_past_and_the_pool_follows_in_turn(make_cluster):
 
 @pytest.fixture(scope="module")
 def one_learner_frozen(make_cluster):
-    with make_cluster(*flags("team", 3000, "Policies.assignment = 'independent'")) as cluster:
+    with make_cluster(*as_flags(*settings("team", 3000, "Policies.assignment = 'independent'"))) as cluster:
         cluster.start("replay")
         left, right = (cluster.start("train", f"--policies={name}", name=name) for name in ("left", "right"))
         cluster.start("eval")

@@ -63,6 +63,7 @@ class Learner:
         reporter: Reporter,
         peers: Peers | None = None,
     ) -> None:
+        run_folder.refuse_other_policies(run_spec, root)
         self.stage = Stage.OPENING
         self.trainers: dict[str, Trainer] = {}
         self._frozen: list[FrozenPolicy] = []
@@ -348,10 +349,8 @@ def train(
         return Learner(run_spec, trained, shards, root, heartbeat, peers)
 
     with contextlib.ExitStack() as locks:
-        if not worker:
-            for policy in trained:
-                locks.enter_context(files.exclusive(root / "train", "learner", f".lock-{policy}"))
-            run_folder.refuse_other_policies(run_spec, root)
+        for policy in () if worker else trained:
+            locks.enter_context(files.exclusive(root / "train", "learner", f".lock-{policy}"))
         limits.check_learner(run_spec, trained)
         heartbeat = HeartbeatSender(shards, "train", worker_name(name, worker), run_spec, stop)
         heartbeat.device = device
