@@ -16,6 +16,7 @@ from distrl.config.gin.registry import SETTINGS
 from distrl.core.settings import describe
 
 DOCS = Path(__file__).parent
+_LEFT_OUT = ("state", "load", "check")  # Every part of a learner has the first two, and all settings the third.
 SETTINGS_INTRODUCTION = """# Settings
 
 These are the classes that [Python](api.md) constructs and a [config](configuration.md) binds, besides
@@ -86,21 +87,25 @@ def function_entry(function: object, prefix: str = "") -> str:
     return " ".join([f"- `{prefix}{node.name}{call}`", first_paragraph(function), *arguments]).rstrip()
 
 
+def constructor(kind: type) -> str:
+    """Returns a record's fields, or else the parameters of the class's own or inherited `__init__`."""
+    if dataclasses.is_dataclass(kind) or issubclass(kind, tuple):
+        fields = [ast.unparse(node) for node in definition(kind).body if isinstance(node, ast.AnnAssign)]
+        return ", ".join(field for field in fields if "ClassVar" not in field)
+    is_ours = getattr(kind.__init__, "__module__", "").startswith("distrl")
+    return parameters(definition(kind.__init__)) if is_ours else ""
+
+
 def class_entries(kind: type) -> Iterator[str]:
     if kind in settings_classes():
         yield f"- [`{kind.__name__}`](reference.md#{kind.__name__.lower()})"
     else:
-        body = definition(kind).body
-        fields = [ast.unparse(node) for node in body if isinstance(node, ast.AnnAssign)]
-        constructors = [parameters(node) for node in body if getattr(node, "name", "") == "__init__"]
-        is_record = dataclasses.is_dataclass(kind) or issubclass(kind, tuple)
-        arguments = constructors[0] if constructors else ", ".join(fields) * is_record
         described = documented(kind, "Args") | documented(kind, "Attributes")
         meanings = [f"`{name}`: {words}" for name, words in described.items()]
-        yield " ".join([f"- `{kind.__name__}({arguments})`", first_paragraph(kind), *meanings])
+        yield " ".join([f"- `{kind.__name__}({constructor(kind)})`", first_paragraph(kind), *meanings])
     for name, member in vars(kind).items():
         function = getattr(member, "fget", None) or getattr(member, "func", None) or getattr(member, "__func__", member)
-        is_public = name == "__call__" or not name.startswith("_")
+        is_public = name == "__call__" or not (name.startswith("_") or name in _LEFT_OUT)
         if is_public and inspect.isfunction(function) and function.__doc__:
             yield "  " + function_entry(function)
 
