@@ -89,7 +89,7 @@ def test_prefill_refuses_other_spaces_and_on_policy_algorithms(cartpole):
 def test_the_held_out_loss_counts_old_steps_and_leaves_the_learner_as_it_was(cartpole):
     bindings = ("PPO.sequence_length = 16", "PPO.batch_size = 512", "PPO.normalize_observations = True")
     own = policy_spec_of(*bindings, preset="ppo.gin")
-    items = items_of(cartpole[0], policy_spec_of("DQN.sequence_length = 16"))
+    items = items_of(cartpole[0], "DQN.sequence_length = 16")
     items = items._replace(policy_info=items.policy_info | {"log_prob": items.reward * 0})
     learner = own.algorithm.learner(own.policy, 0)
     before = copy.deepcopy(learner.state())
