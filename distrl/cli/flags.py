@@ -13,7 +13,7 @@ from absl import flags
 from distrl.core.errors import ConfigError, did_you_mean
 from distrl.gateway import keys
 from distrl.system.files import local_path
-from distrl.system.process import quiet_once_unread
+from distrl.system.process import exit_if_stdout_closes
 
 Define = Callable[[flags.FlagValues], Any]
 
@@ -97,7 +97,7 @@ def parse(
     for define in definitions:
         define(values)
     if {"--help", "-h", "--helpfull"} & set(arguments):
-        with quiet_once_unread():
+        with exit_if_stdout_closes():
             print(_help(usage, values))
         sys.exit(0)
     try:

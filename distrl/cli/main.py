@@ -24,7 +24,7 @@ from distrl.cli.results import export_command, play_command, plot_command, track
 from distrl.core.errors import ConfigError, Interrupted, RunError, did_you_mean, trace_of
 from distrl.gateway import keys
 from distrl.system.files import root_dir
-from distrl.system.process import quiet_once_unread, say
+from distrl.system.process import exit_if_stdout_closes, say
 from distrl.system.stop import Stop
 
 _ENGINE_VERBS = ("install", "path", "remove")
@@ -266,7 +266,7 @@ def run_and_exit(command: Callable[[list[str]], int]) -> None:
     """Calls `command` with this process's arguments, and turns its result or its error into an exit code."""
     environment.prepare("distrl")
     try:
-        with quiet_once_unread():
+        with exit_if_stdout_closes():
             sys.exit(command(sys.argv[1:]))
     except RunError as error:
         print(f"{trace_of(error.__cause__).rstrip()}\ndistrl: {error}".lstrip(), file=sys.stderr)

@@ -40,12 +40,12 @@ log = logging.getLogger(__name__)
 def read_settings(values: Any, role: str, process: RoleProcess) -> RunSettings:
     """Returns the settings that the supervisor has passed on, or else those of the gin flags.
 
-    On a light install, a role that needs TensorFlow starts again in the engine instead.
+    On a light install, the learner starts again in the engine instead.
     """
     descriptor = os.environ.pop(SETUP_VARIABLE, None)
     statements = [] if descriptor else read_statements(values.gin_file, flags.bindings(values))
-    if not process.has_env and engine.is_needed():
-        engine.switch(f"distrl.cli.roles:{role}", modules_named(statements), log.info, process.stop.check)
+    if role == "train" and engine.is_needed():
+        engine.switch("distrl.cli.roles:train", modules_named(statements), log.info, process.stop.check)
     if role == "env":  # It needs no algorithm.
         statements = [*read_statements([], ["Experiment.algorithm = @Random()"]), *statements]
     visible_gpus = os.environ.get(_GPUS)
@@ -55,7 +55,7 @@ def read_settings(values: Any, role: str, process: RoleProcess) -> RunSettings:
     else:
         os.environ[_GPUS] = ""
         set_tensorflow_threads(1, inter_op=1)
-    with contextlib.nullcontext() if process.has_env else env_isolation.folder_kept():
+    with env_isolation.folder_kept() if role == "train" else contextlib.nullcontext():
         settings = _bind(descriptor, statements, role, process.stop)
     runtime = settings.runtime
     if role == "collect" and runtime.inference_device == "gpu":
@@ -106,10 +106,10 @@ def _use_gpu(visible: str | None) -> None:
         )
 
 
-def take_place(
+def take_devices(
     runtime: Runtime, place: WorkerPlace, listeners: Sequence[socket.socket], run: str, stop: Stop
 ) -> tuple[str, Peers | None]:
-    """The name of a learner's devices, and its connections if it has other workers."""
+    """Takes a learner's devices. Returns their name, and its connections to its other workers if it has any."""
     if runtime.learner_workers not in (1, place.count):
         raise ConfigError(
             f"Runtime.learner_workers is {runtime.learner_workers}, but --workers does not name as many. "
@@ -123,7 +123,10 @@ def take_place(
 
 
 def choose_learner_threads(run_spec: RunSpec) -> None:
-    """Small products run best side by side on a thread each. Convolutions are large enough to share out."""
+    """Gives the learner half of the cores unless its networks are heavy, or `Runtime.learner_threads` is set.
+
+    Small matrix products run best side by side on a thread each. Convolutions are large enough to split.
+    """
     policies = [spec.policy for spec in run_spec.trained.values()]
     is_heavy = any(isinstance(policy, NeuralPolicy) and policy.is_heavy for policy in policies)
     if not run_spec.runtime.learner_threads and not is_heavy:

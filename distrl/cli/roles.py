@@ -72,9 +72,9 @@ def train() -> NoReturn:
         addresses = flags.servers(values)
         place = _worker_place(values)
         stop = process.stop
-        from distrl.cli.role_setup import choose_learner_threads, read_settings, take_place
+        from distrl.cli.role_setup import choose_learner_threads, read_settings, take_devices
 
-        setup = read_settings(values, "train", process)
+        settings = read_settings(values, "train", process)
         from distrl.backends.workers import WorkerLost
         from distrl.config.build import run_spec_without_env
         from distrl.monitoring.link import await_description, register
@@ -83,11 +83,11 @@ def train() -> NoReturn:
 
         listeners = ports.take(place.port, not place.is_loopback, "--workers") if place.count > 1 else []
         shards = connect_role(addresses, root)
-        description = await_description(setup, shards[0], root, stop)
-        device, peers = take_place(setup.runtime, place, listeners, shards[0].dialer.run, stop)
+        description = await_description(settings, shards[0], root, stop)
+        device, peers = take_devices(settings.runtime, place, listeners, shards[0].dialer.run, stop)
         if peers:
             process.at_exit.callback(peers.close)
-        run_spec = run_spec_without_env(setup, description)
+        run_spec = run_spec_without_env(settings, description)
         choose_learner_threads(run_spec)
         register(shards, run_spec, root, _gin_flags(values))
         environment.prepare(worker_name(run_spec.share(values.policies)[0], place.index))
@@ -117,14 +117,14 @@ def collect() -> NoReturn:
         addresses = flags.servers(values)
         from distrl.cli.role_setup import read_settings
 
-        setup = read_settings(values, "collect", process)
+        settings = read_settings(values, "collect", process)
         from distrl.roles.collect.collector import collect
         from distrl.roles.envs import open_source
 
-        if setup.experiment.is_offline:
+        if settings.experiment.is_offline:
             raise Ended("this run learns from Experiment.dataset, and needs no collector.")
-        port = values.client_port or setup.runtime.client_port + (task if task < _FIRST_UNIQUE_TASK else 0)
-        with open_source(setup, task, port, root, process.stop) as (run_spec, source):
+        port = values.client_port or settings.runtime.client_port + (task if task < _FIRST_UNIQUE_TASK else 0)
+        with open_source(settings, task, port, root, process.stop) as (run_spec, source):
             shards = _connect(addresses, run_spec, root, values)
             collect(run_spec, source, shards, task, root, process.stop)
 
@@ -152,14 +152,16 @@ def env() -> NoReturn:
         address = addresses[task % len(addresses)].strip()
         from distrl.cli.role_setup import read_settings
 
-        setup = read_settings(values, "env", process)
+        settings = read_settings(values, "env", process)
         from distrl.config.env_description import EnvDescription
         from distrl.roles.env_host import host
         from distrl.roles.envs import open_collector_envs
 
-        with open_collector_envs(setup, task, process.stop) as (envs, *_):
-            description = EnvDescription.of(setup.experiment, setup.config, envs).with_starts(setup.experiment, envs)
-            host(envs, description, address, values.greedy, setup.runtime.connect_timeout, process.stop)
+        with open_collector_envs(settings, task, process.stop) as (envs, *_):
+            description = EnvDescription.of(settings.experiment, settings.config, envs).with_starts(
+                settings.experiment, envs
+            )
+            host(envs, description, address, values.greedy, settings.runtime.connect_timeout, process.stop)
 
     _main("env", "Steps envs, and asks a collector for their actions.", [define], start)
 
@@ -171,14 +173,14 @@ def evaluate() -> NoReturn:
         addresses = flags.servers(values)
         from distrl.cli.role_setup import read_settings
 
-        setup = read_settings(values, "eval", process)
+        settings = read_settings(values, "eval", process)
         from distrl.roles.envs import open_eval_envs
         from distrl.roles.evaluate.evaluator import evaluate
 
-        if not setup.experiment.has_eval:
-            has_env = setup.experiment.env
+        if not settings.experiment.has_eval:
+            has_env = settings.experiment.env
             raise Ended("eval is off (Experiment.num_eval_envs = 0)." if has_env else "this run has no env.")
-        with open_eval_envs(setup, process.stop) as (run_spec, envs):
+        with open_eval_envs(settings, process.stop) as (run_spec, envs):
             (server,) = _connect(addresses[:1], run_spec, root, values)
             evaluate(run_spec, envs, server, root, process.stop)
 
@@ -209,6 +211,7 @@ def _connect(addresses: list[str], run_spec: "RunSpec", root: Path, values: Any)
 
 
 def _gin_flags(values: Any) -> dict[str, str]:
+    """Returns a role's gin flags in the form in which the server compares them."""
     from distrl.replay.registration import flags_by_name
 
     return flags_by_name(values.gin_file, flags.bindings(values))

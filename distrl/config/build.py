@@ -12,7 +12,7 @@ from distrl.config.gin.statements import Statement, helpers_in, names_in, used_b
 from distrl.config.python import changes, pickling
 from distrl.config.run_settings import RunSettings, bind, env_errors_located, errors_at, errors_located
 from distrl.config.run_spec import PolicySpec, RunSpec
-from distrl.config.weight_limits import refusing_sizes
+from distrl.config.weight_limits import refusing_large_networks
 from distrl.core import nests
 from distrl.core.algorithm import Algorithm, Policy
 from distrl.core.errors import NeedsTensorFlow, did_you_mean
@@ -165,7 +165,7 @@ def build_policy(algorithm: Algorithm, spaces: Spaces, base: str, statements: Se
     `statements` are those that gave the policy `base` its algorithm, or None if that came from Python.
     """
     with contextlib.suppress(NeedsTensorFlow):
-        with refusing_sizes(algorithm):
+        with refusing_large_networks(algorithm):
             policy = algorithm.policy(spaces)
         if (is_whole_install() and not is_forked_from_tensorflow()) or not policy.needs_tensorflow:
             return policy

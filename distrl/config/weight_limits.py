@@ -28,7 +28,7 @@ def first_weights(algorithm: Algorithm, policy: Policy) -> Weights:
     memory_size = getattr(algorithm, "lstm_size", None) or getattr(core, "size", None) or 0
     at_least = sum(map(math.prod, itertools.pairwise(hidden))) + memory_size**2
     check_weights(algorithm, at_least, _COPIES_WHILE_DRAWN)
-    with refusing_sizes(algorithm):
+    with refusing_large_networks(algorithm):
         return policy.initial_weights(_CountingGenerator(algorithm))
 
 
@@ -42,7 +42,7 @@ def check_weights(algorithm: Algorithm, count: int, copies: int, free: int | Non
 
 
 @contextlib.contextmanager
-def refusing_sizes(algorithm: Algorithm) -> Iterator[None]:
+def refusing_large_networks(algorithm: Algorithm) -> Iterator[None]:
     """Turns a failed allocation in the block into a `ConfigError` that names the algorithm's sizes."""
     try:
         yield

@@ -50,7 +50,7 @@ from distrl.envs.wrappers.rewards import (
 )
 from distrl.envs.wrappers.seeding import isolate_random_state, seed_globals
 from distrl.system import env_progress
-from distrl.system.machine import EnvGrowth, check_room_for_envs
+from distrl.system.machine import EnvGrowth, require_memory_for_envs
 
 _STARTING, _TRIAL = "its import or its constructor", "its first reset and step"
 _LEAST_ENV_BYTES = 500
@@ -73,7 +73,7 @@ def make_envs(
 
     Eval never uses an env's vector version, since that takes no seed for each env.
     """
-    check_room_for_envs(size, size * _LEAST_ENV_BYTES)
+    require_memory_for_envs(size, size * _LEAST_ENV_BYTES)
     if experiment.vectorization == "native" and not for_eval:
         return _make_native(experiment, size, first_index)
     if experiment.vectorization != "subprocess":

@@ -22,7 +22,7 @@ from distrl.core.errors import NotSaved
 from distrl.core.protos import DTYPES, SESSION_START, STRING_DTYPE, Event, as_record, read_record
 from distrl.core.settings import is_number
 from distrl.monitoring.sinks import Row, tell_listeners
-from distrl.system.files import append, in_turn, replacing, write_bytes
+from distrl.system.files import append, briefly_locked, replacing, write_bytes
 
 FORMAT = 1
 ROLES = ("train", "eval")  # Those that write rows.
@@ -197,7 +197,7 @@ class Metrics:
         """Does the writes that wait. Returns the error that stopped it, if any."""
         with self._flushing:
             try:
-                with in_turn(self.folder):
+                with briefly_locked(self.folder):
                     while self._backlog:
                         self._backlog[0]()
                         self._backlog.popleft()

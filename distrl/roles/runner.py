@@ -55,7 +55,8 @@ class Role(Protocol):
 def take_turns(roles: Sequence[Role], until: Callable[[], Any] | None = None, stop: Stop | None = None) -> None:
     """Steps the roles in turn in this thread, until all are done or `until()` is true, and then closes them.
 
-    It raises the error of any role, or the reason of `stop`, after it has closed all of them with that.
+    It raises the error of any role, or the reason of `stop`, after it has closed all of them with that. When none has
+    work, it waits on the first, so put the learner first.
     """
     with _closing(roles):
         _step_roles(roles, stop or Stop(), until)
@@ -96,12 +97,12 @@ class RoleProcess:
     """The process around a role: its signals, its tie to the supervisor, its restart and its exit.
 
     Make it first of all, since it records the folder, variables and descriptors that the process started with.
+    `has_env` says that an env's code will share the process, and `can_restart` that `restart` may be called.
 
     Attributes:
         stop: Holds the reason to stop, once there is one.
         at_exit: What to close as the process ends, which skips Python's `atexit`.
         first_folder: Where the process started. An env may move it to another folder.
-        has_env: Whether the role steps envs, whose code then shares this process.
     """
 
     def __init__(self, has_env: bool, can_restart: bool = False) -> None:
@@ -109,7 +110,7 @@ class RoleProcess:
         self.stop.on_signals()
         self.at_exit = contextlib.ExitStack()
         self.first_folder = Path.cwd()
-        self.has_env = has_env
+        self._has_env = has_env
         self._first_environment = dict(os.environ)
         # The role closes the descriptors that its supervisor gave it, so a restart needs copies.
         names = notices.DESCRIPTOR_VARIABLES if can_restart else ()
@@ -124,7 +125,7 @@ class RoleProcess:
         """Calls `main`, and ends the process with the message and the exit code of whatever ended that."""
         start_thread("exit if stuck", self._exit_if_stuck)
         try:
-            if self.has_env:
+            if self._has_env:
                 env_isolation.make_exits_failures()
                 env_isolation.give_children_default_signals()
                 self.at_exit.callback(env_isolation.end_children)
@@ -171,7 +172,7 @@ class RoleProcess:
 
     def _exit_if_stuck(self) -> None:
         """Ends a role that hangs. One with an env has nothing to save, so it is also ended if it is slow to stop."""
-        while not (reason := self.stop.reason if self.has_env else self.stop.hung):
+        while not (reason := self.stop.reason if self._has_env else self.stop.hung):
             time.sleep(_POLL_SECONDS)
         if not isinstance(reason, Hung):
             time.sleep(_STUCK_SECONDS)

@@ -77,7 +77,7 @@ def add_results(
     root: Path, results: Mapping[str, dict[str, Any]], trained: Iterable[str], has_eval: bool = True
 ) -> None:
     """Stores these policies' results, and writes the summary if no other learner in `root` is still at work."""
-    with files.in_turn(root / "train"):
+    with files.briefly_locked(root / "train"):
         for policy, result in results.items():
             text = json.dumps({"format": SUMMARY_FORMAT, **result})
             files.write_text(Checkpoints(root, policy).result, text + "\n")

@@ -61,7 +61,7 @@ def write(root: Path, study: Study, metric: str, config_of: Callable[[Values], s
     if not rows:
         return rows
     names = list(ranked[0][1].params)
-    with files.in_turn(root):
+    with files.briefly_locked(root):
         files.write_text(root / "results.csv", as_csv(rows))
         _plot(root / "results.png", [row for row in rows if row["status"] in RANKED], names or ["trial"], metric)
         if rows[0]["status"] in RANKED:

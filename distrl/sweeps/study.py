@@ -109,7 +109,7 @@ class Study:
     def claimed(self) -> Iterator[Any | None]:
         """Yields a trial to run: an unfinished one of this folder, a new one, or one to try again. Or else None."""
         with contextlib.ExitStack() as stack:
-            with self._lock, files.in_turn(self._root):
+            with self._lock, files.briefly_locked(self._root):
                 trial = self._claim_unfinished(stack)
                 if not trial and (trial := self._start_new()):
                     stack.enter_context(files.exclusive(self.folder(trial), "sweep"))
@@ -217,7 +217,7 @@ def _owner_of(root: Path) -> str:
     """Returns the folder's random id, which tells its trials from those of other machines."""
     path = root / ".owner"
     try:
-        with files.in_turn(root):
+        with files.briefly_locked(root):
             if not path.exists():
                 files.write_text(path, secrets.token_hex(8))
         return path.read_text()

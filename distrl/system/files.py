@@ -86,7 +86,7 @@ def append(path: Path, data: bytes) -> None:
 
 
 @contextlib.contextmanager
-def in_turn(folder: Path) -> Iterator[None]:
+def briefly_locked(folder: Path) -> Iterator[None]:
     """Locks `folder` for a moment's work on a file that several learners write. It waits a few seconds at most."""
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / ".turn").open("a") as lock:

@@ -56,7 +56,7 @@ def require_memory(needed: float, what: str, fix: str) -> None:
         raise ConfigError(f"{what} need about {in_units(needed)}, and {at_hand}. {fix}")
 
 
-def check_room_for_envs(count: int, needed: float) -> None:
+def require_memory_for_envs(count: int, needed: float) -> None:
     """Raises `ConfigError` if `count` envs need more bytes than are free."""
     require_memory(needed, f"{count:,} envs", "Lower Experiment.num_envs, or in eval Experiment.num_eval_envs.")
 
@@ -77,7 +77,7 @@ class EnvGrowth:
             self._after_first = used
         elif used > self._after_first + _NOISE_BYTES:
             each = (used - self._after_first) / (made - 1)
-            check_room_for_envs(self._size, each * (self._size - made))
+            require_memory_for_envs(self._size, each * (self._size - made))
 
 
 def usable_cores() -> int:

@@ -23,8 +23,8 @@ def die_with_parent(signal_number: int) -> None:
 
 
 @contextlib.contextmanager
-def quiet_once_unread() -> Iterator[None]:
-    """Exits as other programs do when their reader, such as `head`, has left. An env's own broken pipe is an error."""
+def exit_if_stdout_closes() -> Iterator[None]:
+    """Exits quietly, as other programs do, if the reader of stdout has left. An env's own broken pipe is an error."""
     try:
         try:
             yield
@@ -47,10 +47,10 @@ def native_output_hidden() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def native_output_sifted(path: Path, notices: bytes) -> Iterator[None]:
-    """Holds output in `path`, and then passes it on: all of it after an error, or else all but the `notices`.
+def native_output_filtered(path: Path, notices: bytes) -> Iterator[None]:
+    """Holds output in `path`, and then prints it: all of it after an error, or else what does not match `notices`.
 
-    If the process dies meanwhile, the next call passes it on.
+    If the process dies meanwhile, the next call prints it.
     """
     try:
         with path.open("a") as file:

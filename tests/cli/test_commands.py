@@ -10,7 +10,7 @@ from distrl.cli import flags
 from distrl.config.build import make_run_spec
 from distrl.config.gin.resolve import own_gin_state, read_config
 from distrl.core.errors import ConfigError
-from distrl.system.process import quiet_once_unread
+from distrl.system.process import exit_if_stdout_closes
 from tests.cluster import CHECKOUT, SCRIPTS, TIMEOUT
 
 PRESETS = sorted(path.name for path in (CHECKOUT / "gin").glob("*.gin"))
@@ -78,7 +78,7 @@ def test_a_command_ends_quietly_when_its_reader_has_left(line, unbuffered):
 
 
 def test_another_broken_pipe_is_still_an_error():
-    with pytest.raises(BrokenPipeError, match="simulator"), quiet_once_unread():
+    with pytest.raises(BrokenPipeError, match="simulator"), exit_if_stdout_closes():
         raise BrokenPipeError("the simulator's")
 
 

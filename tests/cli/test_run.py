@@ -163,7 +163,7 @@ def test_a_resume_that_the_learner_refuses_leaves_no_record(cluster, resumed):
     starts = resumed.root / "starts.jsonl"
     before = starts.read_text()
     # While the learner waits its turn, the launcher sees the steps that it has restored.
-    with files.in_turn(resumed.root / "train"):
+    with files.briefly_locked(resumed.root / "train"):
         process = cluster.run(*as_flags("DQN.learning_rate = 0.5"), "--num_collectors=1")
         cluster.wait()
     assert "holds a finished run" in process.output

@@ -15,7 +15,7 @@ from distrl.gateway.server import Gateway
 from distrl.gateway.unix_socket import moving_to
 from distrl.replay.registration import TableSpec
 from distrl.replay.reverb.checkpoints import RestorePoint, fit_checkpoint
-from distrl.system.process import native_output_hidden, native_output_sifted
+from distrl.system.process import native_output_filtered, native_output_hidden
 
 _MOST_ITEMS = 2**31 - 1  # Reverb takes no more, and no memory would hold them.
 _NOTICES = rb"\[reverb/"
@@ -59,7 +59,7 @@ def serve(
 def without_notices(scratch: Path) -> contextlib.AbstractContextManager[None]:
     """Hides what Reverb prints about each checkpoint that it loads or saves, and lets its errors through."""
     scratch.parent.mkdir(parents=True, exist_ok=True)
-    return native_output_sifted(scratch.with_name(".output"), _NOTICES)
+    return native_output_filtered(scratch.with_name(".output"), _NOTICES)
 
 
 def _make_table(native: Any, spec: TableSpec) -> Any:

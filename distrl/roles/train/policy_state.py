@@ -12,7 +12,7 @@ import numpy as np
 from distrl.acting.driver import draw_seeds
 from distrl.config.history import naming_changes
 from distrl.config.run_spec import PolicySpec, RunSpec
-from distrl.config.weight_limits import refusing_sizes
+from distrl.config.weight_limits import refusing_large_networks
 from distrl.core.algorithm import AlgorithmLearner, Clock
 from distrl.core.curriculum import Encoded, parameters_at
 from distrl.core.errors import Diverged
@@ -74,7 +74,7 @@ def seed_of(run_spec: RunSpec, spec: PolicySpec) -> int:
 
 def make_learner(run_spec: RunSpec, spec: PolicySpec) -> AlgorithmLearner:
     """Returns the algorithm's learner for a policy, with fresh weights."""
-    with refusing_sizes(spec.algorithm):
+    with refusing_large_networks(spec.algorithm):
         return spec.algorithm.learner(spec.policy, seed_of(run_spec, spec))
 
 

@@ -35,7 +35,7 @@ def prepare(run_spec: RunSpec, root: Path, states: Sequence[PolicyState]) -> str
     config = run_spec.full_config()
     trained = [state for state in states if state.spec.entry.trains]
     try:
-        with files.in_turn(root / "train"):
+        with files.briefly_locked(root / "train"):
             changed = history.changed_since(root, config) if any(state.has_resumed for state in states) else []
             # The old result would pass for that of the new settings.
             if _is_finished(trained) and (unused := history.bearing_on_training(changed)):
