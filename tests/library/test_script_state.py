@@ -336,6 +336,11 @@ def test_text_that_might_be_a_credential_stays_out_of_the_config(values, is_writ
     assert script_state._may_be_written(values) == is_written
 
 
+def test_a_class_without_a_module_has_a_digest():
+    swig = pytest.importorskip("Box2D").b2Vec2().this
+    assert digest(type(swig)) == digest(type(swig)) != digest(int)
+
+
 def test_a_key_that_is_no_credential_tells_calls_apart():
     assert digest({"reward_key": "dense"}) != digest({"reward_key": "sparse"})
     assert digest({"api_key": "old"}) == digest({"api_key": "new"})

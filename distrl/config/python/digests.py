@@ -183,6 +183,8 @@ class Digester:
             self.modules.add(value.__name__)
             return [value.__name__]
         if kind is FunctionType or issubclass(kind, type):
+            if not hasattr(value, "__module__"):  # As with some of SWIG's classes.
+                return [value.__qualname__]
             self.modules.add(str(value.__module__))
             is_function_of_home = kind is FunctionType and value.__module__ == self._home
             if is_importable(value) and not is_function_of_home:

@@ -89,10 +89,9 @@ def is_record(value: Any, keys: Keys) -> bool:
         return False
     if kind is dict:
         return len(value) <= _MAX_FIELDS and all(type(key) in ATOMS for key in value)
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    is_users = kind.__module__ == "__main__" or (
-        file and not is_installed(file) and _package(kind.__module__) != "distrl"
-    )
+    home = getattr(kind, "__module__", "")
+    file = getattr(sys.modules.get(home), "__file__", None)
+    is_users = home == "__main__" or (file and not is_installed(file) and _package(home) != "distrl")
     has_only_fields = kind.__new__ is object.__new__ and not getattr(kind, "__slots__", ())
     is_users_record = bool(is_users) and has_only_fields and hasattr(value, "__dict__")
     return is_users_record or kind in (argparse.Namespace, SimpleNamespace)
@@ -120,7 +119,7 @@ def _values(holder: Any, digester: Digester, module: str, keys: Keys) -> Iterato
             continue  # Vector envs and PettingZoo write to that of the env's class.
         if issubclass(kind, ModuleType) and value.__name__ == f"{module}.{key}":
             continue  # A submodule is there only once something has imported it.
-        is_own = (kind is FunctionType or issubclass(kind, type)) and value.__module__ == module
+        is_own = (kind is FunctionType or issubclass(kind, type)) and getattr(value, "__module__", None) == module
         if is_own and kind is FunctionType:
             outline: Any = digester.function_parts(value)
         elif is_own and value.__qualname__ == ".".join(map(str, here)):

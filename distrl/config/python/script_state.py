@@ -332,7 +332,7 @@ def _functions_in(module: ModuleType) -> Iterator[tuple[Keys, FunctionType]]:
     for name, value in list(vars(module).items()):
         if type(value) is FunctionType:
             yield (name,), value
-        elif issubclass(type(value), type) and value.__module__ == module.__name__:
+        elif issubclass(type(value), type) and getattr(value, "__module__", None) == module.__name__:
             yield from (((name, key), x) for key, x in vars(value).items() if type(x) is FunctionType)
 
 
