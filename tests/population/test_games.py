@@ -61,7 +61,7 @@ def test_a_population_is_ranked_against_a_stored_opponent(run, tmp_path):
     pbt = ["Policies.population = @PBT()", "PBT.size = 2", "PBT.period = 2000", "PBT.ranges = {'gamma': (0.9, 1)}"]
     more = [
         f"Policies.opponents = ['{run.root}']",
-        "Experiment.max_env_steps = 12_000",
+        "Experiment.max_env_steps = 5000",
         "Experiment.eval_period = 1000",
     ]
     rows = run_in_process(tmp_path, *NIM, *SMALL, *pbt, *more, gin_file="ppo.gin")

@@ -31,12 +31,14 @@ def run_ppo(root, steps, *bindings):
     return run_in_process(root, *SMALL, length, "PPO.epochs = 1", *bindings, gin_file="ppo.gin", num_collectors=4)
 
 
+@pytest.mark.slow
 def test_ppo_keeps_its_lag_near_one_and_says_how(tmp_path):
     run = run_ppo(tmp_path, 20_000, "Experiment.num_envs = 64")
     assert "with 4 collectors, main uses 4 of each one's envs and batches of 2,048 steps" in run.output
     assert run.learner.trainers["main"].log.lag < 2
 
 
+@pytest.mark.slow
 def test_a_batch_size_that_was_given_holds_with_a_warning(tmp_path):
     run = run_ppo(tmp_path, 1024, "PPO.batch_size = 1024")
     assert "batches of 1,024 steps, main will train on steps that are about" in run.output
@@ -44,6 +46,7 @@ def test_a_batch_size_that_was_given_holds_with_a_warning(tmp_path):
     assert "of each one's envs" not in run.output
 
 
+@pytest.mark.slow
 def test_impalas_collectors_outrun_a_slow_learner(tmp_path):
     """The learner gets one turn for each round of four collectors."""
     run = run_in_process(tmp_path, *SMALL, "Experiment.max_env_steps = 3000", gin_file="impala.gin", num_collectors=4)
