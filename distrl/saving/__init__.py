@@ -1,1 +1,1 @@
-"""What a run stores: checkpoints, replay snapshots, SavedModels and the summary."""
+"""What a run stores: checkpoints and their migrations, replay snapshots, and its records."""

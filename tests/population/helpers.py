@@ -38,7 +38,9 @@ def spec_of(env, *bindings):
 def serving(run_spec, folder):
     """Yields a function that takes a `PolicyState`, and returns its `Trainer` or `Member`."""
     replays = {name: spec.replay for name, spec in run_spec.trained.items()}
-    with serving_tables(replays, {}, folder / "scratch", None, run_spec.frozen, run_spec.members) as connection:
+    with serving_tables(
+        replays, {}, folder / "scratch", frozen=run_spec.frozen, members=run_spec.members
+    ) as connection:
 
         def start(state):
             state.begin_generation(0)

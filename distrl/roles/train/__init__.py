@@ -1,1 +1,1 @@
-"""The train role: sample, update, publish."""
+"""The learner role: it samples batches, updates policies, and publishes their weights."""
