@@ -1,6 +1,7 @@
 """Distributed reinforcement learning over a Reverb replay server.
 
 The public API is the names listed here, and those in `distrl.learning`, `distrl.networks` and `distrl.testing`.
+The built-in algorithms' learners are public too, as `docs/adding-an-algorithm.md` lists them.
 """
 
 import importlib

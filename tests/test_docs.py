@@ -1,10 +1,12 @@
 """The docs name only what exists, and their examples run."""
 
+import ast
 import contextlib
 import dataclasses
 import functools
 import json
 import os
+import pkgutil
 import re
 import runpy
 import shutil
@@ -48,13 +50,18 @@ def unknown_settings(text, _):
     return [f"{kind}.{name}" for kind, name in named if name not in FIELDS[kind]]
 
 
+def resolves(name):
+    try:
+        pkgutil.resolve_name(name)  # It imports the submodules on the way.
+    except (AttributeError, ImportError):
+        return False
+    return True
+
+
 def unknown_names(text, _):
     not_python = {"script_state", "Adam"}  # These are gin's names.
-    names = re.findall(r"(?<![\w/.])distrl((?:\.[A-Za-z]\w*)+)", text)
-    paths = [name.split(".")[1:] for name in names if name.split(".")[1] not in not_python]
-    return [
-        ".".join(path) for path in paths if functools.reduce(lambda x, y: getattr(x, y, None), path, distrl) is None
-    ]
+    names = re.findall(r"(?<![\w/.])distrl(?:\.[A-Za-z]\w*)+", text)
+    return [name for name in names if name.split(".")[1] not in not_python and not resolves(name)]
 
 
 def unknown_presets(text, _):
@@ -82,7 +89,7 @@ def unknown_flags(text, _):
 FAULTS = {
     broken_links: ["[a](nowhere.md)", "[a](api.md#nowhere)", "[a](#nowhere)", "[a](../distrl/nowhere.py)"],
     unknown_settings: ["`PPO.gama`", "Runtime.nothing = 3"],
-    unknown_names: ["distrl.trian(", "`distrl.learning.Nothing`"],
+    unknown_names: ["distrl.trian(", "`distrl.learning.Nothing`", "`distrl.algorithms.ppo.Nothing`"],
     unknown_presets: ["--gin_file=nothing.gin"],
     unknown_flags: ["distrl run --steps=3 --nothing", "`distrl-replay --server=a:1`"],
 }
@@ -106,6 +113,26 @@ def test_the_api_page_has_every_public_name():
 
 def test_every_entry_of_the_toolkit_says_what_it_is():
     assert re.findall(r"(?m)^ *- `[^`]*`$", (ROOT / "docs" / "toolkit.md").read_text()) == []
+
+
+def methods_in(path):
+    classes = [node for node in ast.parse(path.read_text()).body if isinstance(node, ast.ClassDef)]
+    return {f"{kind.name}.{node.name}" for kind in classes for node in kind.body if isinstance(node, ast.FunctionDef)}
+
+
+def test_each_function_of_a_step_is_in_the_file_that_its_row_links_to():
+    section = (ROOT / "docs" / "architecture.md").read_text().split("## One step, by file")[1].split("\n## ")[0]
+    rows = re.findall(r"(?m)^\| \[`(.+?)`\]\((.+?)\) \|(.*)", section)
+    assert f"these {len(rows)} files" in section
+    for label, link, words in rows:
+        named = set(re.findall(r"`(.+?)`", words))
+        assert link == f"../distrl/{label}"
+        assert named, label
+        assert named - methods_in(ROOT / "docs" / link) == set(), label
+
+
+def test_the_variation_of_ppo_is_quoted_from_its_example():
+    assert blocks("adding-an-algorithm.md", "python")[0] in (ROOT / "docs" / "examples" / "curiosity.py").read_text()
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""What the roles that have the env tell those that do not. `spaces.json` in a run's folder holds the same."""
+"""Describes an env's spaces and settings, for roles that do not have the env and for a run's `spaces.json`."""
 
 import ast
 import contextlib

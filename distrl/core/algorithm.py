@@ -186,7 +186,7 @@ class Update(NamedTuple):
 class Policy(Protocol):
     """Chooses actions, as pure functions of named weights.
 
-    `ops` is a `networks.ops.Ops`, and arrays have one batch axis.
+    `ops` is a `distrl.networks.Ops`, and arrays have one batch axis.
     Weights whose names start with `critic` stay with the learner, so `act` must not use them.
     """
 

@@ -1,4 +1,4 @@
-"""A role as a child process, and the process that imports TensorFlow ahead of the roles that need it."""
+"""Starts and stops roles as child processes, some forked from a process that has already imported TensorFlow."""
 
 import contextlib
 import itertools

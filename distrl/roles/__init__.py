@@ -1,1 +1,1 @@
-"""The main loops of the four processes."""
+"""The collector, the learner, the evaluator and the replay server, and the runner that steps a role."""

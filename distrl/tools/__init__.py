@@ -1,1 +1,1 @@
-"""What `distrl play`, `plot`, `export` and `presets` do with a run's folder or a config. No role imports it."""
+"""What `distrl play`, `plot` and the export to Minari do with a run's folder. No role imports it."""
