@@ -118,11 +118,11 @@ def roll(envs, ticks):
         agent: nests.map_leaves(lambda spec: np.stack([spec.low] * envs.size), own.action)
         for agent, own in envs.spaces.items()
     }
-    paced, history = envs, []
-    paced.start(range(envs.size))
+    history = []
+    envs.start(range(envs.size))
     while len(history) <= ticks:
-        if tick := paced.receive().tick:
+        if tick := envs.receive().tick:
             history.append(tick)
             if len(history) <= ticks:
-                paced.send(actions)
+                envs.send(actions)
     return nests.map_leaves(lambda *fields: np.stack(fields, 1), *history)

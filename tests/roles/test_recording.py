@@ -22,7 +22,8 @@ from distrl.replay.reverb.client import Connection
 from distrl.roles.replay.experience import Prefill
 from distrl.roles.train.diagnostics import dry_update, observation_percentiles
 from distrl.system.stop import Stop
-from tests.cluster import SMALL_DQN, as_flags
+from tests.cluster import SMALL_DQN
+from tests.in_process import run_in_process
 from tests.ports import free_port, registered, serving_run
 from tests.replay.test_recordings import load, record
 
@@ -159,25 +160,22 @@ def test_a_recorder_stops_if_too_much_waits_or_its_folder_can_never_be_written(t
 
 
 @pytest.fixture(scope="module")
-def run(make_cluster, tmp_path_factory):
+def run(tmp_path_factory):
     earlier = tmp_path_factory.mktemp("earlier")
     record(earlier, steps=600, length=16, env="tests.toy_envs:Sign-v0")
-    flags = as_flags(
+    return run_in_process(
+        tmp_path_factory.mktemp("run"),
         *SMALL_DQN,
         "Experiment.record = ['collect', 'eval']",
         f"Experiment.prefill = '{earlier}'",
+        "Experiment.max_env_steps = 2000",
         "Experiment.held_out_steps = 100",
         "Runtime.observation_percentiles = True",
     )
-    with make_cluster(*flags) as cluster:
-        process = cluster.run("--num_collectors=1")
-        cluster.wait(process)
-        assert process.exit_code == 0, cluster.logs()
-        return process
 
 
 def test_a_run_starts_from_its_prefill_and_reports_held_out_losses_and_percentiles(run):
-    assert "prefilled episodes/main" in (run.root / "logs" / "replay.log").read_text()
+    assert "prefilled episodes/main" in run.output
     assert any("held_out/loss/q" in row for row in run.train_rows)
     assert {row["observation/p99"] for row in run.train_rows if "observation/p99" in row} == {1}
 
