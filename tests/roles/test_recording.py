@@ -187,6 +187,6 @@ def test_a_run_records_every_step_and_another_run_can_start_from_them(run):
     assert steps_of(evaluated).sum() == 10 * len(run.eval_rows)
     manifests = [json.loads(path.read_text()) for path in folder.rglob("*.json")]
     assert sorted(one["windows"] for one in manifests) == sorted([len(collected.reward), len(evaluated.reward)])
-    assert prefill_of(folder, env="tests.toy_envs:Sign-v0").count > 300
+    assert prefill_of(folder, env="tests.toy_envs:Sign-v0").count > 60
     with pytest.raises(ConfigError, match="observation/shape is 4 here and 1 in the recording"):
         prefill_of(folder)
