@@ -37,6 +37,8 @@ _SERVER_RUNTIME = (
     "resource_seconds",
     "snapshot_replay",
 )
+# Of `Runtime`, only these shape the tables. Roles may differ in the rest, such as their devices.
+_TABLE_RUNTIME = ("Runtime.env_hosts", "Runtime.table_format")
 
 Flags = dict[str, str]  # From `flags_by_name`.
 
@@ -156,13 +158,18 @@ class Registration(Settings):
         """Returns how the role's flags differ from a server's. Under a launcher, a side may have none to compare."""
         if not (self.flags and server_flags):
             return []
-        own = {f"Runtime.{field}" for field in _SERVER_RUNTIME} & server_flags.keys()
-        return [one for one in differences(self.flags, server_flags, {}, is_strict=True) if one.key not in own]
+        found = differences(self.flags, server_flags, {}, is_strict=True)
+        return [one for one in found if one.key in _TABLE_RUNTIME or not one.key.startswith("Runtime.")]
 
     def with_server_flags(self, server_flags: Flags) -> "Registration":
-        """Returns a copy with the `Runtime` values that a server's own flags give as literals."""
+        """Returns a copy with the `Runtime` values that a server's own flags give as literals.
+
+        A value that only the role's flags give is that role's own, so a server with flags takes the default.
+        """
         values = {}
         for field in _SERVER_RUNTIME:
+            if server_flags and f"Runtime.{field}" in self.flags.keys() - server_flags.keys():
+                values[field] = getattr(Runtime, field)
             with contextlib.suppress(*MALFORMED):
                 values[field] = ast.literal_eval(server_flags[f"Runtime.{field}"])
         return dataclasses.replace(self, runtime=dataclasses.replace(self.runtime, **values))

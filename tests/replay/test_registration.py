@@ -98,6 +98,17 @@ def test_a_server_keeps_the_runtime_values_of_its_own_flags():
     assert registrar.wait(Stop()).runtime.linger_seconds == 5
 
 
+def test_a_roles_own_runtime_flags_neither_delay_the_server_nor_apply_to_it(caplog):
+    own = ["Runtime.learner_gpus = 0", "Runtime.prometheus_port = 9400", "Runtime.snapshot_replay = False"]
+    registrar = Registrar(FLAGS)
+    registrar.receive(encoded(*own))
+    runtime = registrar.wait(Stop()).runtime
+    assert runtime.snapshot_replay
+    assert runtime.prometheus_port is None
+    assert "no role has this server's gin flags" not in caplog.text
+    assert Registration.decode(encoded("Runtime.table_format = 'columns'")).other_flags(FLAGS)
+
+
 @contextlib.contextmanager
 def waiting_server(run_spec, flags, root):
     """Yields a server that has no tables, and the connection of a role with this config and these flags."""
