@@ -19,7 +19,7 @@ def test_it_steps_through_its_stages_and_resumes_where_it_was_closed(tmp_path):
     assert saved.train_steps > 0
     stages = []
     run = run_in_process(tmp_path, *SHORT, until=lambda run: stages.append(run.learner.stage))
-    assert list(dict.fromkeys(stages)) == [Stage.OPENING, Stage.TRAINING, Stage.CONCLUDING, Stage.AWAITING_EVAL]
+    assert list(dict.fromkeys(stages)) == [Stage.OPENING, Stage.TRAINING, Stage.AWAITING_EVAL]
     assert f"resuming main from {saved.env_steps} steps" in run.output
     assert (run.summary["status"], run.summary["return_mean"]) == ("finished", run.eval_rows[-1]["return_mean"])
     assert Checkpoints(tmp_path, "main").latest().final_score == [
@@ -38,3 +38,13 @@ def test_a_run_without_a_sound_update_does_not_pass_for_finished(tmp_path, bindi
         run_in_process(tmp_path, *SHORT, "Experiment.max_loss_patience = 1", binding)
     assert Results(tmp_path).summary["status"] == status
     assert Checkpoints(tmp_path, "main").latest().clock.train_steps == 0
+
+
+@pytest.mark.slow
+def test_a_stop_during_the_last_save_leaves_a_run_without_eval_exported_and_finished(tmp_path):
+    def has_saved(run):
+        return any(trainer.has_concluded for trainer in run.learner.trainers.values())
+
+    run = run_in_process(tmp_path, *SHORT, "Experiment.num_eval_envs = 0", until=has_saved)
+    assert run.summary["status"] == "finished"
+    assert (tmp_path / "policies" / "main" / "greedy" / "saved_model.pb").is_file()

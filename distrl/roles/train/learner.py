@@ -42,7 +42,6 @@ class Stage(enum.Enum):
 
     OPENING = enum.auto()
     TRAINING = enum.auto()
-    CONCLUDING = enum.auto()
     AWAITING_LEARNERS = enum.auto()
     AWAITING_EVAL = enum.auto()
     DONE = enum.auto()
@@ -96,8 +95,6 @@ class Learner:
                 return self._open()
             case Stage.TRAINING:
                 return self._train()
-            case Stage.CONCLUDING:
-                return self._conclude()
             case Stage.AWAITING_LEARNERS:
                 return self._await_other_learners()
             case Stage.AWAITING_EVAL:
@@ -178,7 +175,7 @@ class Learner:
         self._run_periodic_tasks()
         active = [trainer for trainer in self.trainers.values() if not trainer.has_concluded]
         if not active:
-            return self._move_to(Stage.CONCLUDING)
+            return self._conclude()
         if due := self._exports.next_due([trainer.state for trainer in self.trainers.values() if trainer.is_sound]):
             self._reporter.doing(Activity.SAVING)
             self._exports.write(due)
@@ -249,7 +246,10 @@ class Learner:
         return is_late and not self._alive("eval")
 
     def _conclude(self) -> bool:
-        """Exports the final weights, and announces that this learner has finished."""
+        """Exports the final weights, and announces that this learner has finished.
+
+        It shares a step with the last save, so that a stop during that save cannot leave an older export behind.
+        """
         # Collectors may leave during the export. Other learners may not, in case the server restarts meanwhile.
         if not self._has_other_learners:
             self._announce_end()
@@ -258,7 +258,10 @@ class Learner:
         self._exports.write_all(must=True)
         if self._has_other_learners:
             self._announce_end()
-        return self._move_to(Stage.AWAITING_LEARNERS if self._has_other_learners else Stage.AWAITING_EVAL)
+            return self._move_to(Stage.AWAITING_LEARNERS)
+        self._move_to(Stage.AWAITING_EVAL)
+        # Without eval nothing is left to wait for, so a stop that has come meanwhile interrupts nothing.
+        return self._run_spec.experiment.has_eval or self._await_final_eval()
 
     def _announce_end(self) -> None:
         self._reporter.outcome = "finished"
