@@ -33,7 +33,7 @@ class Counter(Constant):
 
     def step(self, action):
         observation, *rest = super().step(action)
-        return observation * self.t, *rest
+        return observation * self._time, *rest
 
 
 @functools.cache

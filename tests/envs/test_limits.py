@@ -109,7 +109,7 @@ def test_the_limit_is_above_every_episode_that_has_ended_and_then_stays():
 
 @pytest.mark.parametrize("final", [True, False])
 def test_episodes_are_whole_again_once_later_weights_reach_an_end(final, monkeypatch):
-    monkeypatch.setattr(evaluation, "_REST", 10**6 if final else 0)
+    monkeypatch.setattr(evaluation, "_PAUSE_FACTOR", 10**6 if final else 0)
     lengths = [NEVER]
     player, row = player_of(lambda: with_attribute(Counter(), _lengths=iter(lambda: lengths[0], None)))
     assert row()["cut_at"] == 10

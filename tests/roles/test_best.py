@@ -162,9 +162,9 @@ def test_a_target_is_refused_where_a_callback_decides_the_last_stage(tmp_path):
         callbacks(Promoting(), tmp_path, stop_at_return=5, env_parameters={"pay": 1})
     scheduled = callbacks(Promoting(), tmp_path, stop_at_return=5, env_parameters={"pay": [(0, 1), (500, 3)]})
     with pytest.raises(ConfigError, match="could be met by an easy stage"):
-        scheduled.choose({"pay": 2})
+        scheduled.set_env_parameters({"pay": 2})
     real = callbacks(Promoting(), tmp_path, stop_at_return=5, env_parameters={"pay": 1}, eval_env_arguments={"pay": 3})
-    real.choose({"pay": 2})
+    real.set_env_parameters({"pay": 2})
     assert real._request.env_parameters == {"pay": 2}
 
 
