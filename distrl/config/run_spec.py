@@ -13,6 +13,7 @@ from distrl.config.gin.resolve import GinConfig, defaults_used
 from distrl.config.gin.statements import ENV_SOURCE_KEYS
 from distrl.config.history import FlatSettings, arguments_of, flat_settings
 from distrl.config.weight_limits import first_weights
+from distrl.core import nests
 from distrl.core.algorithm import Algorithm, Policy, ReplaySpec, acting_weights
 from distrl.core.errors import ConfigError, did_you_mean
 from distrl.core.experiment import Experiment, Runtime
@@ -64,6 +65,9 @@ class PolicySpec:
         whole = np.zeros(1, np.int32)
         number = np.zeros(1, np.float32)
         info = step.info | ({PLAYER: whole} if len(self.env_agents) > 1 else {})
+        if np.lib.NumpyVersion(np.__version__) >= "2.0.0":
+            # There, float32 times a NumPy scalar is float64. The learner's NumPy 1 keeps float32, and both must agree.
+            info = nests.map_leaves(lambda leaf: leaf.astype(np.float32) if leaf.dtype == np.float64 else leaf, info)
         if self.replay.hindsight:
             info |= no_goals(observation, self.replay.hindsight, 1)
         row = Trajectory(whole, observation, step.action, info, whole, number, number)

@@ -13,6 +13,8 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
 from distrl.core.algorithm import ReplaySpec
 from distrl.core.compare import Difference, differences
 from distrl.core.experiment import Runtime
@@ -126,7 +128,7 @@ class Registration(Settings):
         }
         runtime = {field: getattr(self.runtime, field) for field in _SERVER_RUNTIME}
         parts = {"spaces": spaces, "trained": trained, "runtime": runtime, "source": vars(self.source)}
-        return json.dumps({"protocol": PROTOCOL, **vars(self), **parts}).encode()
+        return json.dumps({"protocol": PROTOCOL, **vars(self), **parts}, default=np.generic.item).encode()
 
     @classmethod
     def decode(cls, data: bytes) -> "Registration | None":
@@ -152,7 +154,9 @@ class Registration(Settings):
     def conflicts(self, server_flags: Flags) -> list[Difference]:
         """Returns the settings to agree on for which the role's flags and a server's give different values."""
         shared = self.flags.keys() & server_flags.keys() & (self.settings.keys() | self.arguments.keys())
-        return differences({name: self.flags[name] for name in sorted(shared)}, server_flags, defaults={})
+        # A reference or a macro has many spellings, so its text proves nothing.
+        literal = [name for name in sorted(shared) if {"@", "%"}.isdisjoint(self.flags[name] + server_flags[name])]
+        return differences({name: self.flags[name] for name in literal}, server_flags, defaults={})
 
     def other_flags(self, server_flags: Flags) -> list[Difference]:
         """Returns how the role's flags differ from a server's. Under a launcher, a side may have none to compare."""

@@ -158,7 +158,10 @@ def test_a_keras_network_in_a_module_trains_and_plays_with_an_env_that_the_engin
 
 
 def test_an_algorithm_crosses_from_a_module_and_is_refused_from_the_script(tmp_path):
-    shutil.copy(CHECKOUT / "docs/examples/a2c.py", tmp_path)
+    # Its policy also stores a value that is float64 on NumPy 2, and float32 on the engine's.
+    source = (CHECKOUT / "docs/examples/a2c.py").read_text()
+    assert "state, {})" in source
+    (tmp_path / "a2c.py").write_text(source.replace("state, {})", "state, {'scaled': features[:, 0] * np.log(2.0)})"))
     result = script(tmp_path, "import a2c\nprint(distrl.train(Sign, a2c.A2C(), steps=1000, root_dir='run')['status'])")
     assert result.stdout == "finished\n"
     result = script(tmp_path, "import a2c\nclass Mine(a2c.A2C): pass\ndistrl.train(Sign, Mine())", code=1)

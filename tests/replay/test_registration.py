@@ -6,6 +6,7 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from distrl.config.build import make_run_spec
@@ -56,6 +57,20 @@ def test_a_registration_gives_the_same_tables_after_its_way_as_json(bindings, tm
     assert received.encode() == sent.encode()
     assert received.table_specs() == sent.table_specs()
     assert received.trained["main"].layout.digest == run_spec.policies["main"].layout.digest
+
+
+def test_a_replay_spec_may_hold_numpy_integers():
+    sent = registered(spec_of(), flags=FLAGS)
+    policy = sent.trained["main"]
+    policy = dataclasses.replace(policy, replay=dataclasses.replace(policy.replay, capacity=np.int64(77)))
+    received = Registration.decode(dataclasses.replace(sent, trained={"main": policy}).encode())
+    assert received.trained["main"].replay.capacity == 77
+
+
+def test_two_spellings_of_a_reference_do_not_conflict():
+    sent = registered(spec_of(), flags=flags_by_name([], ["Experiment.algorithm = @DQN()", "DQN.capacity = 500"]))
+    theirs = flags_by_name([], ["Experiment.algorithm = @distrl.DQN()", "DQN.capacity = 600"])
+    assert [one.key for one in sent.conflicts(theirs)] == ["DQN.capacity"]
 
 
 def test_the_server_takes_nothing_malformed_and_nothing_of_another_protocol():
