@@ -24,7 +24,7 @@ from distrl.replay.reverb.client import Connection
 from distrl.replay.tables import Unreachable
 
 TABLE, ITEM_BYTES, ITEMS_AT_ONCE = tables.episodes("main"), 1 << 16, 32
-REPLAY = ReplaySpec("pack", 1, 1, capacity=1000, limiter=Limiter("ratio", slack=10**9))
+REPLAY = ReplaySpec("pack", 1, 1, capacity=1000, limiter=Limiter("ratio", samples_per_insert=1000, slack=10**9))
 
 
 class FixedDialer(Dialer):
@@ -42,7 +42,7 @@ def serve(port: int, has_gateway: bool, folder: Path) -> None:
     gateway = Gateway(ports.take(port if has_gateway else 0, False, "the port"), "benchmark")
     if not has_gateway:
         server.moving_to = lambda _: contextlib.nullcontext(port)
-    with server.serve(table_specs({"main": REPLAY}, {}), gateway, folder / str(port)):
+    with server.serve(table_specs({"main": REPLAY}, {}), gateway, folder / str(port) / "scratch"):
         time.sleep(3600)
 
 
@@ -91,7 +91,7 @@ def main() -> None:
             process.start()
             stack.callback(process.kill)
         dialers = {
-            "Reverb's own port": Dialer(f"127.0.0.1:{bare}"),
+            "Reverb's own port": Dialer(f"127.0.0.1:{bare}", takes_stock=True),
             "the private socket": Dialer(f"127.0.0.1:{gated}"),
             "the gateway, plain": FixedDialer(f"127.0.0.1:{gated}", path=None, key=None),
             "the gateway, TLS": FixedDialer(f"127.0.0.1:{gated}", path=None),
