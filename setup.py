@@ -99,6 +99,8 @@ setup(
         # Its Fetch envs cannot be built on MuJoCo 4.
         "robotics": ["gymnasium-robotics>=1.4.2", "mujoco>=3.3,<3.4"],
         "sweep": ["matplotlib>=3.7", "optuna>=5.1", *SQL],
+        # On Python 3.10 and 3.11 it needs DISTRL_LIGHT, since tf-agents pins a typing-extensions that torch refuses.
+        "torch": ["torch>=2.6"],
         "video": ["imageio>=2.28", "imageio-ffmpeg>=0.4.9", "pillow>=8.3.2", *PYGAME],
         "wandb": ["wandb>=0.19.11"],
         "dev": [

@@ -16,7 +16,7 @@ from benchmarks.peers.install import DREAMER, venv_python
 from distrl.cli.environment import prepare
 from distrl.config.build import make_run_spec
 from distrl.config.gin.resolve import read_config
-from distrl.core.lazy import set_tensorflow_threads, tf
+from distrl.core.lazy import set_role_threads, tf
 from distrl.testing.bench import Bench
 
 GFLOP = 29  # In one update's matrix products.
@@ -55,7 +55,7 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=60)
     arguments = parser.parse_args()
     prepare("benchmark")
-    set_tensorflow_threads(1, inter_op=2)  # As in a learner on 2 cores.
+    set_role_threads(1, inter_op=2)  # As in a learner on 2 cores.
     experiment = make_run_spec(read_config(["dreamer_1m.gin"], ["Experiment.env = 'Pendulum-v1'"])).experiment
     bench, matrices = Bench(experiment.algorithm, Walker), [tf.random.normal((SIDE, SIDE)) for _ in range(2)]
     items, products = bench.collect(), tf.function(lambda *both: [x @ x for x in both])

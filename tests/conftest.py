@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import signal
 from pathlib import Path
@@ -10,6 +11,9 @@ from distrl.config.python.modules import is_installed
 from tests.cluster import CHECKOUT, Cluster
 
 os.environ.setdefault("XLA_FLAGS", XLA_FLAGS)  # So that learners in this process run the code that roles do.
+
+# TF-Agents pins a package against torch, so tests/run_torch.sh runs these in a Python of their own.
+collect_ignore = [] if importlib.util.find_spec("torch") else ["with_torch"]
 
 # Commands inherit an ignored signal, as under nohup, and tests send them some. A handler is not inherited.
 for number in (signal.SIGHUP, signal.SIGINT):

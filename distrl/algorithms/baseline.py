@@ -46,7 +46,7 @@ class RandomPolicy:
             return leaf if spec.categorical else ops.where(spec.bounded, 2 * ops.uniform_like(leaf) - 1, leaf)
 
         zeros = ops.reshape(self.value(ops, weights, observation, state), (-1, 1))
-        outputs = zeros + np.zeros(self._head.size, np.float32)
+        outputs = zeros + ops.constant(np.zeros(self._head.size, np.float32))
         action = self._head(ops, weights, outputs, observation).sample(greedy=False)
         return PolicyStep(nests.map_leaves(uniform_if_bounded, self.spaces.action, action), state, {})
 

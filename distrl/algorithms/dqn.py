@@ -120,7 +120,7 @@ class DQNPolicy(NeuralPolicy):
     def q_values(self, ops: Ops, weights: Weights, features: Array) -> Array:
         """Returns each action's value `[N, actions]`, in the learner's unit of rewards."""
         outputs = self._network(ops, weights, features)
-        return outputs if self._dueling is None else outputs @ self._dueling
+        return outputs if self._dueling is None else outputs @ ops.constant(self._dueling)
 
     def best_action(self, ops: Ops, scores: Array, observation: Nest) -> Array:
         """Returns the legal action `[N]` with the highest of `scores [N, actions]`."""

@@ -236,7 +236,7 @@ class SACLearner(ReplayLearner):
         features = data.at_steps(functools.partial(policy.features, ops, weights), batch)
         action, log_prob = policy.sample(ops, weights, features, batch["noise"])
         critic_features = data.at_steps(functools.partial(policy.critic_features, ops, fixed.critics), batch)
-        if self._xla:
+        if self._xla or ops.portable:
             q_value = ops.minimum(*policy.q_values(ops, fixed.critics, critic_features, action))
         else:
             q_value = policy.lower_q(ops, fixed.critics, critic_features, action)

@@ -3,13 +3,34 @@
 import functools
 from typing import TYPE_CHECKING
 
+from distrl.core.lazy import require_torch
+
 if TYPE_CHECKING:
     from distrl.backends.protocol import Backend
 
+_current = "tensorflow"
+
 
 @functools.cache
-def current_backend() -> "Backend":
-    """Returns this process's backend. That does not import its framework: the first operation does."""
-    from distrl.backends.tensorflow.backend import TensorFlowBackend  # Late, since the launcher needs no NumPy.
+def backend_named(name: str) -> "Backend":
+    """Returns the backend `'tensorflow'` or `'torch'`. TensorFlow is imported only by the first operation."""
+    # The imports are late, since the launcher needs no NumPy.
+    if name == "torch":
+        require_torch()
+        from distrl.backends.torch.backend import TorchBackend
+
+        return TorchBackend()
+    from distrl.backends.tensorflow.backend import TensorFlowBackend
 
     return TensorFlowBackend()
+
+
+def use_backend(name: str) -> None:
+    """Chooses the backend of the learners that this process makes. That imports nothing."""
+    global _current  # noqa: PLW0603
+    _current = name
+
+
+def current_backend() -> "Backend":
+    """Returns the backend that `use_backend` has chosen, which by default is TensorFlow."""
+    return backend_named(_current)

@@ -49,6 +49,12 @@ class NumpyOps:
     def __init__(self, seed: Any = None) -> None:
         self._rng = np.random.default_rng(seed)
 
+    def constant(self, array: np.ndarray) -> Array:
+        return array
+
+    def has_type(self, x: Array, dtype: Any) -> bool:
+        return bool(x.dtype == dtype)
+
     def normal_like(self, x: Array) -> Array:
         return self._rng.standard_normal(x.shape, np.float32)
 

@@ -17,7 +17,7 @@ from distrl.core.nests import Nest
 from distrl.core.types import Array, Weights
 from distrl.system.stop import Stop
 
-NON_TRAINABLE = ".non_trainable"  # Ends the name of a weight that no optimizer may touch.
+MIXED_WIDTH = 128  # From this many inputs and outputs on, a dense layer's product repays converting to bfloat16.
 
 Terms = dict[str, Array]  # Named tensors, such as the parts of a loss.
 # One weight on a device. It has `shape` and `value()`, and does arithmetic as its value. `assign(x)` and
@@ -33,10 +33,16 @@ class Ops(Protocol):
     """The array operations that a network computes with. Reductions act on the last axis.
 
     Collectors and eval pass `ops` for NumPy, where a small call costs a tenth of a call into TensorFlow. Learners and
-    exports pass their backend's. Arithmetic, comparisons, `@` and slices work on the arrays of both.
+    exports pass their backend's. Arithmetic, comparisons, `@` and slices work on the arrays of all, and with numbers.
     """
 
     portable: bool  # Whether networks must keep to operations that every device and export has.
+
+    def constant(self, array: np.ndarray) -> Array:
+        """Returns a NumPy array of your own in a form that arithmetic and `@` take on every backend."""
+
+    def has_type(self, x: Array, dtype: Any) -> bool:
+        """Returns whether `x` is of the NumPy type `dtype`."""
 
     def tanh(self, x: Array, /) -> Array:
         """Returns the hyperbolic tangent of each entry."""
@@ -219,7 +225,8 @@ class TrainingOps(Ops, Protocol):
     def slope_of_lower(self, kernels: list[list[Array]], outputs: list[list[Array]], activation: str) -> Array:
         """Returns the gradient `[B, inputs]` of the lower of two MLPs' single outputs, by their shared input.
 
-        `kernels` and `outputs` have those of each layer of each MLP. It cannot be compiled with XLA.
+        `kernels` and `outputs` have those of each layer of each MLP. It cannot be compiled with XLA, and is
+        only for `ops` that are not `portable`.
         """
 
 
@@ -278,6 +285,9 @@ class Backend(Protocol):
     def take_devices(self, runtime: Runtime, place: WorkerPlace) -> str:
         """Sets `devices` as `runtime` asks, before any operation runs. Returns their name, for people."""
 
+    def act_on_gpu(self) -> None:
+        """Has the actors that are made from now on compute on a GPU. Raises `ConfigError` if there is none."""
+
     def connect_workers(
         self, place: WorkerPlace, listeners: Sequence[socket.socket], run: str, runtime: Runtime, stop: Stop
     ) -> Peers:
@@ -295,11 +305,11 @@ class Backend(Protocol):
     def to_numpy(self, tensor: Array) -> np.ndarray:
         """Returns a tensor's values."""
 
-    def subtract_scaled(self, variable: Variable, rate: Array, delta: Array) -> None:
-        """Subtracts `rate * delta` from `variable`, in one operation."""
+    def move_towards(self, variables: Sequence[Variable], goals: Sequence[Array], rate: Array) -> None:
+        """Moves each of `variables` the share `rate` of the way to its goal."""
 
-    def apply_adam(self, variables: Sequence[Variable], gradient: Array, **numbers: Array) -> None:
-        """Takes Adam's step for one weight. `variables` are the weight, its running mean and its running variance.
+    def apply_adam(self, variables: Sequence[Sequence[Variable]], gradients: Sequence[Array], **numbers: Array) -> None:
+        """Takes Adam's step. `variables` are three lists: the weights, their running means, and their variances.
 
         `numbers` are `lr`, `beta1`, `beta2`, `epsilon`, and the decays so far, `beta1_power` and `beta2_power`.
         """

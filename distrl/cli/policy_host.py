@@ -14,7 +14,7 @@ from distrl.cli import environment
 from distrl.config.build import algorithm_from
 from distrl.core.algorithm import Policy
 from distrl.core.errors import ConfigError, RunError
-from distrl.core.lazy import set_tensorflow_threads
+from distrl.core.lazy import set_role_threads
 from distrl.core.nests import Nest
 from distrl.core.specs import Spaces
 from distrl.core.types import Weights
@@ -62,7 +62,7 @@ def main() -> None:
         signal.signal(number, signal.SIG_IGN)
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     environment.prepare("policy")
-    set_tensorflow_threads(1, 1)
+    set_role_threads(1, 1)
     pipe = Connection(int(sys.argv[1]))
     policies = _Policies()
     with contextlib.suppress(EOFError, ConnectionError):

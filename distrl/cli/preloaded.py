@@ -9,7 +9,7 @@ from multiprocessing.connection import Connection
 from typing import NoReturn
 
 from distrl.cli import environment
-from distrl.core.lazy import import_tf_agents, set_tensorflow_threads, tf
+from distrl.core.lazy import import_tf_agents, set_role_threads, tf
 from distrl.system import fork_server
 from distrl.system.notices import PARENT_VARIABLE
 from distrl.system.process import exit_at_once
@@ -32,7 +32,7 @@ def main() -> NoReturn:
 def _preload(modules: Iterable[str]) -> None:
     """Imports TensorFlow and `modules`. That starts no threads, so a fork is safe, and can still choose its devices."""
     environment.set_defaults()
-    set_tensorflow_threads(1, 1)
+    set_role_threads(1, 1)
     tf.nest  # noqa: B018
     for module in modules:
         importlib.import_module(module)

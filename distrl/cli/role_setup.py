@@ -7,20 +7,20 @@ import socket
 from collections.abc import Sequence
 from typing import Any
 
-from distrl.backends import current_backend
+from distrl.backends import current_backend, use_backend
 from distrl.backends.workers import Peers, WorkerPlace
 from distrl.cli import flags
 from distrl.config import limits, run_settings
 from distrl.config.build import RunSettings
-from distrl.config.gin.registry import modules_named
+from distrl.config.gin.registry import NotInstalled, modules_named
 from distrl.config.gin.resolve import checked
 from distrl.config.gin.statements import Statement, read_statements
 from distrl.config.python import changes
 from distrl.config.run_settings import bind, bind_without_env
 from distrl.config.run_spec import RunSpec
-from distrl.core.errors import ConfigError
+from distrl.core.errors import ConfigError, NeedsTensorFlow
 from distrl.core.experiment import Runtime
-from distrl.core.lazy import is_whole_install, set_tensorflow_threads, tf
+from distrl.core.lazy import set_role_threads
 from distrl.engine import python as engine
 from distrl.learning import NeuralPolicy
 from distrl.monitoring import metrics, prometheus
@@ -40,32 +40,44 @@ log = logging.getLogger(__name__)
 def read_settings(values: Any, role: str, process: RoleProcess) -> RunSettings:
     """Returns the settings that the supervisor has passed on, or else those of the gin flags.
 
-    On a light install, the learner starts again in the engine instead.
+    On a light install, a learner that needs TensorFlow starts again in the engine instead.
     """
     descriptor = os.environ.pop(SETUP_VARIABLE, None)
     statements = [] if descriptor else read_statements(values.gin_file, flags.bindings(values))
-    if role == "train" and engine.is_needed():
-        engine.switch("distrl.cli.roles:train", modules_named(statements), log.info, process.stop.check)
     if role == "env":  # It needs no algorithm.
         statements = [*read_statements([], ["Experiment.algorithm = @Random()"]), *statements]
     visible_gpus = os.environ.get(_GPUS)
     # The user's modules and networks may start TensorFlow at any point, so the counts are set as soon as each is known.
     if role == "train":
-        set_tensorflow_threads(usable_cores(), inter_op=2)
+        set_role_threads(usable_cores(), inter_op=2)
     else:
         os.environ[_GPUS] = ""
-        set_tensorflow_threads(1, inter_op=1)
-    with env_isolation.folder_kept() if role == "train" else contextlib.nullcontext():
+        set_role_threads(1, inter_op=1)
+    if role == "train":
+        settings = _bind_for_learner(descriptor, statements, process.stop)
+    else:
         settings = _bind(descriptor, statements, role, process.stop)
     runtime = settings.runtime
+    use_backend(settings.backend)
     if role == "collect" and runtime.inference_device == "gpu":
         _use_gpu(visible_gpus)
     process.stop.reclaim_signals()
     env_isolation.revive_logging()
     limits.check_counts(settings.experiment)
     if role == "train" and runtime.learner_threads:
-        set_tensorflow_threads(runtime.learner_threads, inter_op=2)
+        set_role_threads(runtime.learner_threads, inter_op=2)
     _prepare_metrics(role, runtime, process.at_exit)
+    return settings
+
+
+def _bind_for_learner(descriptor: str | None, statements: Sequence[Statement], stop: Stop) -> RunSettings:
+    """Builds the settings, or replaces this process with one of the engine if only that can train with them."""
+    only_in_engine = (NeedsTensorFlow, NotInstalled) if engine.is_needed() else ()
+    settings = None
+    with contextlib.suppress(*only_in_engine), env_isolation.folder_kept():
+        settings = _bind(descriptor, statements, "train", stop)
+    if not settings or (settings.backend == "tensorflow" and engine.is_needed()):
+        engine.switch("distrl.cli.roles:train", modules_named(statements), log.info, stop.check)
     return settings
 
 
@@ -99,11 +111,7 @@ def _use_gpu(visible: str | None) -> None:
     del os.environ[_GPUS]
     if visible is not None:
         os.environ[_GPUS] = visible
-    if not (is_whole_install() and tf.config.list_physical_devices("GPU")):
-        raise ConfigError(
-            "Runtime.inference_device is 'gpu', but this collector's TensorFlow finds none. It needs the whole install "
-            "with the gpu extra, and a GPU that it may use. Or set it to 'cpu'."
-        )
+    current_backend().act_on_gpu()
 
 
 def take_devices(
@@ -118,16 +126,16 @@ def take_devices(
     device = current_backend().take_devices(runtime, place)
     if place.count == 1:
         return device, None
-    set_tensorflow_threads(runtime.learner_threads or max(1, usable_cores() // place.on_host), inter_op=2)
+    set_role_threads(runtime.learner_threads or max(1, usable_cores() // place.on_host), inter_op=2)
     return device, current_backend().connect_workers(place, listeners, run, runtime, stop)
 
 
 def choose_learner_threads(run_spec: RunSpec) -> None:
     """Gives the learner half of the cores unless its networks are heavy, or `Runtime.learner_threads` is set.
 
-    Small matrix products run best side by side on a thread each. Convolutions are large enough to split.
+    TensorFlow runs small matrix products best side by side on a thread each. Convolutions are large enough to split.
     """
     policies = [spec.policy for spec in run_spec.trained.values()]
     is_heavy = any(isinstance(policy, NeuralPolicy) and policy.is_heavy for policy in policies)
-    if not run_spec.runtime.learner_threads and not is_heavy:
-        set_tensorflow_threads(max(1, usable_cores() // 2), inter_op=2)
+    if run_spec.backend == "tensorflow" and not run_spec.runtime.learner_threads and not is_heavy:
+        set_role_threads(max(1, usable_cores() // 2), inter_op=2)

@@ -41,14 +41,14 @@ def replay() -> NoReturn:
 
     def start(values: Any, root: Path, process: RoleProcess) -> None:
         everywhere = flags.listens_everywhere(values)
-        from distrl.core.lazy import set_tensorflow_threads
+        from distrl.core.lazy import set_role_threads
         from distrl.engine import python as engine
 
         if engine.is_needed():
             engine.switch("distrl.cli.roles:replay", (), log.info, process.stop.check)
         # It needs TensorFlow only to read a snapshot.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-        set_tensorflow_threads(1, 1)
+        set_role_threads(1, 1)
         from distrl.roles.replay.server import serve
 
         serve(values.port, everywhere, root, _gin_flags(values), process.stop)

@@ -14,7 +14,7 @@ from distrl.config.run_settings import RunSettings, bind, env_errors_located, er
 from distrl.config.run_spec import PolicySpec, RunSpec
 from distrl.config.weight_limits import refusing_large_networks
 from distrl.core import nests
-from distrl.core.algorithm import Algorithm, Policy
+from distrl.core.algorithm import Algorithm, Policy, framework_of
 from distrl.core.errors import NeedsTensorFlow, did_you_mean
 from distrl.core.lazy import is_forked_from_tensorflow, is_whole_install
 from distrl.core.settings import SettingError, name_of
@@ -56,6 +56,8 @@ def _policy_spec(
     statements = None if settings.is_from_python else config.statements()
     with errors_at(config.origin("Experiment.env"), f"policy {name!r}" if len(env.spaces) > 1 else None):
         policy = build_policy(algorithm, env.spaces[agents[0]], entry.base, statements)
+    with errors_located(config):
+        _check_backend(settings, algorithm, policy)
     replay = algorithm.replay(experiment.num_envs * max(1, runtime.env_hosts) * len(agents))
     if isinstance(policies.population, PBT) and entry.kind == "member":
         with errors_located(config):
@@ -100,6 +102,21 @@ def _check_clients(settings: RunSettings, env: EnvDescription) -> None:
         problem = "is a distrl.External, which has no eval role. Remove eval_env, held_out_steps, eval_callback and "
         problem += "record='eval'."
         raise SettingError(experiment, "env", problem)
+
+
+def _check_backend(settings: RunSettings, algorithm: Algorithm, policy: Policy) -> None:
+    """Refuses a policy that needs another backend than the run's."""
+    needs = {"tensorflow" if isinstance(policy, EnginePolicy) else framework_of(policy)}
+    needs |= {"torch"} if algorithm.needs_torch or getattr(policy, "needs_torch", False) else set()
+    name, runtime = name_of(algorithm), settings.runtime
+    if settings.backend == "torch" and "tensorflow" in needs:
+        cause = "is 'torch'" if runtime.backend == "torch" else "must be torch for some of this run's networks"
+        fix = "Replace any KerasEncoder with a TorchEncoder, or train it without torch."
+        raise SettingError(runtime, "backend", f"{cause}, but {name}'s networks need TensorFlow. {fix}")
+    if settings.backend == "tensorflow" and "torch" in needs:
+        fix = f"Set it to 'torch', or give the class {name} the line needs_torch = True."
+        problem = f"is {runtime.backend!r}, but {name} needs torch."
+        raise SettingError(runtime, "backend", f"{problem} {fix if runtime.backend == 'auto' else 'Remove it.'}")
 
 
 def _check_ranges(pbt: PBT, algorithm: Algorithm) -> None:

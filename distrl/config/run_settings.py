@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import linecache
 import os
 from collections.abc import Iterator, Sequence
@@ -51,6 +52,19 @@ class RunSettings(NamedTuple):
     config: GinConfig  # The same in gin, as far as gin can say it.
     is_from_python: bool = False
     state: ScriptState | None = None  # Of the script that has called distrl, if one has.
+
+    @property
+    def backend(self) -> str:
+        """What the learners train with: `'tensorflow'` or `'torch'`."""
+        return backend_of(self.runtime, self.experiment, self.policies)
+
+
+def backend_of(runtime: Runtime, experiment: Experiment, policies: Policies) -> str:
+    """Returns `Runtime.backend`, or what `'auto'` means for these algorithms."""
+    if runtime.backend != "auto":
+        return runtime.backend
+    algorithms = [experiment.algorithm, *(policies.algorithms or {}).values()]
+    return "torch" if any(algorithm and algorithm.needs_torch for algorithm in algorithms) else "tensorflow"
 
 
 def env_errors_located(settings: RunSettings, setting: str = "env") -> contextlib.AbstractContextManager[None]:
@@ -165,6 +179,8 @@ def pack(settings: RunSettings) -> PackedSettings:
     registered = list(_registered_envs(settings.experiment.env)) if settings.state or settings.is_from_python else []
     state = settings.state or ScriptState()
     settings = settings._replace(state=None)
+    on_torch = settings.backend == "torch"  # Then the learner runs in this Python.
+    for_learner = functools.partial(pickling.dump_or_explain, takes_code=on_torch or pickling.engine_takes_code())
     # A notebook's cells are in no file, and tracebacks would lack their lines.
     cells = {name: entry for name, entry in linecache.cache.items() if len(entry) == 4 and entry[1] is None}
     if settings.is_from_python:
@@ -172,14 +188,14 @@ def pack(settings: RunSettings) -> PackedSettings:
         experiment = settings.experiment
         stand_ins = {field: value for field, value in WITHOUT_ENV.items() if getattr(experiment, field) is not None}
         bare = settings._replace(experiment=dataclasses.replace(experiment, **stand_ins))
-        without_env, modules = pickling.for_engine(bare, bare[:3])
+        without_env, modules = for_learner(bare, bare[:3])
     else:
         statements = marked_for_learner(settings.config.statements())
-        with_env = without_env = pickling.for_engine(statements, [])[0]
+        with_env = without_env = for_learner(statements, [])[0]
         modules = set(modules_named(statements))
     return PackedSettings(
         pickling.dump((state.changes, state.imports, with_env, registered, cells))[0],
-        pickling.dump((state.changes.for_engine(), [], without_env, [], cells))[0],
+        pickling.dump((state.changes if on_torch else state.changes.for_engine(), [], without_env, [], cells))[0],
         modules,
     )
 

@@ -12,6 +12,7 @@ from distrl.config.env_description import EnvDescription
 from distrl.config.gin.resolve import GinConfig, defaults_used
 from distrl.config.gin.statements import ENV_SOURCE_KEYS
 from distrl.config.history import FlatSettings, arguments_of, flat_settings
+from distrl.config.run_settings import backend_of
 from distrl.config.weight_limits import first_weights
 from distrl.core import nests
 from distrl.core.algorithm import Algorithm, Policy, ReplaySpec, acting_weights
@@ -91,6 +92,11 @@ class RunSpec:
     config: GinConfig
     env: EnvDescription
     has_eval_env: bool = False  # This is eval, and `env` describes an env of its own.
+
+    @property
+    def backend(self) -> str:
+        """What the learners train with: `'tensorflow'` or `'torch'`."""
+        return backend_of(self.runtime, self.experiment, self.policy_settings)
 
     @property
     def trained(self) -> dict[str, PolicySpec]:

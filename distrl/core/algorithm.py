@@ -245,6 +245,11 @@ class ShowsRollouts(Protocol):
 class Algorithm(Settings, abc.ABC):
     """The settings of an algorithm, which make its parts. Subclass it as a frozen dataclass."""
 
+    @property
+    def needs_torch(self) -> bool:
+        """Whether it trains only on torch. A subclass whose own code calls torch has the line `needs_torch = True`."""
+        return False
+
     @abc.abstractmethod
     def replay(self, num_envs: int) -> ReplaySpec:
         """Returns how steps become items and batches. `num_envs` is the size of one collector's batch."""
@@ -275,6 +280,13 @@ def acting_weights(weights: Weights) -> Weights:
     return {name: array for name, array in weights.items() if not name.startswith("critic")}
 
 
+def framework_of(policy: Policy) -> str | None:
+    """Returns the backend that a policy needs even to act, or None if NumPy will do."""
+    if policy.needs_tensorflow:
+        return "tensorflow"
+    return "torch" if getattr(policy, "needs_torch", False) else None
+
+
 def acting_spaces(policy: Policy) -> Spaces:
     """Returns a policy's spaces without the fields that only its critic gets."""
     return getattr(policy, "acting_spaces", policy.spaces)
@@ -285,9 +297,9 @@ def to_env(ops: Any, action_spec: Nest, action: Nest) -> Nest:
 
     def convert(spec: Spec, leaf: Array) -> Array:
         if spec.categorical:
-            return ops.cast(leaf, spec.dtype) + spec.low
+            return ops.cast(leaf, spec.dtype) + ops.constant(spec.low)
         factor, offset = spec.unit_scale
-        scaled = leaf * factor + offset
+        scaled = leaf * ops.constant(factor) + ops.constant(offset)
         if spec.dtype.kind != "f":
             scaled = ops.where(scaled < 0, scaled - 0.5, scaled + 0.5)  # The cast then rounds to nearest.
             scaled = ops.minimum(ops.maximum(scaled, np.float32(spec.low)), np.float32(spec.high))

@@ -232,6 +232,7 @@ class Runtime(Settings):
         xla: Whether XLA compiles the update. None is yes on a GPU, and for small networks on a CPU.
         wandb_project: Send the run to this project of Weights & Biases, as `PROJECT` or `ENTITY/PROJECT`.
         mlflow_experiment: Send the run to this experiment of MLflow, at `MLFLOW_TRACKING_URI`.
+        backend: What learners train with. `'auto'` is TensorFlow, unless an encoder or the algorithm needs torch.
         precision: `'mixed'` has learners compute convolutions and wide layers in bfloat16, where the hardware can.
     """
 
@@ -267,3 +268,4 @@ class Runtime(Settings):
     wandb_project: str | None = None
     mlflow_experiment: str | None = None
     precision: Literal["float32", "mixed"] = "float32"
+    backend: Literal["auto", "tensorflow", "torch"] = "auto"

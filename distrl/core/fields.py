@@ -8,7 +8,7 @@ import dataclasses
 import fnmatch
 import functools
 import operator
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from distrl.core import nests
@@ -45,13 +45,26 @@ def fields_of(spec: Nest) -> dict[str, Field]:
         for key in sorted(part) if isinstance(part, dict) else range(len(part)):
             yield from walk(part[key], (*keys, key))
 
-    return {"/".join(["observation", *map(str, field.keys)]): field for field in walk(spec, ())}
+    return {_path_of(field.keys): field for field in walk(spec, ())}
 
 
 def matching(pattern: str, paths: Collection[str]) -> list[str]:
     """Returns the paths that fit the pattern, or else those of the fields inside it."""
     found = [path for path in paths if pattern == path or fnmatch.fnmatchcase(path, pattern)]
     return found or [path for path in paths if path.startswith(f"{pattern}/")]
+
+
+def joined(spec: Nest, fields: dict[str, Field], parent: str, paths: Sequence[str]) -> dict[str, Field]:
+    """Returns `fields` with one field at the path `parent` in place of those at `paths`, which lie inside it."""
+    keys = fields[paths[0]].keys
+    depth = next(depth for depth in range(len(keys)) if _path_of(keys[:depth]) == parent)
+    whole = Field(keys[:depth], None)
+    whole = whole._replace(spec=whole.of(without(spec, fields_of(spec).keys() - set(paths))))
+    return {parent if path in paths else path: whole if path in paths else field for path, field in fields.items()}
+
+
+def _path_of(keys: Sequence[str | int]) -> str:
+    return "/".join(["observation", *map(str, keys)])
 
 
 def without(spec: Nest, paths: Collection[str], path: str = "observation") -> Nest:

@@ -1,6 +1,6 @@
-"""Imports TensorFlow on first use, if this install has it.
+"""Imports TensorFlow and torch on first use, if this install has them.
 
-TensorFlow costs a process 3 s and 400 MB, and roles that act with distrl's own networks never need it.
+Each costs a process seconds and hundreds of MB, and roles that act with distrl's own networks need neither.
 """
 
 import contextlib
@@ -12,12 +12,12 @@ import os
 import sys
 from typing import Any
 
-from distrl.core.errors import NeedsTensorFlow
+from distrl.core.errors import ConfigError, NeedsTensorFlow
 
 # TensorFlow imports these if it can: Keras ahead of its first use, and the others for parts that no role runs.
 _OPTIONAL = ("keras.src.optimizers", "scipy", "h5py", "jax")
 
-_is_role = False
+_role_threads = 0  # For each operation. It stays 0 in a process that is no role.
 _tensorflow_pid: int | None = None  # The first process that forked after importing it.
 
 
@@ -37,18 +37,35 @@ def is_forked_from_tensorflow() -> bool:
 
 def _note_tensorflow() -> None:
     global _tensorflow_pid  # noqa: PLW0603
-    if "tensorflow" in sys.modules and not _is_role:
+    if "tensorflow" in sys.modules and not _role_threads:
         _tensorflow_pid = _tensorflow_pid or os.getpid()
 
 
 os.register_at_fork(before=_note_tensorflow)
 
 
-def set_tensorflow_threads(intra_op: int, inter_op: int) -> None:
+def set_role_threads(intra_op: int, inter_op: int) -> None:
     """Sets a role's thread counts. Those that stand when TensorFlow runs its first operation hold for good."""
-    global _is_role  # noqa: PLW0603
-    _is_role = True
+    global _role_threads  # noqa: PLW0603
+    _role_threads = intra_op
     os.environ.update(TF_NUM_INTRAOP_THREADS=str(intra_op), TF_NUM_INTEROP_THREADS=str(inter_op))
+    apply_role_threads()
+
+
+def apply_role_threads() -> None:
+    """Gives torch the role's thread count, if this is a role that has imported it."""
+    if _role_threads and "torch" in sys.modules:
+        torch.set_num_threads(_role_threads)
+
+
+def require_torch() -> None:
+    """Raises `ConfigError` unless torch is installed. It imports nothing."""
+    if "torch" not in sys.modules and not importlib.util.find_spec("torch"):
+        fix = "Run: pip install torch"
+        if is_whole_install():
+            fix = "TF-Agents here pins a package against it, so make a new venv, and run in a checkout: "
+            fix += "DISTRL_LIGHT=1 pip install --no-cache-dir '.[torch]'"
+        raise ConfigError(f"This needs torch, which {sys.executable} does not have. {fix}")
 
 
 def import_tf_agents(module: str) -> Any:
@@ -87,9 +104,20 @@ class _LazyTensorFlow:
             )
         # Otherwise the first process to use a GPU takes all of its memory.
         os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
-        if _is_role and "tensorflow" not in sys.modules:
+        if _role_threads and "tensorflow" not in sys.modules:
             _import_quickly()
         return getattr(importlib.import_module("tensorflow"), name)
 
 
+class _LazyTorch:
+    """Stands for the module `torch`, and imports it when an attribute is first read."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        require_torch()
+        return getattr(importlib.import_module("torch"), name)
+
+
 tf: Any = _LazyTensorFlow()  # TensorFlow, imported on first use.
+torch: Any = _LazyTorch()

@@ -19,6 +19,8 @@ MASK_KEY = "action_mask"  # In a Dict observation: which choices are legal.
 ACHIEVED_GOAL, DESIRED_GOAL = "achieved_goal", "desired_goal"  # In a Dict observation, as gymnasium-robotics has them.
 HINDSIGHT = "hindsight"  # In `policy_info`: each step's other `goal`s, their `reward` and `discount`, and if `known`.
 SUCCESS_KEYS = ("is_success", "success")  # In an env's `info`.
+NON_TRAINABLE = ".non_trainable"  # Ends the name of a weight that no optimizer may touch.
+FROZEN = f".frozen{NON_TRAINABLE}"  # Ends the name of one that nothing else changes either.
 
 Array = Any  # A NumPy array, or a tensor of the backend.
 Weights = dict[str, Array]  # A policy's arrays, by name.

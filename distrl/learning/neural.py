@@ -67,9 +67,15 @@ class NeuralPolicy(abc.ABC):
         self.is_recurrent = core is not None
 
     @property
+    def needs_torch(self) -> bool:
+        """Whether it acts on torch, as it must with a torch module among its layers or encoders."""
+        return any(getattr(x, "needs_torch", False) for x in (self.trunk, *self.layers))
+
+    @property
     def is_heavy(self) -> bool:
         """Whether it has convolutions or the like, which a learner gives more threads and keeps from XLA on a CPU."""
-        return self.needs_tensorflow or any(isinstance(x, Trunk) and x.is_heavy for x in (self.trunk, *self.layers))
+        trunks = [x for x in (self.trunk, *self.layers) if isinstance(x, Trunk)]
+        return self.needs_tensorflow or any(trunk.is_heavy for trunk in trunks)
 
     @abc.abstractmethod
     def act(self, ops: Ops, weights: Weights, observation: Nest, state: Nest, greedy: bool) -> PolicyStep:

@@ -55,17 +55,17 @@ class Adam(Optimizer):
 
     def apply(self, variables: Named, slots: dict[str, Named], gradients: Weights, learning_rate: Array) -> None:
         first_power, second_power = _advance_powers(slots["adam_decayed"], self.beta_1, self.beta_2)
-        for name, gradient in gradients.items():
-            current_backend().apply_adam(
-                (variables[name], slots["adam_mean"][name], slots["adam_variance"][name]),
-                gradient,
-                lr=learning_rate,
-                beta1=self.beta_1,
-                beta2=self.beta_2,
-                epsilon=self.epsilon,
-                beta1_power=first_power,
-                beta2_power=second_power,
-            )
+        groups = (variables, slots["adam_mean"], slots["adam_variance"])
+        current_backend().apply_adam(
+            [[group[name] for name in gradients] for group in groups],
+            list(gradients.values()),
+            lr=learning_rate,
+            beta1=self.beta_1,
+            beta2=self.beta_2,
+            epsilon=self.epsilon,
+            beta1_power=first_power,
+            beta2_power=second_power,
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,7 +133,7 @@ def _advance_powers(slot: Named, *decays: float) -> list[Array]:
     """Multiplies the running products of `decays`, which stand in for a step count, and returns them."""
     ops = current_backend().ops
     (powers,) = slot.values()
-    decayed = powers * decays
+    decayed = powers.value() * ops.constant(np.array(decays, np.float32))
     # Left to shrink for ever they would become denormal numbers, which are slow.
     powers.assign(ops.maximum(decayed, 1e-20))
     return ops.unstack(decayed)

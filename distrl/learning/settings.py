@@ -69,6 +69,10 @@ class Neural(Algorithm):
     observation_statistics: dict[str, tuple[Numbers, Numbers]] | None = None
     optimizer: Optimizer | None = None
 
+    @property
+    def needs_torch(self) -> bool:
+        return any(encoder.needs_torch for encoder in (self.encoders or {}).values())
+
 
 @dataclasses.dataclass(frozen=True)
 class OffPolicy(Neural):
@@ -86,7 +90,7 @@ class OffPolicy(Neural):
         capacity: Env steps that replay holds.
         warmup_steps: Env steps of random actions before the first update, once in a run.
         sequence_length: Env steps in a stored window. 1 gives classic replay, at many times the cost.
-        fused_updates: Updates in one call of TensorFlow. Their minibatches are shuffled from the same windows.
+        fused_updates: Updates in one call of the backend. Their minibatches are shuffled from the same windows.
         slack_steps: Env steps that collectors may run ahead of the ratio. None allows one window per env.
         prioritized: The share of each batch that is sampled by its TD error. True is all of it. A window has one
             priority, so shorter windows make it sharper.
@@ -174,7 +178,7 @@ class Offline(Neural):
         learning_rate: The optimizer's step size.
         anneal: `['learning_rate']` makes it fall in a straight line to 0 at `max_env_steps`.
         batch_size: Steps in one update.
-        fused_updates: Updates in one call of TensorFlow.
+        fused_updates: Updates in one call of the backend.
         capacity: The most steps in memory, of which they get a quarter at most. A larger dataset streams.
     """
 

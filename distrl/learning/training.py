@@ -6,10 +6,10 @@ from typing import Protocol
 import numpy as np
 
 from distrl.backends import current_backend
-from distrl.backends.protocol import NON_TRAINABLE, Terms, TrainingWeights
+from distrl.backends.protocol import Terms, TrainingWeights
 from distrl.core import nests
 from distrl.core.nests import Nest
-from distrl.core.types import PLAYER, Array, Trajectory, Weights
+from distrl.core.types import FROZEN, NON_TRAINABLE, PLAYER, Array, Trajectory, Weights
 from distrl.learning.optimizers import Adam, Optimizer
 
 EACH = "each/"  # Starts the name of a term that is returned for each entry, and not as a mean.
@@ -105,15 +105,15 @@ class Variables:
         """Moves each weight the share `rate`, one number from 0 to 1, of the way to its namesake in `goal`. `goal` maps
         at least the same names to tensors of the same shapes, as `trainable.weights.tensors()` does.
         """
-        for name, variable in self.by_name.items():
-            self._backend.subtract_scaled(variable, rate, variable.value() - goal[name])
+        names = [name for name in self.by_name if not name.endswith(FROZEN)]
+        self._backend.move_towards([self.by_name[name] for name in names], [goal[name] for name in names], rate)
 
     def rescale(self, layer: str, factor: float, shift: float) -> None:
         """Turns each output `x` of the dense `layer`, a name such as `critic/output`, into `x * factor + shift`."""
         kernel = self.by_name[f"{layer}/kernel"]
-        kernel.assign(kernel * factor)
+        kernel.assign(kernel.value() * float(factor))
         bias = self.by_name[f"{layer}/bias"]
-        bias.assign(bias * factor + shift)
+        bias.assign(bias.value() * float(factor) + float(shift))
 
     def state(self) -> Weights:
         """Returns the values, for a checkpoint."""

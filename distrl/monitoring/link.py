@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from distrl.backends import current_backend
 from distrl.config import limits
 from distrl.config.build import RunSettings
 from distrl.config.env_description import EnvDescription, env_settings
@@ -26,7 +27,6 @@ from distrl.config.history import (
 from distrl.config.run_spec import ENV_SOURCE_KEYS, RunSpec
 from distrl.core.compare import Difference, differences, in_words
 from distrl.core.errors import ConfigError, RunError
-from distrl.core.lazy import tf
 from distrl.core.settings import name_of
 from distrl.monitoring.status import read_document
 from distrl.replay import tables
@@ -127,7 +127,7 @@ def await_description(setup: RunSettings, server: Tables, root: Path, stop: Stop
     The server's comes first, so that if the env has changed, the learner refuses its checkpoints and changes nothing.
     If the server has no tables yet, the learner uses that in its folder or its dataset, and then registers the run.
     """
-    tf.nest  # noqa: B018 - the import takes seconds, in which the server can start.
+    current_backend().ops  # noqa: B018 - the import takes seconds, in which the server can start.
     if setup.experiment.has_envs:
         own = EnvDescription.load(root, setup.config)
     else:

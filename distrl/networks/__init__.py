@@ -2,6 +2,7 @@
 
 from distrl.backends.protocol import Ops, TrainingOps
 from distrl.backends.tensorflow.ops import TensorFlowOps
+from distrl.backends.torch.modules import TorchModule
 from distrl.core import nests
 from distrl.core.lazy import tf
 from distrl.core.nests import Nest
@@ -14,6 +15,7 @@ from distrl.networks.layers import MLP, Activation, Dense
 from distrl.networks.normalizer import RunningMoments
 from distrl.networks.recurrent import GRU, LSTM, Attention, RecurrentCore
 from distrl.networks.sets import MessagePassing, SetAttention
+from distrl.networks.torch_encoder import TorchEncoder
 from distrl.networks.trunk import Trunk
 
 __all__ = [
@@ -44,6 +46,8 @@ __all__ = [
     "Spaces",
     "Spec",
     "TensorFlowOps",
+    "TorchEncoder",
+    "TorchModule",
     "TrainingOps",
     "Trunk",
     "Weights",

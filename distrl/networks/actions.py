@@ -76,7 +76,7 @@ class Legality:
         mask = ops.concat([ops.reshape(ops.cast(leaf, np.float32), (-1, spec.size)) for spec, leaf in leaves])
         mask = mask[:, start : start + int(exists.sum())]
         if not all_exist:
-            mask = mask @ np.eye(exists.size, dtype=np.float32)[exists.ravel()]
+            mask = mask @ ops.constant(np.eye(exists.size, dtype=np.float32)[exists.ravel()])
         # With nothing allowed, as in a final observation, the choices that exist still beat those that do not.
         illegal_scores = np.where(exists.ravel(), IMPOSSIBLE, 2 * IMPOSSIBLE).astype(np.float32)
         return ops.where(mask > 0, scores, illegal_scores)

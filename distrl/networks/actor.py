@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from distrl.backends import current_backend
+from distrl.backends import backend_named, current_backend
 from distrl.backends.numpy_ops import NumpyOps
 from distrl.backends.protocol import Ops
-from distrl.core.algorithm import Policy, to_env
+from distrl.core.algorithm import Policy, framework_of, to_env
 from distrl.core.nests import Nest
-from distrl.core.types import Array, PolicyStep, Weights
+from distrl.core.types import FROZEN, Array, PolicyStep, Weights
 
 
 class Compiled:
@@ -31,7 +31,7 @@ class Compiled:
 class Actor:
     """Acts with a policy's current weights, and stamps each step with their version and generation.
 
-    It computes on NumPy, unless the policy needs TensorFlow or `in_tensorflow` asks for that, as using a GPU does.
+    It computes on NumPy, unless the policy needs a backend, or `on_backend` asks for the current one, as a GPU does.
     Then the batch size must not change, unless `any_batch`.
     """
 
@@ -41,13 +41,16 @@ class Actor:
         greedy: bool,
         seed: int | None = None,
         any_batch: bool = False,
-        in_tensorflow: bool = False,
+        on_backend: bool = False,
     ) -> None:
         self.policy = policy
         self._greedy = greedy
-        self._backend = current_backend() if in_tensorflow or policy.needs_tensorflow else None
+        self._backend = current_backend() if on_backend else None
+        if framework := framework_of(policy):
+            self._backend = backend_named(framework)
         self._ops = NumpyOps(seed)
         self._weights: Weights = {}  # Arrays, or the backend's variables.
+        self._loaded: Weights = {}  # The frozen arrays that the variables hold.
         self._stamp = {"generation": 0, "version": 0}
         self._stamp_columns: dict[str, np.ndarray] = {}  # The stamp for each row of the latest batch.
         ops = self._backend.ops if self._backend else self._ops
@@ -67,10 +70,11 @@ class Actor:
             self._weights = weights
             return
         for name, array in weights.items():
-            if name in self._weights:
-                self._weights[name].assign(array)
-            else:
+            if name not in self._weights:
                 self._weights[name] = self._backend.variable(array, trainable=False)
+            elif array is not self._loaded.get(name):
+                self._weights[name].assign(array)
+        self._loaded = {name: array for name, array in weights.items() if name.endswith(FROZEN)}
 
     def act(self, observation: Nest, state: Nest, batch: int) -> PolicyStep:
         """Returns the policy's step for `batch` observations, with the stamp in its `info`."""

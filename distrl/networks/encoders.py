@@ -46,6 +46,7 @@ class Encoder(Settings, abc.ABC):
     """
 
     takes_padded: ClassVar[bool] = False
+    needs_torch: ClassVar[bool] = False  # Such an encoder takes all fields of a Dict or a Tuple together.
 
     @abc.abstractmethod
     def build(self, name: str, spec: Spec) -> Module:
@@ -97,7 +98,7 @@ class _Flatten(Module):
 
     def __call__(self, ops: Ops, weights: Weights, leaf: Array) -> Array:
         # Whole numbers that arrive as floats have been normalised.
-        numbers = leaf if leaf.dtype == np.float32 else as_numbers(ops, self._spec, leaf)
+        numbers = leaf if ops.has_type(leaf, np.float32) else as_numbers(ops, self._spec, leaf)
         return ops.reshape(numbers, (-1, self.size))
 
 
@@ -126,7 +127,8 @@ class _OneHot(Module):
         self.size = spec.size * depth
 
     def __call__(self, ops: Ops, weights: Weights, leaf: Array) -> Array:
-        return ops.reshape(ops.one_hot(ops.cast(leaf, np.int32) - self._low, self._depth), (-1, self.size))
+        choices = ops.cast(leaf, np.int32) - ops.constant(self._low)
+        return ops.reshape(ops.one_hot(choices, self._depth), (-1, self.size))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -211,7 +213,7 @@ class Convolutions:
             (weights[f"{self._name}/{index}/kernel"], weights[f"{self._name}/{index}/bias"], stride)
             for index, (_, _, stride) in enumerate(self._layers)
         ]
-        if self._suits_conv2d_frames and not ops.portable and leaf.dtype == np.uint8:
+        if self._suits_conv2d_frames and not ops.portable and ops.has_type(leaf, np.uint8):
             x = ops.relu(cast(TrainingOps, ops).conv2d_frames(leaf, *layers.pop(0)))
         else:  # Bytes are cheaper to move about than floats.
             x = ops.narrow(as_numbers(ops, self._spec, self._image(ops, leaf)))

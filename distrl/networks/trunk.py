@@ -8,7 +8,7 @@ import numpy as np
 from distrl.backends.protocol import Ops, TrainingOps
 from distrl.core import nests
 from distrl.core.errors import ConfigError, did_you_mean
-from distrl.core.fields import ITEMS, fields_of, is_padded, matching
+from distrl.core.fields import ITEMS, Field, fields_of, is_padded, joined, matching
 from distrl.core.nests import Nest
 from distrl.core.settings import name_of
 from distrl.core.types import Array, Weights
@@ -34,7 +34,13 @@ class Trunk:
     ) -> None:
         chosen = choose_encoders(spec, encoders)
         fields = {path: field for path, field in fields_of(spec).items() if only is None or path in only}
-        self._fields = list(fields.values())
+        for pattern, encoder in (encoders or {}).items():
+            inside = [path for path in fields if path.startswith(f"{pattern}/") and chosen[path] is encoder]
+            if encoder.needs_torch and inside:
+                fields = joined(spec, fields, pattern, inside)
+                chosen[pattern] = encoder
+        self.needs_torch = any(chosen[path].needs_torch for path in fields)
+        self.fields: list[Field] = list(fields.values())
         self._modules: dict[int, Module] = {}  # By the place of their field.
         self._attention: dict[int, AttentionModule] = {}  # The same for the encoders that depend on the memory.
         for place, (path, field) in enumerate(fields.items()):
@@ -67,7 +73,7 @@ class Trunk:
 
     def __call__(self, ops: Ops, weights: Weights, observation: Nest, state: Nest = ()) -> tuple[Array, Nest]:
         """Returns the features `[B, size]` of `observation [B, ...]`, and the state that follows `state`."""
-        leaves = [field.of(observation) for field in self._fields]
+        leaves = [field.of(observation) for field in self.fields]
         if not self._memory:
             return self._encode(ops, weights, leaves), state
         encoded, inputs = self._memory_inputs(ops, weights, leaves)
@@ -98,7 +104,7 @@ class Trunk:
 
             return self._advance(ops, weights, row, nests.map_leaves(carried, before[0]))
 
-        fields = [field.of(sequences["observation"]) for field in self._fields]
+        fields = [field.of(sequences["observation"]) for field in self.fields]
         leaves = list(nests.map_leaves(lambda leaf: ops.reshape(leaf, (-1, *leaf.shape[2:])), fields))
         encoded, rows = self._memory_inputs(ops, weights, leaves)
         rows |= {name: ops.reshape(sequences[name], (-1, 1)) for name in ("first", "detach") if name in sequences}

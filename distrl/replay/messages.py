@@ -136,6 +136,7 @@ class Publication(NamedTuple):
     priority: float = 1.0  # For new items: the highest that the learner has given lately.
     most_envs: int = 0  # That each collector should step, if it can leave the others idle. 0 is all.
     env_parameters: dict[str, Any] = {}  # noqa: RUF012
+    frozen: str = ""  # The digest of the frozen weights, which travel apart, if the policy has any.
 
     def encode(self) -> bytes:
         """Returns the length of a JSON header, that header, and the raw arrays."""

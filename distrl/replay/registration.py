@@ -248,7 +248,7 @@ def table_specs(
     newest = [tables.CONFIG, tables.SPACES, tables.STATUS, tables.ENDED]
     mailboxes = [tables.HEARTBEATS]
     for policy in (*trained, *frozen):
-        newest += [tables.variables(policy), tables.candidates(policy)]
+        newest += [tables.variables(policy), tables.candidates(policy), tables.frozen_weights(policy)]
         if policy in members:
             newest += [tables.standings(policy), tables.states(policy)]
         if tables.variable_container(policy) in signatures:

@@ -172,6 +172,10 @@ def variables(policy: str) -> str:
     return f"variables/{policy}"
 
 
+def frozen_weights(policy: str) -> str:
+    return f"frozen_weights/{policy}"
+
+
 def variable_container(policy: str) -> str:
     return f"variable_container/{policy}"
 

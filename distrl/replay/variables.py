@@ -1,6 +1,7 @@
 """Publishes weights to a table that keeps the newest ones, and fetches them from there."""
 
 import contextlib
+import hashlib
 import logging
 import time
 from collections.abc import Callable, Sequence
@@ -12,7 +13,7 @@ from distrl.core import nests
 from distrl.core.compare import differences, in_words
 from distrl.core.errors import ConfigError
 from distrl.core.protos import encode_spec
-from distrl.core.types import Weights
+from distrl.core.types import FROZEN, Weights
 from distrl.replay import messages, tables
 from distrl.replay.messages import Publication, Standing
 from distrl.replay.tables import NoSuchTable, Tables, Unreachable
@@ -93,13 +94,39 @@ class ShardedPublisher:
         return is_done
 
 
+class FrozenPublisher:
+    """Publishes a policy's frozen weights apart from the others, and again only if they or the server have changed."""
+
+    def __init__(self, shards: Sequence[Tables], policy: str) -> None:
+        self._publisher = ShardedPublisher(shards, tables.frozen_weights(policy))
+        self.flush = self._publisher.flush
+
+    def split_off(self, publication: Publication) -> Publication:
+        """Returns `publication` with the digest of its frozen weights in their place, having published those."""
+        frozen = {name: array for name, array in publication.weights.items() if name.endswith(FROZEN)}
+        if not frozen:
+            return publication
+        sent = self._publisher.latest
+        is_same = sent and all(np.array_equal(array, sent.weights[name]) for name, array in frozen.items())
+        if not (sent and is_same and sent.servers == publication.servers):
+            digest = hashlib.sha256(b"".join(array.tobytes() for array in frozen.values())).hexdigest()
+            sent = publication._replace(weights=frozen, frozen=digest)
+            self._publisher.publish(sent)
+        others = {name: array for name, array in publication.weights.items() if name not in frozen}
+        return publication._replace(weights=others, frozen=sent.frozen)
+
+
 class Subscriber:
     """Downloads weights only when there are new ones, and accepts only those shaped like `expected`.
 
-    It asks `home` before `server`, as long as that answers and has any.
+    It asks `home` before `server`, as long as that answers and has any. It adds the frozen weights of `policy`.
     """
 
-    def __init__(self, server: Tables, table: str, expected: Weights, home: Tables | None = None) -> None:
+    def __init__(
+        self, server: Tables, table: str, expected: Weights, home: Tables | None = None, policy: str | None = None
+    ) -> None:
+        self._frozen_source = Subscriber(server, tables.frozen_weights(policy), {}, home) if policy else None
+        self._frozen: Publication | None = None
         self.table = table
         self._server = server
         self._home = None if home is server else home
@@ -118,15 +145,24 @@ class Subscriber:
 
     def poll(self, timeout: float = 60.0) -> Publication | None:
         """Returns new weights, if there are any. Raises `ConfigError` if several in a row have other shapes."""
+        publication = self._decoded(timeout)
+        if publication and publication.frozen and self._frozen_source:
+            if not self._frozen or self._frozen.frozen != publication.frozen:
+                self._frozen = self._frozen_source._decoded(timeout) or self._frozen
+            if not self._frozen or self._frozen.frozen != publication.frozen:
+                self._seen = None  # They are still on their way, so the next poll tries again.
+                return None
+            wanted = {name: array for name, array in self._frozen.weights.items() if name in self._shapes}
+            publication = publication._replace(weights=publication.weights | wanted)
+        return publication if publication and self._fits(publication.weights) else None
+
+    def _decoded(self, timeout: float) -> Publication | None:
         data = self._download(timeout)
-        if data is None:
-            return None
         try:
-            publication = Publication.decode(data)
+            return None if data is None else Publication.decode(data)
         except ValueError as error:
             log.warning(f"skipped a malformed item in {self.table}: {error}.")
             return None
-        return publication if self._fits(publication.weights) else None
 
     def _sources(self) -> list[Tables]:
         return [self._home, self._server] if self._home and self._home.answers else [self._server]

@@ -14,6 +14,7 @@ from distrl.config.build import ALGORITHM_KEYS
 from distrl.config.history import FlatSettings, arguments_of, setting_differences
 from distrl.config.run_spec import PolicySpec, RunSpec
 from distrl.core import nests
+from distrl.core.algorithm import framework_of
 from distrl.core.compare import Difference, differences, in_words
 from distrl.core.errors import ConfigError, OtherSetup
 from distrl.core.fields import unsized
@@ -35,7 +36,7 @@ def meaning_of(run_spec: RunSpec, spec: PolicySpec) -> FlatSettings:
     algorithm = spec.algorithm
     meaning: FlatSettings = {}
     # What a stock agent or a user's layers do is up to their code, so only the names of their arguments can tell.
-    if getattr(algorithm, "agent", None) or spec.policy.needs_tensorflow:
+    if getattr(algorithm, "agent", None) or framework_of(spec.policy):
         arguments = arguments_of(run_spec.config.bindings.values(), ALGORITHM_KEYS)
         meaning = {key: text for key, text in arguments.items() if _MEANINGFUL_ARGUMENT.search(key)}
     if isinstance(algorithm, Neural):

@@ -7,8 +7,10 @@ import gymnasium
 import numpy as np
 
 from distrl.acting.driver import Driver, Seat
+from distrl.backends import use_backend
 from distrl.core import nests
 from distrl.core.algorithm import Algorithm, Clock, Update, acting_weights
+from distrl.core.lazy import is_whole_install
 from distrl.core.types import Trajectory, Weights
 from distrl.envs.batch import AGENT, PlainEnvs
 from distrl.envs.goals import Goals, NotedEnvs
@@ -38,7 +40,10 @@ class Constant(gymnasium.Env):
 
 
 class Bench:
-    """Collects each batch from `num_envs` envs with the newest weights, and trains on it once."""
+    """Collects each batch from `num_envs` envs with the newest weights, and trains on it once.
+
+    It trains on TensorFlow, unless the algorithm needs torch or the install is light.
+    """
 
     def __init__(
         self,
@@ -49,6 +54,7 @@ class Bench:
         max_items: MaxItems = None,
     ) -> None:
         envs = PlainEnvs([make_env() for _ in range(num_envs)], max_items=max_items)
+        use_backend("torch" if algorithm.needs_torch or not is_whole_install() else "tensorflow")
         self.algorithm = algorithm
         self.replay = algorithm.replay(num_envs)
         self.clock = Clock()

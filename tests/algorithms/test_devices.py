@@ -14,10 +14,11 @@ from distrl.algorithms.dqn import DQN
 from distrl.algorithms.ppo import PPO
 from distrl.algorithms.sac import SAC
 from distrl.backends import current_backend
+from distrl.backends.devices import Gpus
 from distrl.backends.protocol import Devices
 from distrl.backends.tensorflow import backend
 from distrl.backends.tensorflow.collectives import TensorFlowPeers
-from distrl.backends.tensorflow.devices import CPU, own_gpus
+from distrl.backends.tensorflow.devices import CPU
 from distrl.backends.workers import WorkerPlace
 from distrl.core import nests
 from distrl.core.errors import ConfigError
@@ -108,12 +109,13 @@ def test_a_shared_update_equals_that_of_one_device_and_workers_stay_identical(wo
 
 def test_the_workers_on_a_host_take_its_gpus_in_turn():
     place = WorkerPlace(2, ("a:1", "b:1", "b:2"))
-    assert [own_gpus("wxyz", asked, place) for asked in (None, 0, 2)] == [["x"], [], ["y", "z"]]
-    assert (own_gpus("wxyz", None, WorkerPlace()), own_gpus("w", None, place)) == (["w"], [])
+    four, one = (Gpus(found, "TensorFlow", "CUDA") for found in ("wxyz", "w"))
+    assert [four.of_worker(asked, place) for asked in (None, 0, 2)] == [["x"], [], ["y", "z"]]
+    assert (four.of_worker(None, WorkerPlace()), one.of_worker(None, place)) == (["w"], [])
     with pytest.raises(
         ConfigError, match="learner_gpus is 3 for each of 2 workers on this host, but TensorFlow finds 4"
     ):
-        own_gpus("wxyz", 3, place)
+        four.of_worker(3, place)
 
 
 def test_the_xla_setting_overrules_the_size():

@@ -10,9 +10,8 @@ import pytest
 
 from distrl.algorithms.ppo import PPO
 from distrl.algorithms.sac import SAC
-from distrl.backends import current_backend
+from distrl.backends import current_backend, devices
 from distrl.backends.protocol import Devices
-from distrl.backends.tensorflow import devices
 from distrl.backends.tensorflow.devices import CPU
 from distrl.system import machine
 from distrl.testing.bench import Bench
@@ -121,5 +120,5 @@ def test_a_learner_says_which_precision_it_has(xla, level, words, caplog):
 def test_hardware_without_it_trains_in_float32_and_says_so(capability, features, variables, lack, monkeypatch, caplog):
     monkeypatch.setattr(machine, "cpu_has", lambda *names: bool(set(names) & set(features)))
     with mock.patch.dict(os.environ, variables, clear=True):
-        assert devices._has_bfloat16(capability) == (not lack)
+        assert devices.has_bfloat16(capability) == (not lack)
     assert lack in caplog.text if lack else not caplog.text

@@ -46,15 +46,15 @@ class TwoHot:
         positive = probs[:, :half]
         surplus = positive - probs[:, half : 2 * half]
         is_level = ops.maximum(surplus, -surplus) < _LEVEL * positive
-        return ops.sum(ops.where(is_level, 0.0, surplus) * self.bins[:half])
+        return ops.sum(ops.where(is_level, 0.0, surplus) * ops.constant(self.bins[:half]))
 
     def encode(self, ops: TrainingOps, x: Array) -> Array:
         """Returns the weights `[N, size]` on the two nearest bins whose mean is `x [N]`."""
         most = self.bins.max()
         x = ops.clip(x, -most, most)[:, None]
-        up = 1 / (self.bins - self._below)
-        down = 1 / (self._above - self.bins)
-        return ops.relu(ops.minimum((x - self._below) * up, (self._above - x) * down))
+        up = ops.constant(1 / (self.bins - self._below))
+        down = ops.constant(1 / (self._above - self.bins))
+        return ops.relu(ops.minimum((x - ops.constant(self._below)) * up, (ops.constant(self._above) - x) * down))
 
     def loss(self, ops: TrainingOps, logits: Array, *targets: Array) -> Array:
         """Returns the cross-entropy `[N]`, summed over the `targets [N]`. No gradient reaches those."""

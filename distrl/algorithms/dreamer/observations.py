@@ -18,6 +18,7 @@ from distrl.networks import (
     Ops,
     Spec,
     TrainingOps,
+    Trunk,
     Weights,
     is_image,
     nests,
@@ -171,8 +172,9 @@ class _SymlogModule(Module):
 class Embedding(Network):
     """Joins the fields' features. Those of vectors go through hidden layers together, which images have had."""
 
-    def __init__(self, config: DreamerSettings, modules: list[Module]) -> None:
-        self._modules = modules
+    def __init__(self, config: DreamerSettings, trunk: Trunk) -> None:
+        self._fields = trunk.fields
+        self._modules = modules = trunk.modules
         light = sum(module.size for module in modules if not module.is_heavy)
         self.parts = [NormedMLP("embedding", light, config.hidden_sizes, config.activation)] if light else []
         self.size = sum(part.size for part in self.parts) + sum(module.size for module in modules if module.is_heavy)
@@ -180,8 +182,8 @@ class Embedding(Network):
     def __call__(self, ops: Ops, weights: Weights, observation: Nest) -> Array:
         heavy: list[Array] = []
         light: list[Array] = []
-        for module, leaf in zip(self._modules, nests.leaves(observation), strict=True):
-            (heavy if module.is_heavy else light).append(module(ops, weights, leaf))
+        for module, field in zip(self._modules, self._fields, strict=True):
+            (heavy if module.is_heavy else light).append(module(ops, weights, field.of(observation)))
         return ops.concat([*heavy, *(mlp(ops, weights, ops.concat(light)) for mlp in self.parts)])
 
 

@@ -118,7 +118,7 @@ class DreamerPolicy(NeuralPolicy):
     def __init__(self, config: DreamerSettings, spaces: Spaces) -> None:
         super().__init__(dataclasses.replace(config, encoders=encoders_for(config, spaces.observation)), spaces)
         self.is_recurrent = True
-        self.embedding = Embedding(config, self.trunk.modules)
+        self.embedding = Embedding(config, self.trunk)
         self.rssm = RSSM(config, spaces.action, self.embedding.size)
         self.decoder = Decoder(config, spaces.observation)
         self.mask = MaskPredictor(config, spaces.observation, self.rssm.size)

@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from distrl.backends.devices import announce_mixed_precision
 from distrl.backends.protocol import Devices, FusedSteps, OnnxModel, Step, Terms, TrainingOps, Variable
 from distrl.backends.tensorflow import exports
-from distrl.backends.tensorflow.devices import choose_devices, default_devices, split_batch
-from distrl.backends.tensorflow.ops import MIXED_WIDTH, CpuXlaOps, MixedOps, TensorFlowOps
+from distrl.backends.tensorflow.devices import choose_devices, default_devices, found_gpus, split_batch
+from distrl.backends.tensorflow.ops import CpuXlaOps, MixedOps, TensorFlowOps
 from distrl.backends.workers import Peers, WorkerPlace
 from distrl.core import nests
 from distrl.core.algorithm import Policy
@@ -50,6 +51,9 @@ class TensorFlowBackend:
         self.devices, name = choose_devices(runtime, place)
         return name
 
+    def act_on_gpu(self) -> None:
+        found_gpus().require_for_acting()
+
     def connect_workers(
         self, place: WorkerPlace, listeners: Sequence[socket.socket], run: str, runtime: Runtime, stop: Stop
     ) -> Peers:
@@ -67,10 +71,7 @@ class TensorFlowBackend:
                 )
             return CpuXlaOps(portable)
         if self.devices.mixed:
-            log.info(
-                f"training in mixed precision: bfloat16 for any convolution, and any dense layer with {MIXED_WIDTH} or "
-                "more inputs and outputs."
-            )
+            announce_mixed_precision()
             return MixedOps(portable)
         return TensorFlowOps(portable)
 
@@ -83,12 +84,13 @@ class TensorFlowBackend:
     def to_numpy(self, tensor: Array) -> np.ndarray:
         return np.asarray(tensor.numpy())
 
-    def subtract_scaled(self, variable: Variable, rate: Array, delta: Array) -> None:
-        tf.raw_ops.ResourceApplyGradientDescent(var=variable.handle, alpha=rate, delta=delta)
+    def move_towards(self, variables: Sequence[Variable], goals: Sequence[Array], rate: Array) -> None:
+        for variable, goal in zip(variables, goals, strict=True):
+            tf.raw_ops.ResourceApplyGradientDescent(var=variable.handle, alpha=rate, delta=variable.value() - goal)
 
-    def apply_adam(self, variables: Sequence[Variable], gradient: Array, **numbers: Array) -> None:
-        weight, mean, variance = variables
-        tf.raw_ops.ResourceApplyAdam(var=weight.handle, m=mean.handle, v=variance.handle, grad=gradient, **numbers)
+    def apply_adam(self, variables: Sequence[Sequence[Variable]], gradients: Sequence[Array], **numbers: Array) -> None:
+        for weight, mean, variance, gradient in zip(*variables, gradients, strict=True):
+            tf.raw_ops.ResourceApplyAdam(var=weight.handle, m=mean.handle, v=variance.handle, grad=gradient, **numbers)
 
     def gradients(self, function: Callable[[], Terms], weights: Weights) -> tuple[Terms, Weights]:
         with tf.GradientTape(watch_accessed_variables=False) as tape:

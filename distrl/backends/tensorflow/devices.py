@@ -5,35 +5,33 @@ import itertools
 import logging
 import math
 import os
-import re
-import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
+from distrl.backends.devices import Gpus, has_bfloat16
 from distrl.backends.protocol import Devices
 from distrl.backends.workers import STARTED_EARLY, WorkerPlace
 from distrl.core import nests
 from distrl.core.errors import ConfigError
 from distrl.core.experiment import Runtime
-from distrl.core.lazy import tf
+from distrl.core.lazy import is_whole_install, tf
 from distrl.core.nests import Nest
 from distrl.core.types import Array
-from distrl.system.machine import cpu_has_bfloat16
 
 CPU = "/device:CPU:0"
 
 _FIRST_WITHOUT_KERNELS = (9, 0)  # The compute capability. TensorFlow 2.15 has only PTX for it.
-_FIRST_WITH_BFLOAT16 = (8, 0)
-# Variables, and their values, that keep oneDNN from a CPU's bfloat16 instructions. Under a cap it may abort instead.
-_CAP = r"(SSE|AVX)(?!.*(BF16|FP16|AMX)).*"
-_WITHOUT_BFLOAT16 = {"TF_ENABLE_ONEDNN_OPTS": "0|FALSE", "ONEDNN_MAX_CPU_ISA": _CAP, "DNNL_MAX_CPU_ISA": _CAP}
-_HOW_TO_GET_A_GPU = "It needs distrl's gpu extra, an NVIDIA driver, and a GPU that CUDA_VISIBLE_DEVICES leaves it."
 _GROUP_KEY = 1
 
 # All workers trace the same functions in the same order, so they give each all-reduce the same key.
 _instance_keys = itertools.count(1)
 
 log = logging.getLogger(__name__)
+
+
+def found_gpus() -> Gpus:
+    found = tf.config.list_physical_devices("GPU") if is_whole_install() else []
+    return Gpus(found, "TensorFlow", "distrl's whole install with the gpu extra")
 
 
 def default_devices() -> Devices:
@@ -44,20 +42,20 @@ def default_devices() -> Devices:
 
 def choose_devices(runtime: Runtime, place: WorkerPlace) -> tuple[Devices, str]:
     """Hides the GPUs that are not this worker's. Returns its devices, and their name for people."""
-    found = tf.config.list_physical_devices("GPU")
-    gpus = own_gpus(found, runtime.learner_gpus, place)
+    on_host = found_gpus()
+    gpus = on_host.of_worker(runtime.learner_gpus, place)
     try:
         tf.config.set_visible_devices(gpus, "GPU")
     except RuntimeError:
-        if not gpus or gpus[0] != found[0]:
+        if not gpus or gpus[0] != on_host.found[0]:
             raise ConfigError(f"Cannot choose this learner's GPUs. {STARTED_EARLY}") from None
     details = tf.config.experimental.get_device_details(gpus[0]) if gpus else {}
     capability = details.get("compute_capability", (0, 0))
-    mixed = runtime.precision == "mixed" and _has_bfloat16(capability if gpus else None)
+    mixed = runtime.precision == "mixed" and has_bfloat16(capability if gpus else None)
     names = [f"/device:GPU:{index}" for index in range(len(gpus))] or [CPU]
     devices = Devices(names, place.index, place.count, runtime.xla, mixed, has_gpu=bool(gpus))
     if not gpus:
-        _explain_cpu(runtime, len(found))
+        on_host.explain_cpu(runtime)
         return devices, "CPU"
     name = details.get("device_name", "GPU")
     if len(gpus) > 1:
@@ -70,48 +68,6 @@ def choose_devices(runtime: Runtime, place: WorkerPlace) -> tuple[Devices, str]:
             "(CUDA_CACHE_PATH)."
         )
     return devices, name
-
-
-def own_gpus(found: Sequence[Any], asked: int | None, place: WorkerPlace) -> list[Any]:
-    """Returns this worker's share of the GPUs. The workers on one host take theirs in turn."""
-    each = int(len(found) >= place.on_host) if asked is None else asked
-    if each * place.on_host > len(found):
-        among = f" for each of {place.on_host} workers on this host" if place.on_host > 1 else ""
-        raise ConfigError(
-            f"Runtime.learner_gpus is {each}{among}, but TensorFlow finds {len(found) or 'none'}. {_HOW_TO_GET_A_GPU} "
-            "Or lower the setting; 0 is the CPU."
-        )
-    first = place.index_on_host * each
-    return list(found[first : first + each])
-
-
-def _has_bfloat16(capability: tuple[int, int] | None) -> bool:
-    """Returns whether a GPU of that compute capability, or else the CPU, has fast bfloat16. Warns if not."""
-    if capability:
-        lack = "this GPU is older than Ampere" if capability < _FIRST_WITH_BFLOAT16 else ""
-    elif not cpu_has_bfloat16():
-        lack = "this CPU has neither AVX512-BF16 nor AMX"
-    else:
-        lack = " and ".join(
-            f"{name} is {os.environ[name]}"
-            for name, values in _WITHOUT_BFLOAT16.items()
-            if re.fullmatch(values, os.environ.get(name, "").upper())
-        )
-    if lack:
-        log.warning(f"training in float32: Runtime.precision is 'mixed', but {lack}, which rules out fast bfloat16.")
-    return not lack
-
-
-def _explain_cpu(runtime: Runtime, found_gpus: int) -> None:
-    """Logs that the learner trains on the CPU, as a warning if the host seems to have a GPU for it."""
-    is_meant = runtime.learner_gpus == 0 or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    if is_meant or not (found_gpus or shutil.which("nvidia-smi")):
-        log.info("training on the CPU.")
-        return
-    why = f"an NVIDIA driver, and TensorFlow finds no GPU. {_HOW_TO_GET_A_GPU}"
-    if found_gpus:
-        why = "fewer GPUs than workers."
-    log.warning(f"training on the CPU: this host has {why} Runtime.learner_gpus = 0 says that this is meant.")
 
 
 def split_batch(

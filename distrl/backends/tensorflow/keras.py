@@ -11,10 +11,10 @@ from unittest import mock
 
 import numpy as np
 
-from distrl.backends.protocol import NON_TRAINABLE, TrainingWeights
+from distrl.backends.protocol import TrainingWeights
 from distrl.core.errors import ConfigError
 from distrl.core.lazy import tf
-from distrl.core.types import Array, Weights
+from distrl.core.types import NON_TRAINABLE, Array, Weights
 
 
 class KerasFunction:

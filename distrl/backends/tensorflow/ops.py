@@ -4,12 +4,11 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from distrl.backends.protocol import MIXED_WIDTH
 from distrl.core import nests
 from distrl.core.lazy import tf
 from distrl.core.nests import Nest
 from distrl.core.types import Array
-
-MIXED_WIDTH = 128  # From this many inputs and outputs on, a dense layer's product repays converting to bfloat16.
 
 _WORD = 4  # Bytes.
 _VECTOR_COLUMNS = 8  # As many as fill a vector register.
@@ -58,6 +57,12 @@ class TensorFlowOps:
         self.unstack = tf.unstack
         self.repeat = tf.repeat
         self.broadcast_to = tf.broadcast_to
+
+    def constant(self, array: Array) -> Array:
+        return array  # TensorFlow converts it to the type of whatever it meets.
+
+    def has_type(self, x: Array, dtype: Any) -> bool:
+        return bool(x.dtype == dtype)
 
     def silu(self, x: Array) -> Array:
         return x * tf.sigmoid(x)

@@ -46,7 +46,18 @@ from distrl.engine.python import advice_on_imports
 from distrl.envs.multi_agent.teams import TeamState
 from distrl.envs.wrappers.builtin import MaskFromInfo, SelectObservation
 from distrl.learning import Adam, AdamW, LaProp
-from distrl.networks import CNN, GRU, LSTM, Attention, Flatten, KerasEncoder, MessagePassing, OneHot, SetAttention
+from distrl.networks import (
+    CNN,
+    GRU,
+    LSTM,
+    Attention,
+    Flatten,
+    KerasEncoder,
+    MessagePassing,
+    OneHot,
+    SetAttention,
+    TorchEncoder,
+)
 from distrl.population.pbt import PBT
 from distrl.population.policies import Policies, SelfPlay
 from distrl.system import env_progress
@@ -55,7 +66,7 @@ ALGORITHMS = (PPO, DQN, SAC, IMPALA, Dreamer, BC, IQL, Random, StockAgent)
 POPULATIONS = (SelfPlay, PBT)
 CORES = (LSTM, GRU)
 OPTIMIZERS = (Adam, AdamW, LaProp)
-ENCODERS = (Flatten, OneHot, CNN, Attention, SetAttention, MessagePassing, KerasEncoder)
+ENCODERS = (Flatten, OneHot, CNN, Attention, SetAttention, MessagePassing, KerasEncoder, TorchEncoder)
 SETTINGS: tuple[Any, ...] = (Experiment, Runtime, *ALGORITHMS, Policies, *POPULATIONS, *ENCODERS, *CORES, *OPTIMIZERS)
 WRAPPERS = (
     MaskFromInfo,
@@ -217,9 +228,9 @@ def import_until_known(names: set[str], statements: Sequence[Statement]) -> list
                 left_out.append(statement.module)
         except ConfigError as error:
             left_out.append(statement.module)
-            failures.append(str(error))
+            failures.append(error)
     if failures and not all(map(is_known, names)):
-        raise ConfigError("\n".join(failures))
+        raise type(failures[0])("\n".join(map(str, failures)))
     return left_out
 
 

@@ -175,13 +175,13 @@ def engine_takes_code() -> bool:
 
 
 def for_this_python(value: Any, settings: Iterable[Settings]) -> bytes:
-    """Pickles a value. If a part cannot be sent, the `ConfigError` names the field of `settings` that has it."""
-    return _dump_or_explain(value, settings, takes_code=True)[0]
+    """Pickles a value with its code, for a process of the same Python."""
+    return dump_or_explain(value, settings, takes_code=True)[0]
 
 
 def for_engine(value: Any, settings: Iterable[Settings]) -> tuple[bytes, set[str]]:
-    """Pickles a value as `for_this_python` does. It also returns the modules that the engine has to find."""
-    return _dump_or_explain(value, settings, takes_code=engine_takes_code())
+    """Pickles a value for the engine's Python. It also returns the modules that the engine has to find."""
+    return dump_or_explain(value, settings, takes_code=engine_takes_code())
 
 
 def load(data: bytes) -> Any:
@@ -200,7 +200,8 @@ def load(data: bytes) -> Any:
         ) from error
 
 
-def _dump_or_explain(value: Any, settings: Iterable[Settings], takes_code: bool) -> tuple[bytes, set[str]]:
+def dump_or_explain(value: Any, settings: Iterable[Settings], takes_code: bool) -> tuple[bytes, set[str]]:
+    """Does `dump`. If a part cannot be sent, the `ConfigError` names the field of `settings` that has it."""
     try:
         return dump(value, takes_code)
     except Exception as error:  # An object's own __reduce__ can raise anything.

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from distrl.core.algorithm import framework_of
 from distrl.core.errors import ConfigError, NeedsTensorFlow
 from distrl.core.experiment import Runtime
 from distrl.launch.kubernetes.manifests import REPLAY_MEMORY
@@ -207,7 +208,7 @@ def _without_tensorflow(spec: "PolicySpec") -> "PolicySpec":
     from distrl.algorithms.baseline import RandomPolicy
     from distrl.engine.policy import EnginePolicy
 
-    if spec.policy.needs_tensorflow or isinstance(spec.policy, EnginePolicy):
+    if framework_of(spec.policy) or isinstance(spec.policy, EnginePolicy):
         return dataclasses.replace(spec, policy=RandomPolicy(spec.policy.spaces))
     return spec
 

@@ -22,6 +22,7 @@ from distrl.config.limits import bound_timeout, check_processes
 from distrl.config.run_settings import bind, call_digest, checked
 from distrl.core.errors import ConfigError, Diverged, Hung, InAnotherProcess, Interrupted, NotSaved, RunError
 from distrl.core.experiment import Runtime
+from distrl.core.lazy import require_torch
 from distrl.core.settings import name_of
 from distrl.engine import python as engine
 from distrl.engine.python import check_platform
@@ -84,7 +85,10 @@ def run_setup(
     counts = _checked_counts(setup, num_collectors, num_learners, in_containers=bool(containers))
     calls = Callbacks(callbacks, setup.experiment, root)
     trackers = _Trackers(runtime, root)
-    if preloaded and (counts.workers > 1 or preloaded.is_outdated):
+    on_torch = setup.backend == "torch"  # Then the learner runs in this Python, and only the server in the engine.
+    if on_torch:
+        require_torch()
+    if preloaded and (counts.workers > 1 or on_torch or preloaded.is_outdated):
         preloaded.close()
         preloaded = None
     packed = run_settings.pack(setup)
@@ -102,7 +106,7 @@ def run_setup(
         # A worker that has lost another restarts from its own command line, so workers cannot be preloaded.
         if counts.workers == 1 and sweep:
             preloaded = sweep.preloaded
-        elif counts.workers == 1 and not containers and engine.find():
+        elif counts.workers == 1 and not (containers or on_torch) and engine.find():
             preloaded = stack.enter_context(contextlib.closing(preloaded or Preloaded(packed.modules)))
         connection = stack.enter_context(contextlib.closing(Connection(str(roles[0].address))))
         watchdog = Watchdog(setup, connection, [role.name for role in roles if role.kind == "train"])
@@ -128,9 +132,8 @@ def run_setup(
                 command = engine.command(python, f"distrl.cli.roles:{role.kind}", argv, packed.modules)
             log = root / "logs" / f"{role.name}.log"
             file = setup_file if role.has_env else engine_setup_file
-            supervisor.children.append(
-                Child(role.name, role.kind, command, log, file, preloaded, listeners.get(role.name))
-            )
+            forks = None if on_torch and role.kind == "train" else preloaded
+            supervisor.children.append(Child(role.name, role.kind, command, log, file, forks, listeners.get(role.name)))
 
         try:
             # The roles with the env go first, so that a wrong env is reported before anything slow.
@@ -145,7 +148,7 @@ def run_setup(
                 python = engine.ensure(display.say, supervisor.check_children) if engine.is_needed() else None
                 for role in roles:
                     if not role.has_env:
-                        start(role, python)
+                        start(role, None if on_torch and role.kind == "train" else python)
             display.announce(trained, connection.address)
             calls.connect(connection, trained)
             trackers.start()

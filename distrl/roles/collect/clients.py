@@ -80,7 +80,7 @@ def _serve_greedy_clients(run_spec: RunSpec, envs: ClientEnvs, policy: PolicyCli
     while not (policy.publication and envs.taken):
         time.sleep(_POLL_SECONDS)
     on_gpu = run_spec.runtime.inference_device == "gpu"
-    actor = Actor(policy.spec.policy, greedy=True, any_batch=True, in_tensorflow=on_gpu)
+    actor = Actor(policy.spec.policy, greedy=True, any_batch=True, on_backend=on_gpu)
     driver = Driver(envs, [Seat(actor)], ())
     loaded: Publication | None = None
     while True:

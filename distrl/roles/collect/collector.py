@@ -297,7 +297,7 @@ class EnvGroup:
         on_gpu = self._run_spec.runtime.inference_device == "gpu"
         any_batch = not self._envs.is_lockstep or any(one.spec.replay.limiter.is_elastic for one in self.policies)
         for policy in self.policies:
-            actor = Actor(policy.spec.policy, False, seeds.pop(), any_batch, in_tensorflow=on_gpu)
+            actor = Actor(policy.spec.policy, False, seeds.pop(), any_batch, on_backend=on_gpu)
             observers: list[Any] = [policy.observer] if policy.spec.entry.trains else []
             if policy in self._recorders:
                 observers.append(self._recorders[policy])

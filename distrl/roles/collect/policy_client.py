@@ -40,7 +40,7 @@ class PolicyClient:
         self._first_shard = shards[0]
         self._home_shard = shards[task % len(shards)]
         self.subscriber = Subscriber(
-            shards[0], tables.variables(spec.name), spec.blank_acting_weights, self._home_shard
+            shards[0], tables.variables(spec.name), spec.blank_acting_weights, self._home_shard, spec.name
         )
         self.writer = TableWriter(shards, tables.episodes(spec.name), first=task)
         self.observer = observer_for(spec.replay, self.writer, goals, seed=task)

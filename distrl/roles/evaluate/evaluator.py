@@ -74,7 +74,8 @@ class Evaluator:
         self._videos = EvalVideos(run_spec, self._metrics, folder, stop)
         specs = run_spec.policies.values()
         self._subscribers = {
-            one.name: Subscriber(server, tables.candidates(one.name), one.blank_weights) for one in specs
+            one.name: Subscriber(server, tables.candidates(one.name), one.blank_weights, policy=one.name)
+            for one in specs
         }
         self._report_writers = {one.name: server.writer(tables.reports(one.name)) for one in specs}
         self._observers = {one.name: _observers(experiment, one, server, root) for one in specs}

@@ -147,7 +147,8 @@ class Learner:
         metrics = Metrics(self._root / "train")
         for state in self._states:
             # The checkpoint may be old or missing, so the server and the metrics may know of later generations.
-            weights = Subscriber(self._shards[0], tables.variables(state.name), state.spec.blank_acting_weights)
+            table, expected = tables.variables(state.name), state.spec.blank_acting_weights
+            weights = Subscriber(self._shards[0], table, expected, policy=state.name)
             published = weights.poll(_LAST_WEIGHTS_SECONDS)
             published_generation = published.clock.generation if published else 0
             state.begin_generation(max(published_generation, metrics.last_generation(state.name)))

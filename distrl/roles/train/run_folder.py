@@ -2,6 +2,7 @@
 
 import logging
 import math
+import shutil
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -94,7 +95,10 @@ def _result_of(trainer: Trainer, status: str) -> dict[str, Any]:
 
 
 class Exports:
-    """Keeps the exported policies under `policies/` up to date, at most once in so many `seconds` each."""
+    """Keeps the SavedModels under `policies/` up to date, at most once in so many `seconds` each.
+
+    A learner on torch has no TensorFlow to write them with. It removes any earlier ones, which would pass for its own.
+    """
 
     def __init__(self, states: Sequence[PolicyState], root: Path, seconds: float | None) -> None:
         self._states = [state for state in states if state.spec.entry.kind != "past"]
@@ -123,7 +127,10 @@ class Exports:
         for kind, writer in list(self._writers[state.name].items()):
             folder = self._root / "policies" / state.name / kind
             try:
-                writer.write(weights, state.clock, folder)
+                if state.run_spec.backend == "tensorflow":
+                    writer.write(weights, state.clock, folder)
+                elif folder.exists():
+                    shutil.rmtree(folder)
             except OSError as error:
                 message = f"Could not export {folder}: {error.strerror}. Any earlier export is intact."
                 if must:

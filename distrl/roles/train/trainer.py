@@ -15,7 +15,7 @@ from distrl.replay import messages, tables
 from distrl.replay.messages import CollectReport, EvalReport, Publication, Request
 from distrl.replay.readers import Batch, Mailbox
 from distrl.replay.tables import Tables
-from distrl.replay.variables import Publisher, ShardedPublisher, as_stock_variables
+from distrl.replay.variables import FrozenPublisher, Publisher, ShardedPublisher, as_stock_variables
 from distrl.roles.train.batches import BatchSource
 from distrl.roles.train.diagnostics import Diagnostics, TrainLog
 from distrl.roles.train.policy_state import Period, PolicyState
@@ -250,6 +250,7 @@ class Channel:
         self.candidates = Publisher(shards[0], tables.candidates(state.name))
         self.servers = 0  # How many it has published to.
         self._state = state
+        self._frozen = FrozenPublisher(shards, state.name)
         self._stock: Publisher | None = None  # For TF-Agents programs.
         if state.spec.by_field:
             self._stock = Publisher(shards[0], tables.variable_container(state.name), as_stock_variables)
@@ -257,18 +258,19 @@ class Channel:
 
     def publish(self, **fields: Any) -> None:
         """Gives collectors the weights as they stand, as a new version. `fields` are those of `Publication`."""
-        weights = acting_weights(self._state.weights())
+        weights = self._state.weights()
         self._state.clock.version += 1
         publication = self._publication(weights, **fields)
-        self.variables.publish(publication)
+        self.variables.publish(publication._replace(weights=acting_weights(publication.weights)))
         if self._stock:
-            self._stock.publish(publication)
+            self._stock.publish(publication._replace(weights=acting_weights(weights)))
 
     def publish_candidate(self, weights: Weights, final: bool = False) -> None:
         self.candidates.publish(self._publication(weights, final=final))
 
     def take_reports(self) -> list[Any]:
         """Returns the reports that have come. It also sends any weights that were waiting for the server."""
+        self._frozen.flush(0)
         self.variables.flush(0)
         self.candidates.flush(0)
         if self._stock:
@@ -282,7 +284,7 @@ class Channel:
 
     def _publication(self, weights: Weights, **fields: Any) -> Publication:
         state = self._state
-        return Publication(
+        whole = Publication(
             dataclasses.replace(state.clock),
             weights,
             resumed_at=state.resumed_at.env_steps,
@@ -290,6 +292,7 @@ class Channel:
             env_parameters=state.env_parameters(),
             **fields,
         )
+        return self._frozen.split_off(whole)
 
 
 class LossGuard:

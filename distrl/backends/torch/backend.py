@@ -1,0 +1,195 @@
+"""The PyTorch `Backend`: its devices, gradients and optimizer steps, and calls from NumPy into functions of tensors."""
+
+import contextlib
+import functools
+import logging
+import socket
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from distrl.backends.devices import Gpus, announce_mixed_precision, has_bfloat16
+from distrl.backends.protocol import Devices, FusedSteps, OnnxModel, Step, Terms, TrainingOps, Variable
+from distrl.backends.torch.ops import TorchOps, as_tensor, rows_of
+from distrl.backends.torch.variables import TorchVariable, writable
+from distrl.backends.workers import Peers, WorkerPlace
+from distrl.core import nests
+from distrl.core.algorithm import Policy
+from distrl.core.errors import ConfigError
+from distrl.core.experiment import Runtime
+from distrl.core.lazy import apply_role_threads
+from distrl.core.nests import Nest
+from distrl.core.types import Array, Weights
+from distrl.system.stop import Stop
+
+_MANY_STEPS = 1e30  # After so many, torch's Adam makes no correction of its own.
+_HASHED_ENTRIES = 1024  # Of each array.
+
+log = logging.getLogger(__name__)
+
+
+class TorchBackend:
+    """Trains with PyTorch, on one device in each process. `Backend` describes each method."""
+
+    def __init__(self) -> None:
+        apply_role_threads()
+        self.use_devices(Devices(["cpu"]))
+
+    def use_devices(self, devices: Devices) -> None:
+        self.devices = devices
+        self.ops: Any = TorchOps(devices.names[0])
+
+    def take_devices(self, runtime: Runtime, place: WorkerPlace) -> str:
+        if (runtime.learner_gpus or 0) > 1:
+            raise ConfigError(
+                f"Runtime.learner_gpus is {runtime.learner_gpus}, but with torch each GPU has a process of its own. "
+                f"Set it to 1, and Runtime.learner_workers to {runtime.learner_gpus * place.count}."
+            )
+        torch.set_flush_denormal(True)  # Numbers so small are slow, and Adam's averages decay to them.
+        on_host = _found_gpus()
+        gpus = on_host.of_worker(runtime.learner_gpus, place)
+        capability = torch.cuda.get_device_capability(gpus[0]) if gpus else None
+        mixed = runtime.precision == "mixed" and has_bfloat16(capability)
+        names = [f"cuda:{gpus[0]}" if gpus else "cpu"]
+        self.use_devices(Devices(names, place.index, place.count, runtime.xla, mixed, has_gpu=bool(gpus)))
+        if not gpus:
+            on_host.explain_cpu(runtime)
+            return "CPU"
+        torch.cuda.set_device(gpus[0])
+        name = str(torch.cuda.get_device_name(gpus[0]))
+        log.info(f"training on {name}.")
+        return name
+
+    def act_on_gpu(self) -> None:
+        _found_gpus().require_for_acting()
+        self.use_devices(Devices(["cuda:0"], has_gpu=True))
+
+    def connect_workers(
+        self, place: WorkerPlace, listeners: Sequence[socket.socket], run: str, runtime: Runtime, stop: Stop
+    ) -> Peers:
+        raise ConfigError("The torch backend has one worker. Leave Runtime.learner_workers at 1.")
+
+    def training_ops(self, xla_on_cpu: bool) -> TrainingOps:
+        if self.devices.mixed:
+            announce_mixed_precision()
+        ops: Any = TorchOps(self.devices.names[0], self.devices.mixed)
+        return ops
+
+    def seed(self, seed: int) -> None:
+        torch.manual_seed(seed)
+
+    def variable(self, array: np.ndarray, trainable: bool = True) -> Variable:
+        return TorchVariable(self.ops.constant(array).clone())
+
+    def to_numpy(self, tensor: Array) -> np.ndarray:
+        array = _as_array(tensor)
+        array.flags.writeable = False  # It may be a variable's own memory.
+        return array
+
+    def move_towards(self, variables: Sequence[Variable], goals: Sequence[Array], rate: Array) -> None:
+        rates = [torch.as_tensor(rate, device=self.ops.device)] * len(variables)
+        torch._foreach_lerp_(writable(variables), list(goals), rates)
+
+    def apply_adam(self, variables: Sequence[Sequence[Variable]], gradients: Sequence[Array], **numbers: Array) -> None:
+        # The corrections for the first steps are in the rate, as on TensorFlow, so `epsilon` means the same on both.
+        rate = numbers["lr"] * torch.sqrt(1 - numbers["beta2_power"]) / (1 - numbers["beta1_power"])
+        weights, means, variances = map(writable, variables)
+        steps = [_many_steps(self.ops.device)] * len(weights)
+        settings = {"beta1": numbers["beta1"], "beta2": numbers["beta2"], "eps": numbers["epsilon"]}
+        unused = {"weight_decay": 0.0, "amsgrad": False, "maximize": False}
+        gradients = [gradient.contiguous() for gradient in gradients]  # The fused step goes by their memory.
+        torch._fused_adam_(weights, gradients, means, variances, [], steps, lr=rate, **settings, **unused)
+
+    def gradients(self, function: Callable[[], Terms], weights: Weights) -> tuple[Terms, Weights]:
+        tensors = [tensor.requires_grad_() for tensor in weights.values()]
+        with torch.enable_grad():
+            terms = function()
+        if not terms["loss"].requires_grad:
+            return terms, {name: torch.zeros_like(tensor) for name, tensor in weights.items()}
+        gradients = torch.autograd.grad(terms["loss"], tensors, materialize_grads=True)
+        return terms, {name: x.to_dense() for name, x in zip(weights, gradients, strict=True)}  # Of an embedding.
+
+    def split(
+        self, function: Callable[[Nest], tuple[Nest, Nest]], batch: Nest, xla: bool, threads: int
+    ) -> tuple[Nest, Nest]:
+        return function(batch)
+
+    def compile(self, function: Callable[..., Nest], xla: bool = False, any_batch: bool = False) -> Callable[..., Nest]:
+        def call(*arguments: Nest) -> Nest:
+            with torch.no_grad(), self._threads(xla):
+                return nests.map_leaves(_as_array, function(*self._tensors(arguments)))
+
+        return call
+
+    def fuse(self, step: Step, xla: bool, unroll: int = 1) -> FusedSteps:
+        def steps(rows: Nest, draws: Nest, count: int, hyper: dict[str, float]) -> dict[str, np.ndarray]:
+            values = np.array(list(hyper.values()), np.float32)
+            seed = _hash_of((rows, draws, values)) + self.devices.worker
+            rows, draws, values = self._tensors((rows, nests.take(draws, slice(count)), values))
+            hyper_tensors = dict(zip(hyper, values.unbind(), strict=True))
+            with torch.no_grad(), self._threads(xla), _drawing_from(seed, self.ops.device):
+                terms = [step(rows, draw, hyper_tensors) for draw in rows_of(draws)]
+                return {name: _as_array(torch.stack([one[name] for one in terms])) for name in terms[0]}
+
+        return steps
+
+    def prepare_xla(self) -> None:
+        pass
+
+    def relocate(self, variables: Iterable[Variable], never: Array) -> None:
+        pass
+
+    def stage(self, nest: Nest) -> Nest:
+        return nest
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        return isinstance(error, torch.OutOfMemoryError)
+
+    def to_onnx(self, policy: Policy, weights: Weights) -> OnnxModel:
+        raise ConfigError("The torch backend has no export to ONNX.")
+
+    def _tensors(self, nest: Nest) -> Nest:
+        return nests.map_leaves(lambda leaf: as_tensor(leaf, self.ops.device), nest)
+
+    @contextlib.contextmanager
+    def _threads(self, suits_xla: bool) -> Iterator[None]:
+        """Keeps a network that is small enough for XLA on one thread. More would only take the collectors' cores."""
+        before = torch.get_num_threads()
+        torch.set_num_threads(1 if suits_xla and self.devices.xla is None else before)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(before)
+
+
+def _found_gpus() -> Gpus:
+    return Gpus(range(torch.cuda.device_count() if torch.cuda.is_available() else 0), "torch", "a CUDA build of torch")
+
+
+def _as_array(tensor: Array) -> np.ndarray:
+    return np.asarray(tensor.numpy(force=True) if isinstance(tensor, torch.Tensor) else tensor)
+
+
+@functools.cache
+def _many_steps(device: Any) -> Array:
+    return torch.tensor(_MANY_STEPS, device=device)
+
+
+def _hash_of(nest: Nest) -> int:
+    """Returns a checksum of the first entries of each array."""
+    return zlib.crc32(b"".join(np.asarray(leaf).flat[:_HASHED_ENTRIES].tobytes() for leaf in nests.leaves(nest)))
+
+
+@contextlib.contextmanager
+def _drawing_from(seed: int, device: Any) -> Iterator[None]:
+    """Seeds torch's noise inside the block, so that a run that resumes draws what it would have drawn."""
+    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    before = generator.get_state()
+    generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        generator.set_state(before)
