@@ -43,7 +43,7 @@ class TorchBackend:
         self.ops: Any = TorchOps(devices.names[0])
 
     def take_devices(self, runtime: Runtime, place: WorkerPlace) -> str:
-        if (runtime.learner_gpus or 0) > 1:
+        if runtime.learner_gpus and runtime.learner_gpus > 1:
             raise ConfigError(
                 f"Runtime.learner_gpus is {runtime.learner_gpus}, but with torch each GPU has a process of its own. "
                 f"Set it to 1, and Runtime.learner_workers to {runtime.learner_gpus * place.count}."
@@ -128,8 +128,8 @@ class TorchBackend:
         def steps(rows: Nest, draws: Nest, count: int, hyper: dict[str, float]) -> dict[str, np.ndarray]:
             values = np.array(list(hyper.values()), np.float32)
             seed = _hash_of((rows, draws, values)) + self.devices.worker
-            rows, draws, values = self._tensors((rows, nests.take(draws, slice(count)), values))
-            hyper_tensors = dict(zip(hyper, values.unbind(), strict=True))
+            rows, draws, numbers = self._tensors((rows, nests.take(draws, slice(count)), values))
+            hyper_tensors = dict(zip(hyper, numbers.unbind(), strict=True))
             with torch.no_grad(), self._threads(xla), _drawing_from(seed, self.ops.device):
                 terms = [step(rows, draw, hyper_tensors) for draw in rows_of(draws)]
                 return {name: _as_array(torch.stack([one[name] for one in terms])) for name in terms[0]}

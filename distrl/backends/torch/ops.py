@@ -25,7 +25,7 @@ def as_tensor(array: Any, device: Any) -> Array:
     array = np.asarray(array)
     if array.dtype.kind == "u" and array.itemsize > 1:  # Most of torch's operations refuse these.
         array = array.astype(np.int64)
-    return torch.from_numpy(np.require(array, requirements="CW")).to(device)
+    return torch.from_numpy(np.require(array, requirements=["C", "W"])).to(device)
 
 
 def rows_of(inputs: Nest) -> list[Nest]:
