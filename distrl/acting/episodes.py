@@ -65,6 +65,8 @@ class EpisodeTracker:
             if resumed:
                 self._resumed.update(resumed)
             is_over = tick.ended | (self._rows[envs] >= limit) if limit else tick.ended
+            if limit and self._resumed:  # Such an episode does not count, and the next cannot begin before its end.
+                is_over = np.where(np.isin(envs, list(self._resumed)), tick.ended, is_over)
             if self._is_lockstep:  # The actions have been carried out already, except where an env was reset.
                 env_steps = tick.ended.tolist().count(False)
                 self._rows += _ONE

@@ -23,8 +23,10 @@ from distrl.core.compare import differences, in_words
 from distrl.core.errors import ConfigError, did_you_mean
 from distrl.core.nests import Nest
 from distrl.core.specs import Spaces
+from distrl.core.tensors import device_of, to_numpy, to_tensors
 from distrl.core.types import Weights
 from distrl.envs.spaces import EnvError, conform_batch, stack, unstack
+from distrl.envs.tensors import with_arrays
 from distrl.envs.wrappers.apply import wrap
 from distrl.networks.actor import Actor
 from distrl.population.policies import MAIN, best_match
@@ -91,6 +93,7 @@ class _Recipe:
 class TrainedPolicy:
     """A policy in the env's own observations and actions. `wrappers` gives those of its run.
 
+    For an observation of torch tensors, the action is tensors on the same device.
     A copy or a pickle has the same weights and memory, and draws its own random actions.
     """
 
@@ -138,18 +141,19 @@ class TrainedPolicy:
             return
         if leaves := nests.leaves(self._state):
             size = len(leaves[0])
-            chosen = _checked_rows(rows, size)
+            chosen = _checked_rows(to_numpy(rows), size)
             initial = nests.map_leaves(np.asarray, self._policy.initial_state(size))
             self._state = nests.map_leaves(np.array, self._state)
             nests.put(self._state, chosen, nests.take(initial, chosen))
 
     def act(self, observation: Any, greedy: bool = True) -> Any:
         """Returns the action to pass to `env.step`. Unless `greedy`, it is drawn as a collector would draw it."""
-        return unstack(self._act(_checked(stack, self._acting_spaces, [observation]), greedy))[0]
+        (action,) = unstack(self._act(_checked(stack, self._acting_spaces, [observation]), greedy))
+        return _like(observation, action)
 
     def act_batch(self, observations: Any, greedy: bool = True) -> Any:
         """Returns actions for observations with a leading batch axis, as a vector env has. Each row has its memory."""
-        return self._act(_checked(conform_batch, self._acting_spaces, observations), greedy)
+        return _like(observations, self._act(_checked(conform_batch, self._acting_spaces, observations), greedy))
 
     def value(self, observation: Any) -> float:
         """Returns the discounted return that the policy expects from here. It leaves the memory as it is."""
@@ -157,9 +161,9 @@ class TrainedPolicy:
         return float(self._actor(greedy=True).value(batch, self._state_for(1))[0])
 
     def wrap(self, env: Any) -> Any:
-        """Puts the run's `Experiment.wrappers` around a bare env."""
+        """Puts the run's `Experiment.wrappers` around a bare env. One of tensors becomes one of NumPy arrays."""
         with self._wrappers() as wrappers:
-            return wrap(wrappers, env)
+            return wrap(wrappers, with_arrays(env))
 
     def _actor(self, greedy: bool) -> Actor:
         policy = self._policy
@@ -197,6 +201,12 @@ def _copy_of(pickled: bytes, weights: Weights) -> TrainedPolicy:
         return TrainedPolicy(networks, weights, source.wrappers, source)
 
 
+def _like(observation: Any, action: Nest) -> Any:
+    """Returns the action as tensors on the observation's device, if that has tensors."""
+    device = device_of(observation)
+    return action if device is None else to_tensors(action, device)
+
+
 def _checked_rows(rows: Any, size: int) -> np.ndarray:
     """Returns a mask or indices as an array. A mask of 0s and 1s would pass for indices, so none may repeat."""
     chosen = np.atleast_1d(list(rows) if isinstance(rows, set) else rows)
@@ -217,6 +227,8 @@ def _checked_rows(rows: Any, size: int) -> np.ndarray:
 
 def _checked(convert: Callable[[Nest, Any, str], Nest], spaces: Spaces, observations: Any) -> Nest:
     """Returns the caller's observations as a batch, or raises `ValueError` with advice."""
+    if device_of(observations) is not None:
+        observations = to_numpy(observations)
     try:
         return convert(spaces.observation, observations, "observation")
     except EnvError as error:

@@ -58,6 +58,7 @@ class Envs(abc.ABC):
     is_async = True  # Whether a tick can have the rows of only some envs, or none.
     takes_turns = False  # Whether an agent's row can be `WAITING`.
     declared_limit = 0  # The most steps of an episode, if the env says.
+    is_made_once = False  # Whether it is a simulator of which a process may be able to make no other.
     rebuilds = 0  # How often an env has failed and been made again.
 
     @property

@@ -40,8 +40,12 @@ def vector_infos(names: Sequence[str], info: Any, stepped: np.ndarray) -> dict[s
         masks = (_find(info, f"_{name}"), _find(info, f"{parent}{slash}_{key}"))
         given = stepped & next((np.asarray(mask, bool) for mask in masks if mask is not _ABSENT), True)
         has_one_each = _is_list(values) and len(values) == len(stepped)
-        for env in given.nonzero()[0]:
-            column[env] = _number(values[env] if has_one_each else values, name)
+        if not has_one_each:
+            column[given] = _number(values, name) if given.any() else math.nan
+        elif isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind in "biuf":
+            column[given] = values[given]
+        else:
+            column[given] = [_number(values[env], name) for env in given.nonzero()[0]]
     return columns
 
 

@@ -26,6 +26,7 @@ from distrl.envs.multi_agent.teams import TupleAgents, has_paired_tuples, pays_e
 from distrl.envs.parameters import follow_parameters
 from distrl.envs.slots import Slot
 from distrl.envs.spaces import to_spaces
+from distrl.envs.tensors import convert_tensors, has_tensors, with_arrays
 from distrl.envs.trial import check_first_step, check_vector_env
 from distrl.envs.vectors import NativeEnvs, vector_batch, with_seeded_pool
 from distrl.envs.workers import SubprocessEnvs
@@ -129,6 +130,7 @@ def make_plain(
             if tries_first:
                 with env_progress.during(_TRIAL):
                     check_vector_env(envs[0], batch.spaces[AGENT])
+            batch.is_made_once = has_tensors(envs[0])
         else:
             batch = batch_of(envs, experiment)
         if for_eval:
@@ -186,7 +188,9 @@ def make_wrapped(experiment: Experiment, slot: Slot) -> Any:
             )
         return bare
     layers = wrapped_layers(experiment.wrappers, bare)
-    _prepare(layers, experiment, slot, from_factory=len(layers_of(bare)))
+    from_factory = len(layers_of(bare))
+    convert_tensors(layers[from_factory:])
+    _prepare(layers, experiment, slot, from_factory)
     return layers[-1]
 
 
@@ -234,8 +238,9 @@ def _make_one(experiment: Experiment, slot: Slot) -> Any:
         # After the imports, since many a module seeds them for itself.
         seed_globals(experiment.seed, slot.number)
         if isinstance(source, str):
-            return _from_registry(gymnasium.make, source, **{"disable_env_checker": True, **asked, **arguments})
-        env = source(**asked | arguments)
+            arguments = {"disable_env_checker": True, **asked, **arguments}
+            return with_arrays(_from_registry(gymnasium.make, source, **arguments))
+        env = with_arrays(source(**asked | arguments))
         if "distrl_seed" not in asked:
             env = with_seeded_pool(env, slot.seed)
     if not (isinstance(env, gymnasium.Env | External) or is_vector(env) or is_parallel(env) or is_turn_based(env)):
@@ -267,7 +272,7 @@ def _make_native(experiment: Experiment, size: int, first_index: int) -> Envs:
     def make(slot: Slot) -> Any:
         with _making(experiment.env), env_progress.during(_STARTING):
             asked = slot.arguments_for(_registered(env_id, "vector_entry_point"))
-            layers = layers_of(_from_registry(gymnasium.make_vec, env_id, **asked | arguments))
+            layers = layers_of(with_arrays(_from_registry(gymnasium.make_vec, env_id, **asked | arguments)))
         _prepare(layers, experiment, slot, len(layers))
         return layers[-1]
 

@@ -15,6 +15,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from distrl.core import plain_data
 from distrl.core.curriculum import MOST_BYTES, Encoded, as_json
 from distrl.core.errors import ConfigError, did_you_mean
+from distrl.envs.tensors import Simulator
 from distrl.envs.wrappers.layers import layers_of
 
 _HEADER = 8  # A checksum and a length.
@@ -34,6 +35,8 @@ def follow_parameters(layers: Sequence[Any], first: Encoded) -> None:
         _OnReset(layers, first)
         return
     vector, remote = layers[0], set()
+    if isinstance(vector, Simulator):
+        layers = [*vector.layers, *layers]
     own = {name for name in first if any(_is_attribute(layer, name) for layer in layers)}
     if isinstance(vector, AsyncVectorEnv):
         remote = {name for name in first if all(vector.call("has_wrapper_attr", name))}

@@ -16,6 +16,7 @@ from distrl.envs.batch import AGENT, TIMED_OUT, Envs, StepResult, SyncEnvs, Tick
 from distrl.envs.infos import plain_infos, vector_infos
 from distrl.envs.multi_agent.teams import has_paired_tuples, pays_each_agent
 from distrl.envs.spaces import conform, stack, to_spaces
+from distrl.envs.tensors import Simulator, has_tensors
 from distrl.envs.trial import legal_actions
 from distrl.envs.wrappers.layers import copy_observations, is_pool, layers_of
 from distrl.envs.wrappers.rewards import recorder_of
@@ -113,10 +114,13 @@ class _VectorAdapter:
         self._final_keys = () if has_wrapped and self.mode is None else _FINAL_KEYS
         self._detector: AutoresetDetector | None = None
         self._remake = remake if is_pool(env.unwrapped) else None
-        if not (is_pool(env.unwrapped) or isinstance(env.unwrapped, _STOCK)):
+        is_known = isinstance(env.unwrapped, _STOCK) or (isinstance(env.unwrapped, Simulator) and self.mode)
+        if not (is_pool(env.unwrapped) or is_known):
             with env_progress.during(env_progress.STEP):
                 resets = self._sample_resets()
-                self._remake = remake if remake and _differ(resets[0], self.reset([0])).any() else None
+                # A process may be able to make a simulator of tensors only once.
+                if remake and not has_tensors(env) and _differ(resets[0], self.reset([0])).any():
+                    self._remake = remake
             self._detector = None if self.mode is AutoresetMode.DISABLED else AutoresetDetector(resets)
 
     def observed(self, observation: Nest, count: int) -> Nest:
@@ -270,7 +274,9 @@ class VectorEnvs(_AsyncVector):
         self._seeds, self._is_resetting = seeds, np.zeros(self.size, bool)
         with env_progress.during(env_progress.STEP):
             self._observation = self._at_start = self._vector.reset(seeds)
-        self._firsts: StepResult | None = self._first_rows(self._all)
+        bare = self._vector.env.unwrapped
+        resumed = bare.mid_episode.nonzero()[0].tolist() if isinstance(bare, Simulator) else ()
+        self._firsts: StepResult | None = self._first_rows(self._all)._replace(resumed=resumed)
 
     def receive(self) -> StepResult:
         if self._firsts:

@@ -17,6 +17,7 @@ from gymnasium.wrappers.utils import RunningMeanStd
 
 from distrl.core import nests
 from distrl.core.errors import ConfigError
+from distrl.core.tensors import is_tensor
 
 _HOLD_OBSERVATIONS = (wrappers.FrameStackObservation, wrappers.DelayObservation, wrappers.MaxAndSkipObservation)
 # What gymnasium, PettingZoo, MiniGrid, Isaac Lab, EnvPool and the ALE call the most steps of an episode.
@@ -99,6 +100,8 @@ class _Copying:
 def _copied(observation: Any) -> Any:
     if isinstance(observation, np.ndarray):
         return observation.copy()
+    if is_tensor(observation):
+        return observation.clone()
     if type(observation) is dict:
         return {key: _copied(part) for key, part in observation.items()}
     if type(observation) in (tuple, list):

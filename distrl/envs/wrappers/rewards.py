@@ -13,6 +13,7 @@ from gymnasium import wrappers
 
 from distrl.core.errors import ConfigError
 from distrl.core.nests import Nest
+from distrl.core.tensors import to_numpy
 from distrl.core.types import FIRST
 from distrl.envs.batch import AGENT, SyncEnvs, Tick
 from distrl.envs.multi_agent.wrappers import PerTurn
@@ -45,7 +46,7 @@ def _by_agent(result: Any) -> dict[str, float]:
             return {AGENT: reward}
         if isinstance(reward, Mapping):
             return {str(agent): np.asarray(one, float).item() for agent, one in reward.items()}
-        rewards = np.asarray(reward, float).ravel().tolist()
+        rewards = np.asarray(to_numpy(reward), float).ravel().tolist()
     except (TypeError, ValueError, LookupError):
         return {_UNREADABLE: 0.0}
     return {AGENT: rewards[0]} if len(rewards) == 1 else {f"agent_{i}": one for i, one in enumerate(rewards)}
@@ -92,7 +93,7 @@ class _VectorRewardRecorder:
 
     def __call__(self, actions: Any) -> Any:
         result = self.__wrapped__(actions)
-        self._rewards = np.array(result[1], float).ravel()  # A copy, since ClipReward writes into the array.
+        self._rewards = np.array(to_numpy(result[1]), float).ravel()  # A copy, since ClipReward writes into it.
         return result
 
     def take(self) -> np.ndarray:

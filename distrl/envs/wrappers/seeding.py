@@ -8,35 +8,43 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from distrl.core.tensors import loaded_torch
 from distrl.envs.wrappers.layers import can_patch, is_pool, is_stock, is_turn_based
 
 _MOST_PARTS = 1024  # Anything longer is data.
 
 
 def seed_globals(*path: int) -> None:
-    """Seeds `random` and `np.random` from a sequence of whole numbers."""
+    """Seeds `random`, `np.random`, and torch if it is loaded, from a sequence of whole numbers."""
     # Not the seed itself, or they would repeat what an env draws from a generator of its own.
     words = np.random.SeedSequence([len(path), *path], spawn_key=[1]).generate_state(4)
     random.seed(words.tobytes())
     np.random.seed(words[::-1].copy())  # noqa: NPY002
+    if torch := loaded_torch():
+        torch.manual_seed(int(words[0]))
 
 
 class _RandomState:
-    """The state of both global generators, as one env has left them."""
+    """The state of the global generators on the CPU, as one env has left them."""
 
     current: "_RandomState | None" = None
 
     def __init__(self) -> None:
         self._numpy, self._python = np.random.MT19937(0), random.getstate()
+        self._torch = loaded_torch() and loaded_torch().get_rng_state()
 
     def enter(self) -> None:
         if _RandomState.current is self:
             return
+        torch = loaded_torch()
         if _RandomState.current:
             _RandomState.current._python = random.getstate()
+            _RandomState.current._torch = torch and torch.get_rng_state()
         _RandomState.current = self
         random.setstate(self._python)
         np.random.set_bit_generator(self._numpy)
+        if self._torch is not None:
+            torch.set_rng_state(self._torch)
 
 
 class _WithRandomState:
