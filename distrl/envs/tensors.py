@@ -178,7 +178,7 @@ class _IsaacLabEnv(Simulator):
         is_declared = env.observation_space is bare.observation_space  # A wrapper changes only the batch's.
         action = self._attribute("single_action_space")
         if isinstance(box := env.action_space, spaces.Box) and box is not bare.action_space:
-            action = spaces.Box(box.low[0], box.high[0], dtype=box.dtype.type)  # type: ignore[union-attr]
+            action = spaces.Box(box.low[0], box.high[0], dtype=box.low.dtype.type)
         self._set_spaces(self._attribute("single_observation_space") if is_declared else None, action)
 
     def _reset(self, seed: int | None) -> Nest:

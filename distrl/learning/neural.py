@@ -18,7 +18,17 @@ from distrl.core.fields import fields_of, without
 from distrl.core.nests import Nest
 from distrl.core.settings import name_of
 from distrl.core.specs import Spaces
-from distrl.core.types import CRITIC_GROUP, MASK_KEY, POLICY_GROUP, STATE, Array, PolicyStep, Trajectory, Weights, steps_of
+from distrl.core.types import (
+    CRITIC_GROUP,
+    MASK_KEY,
+    POLICY_GROUP,
+    STATE,
+    Array,
+    PolicyStep,
+    Trajectory,
+    Weights,
+    steps_of,
+)
 from distrl.learning.minibatches import Transitions
 from distrl.learning.rewards import RewardUnit
 from distrl.learning.settings import Neural

@@ -199,6 +199,7 @@ def test_a_video_is_refused_before_a_second_simulator_is_made(tmp_path):
 def test_a_run_and_its_playback_make_one_simulator_in_each_process(tmp_path):
     algorithm = distrl.PPO(hidden_sizes=(4,), epochs=1, sequence_length=8)
     distrl.train(Only, algorithm, steps=60_000, root_dir=tmp_path, runtime=distrl.Runtime(backend="torch"))
-    print(json.loads((tmp_path / "summary.json").read_text()))
-    played = subprocess.run([SCRIPTS / "distrl", "play", tmp_path], cwd=CHECKOUT, capture_output=True, text=True)
-    print(played)
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert summary["return_mean"] == summary["fresh_return_mean"] == (LIMIT + FALL) / 2
+    played = subprocess.check_output([SCRIPTS / "distrl", "play", f"--root_dir={tmp_path}"], cwd=CHECKOUT, text=True)
+    assert "return 3.00" in played
