@@ -19,7 +19,7 @@ x-service: &service
     # Unless you give a key, the first container to start makes one in this file, which only root can read.
     DISTRL_KEY: ${DISTRL_KEY:-}
     DISTRL_KEY_FILE: /distrl-key/key
-    # Only docker/env.yml uses these, and it empties this, so that they are never ignored in silence.
+    # Only docker/env.yml and torch.yml use these, and they empty this, so that they are never ignored in silence.
     DISTRL_UNUSED_ENV_IMAGE: ${DISTRL_ENV_IMAGE:-}${DISTRL_ENV_BASE_IMAGE:-}
   volumes:
     # Compose takes a bare name for a named volume, and no spelling makes it a folder in 1.29. These two are here only

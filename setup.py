@@ -83,8 +83,8 @@ setup(
         # box2d has no build for Python 3.14. There, as in gymnasium's own extra, box2d-py is compiled with swig.
         "box2d": ['box2d>=2.3.10; python_version < "3.14"', 'box2d-py>=2.3.8; python_version >= "3.14"', *PYGAME],
         "envpool": ['envpool>=1.2.5; python_version >= "3.11"'],
-        # A light install's engine has it. Later releases need NumPy 2.
-        "minari": if_whole("minari>=0.5.3,<0.5.4"),
+        # Later releases need NumPy 2. On a light install, a learner on torch reads the dataset outside the engine.
+        "minari": [*if_whole("minari>=0.5.3,<0.5.4"), *if_light("minari[hdf5]>=0.5.3", "pillow>=8.3.2")],
         # Earlier releases of minigrid and mpe2 need a later pygame than tf-agents pins.
         "minigrid": ["minigrid>=3.1"],
         # MLflow's default store is an SQLite file, and mlflow-skinny leaves out what opens it.
@@ -93,7 +93,12 @@ setup(
         # mpe2 allows PettingZoo 1.24.3, then fails on import.
         "multiagent": ["lbforaging>=2.0", "mpe2>=1.1", "pettingzoo>=1.24.4"],
         "notebook": NOTEBOOK,
-        "onnx": ["onnxruntime>=1.17", *if_whole("onnx>=1.15,<1.18", "tf2onnx>=1.17")],
+        # torch writes ONNX with onnxscript. A light install's engine has tf2onnx.
+        "onnx": [
+            "onnxruntime>=1.17",
+            *if_whole("onnx>=1.15,<1.18", "tf2onnx>=1.17"),
+            *if_light("onnx>=1.17", "onnxscript>=0.2"),
+        ],
         "plot": ["matplotlib>=3.7"],
         "prometheus": ["prometheus-client>=0.20"],
         # Its Fetch envs cannot be built on MuJoCo 4.

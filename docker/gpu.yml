@@ -1,5 +1,6 @@
 # Gives the learner this host's GPUs, through the NVIDIA Container Toolkit:
 #   DISTRL_EXTRAS=gpu docker compose -f docker-compose.yml -f docker/gpu.yml up --build
+#   docker compose -f docker-compose.yml -f docker/torch.yml -f docker/gpu.yml up
 
 services:
   train:

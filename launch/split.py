@@ -2,6 +2,7 @@
 """Train with the server and the learner in Docker, and with collectors and eval on this machine.
 
 It is `distrl run` for machines that Reverb has no build for. Start it with the Python that has distrl and your env.
+A learner on torch stays on this machine too.
 """
 
 import shlex
@@ -30,7 +31,7 @@ except ImportError as error:
 
 def define_flags(values: Any) -> None:
     flags.define_count(values, "num_collectors", 1, "Collector processes on this machine.", least=1)
-    flags.define_count(values, "num_learners", 1, "Learner containers, which divide the policies.", least=1)
+    flags.define_count(values, "num_learners", 1, "Learners, which divide the policies.", least=1)
 
 
 def main(arguments: list[str]) -> int:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from distrl.acting.exports import FILE_FORMATS, write_file
 from distrl.config.build import ALGORITHM_KEYS, build_policy
 from distrl.config.gin.python_objects import advising, held_objects, hold
 from distrl.config.gin.resolve import own_gin_state
@@ -18,9 +19,10 @@ from distrl.config.gin.statements import Import, Statement, read_statements, use
 from distrl.config.python import changes, pickling
 from distrl.config.run_settings import bind_part
 from distrl.core import nests
-from distrl.core.algorithm import Algorithm, Policy, acting_spaces
+from distrl.core.algorithm import Algorithm, Policy, acting_spaces, framework_of
 from distrl.core.compare import differences, in_words
 from distrl.core.errors import ConfigError, did_you_mean
+from distrl.core.lazy import is_whole_install
 from distrl.core.nests import Nest
 from distrl.core.specs import Spaces
 from distrl.core.tensors import device_of, to_numpy, to_tensors
@@ -36,7 +38,7 @@ from distrl.saving.migrations import upgraded_weights
 from distrl.system.files import local_path
 
 REBUILDING = (
-    "Pass the run's algorithm to distrl.load_policy(..., algorithm=...), or use the SavedModel in its policies/ "
+    "Pass the run's algorithm to distrl.load_policy(..., algorithm=...), or use any SavedModel in its policies/ "
     "folder. For commands to find your code, define it at the top level of a module in this folder. A script "
     'needs an if __name__ == "__main__": guard.'
 )
@@ -164,6 +166,14 @@ class TrainedPolicy:
         """Puts the run's `Experiment.wrappers` around a bare env. One of tensors becomes one of NumPy arrays."""
         with self._wrappers() as wrappers:
             return wrap(wrappers, with_arrays(env))
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Writes the greedy policy to a file that ends in `.onnx`, or in `.pt2` for `torch.export`."""
+        out, policy = local_path(path, "path"), self._policy
+        if out.suffix not in FILE_FORMATS:
+            raise ConfigError(f"path is {str(path)!r}. Name a file that ends in .onnx or .pt2.")
+        backend = framework_of(policy) or ("tensorflow" if is_whole_install() else "torch")
+        write_file(policy, self._weights, out, FILE_FORMATS[out.suffix], backend)
 
     def _actor(self, greedy: bool) -> Actor:
         policy = self._policy
@@ -301,6 +311,15 @@ def _is_unfinished(root: Path) -> bool:
 def rebuilt(root: Path, checkpoint: Checkpoint) -> contextlib.AbstractContextManager[Policy]:
     """Yields the checkpoint's networks, without the env. Their gin bindings hold inside the block."""
     return _Recipe.of(root, checkpoint, None).networks()
+
+
+def backends_of(root: Path, checkpoint: Checkpoint) -> tuple[str, ...]:
+    """Returns the backends that a run's algorithms do not rule out. The one that it trained with comes first."""
+    with own_gin_state(), advising(REBUILDING):
+        chosen, default, by_policy = _Recipe.of(root, checkpoint, None)._bound("Runtime.backend", *ALGORITHM_KEYS)
+    if any(algorithm and algorithm.needs_torch for algorithm in (default, *(by_policy or {}).values())):
+        return ("torch",)
+    return ("torch", "tensorflow") if chosen == "torch" else ("tensorflow", "torch")
 
 
 def fitted(checkpoint: Checkpoint, policy: Policy, is_passed: bool = False) -> Checkpoint:

@@ -260,8 +260,8 @@ class Devices:
         return len(self.names) * self.workers
 
 
-class OnnxModel(NamedTuple):
-    """A policy as ONNX, with an example batch of each input and output."""
+class ExportedModel(NamedTuple):
+    """A policy as the content of one file, with an example batch of each input and output."""
 
     content: bytes
     inputs: dict[str, np.ndarray]
@@ -343,5 +343,5 @@ class Backend(Protocol):
     def is_out_of_memory(self, error: BaseException) -> bool:
         """Returns whether `error` is the framework's for a failed allocation. It imports nothing."""
 
-    def to_onnx(self, policy: Policy, weights: Weights) -> OnnxModel:
+    def to_onnx(self, policy: Policy, weights: Weights) -> ExportedModel:
         """Converts the greedy policy. Raises `ConfigError` unless the result runs in onnxruntime."""

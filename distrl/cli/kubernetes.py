@@ -19,7 +19,7 @@ _LONGEST_NAME = 40  # Pod names add a role and an index, and must fit in 63 char
 
 def _k8s_flags(values: Any) -> None:
     absl_flags.DEFINE_string("image", None, "An image with the whole install of distrl. Required.", values)
-    words = "An image with distrl and your env, for collectors and eval. Default: --image."
+    words = "An image with distrl and your env, for collectors, eval and a learner on torch. Default: --image."
     absl_flags.DEFINE_string("env_image", None, words, values)
     words = "The nodes that --env_image runs on: amd64, arm64, or any if it is built for both."
     absl_flags.DEFINE_enum("env_arch", "amd64", ["amd64", "arm64", "any"], words, values)
@@ -66,6 +66,16 @@ def k8s_command(usage: str, arguments: list[str]) -> int:
         key=keys.current(),
         **config.fields_from(gin_config, run_spec, values.num_gpus),
     )
+    if run.on_torch and not run.env_image:
+        raise ConfigError(
+            "This run trains on torch, which the whole install in --image cannot have. Add an --env_image that has "
+            "it: docker build -f docker/env.Dockerfile --build-arg EXTRAS=torch ."
+        )
+    if run.on_torch and run.num_gpus > 1:
+        raise ConfigError(
+            f"Each learner is given {run.num_gpus} GPUs, but with torch each GPU has a pod of its own. "
+            f"Pass --num_gpus=1, and set Runtime.learner_workers to {run.num_gpus * run.workers}."
+        )
     if run.key:
         config.warn(f"these manifests hold your key, from {keys.VARIABLE} or --key_file, so keep them private.")
     print(manifests.to_yaml(manifests.manifests(run)), end="")

@@ -1,6 +1,7 @@
 """The commands that read a run's folder: `play`, `plot`, `export` and `track`."""
 
 import contextlib
+import importlib.util
 import json
 import logging
 import os
@@ -15,7 +16,8 @@ from typing import Any
 from absl import flags as absl_flags
 
 from distrl.cli import flags
-from distrl.core.errors import ConfigError, RunError, did_you_mean, missing_module
+from distrl.core.errors import ConfigError, NeedsTensorFlow, RunError, did_you_mean, missing_module
+from distrl.core.lazy import has_torch
 from distrl.system import files
 from distrl.system.files import local_path
 from distrl.system.notices import PARENT_VARIABLE
@@ -23,7 +25,7 @@ from distrl.system.process import die_with_parent, say, stdout_to_stderr
 from distrl.system.stop import Stop
 from distrl.system.waits import Backoff
 
-_FORMATS = ("saved_model", "onnx", "minari", "recording")
+_FORMATS = ("saved_model", "onnx", "torch", "minari", "recording")
 _UPLOAD_SECONDS = 2.0  # Between a tracker's uploads.
 _SLOW_SECONDS = 20.0
 
@@ -31,10 +33,10 @@ log = logging.getLogger(__name__)
 
 
 def _export_flags(values: Any) -> None:
-    absl_flags.DEFINE_string("out", None, "The folder to write, or the .onnx file. Required.", values)
+    absl_flags.DEFINE_string("out", None, "The folder to write, or the .onnx or .pt2 file. Required.", values)
     formats = (
-        "saved_model or onnx; minari for the run's recordings, or recording for what is intact of damaged ones. "
-        "Default: onnx if --out ends in .onnx."
+        "saved_model, onnx or torch; minari for the run's recordings, or recording for what is intact of damaged ones. "
+        "Default: onnx if --out ends in .onnx, torch if in .pt2, and else saved_model."
     )
     absl_flags.DEFINE_string("format", None, formats, values)
     absl_flags.DEFINE_string("policy", None, "Which policy, if the run has several.", values)
@@ -42,18 +44,20 @@ def _export_flags(values: Any) -> None:
 
 
 def export_command(usage: str, arguments: list[str]) -> int:
-    """Write a trained policy as a SavedModel or an ONNX file, or a recording as a Minari dataset."""
+    """Write a trained policy as a SavedModel, ONNX or a torch program, or a recording as a Minari dataset."""
     values, _ = flags.parse(usage, arguments, flags.required_root_flag, _export_flags)
     root = flags.required_root_dir(values)
+    from distrl.acting.exports import FILE_FORMATS
+
+    suffixes = {kind: suffix for suffix, kind in FILE_FORMATS.items()}
     if not values.out:
-        example = "policy.onnx" if values.format == "onnx" else "policy"
+        example = f"policy{suffixes.get(values.format, '')}"
         raise ConfigError(f"--out is missing. Say where the policy goes, such as --out={example}.")
     out = local_path(values.out, "--out")
-    kind = values.format or ("onnx" if out.suffix == ".onnx" else "saved_model")
+    kind = values.format or FILE_FORMATS.get(out.suffix, "saved_model")
     if kind not in _FORMATS:
-        raise ConfigError(
-            f"--format is {kind!r}, but must be saved_model, onnx, minari or recording.{did_you_mean(kind, _FORMATS)}"
-        )
+        choices = f"{', '.join(_FORMATS[:-1])} or {_FORMATS[-1]}"
+        raise ConfigError(f"--format is {kind!r}, but must be {choices}.{did_you_mean(kind, _FORMATS)}")
     if kind in ("minari", "recording"):
         if out.exists():
             raise ConfigError(f"{out} exists, so it stays. Give --out a new folder.")
@@ -63,9 +67,15 @@ def export_command(usage: str, arguments: list[str]) -> int:
     from distrl.acting.trained import find_checkpoint
 
     name, checkpoint = find_checkpoint(root, values.policy, values.checkpoint)
-    _move_to_engine(root)
+    backend = _exporting_backend(root, checkpoint, kind)
+    if backend == "tensorflow":
+        _move_to_engine(root)
     with _writing(out):
-        lines = (_write_onnx if kind == "onnx" else _write_saved_model)(root, checkpoint, out)
+        if kind in suffixes:
+            _check_replaceable(out, suffixes[kind])
+            lines = _write_file(root, checkpoint, out, kind, backend)
+        else:
+            lines = _write_saved_model(root, checkpoint, out)
     print(f"Wrote policy {name!r}, at {checkpoint.clock.env_steps:,} steps, to {out}.", *lines, sep="\n")
     return 0
 
@@ -89,6 +99,26 @@ def _copy_intact(root: Path, out: Path) -> str:
     return "".join(f"{path}: kept {count:,} windows\n" for path, count in kept.items()) + f"Wrote them to {out}."
 
 
+def _exporting_backend(root: Path, checkpoint: Any, kind: str) -> str:
+    """Returns the backend that writes a format. For ONNX it is the run's own, or else one that is installed."""
+    from distrl.acting.trained import backends_of
+
+    if kind == "torch":
+        return "torch"
+    try:
+        backends = backends_of(root, checkpoint)
+    except NeedsTensorFlow:
+        return "tensorflow"
+    if kind == "onnx":
+        return backends[0] if has_torch() or len(backends) == 1 else "tensorflow"
+    if "tensorflow" not in backends:
+        raise ConfigError(
+            "This run's networks or algorithm need torch, so it has no SavedModel. Use --out=policy.onnx or "
+            "--out=policy.pt2."
+        )
+    return "tensorflow"
+
+
 def _move_to_engine(root: Path | None) -> None:
     """On a light install, starts this command again in the engine, with the modules that the run's config names."""
     from distrl.config.gin.registry import modules_named
@@ -102,7 +132,8 @@ def _move_to_engine(root: Path | None) -> None:
 
 def _write_minari(root: Path, policy: str | None, out: Path) -> str:
     """Writes a recording as a Minari dataset, and returns a report. `root` is a run's folder or a recording."""
-    _move_to_engine(None)
+    if not importlib.util.find_spec("minari"):
+        _move_to_engine(None)
     from distrl.tools.export_minari import write_minari
 
     folder = root / "recordings" if (root / "recordings").is_dir() else root
@@ -134,20 +165,21 @@ def _write_saved_model(root: Path, checkpoint: Any, out: Path) -> list[str]:
     return []
 
 
-def _write_onnx(root: Path, checkpoint: Any, out: Path) -> list[str]:
-    """Writes an ONNX file, and returns the lines of a table of its inputs and outputs."""
-    from distrl.acting.trained import fitted, rebuilt
-    from distrl.backends import current_backend
-    from distrl.system import files
-
+def _check_replaceable(out: Path, suffix: str) -> None:
+    """Refuses an `out` that exists, unless it is a file with that suffix."""
     if out.is_dir():
-        raise ConfigError(f"{out} is a folder, but ONNX is one file. Try --out={out / 'policy.onnx'}.")
-    if out.exists() and out.suffix != ".onnx":
-        raise ConfigError(f"{out} exists and is no .onnx file, so it stays. Give --out a new name.")
+        raise ConfigError(f"{out} is a folder, but this format is one file. Try --out={out / f'policy{suffix}'}.")
+    if out.exists() and out.suffix != suffix:
+        raise ConfigError(f"{out} exists and is no {suffix} file, so it stays. Give --out a new name.")
+
+
+def _write_file(root: Path, checkpoint: Any, out: Path, kind: str, backend: str) -> list[str]:
+    """Writes ONNX or a torch program, and returns the lines of a table of its inputs and outputs."""
+    from distrl.acting.exports import write_file
+    from distrl.acting.trained import fitted, rebuilt
+
     with rebuilt(root, checkpoint) as policy:
-        model = current_backend().to_onnx(policy, fitted(checkpoint, policy).weights)
-    with files.replacing(out.resolve()) as file:
-        file.write(model.content)
+        model = write_file(policy, fitted(checkpoint, policy).weights, out, kind, backend)
     width = max(map(len, [*model.inputs, *model.outputs]))
     lines = [
         f"  {side:<6}  {name:<{width}}  {array.dtype.name:<7}  [{', '.join(['batch', *map(str, array.shape[1:])])}]"

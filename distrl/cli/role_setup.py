@@ -20,7 +20,7 @@ from distrl.config.run_settings import bind, bind_without_env
 from distrl.config.run_spec import RunSpec
 from distrl.core.errors import ConfigError, NeedsTensorFlow
 from distrl.core.experiment import Runtime
-from distrl.core.lazy import set_role_threads
+from distrl.core.lazy import require_torch, set_role_threads
 from distrl.engine import python as engine
 from distrl.learning import NeuralPolicy
 from distrl.monitoring import metrics, prometheus
@@ -78,6 +78,8 @@ def _bind_for_learner(descriptor: str | None, statements: Sequence[Statement], s
         settings = _bind(descriptor, statements, "train", stop)
     if not settings or (settings.backend == "tensorflow" and engine.is_needed()):
         engine.switch("distrl.cli.roles:train", modules_named(statements), log.info, stop.check)
+    if settings.backend == "torch":
+        require_torch()
     return settings
 
 

@@ -58,11 +58,18 @@ def apply_role_threads() -> None:
         torch.set_num_threads(_role_threads)
 
 
+def has_torch() -> bool:
+    """Returns whether torch is installed. It imports nothing."""
+    return "torch" in sys.modules or bool(importlib.util.find_spec("torch"))
+
+
 def require_torch() -> None:
     """Raises `ConfigError` unless torch is installed. It imports nothing."""
-    if "torch" not in sys.modules and not importlib.util.find_spec("torch"):
+    if not has_torch():
         fix = "Run: pip install torch"
-        if is_whole_install():
+        if sys.prefix == "/opt/distrl":  # In the image of docker/Dockerfile.
+            fix = "With Compose, add -f docker/torch.yml. With `distrl k8s`, set Runtime.backend to 'torch'."
+        elif is_whole_install():
             fix = "TF-Agents here pins a package against it, so make a new venv, and run in a checkout: "
             fix += "DISTRL_LIGHT=1 pip install --no-cache-dir '.[torch]'"
         raise ConfigError(f"This needs torch, which {sys.executable} does not have. {fix}")

@@ -54,8 +54,12 @@ class PlannedRole:
 
     @property
     def has_env(self) -> bool:
-        """Whether it runs in the user's own Python or image. The other roles need Reverb and TensorFlow."""
+        """Whether it may make envs, and so always runs in the user's own Python or image."""
         return self.kind not in ("replay", "train")
+
+    def needs_engine(self, backend: str) -> bool:
+        """Returns whether it needs Reverb or TensorFlow. Any other role runs in the user's own Python or image."""
+        return self.kind == "replay" or (self.kind == "train" and backend == "tensorflow")
 
     def arguments(self, root_dir: Path | str | None) -> list[str]:
         """Returns all of its flags but the gin flags, which are the same for every role."""

@@ -201,6 +201,21 @@ def test_only_collect_and_eval_use_the_env_image_and_its_nodes(call, flags, arch
     assert found == whole | dict.fromkeys(["a-collect", "a-eval"], ("1e3", arch))
 
 
+@pytest.mark.parametrize(
+    "bindings",
+    [
+        ["Runtime.backend='torch'", "Runtime.env_hosts=2"],
+        ["PPO.encoders={'observation': @TorchEncoder()}", "TorchEncoder.module=@TimeLimit"],
+        ["import theirs", "PPO.encoders={'observation': @TorchEncoder()}", "TorchEncoder.module=@theirs.Net"],
+    ],
+)
+def test_on_torch_every_role_but_the_server_uses_the_env_image(call, bindings):
+    pods = pods_of(call(*CARTPOLE, "--name=a", "--env_image=sim:1", "--num_gpus=1", *as_flags(*bindings)))
+    whole = {name for name, pod in pods.items() if pod["containers"][0]["image"] == "distrl:1"}
+    assert whole == {"a-replay-0", "a-train-files", "a-eval-files"}
+    assert pods["a-train"]["containers"][0]["resources"]["limits"] == {"nvidia.com/gpu": 1}
+
+
 @pytest.mark.parametrize("env", [[], as_flags("import theirs", "Experiment.env=@make")])
 def test_eval_that_is_off_has_no_objects(call, env):
     result = call(*CARTPOLE, "--name=a", *env, *as_flags("Experiment.num_eval_envs=0"))
@@ -358,6 +373,8 @@ def test_what_a_module_prints_stays_out_of_the_manifests(call, tmp_path):
         (["--env_image="], "--env_image is missing"),
         (["--env_image=$(X)"], "--env_image is '$(X)'"),
         (["--env_arch=arm64"], "Add an --env_image"),
+        (as_flags("Runtime.backend='torch'"), "EXTRAS=torch"),
+        (["--env_image=sim:1", "--num_gpus=2", *as_flags("Runtime.backend='torch'")], "learner_workers to 2"),
         (["--env_image=sim:1", "--env_arch=x86"], "amd64|arm64|any"),
         (["--name=$(X)"], "--name is '$(X)'"),
         (["--num_learners=0"], "--num_learners"),

@@ -1,12 +1,16 @@
 """`distrl-service` without Docker. `.ci/check_docker.sh` runs it in containers."""
 
 import os
+import shutil
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import yaml
 
 from distrl.launch.compose import service
 from distrl.system.stop import Ended
+from tests.cluster import CHECKOUT
 
 
 @pytest.fixture
@@ -64,6 +68,21 @@ def test_each_service_runs_its_part_of_the_plan(monkeypatch):
     assert lines("collect") == {"collect": f"distrl-collect {server} --client_port=8100 --task=7"}
     assert lines("env") == {"env": "distrl-env --collector=collect:8100 --task=7"}
     assert lines("eval") == {"eval": f"distrl-eval {server}"}
+
+
+@pytest.mark.skipif(not shutil.which("docker-compose"), reason="needs Docker Compose")
+def test_on_torch_the_learner_and_its_gpus_are_in_the_envs_image(monkeypatch):
+    files = [f"--file={name}" for name in ("docker-compose.yml", "docker/torch.yml", "docker/gpu.yml")]
+    variables = {"PATH": os.environ["PATH"], "DISTRL_ENV_BASE_IMAGE": "sim"}
+    rendered = subprocess.check_output(["docker-compose", *files, "config"], cwd=CHECKOUT, env=variables)
+    services = yaml.safe_load(rendered)["services"]
+    train = services["train"]
+    assert {name for name, one in services.items() if one["image"] != train["image"]} == {"replay", "tensorboard"}
+    assert (train["build"]["args"]["BASE_IMAGE"], train["environment"]["DISTRL_GPUS"]) == ("sim", "1")
+    for one in services.values():
+        assert not one["environment"]["DISTRL_UNUSED_ENV_IMAGE"]
+        monkeypatch.setenv("DISTRL_BACKEND", one["environment"]["DISTRL_BACKEND"])
+        assert "--gin_bindings=Runtime.backend = 'torch'" in service.gin_flags()
 
 
 @pytest.mark.parametrize(

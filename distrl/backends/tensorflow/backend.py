@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from distrl.backends.devices import announce_mixed_precision
-from distrl.backends.protocol import Devices, FusedSteps, OnnxModel, Step, Terms, TrainingOps, Variable
+from distrl.backends.protocol import Devices, ExportedModel, FusedSteps, Step, Terms, TrainingOps, Variable
 from distrl.backends.tensorflow import exports
 from distrl.backends.tensorflow.devices import choose_devices, default_devices, found_gpus, split_batch
 from distrl.backends.tensorflow.ops import CpuXlaOps, MixedOps, TensorFlowOps
@@ -139,7 +139,7 @@ class TensorFlowBackend:
         loaded = sys.modules.get("tensorflow")
         return loaded is not None and isinstance(error, loaded.errors.ResourceExhaustedError)
 
-    def to_onnx(self, policy: Policy, weights: Weights) -> OnnxModel:
+    def to_onnx(self, policy: Policy, weights: Weights) -> ExportedModel:
         return exports.to_onnx(policy, weights)
 
 

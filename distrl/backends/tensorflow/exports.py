@@ -1,7 +1,6 @@
 """Exports a policy as a SavedModel or as ONNX. Both take raw observations, and return actions as the env takes them."""
 
 import contextlib
-import importlib
 import io
 import logging
 import re
@@ -12,17 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from distrl.backends.protocol import OnnxModel
+from distrl.backends.exports import GreedyFunction, converting, require_onnx
+from distrl.backends.protocol import ExportedModel
 from distrl.backends.tensorflow.ops import TensorFlowOps
 from distrl.core import nests
 from distrl.core.algorithm import Clock, Policy, acting_spaces, acting_weights, to_env
-from distrl.core.errors import ConfigError, missing_module
 from distrl.core.lazy import import_tf_agents, tf
 from distrl.core.nests import Nest
 from distrl.core.specs import Spec
 from distrl.core.types import SAMPLED_ACTION, PolicyStep, Weights
 from distrl.system import files
-from distrl.system.process import native_output_hidden
 
 OPSET = 17
 
@@ -184,45 +182,19 @@ def is_export(folder: Path) -> bool:
     return is_bare and graph.is_file() and _STEP_VARIABLE.encode() in graph.read_bytes()
 
 
-def _require_onnx_extra() -> None:
-    for module in ("onnx", "onnxruntime", "tf2onnx"):
-        try:
-            importlib.import_module(module)
-        except ImportError as error:
-            raise missing_module("ONNX export", error) from None
+def to_onnx(policy: Policy, weights: Weights) -> ExportedModel:
+    """Does `Backend.to_onnx`."""
+    require_onnx("tf2onnx")
+    function = GreedyFunction(policy)
 
-
-def to_onnx(policy: Policy, weights: Weights) -> OnnxModel:
-    """Does `Backend.to_onnx`. Inputs and outputs are named by path, as in `observation/camera`."""
-    _require_onnx_extra()
-    onnxruntime = importlib.import_module("onnxruntime")
-    specs = acting_spaces(policy).observation
-    observation = nests.map_leaves(lambda spec: np.zeros((2, *spec.shape), spec.dtype), specs)
-    state = policy.initial_state(2)
-    inputs = dict((*nests.named_leaves(observation, "observation"), *nests.named_leaves(state, "state")))
-    named = (*nests.named_leaves(policy.spaces.action, "action"), *nests.named_leaves(state, "next_state"))
-    outputs = [name for name, _ in named]
-
-    def act(*leaves: Any) -> list[Any]:
-        ops = TensorFlowOps()
+    def act(*inputs: Any) -> list[Any]:
         tensors = {name: tf.constant(x) for name, x in acting_weights(weights).items()}
-        observation_tensors, state_tensors = nests.unflatten((observation, state), list(leaves))
-        step = policy.act(ops, tensors, observation_tensors, state_tensors, greedy=True)
-        return nests.leaves((to_env(ops, policy.spaces.action, step.action), step.state))
+        return function(TensorFlowOps(), tensors, *inputs)
 
-    try:
-        with native_output_hidden():
-            model = _convert(act, list(inputs.values()))
-            _rename_inputs_and_outputs(model.graph, list(inputs), outputs)
-            content = model.SerializeToString()
-            results = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"]).run(outputs, inputs)
-    except ConfigError:
-        raise
-    except Exception as error:  # Neither library has a class that covers its errors.
-        operation = re.search(r"No Op registered for (\w+)", str(error))
-        cause = f"ONNX has no {operation[1]} operation" if operation else " ".join(str(error).split())[:300].rstrip(".")
-        raise ConfigError(f"This policy cannot be converted to ONNX: {cause}. Use --format=saved_model.") from None
-    return OnnxModel(content, inputs, dict(zip(outputs, results, strict=True)))
+    with converting("ONNX", "Use --format=saved_model."):
+        model = _convert(act, list(function.inputs.values()))
+        _rename_inputs_and_outputs(model.graph, list(function.inputs), function.outputs)
+        return function.checked_onnx(model)
 
 
 def _convert(function: Any, examples: list[np.ndarray]) -> Any:
@@ -263,6 +235,3 @@ def _rename_inputs_and_outputs(graph: Any, inputs: list[str], outputs: list[str]
         end.name = name
     del graph.node[:]
     graph.node.extend([*before, *nodes, *after])
-    for end in (*graph.input, *graph.output):
-        for axis in end.type.tensor_type.shape.dim[:1]:
-            axis.dim_param = "batch"

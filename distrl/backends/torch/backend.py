@@ -12,7 +12,8 @@ import numpy as np
 import torch
 
 from distrl.backends.devices import Gpus, announce_mixed_precision, has_bfloat16
-from distrl.backends.protocol import Devices, FusedSteps, OnnxModel, Step, Terms, TrainingOps, Variable
+from distrl.backends.protocol import Devices, ExportedModel, FusedSteps, Step, Terms, TrainingOps, Variable
+from distrl.backends.torch import exports
 from distrl.backends.torch.ops import TorchOps, as_tensor, rows_of
 from distrl.backends.torch.variables import TorchVariable, writable
 from distrl.backends.workers import Peers, WorkerPlace
@@ -148,8 +149,8 @@ class TorchBackend:
     def is_out_of_memory(self, error: BaseException) -> bool:
         return isinstance(error, torch.OutOfMemoryError)
 
-    def to_onnx(self, policy: Policy, weights: Weights) -> OnnxModel:
-        raise ConfigError("The torch backend has no export to ONNX.")
+    def to_onnx(self, policy: Policy, weights: Weights) -> ExportedModel:
+        return exports.to_onnx(policy, weights)
 
     def _tensors(self, nest: Nest) -> Nest:
         return nests.map_leaves(lambda leaf: as_tensor(leaf, self.ops.device), nest)

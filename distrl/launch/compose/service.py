@@ -69,6 +69,8 @@ def gin_flags() -> list[str]:
     pieces = re.findall(r"""(?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|[^;])+""", setting("BINDINGS"))
     # A short run can end before its last collector has started.
     bindings = ["Runtime.linger_seconds = 10", *filter(None, map(str.strip, pieces))]
+    if setting("BACKEND"):  # docker/torch.yml has chosen the learner's image for it.
+        bindings.append(f"Runtime.backend = {setting('BACKEND')!r}")
     if setting("GPUS"):
         bindings.append(f"Runtime.learner_gpus = {count('GPUS', least=0)}")
     if env_hosts():
@@ -329,7 +331,7 @@ def main() -> None:
     probing = len(arguments) == 2
     if setting("UNUSED_ENV_IMAGE"):
         refuse(
-            "DISTRL_ENV_IMAGE or DISTRL_ENV_BASE_IMAGE is set, but only docker/env.yml uses them. "
+            "DISTRL_ENV_IMAGE or DISTRL_ENV_BASE_IMAGE is set, but only docker/env.yml and torch.yml use them. "
             "Run: docker compose -f docker-compose.yml -f docker/env.yml up"
         )
     load_key()

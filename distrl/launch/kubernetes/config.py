@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from distrl.core.algorithm import framework_of
 from distrl.core.errors import ConfigError, NeedsTensorFlow
 from distrl.core.experiment import Runtime
+from distrl.core.lazy import has_torch
 from distrl.launch.kubernetes.manifests import REPLAY_MEMORY
 from distrl.launch.plan import REPLAY_PORT, check_num_learners
 from distrl.system.process import say
@@ -52,6 +53,7 @@ def fields_from(config: "GinConfig", run_spec: "RunSpec | None", num_gpus: int) 
     recorders = _bound_value(config, "Experiment.record") or ()
     return {
         "config": text,
+        "on_torch": _is_on_torch(config, run_spec),
         "num_gpus": num_gpus or int(number("learner_gpus", 0)),
         "learner_cores": int(number("learner_threads", CLUSTER_DEFAULTS["learner_threads"])),
         "env_cores": int(number("env_workers", _WORKER_CORES)) if has_env_workers else 1,
@@ -65,6 +67,18 @@ def fields_from(config: "GinConfig", run_spec: "RunSpec | None", num_gpus: int) 
         # A value that only the image can work out may include the collectors.
         "collectors_record": not isinstance(recorders, list | tuple) or any(role != "eval" for role in recorders),
     }
+
+
+def _is_on_torch(config: "GinConfig", run_spec: "RunSpec | None") -> bool:
+    """Returns whether the learner trains on torch. Without a run spec, it goes by the classes that the config names."""
+    from distrl.config.gin.registry import find_configurable
+    from distrl.config.gin.statements import names_in
+
+    backend = run_spec.backend if run_spec else _bound_value(config, "Runtime.backend")
+    if backend not in (None, "auto"):
+        return bool(backend == "torch")
+    names = [name for name in names_in(list(config.bindings.values())) - config.unknown if not name.startswith("%")]
+    return any(getattr(find_configurable(name, "").wrapped, "needs_torch", None) is True for name in names)
 
 
 def _metrics_port(config: "GinConfig") -> int | None:
@@ -121,7 +135,12 @@ def _check_env(config: "GinConfig", num_learners: int) -> "RunSpec | None":
     from distrl.config.build import make_run_spec
     from distrl.config.run_settings import bind
 
-    if not bind(config).experiment.has_envs:  # The dataset is where the learner runs.
+    settings = bind(config)
+    if not settings.experiment.has_envs:  # The dataset is where the learner runs.
+        return None
+    algorithms = [settings.experiment.algorithm, *(settings.policies.algorithms or {}).values()]
+    if not has_torch() and any(algorithm and algorithm.needs_torch for algorithm in algorithms):
+        warn("the env and the networks are not checked until the pods start, since there is no torch here.")
         return None
     try:
         run_spec = make_run_spec(config)

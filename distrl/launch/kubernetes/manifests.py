@@ -46,8 +46,9 @@ class Run:
     learner_cores: int
     env_cores: int
     connect_timeout: float
-    env_image: str | None = None  # For collect and eval, in place of `image`.
+    env_image: str | None = None  # For the roles `in_env_image`, in place of `image`.
     env_arch: str | None = _REVERB_ARCH  # Of their nodes. None is any.
+    on_torch: bool = False
     has_eval: bool = True
     replay_memory: str = REPLAY_MEMORY
     limits_replay: bool = False  # Whether `replay_memory` is a limit as well as a request.
@@ -61,8 +62,10 @@ class Run:
     key: str | None = dataclasses.field(default=None, repr=False)  # The user's own. With None, the cluster makes one.
 
     @property
-    def with_env(self) -> tuple[str, ...]:
-        """The kinds of role that make envs, and so use `env_image`."""
+    def in_env_image(self) -> tuple[str, ...]:
+        """The kinds of role that use `env_image`: those that make envs, and those that may need torch."""
+        if self.on_torch:
+            return ("train", "collect", "env", "eval")
         return ("env" if self.env_hosts else "collect", "eval")
 
     @functools.cached_property
@@ -337,7 +340,7 @@ def _role(run: Run, role: PlannedRole, cores: int, memory: str) -> Manifest:
 def _container(run: Run, name: str, command: list[str], requests: dict[str, str]) -> Manifest:
     security = {"allowPrivilegeEscalation": False, "readOnlyRootFilesystem": True, "capabilities": {"drop": ["ALL"]}}
     resources = {"requests": requests}
-    image = run.env_image if run.env_image and name in run.with_env else run.image
+    image = run.env_image if run.env_image and name in run.in_env_image else run.image
     return {"name": name, "image": image, "command": command, "resources": resources, "securityContext": security}
 
 
@@ -348,7 +351,7 @@ def _data_volume(run: Run, part: str) -> Manifest:
 def _pod(run: Run, part: str, container: Manifest, volumes: list[Manifest], grace: int) -> Manifest:
     """Returns a pod's template, which meets Pod Security's `restricted` level."""
     user = {"runAsNonRoot": True, "runAsUser": _USER, "runAsGroup": _USER, "fsGroup": _USER}
-    arch = run.env_arch if container["name"] in run.with_env else _REVERB_ARCH
+    arch = run.env_arch if container["name"] in run.in_env_image else _REVERB_ARCH
     spec = {
         "nodeSelector": {"kubernetes.io/os": "linux"} | ({"kubernetes.io/arch": arch} if arch else {}),
         "automountServiceAccountToken": False,

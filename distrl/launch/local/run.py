@@ -78,7 +78,7 @@ def run_setup(
 ) -> None:
     """Trains, and raises the reason if training does not finish. This process never makes an env.
 
-    With `containers`, the server and the learners run there. A run of a `sweep` prints only to its log.
+    With `containers`, the roles that need the engine run there. A run of a `sweep` prints only to its log.
     `preloaded` is for a caller that has started one before it read the config, which saves a little more time.
     """
     runtime = setup.runtime
@@ -142,13 +142,18 @@ def run_setup(
                     start(role)
             trained = _wait_for_envs(supervisor) if supervisor.children else {MAIN: name_of(setup.experiment.algorithm)}
             check_num_learners(num_learners, trained)
+            for role in roles:
+                if not (role.has_env or role.needs_engine(setup.backend)):
+                    start(role)
             if containers:
-                stack.enter_context(containers.running(supervisor, listeners["replay"], num_learners))
+                stack.enter_context(
+                    containers.running(supervisor, listeners["replay"], 0 if on_torch else num_learners)
+                )
             else:
                 python = engine.ensure(display.say, supervisor.check_children) if engine.is_needed() else None
                 for role in roles:
-                    if not role.has_env:
-                        start(role, None if on_torch and role.kind == "train" else python)
+                    if role.needs_engine(setup.backend):
+                        start(role, python)
             display.announce(trained, connection.address)
             calls.connect(connection, trained)
             trackers.start()
@@ -168,7 +173,7 @@ def _checked_counts(setup: RunSettings, num_collectors: int, num_learners: int, 
     check_processes(num_collectors * (1 + runtime.env_hosts))
     if not in_containers and engine.is_needed() and not engine.find():
         check_platform()
-    if in_containers and runtime.learner_workers > 1:
+    if in_containers and runtime.learner_workers > 1 and setup.backend == "tensorflow":
         raise ConfigError(
             "launch/split.py starts no workers. Leave Runtime.learner_workers at 1, or use Compose alone."
         )
