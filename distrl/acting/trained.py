@@ -38,9 +38,9 @@ from distrl.saving.migrations import upgraded_weights
 from distrl.system.files import local_path
 
 REBUILDING = (
-    "Pass the run's algorithm to distrl.load_policy(..., algorithm=...), or use any SavedModel in its policies/ "
-    "folder. For commands to find your code, define it at the top level of a module in this folder. A script "
-    'needs an if __name__ == "__main__": guard.'
+    "Pass the run's algorithm to distrl.load_policy(..., algorithm=...), whose policy can act and export, or use any "
+    "SavedModel in its policies/ folder. For commands to find your code, define it at the top level of a module in "
+    'this folder. A script needs an if __name__ == "__main__": guard.'
 )
 
 Wrappers = Callable[[], contextlib.AbstractContextManager[Sequence[Callable]]]  # Their gin bindings hold inside.
