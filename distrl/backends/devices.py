@@ -1,16 +1,22 @@
-"""What every backend does alike as it chooses a learner's devices and precision."""
+"""What every backend does alike as it chooses a learner's devices and precision, and shares a minibatch among them."""
 
 import logging
+import math
 import os
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from distrl.backends.protocol import MIXED_WIDTH
+import numpy as np
+
+from distrl.backends.protocol import MIXED_WIDTH, TrainingOps
 from distrl.backends.workers import WorkerPlace
+from distrl.core import nests
 from distrl.core.errors import ConfigError
 from distrl.core.experiment import Runtime
+from distrl.core.nests import Nest
+from distrl.core.types import Array
 from distrl.system.machine import cpu_has_bfloat16
 
 _FIRST_WITH_BFLOAT16 = (8, 0)  # The compute capability.
@@ -86,3 +92,36 @@ def announce_mixed_precision() -> None:
         f"training in mixed precision: bfloat16 for any convolution, and any dense layer with {MIXED_WIDTH} or more "
         "inputs and outputs."
     )
+
+
+def pack_share(
+    ops: TrainingOps, function: Callable[[Nest], tuple[Nest, Nest]], batch: Nest, index: int, count: int
+) -> tuple[Array, Nest]:
+    """Calls the `function` of `Backend.split` on the rows of device `index` of `count`.
+
+    Returns its results as one vector, and as they are. The sum of all devices' vectors goes to `unpack_total`.
+    """
+    rows = nests.leaves(batch)[0].shape[0]
+    start = index * rows // count
+    end = (index + 1) * rows // count
+    # With fewer rows than devices, one that has none computes on another's row, and contributes zeros.
+    size = max(end - start, 1)
+
+    def padded(values: Array) -> Array:
+        """Surrounds `values` with zeros for the other rows, so that a sum joins all devices' values."""
+        per_row = values.shape[0] // size
+        first_axis = [start * per_row, (rows - start - size) * per_row]
+        return ops.pad(values, [first_axis, *[[0, 0]] * (len(values.shape) - 1)])
+
+    sums, values = function(nests.take(batch, slice(start, start + size)))
+    results = (sums, nests.map_leaves(padded, values))
+    flat = ops.cast(ops.concat([ops.reshape(leaf, [-1]) for leaf in nests.leaves(results)]), np.float32)
+    return flat if end > start else ops.zeros_like(flat), results
+
+
+def unpack_total(ops: TrainingOps, total: Array, results: Nest) -> tuple[Nest, Nest]:
+    """Returns the vector `total` in the shapes of one device's `results`."""
+    shapes = [leaf.shape for leaf in nests.leaves(results)]
+    pieces = ops.split_sizes(total, [math.prod(shape) for shape in shapes])
+    sums, values = nests.unflatten(results, list(map(ops.reshape, pieces, shapes)))
+    return sums, values

@@ -102,7 +102,7 @@ class TensorFlowBackend:
     def split(
         self, function: Callable[[Nest], tuple[Nest, Nest]], batch: Nest, xla: bool, threads: int
     ) -> tuple[Nest, Nest]:
-        return split_batch(self.devices, function, batch, xla, threads)
+        return split_batch(self.ops, self.devices, function, batch, xla, threads)
 
     def compile(self, function: Callable[..., Nest], xla: bool = False, any_batch: bool = False) -> Callable[..., Nest]:
         return _Traced(function, xla, any_batch)

@@ -3,13 +3,12 @@
 import functools
 import itertools
 import logging
-import math
 import os
 from collections.abc import Callable
 from typing import Any
 
-from distrl.backends.devices import Gpus, has_bfloat16
-from distrl.backends.protocol import Devices
+from distrl.backends.devices import Gpus, has_bfloat16, pack_share, unpack_total
+from distrl.backends.protocol import Devices, TrainingOps
 from distrl.backends.workers import STARTED_EARLY, WorkerPlace
 from distrl.core import nests
 from distrl.core.errors import ConfigError
@@ -71,30 +70,24 @@ def choose_devices(runtime: Runtime, place: WorkerPlace) -> tuple[Devices, str]:
 
 
 def split_batch(
-    devices: Devices, function: Callable[[Nest], tuple[Nest, Nest]], batch: Nest, xla: bool, threads: int
+    ops: TrainingOps,
+    devices: Devices,
+    function: Callable[[Nest], tuple[Nest, Nest]],
+    batch: Nest,
+    xla: bool,
+    threads: int,
 ) -> tuple[Nest, Nest]:
     """Does `Backend.split`. All workers hold the same batch, and one all-reduce joins all devices' results."""
     if devices.count == 1:
         return function(batch) if threads == 1 else _split_among_threads(function, batch, threads)
-    rows = nests.leaves(batch)[0].shape[0]
     key = next(_instance_keys)
     totals = []
     for index, name in enumerate(devices.names, devices.worker * len(devices.names)):
-        start = index * rows // devices.count
-        end = (index + 1) * rows // devices.count
-        # With fewer rows than devices, one that has none computes on another's row, and contributes zeros.
-        own_rows = slice(start, max(end, start + 1))
-        share = nests.take(batch, own_rows)
         with tf.device(name):
-            sums, values = _under_xla(function)(share) if xla else function(share)
-            results = (sums, nests.map_leaves(functools.partial(_padded, own_rows, rows), values))
-            flat = tf.concat([tf.reshape(leaf, [-1]) for leaf in nests.leaves(results)], 0)
-            totals.append(_all_reduce(flat if end > start else tf.zeros_like(flat), devices, name, key))
-    shapes = [leaf.shape for leaf in nests.leaves(results)]
+            flat, results = pack_share(ops, _under_xla(function) if xla else function, batch, index, devices.count)
+            totals.append(_all_reduce(flat, devices, name, key))
     with tf.control_dependencies(totals):
-        pieces = tf.split(totals[0], [math.prod(shape) for shape in shapes])
-    sums, values = nests.unflatten(results, list(map(tf.reshape, pieces, shapes)))
-    return sums, values
+        return unpack_total(ops, totals[0], results)
 
 
 def _split_among_threads(function: Callable[[Nest], tuple[Nest, Nest]], batch: Nest, threads: int) -> tuple[Nest, Nest]:
@@ -123,13 +116,6 @@ def _under_xla(function: Callable[[Nest], Nest]) -> Callable[[Nest], Nest]:
         return nests.unflatten(structures["result"], leaves)
 
     return call
-
-
-def _padded(own_rows: slice, rows: int, values: Array) -> Array:
-    """Surrounds the `values` of `own_rows` with zeros for the other rows, so that a sum joins all devices' values."""
-    per_row = values.shape[0] // (own_rows.stop - own_rows.start)
-    first_axis = [own_rows.start * per_row, (rows - own_rows.stop) * per_row]
-    return tf.pad(values, [first_axis, *[[0, 0]] * (values.shape.rank - 1)])
 
 
 def _all_reduce(flat: Array, devices: Devices, device: str, key: int) -> Array:
