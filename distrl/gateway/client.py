@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import grpc
 
 from distrl.core.errors import ConfigError
-from distrl.gateway import keys, owners, tls, wire
+from distrl.gateway import keys, owners, tls, unix_socket, wire
 
 DIAL_SECONDS = 2.0
 _CHANNEL_OPTIONS = [
@@ -91,6 +91,17 @@ class Dialer:
             return grpc.insecure_channel(target, options)
         name = ("grpc.ssl_target_name_override", tls.host_name(route.greeting.run))
         return grpc.secure_channel(target, grpc.ssl_channel_credentials(*tls.credentials(route.key)), [*options, name])
+
+    def stream(self) -> socket.socket:
+        """Opens a stream of plain bytes to a server that takes those. It has sent `wire.stream_opening()`."""
+        route = self.route()
+        if not (route.greeting and route.greeting.path):
+            raise NotReady({})
+        with contextlib.ExitStack() as stack:
+            connection = stack.enter_context(unix_socket.connect(route.path) if route.path else route.connect())
+            connection.sendall(wire.stream_opening())
+            stack.pop_all()
+        return connection
 
     def route(self, seconds: float = DIAL_SECONDS) -> Route:
         """Says hello in plain text, and again with TLS if both ends have a key."""

@@ -2,7 +2,8 @@
 
 Every caller opens as HTTP/2 does, in plain text or inside TLS. distrl's own clients first send a hello, which is such
 an opening with a private setting, so that a stock gRPC server ignores it. A gateway answers a hello with a `Greeting`,
-as a line of JSON. A caller that it has admitted may then send a registration, and closes.
+as a line of JSON. A caller that it has admitted may then send a registration, and closes. Another value of
+that setting opens a stream, whose further bytes are not HTTP/2.
 """
 
 import json
@@ -18,6 +19,7 @@ _PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _FRAME = struct.Struct("!BHBBI")  # Length in two parts, type, flags, stream.
 _HEADERS, _SETTINGS, _END_STREAM_AND_HEADERS = 1, 4, 5
 _HELLO_SETTING = 0xD157
+_STREAM = 2  # A value of that setting.
 _UNAUTHENTICATED = "16"
 
 
@@ -42,6 +44,11 @@ def _frame(kind: int, flags: int, stream: int, payload: bytes) -> bytes:
 def hello(has_key: bool) -> bytes:
     """Returns the opening with which a client asks for a `Greeting`."""
     return _PREFACE + _frame(_SETTINGS, 0, 0, struct.pack("!HI", _HELLO_SETTING, has_key))
+
+
+def stream_opening() -> bytes:
+    """Returns the opening of a stream of plain bytes. The gateway passes it on to its server."""
+    return _PREFACE + _frame(_SETTINGS, 0, 0, struct.pack("!HI", _HELLO_SETTING, _STREAM))
 
 
 def is_hello(opening: bytes) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from distrl.backends.devices import Gpus, announce_mixed_precision, has_bfloat16
+from distrl.backends.devices import Gpus, announce_mixed_precision, has_bfloat16, pack_share, unpack_total
 from distrl.backends.protocol import Devices, ExportedModel, FusedSteps, Step, Terms, TrainingOps, Variable
 from distrl.backends.torch import exports
 from distrl.backends.torch.ops import TorchOps, as_tensor, rows_of
@@ -71,7 +71,13 @@ class TorchBackend:
     def connect_workers(
         self, place: WorkerPlace, listeners: Sequence[socket.socket], run: str, runtime: Runtime, stop: Stop
     ) -> Peers:
-        raise ConfigError("The torch backend has one worker. Leave Runtime.learner_workers at 1.")
+        if not torch.distributed.is_available():
+            raise ConfigError("This build of torch lacks torch.distributed. Install one with it, or use one worker.")
+        from distrl.backends.torch.collectives import RingGroup, TorchPeers  # Late, since it imports gRPC.
+
+        peers = TorchPeers(place, listeners, run, runtime, stop)
+        self._group = RingGroup(peers)
+        return peers
 
     def training_ops(self, xla_on_cpu: bool) -> TrainingOps:
         if self.devices.mixed:
@@ -116,7 +122,17 @@ class TorchBackend:
     def split(
         self, function: Callable[[Nest], tuple[Nest, Nest]], batch: Nest, xla: bool, threads: int
     ) -> tuple[Nest, Nest]:
-        return function(batch)
+        worker, workers, device = self.devices.worker, self.devices.workers, self.ops.device
+        if workers == 1:
+            return function(batch)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)  # That holds for one thread, and a follower trains on another.
+        # Each share has noise of its own. All else has the same noise on every worker, so that they stay identical.
+        with _drawing_from(int(torch.randint(2**31, (), device=device)) + worker, device):
+            flat, results = pack_share(self.ops, function, batch, worker, workers)
+        flat = flat.detach()
+        torch.distributed.all_reduce(flat, group=self._group)
+        return unpack_total(self.ops, flat, results)
 
     def compile(self, function: Callable[..., Nest], xla: bool = False, any_batch: bool = False) -> Callable[..., Nest]:
         def call(*arguments: Nest) -> Nest:
@@ -128,7 +144,7 @@ class TorchBackend:
     def fuse(self, step: Step, xla: bool, unroll: int = 1) -> FusedSteps:
         def steps(rows: Nest, draws: Nest, count: int, hyper: dict[str, float]) -> dict[str, np.ndarray]:
             values = np.array(list(hyper.values()), np.float32)
-            seed = _hash_of((rows, draws, values)) + self.devices.worker
+            seed = _hash_of((rows, draws, values))
             rows, draws, numbers = self._tensors((rows, nests.take(draws, slice(count)), values))
             hyper_tensors = dict(zip(hyper, numbers.unbind(), strict=True))
             with torch.no_grad(), self._threads(xla), _drawing_from(seed, self.ops.device):
