@@ -16,6 +16,7 @@ from distrl import networks
 from distrl.backends import backend_named
 from distrl.backends.protocol import Devices
 from distrl.backends.torch.collectives import RingGroup, TorchPeers
+from distrl.backends.torch.modules import TorchModule
 from distrl.backends.workers import WorkerLost, WorkerPlace
 from distrl.core import nests
 from distrl.core.errors import ConfigError, Interrupted, RunError
@@ -139,6 +140,22 @@ def test_workers_with_different_lists_never_join(workers):
     workers(1, 3)
     with pytest.raises(RunError, match="connect_timeout"):
         join(workers(0, 2, connect_timeout=1))
+
+
+class Counting(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.tensor(0))
+
+    def forward(self, x):
+        self.calls += self.training
+        return x + self.calls
+
+
+def test_a_count_survives_the_rounding_of_its_mean_over_workers():
+    layer = TorchModule("layer", Counting, np.zeros(1, np.float32))
+    weights = dict.fromkeys(layer.initial_weights(np.random.default_rng(0)), torch.tensor(4.9999995))
+    assert layer(backend_named("torch").ops, weights, torch.zeros(1)) == 5
 
 
 def with_batch_norm():

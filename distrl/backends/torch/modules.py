@@ -69,7 +69,7 @@ class TorchModule:
             self._module.to(device)
             self._device = device
         tensors = {key: weights[name] for key, name in self._names.items()}
-        changing = {key: tensors[key].to(self._types[key], copy=True) for key in self._other_changing}
+        changing = {key: _copy_as(tensors[key], self._types[key]) for key in self._other_changing}
         with torch.autocast(device.type, torch.bfloat16) if mixed else contextlib.nullcontext():
             if isinstance(weights, TrainingWeights):
                 outputs = self._train(weights, tensors | changing, inputs)
@@ -159,6 +159,11 @@ class TorchModule:
 def _tensors_of(module: Any) -> Weights:
     """Returns a module's parameters and buffers. One that is tied to another is there once."""
     return dict(itertools.chain(module.named_parameters(), module.named_buffers()))
+
+
+def _copy_as(x: Array, dtype: Any) -> Array:
+    """Returns a copy of type `dtype`. It rounds a whole number, since the mean over workers may be just below it."""
+    return (x if dtype.is_floating_point else x.round()).to(dtype, copy=True)
 
 
 def _noisy(x: Array) -> Array:
