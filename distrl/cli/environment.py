@@ -25,6 +25,7 @@ _DEFAULTS = {
     "TF_ENABLE_ONEDNN_OPTS": "1",
     "TF_FORCE_GPU_ALLOW_GROWTH": "true",
     "CUDA_CACHE_MAXSIZE": str(2**32),  # The most that the driver takes. Its default can be too small for TensorFlow.
+    "WRAPT_DISABLE_EXTENSIONS": "1",  # With them, TensorFlow cannot save beside the typing-extensions that torch needs.
     "GRPC_VERBOSITY": "NONE",
     "PYGAME_HIDE_SUPPORT_PROMPT": "1",
     "SDL_AUDIODRIVER": "dummy",

@@ -55,7 +55,8 @@ class _TorchEncoderModule(TorchModule, Module):
         trial = nests.map_leaves(torch.as_tensor, rows)
         super().__init__(name, make, nests.take(trial, slice(2)))
         outputs = self._trial(trial)
-        self._check_outputs(self._trial(nests.take(trial, slice(1))), outputs)
+        for rows in (2, 1):
+            self._check_outputs(self._trial(nests.take(trial, slice(rows))), rows, outputs)
         self.size = math.prod(outputs.shape[1:])
 
     def __call__(self, ops: Ops, weights: Weights, *field: Nest) -> Array:
@@ -70,16 +71,16 @@ class _TorchEncoderModule(TorchModule, Module):
 
         return nests.map_leaves(converted, self._spec, field)
 
-    def _check_outputs(self, of_one: Array, of_many: Array) -> None:
-        """Raises unless an observation has one row of outputs, which is the same alone and in a batch."""
+    def _check_outputs(self, of_few: Array, rows: int, of_many: Array) -> None:
+        """Raises unless an observation has one row of outputs, which is the same among few `rows` as among many."""
         if not torch.is_tensor(of_many):
             raise ConfigError(f"{self._subject} returned a {type(of_many).__name__}, but must return one tensor.")
-        if of_many.shape[:1] != (_TRIAL_ROWS,) or _TRIAL_ROWS * of_one.numel() != of_many.numel():
+        if of_many.shape[:1] != (_TRIAL_ROWS,) or _TRIAL_ROWS * of_few.numel() != rows * of_many.numel():
             raise ConfigError(
                 f"{self._subject} returned the shape {tuple(of_many.shape)} for {_TRIAL_ROWS} observations, and "
-                f"{tuple(of_one.shape)} for one. It must return a row for each observation."
+                f"{tuple(of_few.shape)} for {rows}. It must return a row for each observation."
             )
-        difference = (of_one.flatten().float() - of_many[0].flatten().float()).abs().max()
+        difference = (of_few.flatten().float() - of_many[:rows].flatten().float()).abs().max()
         if difference > _ROUNDING * (1 + of_many.float().abs().max()):
             raise ConfigError(
                 f"{self._subject} gave one observation other outputs in another batch, so acting and training would "
