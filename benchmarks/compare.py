@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import compare_chart
+from benchmarks import compare_chart, runs
 from benchmarks.limits import bare_rate, sac_product_rate, tensorflow_import_seconds
 from benchmarks.peers.launch import SETTINGS, run_peer
 from benchmarks.peers.results import DISTRL, PLAIN, Comparison, machine
@@ -59,7 +59,7 @@ if cpu_has_bfloat16():
     WORKLOADS["pong_mixed"] = Workload("PPO, Pong, mixed precision", "bench_pong", 12, MIXED)
 
 
-def distrl_rate(workload: Workload, seed: int, seconds: float) -> tuple[float, Run]:
+def distrl_rate(workload: Workload, seed: int, seconds: float, distrl: str = runs.DISTRL) -> tuple[float, Run]:
     result = run(
         workload.preset,
         f"--seed={seed}",
@@ -69,6 +69,7 @@ def distrl_rate(workload: Workload, seed: int, seconds: float) -> tuple[float, R
         f"Experiment.save_period={RARELY}",
         "Experiment.eval_episodes=1",
         *workload.flags,
+        distrl=distrl,
     )
     steps = workload.steps_per_update
     return steps * result.rate_of("train_steps") if steps else result.steady_rate, result

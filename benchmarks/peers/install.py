@@ -1,5 +1,7 @@
 """Installs the peers into an environment of their own, once for each set of pins."""
 
+import functools
+import os
 import shutil
 import subprocess
 import sys
@@ -50,6 +52,14 @@ def venv_python(name: str, pins: tuple[str, ...]) -> str:
         subprocess.run([python, "-m", "pip", "install", "--quiet", *pins], check=True)
         stamp.write_text("\n".join(pins))
     return python
+
+
+@functools.cache
+def distrl_beside_peers() -> str:
+    """Adds a light install of this checkout to the peers' environment, and returns its command."""
+    install = [peers_python(), "-m", "pip", "install", "--quiet", "--no-cache-dir", "--editable", str(ROOT)]
+    subprocess.run(install, check=True, env=os.environ | {"DISTRL_LIGHT": "1"})
+    return str(PREFIX / "bin" / "distrl")
 
 
 def peers_python() -> str:

@@ -328,8 +328,11 @@ class Backend(Protocol):
     def compile(self, function: Callable[..., Nest], xla: bool = False, any_batch: bool = False) -> Callable[..., Nest]:
         """Returns `function` of tensors as one of NumPy arrays. Only with `any_batch` may their first axis change."""
 
-    def fuse(self, step: Step, xla: bool, unroll: int = 1) -> FusedSteps:
-        """Returns a function that takes many steps in one call. `unroll` steps at a time may overlap."""
+    def fuse(self, step: Step, xla: bool, unroll: int = 1, is_pure: bool = False) -> FusedSteps:
+        """Returns a function that takes many steps in one call. `unroll` steps at a time may overlap.
+
+        `is_pure` says that `step` is known to read no Python value that changes, so tracing it later changes nothing.
+        """
 
     def prepare_xla(self) -> None:
         """Starts the compiler ahead of its first use."""

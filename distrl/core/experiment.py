@@ -229,7 +229,7 @@ class Runtime(Settings):
         inference_device: Where collectors run the policy. A GPU pays only for large networks and batches.
         learner_gpus: GPUs for each learner or worker, which fails without them. 0 is the CPU. None takes one if it can.
         learner_workers: Processes that `distrl run` and `distrl k8s` start for each learner, to share its minibatches.
-        xla: Whether XLA compiles the update. None is yes on a GPU, and for small networks on a CPU.
+        xla: Whether the update is compiled, by XLA or by `torch.compile`. None decides by the device and the network.
         wandb_project: Send the run to this project of Weights & Biases, as `PROJECT` or `ENTITY/PROJECT`.
         mlflow_experiment: Send the run to this experiment of MLflow, at `MLFLOW_TRACKING_URI`.
         backend: What learners train with. `'auto'` is TensorFlow, unless an encoder or the algorithm needs torch.

@@ -146,7 +146,7 @@ def _located(module: str) -> tuple[str, str] | None:
 
 
 def _cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser().absolute() / "distrl" / "engines"
+    return files.cache_folder() / "engines"
 
 
 def _engine_folder() -> Path:

@@ -208,7 +208,8 @@ class NeuralLearner(Composite, abc.ABC):
             return terms | {_GRADIENT + name: x for part in self._trainables for name, x in part.gradients.items()}
 
         self.ops = backend.training_ops(xla_on_cpu)
-        self._fused = backend.fuse(step, compiles_whole_step, unroll)
+        is_built_in = type(self).__module__.startswith("distrl.") and not self.policy.needs_torch
+        self._fused = backend.fuse(step, compiles_whole_step, unroll, is_pure=is_built_in)
         # This has a graph of its own, so that the usual one need not return gradients.
         self._fused_with_gradients = backend.fuse(step_with_gradients, compiles_whole_step)
 

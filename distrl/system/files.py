@@ -26,6 +26,11 @@ def local_path(given: str | os.PathLike[str], name: str) -> Path:
     return Path(os.path.expanduser(given))  # noqa: PTH111 - Path's own raises for an unknown user.
 
 
+def cache_folder() -> Path:
+    """Returns the folder for what distrl can build again, which is this user's own."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser().absolute() / "distrl"
+
+
 def root_dir(given: str | os.PathLike[str] | None, gin_files: Sequence[str]) -> Path:
     """Returns a run's folder: the one that was given, or else `runs/<name of the last gin file>`."""
     if given:

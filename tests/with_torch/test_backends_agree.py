@@ -6,15 +6,19 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch._inductor.config
 
 import distrl
+from distrl.algorithms.ppo import PPOLearner
 from distrl.backends import backend_named
 from distrl.backends.protocol import Devices
 from distrl.backends.torch import backend as torch_backend
+from distrl.backends.torch import steps
 from distrl.core import nests
 from distrl.core.algorithm import Clock
 from distrl.networks.actor import Actor
 from distrl.testing import check_masks, check_resumption
+from distrl.testing.bench import assert_same_state
 from tests.cluster import CHECKOUT
 from tests.library.helpers import command
 from tests.with_torch.cases import CASES, bench_for, dreamer, off_policy, ppo
@@ -97,7 +101,8 @@ def test_every_tensor_is_on_the_learners_device(name, devices, monkeypatch):
     def adam(*lists, lr, **_):  # The meta device lacks it.
         seen.update(tensor.device.type for tensor in nests.leaves((lists, lr)))
 
-    monkeypatch.setattr(torch_backend, "_as_array", ones_like)
+    for module in (torch_backend, steps):
+        monkeypatch.setattr(module, "as_array", ones_like)
     monkeypatch.setattr(torch, "_fused_adam_", adam)
     devices(Devices(["meta"], has_gpu=True))
     actor = Actor(bench.policy, greedy=False, on_backend=True)
@@ -131,3 +136,43 @@ def test_mixed_precision_gives_nearly_the_same_gradients(name, devices):
 def test_masks_and_resumption_hold(algorithm):
     check_masks(algorithm)
     check_resumption(algorithm)
+
+
+def updated(name, compiles, monkeypatch):
+    """The state after two updates."""
+    monkeypatch.setattr(backend_named("torch"), "compiles", compiles)
+    bench = bench_for(*CASES[name])
+    for items in [bench.collect(), bench.collect()]:
+        bench.update(items)
+    return bench.learner.state()
+
+
+def test_a_compiled_update_gives_the_same_state(monkeypatch, caplog):
+    caplog.set_level("INFO", "distrl")
+    eager, compiled = (updated("sac", compiles, monkeypatch) for compiles in (False, True))
+    assert [record.levelname for record in caplog.records if "torch.compile" in record.message] == ["INFO"]
+    for name, array in eager.items():
+        np.testing.assert_allclose(compiled[name], array, rtol=1e-4, atol=2e-6, err_msg=name)
+
+
+def test_without_a_compiler_training_goes_on_as_it_was(monkeypatch, tmp_path, caplog):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    with torch._inductor.config.patch({"cpp.cxx": (str(tmp_path / "c++"),), "force_disable_caches": True}):
+        eager, tried = (updated("bc", compiles, monkeypatch) for compiles in (False, True))
+    assert "training goes on more slowly" in caplog.text
+    assert_same_state(eager, tried)
+
+
+def test_by_default_only_distrls_own_code_is_compiled_and_only_in_a_long_run(monkeypatch):
+    class Varied(PPOLearner):
+        pass
+
+    traced = []
+    monkeypatch.setattr(steps, "_STEPS_THAT_PAY", 6)
+    monkeypatch.setattr(steps, "_compiled", lambda step, *_: traced.append(step) or step)
+    bench = bench_for(*CASES["ppo"])
+    for learner, counts in [(Varied(bench.algorithm, bench.policy, 0), [0, 0, 0]), (bench.learner, [0, 1, 1])]:
+        bench.learner = learner
+        for count in counts:
+            bench.train(1)  # Four steps.
+            assert len(traced) == count

@@ -107,7 +107,7 @@ class TensorFlowBackend:
     def compile(self, function: Callable[..., Nest], xla: bool = False, any_batch: bool = False) -> Callable[..., Nest]:
         return _Traced(function, xla, any_batch)
 
-    def fuse(self, step: Step, xla: bool, unroll: int = 1) -> FusedSteps:
+    def fuse(self, step: Step, xla: bool, unroll: int = 1, is_pure: bool = False) -> FusedSteps:
         return _Fused(step, xla, unroll)
 
     def prepare_xla(self) -> None:

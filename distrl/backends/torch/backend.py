@@ -4,7 +4,6 @@ import contextlib
 import functools
 import logging
 import socket
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -14,7 +13,8 @@ import torch
 from distrl.backends.devices import Gpus, announce_mixed_precision, has_bfloat16, pack_share, unpack_total
 from distrl.backends.protocol import Devices, ExportedModel, FusedSteps, Step, Terms, TrainingOps, Variable
 from distrl.backends.torch import exports
-from distrl.backends.torch.ops import TorchOps, as_tensor, rows_of
+from distrl.backends.torch.ops import TorchOps, as_array
+from distrl.backends.torch.steps import TorchSteps, drawing_from
 from distrl.backends.torch.variables import TorchVariable, writable
 from distrl.backends.workers import Peers, WorkerPlace
 from distrl.core import nests
@@ -27,7 +27,6 @@ from distrl.core.types import Array, Weights
 from distrl.system.stop import Stop
 
 _MANY_STEPS = 1e30  # After so many, torch's Adam makes no correction of its own.
-_HASHED_ENTRIES = 1024  # Of each array.
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +37,9 @@ class TorchBackend:
     def __init__(self) -> None:
         apply_role_threads()
         self.use_devices(Devices(["cpu"]))
+        self.compiles: bool | None = (
+            None  # As `Runtime.xla`. A method's `xla` only says that a network is small.
+        )
 
     def use_devices(self, devices: Devices) -> None:
         self.devices = devices
@@ -55,7 +57,8 @@ class TorchBackend:
         capability = torch.cuda.get_device_capability(gpus[0]) if gpus else None
         mixed = runtime.precision == "mixed" and has_bfloat16(capability)
         names = [f"cuda:{gpus[0]}" if gpus else "cpu"]
-        self.use_devices(Devices(names, place.index, place.count, runtime.xla, mixed, has_gpu=bool(gpus)))
+        self.use_devices(Devices(names, place.index, place.count, mixed=mixed, has_gpu=bool(gpus)))
+        self.compiles = runtime.xla
         if not gpus:
             on_host.explain_cpu(runtime)
             return "CPU"
@@ -92,7 +95,7 @@ class TorchBackend:
         return TorchVariable(self.ops.constant(array).clone())
 
     def to_numpy(self, tensor: Array) -> np.ndarray:
-        array = _as_array(tensor)
+        array = as_array(tensor)
         array.flags.writeable = False  # It may be a variable's own memory.
         return array
 
@@ -103,6 +106,12 @@ class TorchBackend:
     def apply_adam(self, variables: Sequence[Sequence[Variable]], gradients: Sequence[Array], **numbers: Array) -> None:
         # The corrections for the first steps are in the rate, as on TensorFlow, so `epsilon` means the same on both.
         rate = numbers["lr"] * torch.sqrt(1 - numbers["beta2_power"]) / (1 - numbers["beta1_power"])
+        if TorchVariable.is_traced:  # The compiler fuses these itself.
+            for weight, mean, variance, gradient in zip(*variables, gradients, strict=True):
+                mean.assign(torch.lerp(mean, gradient, 1 - numbers["beta1"]))
+                variance.assign(torch.lerp(variance, gradient * gradient, 1 - numbers["beta2"]))
+                weight.assign_sub(rate * mean / (torch.sqrt(variance) + numbers["epsilon"]))
+            return
         weights, means, variances = map(writable, variables)
         steps = [_many_steps(self.ops.device)] * len(weights)
         settings = {"beta1": numbers["beta1"], "beta2": numbers["beta2"], "eps": numbers["epsilon"]}
@@ -128,30 +137,26 @@ class TorchBackend:
         if device.type == "cuda":
             torch.cuda.set_device(device)  # That holds for one thread, and a follower trains on another.
         # Each share has noise of its own. All else has the same noise on every worker, so that they stay identical.
-        with _drawing_from(int(torch.randint(2**31, (), device=device)) + worker, device):
+        with drawing_from(int(torch.randint(2**31, (), device=device)) + worker, device):
             flat, results = pack_share(self.ops, function, batch, worker, workers)
         flat = flat.detach()
         torch.distributed.all_reduce(flat, group=self._group)
         return unpack_total(self.ops, flat, results)
 
     def compile(self, function: Callable[..., Nest], xla: bool = False, any_batch: bool = False) -> Callable[..., Nest]:
+        @torch.no_grad()
         def call(*arguments: Nest) -> Nest:
-            with torch.no_grad(), self._threads(xla):
-                return nests.map_leaves(_as_array, function(*self._tensors(arguments)))
+            return nests.map_leaves(as_array, function(*nests.map_leaves(self.ops.constant, arguments)))
 
-        return call
+        return _on_one_thread()(call) if xla else call
 
-    def fuse(self, step: Step, xla: bool, unroll: int = 1) -> FusedSteps:
-        def steps(rows: Nest, draws: Nest, count: int, hyper: dict[str, float]) -> dict[str, np.ndarray]:
-            values = np.array(list(hyper.values()), np.float32)
-            seed = _hash_of((rows, draws, values))
-            rows, draws, numbers = self._tensors((rows, nests.take(draws, slice(count)), values))
-            hyper_tensors = dict(zip(hyper, numbers.unbind(), strict=True))
-            with torch.no_grad(), self._threads(xla), _drawing_from(seed, self.ops.device):
-                terms = [step(rows, draw, hyper_tensors) for draw in rows_of(draws)]
-                return {name: _as_array(torch.stack([one[name] for one in terms])) for name in terms[0]}
-
-        return steps
+    def fuse(self, step: Step, xla: bool, unroll: int = 1, is_pure: bool = False) -> FusedSteps:
+        waits = self.compiles is None
+        may_compile = self.devices.count == 1 and (is_pure if waits else self.compiles)
+        steps = TorchSteps(step, self.ops.device)
+        if may_compile:
+            steps.compile_later(only_if_it_pays=waits)
+        return _on_one_thread()(steps) if xla else steps
 
     def prepare_xla(self) -> None:
         pass
@@ -168,45 +173,22 @@ class TorchBackend:
     def to_onnx(self, policy: Policy, weights: Weights) -> ExportedModel:
         return exports.to_onnx(policy, weights)
 
-    def _tensors(self, nest: Nest) -> Nest:
-        return nests.map_leaves(lambda leaf: as_tensor(leaf, self.ops.device), nest)
 
-    @contextlib.contextmanager
-    def _threads(self, suits_xla: bool) -> Iterator[None]:
-        """Keeps a network that is small enough for XLA on one thread. More would only take the collectors' cores."""
-        before = torch.get_num_threads()
-        torch.set_num_threads(1 if suits_xla and self.devices.xla is None else before)
-        try:
-            yield
-        finally:
-            torch.set_num_threads(before)
+@contextlib.contextmanager
+def _on_one_thread() -> Iterator[None]:
+    """Keeps a network that is small enough for XLA on one thread. More would only take the collectors' cores."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def _found_gpus() -> Gpus:
     return Gpus(range(torch.cuda.device_count() if torch.cuda.is_available() else 0), "torch", "a CUDA build of torch")
 
 
-def _as_array(tensor: Array) -> np.ndarray:
-    return np.asarray(tensor.numpy(force=True) if isinstance(tensor, torch.Tensor) else tensor)
-
-
 @functools.cache
 def _many_steps(device: Any) -> Array:
     return torch.tensor(_MANY_STEPS, device=device)
-
-
-def _hash_of(nest: Nest) -> int:
-    """Returns a checksum of the first entries of each array."""
-    return zlib.crc32(b"".join(np.asarray(leaf).flat[:_HASHED_ENTRIES].tobytes() for leaf in nests.leaves(nest)))
-
-
-@contextlib.contextmanager
-def _drawing_from(seed: int, device: Any) -> Iterator[None]:
-    """Seeds torch's noise inside the block, so that a run that resumes draws what it would have drawn."""
-    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-    before = generator.get_state()
-    generator.manual_seed(seed)
-    try:
-        yield
-    finally:
-        generator.set_state(before)

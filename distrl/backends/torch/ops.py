@@ -28,6 +28,11 @@ def as_tensor(array: Any, device: Any) -> Array:
     return torch.from_numpy(np.require(array, requirements=["C", "W"])).to(device)
 
 
+def as_array(tensor: Array) -> np.ndarray:
+    """Returns a tensor's values. On the CPU, the two share their memory."""
+    return np.asarray(tensor.numpy(force=True) if isinstance(tensor, torch.Tensor) else tensor)
+
+
 def rows_of(inputs: Nest) -> list[Nest]:
     """Returns the rows of the tensors `inputs [T, ...]`. Unbinding has one gradient, where indexing would have `T`."""
     columns = [leaf.unbind() for leaf in nests.leaves(inputs)]

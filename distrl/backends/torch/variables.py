@@ -1,13 +1,16 @@
 """A weight on a device, whose value stays as it was for whoever has read it."""
 
+import contextlib
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from distrl.backends.torch.ops import as_tensor
 from distrl.core.types import Array
+
+_notes: list[dict["TorchVariable", None]] = []  # Those of `noting_uses`.
 
 
 class TorchVariable:
@@ -16,19 +19,23 @@ class TorchVariable:
     A step relies on that when it reads weights, trains them, and then uses what it has read, as SAC does.
     """
 
+    is_traced = False  # Whether a step is being traced for the compiler.
+
     def __init__(self, tensor: Array) -> None:
         self.tensor = tensor
         self.shape = tensor.shape
-        self._is_shared = False
+        self.is_shared = False
 
     def value(self) -> Array:
-        self._is_shared = True
+        self.is_shared = True
+        _note([self])
         return self.tensor.detach()
 
     def assign(self, value: Any, read_value: bool = True) -> Array:
+        _note([self])
         if not isinstance(value, torch.Tensor):
             value = as_tensor(value, self.tensor.device).clone()
-        self.tensor, self._is_shared = value.detach().to(self.tensor.dtype).reshape(self.shape).contiguous(), True
+        self.tensor, self.is_shared = value.detach().to(self.tensor.dtype).reshape(self.shape).contiguous(), True
         return self.value() if read_value else None
 
     def assign_sub(self, delta: Array, read_value: bool = True) -> Array:
@@ -42,10 +49,26 @@ class TorchVariable:
 
 def writable(variables: Sequence[TorchVariable]) -> list[Array]:
     """Returns the variables' tensors, to change in place. It first copies those that have been read."""
-    if shared := [variable for variable in variables if variable._is_shared]:
+    _note(variables)
+    if shared := [variable for variable in variables if variable.is_shared]:
         for variable, copy in zip(shared, torch._foreach_mul([x.tensor for x in shared], 1.0), strict=True):
-            variable.tensor, variable._is_shared = copy, False
+            variable.tensor, variable.is_shared = copy, False
     return [variable.tensor for variable in variables]
+
+
+@contextlib.contextmanager
+def noting_uses() -> Iterator[dict[TorchVariable, None]]:
+    """Yields a dict whose keys become the variables that the block reads or changes, in that order."""
+    _notes.append({})
+    try:
+        yield _notes[-1]
+    finally:
+        _notes.pop()
+
+
+def _note(variables: Sequence[TorchVariable]) -> None:
+    if _notes:
+        _notes[-1].update(dict.fromkeys(variables))
 
 
 def _values(given: Any) -> Any:
