@@ -81,13 +81,17 @@ class Spaces:
     observation: Nest
     action: Nest
     stacked: bool = False  # Each leaf of the observation is a stack of frames, which replay need not store again.
+    critic_only: tuple[str, ...] = ()  # The paths of the fields that the env has for a critic alone.
 
     def to_json(self) -> dict[str, Any]:
-        return {"observation": _to_json(self.observation), "action": _to_json(self.action)}
+        marks = {"critic_only": list(self.critic_only)} if self.critic_only else {}
+        return {"observation": _to_json(self.observation), "action": _to_json(self.action), **marks}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Spaces":
-        return cls(_from_json(data["observation"]), _from_json(data["action"]))
+        return cls(
+            _from_json(data["observation"]), _from_json(data["action"]), critic_only=tuple(data.get("critic_only", ()))
+        )
 
     def zero_observation(self, *batch: int) -> Nest:
         return nests.map_leaves(lambda spec: spec.zeros(*batch), self.observation)

@@ -16,7 +16,6 @@ PLAYER = "agent"  # In `policy_info`, if the env has several agents: which of th
 SAMPLED_ACTION = "sampled_action"  # In an outside program's `policy_info`: the action before scaling and clipping.
 UNKNOWN = -1  # The `version` and `generation` of rows from an outside program.
 MASK_KEY = "action_mask"  # In a Dict observation: which choices are legal.
-POLICY_GROUP, CRITIC_GROUP = "policy", "critic"  # Keys of an observation, as in RSL-RL: no actor gets the second.
 ACHIEVED_GOAL, DESIRED_GOAL = "achieved_goal", "desired_goal"  # In a Dict observation, as gymnasium-robotics has them.
 HINDSIGHT = "hindsight"  # In `policy_info`: each step's other `goal`s, their `reward` and `discount`, and if `known`.
 SUCCESS_KEYS = ("is_success", "success")  # In an env's `info`.

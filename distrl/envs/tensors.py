@@ -18,9 +18,10 @@ from distrl.core import nests
 from distrl.core.errors import ConfigError
 from distrl.core.nests import Nest
 from distrl.core.tensors import device_of, loaded_torch, to_numpy, to_tensors
-from distrl.core.types import CRITIC_GROUP, POLICY_GROUP
 from distrl.envs.spaces import EnvError
 from distrl.envs.wrappers.layers import declared_limit, inner_envs, is_pool, is_vector, layers_of
+
+POLICY_GROUP, CRITIC_GROUP = "policy", "critic"  # Keys of an observation, as in RSL-RL. No actor gets the second.
 
 
 def with_arrays(env: Any) -> Any:

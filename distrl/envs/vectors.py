@@ -1,5 +1,6 @@
 """Steps envs that are a batch already: gymnasium's vector envs, in any autoreset mode, and EnvPool's pools."""
 
+import dataclasses
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -16,7 +17,7 @@ from distrl.envs.batch import AGENT, TIMED_OUT, Envs, StepResult, SyncEnvs, Tick
 from distrl.envs.infos import plain_infos, vector_infos
 from distrl.envs.multi_agent.teams import has_paired_tuples, pays_each_agent
 from distrl.envs.spaces import conform, stack, to_spaces
-from distrl.envs.tensors import Simulator, has_tensors
+from distrl.envs.tensors import CRITIC_GROUP, Simulator, has_tensors
 from distrl.envs.trial import legal_actions
 from distrl.envs.wrappers.layers import copy_observations, is_pool, layers_of
 from distrl.envs.wrappers.rewards import recorder_of
@@ -74,6 +75,9 @@ def _spaces(env: Any) -> dict[str, Spaces]:
     spaces = to_spaces(env.single_observation_space, env.single_action_space, max_items=1)
     if any(leaf.marks_padding for leaf in nests.leaves(spaces.observation)):
         raise ConfigError("A vector env cannot have a Sequence or a Graph in its observation. Use the plain env.")
+    groups = spaces.observation.keys() if isinstance(spaces.observation, dict) else ()
+    if isinstance(env.unwrapped, Simulator) and CRITIC_GROUP in groups and len(groups) > 1:
+        spaces = dataclasses.replace(spaces, critic_only=(f"observation/{CRITIC_GROUP}",))
     return {AGENT: spaces}
 
 

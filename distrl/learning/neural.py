@@ -18,17 +18,7 @@ from distrl.core.fields import fields_of, without
 from distrl.core.nests import Nest
 from distrl.core.settings import name_of
 from distrl.core.specs import Spaces
-from distrl.core.types import (
-    CRITIC_GROUP,
-    MASK_KEY,
-    POLICY_GROUP,
-    STATE,
-    Array,
-    PolicyStep,
-    Trajectory,
-    Weights,
-    steps_of,
-)
+from distrl.core.types import MASK_KEY, STATE, Array, PolicyStep, Trajectory, Weights, steps_of
 from distrl.learning.minibatches import Transitions
 from distrl.learning.rewards import RewardUnit
 from distrl.learning.settings import Neural
@@ -47,8 +37,8 @@ _XLA_LIMIT = 5_000_000  # Weights times rows in a minibatch.
 class NeuralPolicy(abc.ABC):
     """The base of a policy for `spaces`: a normaliser and a `trunk`, followed by the `layers` that a subclass sets.
     `config` has the encoders and the normalisation. The trunk's weights are under `trunk_name`, and `core` is its
-    memory. It leaves out the fields that the patterns `critic_only` match, whose paths are then in `hidden`.
-    So it does a field `critic` beside a field `policy`.
+    memory. It leaves out the fields that the patterns `critic_only` match, or that the env has for a critic alone.
+    Their paths are then in `hidden`.
     """
 
     layers: Sequence[Any] = ()  # Each has `initial_weights(rng)`.
@@ -62,8 +52,7 @@ class NeuralPolicy(abc.ABC):
         critic_only: Sequence[str] = (),
     ) -> None:
         paths = fields_of(spaces.observation).keys()
-        if isinstance(spaces.observation, dict) and spaces.observation.keys() >= {POLICY_GROUP, CRITIC_GROUP}:
-            critic_only = (*critic_only, f"observation/{CRITIC_GROUP}")
+        critic_only = (*critic_only, *spaces.critic_only)
         setting = f"{name_of(config)}.critic_only"
         self.hidden = {path for pattern in critic_only for path in fields_named(pattern, paths, f"{setting} names")}
         if self.hidden == paths or any(map(is_mask, self.hidden)):

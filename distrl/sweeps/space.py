@@ -154,6 +154,7 @@ def _settings_in(parts: Any) -> Iterator[Settings]:
 def check_trials(space: Space, make_setup: MakeSetup) -> None:
     """Raises any mistake in the trials' settings that can show without a run. It makes each env once, here."""
     described: dict[str, EnvDescription | None] = {}
+    may_make_more = True
     for values in corners(space):
         with _naming_the_trial(values):
             setup = make_setup(values)
@@ -164,21 +165,24 @@ def check_trials(space: Space, make_setup: MakeSetup) -> None:
             with own_gin_state(), folder_kept():
                 if not setup.is_from_python:
                     gin.parse_config(setup.config.known_text())
-                if key not in described:
-                    described[key] = _description(setup)
-                if env := described[key]:
+                if key not in described and may_make_more:
+                    described[key], may_make_more = _description(setup)
+                if env := described.get(key):
                     limits.check_collector(build_run_spec(setup, env))
 
 
-def _description(setup: RunSettings) -> EnvDescription | None:
-    """Describes the env, or returns None if it fails in a way of its own, which its trials will then record."""
+def _description(setup: RunSettings) -> tuple[EnvDescription | None, bool]:
+    """Returns the env's description, and whether this process can make another env.
+
+    The first is None if the env fails in a way of its own, which its trials will then record.
+    """
     try:
         with contextlib.closing(make_plain(setup.experiment, 1)) as envs:
-            return EnvDescription.of(setup.experiment, setup.config, envs)
+            return EnvDescription.of(setup.experiment, setup.config, envs), not envs.is_made_once
     except ConfigError:
         raise
     except Exception:
-        return None
+        return None, True
 
 
 @contextlib.contextmanager

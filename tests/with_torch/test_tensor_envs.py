@@ -17,6 +17,7 @@ from distrl.acting.trained import TrainedPolicy
 from distrl.core import nests
 from distrl.core.errors import ConfigError
 from distrl.core.experiment import Experiment
+from distrl.core.specs import Spaces
 from distrl.core.types import FIRST, LAST, MID
 from distrl.envs.batch import AGENT
 from distrl.envs.make import make_envs
@@ -178,6 +179,13 @@ def test_a_policy_acts_on_tensors_without_the_critics_group(algorithm):
     actions = policy.act_batch({"policy": seen, "critic": torch.full((2, 1), 9.0)})
     torch.testing.assert_close(actions, torch.from_numpy(expected))
     torch.testing.assert_close(policy.act({"policy": seen[1]}), actions[1])
+
+
+def test_only_a_simulator_marks_its_critics_group_and_stored_spaces_keep_the_mark():
+    marked, plain = (made(kind)[1].spaces[AGENT] for kind in (RslRl, Vector))
+    assert set(marked.observation) == set(plain.observation) == {"policy", "critic"}
+    hidden = [distrl.PPO().policy(Spaces.from_json(spaces.to_json())).hidden for spaces in (marked, plain)]
+    assert hidden == [{"observation/critic"}, set()]
 
 
 def test_an_env_without_tensors_does_not_import_torch():

@@ -37,9 +37,7 @@ class TorchBackend:
     def __init__(self) -> None:
         apply_role_threads()
         self.use_devices(Devices(["cpu"]))
-        self.compiles: bool | None = (
-            None  # As `Runtime.xla`. A method's `xla` only says that a network is small.
-        )
+        self.compiles: bool | None = None  # As `Runtime.xla`. A method's `xla` only says that a network is small.
 
     def use_devices(self, devices: Devices) -> None:
         self.devices = devices
