@@ -98,8 +98,8 @@ class TorchBackend:
         return array
 
     def move_towards(self, variables: Sequence[Variable], goals: Sequence[Array], rate: Array) -> None:
-        rates = [torch.as_tensor(rate, device=self.ops.device)] * len(variables)
-        torch._foreach_lerp_(writable(variables), list(goals), rates)
+        for variable, goal in zip(variables, goals, strict=True):
+            variable.assign(torch.lerp(variable.value(), goal, rate), read_value=False)
 
     def apply_adam(self, variables: Sequence[Sequence[Variable]], gradients: Sequence[Array], **numbers: Array) -> None:
         # The corrections for the first steps are in the rate, as on TensorFlow, so `epsilon` means the same on both.

@@ -180,7 +180,7 @@ class TorchOps:
         return functools.reduce(torch.add, arrays)
 
     def norms(self, arrays: list[Array]) -> Array:
-        return torch.stack(torch._foreach_norm(arrays))
+        return torch.stack([torch.linalg.vector_norm(array) for array in arrays])
 
     def global_norm(self, arrays: list[Array]) -> Array:
         return torch.linalg.vector_norm(self.norms(arrays))

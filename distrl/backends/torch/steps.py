@@ -82,7 +82,9 @@ def _compiled(step: Step, variables: list[TorchVariable], inputs: Nest, most_ope
 
     If it has more than `most_operations`, it returns `step` as it is.
     """
-    from torch.fx.experimental.proxy_tensor import make_fx  # Late, since it takes seconds.
+    # These imports take seconds. The first is the compiler behind `torch.compile`, whose checks cost a step a quarter.
+    from torch._inductor import compile as compile_graph
+    from torch.fx.experimental.proxy_tensor import make_fx
 
     names: list[str] = []
 
@@ -105,8 +107,7 @@ def _compiled(step: Step, variables: list[TorchVariable], inputs: Nest, most_ope
     if len(traced.graph.nodes) > most_operations:
         return step
     log.info("compiling the update with torch.compile. The first time, that can take a minute.")
-    print(len(traced.graph.nodes))
-    graph: Callable[..., list[Array]] = COMPILE(traced, examples)
+    graph: Callable[..., list[Array]] = compile_graph(traced, examples, {"compile_threads": 1})
     graph(*examples)
 
     def compiled(*given: Nest) -> Terms:
@@ -115,18 +116,6 @@ def _compiled(step: Step, variables: list[TorchVariable], inputs: Nest, most_ope
         return dict(zip(names, results[len(variables) :], strict=True))
 
     return compiled
-
-
-def COMPILE(gm, ex):
-    import os
-
-    how = os.environ.get("HOW", "")
-    options = {"cpp_wrapper": "w" in how, "compile_threads": 1}
-    if "i" in how:
-        import torch._inductor
-
-        return torch._inductor.compile(gm, ex, options)
-    return torch.compile(gm, fullgraph=True, dynamic=False, options=options)
 
 
 def _hold(variables: list[TorchVariable], tensors: Any) -> None:

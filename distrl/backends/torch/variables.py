@@ -35,7 +35,9 @@ class TorchVariable:
         _note([self])
         if not isinstance(value, torch.Tensor):
             value = as_tensor(value, self.tensor.device).clone()
-        self.tensor, self.is_shared = value.detach().to(self.tensor.dtype).reshape(self.shape).contiguous(), True
+        if (value.shape, value.dtype) != (self.shape, self.tensor.dtype):
+            value = value.to(self.tensor.dtype).reshape(self.shape)
+        self.tensor, self.is_shared = value.detach().contiguous(), True
         return self.value() if read_value else None
 
     def assign_sub(self, delta: Array, read_value: bool = True) -> Array:
