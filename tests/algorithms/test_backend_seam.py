@@ -7,9 +7,10 @@ import pytest
 
 PACKAGE = Path(__file__).parents[2] / "distrl"
 FRAMEWORK_NAMES = {"tf", "tensorflow", "tf_agents", "keras", "torch", "TensorFlowOps", "import_tf_agents"}
-# What is about TensorFlow by its nature: the public names for users' own code, and KerasEncoder.
+# What is about a framework by its nature: the public names for users' own code, and the encoders that wrap one.
 ALLOWED = {
-    "networks/__init__.py": {"tf", "tensorflow", "TensorFlowOps"},
+    "networks/__init__.py": {"tf", "tensorflow", "TensorFlowOps", "torch"},
+    "networks/torch_encoder.py": {"torch"},
     "networks/encoders.py": {"tensorflow", "keras"},
 }
 

@@ -30,13 +30,12 @@ log = logging.getLogger(__name__)
 class TorchSteps:
     """`FusedSteps` on `device`.
 
-    Torch's noise follows from the inputs and from `worker`, so a run that resumes draws what it would have drawn.
+    Torch's noise follows from the inputs, so a run that resumes draws what it would have drawn.
     """
 
-    def __init__(self, step: Step, device: Any, worker: int) -> None:
+    def __init__(self, step: Step, device: Any) -> None:
         self._step = step
         self._device = device
-        self._worker = worker
         self._until_compiling: int | None = None  # In steps.
         self._most_operations = math.inf
 
@@ -49,7 +48,7 @@ class TorchSteps:
         arrays = (rows, nests.take(draws, slice(count)), np.array(list(hyper.values()), np.float32))
         rows, draws, numbers = nests.map_leaves(lambda leaf: as_tensor(leaf, self._device), arrays)
         hyper_tensors = dict(zip(hyper, numbers.unbind(), strict=True))
-        with torch.no_grad(), _drawing_from(_hash_of(arrays) + self._worker, self._device):
+        with torch.no_grad(), drawing_from(_hash_of(arrays), self._device):
             terms = [self._take(rows, draw, hyper_tensors) for draw in rows_of(draws)]
             return {name: as_array(torch.stack([one[name] for one in terms])) for name in terms[0]}
 
@@ -129,7 +128,7 @@ def _hash_of(nest: Nest) -> int:
 
 
 @contextlib.contextmanager
-def _drawing_from(seed: int, device: Any) -> Iterator[None]:
+def drawing_from(seed: int, device: Any) -> Iterator[None]:
     """Seeds torch's noise inside the block."""
     generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
     before = generator.get_state()
