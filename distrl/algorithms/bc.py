@@ -62,6 +62,7 @@ class BCLearner(ReplayLearner):
 
     policy: BCPolicy
     loss_name = "loss/actor"
+    _is_pure = True
 
     def __init__(self, config: BC, policy: BCPolicy, seed: int) -> None:
         super().__init__(config, policy, seed)

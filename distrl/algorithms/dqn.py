@@ -134,6 +134,7 @@ class DQNLearner(ReplayLearner):
     policy: DQNPolicy
     reward_unit: RewardUnit
     loss_name = "loss/q"
+    _is_pure = True
 
     def __init__(self, config: DQN, policy: DQNPolicy, seed: int) -> None:
         super().__init__(config, policy, seed)

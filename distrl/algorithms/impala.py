@@ -99,6 +99,8 @@ class IMPALA(Neural):
 class IMPALALearner(PPOLearner):
     """Trains a `PPOPolicy` by V-trace. A variation overrides the same methods as for `PPOLearner`."""
 
+    _is_pure = True
+
     def __init__(self, config: IMPALA, policy: PPOPolicy, seed: int) -> None:
         super().__init__(config.as_ppo(), policy, seed)
         self._log_limits = np.log(np.array([config.max_importance, config.max_trace], np.float32))

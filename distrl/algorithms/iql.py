@@ -116,6 +116,7 @@ class IQLLearner(ReplayLearner):
 
     policy: IQLPolicy
     loss_name = "loss/actor"  # The critics' losses grow as their values do.
+    _is_pure = True
 
     def __init__(self, config: IQL, policy: IQLPolicy, seed: int) -> None:
         super().__init__(config, policy, seed)

@@ -224,6 +224,7 @@ class PPOLearner(NeuralLearner):
 
     config: PPO
     policy: PPOPolicy
+    _is_pure = True
 
     def __init__(self, config: PPO, policy: PPOPolicy, seed: int) -> None:
         super().__init__(config, policy, seed)

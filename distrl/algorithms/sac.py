@@ -166,6 +166,7 @@ class SACLearner(ReplayLearner):
     config: SAC
     policy: SACPolicy
     loss_name = "loss/critic"
+    _is_pure = True
 
     def __init__(self, config: SAC, policy: SACPolicy, seed: int) -> None:
         super().__init__(config, policy, seed)
@@ -236,7 +237,7 @@ class SACLearner(ReplayLearner):
         features = data.at_steps(functools.partial(policy.features, ops, weights), batch)
         action, log_prob = policy.sample(ops, weights, features, batch["noise"])
         critic_features = data.at_steps(functools.partial(policy.critic_features, ops, fixed.critics), batch)
-        if self._xla or ops.portable:
+        if self._xla or not hasattr(ops, "slope_of_lower"):
             q_value = ops.minimum(*policy.q_values(ops, fixed.critics, critic_features, action))
         else:
             q_value = policy.lower_q(ops, fixed.critics, critic_features, action)

@@ -225,8 +225,7 @@ class TrainingOps(Ops, Protocol):
     def slope_of_lower(self, kernels: list[list[Array]], outputs: list[list[Array]], activation: str) -> Array:
         """Returns the gradient `[B, inputs]` of the lower of two MLPs' single outputs, by their shared input.
 
-        `kernels` and `outputs` have those of each layer of each MLP. It cannot be compiled with XLA, and is
-        only for `ops` that are not `portable`.
+        `kernels` and `outputs` have those of each layer of each MLP. Only TensorFlow has it, and XLA cannot compile it.
         """
 
 

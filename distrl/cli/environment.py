@@ -24,6 +24,7 @@ _DEFAULTS = {
     # It doubles the speed of convolutions, and TensorFlow turns it on only for CPUs with AVX-512 or AMX.
     "TF_ENABLE_ONEDNN_OPTS": "1",
     "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # Or an env on JAX would take most of a GPU that other roles use too.
     "CUDA_CACHE_MAXSIZE": str(2**32),  # The most that the driver takes. Its default can be too small for TensorFlow.
     "WRAPT_DISABLE_EXTENSIONS": "1",  # With them, TensorFlow cannot save beside the typing-extensions that torch needs.
     "GRPC_VERBOSITY": "NONE",

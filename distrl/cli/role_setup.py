@@ -20,7 +20,7 @@ from distrl.config.run_settings import bind, bind_without_env
 from distrl.config.run_spec import RunSpec
 from distrl.core.errors import ConfigError, NeedsTensorFlow
 from distrl.core.experiment import Runtime
-from distrl.core.lazy import require_torch, set_role_threads
+from distrl.core.lazy import keep_tensorflow_on_cpu, require_torch, set_role_threads
 from distrl.engine import python as engine
 from distrl.learning import NeuralPolicy
 from distrl.monitoring import metrics, prometheus
@@ -31,8 +31,6 @@ from distrl.system.env_progress import EnvWatch
 from distrl.system.machine import usable_cores
 from distrl.system.notices import SETUP_VARIABLE
 from distrl.system.stop import Stop
-
-_GPUS = "CUDA_VISIBLE_DEVICES"
 
 log = logging.getLogger(__name__)
 
@@ -46,21 +44,19 @@ def read_settings(values: Any, role: str, process: RoleProcess) -> RunSettings:
     statements = [] if descriptor else read_statements(values.gin_file, flags.bindings(values))
     if role == "env":  # It needs no algorithm.
         statements = [*read_statements([], ["Experiment.algorithm = @Random()"]), *statements]
-    visible_gpus = os.environ.get(_GPUS)
     # The user's modules and networks may start TensorFlow at any point, so the counts are set as soon as each is known.
     if role == "train":
         set_role_threads(usable_cores(), inter_op=2)
-    else:
-        os.environ[_GPUS] = ""
-        set_role_threads(1, inter_op=1)
-    if role == "train":
         settings = _bind_for_learner(descriptor, statements, process.stop)
     else:
+        set_role_threads(1, inter_op=1)
         settings = _bind(descriptor, statements, role, process.stop)
     runtime = settings.runtime
     use_backend(settings.backend)
     if role == "collect" and runtime.inference_device == "gpu":
-        _use_gpu(visible_gpus)
+        current_backend().act_on_gpu()
+    elif role != "train":
+        keep_tensorflow_on_cpu()  # The GPUs stay visible, since the env may simulate on one.
     process.stop.reclaim_signals()
     env_isolation.revive_logging()
     limits.check_counts(settings.experiment)
@@ -106,14 +102,6 @@ def _prepare_metrics(role: str, runtime: Runtime, at_exit: contextlib.ExitStack)
         sinks = Sinks(role, runtime.metrics_sinks)
         at_exit.callback(sinks.drain)
         at_exit.enter_context(listening(sinks.offer))
-
-
-def _use_gpu(visible: str | None) -> None:
-    """Shows a collector the GPUs that were hidden while it read its settings, and checks that there is one."""
-    del os.environ[_GPUS]
-    if visible is not None:
-        os.environ[_GPUS] = visible
-    current_backend().act_on_gpu()
 
 
 def take_devices(

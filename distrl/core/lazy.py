@@ -18,6 +18,7 @@ from distrl.core.errors import ConfigError, NeedsTensorFlow
 _OPTIONAL = ("keras.src.optimizers", "scipy", "h5py", "jax")
 
 _role_threads = 0  # For each operation. It stays 0 in a process that is no role.
+_hides_gpus = False  # Whether TensorFlow has yet to be told to use no GPU.
 _tensorflow_pid: int | None = None  # The first process that forked after importing it.
 
 
@@ -50,6 +51,15 @@ def set_role_threads(intra_op: int, inter_op: int) -> None:
     _role_threads = intra_op
     os.environ.update(TF_NUM_INTRAOP_THREADS=str(intra_op), TF_NUM_INTEROP_THREADS=str(inter_op))
     apply_role_threads()
+
+
+def keep_tensorflow_on_cpu() -> None:
+    """Hides the GPUs from distrl's TensorFlow, once that is imported, and from nothing else in this process."""
+    global _hides_gpus  # noqa: PLW0603
+    _hides_gpus = not (is_whole_install() and "tensorflow" in sys.modules)
+    if not _hides_gpus:
+        with contextlib.suppress(RuntimeError):  # The user's own code has run it already.
+            tf.config.set_visible_devices([], "GPU")
 
 
 def apply_role_threads() -> None:
@@ -113,6 +123,8 @@ class _LazyTensorFlow:
         os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
         if _role_threads and "tensorflow" not in sys.modules:
             _import_quickly()
+        if _hides_gpus:
+            keep_tensorflow_on_cpu()
         return getattr(importlib.import_module("tensorflow"), name)
 
 

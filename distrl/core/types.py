@@ -26,6 +26,11 @@ Array = Any  # A NumPy array, or a tensor of the backend.
 Weights = dict[str, Array]  # A policy's arrays, by name.
 
 
+def are_finite(weights: Weights) -> bool:
+    """Returns whether all weights are finite, but for frozen ones: an attention mask holds infinities."""
+    return all(np.isfinite(array).all() for name, array in weights.items() if not name.endswith(FROZEN))
+
+
 class TimeStep(NamedTuple):
     """An observation, with the reward and discount of the step that led to it."""
 

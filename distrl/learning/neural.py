@@ -138,6 +138,8 @@ class NeuralLearner(Composite, abc.ABC):
     It has `config` and `policy` as attributes, and after `assemble` the `ops` to train with.
     """
 
+    _is_pure = False  # Whether `step` is known to read no Python value that changes. A subclass does not inherit it.
+
     def __init__(self, config: Neural, policy: NeuralPolicy, seed: int) -> None:
         self.config = config
         self.policy = policy
@@ -197,8 +199,8 @@ class NeuralLearner(Composite, abc.ABC):
             return terms | {_GRADIENT + name: x for part in self._trainables for name, x in part.gradients.items()}
 
         self.ops = backend.training_ops(xla_on_cpu)
-        is_built_in = type(self).__module__.startswith("distrl.") and not self.policy.needs_torch
-        self._fused = backend.fuse(step, compiles_whole_step, unroll, is_pure=is_built_in)
+        is_pure = vars(type(self)).get("_is_pure", False) and not self.policy.needs_torch
+        self._fused = backend.fuse(step, compiles_whole_step, unroll, is_pure)
         # This has a graph of its own, so that the usual one need not return gradients.
         self._fused_with_gradients = backend.fuse(step_with_gradients, compiles_whole_step)
 

@@ -10,7 +10,7 @@ import numpy as np
 from distrl.core.algorithm import Clock
 from distrl.core.curriculum import as_json
 from distrl.core.settings import NonNegative, SettingError, Settings, Whole
-from distrl.core.types import Weights
+from distrl.core.types import Weights, are_finite
 
 # What reading JSON or a literal of the wrong form can raise.
 MALFORMED = (
@@ -170,5 +170,5 @@ class Publication(NamedTuple):
         as_json({**self.env_parameters})
         if not 0 < self.priority < math.inf:
             raise ValueError("impossible priority")
-        if not all(array.dtype.kind in "biuf" and np.isfinite(array).all() for array in self.weights.values()):
+        if not (all(array.dtype.kind in "biuf" for array in self.weights.values()) and are_finite(self.weights)):
             raise ValueError("impossible weights")

@@ -94,12 +94,17 @@ class ShardedPublisher:
         return is_done
 
 
-class FrozenPublisher:
-    """Publishes a policy's frozen weights apart from the others, and again only if they or the server have changed."""
+class FrozenWeightsPublisher:
+    """Publishes a policy's frozen weights apart from the others, and again only if they have changed."""
 
     def __init__(self, shards: Sequence[Tables], policy: str) -> None:
         self._publisher = ShardedPublisher(shards, tables.frozen_weights(policy))
         self.flush = self._publisher.flush
+
+    def send_again(self) -> None:
+        """Publishes them to a server that has just started."""
+        if self._publisher.latest:
+            self._publisher.publish(self._publisher.latest)
 
     def split_off(self, publication: Publication) -> Publication:
         """Returns `publication` with the digest of its frozen weights in their place, having published those."""
@@ -107,8 +112,7 @@ class FrozenPublisher:
         if not frozen:
             return publication
         sent = self._publisher.latest
-        is_same = sent and all(np.array_equal(array, sent.weights[name]) for name, array in frozen.items())
-        if not (sent and is_same and sent.servers == publication.servers):
+        if not (sent and all(np.array_equal(array, sent.weights[name]) for name, array in frozen.items())):
             digest = hashlib.sha256(b"".join(array.tobytes() for array in frozen.values())).hexdigest()
             sent = publication._replace(weights=frozen, frozen=digest)
             self._publisher.publish(sent)
@@ -127,6 +131,7 @@ class Subscriber:
     ) -> None:
         self._frozen_source = Subscriber(server, tables.frozen_weights(policy), {}, home) if policy else None
         self._frozen: Publication | None = None
+        self._incomplete: Publication | None = None  # Downloaded weights whose frozen ones are still on their way.
         self.table = table
         self._server = server
         self._home = None if home is server else home
@@ -145,12 +150,13 @@ class Subscriber:
 
     def poll(self, timeout: float = 60.0) -> Publication | None:
         """Returns new weights, if there are any. Raises `ConfigError` if several in a row have other shapes."""
-        publication = self._decoded(timeout)
+        publication = self._decoded(timeout) or self._incomplete
+        self._incomplete = None
         if publication and publication.frozen and self._frozen_source:
             if not self._frozen or self._frozen.frozen != publication.frozen:
                 self._frozen = self._frozen_source._decoded(timeout) or self._frozen
             if not self._frozen or self._frozen.frozen != publication.frozen:
-                self._seen = None  # They are still on their way, so the next poll tries again.
+                self._incomplete = publication
                 return None
             wanted = {name: array for name, array in self._frozen.weights.items() if name in self._shapes}
             publication = publication._replace(weights=publication.weights | wanted)

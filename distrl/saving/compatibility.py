@@ -20,6 +20,7 @@ from distrl.core.errors import ConfigError, OtherSetup
 from distrl.core.fields import unsized
 from distrl.core.settings import as_text, name_of
 from distrl.core.specs import Spaces, flat_spaces
+from distrl.core.types import FROZEN, NON_TRAINABLE, Weights
 from distrl.learning import Neural, with_prefix
 from distrl.networks.trunk import choose_encoders
 from distrl.saving import checkpoints, migrations
@@ -89,13 +90,29 @@ def checkpoint_to_start_from(run_spec: RunSpec, origin: str, name: str, blank: C
         if needed := _bindings_for_actor(spec, blank, stored):
             raise ConfigError("\n".join([f"{request}, whose actor needs these settings here:", *needed]))
         stored = _with_actor(blank, spec.policy, stored)
-    stored = migrations.upgraded(stored, blank)
+    stored = _frozen_as_in(blank, migrations.upgraded(stored, blank))
     if found := _incompatibilities(run_spec, blank, dataclasses.replace(stored, env=blank.env), path):
         raise ConfigError(
             f"{request}, which does not fit: {in_words(found, 'there')}. "
             "Give the policy that run's algorithm and networks, through Policies.algorithms."
         )
     return stored
+
+
+def _frozen_as_in(blank: Checkpoint, stored: Checkpoint) -> Checkpoint:
+    """Returns `stored` with those weights frozen that `blank` has frozen. One that now trains gets fresh slots."""
+
+    def by_bare_name(arrays: Weights) -> dict[str, str]:
+        return {name.removesuffix(FROZEN).removesuffix(NON_TRAINABLE): name for name in arrays}
+
+    ours, theirs = by_bare_name(blank.weights), by_bare_name(stored.weights)
+    changed = tuple(f"/{bare}" for bare in ours.keys() & theirs.keys() if ours[bare] != theirs[bare])
+    ours, theirs = by_bare_name(blank.state), by_bare_name(stored.state)
+    state = {name: stored.state[name] for bare, name in theirs.items() if not bare.endswith(changed)}
+    for bare, name in ours.items():
+        if bare.endswith(changed):
+            state[name] = stored.state[theirs[bare]] if bare in theirs else blank.state[name]
+    return dataclasses.replace(stored, state=state)
 
 
 def _checkpoint_at(path: Path, names: tuple[str | None, ...], request: str) -> Checkpoint:

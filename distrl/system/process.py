@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO
 
 _PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From malloc.h.
 
 exit_at_once = os._exit  # The real one, which a role keeps from its envs.
 
@@ -101,3 +102,10 @@ def say(line: str) -> None:
     """Prints a line for the user to stderr. The terminal may have gone, and that must not stop a clean-up."""
     with contextlib.suppress(OSError):
         print(line, file=sys.stderr, flush=True)
+
+
+def keep_freed_memory() -> None:
+    """Has glibc reuse large blocks. Otherwise each goes back to the system, and every page of the next one faults."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # The most that it takes.
+        mallopt(_M_TRIM_THRESHOLD, 256 << 20)

@@ -9,7 +9,7 @@ import numpy as np
 
 from distrl.core.algorithm import Algorithm
 from distrl.core.errors import ConfigError
-from distrl.core.types import FIRST, LAST
+from distrl.core.types import FIRST, LAST, are_finite
 from distrl.envs.spaces import to_spaces
 from distrl.testing.bench import Bench, Constant, assert_same_state
 
@@ -81,7 +81,7 @@ def check_masks(algorithm: Algorithm) -> None:
     if count:
         raise AssertionError("A batch without a step must give no losses.")
     items.step_type[0, 0] = FIRST
-    if not all(np.isfinite(array).all() for array in state_after(items)[1].values()):
+    if not are_finite(state_after(items)[1]):
         raise AssertionError("A batch with a single step made the learner's state NaN or infinite.")
 
 

@@ -6,7 +6,7 @@ from distrl.core.types import FROZEN
 from distrl.replay import tables
 from distrl.replay.messages import Publication
 from distrl.replay.reverb.client import Connection
-from distrl.replay.variables import FrozenPublisher, Publisher, Subscriber
+from distrl.replay.variables import FrozenWeightsPublisher, Publisher, Subscriber
 from tests.replay.helpers import PATIENCE, eventually, newest_only
 
 
@@ -43,27 +43,30 @@ def test_each_subscriber_downloads_the_newest_weights_once(connection):
     assert connection.info().tables["weights"].samples == 6
 
 
-def test_frozen_weights_travel_once_and_again_only_if_they_or_the_server_change(start_server, closing):
+def test_frozen_weights_travel_once_and_again_only_if_they_change(start_server, closing):
     table = tables.frozen_weights("main")
     connection = closing(Connection(start_server(newest_only("weights"), newest_only(table)).address))
-    frozen = FrozenPublisher([connection], "main")
+    frozen = FrozenWeightsPublisher([connection], "main")
 
-    def whole(number, backbone, servers=1):
+    def whole(number, backbone):
         weights = version(number).weights | {f"backbone{FROZEN}": np.full(10_000, backbone, np.float32)}
-        return version(number)._replace(weights=weights, servers=servers)
+        return version(number)._replace(weights=weights)
 
     subscriber = Subscriber(connection, "weights", whole(0, 0).weights, policy="main")
-    for publication, inserts in [(whole(1, 7), 1), (whole(2, 7), 1), (whole(3, 8), 2), (whole(4, 8, servers=2), 3)]:
+    for publication, inserts in [(whole(1, 7), 1), (whole(2, 7), 1), (whole(3, 8), 2), (whole(4, -np.inf), 3)]:
         publish(connection, frozen.split_off(publication))
         assert frozen.flush(PATIENCE)
         np.testing.assert_equal(subscriber.poll().weights, publication.weights)
         assert connection.info().tables[table].inserts == inserts
-    assert connection.info().tables[table].samples == 2
+    assert connection.info().tables[table].samples == 3
     assert len(connection.newest("weights")) < 1000
 
     # Weights never join frozen ones of another version.
     publish(connection, version(5)._replace(frozen="of others"))
     assert subscriber.poll() is None
+    frozen.send_again()
+    assert frozen.flush(PATIENCE)
+    assert connection.info().tables[table].inserts == 4
 
 
 def test_without_a_server_or_a_table_there_is_nothing_new(connection, dead_address, closing):

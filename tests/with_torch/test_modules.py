@@ -16,7 +16,7 @@ from distrl.backends import backend_named
 from distrl.backends.protocol import Devices, TrainingWeights
 from distrl.core import nests
 from distrl.core.algorithm import acting_weights
-from distrl.core.types import FROZEN
+from distrl.core.types import FROZEN, are_finite
 from distrl.envs.spaces import to_spaces
 from distrl.networks import GRU, TorchEncoder, Trunk
 from distrl.testing import check_algorithm, check_resumption
@@ -80,7 +80,7 @@ def test_training_changes_what_it_should_and_nothing_else():
     unchanged = {short(name) for name in before if np.array_equal(before[name], after[name])}
     frozen = {short(name) for name in before if name.endswith(FROZEN)}
     layers = ("0.weight", "0.bias", "1.weight", "1.bias", "1.running_mean", "1.running_var")
-    assert frozen == {f"backbone.{name}" for name in layers}
+    assert {name for name in frozen if "num_batches" not in name} == {"order", *(f"backbone.{x}" for x in layers)}
     assert unchanged == frozen | {"unused.weight", "unused.bias"}
     assert {"first.weight", "norm.running_mean", "counter.mean", "lazy.weight"} <= set(map(short, before))
     assert "second.weight" not in set(map(short, before))
@@ -90,10 +90,8 @@ def test_training_changes_what_it_should_and_nothing_else():
 def test_it_computes_what_the_module_does_in_eval_mode_and_in_training_the_same():
     trunk, ops = trunk_of(Everything), backend_named("torch").ops
     weights, x = tensors_of(trunk), torch.randn(7, 3)
-    weights = {name: tensor + 0.1 * torch.rand_like(tensor) * (tensor.ndim > 0) for name, tensor in weights.items()}
-    with torch.random.fork_rng():
-        torch.manual_seed(0)  # Its constant whole numbers are those of this seed.
-        module = Everything().eval()
+    weights |= {name: x + 0.1 * torch.rand_like(x) for name, x in weights.items() if x.ndim and "order" not in name}
+    module = Everything().eval()
     module(x)
     module.load_state_dict({short(name): tensor for name, tensor in weights.items()}, strict=False)
     copies = {name: tensor.clone() for name, tensor in weights.items()}
@@ -101,6 +99,40 @@ def test_it_computes_what_the_module_does_in_eval_mode_and_in_training_the_same(
     for given in (weights, TrainingWeights(weights)):
         torch.testing.assert_close(trunk(ops, given, x)[0], module(x))
     torch.testing.assert_close(weights, copies, rtol=0, atol=0)
+
+
+class Awkward(nn.Module):
+    """Changes its input, calls one batch norm twice, and has padding, a mask of infinities and dropout in an LSTM."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm, self.wide = nn.BatchNorm1d(3), nn.Linear(1, 4)
+        self.memory = nn.LSTM(4, 2, 2, dropout=0.5, batch_first=True)
+        self.transformer = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1)
+        self.still = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(3, affine=False)).requires_grad_(False)
+        self.register_buffer("causal", nn.Transformer.generate_square_subsequent_mask(3))
+
+    def forward(self, x):
+        x -= 0.5
+        tokens = self.still(self.wide(self.norm(self.norm(x))[..., None]))
+        padding = torch.tensor([False, False, True]).expand(x.shape[0], 3)
+        tokens = self.transformer(tokens, src_key_padding_mask=padding)
+        return self.memory(self.causal.softmax(-1) @ tokens)[0]
+
+
+def test_an_awkward_module_computes_the_same_in_training_and_leaves_its_input_alone():
+    trunk, ops = trunk_of(Awkward), backend_named("torch").ops
+    weights, x = tensors_of(trunk), torch.randn(7, 3) + 3
+    given = x.clone()
+    training = TrainingWeights({name: w.clone().requires_grad_("trainable" not in name) for name, w in weights.items()})
+
+    with torch.no_grad():
+        acted = trunk(ops, weights, given)[0]
+
+    torch.testing.assert_close(trunk(ops, training, given)[0], acted)
+    torch.testing.assert_close(given, x, rtol=0, atol=0)
+    assert set(map(short, training.assigned)) == {"norm.running_mean", "norm.running_var"}
+    assert are_finite({name: tensor.numpy() for name, tensor in weights.items()})
 
 
 def test_the_gradient_of_batch_norm_is_that_of_the_batchs_statistics_when_they_are_the_running_ones():
@@ -264,4 +296,4 @@ def test_a_loss_with_torchs_noise_resumes_exactly():
 def test_the_example_in_plain_torch_conforms(monkeypatch):
     monkeypatch.syspath_prepend(CHECKOUT / "docs" / "examples")
     algorithm = importlib.import_module("torch_sac").TorchSAC
-    check_algorithm(algorithm(temperature=0, learning_rate=0.01, batch_size=16, fused_updates=16))
+    check_algorithm(algorithm(temperature=0, learning_rate=0.01, batch_size=16, fused_updates=4, sequence_length=8))

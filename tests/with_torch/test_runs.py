@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from distrl.core.types import FROZEN
 from distrl.saving.checkpoints import Checkpoints
 from tests.cluster import SCRIPTS, SMALL_DQN, as_flags
 from tests.library.helpers import PRELUDE, command
@@ -15,16 +16,18 @@ ON_TORCH = "Runtime.backend = 'torch'"
 ENGINE = Path(os.environ["DISTRL_ENGINE"], "bin")
 
 SCRIPT = """
+import os
 from torch import nn
 from distrl.networks import TorchEncoder
 
 class Net(nn.Module):
-    def __init__(self):
+    def __init__(self, frozen=True):
         super().__init__()
-        self.backbone = nn.Linear(INPUTS, 8).requires_grad_(False)
+        self.backbone = nn.Linear(INPUTS, 8).requires_grad_(not frozen)
         self.head = nn.Sequential(nn.LazyLinear(8), nn.BatchNorm1d(8), nn.Dropout(0.5))
 
     def forward(self, x):
+        assert os.environ.get("CUDA_VISIBLE_DEVICES") != ""  # A simulator in this process may need a GPU.
         return self.head(self.backbone(x))
 
 ppo = distrl.PPO(**SMALL, encoders={"observation": TorchEncoder(Net)})
@@ -33,9 +36,19 @@ print(json.dumps([summary["return_mean"], distrl.load_policy("run").act_batch([[
 """
 
 
-def test_a_module_from_a_notebook_trains_with_frozen_weights(tmp_path):
-    result = command(tmp_path, sys.executable, "-c", PRELUDE + "INPUTS = 1\n" + SCRIPT)
+UNFREEZING = """
+unfrozen = TorchEncoder(functools.partial(Net, frozen=False))
+ppo = distrl.PPO(**SMALL | {"learning_rate": 1e-7}, encoders={"observation": unfrozen})
+distrl.train(Sign, ppo, steps=100, root_dir="tuned", num_envs=4, policies=distrl.Policies(start_from={"main": "run"}))
+"""
+
+
+def test_a_module_from_a_notebook_trains_with_frozen_weights_and_then_without(tmp_path):
+    result = command(tmp_path, sys.executable, "-c", PRELUDE + "INPUTS = 1\n" + SCRIPT + UNFREEZING)
     assert json.loads(result.stdout) == [10, [0, 1]]
+    before, after = (Checkpoints(tmp_path / name, "main").latest().weights for name in ("run", "tuned"))
+    name = "trunk/observation/backbone.weight"
+    assert after[name] == pytest.approx(before[name + FROZEN], abs=1e-4)
 
 
 def test_a_module_with_the_wrong_shapes_is_refused_before_the_server_or_the_learner_starts(tmp_path):

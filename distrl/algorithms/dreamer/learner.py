@@ -90,6 +90,7 @@ class DreamerLearner(ReplayLearner):
     config: Dreamer
     policy: DreamerPolicy
     loss_name = "loss/total"
+    _is_pure = True
 
     def __init__(self, config: Dreamer, policy: DreamerPolicy, seed: int) -> None:
         super().__init__(config, policy, seed)

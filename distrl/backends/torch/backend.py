@@ -24,6 +24,7 @@ from distrl.core.experiment import Runtime
 from distrl.core.lazy import apply_role_threads
 from distrl.core.nests import Nest
 from distrl.core.types import Array, Weights
+from distrl.system.process import keep_freed_memory
 from distrl.system.stop import Stop
 
 _MANY_STEPS = 1e30  # After so many, torch's Adam makes no correction of its own.
@@ -50,6 +51,7 @@ class TorchBackend:
                 f"Set it to 1, and Runtime.learner_workers to {runtime.learner_gpus * place.count}."
             )
         torch.set_flush_denormal(True)  # Numbers so small are slow, and Adam's averages decay to them.
+        keep_freed_memory()
         on_host = _found_gpus()
         gpus = on_host.of_worker(runtime.learner_gpus, place)
         capability = torch.cuda.get_device_capability(gpus[0]) if gpus else None
@@ -83,7 +85,7 @@ class TorchBackend:
     def training_ops(self, xla_on_cpu: bool) -> TrainingOps:
         if self.devices.mixed:
             announce_mixed_precision()
-        ops: Any = TorchOps(self.devices.names[0], self.devices.mixed)
+        ops: Any = TorchOps(self.devices.names[0], self.devices.mixed, portable=self.devices.has_gpu)
         return ops
 
     def seed(self, seed: int) -> None:
@@ -149,11 +151,9 @@ class TorchBackend:
         return _on_one_thread()(call) if xla else call
 
     def fuse(self, step: Step, xla: bool, unroll: int = 1, is_pure: bool = False) -> FusedSteps:
-        waits = self.compiles is None
-        may_compile = self.devices.count == 1 and (is_pure if waits else self.compiles)
         steps = TorchSteps(step, self.ops.device)
-        if may_compile:
-            steps.compile_later(only_if_it_pays=waits)
+        if self.devices.count == 1 and (self.compiles or (self.compiles is None and is_pure)):
+            steps.compile_later(only_if_it_pays=not self.compiles)
         return _on_one_thread()(steps) if xla else steps
 
     def prepare_xla(self) -> None:

@@ -36,22 +36,22 @@ class TorchModule:
         self._module = module = self._build(seed=0)
         self._device = torch.device("cpu")
         norms = [layer for layer in module.modules() if isinstance(layer, torch.nn.modules.batchnorm._BatchNorm)]
-        # The layers that training may change. A batch norm whose parameters are frozen keeps its statistics too.
-        frozen = [layer for layer in norms if layer.affine and not any(x.requires_grad for x in layer.parameters())]
-        self._live_layers = {layer for layer in module.modules() if layer.training} - set(frozen)
-        buffers = dict(module.named_buffers())
+        # The layers that training may change. A batch norm in a frozen part of the module keeps its statistics too.
+        self._live_layers = {layer for layer in module.modules() if layer.training}
+        self._live_layers -= _in_frozen_parts(module) & set(norms)
+        tensors = _tensors_of(module)
         of_norms = {id(buffer) for layer in norms for buffer in layer.buffers()}
         changing = self._changing_buffers()
-        floats = [key for key, x in _tensors_of(module).items() if x.is_floating_point()]
-        self._statistics = [key for key in changing if id(buffers[key]) in of_norms and key in floats]
-        self._other_changing = [key for key in changing if id(buffers[key]) not in of_norms]
-        # By torch's name of a tensor, that of its weight. Constant whole numbers stay in the module.
-        endings = {key: "" if x.requires_grad else FROZEN for key, x in module.named_parameters()}
-        endings |= dict.fromkeys(buffers, FROZEN)
-        endings = {key: endings[key] for key in floats}
+        self._statistics = [
+            key for key in changing if id(tensors[key]) in of_norms and tensors[key].is_floating_point()
+        ]
+        self._other_changing = [key for key in changing if id(tensors[key]) not in of_norms]
+        endings = {key: "" if x.requires_grad else FROZEN for key, x in tensors.items() if _fits_float32(x)}
         endings |= dict.fromkeys([*self._statistics, *self._other_changing], NON_TRAINABLE)
-        self._names = {key: f"{name}/{key}{ending}" for key, ending in endings.items()}
-        self._types = {key: tensor.dtype for key, tensor in _tensors_of(module).items()}
+        self._names = {key: f"{name}/{key}{ending}" for key, ending in endings.items()}  # By torch's own names.
+        # The types of the tensors that each call gets a copy of: those that it may change, and those of whole numbers.
+        copied = [key for key in endings if key in self._other_changing or not tensors[key].is_floating_point()]
+        self._copied = {key: tensors[key].dtype for key in copied}
         self._refuse_hidden_parameters()
 
     def initial_weights(self, rng: np.random.Generator) -> Weights:
@@ -69,31 +69,31 @@ class TorchModule:
             self._module.to(device)
             self._device = device
         tensors = {key: weights[name] for key, name in self._names.items()}
-        changing = {key: _copy_as(tensors[key], self._types[key]) for key in self._other_changing}
+        tensors |= {key: _copy_as(tensors[key], dtype) for key, dtype in self._copied.items()}
         with torch.autocast(device.type, torch.bfloat16) if mixed else contextlib.nullcontext():
             if isinstance(weights, TrainingWeights):
-                outputs = self._train(weights, tensors | changing, inputs)
+                outputs = self._train(weights, tensors, inputs)
             else:
-                outputs = self._call(tensors | changing, inputs)
+                outputs = self._call(tensors, inputs)
         return torch.utils._pytree.tree_map_only(torch.Tensor, _widened, outputs) if mixed else outputs
 
     def _train(self, weights: TrainingWeights, tensors: Weights, inputs: Nest) -> Any:
         """Returns the same outputs as in acting, and notes in `weights` how the buffers change."""
-        statistics = {key: tensors[key].clone() for key in self._statistics}
-        with _renormalization()(statistics.values()) if statistics else contextlib.nullcontext():
-            outputs = self._call(tensors | statistics, inputs)
-        others = {key: tensors[key].clone() for key in self._other_changing}
-        if others:  # They change only in training mode, whose outputs would differ from those of acting.
+        changed = {key: tensors[key].clone() for key in self._statistics}
+        if self._other_changing:  # They change only in training mode, whose outputs would differ from those of acting.
             with torch.no_grad():
-                others = self._buffers_after_training(tensors, inputs)
-        changed = statistics | {key: others[key] for key in self._other_changing}
+                after = self._buffers_after_training(tensors, inputs)
+            changed |= {key: after[key] for key in self._other_changing}
+        moved = {id(tensors[key]): changed[key] for key in self._statistics}
+        with _renormalization()(moved) if moved else contextlib.nullcontext():
+            outputs = self._call(tensors, inputs)
         weights.assigned |= {self._names[key]: value.detach().float() for key, value in changed.items()}
         return outputs
 
     def _call(self, tensors: Weights, inputs: Nest, training: Collection[Any] = ()) -> Any:
         """Calls the module on `tensors`, with the layers `training` in that mode. Its new buffers go to `tensors`."""
         with _in_modes(self._module, training):
-            return torch.func.functional_call(self._module, tensors, tuple(inputs))
+            return torch.func.functional_call(self._module, tensors, _copies(inputs))
 
     def _buffers_after_training(self, tensors: Weights, inputs: Nest) -> Weights:
         """Returns all tensors as a call in training mode leaves them. It changes none."""
@@ -124,7 +124,7 @@ class TorchModule:
                 raise ConfigError(f"{self._subject} is of type {type(module).__name__}, but must be a torch.nn.Module.")
             module.to("cpu", torch.float32)
             with torch.no_grad(), _in_modes(module, ()), self._explaining_errors(self._examples):
-                module(*self._examples)
+                module(*_copies(self._examples))
         if lazy := [key for key, x in _tensors_of(module).items() if torch.nn.parameter.is_lazy(x)]:
             raise ConfigError(f"{self._subject} never calls a lazy layer, so {lazy[0]} has no shape. Remove that.")
         return module
@@ -166,6 +166,22 @@ def _copy_as(x: Array, dtype: Any) -> Array:
     return (x if dtype.is_floating_point else x.round()).to(dtype, copy=True)
 
 
+def _in_frozen_parts(module: Any) -> set[Any]:
+    """Returns the layers that are, or lie inside, one that has parameters and trains none of them."""
+    parts = [part for part in module.modules() if {x.requires_grad for x in part.parameters()} == {False}]
+    return {layer for part in parts for layer in part.modules()}
+
+
+def _fits_float32(x: Array) -> bool:
+    """Returns whether a tensor can be a weight. Any other, such as the constants of a hash, stays in the module."""
+    return bool(x.is_floating_point() or (not x.is_complex() and torch.equal(x.float().to(x.dtype), x)))
+
+
+def _copies(inputs: Nest) -> tuple[Any, ...]:
+    """Returns a module's arguments with copies of their tensors, since it may change those in place."""
+    return torch.utils._pytree.tree_map_only(torch.Tensor, torch.clone, tuple(inputs))
+
+
 def _noisy(x: Array) -> Array:
     return x + 0.01 * torch.rand_like(x) if x.is_floating_point() else x
 
@@ -185,49 +201,57 @@ def _seeded(seed: int) -> Iterator[None]:
 @contextlib.contextmanager
 def _in_modes(module: Any, training: Collection[Any]) -> Iterator[None]:
     """Puts the layers `training` in training mode, and the others in eval mode. Other modules may share them."""
-    before = {layer: layer.training for layer in module.modules()}
-    for layer in before:
-        # cuDNN has the gradient of a recurrent layer only in training mode, which without dropout computes the same.
-        vars(layer)["training"] = layer in training or (isinstance(layer, torch.nn.RNNBase) and not layer.dropout)
+    before = [(layer, "training", layer.training) for layer in module.modules()]
+    had_fast_path = torch.backends.mha.get_fastpath_enabled()
+    # Without gradients, a transformer would take a way of its own, which gives other outputs where there is padding.
+    torch.backends.mha.set_fastpath_enabled(False)
+    for layer in module.modules():
+        vars(layer)["training"] = layer in training
+        if isinstance(layer, torch.nn.RNNBase):  # cuDNN has its gradient only in training mode.
+            before.append((layer, "dropout", layer.dropout))
+            vars(layer).update(training=True, dropout=0.0)
     try:
         yield
     finally:
-        for layer, was_training in before.items():
-            vars(layer)["training"] = was_training
+        torch.backends.mha.set_fastpath_enabled(had_fast_path)
+        for layer, name, value in before:
+            vars(layer)[name] = value
 
 
 @functools.cache
 def _renormalization() -> type:
-    """Returns the class of a context in which batch norms with the given running statistics are renormalised."""
+    """Returns the class of a context that renormalises batch norms. It takes `moved`, as `_renormalized` does."""
 
     class Renormalization(torch.overrides.TorchFunctionMode):
-        def __init__(self, statistics: Collection[Array]) -> None:
+        def __init__(self, moved: dict[int, Array]) -> None:
             super().__init__()
-            self._statistics = set(map(id, statistics))
+            self._moved = moved
 
         def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-            if function is torch.nn.functional.batch_norm and id(arguments[1]) in self._statistics:
-                function = _renormalized
+            if function is torch.nn.functional.batch_norm and id(arguments[1]) in self._moved:
+                function = functools.partial(_renormalized, self._moved)
             return function(*arguments, **(keywords or {}))
 
     return Renormalization
 
 
 def _renormalized(
-    x: Array, mean: Array, variance: Array, weight: Array, bias: Array, training: bool, momentum: float, eps: float
+    moved: dict[int, Array], x: Array, mean: Array, variance: Array, weight: Array, bias: Array, **settings: Any
 ) -> Array:
     """Returns batch norm's output by the running statistics, with its gradient by the batch's (Ioffe, 2017).
 
-    It moves the running statistics. With a gradient that ignores how they follow the weights, training diverges.
+    With a gradient that ignores how they follow the weights, training diverges. `moved` has a copy of each running
+    statistic, by the id of that, and it moves those towards the batch's.
     """
+    eps, momentum = settings["eps"], settings["momentum"] or 0.1
     if x.numel() == len(mean):  # A single row has no statistics.
-        return torch.nn.functional.batch_norm(x, mean.clone(), variance.clone(), weight, bias, eps=eps)
+        return torch.nn.functional.batch_norm(x, mean, variance, weight, bias, eps=eps)
     with torch.no_grad():
         batch_variance, batch_mean = torch.var_mean(x.float(), [0, *range(2, x.ndim)], correction=0)
         factor = torch.sqrt((batch_variance + eps) / (variance + eps))
         shift = (batch_mean - mean) * torch.rsqrt(variance + eps)
-        mean.lerp_(batch_mean, momentum or 0.1)
-        variance.lerp_(batch_variance, momentum or 0.1)
+        moved[id(mean)].lerp_(batch_mean, momentum)
+        moved[id(variance)].lerp_(batch_variance, momentum)
     if weight is not None:
         factor, shift = weight * factor, weight * shift
     return torch.nn.functional.batch_norm(x, None, None, factor, shift if bias is None else shift + bias, True, eps=eps)

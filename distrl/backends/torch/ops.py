@@ -13,6 +13,8 @@ from distrl.core import nests
 from distrl.core.nests import Nest
 from distrl.core.types import Array
 
+_WORD = 4  # Bytes.
+
 
 @functools.cache
 def torch_type(dtype: Any) -> Any:
@@ -49,8 +51,6 @@ class TorchOps:
     With `mixed`, large products are in bfloat16, by the same rule as on TensorFlow.
     """
 
-    portable = True
-
     tanh: Any = staticmethod(torch.tanh)
     relu: Any = staticmethod(torch.relu)
     silu: Any = staticmethod(functional.silu)
@@ -69,9 +69,10 @@ class TorchOps:
     repeat: Any = staticmethod(torch.repeat_interleave)
     broadcast_to: Any = staticmethod(torch.broadcast_to)
 
-    def __init__(self, device: str = "cpu", mixed: bool = False) -> None:
+    def __init__(self, device: str = "cpu", mixed: bool = False, portable: bool = True) -> None:
         self.device = torch.device(device)
         self.mixed = mixed
+        self.portable = portable
 
     def constant(self, array: np.ndarray) -> Array:
         return as_tensor(array, self.device)
@@ -138,7 +139,7 @@ class TorchOps:
         blocks = x.reshape(-1, count, inputs).transpose(0, 1)
         return torch.bmm(blocks, kernel).transpose(0, 1).reshape(-1, count * outputs) + bias
 
-    def conv2d(self, x: Array, kernel: Array, bias: Array, stride: int) -> Array:
+    def conv2d(self, x: Array, kernel: Array, bias: Array, stride: int | tuple[int, int]) -> Array:
         # Channels stay last in memory, which is torch's faster layout too. Only the order of the axes changes.
         image = self.narrow(x).contiguous().permute(0, 3, 1, 2)
         filters = self.narrow(kernel).permute(3, 0, 1, 2).contiguous().permute(0, 3, 1, 2)
@@ -217,6 +218,14 @@ class TorchOps:
             state = step(state, row)
             states.append(state)
         return _stacked(states[::order])
+
+    def conv2d_frames(self, frames: Array, kernel: Array, bias: Array, stride: int) -> Array:
+        # Four neighbouring pixels are taken for channels of one, which moves faster and fills more of a register.
+        words = frames.contiguous().view(torch.int32).permute(0, 2, 3, 1).contiguous()
+        # The kernel is reordered to match, and scaled in place of the pixels.
+        size = kernel.shape[0]
+        kernel = (kernel / 255).reshape(size, size // _WORD, _WORD, frames.shape[1], -1).transpose(2, 3).flatten(2, 3)
+        return self.conv2d(self.narrow(words.view(torch.uint8)), kernel, bias, (stride, stride // _WORD))
 
     def _operand(self, x: Any) -> Any:
         """Returns a tensor or a Python number for what may be of NumPy."""

@@ -81,7 +81,7 @@ def _compiled(step: Step, variables: list[TorchVariable], inputs: Nest, most_ope
 
     If it has more than `most_operations`, it returns `step` as it is.
     """
-    # These imports take seconds. The first is the compiler behind `torch.compile`, whose checks cost a step a quarter.
+    # These imports take seconds. The first is the compiler behind `torch.compile`, without its checks on each call.
     from torch._inductor import compile as compile_graph
     from torch.fx.experimental.proxy_tensor import make_fx
 

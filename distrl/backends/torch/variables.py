@@ -83,6 +83,8 @@ def _on_values(function: Callable[..., Array], is_reflected: bool) -> Callable[.
     return lambda *operands: function(*_values(operands[::-1] if is_reflected else operands))
 
 
-for _name in ("add", "sub", "mul", "truediv", "pow", "matmul", "neg", "lt", "le", "gt", "ge"):
+for _name in ("add", "sub", "mul", "truediv", "pow", "matmul"):
     setattr(TorchVariable, f"__{_name}__", _on_values(getattr(operator, _name), is_reflected=False))
     setattr(TorchVariable, f"__r{_name}__", _on_values(getattr(operator, _name), is_reflected=True))
+for _name in ("neg", "lt", "le", "gt", "ge"):
+    setattr(TorchVariable, f"__{_name}__", _on_values(getattr(operator, _name), is_reflected=False))

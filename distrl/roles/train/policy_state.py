@@ -7,8 +7,6 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from distrl.acting.driver import draw_seeds
 from distrl.config.history import naming_changes
 from distrl.config.run_spec import PolicySpec, RunSpec
@@ -16,7 +14,7 @@ from distrl.config.weight_limits import refusing_large_networks
 from distrl.core.algorithm import AlgorithmLearner, Clock
 from distrl.core.curriculum import Encoded, parameters_at
 from distrl.core.errors import Diverged
-from distrl.core.types import Weights
+from distrl.core.types import Weights, are_finite
 from distrl.datasets.dataset import Dataset
 from distrl.datasets.opening import open_dataset
 from distrl.population.policies import best_match
@@ -143,7 +141,7 @@ class PolicyState:
     def weights(self) -> Weights:
         """Returns the policy's weights. Raises `Diverged` if they are not finite."""
         weights = self._frozen_weights or self.learner.weights(self.clock, self.hyperparameters())
-        if not all(np.isfinite(array).all() for array in weights.values()):
+        if not are_finite(weights):
             raise self.diverged("the weights are no longer finite")
         if not self.spec.entry.trains:
             self._frozen_weights = weights

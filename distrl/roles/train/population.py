@@ -238,7 +238,7 @@ class FrozenPolicy:
             state.load(host.state.checkpoint())
 
     def on_new_server(self) -> None:
-        self._channel.servers += 1
+        self._channel.on_new_server()
         self._publish()
 
     def run_periodic_tasks(self) -> None:

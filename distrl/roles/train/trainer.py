@@ -15,7 +15,7 @@ from distrl.replay import messages, tables
 from distrl.replay.messages import CollectReport, EvalReport, Publication, Request
 from distrl.replay.readers import Batch, Mailbox
 from distrl.replay.tables import Tables
-from distrl.replay.variables import FrozenPublisher, Publisher, ShardedPublisher, as_stock_variables
+from distrl.replay.variables import FrozenWeightsPublisher, Publisher, ShardedPublisher, as_stock_variables
 from distrl.roles.train.batches import BatchSource
 from distrl.roles.train.diagnostics import Diagnostics, TrainLog
 from distrl.roles.train.policy_state import Period, PolicyState
@@ -127,7 +127,7 @@ class Trainer:
 
     def on_new_server(self) -> None:
         """Publishes to a server that has just started, or that this learner has just met."""
-        self.channel.servers += 1
+        self.channel.on_new_server()
         self._publish()
         if self.channel.candidates.latest:
             self.channel.candidates.publish(self.channel.candidates.latest)
@@ -250,11 +250,15 @@ class Channel:
         self.candidates = Publisher(shards[0], tables.candidates(state.name))
         self.servers = 0  # How many it has published to.
         self._state = state
-        self._frozen = FrozenPublisher(shards, state.name)
+        self._frozen_weights = FrozenWeightsPublisher(shards, state.name)
         self._stock: Publisher | None = None  # For TF-Agents programs.
         if state.spec.by_field:
             self._stock = Publisher(shards[0], tables.variable_container(state.name), as_stock_variables)
         self._reports = [Mailbox(shard, tables.reports(state.name), messages.decode) for shard in shards]
+
+    def on_new_server(self) -> None:
+        self.servers += 1
+        self._frozen_weights.send_again()
 
     def publish(self, **fields: Any) -> None:
         """Gives collectors the weights as they stand, as a new version. `fields` are those of `Publication`."""
@@ -270,7 +274,7 @@ class Channel:
 
     def take_reports(self) -> list[Any]:
         """Returns the reports that have come. It also sends any weights that were waiting for the server."""
-        self._frozen.flush(0)
+        self._frozen_weights.flush(0)
         self.variables.flush(0)
         self.candidates.flush(0)
         if self._stock:
@@ -292,7 +296,7 @@ class Channel:
             env_parameters=state.env_parameters(),
             **fields,
         )
-        return self._frozen.split_off(whole)
+        return self._frozen_weights.split_off(whole)
 
 
 class LossGuard:
