@@ -1,12 +1,12 @@
 #!/usr/bin/env bash
 # Runs the tests that need torch, with the given arguments for pytest. They have a light install, as users of torch do,
-# in .venv-torch, which this makes if need be. Their engine is .venv.
+# in .torch-env, which this makes if need be. Their engine is .venv.
 set -euo pipefail
 
 cd "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/.."
 launch/bootstrap.sh dev
 
-prefix=$PWD/.venv-torch
+prefix=$PWD/.torch-env
 fingerprint=$({ pwd; cat setup.py tests/run_torch.sh; } | sha256sum)
 if [[ $(cat "$prefix/.installed" 2>/dev/null) != "$fingerprint" ]]; then
   command -v micromamba >/dev/null || { echo "This needs micromamba, for conda-forge's CPU build of torch." >&2; exit 1; }

@@ -129,7 +129,8 @@ def default_preset_reaches_its_target(cluster: Cluster) -> None:
 
 def bad_config_does_not_loop(cluster: Cluster) -> None:
     cluster.settings = {"BINDINGS": "PPO.gamma=0.9; PPO.gama='a;b'", "COLLECTORS": "1"}
-    ends_once_with(cluster, ROLES, 2, "gama")
+    ends_once_with(cluster, ("train", "collect", "eval"), 2, "gama")
+    ends_once_with(cluster, ("replay",), 2, "logs collect", start=False)  # It reads no config itself.
 
 
 def bare_folder_name_is_explained(cluster: Cluster) -> None:
