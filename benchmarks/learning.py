@@ -114,7 +114,9 @@ def main() -> int:
     parser.add_argument("names", nargs="*", default=list(GOALS), help=f"from: {', '.join(GOALS)}; by default all")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
+    parser.add_argument("--torch", action="store_true", help="train on torch, which this Python must have")
     arguments = parser.parse_args()
+    backend = ("Runtime.backend='torch'",) if arguments.torch else ()
     if unknown := [name for name in arguments.names if name not in GOALS]:
         parser.error(f"{unknown[0]!r} is unknown. Choose from: {', '.join(GOALS)}.")
     missed, seeds = False, range(arguments.seeds)
@@ -122,7 +124,7 @@ def main() -> int:
         started = {
             name: {
                 kind: [
-                    pool.submit(outcome, command, seed, GOALS[name].metric)
+                    pool.submit(outcome, (*command, *backend), seed, GOALS[name].metric)
                     for seed in ([0] if kind == "control" else seeds)
                 ]
                 for kind, command in GOALS[name].commands.items()
