@@ -114,9 +114,9 @@ def _check_backend(settings: RunSettings, algorithm: Algorithm, policy: Policy) 
         fix = "Replace any KerasEncoder with a TorchEncoder, or train it without torch."
         raise SettingError(runtime, "backend", f"{cause}, but {name}'s networks need TensorFlow. {fix}")
     if settings.backend == "tensorflow" and "torch" in needs:
-        fix = f"Set it to 'torch', or give the class {name} the line needs_torch = True."
-        problem = f"is {runtime.backend!r}, but {name} needs torch."
-        raise SettingError(runtime, "backend", f"{problem} {fix if runtime.backend == 'auto' else 'Remove it.'}")
+        other_fix = f", or give the class {name} the line needs_torch = True" if runtime.backend == "auto" else ""
+        problem = f"is {runtime.backend!r}, but {name} or one of its networks needs torch."
+        raise SettingError(runtime, "backend", f"{problem} Set it to 'torch'{other_fix}.")
 
 
 def _check_ranges(pbt: PBT, algorithm: Algorithm) -> None:

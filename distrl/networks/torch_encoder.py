@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from distrl.core.nests import Nest
 from distrl.core.settings import SettingError
 from distrl.core.specs import Spec
 from distrl.core.types import Array, Weights
-from distrl.networks.encoders import Encoder, Module, OneHot, as_numbers, default_encoder
+from distrl.networks.encoders import Encoder, Module, OneHot, as_numbers, default_encoder, is_image
 
 _TRIAL_ROWS = 5
 _ROUNDING = 1e-3  # As a share of the largest output.
@@ -53,7 +54,8 @@ class _TorchEncoderModule(TorchModule, Module):
         rng = np.random.default_rng(0)
         rows = self._inputs(NumpyOps(), nests.map_leaves(lambda leaf: _random_rows(leaf, rng), spec))
         trial = nests.map_leaves(torch.as_tensor, rows)
-        super().__init__(name, make, nests.take(trial, slice(2)))
+        with _refusing_rows_as_channels(name, spec):
+            super().__init__(name, make, nests.take(trial, slice(2)))
         outputs = self._trial(trial)
         for rows in (2, 1):
             self._check_outputs(self._trial(nests.take(trial, slice(rows))), rows, outputs)
@@ -74,7 +76,9 @@ class _TorchEncoderModule(TorchModule, Module):
     def _check_outputs(self, of_few: Array, rows: int, of_many: Array) -> None:
         """Raises unless an observation has one row of outputs, which is the same among few `rows` as among many."""
         if not torch.is_tensor(of_many):
-            raise ConfigError(f"{self._subject} returned a {type(of_many).__name__}, but must return one tensor.")
+            raise ConfigError(
+                f"{self._subject} returned a {type(of_many).__name__}, but must return one tensor. Pick one."
+            )
         if of_many.shape[:1] != (_TRIAL_ROWS,) or _TRIAL_ROWS * of_few.numel() != rows * of_many.numel():
             raise ConfigError(
                 f"{self._subject} returned the shape {tuple(of_many.shape)} for {_TRIAL_ROWS} observations, and "
@@ -87,6 +91,18 @@ class _TorchEncoderModule(TorchModule, Module):
                 "disagree. In eval mode it must draw no noise, and use no statistics of the batch. Pass "
                 "training=self.training to F.dropout, and leave a batch norm's track_running_stats on."
             )
+
+
+def _refusing_rows_as_channels(name: str, spec: Nest) -> Any:
+    """Returns a context in which a convolution refuses an image with its channels last. A lazy one would take it."""
+    images = [leaf.shape for leaf in nests.leaves(spec) if len(leaf.shape) == 3 and is_image(leaf)]
+    channels_last = [shape for shape in images if shape[-1] < min(shape[:2])]
+
+    def check(layer: Any, inputs: tuple[Array, ...]) -> None:
+        if isinstance(layer, torch.nn.Conv2d) and inputs and tuple(inputs[0].shape[1:]) in channels_last:
+            raise ValueError(f"{name} has its channels last, and Conv2d needs them first. Use x.permute(0, 3, 1, 2)")
+
+    return torch.nn.modules.module.register_module_forward_pre_hook(check)
 
 
 def _random_rows(spec: Spec, rng: np.random.Generator) -> np.ndarray:

@@ -316,7 +316,9 @@ def copy_of_checkout() -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder).chmod(0o755)
         checkout = Path(folder) / "distrl"
-        shutil.copytree(ROOT, checkout, ignore=shutil.ignore_patterns(".git", ".*env", ".uv", ".peers", "runs", "*cache*"))
+        shutil.copytree(
+            ROOT, checkout, ignore=shutil.ignore_patterns(".git", ".*env", ".uv", ".peers", "runs", "*cache*")
+        )
         os.chown(checkout, USER, -1)
         yield checkout
 

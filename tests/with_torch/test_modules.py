@@ -21,7 +21,7 @@ from distrl.envs.spaces import to_spaces
 from distrl.networks import GRU, TorchEncoder, Trunk
 from distrl.testing import check_algorithm, check_resumption
 from tests.cluster import CHECKOUT
-from tests.with_torch.cases import AMOUNT, CHOICE, VECTOR, bench_for, dreamer, masked, off_policy, offline, ppo
+from tests.with_torch.cases import AMOUNT, CHOICE, PICTURE, VECTOR, bench_for, dreamer, masked, off_policy, offline, ppo
 
 
 class Counter(nn.Module):
@@ -259,7 +259,7 @@ class Calling(nn.Module):
     [
         (lambda: nn.Linear(4, 2), r"failed on a batch \(2, 3\) of torch.float32: RuntimeError: mat1 and mat2"),
         (lambda: Calling(lambda x: x.reshape(2, 3)), r"failed on a batch \(5, 3\)"),
-        (nn.Linear, "could not be made: TypeError"),
+        (nn.Linear, "could not be made with no arguments: TypeError"),
         (lambda: torch.tanh, "must be a torch.nn.Module"),
         (lambda: nn.LSTM(3, 2), "returned a tuple, but must return one tensor"),
         (lambda: nn.Flatten(0), "must return a row for each observation"),
@@ -272,6 +272,13 @@ class Calling(nn.Module):
 def test_a_module_that_cannot_train_is_refused(make, words):
     with pytest.raises(distrl.ConfigError, match=words):
         trunk_of(make)
+
+
+@pytest.mark.parametrize("make", [lambda: nn.Conv2d(3, 2, 3), lambda: nn.LazyConv2d(2, 3)])
+def test_a_convolution_on_an_image_with_its_channels_last_is_refused(make):
+    with pytest.raises(distrl.ConfigError, match=r"permute\(0, 3, 1, 2\)"):
+        trunk_of(make, PICTURE)
+    assert trunk_of(lambda: nn.Sequential(Calling(lambda x: x.permute(0, 3, 1, 2)), make()), PICTURE).size == 2 * 8 * 10
 
 
 def test_an_instance_is_refused():

@@ -119,7 +119,8 @@ class TorchModule:
             try:
                 module = self._make()
             except Exception as error:
-                raise ConfigError(f"{self._subject} could not be made: {type(error).__name__}: {error}") from error
+                problem = f"could not be made with no arguments: {type(error).__name__}: {error}"
+                raise ConfigError(f"{self._subject} {problem}. To give it some, pass lambda: Net(...).") from error
             if not isinstance(module, torch.nn.Module):
                 raise ConfigError(f"{self._subject} is of type {type(module).__name__}, but must be a torch.nn.Module.")
             module.to("cpu", torch.float32)
