@@ -154,9 +154,13 @@ class Registration(Settings):
     def conflicts(self, server_flags: Flags) -> list[Difference]:
         """Returns the settings to agree on for which the role's flags and a server's give different values."""
         shared = self.flags.keys() & server_flags.keys() & (self.settings.keys() | self.arguments.keys())
-        # A reference or a macro has many spellings, so its text proves nothing.
-        literal = [name for name in sorted(shared) if {"@", "%"}.isdisjoint(self.flags[name] + server_flags[name])]
-        return differences({name: self.flags[name] for name in literal}, server_flags, defaults={})
+        found = differences({name: self.flags[name] for name in sorted(shared)}, server_flags, defaults={})
+
+        def may_be_same(ours: str, theirs: str) -> bool:
+            """A reference has many spellings, and a macro may stand for anything."""
+            return ("@" in ours and "@" in theirs) or "%" in ours + theirs
+
+        return [one for one in found if not may_be_same(self.flags[one.key], server_flags[one.key])]
 
     def other_flags(self, server_flags: Flags) -> list[Difference]:
         """Returns how the role's flags differ from a server's. Under a launcher, a side may have none to compare."""

@@ -71,6 +71,7 @@ def test_two_spellings_of_a_reference_do_not_conflict():
     sent = registered(spec_of(), flags=flags_by_name([], ["Experiment.algorithm = @DQN()", "DQN.capacity = 500"]))
     theirs = flags_by_name([], ["Experiment.algorithm = @distrl.DQN()", "DQN.capacity = 600"])
     assert [one.key for one in sent.conflicts(theirs)] == ["DQN.capacity"]
+    assert [one.key for one in sent.conflicts({"Experiment.algorithm": "None"})] == ["Experiment.algorithm"]
 
 
 def test_the_server_takes_nothing_malformed_and_nothing_of_another_protocol():
