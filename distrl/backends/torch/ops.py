@@ -14,6 +14,7 @@ from distrl.core.nests import Nest
 from distrl.core.types import Array
 
 _WORD = 4  # Bytes.
+_MANY_NUMBERS = 4096  # From this many on, the work in an operation matters more than the count of operations.
 
 
 @functools.cache
@@ -51,7 +52,6 @@ class TorchOps:
     With `mixed`, large products are in bfloat16, by the same rule as on TensorFlow.
     """
 
-    tanh: Any = staticmethod(torch.tanh)
     relu: Any = staticmethod(torch.relu)
     silu: Any = staticmethod(functional.silu)
     sigmoid: Any = staticmethod(torch.sigmoid)
@@ -79,6 +79,11 @@ class TorchOps:
 
     def has_type(self, x: Array, dtype: Any) -> bool:
         return bool(x.dtype == torch_type(dtype))
+
+    def tanh(self, x: Array) -> Array:
+        if self.portable or x.numel() < _MANY_NUMBERS:
+            return torch.tanh(x)
+        return 2 * torch.sigmoid(2 * x) - 1  # On a CPU, torch's own takes four times as long.
 
     def rms_norm(self, x: Array, epsilon: float) -> Array:
         return x * torch.rsqrt((x * x).mean(-1, keepdim=True) + epsilon)
