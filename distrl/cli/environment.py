@@ -32,6 +32,7 @@ _DEFAULTS = {
     "SDL_AUDIODRIVER": "dummy",
     # Roles share a machine's cores, and NumPy's matrices here are too small to gain from threads.
     "OPENBLAS_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",  # Conda's NumPy uses MKL, whose waiting threads would halve a collector's speed.
     # On a CPU that is newer than it, such as Emerald Rapids, OpenBLAS runs code for a Pentium 4, five times as slow.
     **({"OPENBLAS_CORETYPE": "SkylakeX"} if cpu_has("avx512bw") else {}),
 }
