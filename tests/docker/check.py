@@ -316,9 +316,9 @@ def copy_of_checkout() -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder).chmod(0o755)
         checkout = Path(folder) / "distrl"
-        shutil.copytree(
-            ROOT, checkout, ignore=shutil.ignore_patterns(".git", ".*env", ".uv", ".peers", "runs", "*cache*")
-        )
+        of_builds = ("build", "*.egg-info", "distrl-[0-9]*")  # Another check may be writing these.
+        ignored = shutil.ignore_patterns(".git", ".*env", ".uv", ".peers", "runs", "*cache*", *of_builds)
+        shutil.copytree(ROOT, checkout, ignore=ignored)
         os.chown(checkout, USER, -1)
         yield checkout
 
