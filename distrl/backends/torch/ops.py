@@ -12,9 +12,11 @@ from distrl.backends.protocol import MIXED_WIDTH
 from distrl.core import nests
 from distrl.core.nests import Nest
 from distrl.core.types import Array
+from distrl.system.machine import cpu_has
 
 _WORD = 4  # Bytes.
 _MANY_NUMBERS = 4096  # From this many on, the work in an operation matters more than the count of operations.
+_MANY_PRODUCTS = 2**22  # Multiplications in one product of matrices, from which oneDNN's cost for a call is small.
 
 
 @functools.cache
@@ -44,6 +46,39 @@ def rows_of(inputs: Nest) -> list[Nest]:
 
 def _stacked(rows: Sequence[Nest]) -> Nest:
     return nests.map_leaves(lambda *leaves: torch.stack(leaves), *rows)
+
+
+@functools.cache
+def _has_slow_products() -> bool:
+    """Returns whether torch multiplies matrices with MKL on an AMD CPU, where oneDNN takes half as long."""
+    has_both = torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    return has_both and cpu_has("AuthenticAMD")
+
+
+# Torch has no public function for oneDNN's product. Its compiler fails on the private one, unless that has a new name.
+_library = torch.library.Library("distrl", "FRAGMENT")
+_library.define("dense(Tensor x, Tensor kernel, Tensor? bias) -> Tensor")
+_library.impl("dense", lambda x, y, bias: torch.ops.mkldnn._linear_pointwise(x, y.T, bias, "none", [], ""), "CPU")
+_library.impl("dense", lambda x, y, bias: x.new_empty(len(x), y.shape[1]), "Meta")
+
+
+class _OneDnnDense(torch.autograd.Function):
+    """Computes `x @ kernel + bias` with oneDNN."""
+
+    @staticmethod
+    def forward(context: Any, x: Array, kernel: Array, bias: Array | None) -> Array:
+        context.save_for_backward(x, kernel)
+        return torch.ops.distrl.dense(x, kernel, bias)
+
+    @staticmethod
+    def backward(context: Any, gradient: Array) -> tuple[Array, Array, Array]:
+        x, kernel = context.saved_tensors
+        by_x, by_kernel, by_bias = context.needs_input_grad
+        return (
+            _OneDnnDense.apply(gradient, kernel.T, None) if by_x else None,
+            _OneDnnDense.apply(x.T, gradient, None) if by_kernel else None,
+            gradient.sum(0) if by_bias else None,
+        )
 
 
 class TorchOps:
@@ -137,6 +172,8 @@ class TorchOps:
     def dense(self, x: Array, kernel: Array, bias: Array) -> Array:
         if self.mixed and min(kernel.shape) >= MIXED_WIDTH:
             return torch.mm(x.bfloat16(), kernel.bfloat16()) + bias
+        if not self.portable and len(x) * kernel.numel() >= _MANY_PRODUCTS and _has_slow_products():
+            return _OneDnnDense.apply(x, kernel, bias)
         return torch.addmm(bias, x, kernel)
 
     def block_dense(self, x: Array, kernel: Array, bias: Array) -> Array:
