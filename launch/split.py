@@ -22,7 +22,7 @@ try:
     from distrl.launch.compose.split import Project
     from distrl.launch.folders import default_folder
     from distrl.launch.local.display import closing_words
-    from distrl.launch.local.run import run_setup
+    from distrl.launch.local.run import run_processes
     from distrl.system.files import root_dir
 except ImportError as error:
     print(f"distrl: {sys.executable} lacks {error.name}. Run: python -m pip install {CHECKOUT}", file=sys.stderr)
@@ -43,7 +43,7 @@ def main(arguments: list[str]) -> int:
     root = root if values.root_dir else default_folder(root, setup)
     code = 0
     try:
-        run_setup(setup, root, values.num_collectors, values.num_learners, Project(CHECKOUT, root))
+        run_processes(setup, root, values.num_collectors, values.num_learners, Project(CHECKOUT, root))
     except Interrupted as error:
         code = error.exit_code
     print(closing_words(root, arguments).replace("distrl run", command, 1), file=sys.stderr if code else sys.stdout)

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from distrl.cli.environment import XLA_FLAGS
 from distrl.config.python import script_state
 from distrl.config.python.modules import is_installed
+from distrl.system.libraries import XLA_FLAGS
 from tests.cluster import CHECKOUT, Cluster
 
 os.environ.setdefault("XLA_FLAGS", XLA_FLAGS)  # So that learners in this process run the code that roles do.

@@ -16,8 +16,9 @@ from distrl.config.run_settings import bind
 from distrl.envs.parameters import set_parameters
 from distrl.monitoring.reporter import Reporter
 from distrl.roles.collect.collector import Collector
-from distrl.roles.envs import open_eval_envs, open_source
+from distrl.roles.envs import open_eval_envs
 from distrl.roles.evaluate.evaluator import Evaluator
+from distrl.roles.processes import open_source
 from distrl.roles.runner import take_turns
 from distrl.roles.train.learner import Learner
 from distrl.system.stop import Stop, stop_if_a_thread_fails

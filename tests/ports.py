@@ -37,7 +37,7 @@ def serving_specs(specs, scratch, snapshot=None):
     """Runs Reverb with these `TableSpec`s behind a gateway in this process, and yields a connection to it."""
     with (
         gateway_and_connection() as (gateway, connection),
-        server.serve(specs, gateway, scratch, snapshot),
+        server.serve(gateway, specs, scratch, snapshot),
         contextlib.closing(connection),  # First, since the server waits for its clients.
     ):
         yield connection

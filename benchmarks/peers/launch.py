@@ -13,7 +13,7 @@ from pathlib import Path
 
 from benchmarks.peers.install import OLDER_JAX_PATH, RL_TOOLS, ROOT, peers_python, venv_python
 from benchmarks.peers.workloads import Job
-from distrl.cli.environment import XLA_FLAGS
+from distrl.system.libraries import XLA_FLAGS
 
 MODULES = {
     "sbx": "baselines",

@@ -54,18 +54,19 @@ class EvalPlayer:
     does not, it stays until `reconsider_limit` finds that it is time to look again.
     """
 
-    def __init__(self, experiment: Experiment, envs: Envs, cut_at: int = 0) -> None:
-        """`cut_at` is where the run's evals have cut episodes before, if they have."""
+    def __init__(self, experiment: Experiment, envs: Envs, cut_at: int = 0, by_steps: bool = False) -> None:
+        """`cut_at` is where the run's evals have cut episodes before, if they have. With `by_steps`, no time counts."""
         self.limit = experiment.eval_max_episode_steps or max(_LEAST_LIMIT, envs.declared_limit, cut_at)
         self._experiment = experiment
         self._envs = envs
         self._is_limit_fixed = bool(experiment.eval_max_episode_steps or cut_at >= self.limit)
         # How far an episode is always followed. Training itself cannot finish a longer one.
         self._followed_steps = min(_FOLLOWED_STEPS, (experiment.max_env_steps or math.inf) / experiment.num_envs)
-        self._follow_at = time.monotonic() + _PAUSE_FACTOR * _FOLLOWING_SECONDS
         # Whether an episode without a key of `info` counts as 0. One eval may never see a key that the last one did.
         self._info_is_zero = {key: True for key in experiment.info_metrics if key in SUCCESS_KEYS}
         self._driver: Driver | None = None
+        self._clock = self._seconds_by_steps if by_steps else time.monotonic
+        self._follow_at = self._clock() + _PAUSE_FACTOR * _FOLLOWING_SECONDS
 
     @property
     def env_steps(self) -> int:
@@ -79,7 +80,7 @@ class EvalPlayer:
 
     def reconsider_limit(self, final: bool) -> None:
         """Lets the next `play` follow an episode again, if it is time to. Better weights may now reach its end."""
-        is_due = time.monotonic() > self._follow_at or (final and self._followed_steps > self.limit)
+        is_due = self._clock() > self._follow_at or (final and self._followed_steps > self.limit)
         if is_due and not self._experiment.eval_max_episode_steps:
             self._is_limit_fixed = False
 
@@ -88,6 +89,10 @@ class EvalPlayer:
         episodes = self._play_streams(eval_seeds(self._experiment, fresh), seats, until)
         self._info_is_zero = merged_info_is_zero(episodes, self._info_is_zero)
         return [dataclasses.replace(episode, info_is_zero=self._info_is_zero) for episode in episodes]
+
+    def _seconds_by_steps(self) -> float:
+        """A clock by which following an episode as far as it always is takes just the time that is allowed."""
+        return _FOLLOWING_SECONDS * self.env_steps / self._followed_steps
 
     def _play_streams(self, seeds: list[int], seats: Sequence[Seat], until: Until) -> list[Episode]:
         """Plays as many streams at a time as there are envs. After a cut, a stream goes on from a new seed."""
@@ -116,10 +121,10 @@ class EvalPlayer:
             cut_env = next((env for env, episode in episodes if episode.is_cut), None)
             if cut_env is None or self._is_limit_fixed:
                 return episodes
-            began = time.monotonic()
+            began = self._clock()
             length = self._follow(round_, cut_env, count=sum(env == cut_env for env, _ in episodes))
             if length is None:
-                now = time.monotonic()
+                now = self._clock()
                 self._is_limit_fixed = True
                 self._follow_at = now + _PAUSE_FACTOR * (now - began)
                 return episodes
@@ -127,7 +132,7 @@ class EvalPlayer:
 
     def _follow(self, round_: _Round, env: int, count: int) -> int | None:
         """Plays one env's first `count` episodes again. Returns the last one's length, or None if it does not end."""
-        began = time.monotonic()
+        began = self._clock()
         if alone := self._envs.first(1):
             seeds, shares = [round_.seeds[env]], [count]
         else:
@@ -136,7 +141,7 @@ class EvalPlayer:
         most_seconds = (self._experiment.max_seconds or math.inf) / 2
 
         def gives_up() -> Any:
-            seconds = time.monotonic() - began
+            seconds = self._clock() - began
             is_enough = self.env_steps > last_step or seconds > most_seconds
             return (is_enough and seconds > _FOLLOWING_SECONDS) or (round_.until and round_.until())
 

@@ -25,10 +25,11 @@ def backend_named(name: str) -> "Backend":
     return TensorFlowBackend()
 
 
-def use_backend(name: str) -> None:
-    """Chooses the backend of the learners that this process makes. That imports nothing."""
-    global _current  # noqa: PLW0603
-    _current = name
+def use_backend(name: str) -> str:
+    """Chooses the backend of the learners that this process makes, and returns the earlier one. It imports nothing."""
+    global _current
+    earlier, _current = _current, name
+    return earlier
 
 
 def current_backend() -> "Backend":

@@ -62,6 +62,11 @@ def process_flags(values: flags.FlagValues) -> None:
     define_count(values, "num_learners", 1, "Learner processes, which divide the policies.", least=1)
 
 
+def one_process_flag(values: flags.FlagValues) -> None:
+    words = "Run every role in this process, where a debugger works. Sets Runtime.one_process."
+    flags.DEFINE_bool("one_process", False, words, values)
+
+
 def server_flag(values: flags.FlagValues) -> None:
     flags.DEFINE_string(
         "server",
@@ -133,6 +138,7 @@ def bindings(values: Any) -> list[str]:
     return [
         *values.gin_bindings,
         *(f"Experiment.{key} = {value!r}" for key, value in shortcuts.items() if value is not None),
+        *(["Runtime.one_process = True"] if getattr(values, "one_process", False) else []),
     ]
 
 

@@ -22,28 +22,27 @@ from distrl.cli import environment, flags
 from distrl.cli.kubernetes import fetch_command, k8s_command
 from distrl.cli.results import export_command, play_command, plot_command, track_command
 from distrl.core.errors import ConfigError, Interrupted, RunError, did_you_mean, trace_of
+from distrl.core.lazy import is_whole_install
 from distrl.gateway import keys
 from distrl.system.files import root_dir
 from distrl.system.process import exit_if_stdout_closes, say
 from distrl.system.stop import Stop
 
 _ENGINE_VERBS = ("install", "path", "remove")
+_RUN_FLAGS = (flags.config_flags, flags.root_flag, flags.process_flags, flags.one_process_flag, flags.key_flag)
 
 log = logging.getLogger("distrl")
 
 
 def run_command(usage: str, arguments: list[str]) -> int:
     """Train with all four roles on this machine."""
-    values, _ = flags.parse(usage, arguments, flags.config_flags, flags.root_flag, flags.process_flags, flags.key_flag)
-    from distrl.engine import python as engine
-    from distrl.launch.children import Preloaded
-
+    values, _ = flags.parse(usage, arguments, *_RUN_FLAGS)
     root = root_dir(values.root_dir, values.gin_file)
     # TensorFlow's import starts first, and the slower imports here overlap with it.
-    with contextlib.nullcontext() if engine.is_needed() else contextlib.closing(Preloaded()) as preloaded:
+    with contextlib.nullcontext() if values.one_process or not is_whole_install() else _preloaded() as preloaded:
         from distrl.launch.folders import default_folder
         from distrl.launch.local.display import closing_words
-        from distrl.launch.local.run import read_setup, run_setup
+        from distrl.launch.start import read_setup, run_setup
 
         try:
             setup = read_setup(values.gin_file, flags.bindings(values))
@@ -54,6 +53,13 @@ def run_command(usage: str, arguments: list[str]) -> int:
             return error.exit_code
     print(closing_words(root, arguments))
     return 0
+
+
+def _preloaded() -> contextlib.AbstractContextManager[Any]:
+    from distrl.engine import python as engine
+    from distrl.launch.children import Preloaded
+
+    return contextlib.nullcontext() if engine.is_needed() else contextlib.closing(Preloaded())
 
 
 def status_command(usage: str, arguments: list[str]) -> int:
@@ -100,13 +106,11 @@ def _sweep_flags(values: Any) -> None:
 
 def sweep_command(usage: str, arguments: list[str]) -> int:
     """Train with many settings and seeds, and rank them. The same command resumes."""
-    values, _ = flags.parse(
-        usage, arguments, _sweep_flags, flags.config_flags, flags.root_flag, flags.process_flags, flags.key_flag
-    )
+    values, _ = flags.parse(usage, arguments, _sweep_flags, *_RUN_FLAGS)
     from distrl.config.build import RunSettings
     from distrl.config.run_settings import call_digest
     from distrl.launch import folders
-    from distrl.launch.local.run import read_setup
+    from distrl.launch.start import read_setup
     from distrl.sweeps.runner import Runner, Sweep
     from distrl.sweeps.space import Values, corners, read_flags
 

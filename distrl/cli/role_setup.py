@@ -24,7 +24,7 @@ from distrl.core.lazy import keep_tensorflow_on_cpu, require_torch, set_role_thr
 from distrl.engine import python as engine
 from distrl.learning import NeuralPolicy
 from distrl.monitoring import metrics, prometheus
-from distrl.monitoring.sinks import Sinks, listening
+from distrl.monitoring.sinks import delivering
 from distrl.roles.runner import RoleProcess
 from distrl.system import env_isolation
 from distrl.system.env_progress import EnvWatch
@@ -52,6 +52,8 @@ def read_settings(values: Any, role: str, process: RoleProcess) -> RunSettings:
         set_role_threads(1, inter_op=1)
         settings = _bind(descriptor, statements, role, process.stop)
     runtime = settings.runtime
+    if runtime.one_process:
+        raise ConfigError(f"Runtime.one_process is set, and distrl-{role} is one of several. Set it to False.")
     use_backend(settings.backend)
     if role == "collect" and runtime.inference_device == "gpu":
         current_backend().act_on_gpu()
@@ -62,7 +64,7 @@ def read_settings(values: Any, role: str, process: RoleProcess) -> RunSettings:
     limits.check_counts(settings.experiment)
     if role == "train" and runtime.learner_threads:
         set_role_threads(runtime.learner_threads, inter_op=2)
-    _prepare_metrics(role, runtime, process.at_exit)
+    _prepare_metrics(runtime, process.at_exit)
     return settings
 
 
@@ -93,15 +95,12 @@ def _bind(descriptor: str | None, statements: Sequence[Statement], role: str, st
         return bind(checked(given))
 
 
-def _prepare_metrics(role: str, runtime: Runtime, at_exit: contextlib.ExitStack) -> None:
+def _prepare_metrics(runtime: Runtime, at_exit: contextlib.ExitStack) -> None:
     """Starts the metrics sinks, and has the process deliver its last rows as it ends."""
     if runtime.prometheus_port:
         prometheus.client()  # A missing extra is reported before the slow part of the start.
     at_exit.callback(metrics.write_backlog)
-    if runtime.metrics_sinks:
-        sinks = Sinks(role, runtime.metrics_sinks)
-        at_exit.callback(sinks.drain)
-        at_exit.enter_context(listening(sinks.offer))
+    at_exit.enter_context(delivering(runtime.metrics_sinks))
 
 
 def take_devices(

@@ -67,6 +67,10 @@ def train() -> NoReturn:
         )
         absl_flags.DEFINE_string("workers", None, words, values)
         flags.define_count(values, "worker", None, "Which of --workers this is, from 0. Only 0 publishes and saves.")
+        words = "With Runtime.repeatable: how many collectors the run has. Their tasks count from 0."
+        flags.define_count(values, "num_collectors", 1, words, least=1)
+        words = "With Runtime.repeatable: wait for callbacks after each row. Only a launcher that has some passes this."
+        absl_flags.DEFINE_bool("callbacks", False, words, values)
 
     def start(values: Any, root: Path, process: RoleProcess) -> None:
         addresses = flags.servers(values)
@@ -79,7 +83,8 @@ def train() -> NoReturn:
         from distrl.config.build import run_spec_without_env
         from distrl.monitoring.link import await_description, register
         from distrl.replay.reverb.client import connect_role
-        from distrl.roles.train.learner import train
+        from distrl.roles.processes import train
+        from distrl.roles.repeatable import Followers
 
         listeners = ports.take(place.port, not place.is_loopback, "--workers") if place.count > 1 else []
         shards = connect_role(addresses, root)
@@ -91,8 +96,9 @@ def train() -> NoReturn:
         choose_learner_threads(run_spec)
         register(shards, run_spec, root, _gin_flags(values))
         environment.prepare(worker_name(run_spec.share(values.policies)[0], place.index))
+        followers = Followers(values.num_collectors, values.callbacks)
         try:
-            train(run_spec, shards, root, stop, values.policies, device, peers)
+            train(run_spec, shards, root, stop, values.policies, device, peers, followers)
         except WorkerLost as error:
             if not isinstance(stop.reason, WorkerLost):
                 stop.check()
@@ -118,8 +124,7 @@ def collect() -> NoReturn:
         from distrl.cli.role_setup import read_settings
 
         settings = read_settings(values, "collect", process)
-        from distrl.roles.collect.collector import collect
-        from distrl.roles.envs import open_source
+        from distrl.roles.processes import collect, open_source
 
         if settings.experiment.is_offline:
             raise Ended("this run learns from Experiment.dataset, and needs no collector.")
@@ -175,7 +180,7 @@ def evaluate() -> NoReturn:
 
         settings = read_settings(values, "eval", process)
         from distrl.roles.envs import open_eval_envs
-        from distrl.roles.evaluate.evaluator import evaluate
+        from distrl.roles.processes import evaluate
 
         if not settings.experiment.has_eval:
             has_env = settings.experiment.env

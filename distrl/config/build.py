@@ -42,6 +42,8 @@ def build_run_spec(settings: RunSettings, env: EnvDescription) -> RunSpec:
     run_spec = RunSpec(experiment, runtime, policy_settings, policies, lineups, config, env)
     with errors_located(config):
         _check_data(run_spec)
+        if runtime.repeatable:
+            _check_repeatable(run_spec)
     return run_spec
 
 
@@ -93,6 +95,8 @@ def _check_clients(settings: RunSettings, env: EnvDescription) -> None:
     experiment, runtime, policies = settings[:3]
     if env.is_external and runtime.env_hosts:
         raise SettingError(runtime, "env_hosts", "is set, but a distrl.External has nothing to step. Set it to 0.")
+    if runtime.one_process:
+        raise SettingError(runtime, "one_process", "is set, but clients need a collector that never pauses. Remove it.")
     if policies.population:
         raise SettingError(policies, "population", "needs envs in each collector, and these are in clients. Remove it.")
     if experiment.env_parameters:
@@ -156,6 +160,29 @@ def _check_data(run_spec: RunSpec) -> None:
     for spec in specs:
         if spec.replay.hindsight:
             _check_goals(spec, has_clients)
+
+
+def _check_repeatable(run_spec: RunSpec) -> None:
+    """Refuses whatever would make two runs of one seed differ."""
+    runtime = run_spec.runtime
+    replayed = [spec.algorithm for spec in run_spec.trained.values() if spec.replay.limiter.kind == "ratio"]
+    problem = ""
+    if run_spec.env.is_external or runtime.env_hosts:
+        problem = "clients, of a distrl.External or of Runtime.env_hosts, send steps at their own pace. Give the "
+        problem += "collectors the env itself"
+    elif run_spec.experiment.max_seconds is not None:
+        problem = "Experiment.max_seconds ends each run at another step. Use Experiment.max_env_steps in its place"
+    elif runtime.one_process:
+        return
+    elif replayed:
+        problem = f"{name_of(replayed[0])} samples from replay, and Reverb's samplers take no seed. Set "
+        problem += "Runtime.one_process, whose samplers do"
+    elif runtime.learner_workers > 1:
+        problem = "each of Runtime.learner_workers takes whichever steps come first. Use one worker"
+    elif runtime.table_format == "columns":
+        problem = "Runtime.table_format = 'columns' is for outside programs, which go at their own pace. Remove it"
+    if problem:
+        raise SettingError(runtime, "repeatable", f"is set, but {problem}.")
 
 
 def _check_goals(spec: PolicySpec, has_clients: bool) -> None:

@@ -156,6 +156,7 @@ class RunSpec:
         fields: dict[str, Any] = {"protocol": PROTOCOL, **self.env.settings, "Experiment.env": self.env.name}
         fields["Policies.population"] = self.policy_settings.to_json()["Policies.population"]
         fields["Runtime.table_format"] = self.runtime.table_format
+        fields["Runtime.repeatable"] = self.runtime.repeatable
         fields["Policies.assignment"] = json.dumps(self.lineups[0])
         fields["Policies.frozen"] = str([name for name, spec in self.policies.items() if spec.entry.kind == "frozen"])
         bases = {spec.entry.base: spec for spec in self.policies.values()}

@@ -1,8 +1,13 @@
 """Errors that end a role with a message and an exit code, and no traceback."""
 
+import bdb
 import difflib
 import traceback
 from collections.abc import Iterable
+
+HOW_TO_DEBUG = (
+    "A debugger cannot read from a role's process. Set Runtime.one_process, or pass --one_process, to run in yours."
+)
 
 # Which of distrl's extras brings each module.
 _EXTRAS = {
@@ -93,6 +98,8 @@ def as_run_error(error: BaseException, where: str = "") -> RunError:
     """Returns an error as a `RunError`. One that is not distrl's own becomes the cause, and keeps its traceback."""
     if isinstance(error, RunError):
         return error
+    if isinstance(error, bdb.BdbQuit):  # From pdb.set_trace(), which has found no input.
+        return ConfigError(HOW_TO_DEBUG)
     reason = RunError(f"{where}{type(error).__name__}: {error}")
     reason.__cause__ = error
     return reason

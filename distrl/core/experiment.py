@@ -234,6 +234,9 @@ class Runtime(Settings):
         mlflow_experiment: Send the run to this experiment of MLflow, at `MLFLOW_TRACKING_URI`.
         backend: What learners train with. `'auto'` is TensorFlow, unless an encoder or the algorithm needs torch.
         precision: `'mixed'` has learners compute convolutions and wide layers in bfloat16, where the hardware can.
+        one_process: Collect, train and eval take turns in the calling process, with replay in its memory. A debugger
+            then works in the env and the loss, and a seed always gives the same bits.
+        repeatable: A seed always gives the same bits, in several processes too. What cannot repeat is refused.
     """
 
     connect_timeout: Positive = 600.0
@@ -269,3 +272,16 @@ class Runtime(Settings):
     mlflow_experiment: str | None = None
     precision: Literal["float32", "mixed"] = "float32"
     backend: Literal["auto", "tensorflow", "torch"] = "auto"
+    one_process: bool = False
+    repeatable: bool = False
+
+    @property
+    def is_deterministic(self) -> bool:
+        """Whether nothing that the run computes may depend on the time."""
+        return self.one_process or self.repeatable
+
+    def check(self) -> None:
+        for field in ("env_hosts", "learner_workers"):
+            if self.one_process and (count := getattr(self, field)) != getattr(Runtime, field):
+                problem = f"is {count}, which needs more processes than Runtime.one_process has. Remove one of the two."
+                raise SettingError(self, field, problem, "one_process")

@@ -42,7 +42,8 @@ def _note_tensorflow() -> None:
         _tensorflow_pid = _tensorflow_pid or os.getpid()
 
 
-os.register_at_fork(before=_note_tensorflow)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_note_tensorflow)
 
 
 def set_role_threads(intra_op: int, inter_op: int) -> None:

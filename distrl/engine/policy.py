@@ -20,7 +20,6 @@ from distrl.core.errors import RunError
 from distrl.core.nests import Nest
 from distrl.core.specs import Spaces
 from distrl.core.types import Array, PolicyStep, Weights
-from distrl.engine import python as engine
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +48,9 @@ class _Host:
     """The child process in the engine, which `cli/policy_host.py` runs. It exits when the pipe closes."""
 
     def __init__(self, modules: tuple[str, ...]) -> None:
+        from distrl.engine import python as engine  # Late, since it is only for Linux.
+
+        os.register_at_fork(after_in_child=_host.cache_clear)  # A fork must not read its parent's replies.
         python = engine.ensure(log.warning)  # A first build logs its progress.
         ours, theirs = socket.socketpair()
         with theirs:
@@ -82,7 +84,6 @@ class _Host:
 
 
 _host = functools.cache(_Host)  # One serves all the policies of a run.
-os.register_at_fork(after_in_child=_host.cache_clear)  # A fork must not read its parent's replies.
 
 
 class EnginePolicy:

@@ -5,7 +5,7 @@ row, so a batch stays rectangular.
 """
 
 import abc
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -56,9 +56,11 @@ class Envs(abc.ABC):
     size: int
     spaces: dict[str, Spaces]  # By agent.
     is_async = True  # Whether a tick can have the rows of only some envs, or none.
+    is_ordered = True  # Whether the order of the rows is the same however long each env's step takes.
     takes_turns = False  # Whether an agent's row can be `WAITING`.
     declared_limit = 0  # The most steps of an episode, if the env says.
     is_made_once = False  # Whether it is a simulator of which a process may be able to make no other.
+    origins: Collection[int] = ()  # The ids of the objects that the env's factory has made for it.
     rebuilds = 0  # How often an env has failed and been made again.
 
     @property

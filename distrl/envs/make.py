@@ -21,15 +21,15 @@ from distrl.core.scripts import import_module
 from distrl.core.specs import flat_spaces
 from distrl.envs.batch import AGENT, Envs, PlainEnvs, SyncEnvs
 from distrl.envs.external import ClientEnvs, External
+from distrl.envs.instance import EnvInstance
 from distrl.envs.multi_agent.batch import MultiAgentEnvs
 from distrl.envs.multi_agent.teams import TupleAgents, has_paired_tuples, pays_each_agent
 from distrl.envs.parameters import follow_parameters
 from distrl.envs.slots import Slot
 from distrl.envs.spaces import to_spaces
-from distrl.envs.tensors import convert_tensors, has_tensors, with_arrays
+from distrl.envs.tensors import Simulator, convert_tensors, has_tensors, with_arrays
 from distrl.envs.trial import check_first_step, check_vector_env
 from distrl.envs.vectors import NativeEnvs, vector_batch, with_seeded_pool
-from distrl.envs.workers import SubprocessEnvs
 from distrl.envs.wrappers.apply import as_config_error, wrapped_layers
 from distrl.envs.wrappers.builtin import SpaceCheck
 from distrl.envs.wrappers.layers import (
@@ -79,6 +79,7 @@ def make_envs(
         return _make_native(experiment, size, first_index)
     if experiment.vectorization != "subprocess":
         return make_plain(experiment, size, for_eval, first_index, tries_first)
+    from distrl.envs.workers import SubprocessEnvs  # Late, since not every system can fork.
 
     def make_share(share: range) -> SyncEnvs:
         envs = make_plain(experiment, len(share), for_eval, first_index + share.start, tries_first)
@@ -91,7 +92,8 @@ def make_envs(
 
     with env_progress.during(_STARTING):
         names = list(experiment.info_reductions)
-        return SubprocessEnvs(make_share, size, runtime or Runtime(), names, for_eval, first_index)
+        runtime = runtime or Runtime()
+        return SubprocessEnvs(make_share, size, runtime, names, for_eval or runtime.is_deterministic, first_index)
 
 
 def make_plain(
@@ -120,7 +122,8 @@ def make_plain(
                 with env_progress.during(_TRIAL):
                     check_first_step(envs[0], batch_of(envs[:1], experiment))
             growth.check(len(envs))
-        if len({id(getattr(env, "unwrapped", env)) for env in envs}) < len(envs):
+        origins = {id(_origin(env)) for env in envs}
+        if len(origins) < len(envs):
             raise ConfigError(
                 "Experiment.env returned the same env twice, but each call must make a new one. "
                 "Write lambda: MyEnv(...), and not lambda: env."
@@ -133,10 +136,19 @@ def make_plain(
             batch.is_made_once = has_tensors(envs[0])
         else:
             batch = batch_of(envs, experiment)
-        if for_eval:
+        is_instance = isinstance(experiment.env, EnvInstance)
+        if for_eval or is_instance:  # Eval may share the collector's instance.
             batch.declared_limit = max(map(declared_limit, envs))
+        batch.is_made_once |= is_instance
+        batch.origins = origins
         cleanup.pop_all()
     return batch
+
+
+def _origin(env: Any) -> Any:
+    """Returns the object beneath all wrappers, distrl's own too."""
+    bare = getattr(env, "unwrapped", env)
+    return bare.layers[0] if isinstance(bare, Simulator) else bare
 
 
 def _slot(experiment: Experiment, for_eval: bool, number: int, size: int) -> Slot:

@@ -348,6 +348,10 @@ class VectorEnvs(_AsyncVector):
 class PoolEnvs(_AsyncVector):
     """Steps an EnvPool pool. A synchronous pool is one whose `batch_size` is all of its envs."""
 
+    def __init__(self, env: Any, info_names: Iterable[str], remake: Remake | None) -> None:
+        super().__init__(env, info_names, remake)
+        self.is_ordered = not env.is_async
+
     def start(self, seeds: Sequence[int]) -> None:
         self._is_resetting = np.ones(self.size, bool)
         with env_progress.during(env_progress.STEP):

@@ -121,7 +121,7 @@ class SubprocessEnvs(Envs):
     ) -> None:
         self.size = size
         self._runtime = runtime
-        self._together = together
+        self.is_ordered = together
         count = min(size, runtime.env_workers or max(usable_cores(), _MOST_WORKERS))
         # Time in which this process was frozen or waited for room is no sign of a hung env.
         clock = AwakeClock(longest_tick=1.0)
@@ -177,7 +177,7 @@ class SubprocessEnvs(Envs):
         if time.monotonic() > self._checked_at + POLL_SECONDS:
             self._check_workers()
         lost, self._lost = self._lost, []
-        if not self._ready or (self._together and len(self._ready) < len(self._workers)):
+        if not self._ready or (self.is_ordered and len(self._ready) < len(self._workers)):
             return StepResult(lost=lost)
         workers = sorted(self._ready, key=lambda worker: worker.number)
         envs = np.concatenate([worker.envs for worker in workers])
@@ -293,7 +293,7 @@ class SubprocessEnvs(Envs):
         self._ready = [other for other in self._ready if other is not worker]
         self._lost += worker.envs.tolist()
         are_broken = [other.backoff.failures > self._runtime.max_restarts for other in self._workers]
-        if any(are_broken) if self._together else all(are_broken):
+        if any(are_broken) if self.is_ordered else all(are_broken):
             failure.reraise()
         # The same seeds could lead to the same failure.
         worker.seeds = (np.random.SeedSequence(worker.seeds).generate_state(len(worker.envs)) >> 1).tolist()

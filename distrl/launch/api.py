@@ -5,8 +5,9 @@ import dataclasses
 import json
 import os
 import re
+import secrets
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,18 +21,19 @@ from distrl.core.errors import ConfigError, Diverged, Interrupted, did_you_mean
 from distrl.core.experiment import Experiment, Runtime
 from distrl.core.settings import name_of
 from distrl.envs.external import External
+from distrl.envs.instance import instances_in, is_instance, with_instances
 from distrl.envs.make import resolve_env
 from distrl.launch.callbacks import Callback
 from distrl.launch.folders import default_folder
 from distrl.launch.local.display import result_words
-from distrl.launch.local.run import read_setup, run_setup
+from distrl.launch.start import read_setup, run_setup
 from distrl.population.policies import Policies
 from distrl.system import files
 from distrl.system.stop import passing_on_sigterm
 
 
 def train(
-    env: str | Callable[..., Any] | None,
+    env: Any,
     algorithm: Algorithm,
     *,
     root_dir: str | os.PathLike[str] | None = None,
@@ -48,7 +50,8 @@ def train(
 
     Args:
         env: A gymnasium id, or a class or function that makes a gymnasium env, a vector env or a PettingZoo env. Or a
-            `distrl.External`. With `BC` or `IQL` it is only for eval, and can be None.
+            `distrl.External`. With `BC` or `IQL` it is only for eval, and can be None. With `Runtime.one_process`,
+            it can be an env itself. Then there is no eval, unless `eval_env` is that env too, or another.
         algorithm: Such as `distrl.PPO()`.
         root_dir: The folder for results. An earlier run there is resumed. Default: `runs/<algorithm>_<env>`, with
             a suffix if a different call has used that.
@@ -128,8 +131,9 @@ def setup_of(
         env = resolve_env(env)
     if steps is not None:
         experiment = {"max_env_steps": steps} | experiment
-    fields = _preset_fields(algorithm) | ({"num_eval_envs": 0} if isinstance(env, External) else {}) | experiment
-    made = Experiment(env=env, algorithm=algorithm, seed=seed, **fields)
+    given = with_instances({"env": env, **experiment}, algorithm.replay(1).is_offline)
+    fields = _preset_fields(algorithm) | ({"num_eval_envs": 0} if isinstance(env, External) else {}) | given
+    made = Experiment(algorithm=algorithm, seed=seed, **fields)
     return from_python(made, runtime or Runtime(), policies or Policies(), root_dir)
 
 
@@ -140,6 +144,8 @@ def folder_of(setup: RunSettings, root_dir: str | os.PathLike[str] | None, varie
     env = setup.experiment.env or Path(str(setup.experiment.dataset)).name
     name = f"{name_of(setup.experiment.algorithm).lower()}_{env if isinstance(env, str) else name_of(env)}"
     suffix = "" if varied is None else "_sweep"
+    if instances_in(setup.experiment):  # Nothing tells whether it is the env of an earlier call.
+        varied = secrets.token_hex()
     return default_folder(Path("runs", re.sub(r"[^\w.-]", "", name) + suffix), setup, varied)
 
 
@@ -149,10 +155,14 @@ def _summary(root: Path) -> dict[str, Any]:
 
 def _check_arguments(env: Any, algorithm: Any, experiment: dict[str, Any], others: dict[str, tuple[Any, type]]) -> None:
     """Refuses the usual mistakes in a call of `train`. `others` has each argument's value and its type."""
-    if not callable(env) and hasattr(env, "step"):
-        spec = getattr(env, "spec", None)
-        making = f"gymnasium.make({spec.id!r})" if spec else f"{name_of(getattr(env, 'unwrapped', env))}(...)"
-        raise ConfigError(f"env is an instance, but each process makes its own envs. Pass env=lambda: {making}")
+    for name, given in {"env": env, "eval_env": experiment.get("eval_env")}.items():
+        if is_instance(given) and not getattr(others["runtime"][0], "one_process", False):
+            spec = getattr(given, "spec", None)
+            making = f"gymnasium.make({spec.id!r})" if spec else f"{name_of(getattr(given, 'unwrapped', given))}(...)"
+            raise ConfigError(
+                f"{name} is an instance, but each process makes its own envs. Pass {name}=lambda: {making}, or "
+                "runtime=distrl.Runtime(one_process=True)."
+            )
     if not isinstance(algorithm, Algorithm):
         raise ConfigError(f"algorithm is {algorithm!r}, but must be an instance, such as distrl.PPO().")
     for name, (value, kind) in others.items():

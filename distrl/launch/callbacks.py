@@ -1,4 +1,4 @@
-"""`distrl.Callback`, and the threads that call it with each row of metrics."""
+"""`distrl.Callback`, and what calls it with each row of metrics."""
 
 import contextlib
 import json
@@ -13,8 +13,10 @@ from distrl.core.curriculum import as_json, encoded, parameters_at
 from distrl.core.errors import ConfigError, RunError, did_you_mean
 from distrl.core.experiment import Experiment
 from distrl.monitoring.metrics import Row, Tail
+from distrl.monitoring.sinks import listening
 from distrl.replay import messages, tables
 from distrl.replay.tables import Tables, Writer
+from distrl.roles.repeatable import Orders
 from distrl.system.stop import Stop
 
 _HOOKS = ("on_train", "on_eval", "on_end")
@@ -29,7 +31,10 @@ _UNKNOWN_LAST_STAGE = (
 
 
 class Callback:
-    """Extend it, and pass an instance in `callbacks`. It runs in your process, one call at a time, beside training."""
+    """Extend it, and pass an instance in `callbacks`. It runs in your process, one call at a time.
+
+    Training goes on meanwhile, except with `Runtime.one_process` or `Runtime.repeatable`.
+    """
 
     _run: "Callbacks | None" = None
     _may_set_parameters = True
@@ -64,7 +69,8 @@ def _check_hooks(callback: Callback) -> None:
 class Callbacks:
     """Calls a run's callbacks, and sends the learners what those ask for.
 
-    One thread reads rows before a restart can take them away. Another makes the calls, however long they take.
+    Beside a run of several processes, one thread reads rows before a restart can take them away. Another makes the
+    calls, however long they take.
     """
 
     def __init__(self, callbacks: Sequence[Callback], experiment: Experiment, root: Path) -> None:
@@ -86,6 +92,8 @@ class Callbacks:
         self._rows: queue.SimpleQueue[tuple[str, Row] | None] = queue.SimpleQueue()
         self._error: BaseException | None = None
         self._writers: list[Writer] = []
+        self._is_connected = False
+        self._has_failed = False
 
     def set_env_parameters(self, values: dict[str, Any]) -> None:
         """Checks a callback's new values, and adds them to the request for the learners."""
@@ -104,32 +112,71 @@ class Callbacks:
     def connect(self, connection: Tables, policies: Collection[str]) -> None:
         """Opens a writer to each policy's learner."""
         self._writers = [connection.writer(tables.reports(name)) for name in policies if self._callbacks]
+        self._is_connected = True
 
     @contextlib.contextmanager
-    def running(self, stop: Stop, say: Callable[[str], None]) -> Iterator[None]:
-        """Calls the callbacks during the block. By its end the roles must have left, and the summary be written."""
+    def in_turn(self) -> Iterator[Callable[[], None]]:
+        """Yields a function that passes the callbacks the rows that this process has written since its last call."""
+        rows: list[tuple[str, Row]] = []
+
+        def call() -> None:
+            before = self._request
+            try:
+                while rows:
+                    self._call(*rows.pop(0))
+            except BaseException:
+                self._has_failed = True
+                raise
+            for writer in self._writers if self._request is not before else ():
+                writer.write_bytes(messages.encode(self._request))
+
+        with self._attached():
+            try:
+                with listening(lambda role, row: rows.append((role, row))):
+                    yield call
+            finally:
+                self._writers = []
+                if not self._has_failed:
+                    call()
+
+    @contextlib.contextmanager
+    def running(self, stop: Stop, say: Callable[[str], None], ordered_by: Tables | None = None) -> Iterator[None]:
+        """Calls the callbacks during the block. By its end the roles must have left, and the summary be written.
+
+        In a repeatable run, the rows are `ordered_by` the learner, through that server.
+        """
         if not self._callbacks:
             yield
             return
-        started = time.time()
         closing = threading.Event()
         tail = Tail(self._root)
         tail.read()  # Skips the rows of earlier runs.
-        for callback in self._callbacks:
-            callback._run = self
-        caller = threading.Thread(target=self._call, args=(stop,), name="callbacks", daemon=True)
-        threading.Thread(target=self._read, args=(tail, closing), name="rows", daemon=True).start()
-        caller.start()
-        try:
-            yield
-        finally:
-            closing.set()
+        if ordered_by:
+            entries = self._ordered_rows(ordered_by, tail, closing)
+        else:
+            entries = iter(self._rows.get, None)
+            threading.Thread(target=self._read, args=(tail, closing), name="rows", daemon=True).start()
+        caller = threading.Thread(target=self._call_with_each, args=(entries, stop), name="callbacks", daemon=True)
+        with self._attached():
+            caller.start()
             try:
+                yield
+            finally:
+                closing.set()
                 caller.join(_QUIET_WAIT_SECONDS)
                 if caller.is_alive():
                     say(f"Waiting for the callbacks, which are {self._rows.qsize():,} rows behind. Ctrl-C skips those.")
                     caller.join()
-            finally:
+
+    @contextlib.contextmanager
+    def _attached(self) -> Iterator[None]:
+        started = time.time()
+        for callback in self._callbacks:
+            callback._run = self
+        try:
+            yield
+        finally:
+            if self._callbacks:
                 self._end(started)
 
     def _read(self, tail: Tail, closing: threading.Event) -> None:
@@ -152,18 +199,37 @@ class Callbacks:
         for writer in self._writers:
             writer.close()
 
-    def _call(self, stop: Stop) -> None:
-        """Passes each queued row to the callbacks. An error in one stops the run."""
+    def _ordered_rows(self, server: Tables, tail: Tail, closing: threading.Event) -> Iterator[tuple[str, Row]]:
+        """Yields the rows of each order, and then answers it. Last come the rows that were in no order."""
+        orders = Orders(server, "callbacks", "callbacks")
+        with contextlib.closing(tail), contextlib.closing(orders.answers):
+            while not closing.is_set():
+                if not (self._is_connected and (order := orders.poll())):
+                    orders.wait()
+                    continue
+                for role, row in json.loads(order.details)["rows"]:
+                    tail.mark(role, row)
+                    yield role, row
+                orders.answer([], request=vars(self._request))
+            yield from tail.read()
+        for writer in self._writers:
+            writer.close()
+
+    def _call_with_each(self, entries: Iterator[tuple[str, Row]], stop: Stop) -> None:
+        """Passes rows to the callbacks. An error in one stops the run."""
         try:
-            for role, row in iter(self._rows.get, None):
-                for callback in (one for one in self._callbacks if one._run is self):
-                    if role == "train":
-                        callback.on_train(dict(row))
-                    elif callback.on_eval(dict(row)):
-                        self._request = messages.Request(True, self._request.env_parameters)
+            for role, row in entries:
+                self._call(role, row)
         except BaseException as error:
             self._error = error
             stop.request(RunError("A callback has failed."))
+
+    def _call(self, role: str, row: Row) -> None:
+        for callback in (one for one in self._callbacks if one._run is self):
+            if role == "train":
+                callback.on_train(dict(row))
+            elif callback.on_eval(dict(row)):
+                self._request = messages.Request(True, self._request.env_parameters)
 
     def _end(self, started: float) -> None:
         """Calls each `on_end`, and then raises any callback's earlier error."""

@@ -39,7 +39,7 @@ def mark(root: Path, call: str) -> None:
 
 @contextlib.contextmanager
 def claiming(root: Path, setup: RunSettings, call: str) -> Iterator[None]:
-    """Locks the folder for one run. A mistake that shows before the server has started leaves no new folder behind."""
+    """Locks the folder for one run. A mistake that shows before the run has begun leaves no new folder behind."""
     new_folders = [folder for folder in (root, *root.parents) if not os.path.lexists(folder)]
     logs = root / "logs"
     with files.exclusive(root, "run"):
@@ -52,7 +52,7 @@ def claiming(root: Path, setup: RunSettings, call: str) -> Iterator[None]:
         try:
             yield
         except ConfigError:
-            if new_folders and not (logs / "replay.log").exists():
+            if new_folders and not ((logs / "replay.log").exists() or (root / "config.gin").exists()):
                 shutil.rmtree(root, ignore_errors=True)
                 with contextlib.suppress(OSError):  # Another run may be using a parent by now.
                     for parent in new_folders[1:]:

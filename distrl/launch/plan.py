@@ -27,6 +27,8 @@ class Counts(NamedTuple):
     env_hosts: int = 0  # For each collector.
     has_eval: bool = True
     takes_clients: bool = False  # Whether collectors need an address even without env hosts.
+    repeatable: bool = False  # Then the learner must know whom to wait for.
+    has_callbacks: bool = False
 
 
 class Address(NamedTuple):
@@ -110,7 +112,11 @@ def _shard(index: int, count: int, address_of: AddressOf) -> PlannedRole:
 def _learner(index: int, counts: Counts, server_flags: tuple[str, ...], address_of: AddressOf) -> list[PlannedRole]:
     """Returns the processes of one learner: itself, or its workers."""
     name = "train" if counts.learners == 1 else f"train-{index + 1}"
-    policy_flags = () if counts.learners == 1 else (f"--policies={index + 1}/{counts.learners}",)
+    policy_flags: tuple[str, ...] = () if counts.learners == 1 else (f"--policies={index + 1}/{counts.learners}",)
+    if counts.repeatable and counts.collectors:
+        policy_flags += (f"--num_collectors={counts.collectors}",)
+    if counts.repeatable and counts.has_callbacks:
+        policy_flags += ("--callbacks",)
     if counts.workers == 1:
         return [PlannedRole("train", name, index, server_flags=server_flags, own_flags=policy_flags)]
     workers = [

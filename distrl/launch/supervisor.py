@@ -46,6 +46,7 @@ class Supervisor(Stop):
         self.server_is_starting = False
         self.roles_are_starting = False
         self.saving_roles = {"train", "replay"}  # Those that are given time to save at the end.
+        self.why_no_restart = ""  # If it is set, a child that fails ends the run.
         self._max_restarts = max_restarts
         self._is_forgiven = is_forgiven
         self._outer = outer or Stop()
@@ -118,6 +119,8 @@ class Supervisor(Stop):
         what = f"{child.name} {_how_it_ended(code)}"
         if child.error:
             what += f" ({child.error.text.rstrip('.')})"
+        if self.why_no_restart:
+            raise RunError(child.explain(f"{what}. {self.why_no_restart}"))
         limit = self._max_restarts
         if limit is not None and child.backoff.failures > limit:
             raise RunError(child.explain(f"{what}, after {limit} restarts (Runtime.max_restarts)."))

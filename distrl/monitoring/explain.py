@@ -125,12 +125,15 @@ def explain_wait(status: Status, activity: str, table: str) -> str:
     if activity == Activity.FOR_WORKERS:
         fix = "Start every distrl-train with the same --workers in the same order, and with a --worker of its own"
         return f"waiting for {table}. {fix}. On several hosts they need --listen=all."
+    if activity == Activity.FOR_TURN:
+        found = troubles(status, "train", "collect", "eval")[:3]
+        return "; ".join([f"waiting for {table}, since Runtime.repeatable fixes the order", *found]) + "."
     return f"{activity} to acknowledge this role."
 
 
 def waits_for_start(status: Status, activity: str) -> bool:
     """Returns whether a role waits only because a healthy learner is still building or compiling."""
-    is_for_learner = activity in (Activity.FOR_WEIGHTS, Activity.FOR_ROOM)
+    is_for_learner = activity in (Activity.FOR_WEIGHTS, Activity.FOR_ROOM, Activity.FOR_TURN)
     return is_for_learner and not problems(status) and any(map(is_starting, alive(status, "train")))
 
 

@@ -7,8 +7,6 @@ them into the run's status, which the roles, the supervisor and `distrl status` 
 import contextlib
 import logging
 import math
-import os
-import secrets
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -91,7 +89,6 @@ class HeartbeatSender(Reporter):
         self._home = home
         self._shards = [_Shard(Link(shard, run_spec), index) for index, shard in enumerate(shards)]
         self._first = self._shards[0]
-        self._instance = secrets.token_hex(8)
         self._started_at = time.monotonic()
         self._rate = HeartbeatRate()
         self._meter = resources.Meter(self._runtime.resource_seconds, uses_gpu=role == "train")
@@ -289,23 +286,14 @@ class HeartbeatSender(Reporter):
 
     def _heartbeat(self, shard: _Shard, left: bool = False) -> Heartbeat:
         """Returns the role's record as it stands, for one server."""
-        counters: dict[str, Any] = {"env_steps": 0, "train_steps": 0, "policies": {}} | self.counters()
         # Readers blame a stall while acting on the env, so one in the policy is left out.
         is_in_policy = self.activity in ACTING and not env_progress.inside
-        return Heartbeat(
-            name=self._name,
-            role=self._role,
-            instance=self._instance,
-            pid=os.getpid(),
-            activity=self.activity,
+        return self.heartbeat(
+            self._role,
+            self._name,
             stalled=0.0 if is_in_policy else self._stall.seconds,
-            seconds=self.seconds(),
-            outcome=self.outcome,
             left=left,
             shard=shard.index,
             resources=self._meter.latest,
-            device=self.device,
-            updates=self.updates,
             period=self._heartbeat_period(shard),
-            **counters,
         )

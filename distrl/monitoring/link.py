@@ -10,7 +10,7 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from distrl.backends import current_backend
 from distrl.config import limits
@@ -32,11 +32,13 @@ from distrl.monitoring.status import read_document
 from distrl.replay import tables
 from distrl.replay.items import describe_arrays
 from distrl.replay.registration import PROTOCOL, ExperienceSource, Flags, PolicyTables, Registration
-from distrl.replay.reverb.client import Connection
 from distrl.replay.tables import NoSuchTable, NotStarted, Tables, Unreachable, Writer
 from distrl.system.notices import Topic
 from distrl.system.stop import Stop
 from distrl.system.waits import AwakeClock, WaitTimer
+
+if TYPE_CHECKING:
+    from distrl.replay.reverb.client import Connection
 
 _REDIAL_SECONDS = 10.0
 _CONFIRM_SECONDS = 0.25
@@ -52,7 +54,7 @@ _CHECK_SERVER = "Check --server, that distrl-replay is running, and that it has 
 log = logging.getLogger(__name__)
 
 
-def register(shards: Sequence[Connection], run_spec: RunSpec, root: Path, flags: Flags) -> None:
+def register(shards: Sequence["Connection"], run_spec: RunSpec, root: Path, flags: Flags) -> None:
     """Has each connection register the run, whenever it finds a server without tables.
 
     An eval with an env of its own registers nothing, since the tables are made for the collectors' env.

@@ -156,7 +156,7 @@ class Metrics:
         tagged["progress/updates"] = clock.train_steps
         scalars = [{"tag": tag, "simple_value": value} for tag, value in tagged.items()]
         self._event(policy, clock.env_steps, summary={"value": scalars})
-        tell_listeners(row)
+        tell_listeners(self.folder.name, row)
 
     def write_histograms(self, policy: str, arrays: Mapping[str, np.ndarray], env_steps: int) -> None:
         """Writes a histogram of each array's finite values to TensorBoard."""
@@ -269,11 +269,16 @@ class Tail:
         found = []
         for role in ROLES:
             for row in parse_rows(self._new_lines(role)):
-                key = role, row["time"], row["policy"]
-                if key not in self._seen:
-                    self._seen.add(key)
+                if self.mark(role, row):
                     found.append((role, row))
         return sorted(found, key=lambda entry: entry[1]["time"])
+
+    def mark(self, role: str, row: Row) -> bool:
+        """Keeps `read` from giving this row again, and returns whether it was new."""
+        key = role, row["time"], row["policy"]
+        is_new = key not in self._seen
+        self._seen.add(key)
+        return is_new
 
     def close(self) -> None:
         """Closes the files."""

@@ -152,7 +152,7 @@ class _Exporter:
         self._samples = samples
         self._latest: dict[tuple[str, str], Sample] = {}
 
-    def take_row(self, row: Row) -> None:
+    def take_row(self, _role: str, row: Row) -> None:
         """Keeps those values of a row that are served."""
         policy = row["policy"]
         for key, value in row.items():

@@ -2,11 +2,14 @@
 
 import collections
 import enum
+import os
+import secrets
 import threading
 import time
 from collections.abc import Callable
 from typing import Any, Literal
 
+from distrl.replay.messages import Heartbeat
 from distrl.system.stop import Stop
 
 Status = dict[str, Any]  # What `StatusTracker.status` returns, and `distrl status --json` prints.
@@ -35,6 +38,7 @@ class Activity(str, enum.Enum):
     FOR_EVAL = "waiting for the final eval"
     FOR_LEARNERS = "waiting for the other learners"
     FOR_WORKERS = "waiting for the other workers"
+    FOR_TURN = "waiting for its turn"
 
     def __str__(self) -> str:
         return self.value
@@ -50,6 +54,7 @@ WAITS = (
     Activity.FOR_EVAL,
     Activity.FOR_LEARNERS,
     Activity.FOR_WORKERS,
+    Activity.FOR_TURN,
 )
 # The activities in which a role steps envs.
 ACTING = (Activity.COLLECTING, Activity.EVALUATING)
@@ -77,6 +82,7 @@ class Reporter:
         self.updates = 0
         self.stops_on: set[str] = set()
         self.starts = 0
+        self._instance = secrets.token_hex(8)
         self._read_status = read_status
         self._stop = stop or Stop()
         self._doing = (Activity.STARTING, "", time.monotonic())  # The activity, its table, and since when.
@@ -107,6 +113,22 @@ class Reporter:
         with self._switching:
             activity, _, since = self._doing
             return dict(self._seconds) | {activity: self._seconds.get(activity, 0.0) + time.monotonic() - since}
+
+    def heartbeat(self, role: Literal["collect", "train", "eval"], name: str, **fields: Any) -> Heartbeat:
+        """Returns the role's record as it stands. `fields` are those that only its sender knows."""
+        counters = {"env_steps": 0, "train_steps": 0, "policies": {}} | self.counters()
+        return Heartbeat(
+            name=name,
+            role=role,
+            instance=self._instance,
+            pid=os.getpid(),
+            activity=self.activity,
+            seconds=self.seconds(),
+            outcome=self.outcome,
+            device=self.device,
+            updates=self.updates,
+            **{"stalled": 0.0, "left": False} | counters | fields,
+        )
 
     def wait(self, activity: Activity, table: str, ready: Callable[[], Any]) -> Any:
         """Polls `ready` until it returns something, and returns that. Raises the reason if the role must stop.

@@ -13,6 +13,7 @@ from typing import Any
 from distrl.system.waits import WaitTimer
 
 Row = dict[str, Any]  # One line of `metrics.jsonl`.
+_Entry = tuple[str, Row] | None  # A role and its row, or else the call of `close`.
 
 _SLOW_SECONDS = 30.0
 _DRAIN_SECONDS = 30.0  # At the end, a sink is waited for until it has taken no row for this long.
@@ -23,12 +24,12 @@ _ROWS_TO_TRY = 5
 _MISTAKES = (ArithmeticError, AssertionError, AttributeError, LookupError, NameError, SystemExit, TypeError, ValueError)
 
 log = logging.getLogger(__name__)
-_listeners: list[Callable[[Row], None]] = []
+_listeners: list[Callable[[str, Row], None]] = []
 
 
 @contextlib.contextmanager
-def listening(listener: Callable[[Row], None]) -> Iterator[None]:
-    """Gives `listener` each row that this process writes. It runs on the thread that writes, so it must be quick."""
+def listening(listener: Callable[[str, Row], None]) -> Iterator[None]:
+    """Gives `listener` each row that this process writes, after its role. It runs on the thread that writes."""
     _listeners.append(listener)
     try:
         yield
@@ -36,22 +37,33 @@ def listening(listener: Callable[[Row], None]) -> Iterator[None]:
         _listeners.remove(listener)
 
 
-def tell_listeners(row: Row) -> None:
+def tell_listeners(role: str, row: Row) -> None:
     """Passes on a row that has just been written."""
     for listener in tuple(_listeners):
-        listener(row)
+        listener(role, row)
+
+
+@contextlib.contextmanager
+def delivering(functions: Sequence[Callable[[str, Row], Any]]) -> Iterator[None]:
+    """Passes each row that this process writes to the functions, and at the end waits until they have taken all."""
+    sinks = Sinks(functions)
+    try:
+        with listening(sinks.offer):
+            yield
+    finally:
+        sinks.drain()
 
 
 class Sinks:
     """The functions of `Runtime.metrics_sinks`, each with a queue of the rows that it has yet to take."""
 
-    def __init__(self, role: str, functions: Sequence[Callable[[str, Row], Any]]) -> None:
-        self._sinks = [_Sink(role, function) for function in functions]
+    def __init__(self, functions: Sequence[Callable[[str, Row], Any]]) -> None:
+        self._sinks = [_Sink(function) for function in functions]
 
-    def offer(self, row: Row) -> None:
+    def offer(self, role: str, row: Row) -> None:
         """Queues a row for each sink, and returns at once."""
         for sink in self._sinks:
-            sink.offer(row)
+            sink.offer((role, row))
 
     def drain(self) -> None:
         """Waits until each sink has its last row and is closed, or has stopped taking rows."""
@@ -69,11 +81,10 @@ def _is_mistake(error: BaseException) -> bool:
 class _Sink:
     """Delivers rows to one function, in order, and tries again through an outage."""
 
-    def __init__(self, role: str, function: Any) -> None:
-        self._role = role
+    def __init__(self, function: Any) -> None:
         self._function = function
         self._name = f"the metrics sink {getattr(function, '__name__', type(function).__name__)}"
-        self._rows: collections.deque[Row | None] = collections.deque()  # A row stays until the sink has taken it.
+        self._rows: collections.deque[_Entry] = collections.deque()  # A row stays until the sink has taken it.
         self._changed = threading.Condition()
         self._moved_at = 0.0  # When the first of `_rows` got its turn.
         self._skipped = 0
@@ -86,8 +97,8 @@ class _Sink:
         if hasattr(self._function, "close"):
             self.offer(None)
 
-    def offer(self, row: Row | None) -> None:
-        """Queues a row, or with None the call of `close`."""
+    def offer(self, row: _Entry) -> None:
+        """Queues a call of the sink."""
         with self._changed:
             if self._thread.ident is None:
                 self._thread.start()
@@ -140,13 +151,13 @@ class _Sink:
         if error is not None and self._rows[0] is not None:
             self._skipped += 1
 
-    def _deliver(self, row: Row | None) -> BaseException | None:
+    def _deliver(self, row: _Entry) -> BaseException | None:
         """Calls the sink once, and returns what it raised, if anything."""
         try:
             if row is None:
                 self._function.close()
             else:
-                self._function(self._role, dict(row))
+                self._function(row[0], dict(row[1]))
         except BaseException as error:  # Even sys.exit() would otherwise end this thread without a word.
             cause = f"{type(error).__name__}: {error}".splitlines()[0]
             place = traceback.extract_tb(error.__traceback__)[-1]

@@ -11,8 +11,7 @@ from distrl.core.algorithm import ReplaySpec
 from distrl.monitoring.reporter import Activity, Status
 from distrl.replay import messages, tables
 from distrl.replay.messages import Heartbeat
-from distrl.replay.reverb.client import NoSuchTable
-from distrl.replay.tables import ServerInfo, Tables, Unreachable
+from distrl.replay.tables import NoSuchTable, ServerInfo, Tables, Unreachable
 
 FORMAT = 1
 SILENT_SECONDS = 5.0  # After this long without a heartbeat, a role counts as silent.

@@ -19,7 +19,6 @@ from distrl.core.types import PLAYER, Lanes, Trajectory, steps_of
 from distrl.replay import messages, tables
 from distrl.replay.items import RunSignature, Signature, read_signature
 from distrl.replay.messages import CollectReport
-from distrl.replay.reverb.client import Connection
 from distrl.replay.tables import NoSuchTable, Tables, Unreachable, Writer
 from distrl.replay.windows import Cutter, EpisodeCutter, HindsightCutter, Judge, PackedCutter, PaddedCutter
 from distrl.system.waits import WaitTimer
@@ -263,6 +262,8 @@ class _BlockingWriter(TableWriter):
     """
 
     def __init__(self, address: str, table: str) -> None:
+        from distrl.replay.reverb.client import Connection  # Late, since a run in one process needs no gRPC.
+
         self._server = Connection(address)
         self._reporter: Writer | None = None  # Only for a run's table.
         self._checked_at = 0.0

@@ -1,4 +1,8 @@
-"""Reads tables on threads, so that a role's loop never blocks on the network, and sends priorities back."""
+"""Reads tables, and sends priorities back.
+
+Threads talk to a server, so that a role's loop never blocks on the network. Tables in memory are read by the caller,
+at the moment that it asks, so that what it gets depends on no timing.
+"""
 
 import collections
 import contextlib
@@ -23,6 +27,7 @@ from distrl.system.stop import start_thread
 _WAIT_SECONDS = 0.5
 _RETRY_SECONDS = 0.1
 _PROBE = b"probe"
+_ALL = 1_000_000  # Messages to ask a mailbox for.
 _REMEMBERED_KEYS = 20_000
 _STRAY_ITEMS = 1000  # So many malformed ones never stop a learner.
 _WAITING_UPDATES = 16
@@ -33,32 +38,44 @@ log = logging.getLogger(__name__)
 
 
 class _Reader:
-    """Samples tables on threads until it is closed, and counts the malformed items."""
+    """Samples tables until it is closed, and counts the malformed items."""
 
     def __init__(self, table: str) -> None:
         self.table = table
         self.malformed = 0
         self._seen_keys: collections.OrderedDict[int, None] = collections.OrderedDict()
         self._closed = threading.Event()
+        self._reads: list[Callable[[float], None]] = []  # One for each table in memory.
 
     def close(self) -> None:
         self._closed.set()
 
     def _start(
-        self, server: Tables, table: str, wanted: Callable[[], int], receive: Callable[[list[Sample]], None]
+        self, server: Tables, table: str, wanted: Callable[[float], int], receive: Callable[[list[Sample]], None]
     ) -> None:
-        """Starts a thread that keeps asking for `wanted()` items, and passes them to `receive`."""
+        """Keeps asking for as many items as are `wanted`, and passes them to `receive`. That may wait as it is told."""
+
+        def read(patience: float) -> None:
+            if count := wanted(patience):
+                for samples in server.sample(table, count, wait=None if patience else 0):
+                    receive(samples)
 
         def run() -> None:
             while not self._closed.is_set():
                 try:
-                    if count := wanted():
-                        for samples in server.sample(table, count, wait=None):
-                            receive(samples)
+                    read(_WAIT_SECONDS)
                 except (Unreachable, NoSuchTable):  # The role's heartbeat explains both.
                     self._closed.wait(_RETRY_SECONDS)
 
-        start_thread(f"read {table}", run)
+        if server.is_in_memory:
+            self._reads.append(read)
+        else:
+            start_thread(f"read {table}", run)
+
+    def _read_memory(self) -> None:
+        """Reads the tables that are in memory. The first goes last, since it may complete a batch."""
+        for read in reversed(self._reads):
+            read(0)
 
     def _only_new(self, samples: list[Sample]) -> list[Sample]:
         """Drops the items that a queue has given out before. A writer whose connection broke sends items again."""
@@ -91,8 +108,8 @@ class Batch(NamedTuple):
 class BatchReader(_Reader):
     """Samples the batches that the learner asks for from every shard.
 
-    A replay table is sampled one batch ahead. A queue is not, since taking a batch early lets collectors start the next
-    one with weights that are about to be replaced.
+    A server's replay table is sampled one batch ahead. A queue is not, since taking a batch early lets collectors start
+    the next one with weights that are about to be replaced.
 
     Args:
         shards: The servers to sample from.
@@ -151,13 +168,16 @@ class BatchReader(_Reader):
     def poll(self) -> Batch | None:
         """Returns the next batch if it is complete, and otherwise asks for it. Never blocks."""
         with self._changed:
+            if self._reads:
+                self._is_asked = True
+                self._read_memory()
             batch, self._batch = self._batch, None
             self._is_asked = batch is None or not self._is_queue
             self._assemble()
             self._changed.notify_all()
         return batch
 
-    def _wanted(self, pool: int) -> int:
+    def _wanted(self, pool: int, patience: float) -> int:
         """Returns one shard's share of the items that are missing, so that a shard without any holds up nothing."""
 
         def missing() -> int:
@@ -167,7 +187,7 @@ class BatchReader(_Reader):
 
         with self._changed:
             shares = max(1, sum(shard.answers for shard in self._shards))
-            return math.ceil(self._changed.wait_for(missing, _WAIT_SECONDS) / shares)
+            return math.ceil(self._changed.wait_for(missing, patience) / shares)
 
     def _receive(self, shard: int, pool: int, samples: list[Sample]) -> None:
         """Holds the samples for a batch. Raises `ConfigError` once most items have been malformed."""
@@ -217,26 +237,30 @@ class PriorityWriter:
 
     def __init__(self, shards: Sequence[Tables], policy: str, spec: ReplaySpec) -> None:
         self.highest = 1.0  # Of the priorities given lately. New items get it.
-        self._queues: list[queue.Queue[dict[int, float]]] = []
+        self._senders: list[Callable[[dict[int, float]], None]] = []  # One for each shard.
         if not spec.mixture.prioritized:
             return
         self._pool = [pool.kind for pool in spec.pools].index("prioritized")
         self._table = tables.pools(policy, spec)[self._pool]
         for shard in shards:
-            self._queues.append(queue.Queue(_WAITING_UPDATES))
-            start_thread(f"prioritize {self._table}", self._send, shard, self._queues[-1])
+            if shard.is_in_memory:
+                self._senders.append(functools.partial(shard.update_priorities, self._table))
+            else:
+                updates: queue.Queue[dict[int, float]] = queue.Queue(_WAITING_UPDATES)
+                self._senders.append(updates.put_nowait)
+                start_thread(f"prioritize {self._table}", self._send, shard, updates)
 
     def write(self, batch: Batch, priorities: np.ndarray | None) -> None:
-        """Queues the `priorities [B]` of a batch's items, less those that are negative or not finite."""
-        if priorities is None or not self._queues:
+        """Sends the `priorities [B]` of a batch's items, less those that are negative or not finite."""
+        if priorities is None or not self._senders:
             return
         # One negative priority would block the table for good, and an infinite one would starve every other item.
         is_valid = np.isfinite(priorities) & (priorities >= 0)
         self.highest = max(_PRIORITY_DECAY * self.highest, float(priorities.max(initial=0, where=is_valid)))
-        for shard, updates in enumerate(self._queues):
+        for shard, send in enumerate(self._senders):
             if chosen := np.flatnonzero(is_valid & (batch.shards == shard)).tolist():
                 with contextlib.suppress(queue.Full):
-                    updates.put_nowait({key_in_table(batch.keys[i], self._pool): float(priorities[i]) for i in chosen})
+                    send({key_in_table(batch.keys[i], self._pool): float(priorities[i]) for i in chosen})
 
     def _send(self, shard: Tables, updates: "queue.Queue[dict[int, float]]") -> None:
         while True:
@@ -257,16 +281,20 @@ class HeldOutReader:
 
     def ask(self) -> None:
         """Starts to sample a batch, unless one is under way or waits for `poll`."""
-        if not (self._thread and self._thread.is_alive()) and self._batches.empty():
+        if (self._thread and self._thread.is_alive()) or not self._batches.empty():
+            return
+        if self._server.is_in_memory:
+            self._sample(wait=0)
+        else:
             self._thread = start_thread(f"read {self._table}", self._sample)
 
     def poll(self) -> Trajectory | None:
         """Returns the batch once it has come. Never blocks."""
         return None if self._batches.empty() else self._batches.get()
 
-    def _sample(self) -> None:
+    def _sample(self, wait: float = 10.0) -> None:
         try:
-            parts = self._server.sample(self._table, self._size, wait=10.0, timeout=60.0)
+            parts = self._server.sample(self._table, self._size, wait, timeout=60.0)
             buffers = [sample.data for part in parts for sample in part if len(sample.data) == self._layout.item_bytes]
         except NoSuchTable as error:
             raise ConfigError(f"{error} Give every role the same Experiment.held_out_steps.") from None
@@ -286,10 +314,11 @@ class Mailbox(_Reader, Generic[Message]):
         self._messages: collections.deque[Message] = collections.deque()
         self._arrived = threading.Event()
         self._probe_writer = server.writer(table)
-        self._start(server, table, self._send_probe, self._receive)
+        self._start(server, table, (lambda _: _ALL) if server.is_in_memory else self._send_probe, self._receive)
 
     def take(self, timeout: float = 0.0) -> list[Message]:
         """Returns all that has arrived, after waiting up to `timeout` seconds for the first message."""
+        self._read_memory()
         if timeout and not self._messages:
             self._arrived.wait(timeout)
         self._arrived.clear()
@@ -299,14 +328,14 @@ class Mailbox(_Reader, Generic[Message]):
         super().close()
         self._probe_writer.close()
 
-    def _send_probe(self) -> int:
+    def _send_probe(self, patience: float) -> int:
         """Writes a message that nobody needs, and once it is in the table, returns how many to ask for.
 
         The request of a reader that has gone stays in the server, and swallows the next message. The probe is that one.
         """
         if not self._probe_writer.pending:
             self._probe_writer.write_bytes(_PROBE)
-        return 1_000_000 if self._probe_writer.flush(_WAIT_SECONDS) else 0
+        return _ALL if self._probe_writer.flush(patience) else 0
 
     def _receive(self, samples: list[Sample]) -> None:
         for sample in self._only_new(samples):

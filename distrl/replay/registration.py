@@ -8,6 +8,7 @@ import ast
 import contextlib
 import dataclasses
 import json
+import math
 import sys
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import PurePath
@@ -27,6 +28,7 @@ from distrl.replay.variables import stock_signature
 
 PROTOCOL = 2  # Of the registration, the tables and the messages. Roles of different protocols refuse each other.
 ITEM_OVERHEAD = 1700  # Bytes that Reverb keeps beside each item.
+ORDERED = ("collect", "eval", "callbacks")  # Those that get orders from the learner of a repeatable run.
 
 _MAILBOX_SIZE = 100_000
 # The fields of `Runtime` that a server uses.
@@ -40,7 +42,7 @@ _SERVER_RUNTIME = (
     "snapshot_replay",
 )
 # Of `Runtime`, only these shape the tables. Roles may differ in the rest, such as their devices.
-_TABLE_RUNTIME = ("Runtime.env_hosts", "Runtime.table_format")
+_TABLE_RUNTIME = ("Runtime.env_hosts", "Runtime.repeatable", "Runtime.table_format")
 
 Flags = dict[str, str]  # From `flags_by_name`.
 
@@ -200,7 +202,11 @@ class Registration(Settings):
         for name, shapes in self.weight_shapes.items():
             signatures[tables.variable_container(name)] = stock_signature(blank_arrays(shapes))
         specs = {name: policy.replay for name, policy in self.trained.items()}
-        return table_specs(specs, signatures, self.frozen, self.members, companions)
+        made = table_specs(specs, signatures, self.frozen, self.members, companions)
+        if self.settings.get("Runtime.repeatable"):
+            made += [TableSpec(tables.orders(kind, number), "fifo", 1) for kind in ORDERED for number in range(2)]
+            made.append(TableSpec(tables.ANSWERS, "fifo", _MAILBOX_SIZE, serves_once=True))
+        return made
 
 
 class RateLimits(NamedTuple):
@@ -213,6 +219,10 @@ class RateLimits(NamedTuple):
     min_size_to_sample: int = 1
     min_diff: float = -sys.float_info.max
     max_diff: float = sys.float_info.max
+
+    def samples_of_restored(self, count: int) -> int:
+        """Returns the count of samples with which so many restored items neither earn samples nor owe any."""
+        return max(0, math.floor(count * self.samples_per_insert - max(0, self.min_diff)))
 
 
 class TableSpec(NamedTuple):

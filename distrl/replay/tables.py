@@ -96,6 +96,7 @@ class Tables(Protocol):
     """The tables of one server, which any thread may use. Calls raise `Unreachable`, `Refused` or `NoSuchTable`."""
 
     address: str  # For messages.
+    is_in_memory: bool  # Whether they are in this process. Then they answer at once, and nothing else writes to them.
     answers: bool  # Whoever watches the server keeps this up to date, so that others need not wait for a lost shard.
 
     def info(self, timeout: float = 2.0) -> ServerInfo:
@@ -125,6 +126,9 @@ class Tables(Protocol):
         samples = [sample for part in self.sample(table, 1, wait=0.01, timeout=timeout) for sample in part]
         return samples[0].data if samples else None
 
+    def entries(self, table: str, count: int, timeout: float) -> Iterator[Any]:
+        """Yields `count` samples, which the table must have, as Reverb's `Entry` messages. A snapshot stores those."""
+
     def update_priorities(self, table: str, priorities: dict[int, float]) -> None:
         """Sets the priorities of items by their keys. It ignores the keys of items that have gone."""
 
@@ -152,6 +156,7 @@ SPACES = "spaces"
 HEARTBEATS = "heartbeats"
 STATUS = "status"
 ENDED = "ended"
+ANSWERS = "answers"
 FRESH = "/fresh"  # Ends the name of that pool's table.
 
 
@@ -194,6 +199,11 @@ def states(policy: str) -> str:
 
 def reports(policy: str) -> str:
     return f"reports/{policy}"
+
+
+def orders(kind: str, number: int) -> str:
+    """Returns the table of a repeatable run that has this order for the roles of a kind. Two are under way at most."""
+    return f"orders/{kind}/{number % 2}"
 
 
 def unsaved(policy: str) -> str:

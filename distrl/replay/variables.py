@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import logging
+import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -51,6 +52,7 @@ class Publisher:
         self._writer = server.writer(table)
         self._is_unsent = False
         self._sent_at = 0.0
+        self._refresh_seconds = math.inf if server.is_in_memory else _REFRESH_SECONDS
 
     def publish(self, publication: Publication) -> None:
         """Sends weights without blocking. While the server takes nothing, newer weights replace the ones that wait."""
@@ -61,7 +63,7 @@ class Publisher:
     def flush(self, timeout: float) -> bool:
         """Returns whether the server has the latest weights, after waiting up to `timeout` seconds at a time."""
         # They are sent again now and then, in case something else has written over them.
-        self._is_unsent |= self.latest is not None and time.monotonic() > self._sent_at + _REFRESH_SECONDS
+        self._is_unsent |= self.latest is not None and time.monotonic() > self._sent_at + self._refresh_seconds
         if self._is_unsent and self.latest and self._writer.flush(timeout):
             self._writer.write([column[None] for column in self._columns(self.latest)])
             self._is_unsent = False
@@ -163,7 +165,7 @@ class Subscriber:
         return publication if publication and self._fits(publication.weights) else None
 
     def _decoded(self, timeout: float) -> Publication | None:
-        data = self._download(timeout)
+        data = self.download(timeout)
         try:
             return None if data is None else Publication.decode(data)
         except ValueError as error:
@@ -173,7 +175,8 @@ class Subscriber:
     def _sources(self) -> list[Tables]:
         return [self._home, self._server] if self._home and self._home.answers else [self._server]
 
-    def _download(self, timeout: float) -> Any | None:
+    def download(self, timeout: float) -> Any | None:
+        """Returns the content of the table, if that is new."""
         for source in self._sources():
             with contextlib.suppress(Unreachable, NoSuchTable):  # The role's heartbeat explains both.
                 info = source.info()

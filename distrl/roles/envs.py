@@ -4,12 +4,10 @@ import contextlib
 import dataclasses
 import logging
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
-from distrl.clients.port import Port
 from distrl.config import limits
-from distrl.config.build import RunSettings, env_errors_located, run_spec_for, run_spec_without_env
+from distrl.config.build import RunSettings, env_errors_located, run_spec_for
 from distrl.config.run_spec import RunSpec
 from distrl.core.compare import differences, in_words
 from distrl.core.errors import ConfigError, RunError, as_run_error
@@ -18,32 +16,12 @@ from distrl.core.specs import flat_spaces
 from distrl.envs.batch import Envs
 from distrl.envs.make import make_envs
 from distrl.envs.slots import first_collector_index, num_eval_envs
-from distrl.roles.collect import clients
 from distrl.system import env_isolation
 from distrl.system.env_progress import EnvWatch
 from distrl.system.notices import Topic
 from distrl.system.stop import Ended, Stop
 
 log = logging.getLogger(__name__)
-
-
-@contextlib.contextmanager
-def open_source(
-    settings: RunSettings, task: int, port_number: int, root: Path, stop: Stop
-) -> Iterator[tuple[RunSpec, list[Envs] | Port]]:
-    """Yields a collector's run spec, and its envs or else the port at which clients bring theirs."""
-    if settings.runtime.env_hosts:
-        with clients.listening(settings, port_number, root, stop) as port:
-            description = clients.await_description(port, settings.runtime.connect_timeout, stop)
-            yield _announce(run_spec_without_env(settings, description), []), port
-        return
-    with open_collector_envs(settings, task, stop) as batches:
-        run_spec = run_spec_for(settings, batches[0])
-        if run_spec.env.is_external:
-            with clients.listening(settings, port_number, root, stop) as port:
-                yield _announce(run_spec, batches), port
-        else:
-            yield _announce(run_spec, batches), batches
 
 
 def open_collector_envs(settings: RunSettings, task: int, stop: Stop) -> contextlib.AbstractContextManager[list[Envs]]:
@@ -75,7 +53,7 @@ def open_eval_envs(settings: RunSettings, stop: Stop) -> Iterator[tuple[RunSpec,
         run_spec = dataclasses.replace(run_spec_for(settings, first), has_eval_env=env_setting != "env")
         if run_spec.env.is_external:
             raise Ended("this run's eval is its greedy clients.")
-        yield _announce(run_spec, [*batches.values()]), batches
+        yield announce(run_spec, [*batches.values()]), batches
 
 
 def _flat_spaces(envs: Envs) -> dict[str, Any]:
@@ -86,7 +64,7 @@ def _flat_spaces(envs: Envs) -> dict[str, Any]:
     return flat
 
 
-def _announce(run_spec: RunSpec, batches: Sequence[Envs]) -> RunSpec:
+def announce(run_spec: RunSpec, batches: Sequence[Envs]) -> RunSpec:
     """Tells the launcher that this config can run. Returns `run_spec` with all that the other roles need of the env."""
     limits.check_collector(run_spec)
     if batches and not run_spec.has_eval_env:  # An eval env may start elsewhere than the data does.
@@ -112,12 +90,22 @@ def _open_envs(
     Errors name `env_setting` as the field of `Experiment` that the env came from.
     """
     batches: list[Envs] = []
-    with EnvWatch(settings.runtime.env_timeout, stop.request).running() as watch, contextlib.ExitStack() as stack:
-        with _advising_fewer_envs(settings), env_errors_located(settings, env_setting), watch.with_backstop():
+    runtime = settings.runtime
+    with contextlib.ExitStack() as stack:
+        with contextlib.ExitStack() as making:
+            if not runtime.one_process:  # There, an env may be stopped in a debugger, and its errors are its own.
+                watch = stack.enter_context(EnvWatch(runtime.env_timeout, stop.request).running())
+                making.enter_context(_advising_fewer_envs(settings))
+                making.enter_context(watch.with_backstop())
+            making.enter_context(env_errors_located(settings, env_setting))
             for first in first_indices:
-                batch = make_envs(settings.experiment, size, settings.runtime, for_eval, first, tries_first=True)
+                batch = make_envs(settings.experiment, size, runtime, for_eval, first, tries_first=True)
                 stack.callback(_close, batch)
                 batches.append(batch)
+        if runtime.repeatable and not all(batch.is_ordered for batch in batches):
+            raise ConfigError(
+                "Runtime.repeatable is set, but this pool gives whichever envs finish first. Remove its batch_size."
+            )
         stop.reclaim_signals()
         env_isolation.revive_logging()
         # With a reason to stop, the role exits even if an env hangs as it closes.

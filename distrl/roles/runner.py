@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
-from distrl.core.errors import Hung, Interrupted, NotSaved, RunError, as_run_error, trace_of
+from distrl.core.errors import HOW_TO_DEBUG, ConfigError, Hung, Interrupted, NotSaved, RunError, as_run_error, trace_of
 from distrl.system import env_isolation, notices
 from distrl.system.process import die_with_parent, exit_at_once
 from distrl.system.stop import Ended, Stop, start_thread, stop_if_a_thread_fails
@@ -93,6 +93,11 @@ def _closing(roles: Sequence[Role]) -> Iterator[None]:
         yield
 
 
+def _refuse_breakpoint(*_: Any, **__: Any) -> NoReturn:
+    caller = sys._getframe(1)
+    raise ConfigError(f"{caller.f_code.co_filename}:{caller.f_lineno} has a breakpoint(). {HOW_TO_DEBUG}")
+
+
 class RoleProcess:
     """The process around a role: its signals, its tie to the supervisor, its restart and its exit.
 
@@ -118,6 +123,8 @@ class RoleProcess:
         self._exiting = threading.Lock()  # The thread that ends a stuck role must not cut short the wait for a sink.
         self._supervisor = os.environ.pop(notices.PARENT_VARIABLE, None)
         stop_if_a_thread_fails(self.stop)
+        if not (os.isatty(0) or os.environ.get("PYTHONBREAKPOINT")):  # That may name a debugger that needs no terminal.
+            sys.breakpointhook = _refuse_breakpoint
         if self._supervisor:
             self._stop_with_parent(int(self._supervisor))
 

@@ -11,7 +11,7 @@ import statistics
 import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from distrl.config import run_settings
 from distrl.config.build import RunSettings
@@ -22,12 +22,10 @@ from distrl.core.algorithm import Algorithm
 from distrl.core.errors import ConfigError, Diverged, Interrupted, RunError, did_you_mean
 from distrl.core.experiment import Runtime
 from distrl.core.settings import Count, Settings, is_number
-from distrl.engine import python as engine
 from distrl.launch import folders
 from distrl.launch.api import folder_of, setup_of
 from distrl.launch.callbacks import Callback
-from distrl.launch.children import Preloaded
-from distrl.launch.local.run import SweepContext, run_setup
+from distrl.launch.start import run_setup
 from distrl.monitoring.metrics import read_returns
 from distrl.population.policies import Policies
 from distrl.sweeps import results
@@ -36,6 +34,9 @@ from distrl.sweeps.study import Outcome, Study, import_optuna, number_of, scores
 from distrl.system.machine import memory, usable_cores
 from distrl.system.process import say
 from distrl.system.stop import Stop, passing_on_sigterm
+
+if TYPE_CHECKING:
+    from distrl.launch.children import Preloaded
 
 _RUN_BYTES = 1_500_000_000
 _UNPRUNED_SHARE = 0.25  # The share of a run in which it is never pruned.
@@ -114,6 +115,13 @@ def sweep(
         raise
 
 
+class SweepContext(NamedTuple):
+    """What the runs of a sweep share."""
+
+    stop: Stop
+    preloaded: "Preloaded | None"
+
+
 class _Untrained(RunError):
     """A run has ended without an update, and would do so again."""
 
@@ -156,6 +164,12 @@ class Runner:
         self._make_setup = make_setup
         self._root = root
         self._first = make_setup(next(corners(space)))
+        self._in_one_process = self._first.runtime.one_process
+        if self._in_one_process and (sweep.jobs or 1) > 1:
+            raise ConfigError(
+                f"jobs is {sweep.jobs}, but Runtime.one_process takes one run at a time. Leave it out, and start the "
+                "same sweep in several processes."
+            )
         self._gin_lock = threading.Lock()  # Gin's state is global.
         settings = flat_settings(self._first.config.bindings.values(), with_helpers=True)
         about = {key: text for key, text in settings.items() if not key.startswith("Runtime.") and key not in space}
@@ -172,19 +186,20 @@ class Runner:
         sweep, study = self._sweep, self._study
         stop = Stop()
         by_cores = usable_cores() // (sweep.num_collectors + sweep.num_learners - 1)
-        runs_at_once = sweep.jobs or max(1, min(by_cores, memory().free // _RUN_BYTES))
+        runs_at_once = 1 if self._in_one_process else sweep.jobs or max(1, min(by_cores, memory().free // _RUN_BYTES))
         jobs = min(runs_at_once, study.size)
         seeds_at_once = 1 if self._prunes else min(runs_at_once // jobs, sweep.seeds)
         size = f"{study.size} trial{'s' * (study.size > 1)} of {sweep.seeds} seed{'s' * (sweep.seeds > 1)}"
         say(f"Sweeping {size}, {jobs * seeds_at_once} at a time, in {self._root}.")
         with contextlib.ExitStack() as stack:
             stack.callback(stop.on_signals())
-            engine.ensure(say, stop.check)
-            forks = Preloaded(run_settings.pack(self._first).modules, for_sweep=True)
-            shared = SweepContext(stop, stack.enter_context(contextlib.closing(forks)))
-            with concurrent.futures.ThreadPoolExecutor(jobs) as pool:
-                for job in [pool.submit(self._work, shared, seeds_at_once) for _ in range(jobs)]:
-                    job.result()
+            if self._in_one_process:
+                self._work(SweepContext(stop, None), seeds_at_once)
+            else:
+                shared = SweepContext(stop, stack.enter_context(contextlib.closing(self._fork_server(stop))))
+                with concurrent.futures.ThreadPoolExecutor(jobs) as pool:
+                    for job in [pool.submit(self._work, shared, seeds_at_once) for _ in range(jobs)]:
+                        job.result()
         rows = results.write(self._root, study, sweep.metric, lambda values: self._setup(values, 0).config.text())
         stop.check()
         outcomes = [row["status"] for row in rows]
@@ -195,6 +210,14 @@ class Runner:
                 raise self._no_such_metric()
             raise RunError(f"No trial has finished. {self._root / 'results.csv'} says why.")
         return rows
+
+    def _fork_server(self, stop: Stop) -> "Preloaded":
+        # The imports are late, since they need Linux.
+        from distrl.engine import python as engine
+        from distrl.launch.children import Preloaded
+
+        engine.ensure(say, stop.check)
+        return Preloaded(run_settings.pack(self._first).modules, for_sweep=True)
 
     def _setup(self, values: Values, seed: int) -> RunSettings:
         """Returns the settings of one trial's `seed`-th run."""
@@ -212,6 +235,8 @@ class Runner:
         except RunError as error:
             shared.stop.request(error)
         except Exception as error:  # The storage has gone. The other jobs must not go on for hours before that shows.
+            if self._in_one_process:  # Or the user's code has failed, and they want its traceback.
+                raise
             shared.stop.request(RunError(f"The sweep cannot go on: {type(error).__name__}: {error}"))
 
     def _run_trial(self, trial: Any, shared: SweepContext, seeds_at_once: int) -> None:
@@ -261,7 +286,7 @@ class Runner:
         root = folder / f"seed-{setup.experiment.seed}"
         summary = root / "summary.json"
         try:
-            run_setup(setup, root, sweep.num_collectors, sweep.num_learners, None, callbacks, shared)
+            run_setup(setup, root, sweep.num_collectors, sweep.num_learners, callbacks, *shared)
         except ConfigError as error:
             if summary.exists() and json.loads(summary.read_text())["status"] == "untrained":
                 raise _Untrained(str(error)) from None

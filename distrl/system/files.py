@@ -1,10 +1,12 @@
 """Finds and locks a run's folder, and writes files that survive a crash at any moment."""
 
 import contextlib
+import ctypes
 import errno
-import fcntl
+import functools
 import os
 import re
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,6 +15,7 @@ from typing import IO
 from distrl.core.errors import ConfigError
 
 _TURN_SECONDS = 3.0
+_EXCLUSIVE_AT_ONCE = 6  # LOCK_EX | LOCK_NB, from sys/file.h.
 
 
 def local_path(given: str | os.PathLike[str], name: str) -> Path:
@@ -39,7 +42,9 @@ def root_dir(given: str | os.PathLike[str] | None, gin_files: Sequence[str]) -> 
 
 
 def sync(path: Path) -> None:
-    """Flushes a file or a folder to the disk."""
+    """Flushes a file or a folder to the disk. Windows can do that only for a file that is open for writing."""
+    if sys.platform == "win32":
+        return
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -105,10 +110,20 @@ def briefly_locked(folder: Path) -> Iterator[None]:
 def try_lock(file: IO[str]) -> bool:
     """Locks a file until it is closed. Returns False if another process holds the lock."""
     try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
+        if sys.platform == "win32":
+            import msvcrt
+
+            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+        elif _c_library().flock(file.fileno(), _EXCLUSIVE_AT_ONCE):
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    except (BlockingIOError, PermissionError):
         return False
     return True
+
+
+@functools.cache
+def _c_library() -> ctypes.CDLL:
+    return ctypes.CDLL(None, use_errno=True)
 
 
 @contextlib.contextmanager

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import os
-import resource
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -129,8 +128,10 @@ def _cgroup_memory() -> Iterator[Memory]:
 
 def _process_memory() -> Iterator[Memory]:
     """Yields the memory under each ulimit that is set."""
-    for kind, counter, flag in ((resource.RLIMIT_DATA, "data", "-d"), (resource.RLIMIT_AS, "vms", "-v")):
-        limit = resource.getrlimit(kind)[0]
-        if limit != resource.RLIM_INFINITY:
+    if sys.platform != "linux":
+        return
+    for kind, counter, flag in ((psutil.RLIMIT_DATA, "data", "-d"), (psutil.RLIMIT_AS, "vms", "-v")):
+        limit = psutil.Process().rlimit(kind)[0]
+        if limit != psutil.RLIM_INFINITY:
             use = getattr(psutil.Process().memory_info(), counter, 0)
             yield Memory(max(0, limit - use), limit, f"under a ulimit {flag} of {in_units(limit)}")

@@ -106,6 +106,6 @@ def say(line: str) -> None:
 
 def keep_freed_memory() -> None:
     """Has glibc reuse large blocks. Otherwise each goes back to the system, and every page of the next one faults."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # The most that it takes.
         mallopt(_M_TRIM_THRESHOLD, 256 << 20)

@@ -17,7 +17,7 @@ from distrl.config.python import pickling, script_state
 from distrl.config.python.digests import Digester, digest
 from distrl.config.run_settings import call_digest
 from distrl.launch import api, folders
-from distrl.launch.local.run import read_setup
+from distrl.launch.start import read_setup
 from distrl.sweeps.space import checked_space
 from tests.cluster import SCRIPTS
 from tests.library.helpers import command

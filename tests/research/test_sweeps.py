@@ -15,7 +15,7 @@ from distrl.cli.main import sweep_command
 from distrl.core.algorithm import Clock
 from distrl.core.errors import Diverged
 from distrl.launch.api import setup_of
-from distrl.launch.local.run import read_setup
+from distrl.launch.start import read_setup
 from distrl.monitoring.metrics import Metrics
 from distrl.networks import GRU
 from distrl.sweeps import results, runner

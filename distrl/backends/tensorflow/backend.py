@@ -49,6 +49,8 @@ class TensorFlowBackend:
 
     def take_devices(self, runtime: Runtime, place: WorkerPlace) -> str:
         self.devices, name = choose_devices(runtime, place)
+        if runtime.is_deterministic and self.devices.has_gpu:
+            tf.config.experimental.enable_op_determinism()
         return name
 
     def act_on_gpu(self) -> None:
@@ -174,6 +176,9 @@ class _Traced:
 
     def __call__(self, *arguments: Nest) -> Nest:
         tensors = [_as_tensor(leaf) for leaf in nests.leaves(arguments)]
+        if tf.config.functions_run_eagerly():  # A user has asked for that, to debug.
+            results = self._function(*nests.unflatten(arguments, tensors))
+            return nests.map_leaves(lambda tensor: tf.convert_to_tensor(tensor).numpy(), results)
         if self._traced is None:
             self._traced = self._trace(nests.map_leaves(lambda _: None, arguments), tensors)
         return nests.map_leaves(lambda tensor: tensor.numpy(), self._traced(*tensors))

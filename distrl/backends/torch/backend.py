@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import os
 import socket
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -52,6 +53,11 @@ class TorchBackend:
             )
         torch.set_flush_denormal(True)  # Numbers so small are slow, and Adam's averages decay to them.
         keep_freed_memory()
+        if runtime.is_deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # Without it, products on a GPU may vary.
+            # An operation that has no such form is refused only if the user has asked for the same bits.
+            torch.set_deterministic_debug_mode("error" if runtime.repeatable else "warn")
+            torch.utils.deterministic.fill_uninitialized_memory = False
         on_host = _found_gpus()
         gpus = on_host.of_worker(runtime.learner_gpus, place)
         capability = torch.cuda.get_device_capability(gpus[0]) if gpus else None

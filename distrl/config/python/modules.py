@@ -12,6 +12,7 @@ import sysconfig
 import tempfile
 import traceback
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -43,7 +44,7 @@ class FreshImport(NamedTuple):
 def is_installed(file: object) -> bool:
     """Returns whether a file belongs to the standard library or to an installed package."""
     path = str(file)
-    return path.startswith(_STANDARD_LIBRARY) or not {"site-packages", "dist-packages"}.isdisjoint(path.split("/"))
+    return path.startswith(_STANDARD_LIBRARY) or not {"site-packages", "dist-packages"}.isdisjoint(Path(path).parts)
 
 
 def is_users_module(name: str) -> bool:
@@ -55,7 +56,7 @@ def is_users_module(name: str) -> bool:
         is_parent_loaded = module.rpartition(".")[0] in sys.modules
         spec = importlib.util.find_spec(module if is_parent_loaded else _package(module))
         places = [spec.origin, *(spec.submodule_search_locations or ())] if spec else []
-        return any(place and "/" in place and not is_installed(place) for place in places)
+        return any(place and os.sep in place and not is_installed(place) for place in places)
     return False
 
 
@@ -147,18 +148,18 @@ def import_afresh(names: Sequence[str], timeout: float) -> FreshImport:
     """Imports modules in a new process, and returns what they and the watched modules that they import hold."""
     if not names:
         return FreshImport({}, {})
-    with tempfile.TemporaryFile() as result, tempfile.TemporaryFile() as log:
-        request = pickle.dumps((sys.path, list(names), result.fileno()))
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as log:
+        result = Path(folder, "result")
+        request = pickle.dumps((sys.path, list(names), result))
         start = "import pickle, sys; sys.path, *request = pickle.load(sys.stdin.buffer); "
         command = [sys.executable, "-c", f"{start}from {__name__} import report_import; report_import(*request)"]
-        options: dict[str, Any] = {"pass_fds": [result.fileno()], "start_new_session": True, "timeout": timeout}
+        options: dict[str, Any] = {"start_new_session": True, "timeout": timeout}
         with contextlib.suppress(subprocess.TimeoutExpired):
             subprocess.run(command, input=request, stdout=log, stderr=log, check=False, **options)
-        result.seek(0)
         log.seek(0)
         try:
-            return FreshImport(*pickle.load(result))  # noqa: S301 - our own child wrote it, to a file with no name.
-        except EOFError:
+            return FreshImport(*pickle.loads(result.read_bytes()))  # noqa: S301 - our child wrote it, in private.
+        except (FileNotFoundError, EOFError):
             own = [name for name in names if is_users_module(name)] or names
             raise ConfigError(
                 f"A new process ended or hung as it imported {', '.join(own)}, which the roles may import too. "
@@ -167,8 +168,8 @@ def import_afresh(names: Sequence[str], timeout: float) -> FreshImport:
             ) from None
 
 
-def report_import(names: list[str], descriptor: int) -> None:
-    """Runs in the process that `import_afresh` starts, and writes the result to `descriptor`."""
+def report_import(names: list[str], result: Path) -> None:
+    """Runs in the process that `import_afresh` starts, and writes the `result`."""
     try:
         for name in names:
             with contextlib.suppress(Exception, SystemExit):  # A role that needs the module will say so.
@@ -179,9 +180,10 @@ def report_import(names: list[str], descriptor: int) -> None:
             digester = Digester(home=name)
             fresh.values[name] = {keys: text for keys, text, _ in values}
             fresh.fields[name] = dict(one for keys, _, value in values for one in _field_digests(value, digester, keys))
-        with os.fdopen(descriptor, "wb") as result:
-            pickle.dump(tuple(fresh), result)
+        result.write_bytes(pickle.dumps(tuple(fresh)))
     except Exception:
         traceback.print_exc()
     finally:
-        os.killpg(0, signal.SIGKILL)  # This process, and whatever an import has started.
+        if hasattr(os, "killpg"):
+            os.killpg(0, signal.SIGKILL)  # This process, and whatever an import has started.
+        os._exit(0)

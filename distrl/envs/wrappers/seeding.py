@@ -1,8 +1,9 @@
 """Seeds what many envs draw from in place of their `np_random`: the global generators, and their own."""
 
+import contextlib
 import itertools
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import gymnasium
@@ -45,6 +46,29 @@ class _RandomState:
         np.random.set_bit_generator(self._numpy)
         if self._torch is not None:
             torch.set_rng_state(self._torch)
+
+
+class OwnGenerators:
+    """Global generators for eval's turn in a process that it shares.
+
+    Eval seeds them alike each time, so without this the collector's envs would draw the same numbers after each eval.
+    """
+
+    def __init__(self) -> None:
+        self._numpy = np.random.MT19937(0)
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Leaves the process's generators as they were, whatever the block seeds or draws."""
+        with contextlib.ExitStack() as stack:
+            stack.callback(setattr, _RandomState, "current", None)
+            stack.callback(random.setstate, random.getstate())
+            stack.callback(np.random.set_bit_generator, np.random.get_bit_generator())
+            np.random.set_bit_generator(self._numpy)
+            if torch := loaded_torch():
+                gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+                stack.enter_context(torch.random.fork_rng(gpus))
+            yield
 
 
 class _WithRandomState:

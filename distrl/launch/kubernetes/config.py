@@ -42,6 +42,8 @@ def fields_from(config: "GinConfig", run_spec: "RunSpec | None", num_gpus: int) 
         value = _bound_value(config, f"Runtime.{parameter}")
         return value if isinstance(value, int | float) else otherwise
 
+    if number("one_process", False):
+        raise ConfigError("Runtime.one_process is set, and each role here has a pod. Set it to False.")
     text = config.text()
     if (size := len(json.dumps(text))) > _LARGEST_CONFIG:
         raise ConfigError(f"The config has {size:,} bytes, and {_LARGEST_CONFIG:,} fit. Keep data in the image.")
@@ -53,6 +55,7 @@ def fields_from(config: "GinConfig", run_spec: "RunSpec | None", num_gpus: int) 
     recorders = _bound_value(config, "Experiment.record") or ()
     return {
         "config": text,
+        "repeatable": bool(number("repeatable", False)),
         "on_torch": _is_on_torch(config, run_spec),
         "num_gpus": num_gpus or int(number("learner_gpus", 0)),
         "learner_cores": int(number("learner_threads", CLUSTER_DEFAULTS["learner_threads"])),

@@ -48,6 +48,7 @@ class Run:
     connect_timeout: float
     env_image: str | None = None  # For the roles `in_env_image`, in place of `image`.
     env_arch: str | None = _REVERB_ARCH  # Of their nodes. None is any.
+    repeatable: bool = False
     on_torch: bool = False
     has_eval: bool = True
     replay_memory: str = REPLAY_MEMORY
@@ -78,6 +79,7 @@ class Run:
             self.env_hosts,
             self.has_eval,
             takes_clients=bool(self.client_port),
+            repeatable=self.repeatable,
         )
         return plan(counts, self._address_of)
 

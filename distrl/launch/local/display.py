@@ -54,15 +54,14 @@ class Display:
         for line in lines:
             self._console.print(line, markup=False, highlight=False, soft_wrap=True)
 
-    def announce(self, trained: dict[str, str], address: str) -> None:
+    def announce(self, trained: dict[str, str], address: str | None) -> None:
         """Says what trains, and where it resumes from. `trained` has the name of each policy's algorithm."""
         self._trained = list(trained)
         self._shown_at = 0.0 if self._draw else time.monotonic()
         algorithms = " and ".join(dict.fromkeys(trained.values()))
         env = self._experiment.env or self._experiment.dataset
-        self.say(
-            f"Training {algorithms} on {env if isinstance(env, str) else name_of(env)}; replay server at {address}."
-        )
+        where = f"; replay server at {address}" if address else ", in this process"
+        self.say(f"Training {algorithms} on {env if isinstance(env, str) else name_of(env)}{where}.")
         self.say(f"Logs are in {self._root / 'logs'}.")
         saved_steps = [int(path.stem) for name in trained for path in Checkpoints(self._root, name).paths()[:1]]
         if saved_steps:
@@ -137,14 +136,17 @@ def leading_returns(rows: Sequence[dict[str, Any]], policies: Sequence[str]) -> 
 
 
 @contextlib.contextmanager
-def open_display(experiment: Experiment, root: Path, in_log: bool = False) -> Iterator[Display]:
-    """Opens the display that suits the output, or with `in_log` one that writes to `logs/launch.log`."""
+def open_display(experiment: Experiment, root: Path, in_log: bool = False, as_lines: bool = False) -> Iterator[Display]:
+    """Opens the display that suits the output, or with `in_log` one that writes to `logs/launch.log`.
+
+    `as_lines` is for a run that shares the terminal with a debugger, whose prompt a screen would draw over.
+    """
     if in_log:
         with (root / "logs" / "launch.log").open("a") as file:
             yield Display(Console(file=file, force_jupyter=False), None, experiment, root)
         return
     console = Console(stderr=True, force_jupyter=False)
-    with _drawing(console) as draw:
+    with contextlib.nullcontext() if as_lines else _drawing(console) as draw:
         yield Display(console, draw, experiment, root)
 
 

@@ -73,6 +73,8 @@ class Connection(Tables):
     Without a `dialer`, it takes any run at that address, and a stock Reverb server too.
     """
 
+    is_in_memory = False
+
     def __init__(self, address: str, dialer: Dialer | None = None) -> None:
         self.address = address
         self.dialer = dialer or Dialer(address, takes_stock=True)
@@ -124,7 +126,6 @@ class Connection(Tables):
             ]
 
     def entries(self, table: str, count: int, timeout: float) -> Iterator[Any]:
-        """Yields up to `count` items as the server holds them, still compressed. The table must have them."""
         for reply in self._replies(table, count, timeout / 2, timeout) if count else ():
             yield from reply.entries
 

@@ -1,10 +1,8 @@
 """Runs a Reverb server in this process, behind a gateway."""
 
-import collections
 import contextlib
 import ctypes
 import importlib.util
-import logging
 import shutil
 import sys
 from collections.abc import Iterator, Sequence
@@ -15,48 +13,53 @@ from distrl.gateway.server import Gateway
 from distrl.gateway.unix_socket import moving_to
 from distrl.replay.registration import TableSpec
 from distrl.replay.reverb.checkpoints import RestorePoint, fit_checkpoint
+from distrl.replay.reverb.client import Connection
 from distrl.system.process import native_output_filtered, native_output_hidden
 
 _MOST_ITEMS = 2**31 - 1  # Reverb takes no more, and no memory would hold them.
 _NOTICES = rb"\[reverb/"
 _NATIVE_MODULE = "reverb.libpybind"
 
-log = logging.getLogger(__name__)
-
 
 @contextlib.contextmanager
 def serve(
-    specs: Sequence[TableSpec], gateway: Gateway, scratch: Path, snapshot: RestorePoint | None = None
-) -> Iterator[None]:
-    """Serves the tables, with the experience in `snapshot`. It writes checkpoints to `scratch`, which it owns."""
+    gateway: Gateway, specs: Sequence[TableSpec], scratch: Path, snapshot: RestorePoint | None = None
+) -> Iterator[Connection]:
+    """Serves the tables, with the experience in `snapshot`, and yields a connection to them.
+
+    It writes checkpoints to `scratch`.
+    """
     native = _load_native_module()
     made = [_make_table(native, spec) for spec in specs]
     start = scratch / "start"
-    shutil.rmtree(scratch, ignore_errors=True)
-    with contextlib.ExitStack() as stack:
-        stack.callback(shutil.rmtree, scratch, ignore_errors=True)
-        if snapshot:
-            groups = collections.defaultdict(list)
-            for spec, table in zip(specs, made, strict=True):
-                if spec.restored_from:
-                    groups[spec.restored_from].append(table)
-            count = fit_checkpoint(snapshot, start, list(groups.values()))
-            log.info(f"restoring {count:,} items from {snapshot.parts[-1]}.")
-        with without_notices(scratch), moving_to(gateway.path) as port:
-            checkpointer = native.create_default_checkpointer(
-                str(scratch / "new"), "", str(start) if snapshot else None
-            )
-            server = native.Server(made, port, checkpointer)
-        shutil.rmtree(start, ignore_errors=True)
-        try:
-            gateway.is_ready = True
-            yield
-        finally:
-            with native_output_hidden():
-                server.Stop()
+    if snapshot:
+        fit_checkpoint(snapshot, start, specs, made)
+    with _without_notices(scratch), moving_to(gateway.path) as port:
+        checkpointer = native.create_default_checkpointer(str(scratch / "new"), "", str(start) if snapshot else None)
+        server = native.Server(made, port, checkpointer)
+    shutil.rmtree(start, ignore_errors=True)
+    try:
+        gateway.is_ready = True
+        with contextlib.closing(_OwnConnection(gateway.port, scratch)) as connection:
+            yield connection
+    finally:
+        with native_output_hidden():
+            server.Stop()
 
 
-def without_notices(scratch: Path) -> contextlib.AbstractContextManager[None]:
+class _OwnConnection(Connection):
+    """A connection to the server in this process, whose snapshots print nothing."""
+
+    def __init__(self, port: int, scratch: Path) -> None:
+        super().__init__(f"127.0.0.1:{port}")
+        self._scratch = scratch
+
+    def snapshot(self) -> Path:
+        with _without_notices(self._scratch):
+            return super().snapshot()
+
+
+def _without_notices(scratch: Path) -> contextlib.AbstractContextManager[None]:
     """Hides what Reverb prints about each checkpoint that it loads or saves, and lets its errors through."""
     scratch.parent.mkdir(parents=True, exist_ok=True)
     return native_output_filtered(scratch.with_name(".output"), _NOTICES)

@@ -26,7 +26,8 @@ _MESSAGES = {
     "Slice": ["uint64 chunk 1", "int32 length 3", "int32 index 4"],
     "Column": ["Slice[] slices 1", "bool squeeze 2"],
     "Columns": ["Column[] columns 1"],
-    "Item": ["uint64 key 1", "string table 2", "double priority 5", "Columns trajectory 8"],
+    "Time": ["int64 seconds 1", "int32 nanos 2"],
+    "Item": ["uint64 key 1", "string table 2", "double priority 5", "Time inserted_at 7", "Columns trajectory 8"],
     "InsertRequest": ["Chunk[] chunks 1", "Item[] items 2"],
     "InsertResponse": ["uint64[] keys 1"],
     "Timeout": ["int64 milliseconds 1"],
@@ -82,7 +83,7 @@ def encode_items(
 
 
 def decode_bytes(entry: Any) -> Any:
-    """Returns the columns of a sampled item as one buffer. It is empty if the item is not one chunk."""
+    """Returns the columns of an `Entry` or an `InsertRequest` as one buffer, which is empty unless it is one chunk."""
     try:
         (chunk,) = entry.chunks
         columns = [cramjam.snappy.decompress_raw(tensor.content) for tensor in chunk.data.tensors]

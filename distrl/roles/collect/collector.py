@@ -10,23 +10,18 @@ from typing import Any, NamedTuple
 from distrl.acting.driver import Driver, Seat, draw_seeds
 from distrl.acting.episodes import Episode
 from distrl.acting.recorder import Recorder
-from distrl.clients.port import Port
 from distrl.config.run_spec import RunSpec
 from distrl.envs.batch import Envs, SyncEnvs
 from distrl.envs.external import ClientEnvs
 from distrl.envs.goals import Goals, NotedEnvs
 from distrl.envs.make import make_plain
 from distrl.envs.parameters import set_parameters
-from distrl.envs.workers import SubprocessEnvs
 from distrl.monitoring import explain
-from distrl.monitoring.heartbeat import HeartbeatSender
 from distrl.monitoring.reporter import Activity, Reporter
 from distrl.networks.actor import Actor
 from distrl.population.policies import agents_by_policy
 from distrl.replay.tables import Tables
-from distrl.roles.collect.clients import batch_for, open_port
 from distrl.roles.collect.policy_client import PolicyClient
-from distrl.roles.runner import run_role
 from distrl.system.stop import Ended, Stop
 
 _SEED_BRANCH = 1
@@ -39,26 +34,6 @@ _SHARED_WAIT_SECONDS = 0.002  # With several groups, one that has to wait must n
 _LAST_FLUSH_SECONDS = 1.0
 
 log = logging.getLogger(__name__)
-
-
-def collect(
-    run_spec: RunSpec, source: Sequence[Envs] | Port, shards: Sequence[Tables], task: int, root: Path, stop: Stop
-) -> None:
-    """Runs a collector with heartbeats, until `stop` has a reason.
-
-    `source` has one batch of envs for each lineup, or is the port at which clients bring theirs.
-    """
-    heartbeat = HeartbeatSender(shards, "collect", f"collect-{task}", run_spec, stop, home=task % len(shards))
-
-    def make_collector() -> Collector:
-        if not isinstance(source, Port):
-            return Collector(run_spec, source, shards, task, root, heartbeat, stop)
-        envs = batch_for(run_spec, source)
-        collector = Collector(run_spec, [envs], shards, task, root, heartbeat, stop)
-        open_port(source, run_spec, envs, collector.groups[0].policies[0], heartbeat)
-        return collector
-
-    run_role(make_collector, heartbeat, stop)
 
 
 class _Wait(NamedTuple):
@@ -180,6 +155,9 @@ class EnvGroup:
         self._driver: Driver | None = None  # It is made once every policy has weights.
         self._seats: list[Seat] = []
         self._episodes: list[Episode] = []  # Those that have not been reported yet.
+        self._is_deterministic = run_spec.runtime.is_deterministic
+        self._needs_reset = False
+        self.episodes_per_env = 0.0  # That have ended since the envs were last reset together.
         self._sent_steps = 0
         self._sent_failures: dict[str, int] = {}
         self._sent_at = self._pulled_at = self._status_at = time.monotonic()
@@ -209,6 +187,8 @@ class EnvGroup:
             if missing := [policy.subscriber for policy in self.policies if not policy.pull()]:
                 return _Wait(Activity.FOR_WEIGHTS, missing[0].table, missing[0].wait, _WEIGHTS_WAIT_SECONDS)
             self._start()
+        if self._is_deterministic:  # Its tables are in memory, so this costs little.
+            self._pull()
         wanted = self.wanted_policies
         full = [policy for policy in wanted if not policy.has_room(0)]
         if wanted and not full:
@@ -219,7 +199,7 @@ class EnvGroup:
         if not wanted:
             return _Wait(Activity.IDLE_UNTIL_END, "", time.sleep)
         others = [policy for policy in wanted if policy not in full]
-        if others:
+        if others and not self._is_deterministic:
             self._drop_if_others_starve(full, others)
         blocking = [policy for policy in full if not policy.is_dropping]
         if others and not blocking:
@@ -234,7 +214,7 @@ class EnvGroup:
         else:
             self._reporter.doing(Activity.COLLECTING)
         self._pull()
-        if self._wanted_envs() != self._size:
+        if self._needs_reset or self._wanted_envs() != self._size:
             self.end_episodes()
             self._make_driver(draw_seeds(self._envs.size, *self._seeds))
         assert self._driver
@@ -245,7 +225,7 @@ class EnvGroup:
         deadline = None
         if self._envs.is_async:
             size = min(size, self._run_spec.experiment.num_envs * max(1, self._run_spec.runtime.env_hosts))
-            deadline = started + _ASYNC_ROUND_SECONDS
+            deadline = None if self._is_deterministic else started + _ASYNC_ROUND_SECONDS
         stored = [policy for policy in self.wanted_policies if not policy.is_dropping] or self.policies
         quotas = [(policy.writer, min(size * len(policy.agents), policy.spec.replay.batch)) for policy in stored]
         # The step budget only matters when episodes are dropped or agents are absent, so that no items come.
@@ -257,7 +237,9 @@ class EnvGroup:
                     return True
             return bool(stop.reason or (deadline and time.monotonic() > deadline))
 
-        self._episodes += self._driver.run(max_steps, until=is_over)
+        episodes = self._driver.run(max_steps, until=is_over)
+        self._episodes += episodes
+        self.episodes_per_env += len(episodes) / self._size
         self.send_round(started)
 
     def send_round(self, started: float) -> None:
@@ -277,8 +259,13 @@ class EnvGroup:
 
     def end_episodes(self) -> None:
         """Has the observers store the episodes in progress as truncated ones."""
-        if self._driver:
+        if self._driver and not self._needs_reset:
             self._driver.end_episodes()
+
+    def lend_envs(self) -> None:
+        """Ends the episodes in progress, so that another role can use the envs until the next round."""
+        self.end_episodes()
+        self._needs_reset = bool(self._driver)
 
     def close(self) -> None:
         """Closes the recordings. The envs belong to whoever made them."""
@@ -292,7 +279,8 @@ class EnvGroup:
         # A first start always draws the same seeds. Whichever processes restart, one of these counts changes.
         generations = sum(publication.clock.generation for publication in publications)
         servers = sum(publication.servers for publication in publications)
-        path = (self._run_spec.experiment.seed, _SEED_BRANCH, self._task, self._reporter.starts, self._number)
+        starts = 0 if self._is_deterministic else self._reporter.starts  # Then it never restarts without the learner.
+        path = (self._run_spec.experiment.seed, _SEED_BRANCH, self._task, starts, self._number)
         seeds = draw_seeds(len(self.policies) + self._envs.size, *path, generations, servers)
         on_gpu = self._run_spec.runtime.inference_device == "gpu"
         any_batch = not self._envs.is_lockstep or any(one.spec.replay.limiter.is_elastic for one in self.policies)
@@ -315,6 +303,8 @@ class EnvGroup:
         """Resets as many envs as the learners want, and drives those from now on."""
         self._size = self._wanted_envs()
         self._seeds = seeds
+        self._needs_reset = False
+        self.episodes_per_env = 0.0
         envs = self._envs
         if self._size < envs.size:
             envs = envs.first(self._size) or envs
@@ -359,7 +349,7 @@ class EnvGroup:
 
 def _with_goals(run_spec: RunSpec, envs: Envs) -> tuple[Envs, Goals]:
     """Returns the envs, which now take notes for hindsight, and what judges goals by those notes."""
-    if isinstance(envs, SubprocessEnvs):
+    if hasattr(envs, "take_notes"):
         envs.take_notes()
         spare = make_plain(run_spec.experiment, 1)  # Those in workers are out of reach. This one is never stepped.
         return envs, Goals(spare.gym_envs())

@@ -24,7 +24,6 @@ from distrl.core.errors import ConfigError
 from distrl.core.experiment import Experiment
 from distrl.envs.batch import Envs
 from distrl.envs.parameters import set_parameters
-from distrl.monitoring.heartbeat import HeartbeatSender
 from distrl.monitoring.metrics import Metrics, read_rows
 from distrl.monitoring.reporter import Activity, Reporter
 from distrl.population.policies import Lineup, agents_by_policy
@@ -34,21 +33,12 @@ from distrl.replay.observers import held_out_observer
 from distrl.replay.tables import Tables
 from distrl.replay.variables import Subscriber
 from distrl.roles.evaluate.videos import EvalVideos
-from distrl.roles.runner import run_role
-from distrl.system import files
 from distrl.system.stop import Stop
 
 _POLL_SECONDS = 0.1
 _FRESH_METRICS = ("return_mean", "team_return_mean", "cut_share", "cut_at")  # Logged for the fresh episodes too.
 
 log = logging.getLogger(__name__)
-
-
-def evaluate(run_spec: RunSpec, envs: dict[str, Envs], server: Tables, root: Path, stop: Stop) -> None:
-    """Runs an evaluator with heartbeats, until it has reported on the final weights or `stop` has a reason."""
-    with files.exclusive(root / "eval", "distrl-eval"):
-        heartbeat = HeartbeatSender([server], "eval", "eval", run_spec, stop)
-        run_role(lambda: Evaluator(run_spec, envs, server, root, heartbeat, stop), heartbeat, stop)
 
 
 class Evaluator:
@@ -65,7 +55,8 @@ class Evaluator:
         self._stop = stop
         reporter.stops_on = {"diverged"}
         rows = read_rows(folder / "metrics.jsonl")
-        self._players = {name: EvalPlayer(experiment, batch, _cut_at(rows, name)) for name, batch in envs.items()}
+        by_steps = run_spec.runtime.is_deterministic
+        self._players = {name: EvalPlayer(experiment, one, _cut_at(rows, name), by_steps) for name, one in envs.items()}
         main_env = next(iter(envs))
         self._player = self._players[main_env]
         self._follows_curriculum = bool(experiment.eval_envs()[main_env].env_parameters)
@@ -91,8 +82,7 @@ class Evaluator:
             self._reporter.doing(Activity.FOR_SERVER)
             self.done = all(writer.flush(0) for writer in self._report_writers.values())
             return False
-        self._pull()
-        if names := [name for name in self._run_spec.trained if name in self._pending and self._is_ready(name)]:
+        if names := self.due_policies():
             self._evaluate(names)
             return True
         if missing := [name for name in self._run_spec.policies if name not in self._newest]:
@@ -100,6 +90,11 @@ class Evaluator:
         else:
             self._reporter.doing(Activity.IDLE_UNTIL_EVAL)
         return False
+
+    def due_policies(self) -> list[str]:
+        """Looks for new weights, and returns the policies that the next step will play."""
+        self._pull()
+        return [name for name in self._run_spec.trained if name in self._pending and self._is_ready(name)]
 
     def wait(self) -> None:
         """Waits briefly for new weights, or for the server to take the last reports."""

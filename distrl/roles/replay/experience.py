@@ -8,7 +8,7 @@ import math
 import shutil
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +20,11 @@ from distrl.core.types import Trajectory
 from distrl.replay import tables
 from distrl.replay.items import read_signature
 from distrl.replay.observers import TableWriter
-from distrl.replay.registration import ITEM_OVERHEAD, ExperienceSource, PolicyTables, Registration
+from distrl.replay.registration import ITEM_OVERHEAD, ExperienceSource, PolicyTables, Registration, TableSpec
 from distrl.replay.reverb.checkpoints import RestorePoint, write_piece
-from distrl.replay.reverb.client import Connection
-from distrl.replay.reverb.server import without_notices
 from distrl.replay.tables import Tables, Unreachable, key_in_table
 from distrl.saving.snapshots import Snapshots
-from distrl.system.machine import in_units, memory
+from distrl.system.machine import in_units, memory, require_memory
 from distrl.system.stop import Stop, start_thread
 
 _ITEMS_AT_ONCE = 128
@@ -37,6 +35,39 @@ _CALL_SECONDS = 30.0
 _SHRINK = 0.9
 
 log = logging.getLogger(__name__)
+
+
+# Takes the tables' specs, a folder for unfinished snapshots, and the saved experience to start with.
+OpenTables = Callable[[Sequence[TableSpec], Path, RestorePoint | None], contextlib.AbstractContextManager[Tables]]
+
+
+@contextlib.contextmanager
+def holding(
+    registration: Registration, open_tables: OpenTables, root: Path, stop: Stop, outcome: Callable[[], str | None]
+) -> Iterator[Tables]:
+    """Yields a run's tables, with its saved experience or its prefill. `outcome` says how training has ended."""
+    for need in registration.memory_needs:
+        require_memory(*need)
+    snapshots = snapshots_of(registration, root)
+    restore_point = find_restore_point(snapshots, registration.source, root) if snapshots else None
+    prefills = {}
+    if registration.prefill and not restore_point:
+        prefills = {name: Prefill(registration, name, stop) for name in registration.off_policy}
+    with_room = {name: prefill.policy_with_room() for name, prefill in prefills.items()}
+    registration = dataclasses.replace(registration, trained=registration.trained | with_room)
+    guard = MemoryGuard(registration.off_policy)
+    companions = [*map(tables.oldest, guard.policies), *map(tables.unsaved, saved_in_pieces(registration))]
+    scratch = root / "replay" / ".scratch"
+    shutil.rmtree(scratch, ignore_errors=True)
+    with contextlib.ExitStack() as stack:
+        stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+        opened = stack.enter_context(open_tables(registration.table_specs(companions), scratch, restore_point))
+        stack.enter_context(guard.running(opened))
+        for prefill in prefills.values():
+            prefill.write(opened)
+        if snapshots:
+            stack.enter_context(Snapshotter(registration, snapshots, opened, scratch).running(outcome))
+        yield opened
 
 
 class Prefill:
@@ -145,7 +176,7 @@ def saved_in_pieces(registration: Registration) -> dict[str, int]:
 class Snapshotter:
     """Saves the experience each `save_period`, and when the server stops."""
 
-    def __init__(self, registration: Registration, snapshots: Snapshots, connection: Connection, scratch: Path) -> None:
+    def __init__(self, registration: Registration, snapshots: Snapshots, connection: Tables, scratch: Path) -> None:
         self._registration = registration
         self._snapshots = snapshots
         self._connection = connection
@@ -195,9 +226,7 @@ class Snapshotter:
             log.warning(f"could not save a snapshot ({error}). The earlier ones are intact.")
 
     def _save_whole(self) -> None:
-        with without_notices(self._scratch):
-            folder = self._connection.snapshot()
-        self._snapshots.keep(folder)
+        self._snapshots.keep(self._connection.snapshot())
 
     def _save_piece(self) -> None:
         folder = self._scratch / "piece"
@@ -251,7 +280,7 @@ class MemoryGuard:
             )
 
     @contextlib.contextmanager
-    def running(self, connection: Connection) -> Iterator[None]:
+    def running(self, connection: Tables) -> Iterator[None]:
         """Calls `check` on a thread, if there is anything to watch."""
         closed = threading.Event()
 
@@ -267,7 +296,7 @@ class MemoryGuard:
         finally:
             closed.set()
 
-    def check(self, connection: Connection) -> None:
+    def check(self, connection: Tables) -> None:
         """Lowers the tables' limits if memory is short, and trims them. Raises `ConfigError` if no warm-up fits."""
         if memory().free < self._least_free:
             self._lower_limits(connection)
@@ -281,7 +310,7 @@ class MemoryGuard:
                 for index, table in enumerate(sharing):
                     connection.delete(table, [key_in_table(key, index) for key in keys])
 
-    def _lower_limits(self, connection: Connection) -> None:
+    def _lower_limits(self, connection: Tables) -> None:
         info = connection.info(_CALL_SECONDS).tables
         at_hand = memory()
         # Memory that deleted items free is used again, not given back. So only a further fall calls for more.

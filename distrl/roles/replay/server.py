@@ -4,7 +4,7 @@ It reads no config, and imports no algorithm, network or env: a role registers a
 """
 
 import contextlib
-import dataclasses
+import functools
 import json
 import logging
 import threading
@@ -24,11 +24,10 @@ from distrl.replay.messages import Heartbeat
 from distrl.replay.readers import Mailbox
 from distrl.replay.registration import PROTOCOL, Flags, Registration
 from distrl.replay.reverb import server as reverb_server
-from distrl.replay.reverb.client import Connection, name_of_run, record_port
+from distrl.replay.reverb.client import name_of_run, record_port
 from distrl.replay.tables import Tables, Unreachable
 from distrl.roles.replay import experience
 from distrl.system import files
-from distrl.system.machine import require_memory
 from distrl.system.notices import Topic
 from distrl.system.stop import Ended, Stop
 from distrl.system.waits import AwakeClock, WaitTimer
@@ -64,31 +63,14 @@ def serve(port: int, everywhere: bool, root: Path, flags: Flags, stop: Stop) -> 
 @contextlib.contextmanager
 def serving(registration: Registration, gateway: Gateway, root: Path, stop: Stop) -> Iterator["StatusPublisher"]:
     """Serves a run's tables behind `gateway`, with its saved experience or its prefill. Step what this yields."""
-    for need in registration.memory_needs:
-        require_memory(*need)
-    snapshots = experience.snapshots_of(registration, root)
-    restore_point = experience.find_restore_point(snapshots, registration.source, root) if snapshots else None
-    prefills = {}
-    if registration.prefill and not restore_point:
-        prefills = {name: experience.Prefill(registration, name, stop) for name in registration.off_policy}
-    with_room = {name: prefill.policy_with_room() for name, prefill in prefills.items()}
-    registration = dataclasses.replace(registration, trained=registration.trained | with_room)
-    guard = experience.MemoryGuard(registration.off_policy)
-    companions = [*map(tables.oldest, guard.policies), *map(tables.unsaved, experience.saved_in_pieces(registration))]
-    scratch = root / "replay" / ".scratch"
+    specs = {name: policy.replay for name, policy in registration.trained.items()}
+    tracker = StatusTracker(specs, registration.max_env_steps)
+    open_tables = functools.partial(reverb_server.serve, gateway)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(reverb_server.serve(registration.table_specs(companions), gateway, scratch, restore_point))
+        server = stack.enter_context(experience.holding(registration, open_tables, root, stop, lambda: tracker.outcome))
         log.info(f"serving on port {gateway.port}.")
-        connection = stack.enter_context(contextlib.closing(Connection(f"127.0.0.1:{gateway.port}")))
-        stack.enter_context(guard.running(connection))
-        for prefill in prefills.values():
-            prefill.write(connection)
         meter = stack.enter_context(Meter(registration.runtime.resource_seconds).running())
-        publisher = stack.enter_context(contextlib.closing(StatusPublisher(registration, connection, meter, root)))
-        tracker = publisher.tracker
-        if snapshots:
-            snapshotter = experience.Snapshotter(registration, snapshots, connection, scratch)
-            stack.enter_context(snapshotter.running(lambda: tracker.outcome))
+        publisher = stack.enter_context(contextlib.closing(StatusPublisher(registration, server, tracker, meter, root)))
         stack.enter_context(
             prometheus.serving(registration.runtime, "replay", "replay", lambda: prometheus.of_server(tracker.latest))
         )
@@ -158,9 +140,10 @@ class StatusPublisher:
         done: Whether the server should leave.
     """
 
-    def __init__(self, registration: Registration, server: Tables, meter: Meter, root: Path) -> None:
-        specs = {name: policy.replay for name, policy in registration.trained.items()}
-        self.tracker = StatusTracker(specs, registration.max_env_steps)
+    def __init__(
+        self, registration: Registration, server: Tables, tracker: StatusTracker, meter: Meter, root: Path
+    ) -> None:
+        self.tracker = tracker
         self.done = False
         self._server = server
         self._meter = meter

@@ -218,6 +218,7 @@ class DatasetReader:
         """Returns the next batch, or None while the dataset is being read or replay has none."""
         if not self._is_filled:
             self._fill()
+        if not self._is_filled:
             return None
         if not self._replay:
             return self._sample()
@@ -239,7 +240,8 @@ class DatasetReader:
         return Batch(items, np.full(count, _NO_SHARD), [0] * count, np.ones(count))
 
     def _fill(self) -> None:
-        self._is_filled = self._buffer.fill(_READING_SECONDS)
+        is_at_once = self._state.run_spec.runtime.is_deterministic  # Or collectors would get a head start that varies.
+        self._is_filled = self._buffer.fill(math.inf if is_at_once else _READING_SECONDS)
         self._arrived.set()
         if self._is_filled:
             steps = self._buffer.size * self._state.spec.replay.steps_per_item

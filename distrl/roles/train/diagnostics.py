@@ -5,6 +5,7 @@ import contextlib
 import copy
 import dataclasses
 import logging
+import math
 import threading
 import time
 from collections.abc import Iterator
@@ -26,6 +27,7 @@ from distrl.saving.checkpoints import Checkpoint
 
 _ROW_SECONDS = 2.0  # Between two rows, while updates come.
 _LATEST_ROW_SECONDS = 4.0  # Between two rows, whatever happens.
+_FIXED_ROWS = 100  # In a deterministic run, unless it has more evals than that.
 _FRAME_MILLISECONDS = 200
 _PERCENTILES = (1, 25, 50, 75, 99)
 _MOST_SERIES = 32  # That get percentiles.
@@ -35,7 +37,10 @@ log = logging.getLogger(__name__)
 
 
 class TrainLog:
-    """Writes one policy's rows of metrics. A thread keeps rows coming, however long an update takes."""
+    """Writes one policy's rows of metrics. A thread keeps rows coming, however long an update takes.
+
+    A deterministic run writes them at fixed steps instead, since callbacks act on them.
+    """
 
     def __init__(self, state: PolicyState, metrics: Metrics, reporter: Reporter) -> None:
         self.totals: dict[str, float] = collections.defaultdict(float)  # Every row has these.
@@ -52,7 +57,13 @@ class TrainLog:
         self._is_updating = False
         self._lock = threading.Lock()
         self._closed = threading.Event()
-        threading.Thread(target=self._write_during_updates, name="rows", daemon=True).start()
+        self._fixed_rows: Period | None = None
+        if state.run_spec.runtime.is_deterministic:
+            experiment = state.run_spec.experiment
+            period = min(experiment.eval_period, (experiment.max_env_steps or math.inf) / _FIXED_ROWS)
+            self._fixed_rows = Period(math.ceil(period), state.clock.env_steps)
+        else:
+            threading.Thread(target=self._write_during_updates, name="rows", daemon=True).start()
 
     def add_collected(self, report: CollectReport) -> None:
         for name, value in report.episode_sums.items():
@@ -105,11 +116,11 @@ class TrainLog:
             with self._lock:
                 self._is_updating = False
         is_first = self._measured.train_steps == self._state.resumed_at.train_steps < self._state.clock.train_steps
-        if is_first or time.monotonic() > self._measured_at + _ROW_SECONDS:
+        if is_first or self._is_due(self._measured_at + _ROW_SECONDS):
             self.write()
 
     def write_if_late(self) -> None:
-        if time.monotonic() > self._written_at + _LATEST_ROW_SECONDS:
+        if self._is_due(self._written_at + _LATEST_ROW_SECONDS):
             self.write()
 
     def write(self) -> None:
@@ -117,7 +128,7 @@ class TrainLog:
         name = self._state.name
         clock = dataclasses.replace(self._state.clock)
         now = time.monotonic()
-        elapsed = now - self._measured_at
+        elapsed = max(now - self._measured_at, 1e-6)  # Some systems' clocks are coarse.
         speed = (clock.env_steps - self._measured.env_steps) / elapsed
         seconds = self._reporter.seconds()
         values = self.take_values() | {
@@ -129,6 +140,8 @@ class TrainLog:
         if name == next(iter(self._state.run_spec.trained)):  # The first policy's rows carry what belongs to the run.
             values |= self._reporter.take_resources()
         self._measured = clock
+        if self._fixed_rows:
+            self._fixed_rows.done_at = clock.env_steps
         self._measured_at = self._written_at = now
         self._metrics.write(name, clock, values)
         log.info(f"{name}: {clock.env_steps:,} steps, {clock.train_steps:,} updates, {speed:,.0f} steps/s.")
@@ -139,6 +152,9 @@ class TrainLog:
 
     def close(self) -> None:
         self._closed.set()
+
+    def _is_due(self, moment: float) -> bool:
+        return self._fixed_rows.is_due(self._state.clock) if self._fixed_rows else time.monotonic() > moment
 
     def _metrics_of(self, update: Update) -> dict[str, float]:
         agents = self._state.spec.env_agents

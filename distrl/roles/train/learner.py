@@ -9,25 +9,21 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from distrl.backends.workers import Peers, WorkerLeft, WorkerLost, worker_name
-from distrl.config import limits
+from distrl.backends.workers import Peers, WorkerLeft, WorkerLost
 from distrl.config.run_spec import RunSpec
 from distrl.core.errors import ConfigError, Diverged, Interrupted, RunError
 from distrl.monitoring import explain
-from distrl.monitoring.heartbeat import HeartbeatSender
 from distrl.monitoring.metrics import Metrics
-from distrl.monitoring.reporter import Activity, Reporter
+from distrl.monitoring.reporter import Activity, Reporter, Status
 from distrl.replay import tables
 from distrl.replay.tables import Tables
 from distrl.replay.variables import Subscriber
-from distrl.roles.runner import Role, run_role
 from distrl.roles.train import run_folder, workers
 from distrl.roles.train.diagnostics import TrainLog
 from distrl.roles.train.policy_state import PolicyState
 from distrl.roles.train.population import FrozenPolicy, Member, follow_clock
 from distrl.roles.train.trainer import Trainer
-from distrl.system import files
-from distrl.system.stop import Ended, Stop
+from distrl.system.stop import Ended
 
 _POLL_SECONDS = 0.1
 _ENDING_POLL_SECONDS = 0.05
@@ -71,13 +67,18 @@ class Learner:
         self._root = root
         self._reporter = reporter
         self._peers = peers
-        self._states = [PolicyState(run_spec, run_spec.policies[name], root) for name in _served(run_spec, trained)]
+        self._states = [
+            PolicyState(run_spec, run_spec.policies[name], root) for name in served_policies(run_spec, trained)
+        ]
         self._trained = self._states[: len(trained)]
         if peers:
             for state in self._trained:
                 state.learner = workers.SharedLearner(peers, state.spec, state.learner)
         self._has_other_learners = len(trained) < len(run_spec.trained)
-        self._has_queues = any(state.spec.replay.is_queue for state in self._trained)
+        has_queues = any(state.spec.replay.is_queue for state in self._trained)
+        self._follows_collectors = has_queues and not run_spec.runtime.is_deterministic
+        self._collectors: Status | None = None  # From `fit_to`, until it has been used.
+        self._is_in_step = False
         self._exports = run_folder.Exports(self._states, root, run_spec.runtime.export_seconds)
         self._arrived = threading.Event()  # Set when any trainer has a batch.
         self._server_id: int | None = None  # Of the server that has been published to.
@@ -90,16 +91,14 @@ class Learner:
 
     def step(self) -> bool:
         """Does the next piece of work, such as one batch for each policy. Returns whether there was any."""
-        match self.stage:
-            case Stage.OPENING:
-                return self._open()
-            case Stage.TRAINING:
-                return self._train()
-            case Stage.AWAITING_LEARNERS:
-                return self._await_other_learners()
-            case Stage.AWAITING_EVAL:
-                return self._await_final_eval()
-        return False
+        self._is_in_step = True
+        has_worked = self._step()
+        self._is_in_step = False
+        return has_worked
+
+    def fit_to(self, status: Status) -> None:
+        """Fits rounds and batches to the collectors in `status`. A deterministic run does so once, before any step."""
+        self._collectors = status
 
     def wait(self) -> None:
         """Blocks for a moment, or until a batch has come."""
@@ -139,6 +138,18 @@ class Learner:
         # After any other error, the followers wait for this worker to come back.
         if self._peers and (self.done or isinstance(error, Diverged | Ended)):
             workers.dismiss(self._peers, "finished" if self.done else "diverged")
+
+    def _step(self) -> bool:
+        match self.stage:
+            case Stage.OPENING:
+                return self._open()
+            case Stage.TRAINING:
+                return self._train()
+            case Stage.AWAITING_LEARNERS:
+                return self._await_other_learners()
+            case Stage.AWAITING_EVAL:
+                return self._await_final_eval()
+        return False
 
     def _open(self) -> bool:
         """Prepares the run's folder, and starts each policy's next generation."""
@@ -210,7 +221,8 @@ class Learner:
         server_id = self._reporter.server_id
         is_new_server = server_id != self._server_id
         self._server_id = server_id
-        status = self._reporter.take_status() if self._has_queues else None
+        status = self._reporter.take_status() if self._follows_collectors else self._collectors
+        self._collectors = None
         for trainer in self.trainers.values():
             if status:
                 trainer.on_status(status)
@@ -322,47 +334,17 @@ class Learner:
                         trainer.save()
             return "diverged"
         may_be_half_updated = isinstance(error, WorkerLost) and not isinstance(error, WorkerLeft)
-        if isinstance(error, RunError | None) and not may_be_half_updated:
+        is_sound = isinstance(error, RunError | None) or not self._is_in_step  # Then another role has failed.
+        if is_sound and not may_be_half_updated:
             for trainer in self.trainers.values():
                 trainer.save(must=True)
                 trainer.log.write()
         if isinstance(error, Ended):  # Only another learner's divergence ends this one early.
             return "diverged"
-        return "interrupted" if isinstance(error, Interrupted | None) else "failed"
+        return "interrupted" if isinstance(error, Interrupted | KeyboardInterrupt | None) else "failed"
 
 
-def train(
-    run_spec: RunSpec,
-    shards: Sequence[Tables],
-    root: Path,
-    stop: Stop,
-    policies: str | None,
-    device: str,
-    peers: Peers | None,
-) -> None:
-    """Runs a learner, or one of its workers, in this process. `policies` is the value of `--policies`."""
-    name, trained = run_spec.share(policies)
-    worker = peers.place.index if peers else 0
-    served = [] if worker else _served(run_spec, trained)
-
-    def make_role() -> Role:
-        if peers:
-            workers.join(peers, run_spec, trained, heartbeat)
-            if worker:
-                return workers.Follower(peers, run_spec, trained, shards, heartbeat, stop)
-        return Learner(run_spec, trained, shards, root, heartbeat, peers)
-
-    with contextlib.ExitStack() as locks:
-        for policy in () if worker else trained:
-            locks.enter_context(files.exclusive(root / "train", "learner", f".lock-{policy}"))
-        limits.check_learner(run_spec, trained)
-        heartbeat = HeartbeatSender(shards, "train", worker_name(name, worker), run_spec, stop)
-        heartbeat.device = device
-        heartbeat.counters = lambda: {"policies": {policy: {} for policy in served}}  # Until the role has its own.
-        run_role(make_role, heartbeat, stop)
-
-
-def _served(run_spec: RunSpec, trained: list[str]) -> list[str]:
+def served_policies(run_spec: RunSpec, trained: list[str]) -> list[str]:
     """Returns the trained policies, and then the frozen ones that their learner serves."""
     return trained + [name for name in run_spec.frozen if run_spec.host_of(name) in trained]
 

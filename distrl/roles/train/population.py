@@ -92,7 +92,8 @@ class Member(Trainer):
             self._post()
         is_deciding = self._decided < self._period and steps != self._read_at_step
         has_target = self.state.run_spec.experiment.stop_at_return is not None
-        if is_deciding or (has_target and time.monotonic() > self._read_at + _STANDINGS_SECONDS):
+        is_due = self.state.run_spec.runtime.is_deterministic or time.monotonic() > self._read_at + _STANDINGS_SECONDS
+        if is_deciding or (has_target and is_due):
             self._read_at = time.monotonic()
             self._read_at_step = steps
             self._decide(self._exchange.standings())

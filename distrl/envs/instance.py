@@ -1,0 +1,84 @@
+"""Lets a run in one process use an env that the caller has made, and leaves that env as it was."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+from distrl.core.errors import ConfigError
+from distrl.core.experiment import Experiment
+from distrl.core.settings import name_of
+from distrl.envs.wrappers.layers import inner_envs, layers_of
+
+_PATCHED = ("reset", "step", "close", "_distrl_rewards", "_distrl_tensors")  # What distrl sets on an env's layers.
+
+
+def is_instance(env: Any) -> bool:
+    """Returns whether a value is an env, and not a way to make one."""
+    return not callable(env) and hasattr(env, "step")
+
+
+class EnvInstance:
+    """A factory that always returns the same env. A config has only its name, since its state keeps changing."""
+
+    def __init__(self, env: Any) -> None:
+        self.env = env
+        self.name = self.__name__ = getattr(getattr(env, "spec", None), "id", None) or name_of(layers_of(env)[0])
+
+    def __call__(self) -> Any:
+        return self.env
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(f"The instance of {self.name} cannot leave this process.")
+
+    @property
+    def size(self) -> int:
+        """How many envs it is."""
+        return int(getattr(self.env, "num_envs", None) or getattr(layers_of(self.env)[0], "num_envs", 1))
+
+    @contextlib.contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """Keeps the env from being closed during the block, and afterwards undoes distrl's patches of its methods."""
+        layers = layers_of(self.env)
+        layers += [layer for inner in inner_envs(layers[0]) for layer in layers_of(inner)]
+        before = [(vars(layer), dict(vars(layer))) for layer in layers if hasattr(layer, "__dict__")]
+        self.env.close = lambda **_: None
+        try:
+            yield
+        finally:
+            for attributes, old in before:
+                for name in _PATCHED:
+                    attributes.pop(name, None)
+                attributes.update({name: old[name] for name in _PATCHED if name in old})
+
+
+def with_instances(fields: dict[str, Any], is_offline: bool) -> dict[str, Any]:
+    """Returns the arguments of an `Experiment`, in which `env` and `eval_env` may be instances, as it takes them.
+
+    An instance that collects has no eval, unless `eval_env` is given. If that is the same instance, eval shares it.
+    """
+    env, eval_env = fields["env"], fields.get("eval_env")
+    changes: dict[str, Any] = {}
+    if is_instance(env):
+        changes = {"env": EnvInstance(env), "num_eval_envs": int(is_offline or eval_env is not None)}
+        size = changes["num_envs"] = changes["env"].size
+        if fields.get("num_envs", size) != size:
+            raise ConfigError(f"num_envs is {fields['num_envs']}, but the env instance has {size}. Leave it out.")
+        if eval_env is env:
+            changes["eval_env"] = None
+        elif eval_env is not None and not is_instance(eval_env):
+            del changes["num_eval_envs"]
+        elif eval_env is None and not is_offline and fields.get("num_eval_envs"):
+            raise ConfigError("num_eval_envs is set, but env is an instance. Add eval_env=env, or another eval_env.")
+    if is_instance(eval_env) and eval_env is not env:
+        changes |= {"eval_env": EnvInstance(eval_env), "num_eval_envs": 1}
+    if fields.get("num_eval_envs") == 0:
+        changes["num_eval_envs"] = 0
+    unusable = ["env_arguments"] * is_instance(env) + ["eval_env_arguments"] * is_instance(eval_env)
+    unusable += ["vectorization"] * bool(changes and fields.get("vectorization", "plain") != "plain")
+    for name in filter(fields.get, unusable):
+        raise ConfigError(f"{name} is for envs that distrl makes, and this env is an instance. Leave it out.")
+    return fields | changes
+
+
+def instances_in(experiment: Experiment) -> list[EnvInstance]:
+    return [env for env in (experiment.env, experiment.eval_env) if isinstance(env, EnvInstance)]
