@@ -14,7 +14,8 @@ from distrl.backends.workers import WorkerPlace
 from distrl.config import limits
 from distrl.config.build import RunSettings, run_spec_for, run_spec_without_env
 from distrl.config.env_description import EnvDescription
-from distrl.config.gin.resolve import own_gin_state
+from distrl.config.gin.resolve import checked, own_gin_state
+from distrl.config.python import changes
 from distrl.config.run_settings import bind, call_digest
 from distrl.config.run_spec import RunSpec
 from distrl.core.compare import differences, in_words
@@ -62,7 +63,9 @@ def run_in_one_process(
         stack.enter_context(_borrowing_process(setup, stop))
         if not setup.is_from_python:
             stack.enter_context(own_gin_state())
-            setup = bind(setup.config)
+            statements = setup.config.statements()
+            stack.enter_context(changes.installed(changes.recorded(statements)))
+            setup = bind(checked(statements))
         stack.enter_context(folders.claiming(root, setup, call))
         display = stack.enter_context(open_display(setup.experiment, root, in_log=bool(sweep), as_lines=True))
         stack.enter_context(_logging_to(root / "logs" / "run.log", display))

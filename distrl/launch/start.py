@@ -16,6 +16,7 @@ from distrl.config.gin.python_objects import advising
 from distrl.config.gin.resolve import own_gin_state
 from distrl.config.gin.statements import read_statements
 from distrl.config.limits import bound_number, bound_timeout
+from distrl.config.python import changes
 from distrl.config.run_settings import bind, checked
 from distrl.core.errors import ConfigError, Hung, InAnotherProcess
 from distrl.launch.callbacks import Callback
@@ -33,7 +34,10 @@ def read_setup(gin_files: Sequence[str], bindings: Sequence[str]) -> RunSettings
     """Returns the settings that gin files and bindings give, and leaves the caller's own gin config as it was."""
     statements = read_statements(gin_files, bindings)
     with contextlib.ExitStack() as stack:
-        if not bound_number(statements, "Runtime.one_process"):  # There, an import may be stopped in a debugger.
+        if bound_number(statements, "Runtime.one_process"):
+            # The run uses the modules that are imported here. An import may be stopped in a debugger for long.
+            stack.enter_context(changes.installed(changes.recorded(statements)))
+        else:
             stack.enter_context(_interrupting_hung_imports(bound_timeout(statements)))
         with own_gin_state(), folder_kept(), advising(_UNAVAILABLE):
             return bind(checked(statements))

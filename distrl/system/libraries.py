@@ -26,8 +26,6 @@ _DEFAULTS = {
     # Roles share a machine's cores, and NumPy's matrices here are too small to gain from threads.
     "OPENBLAS_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",  # Conda's NumPy uses MKL, whose waiting threads would halve a collector's speed.
-    # On a CPU that is newer than it, such as Emerald Rapids, OpenBLAS runs code for a Pentium 4, five times as slow.
-    **({"OPENBLAS_CORETYPE": "SkylakeX"} if cpu_has("avx512bw") else {}),
 }
 
 
@@ -35,5 +33,8 @@ def set_library_defaults() -> None:
     """Sets those of the variables that the user has not."""
     for variable, value in _DEFAULTS.items():
         os.environ.setdefault(variable, value)
+    # On a CPU that is newer than it, such as Emerald Rapids, OpenBLAS runs code for a Pentium 4, five times as slow.
+    if cpu_has("avx512bw"):
+        os.environ.setdefault("OPENBLAS_CORETYPE", "SkylakeX")
     if XLA_FLAGS not in (given := os.environ.get("XLA_FLAGS", "")):
         os.environ["XLA_FLAGS"] = f"{XLA_FLAGS} {given}".strip()  # Of a flag that is given twice, the last counts.

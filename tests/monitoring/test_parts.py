@@ -63,10 +63,10 @@ def test_a_hung_sink_holds_up_neither_the_role_nor_other_sinks(monkeypatch, capl
         entered.set()
         release.wait(30)
 
-    both, started = sinks.Sinks("train", [hung, lambda role, row: got.append((role, row))]), time.monotonic()
-    both.offer({"n": 0})
+    both, started = sinks.Sinks([hung, lambda role, row: got.append((role, row))]), time.monotonic()
+    both.offer("train", {"n": 0})
     entered.wait(5)
-    both.offer({"n": 1})
+    both.offer("train", {"n": 1})
     both.drain()
     release.set()
     assert time.monotonic() - started < 10
@@ -88,9 +88,9 @@ def test_a_sink_gets_every_row_in_order_through_an_outage_and_however_far_behind
         time.sleep(0.25 * (number >= count - 5))
         got.append(number)
 
-    one = sinks.Sinks("train", [sink])
+    one = sinks.Sinks([sink])
     for row in ({"n": 0}, {"has no n": 0}, *({"n": n} for n in range(1, count))):
-        one.offer(row)
+        one.offer("train", row)
     eventually(lambda: "ConnectionError" in caplog.text)
     is_up.set()
     one.drain()
@@ -148,9 +148,9 @@ def test_a_row_that_a_sink_never_takes_holds_up_no_other(monkeypatch, caplog):
             raise OSError("400 Bad Request")
         got.append(row["x"])
 
-    one = sinks.Sinks("train", [sink])
+    one = sinks.Sinks([sink])
     for x in range(4):
-        one.offer({"x": x})
+        one.offer("train", {"x": x})
     one.drain()
     assert got == [0, 2, 3]
     assert "raised on 1 rows" in caplog.text

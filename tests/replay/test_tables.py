@@ -1,13 +1,15 @@
 """What every kind of `Tables` must do. A new kind joins by an entry in `KINDS`."""
 
 import contextlib
+import math
 import threading
 
 import numpy as np
 import pytest
 
+from distrl.replay.memory import MemoryTables
 from distrl.replay.registration import RateLimits, TableSpec
-from distrl.replay.reverb.checkpoints import RestorePoint
+from distrl.replay.reverb.checkpoints import RestorePoint, write_piece
 from distrl.replay.tables import NoSuchTable, TableInfo, Unreachable, key_in_table
 from tests.ports import serving_specs
 from tests.replay.helpers import PATIENCE, drain, eventually
@@ -17,8 +19,12 @@ def reverb_tables(specs, folder, snapshot):
     return serving_specs(specs, folder / "scratch", RestorePoint([snapshot]) if snapshot else None)
 
 
+def memory_tables(specs, folder, snapshot):
+    return contextlib.closing(MemoryTables(specs, folder, RestorePoint([snapshot]) if snapshot else None))
+
+
 # Each takes `TableSpec`s, a folder of its own, and a snapshot or None. It returns a context manager for the tables.
-KINDS = {"reverb": reverb_tables}
+KINDS = {"reverb": reverb_tables, "memory": memory_tables}
 
 
 @pytest.fixture(params=KINDS)
@@ -157,6 +163,54 @@ def test_a_snapshot_restores_the_newest_items_of_the_tables_that_ask_for_them(op
         put(tables, [number], other_tables=["other"])
     restored = open_tables(specs[0]._replace(capacity=3), specs[1], snapshot=tables.snapshot())
     assert (numbers_of(draw(restored, 3)), restored.table("other").size) == ([2, 3, 4], 0)
+
+
+def test_inserts_wait_once_they_are_too_far_ahead_of_the_ratio(open_tables):
+    tables = open_tables(TableSpec("items", "uniform", 100, limits=RateLimits(2.0, 3, 6.0, 10.0)))
+    with contextlib.closing(tables.writer("items")) as writer:
+        writer.write([np.arange(7, dtype=np.uint8)])
+        assert writer.flush(PATIENCE, leave=2)
+        assert not writer.flush(0.05, leave=1)
+        assert len(draw(tables, 4)) == 4
+        assert writer.flush(PATIENCE)
+
+
+def test_uniform_samples_are_even_over_the_newest_items(open_tables):
+    tables = open_tables(TableSpec("items", "uniform", 4))
+    put(tables, range(6))
+    samples = draw(tables, 2000)
+    assert np.bincount(numbers_of(samples)).tolist() == pytest.approx([0, 0, 500, 500, 500, 500], abs=120)
+    assert {sample.chance for sample in samples} == {1}
+
+
+@pytest.mark.parametrize("other_kind", KINDS)
+def test_either_kind_restores_a_snapshot_with_its_priorities_and_owes_no_samples(open_tables, other_kind, tmp_path):
+    first = TableSpec("items", "uniform", 10, limits=RateLimits(2.0, 1, 2.0, 100.0), restored_from="items")
+    specs = first, TableSpec("ranked", "prioritized", 10, restored_from="items")
+    tables = open_tables(*specs)
+    put(tables, range(3), priority=0.0, other_tables=["ranked"])
+    put(tables, [3], priority=2.0, other_tables=["ranked"])
+    (sample,) = draw(tables, 1, "ranked")
+    tables.update_priorities("ranked", {sample.key: 5.0})
+    with KINDS[other_kind](specs, tmp_path, tables.snapshot()) as restored:
+        assert (restored.table("items").size, restored.newest("items")) == (4, None)
+        (sample,) = {(one.key, bytes(one.data), one.chance) for one in draw(restored, 50, "ranked")}
+        assert sample[1:] == (b"\3", 4.0)
+        put(restored, [4], priority=5.0, other_tables=["ranked"])
+        assert {one.chance for one in draw(restored, 50, "ranked")} == {2.5}
+
+
+@pytest.mark.parametrize("other_kind", KINDS)
+def test_either_kind_restores_a_piece_in_the_order_of_its_inserts(open_tables, other_kind, tmp_path):
+    items = TableSpec("episodes/main", "fifo", 10, serves_once=True, restored_from="episodes/main")
+    tables = open_tables(items, TableSpec("unsaved/main", "lifo", 10, serves_once=True))
+    with contextlib.closing(tables.writer(items.name, ["unsaved/main"])) as writer:
+        for number in range(5):
+            writer.write_bytes(bytes([number]))
+            assert writer.flush(PATIENCE)
+    assert write_piece(tables, {"main": 1}, tmp_path / "piece", lambda: math.inf) == {items.name: 5}
+    with KINDS[other_kind]([items._replace(capacity=4)], tmp_path, tmp_path / "piece") as restored:
+        assert numbers_of(draw(restored, 4, items.name)) == [1, 2, 3, 4]
 
 
 def test_closed_tables_say_so(open_tables):

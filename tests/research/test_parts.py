@@ -118,8 +118,8 @@ def test_a_sink_is_closed_after_its_last_row():
         def close(self):
             self.append("closed")
 
-    sinks = Sinks("train", [sink := Sink()])
-    sinks.offer({"x": 1})
+    sinks = Sinks([sink := Sink()])
+    sinks.offer("train", {"x": 1})
     sinks.drain()
     assert sink == [{"x": 1}, "closed"]
 
