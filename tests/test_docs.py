@@ -136,7 +136,7 @@ def test_the_variation_of_ppo_is_quoted_from_its_example():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["api.md", "experiments.md", "networks.md", "your-own-env.md"])
+@pytest.mark.parametrize("page", ["api.md", "debugging.md", "experiments.md", "networks.md", "your-own-env.md"])
 def test_the_script_that_opens_a_page_trains(page, tmp_path):
     shutil.copy(ROOT / "docs" / "examples" / "corridor.py", tmp_path)
     command(tmp_path, sys.executable, "-c", blocks(page, "python")[0])

@@ -1,7 +1,6 @@
 """Finds or builds the engine's Python, and runs this distrl's code in it."""
 
 import contextlib
-import fcntl
 import functools
 import hashlib
 import importlib
@@ -190,13 +189,12 @@ def remove(say: Callable[[str], None]) -> None:
         for home in _engines():
             descriptor = os.open(home, os.O_RDONLY)
             try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if not files.try_lock(descriptor):
+                    raise ConfigError(
+                        f"A run is using the engine in {home}, or a loaded policy is. Stop it, and try again."
+                    )
                 (home / "ready").unlink(missing_ok=True)
                 shutil.rmtree(home)
-            except BlockingIOError:
-                raise ConfigError(
-                    f"A run is using the engine in {home}, or a loaded policy is. Stop it, and try again."
-                ) from None
             finally:
                 os.close(descriptor)
             say(f"Removed {home}.")

@@ -107,14 +107,15 @@ def briefly_locked(folder: Path) -> Iterator[None]:
         yield
 
 
-def try_lock(file: IO[str]) -> bool:
+def try_lock(file: IO[str] | int) -> bool:
     """Locks a file until it is closed. Returns False if another process holds the lock."""
+    descriptor = file if isinstance(file, int) else file.fileno()
     try:
         if sys.platform == "win32":
             import msvcrt
 
-            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
-        elif _c_library().flock(file.fileno(), _EXCLUSIVE_AT_ONCE):
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        elif _c_library().flock(descriptor, _EXCLUSIVE_AT_ONCE):
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     except (BlockingIOError, PermissionError):
         return False

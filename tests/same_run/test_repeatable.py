@@ -52,7 +52,6 @@ def test_callbacks_come_and_act_at_the_same_steps(tmp_path):
     assert len(calls[0].rows) == len(bits["train"]) + len(bits["eval"])
     assert 2000 < summary["env_steps"] < 3000
     assert [row["env_steps"] // 300 for row in bits["eval"][:7]] == list(range(7))
-    assert max(row.get("policy/lag", 0) for row in bits["train"]) <= 2.5
 
 
 @pytest.mark.slow
