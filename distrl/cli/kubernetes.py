@@ -43,6 +43,7 @@ def k8s_command(usage: str, arguments: list[str]) -> int:
         _check_image("env_image", values.env_image)
     elif values.env_arch != "amd64":
         raise ConfigError(f"--env_arch is {values.env_arch}, but --image runs only on amd64. Add an --env_image.")
+    from distrl.launch.checks import warn
     from distrl.launch.kubernetes import config, manifests
 
     config.check_sizes(values.volume_size, values.replay_memory)
@@ -77,7 +78,7 @@ def k8s_command(usage: str, arguments: list[str]) -> int:
             f"Pass --num_gpus=1, and set Runtime.learner_workers to {run.num_gpus * run.workers}."
         )
     if run.key:
-        config.warn(f"these manifests hold your key, from {keys.VARIABLE} or --key_file, so keep them private.")
+        warn(f"these manifests hold your key, from {keys.VARIABLE} or --key_file, so keep them private.")
     print(manifests.to_yaml(manifests.manifests(run)), end="")
     return 0
 

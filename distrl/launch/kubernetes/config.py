@@ -11,10 +11,9 @@ from typing import TYPE_CHECKING, Any
 from distrl.core.algorithm import framework_of
 from distrl.core.errors import ConfigError, NeedsTensorFlow
 from distrl.core.experiment import Runtime
-from distrl.core.lazy import has_torch
+from distrl.launch.checks import check_env, warn
 from distrl.launch.kubernetes.manifests import REPLAY_MEMORY
-from distrl.launch.plan import REPLAY_PORT, check_num_learners
-from distrl.system.process import say
+from distrl.launch.plan import REPLAY_PORT
 
 if TYPE_CHECKING:
     from distrl.config.gin.resolve import GinConfig
@@ -106,7 +105,7 @@ def checked_config(
     ours = [Binding("", "Runtime", parameter, value, "distrl k8s") for parameter, value in _defaults(config).items()]
     config = dataclasses.replace(config, bindings={binding.key: binding for binding in ours} | config.bindings)
     if not config.left_out:
-        return config, _check_env(config, num_learners)
+        return config, check_env(config, num_learners, until="the pods start")
     unchecked = ["the env", *sorted(name.lstrip("%") for name in config.unknown)]
     if num_learners > 1:
         unchecked.append("--num_learners")
@@ -128,44 +127,6 @@ def _defaults(config: "GinConfig") -> dict[str, Any]:
     if _bound_value(config, "Runtime.prometheus_port") is not None:
         defaults["prometheus_listen"] = "all"
     return defaults
-
-
-def _check_env(config: "GinConfig", num_learners: int) -> "RunSpec | None":
-    """Makes the env to check the config against it. Returns None if only the pods can do that."""
-    from distrl.config.build import make_run_spec
-    from distrl.config.run_settings import bind
-
-    settings = bind(config)
-    if not settings.experiment.has_envs:  # The dataset is where the learner runs.
-        return None
-    algorithms = [settings.experiment.algorithm, *(settings.policies.algorithms or {}).values()]
-    if not has_torch() and any(algorithm and algorithm.needs_torch for algorithm in algorithms):
-        warn("the env and the networks are not checked until the pods start, since there is no torch here.")
-        return None
-    try:
-        run_spec = make_run_spec(config)
-    except Exception as error:
-        # An env that fails in its own way may only lack the image's files or devices.
-        if isinstance(error, ConfigError) and not _lacks_a_module(error):
-            raise
-        unchecked = "the env and --num_learners are" if num_learners > 1 else "the env is"
-        warn(f"{unchecked} not checked until the pods start, since the env cannot be made here: {error}")
-        return None
-    check_num_learners(num_learners, run_spec.trained)
-    return run_spec
-
-
-def _lacks_a_module(error: BaseException | None) -> bool:
-    """Returns whether `error`, or one that led to it, is about a missing module."""
-    from gymnasium.error import DependencyNotInstalled
-
-    while error and not isinstance(error, ImportError | DependencyNotInstalled):
-        error = error.__context__
-    return error is not None
-
-
-def warn(message: str) -> None:
-    say(f"distrl: {message}")
 
 
 def check_sizes(volume_size: str, memory: str | None) -> None:
