@@ -21,6 +21,7 @@ import distrl
 from distrl.cli import environment, flags
 from distrl.cli.kubernetes import fetch_command, k8s_command
 from distrl.cli.results import export_command, play_command, plot_command, track_command
+from distrl.cli.slurm import slurm_command
 from distrl.core.errors import ConfigError, Interrupted, RunError, did_you_mean, trace_of
 from distrl.gateway import keys
 from distrl.system.files import root_dir
@@ -232,6 +233,7 @@ _COMMANDS: dict[str, Callable[[str, list[str]], int]] = {
     "track": track_command,
     "k8s": k8s_command,
     "fetch": fetch_command,
+    "slurm": slurm_command,
     "engine": engine_command,
 }
 

@@ -1,1 +1,1 @@
-"""Starts a run's roles: on this machine, in containers, or on Kubernetes."""
+"""Starts a run's roles: on this machine, in containers, on Kubernetes or on Slurm."""

@@ -126,6 +126,7 @@ class Child:
     """One role as a child process, which starts at once and can be started again.
 
     Without a `log`, it shares this process's output. It reads its settings from `setup`, and listens on `port`.
+    `variables` are added to its environment, unless it is `preloaded`.
     """
 
     def __init__(
@@ -137,6 +138,7 @@ class Child:
         setup: IO[bytes] | None = None,
         preloaded: Preloaded | None = None,
         port: socket.socket | None = None,
+        variables: Mapping[str, str] | None = None,
     ) -> None:
         self.name = name
         self.role = role
@@ -144,6 +146,7 @@ class Child:
         self.backoff = Backoff()
         self.trained: dict[str, str] | None = None  # Each policy's algorithm, once the role has made its envs.
         self._command = command if isinstance(command, Command) else _with_this_path(command)
+        self._variables = variables or {}
         self._preloaded = preloaded
         self._notices = tempfile.TemporaryFile("a+b") if log else None  # noqa: SIM115
         self._notices_read = 0  # In bytes.
@@ -218,7 +221,7 @@ class Child:
         arguments, environment = self._command
         if self._preloaded and log and (process := self._preloaded.start(self.role, arguments, log, self._descriptors)):
             return process
-        variables = {notices.PARENT_VARIABLE: os.getpid(), **self._descriptors}
+        variables = {notices.PARENT_VARIABLE: os.getpid(), **self._descriptors, **self._variables}
         return subprocess.Popen(
             arguments,
             stdin=subprocess.DEVNULL,

@@ -1,0 +1,1 @@
+"""Writes a run's Slurm batch script, and runs the roles on each of its nodes."""
