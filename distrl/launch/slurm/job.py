@@ -33,7 +33,6 @@ root={root}
 # The nodes read the config from this folder, and tell each other their addresses through it.
 mkdir -p "$root"
 shared=$(mktemp -d "$root/.slurm-XXXXXX")
-trap 'rm -rf "$shared"' EXIT
 cat >"$shared/config.gin" <<'END-OF-CONFIG'
 {config}END-OF-CONFIG
 
@@ -42,9 +41,10 @@ cat >"$shared/config.gin" <<'END-OF-CONFIG'
 # At scancel, stay until the roles have saved.
 trap : TERM
 code=0
-srun {groups}--export=ALL --cpu-bind=none --kill-on-bad-exit=0 --wait=600 --quiet \\
+{srun} --export=ALL --cpu-bind=none --kill-on-bad-exit=0 --wait=600 --quiet \\
   "$python" -m distrl.cli.slurm --root_dir="$root" --shared_dir="$shared" \\
   --num_collectors={collectors} --num_learners={learners} --num_shards={shards} || code=$?
+rm -rf "$shared"
 
 # 143 is SIGTERM. If the job still runs, that was the warning of its time limit or of its preemption.
 if ((code == 143)) && [[ $(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T) == RUNNING* ]]; then
@@ -84,7 +84,7 @@ class Job:
         taken, and not beside learners with GPUs if there is another node.
         """
         nodes: list[list[PlannedRole]] = [[] for _ in range(self.num_nodes)]
-        others = []
+        others: list[PlannedRole] = []
         for role in plan(self.counts, lambda _: Address(LOOPBACK, 0)):
             is_on_first = role.kind in ("train", "eval") or (role.kind, role.index) == ("replay", 0)
             (nodes[0] if is_on_first else others).append(role)
@@ -120,7 +120,7 @@ class Job:
         for role in roles:
             groups.setdefault((role.kind, role.index // (workers if role.kind == "train" else 1)), []).append(role)
         left = list(devices)
-        shares = {}
+        shares: dict[str, list[str]] = {}
         for group in groups.values():
             if count := self.gpus(group):
                 shares |= {role.name: left[:count] for role in group}
@@ -153,7 +153,8 @@ def script(job: Job, name: str, root: Path, time: str | None, key_file: Path | N
         root=shlex.quote(str(root.absolute())),
         config=job.setup.config.text(),
         key=key,
-        groups="--het-group=0,1 " if is_heterogeneous else "",
+        # Otherwise the nodes without GPUs would inherit the first one's numbers.
+        srun="CUDA_VISIBLE_DEVICES='' srun --het-group=0,1" if is_heterogeneous else "srun",
         collectors=job.num_collectors,
         learners=job.num_learners,
         shards=job.num_shards,

@@ -115,12 +115,17 @@ def _lead_and_report(job: Job, root: Path, shared: SharedFolder) -> None:
     try:
         _lead(job, root, shared)
     except Interrupted as error:
-        if error.exit_code == 128 + signal.SIGTERM and _saved_steps(root) <= steps_before and _is_at_time_limit():
+        if _saved_steps(root) > steps_before:
+            _say_result(root)
+        elif error.exit_code == 128 + signal.SIGTERM and _is_at_time_limit():
             raise RunError(
                 "The job's time was up before it had trained, so it is not requeued. Give it more --time."
             ) from None
-        say(f"The run is saved at {_saved_steps(root):,} steps.")
         raise
+    _say_result(root)
+
+
+def _say_result(root: Path) -> None:
     say(result_words(root, json.loads((root / "summary.json").read_text())))
 
 
