@@ -313,8 +313,7 @@ def track_command(usage: str, arguments: list[str]) -> int:
     if PARENT_VARIABLE in os.environ:  # A launcher has started it, and it must not outlive that.
         die_with_parent(signal.SIGKILL)
     from distrl.config.history import stored_bindings
-    from distrl.launch.local.run import check_installed
-    from distrl.trackers.services import SERVICES
+    from distrl.trackers.services import SERVICES, check_installed
     from distrl.trackers.upload import Upload
 
     stored = {binding.key: binding.value for binding in stored_bindings(root)}

@@ -42,12 +42,17 @@ def slurm_command(usage: str, arguments: list[str]) -> int:
     key_file = Path(values.key_file).expanduser() if values.key_file else None
     from distrl.engine import python as engine
     from distrl.launch.checks import check_env, warn
-    from distrl.launch.local.run import read_setup
     from distrl.launch.slurm.job import Job, script
+    from distrl.launch.start import read_setup
 
     with stdout_to_stderr():
         gpus = [f"Runtime.learner_gpus = {values.num_gpus}"] if values.num_gpus else []
         setup = read_setup(values.gin_file, [*flags.bindings(values), *gpus])
+        if setup.runtime.one_process:
+            raise ConfigError(
+                "Runtime.one_process is set, and this job has a process for each role. Set it to False, or submit the "
+                "run itself: sbatch --wrap='distrl run ...'"
+            )
         each = setup.runtime.learner_gpus or 0
         if setup.backend == "torch" and each > 1:
             raise ConfigError(

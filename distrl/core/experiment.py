@@ -198,8 +198,8 @@ class Runtime(Settings):
         connect_timeout: Seconds without an answer from the server, after which a role gives up.
         env_timeout: Seconds in one step or reset of one env, after which it counts as hung. An
             import or a constructor may take five times as long.
-        heartbeat_timeout: Seconds without a heartbeat, after which `distrl run` kills a role and starts it again.
-        max_restarts: How often `distrl run` restarts a role that keeps failing before it has worked for a minute.
+        heartbeat_timeout: Seconds without a heartbeat, after which a launcher kills a role and starts it again.
+        max_restarts: How often a launcher restarts a role that keeps failing before it has worked for a minute.
         final_eval_timeout: Seconds that a finished run waits for an eval role, if none is running.
         linger_seconds: Seconds that the server stays after training ends, to tell roles that start late.
         keep_checkpoints: How many of the newest checkpoints to keep, besides the best.
@@ -228,7 +228,7 @@ class Runtime(Settings):
             collector has none.
         inference_device: Where collectors run the policy. A GPU pays only for large networks and batches.
         learner_gpus: GPUs for each learner or worker, which fails without them. 0 is the CPU. None takes one if it can.
-        learner_workers: Processes that `distrl run` and `distrl k8s` start for each learner, to share its minibatches.
+        learner_workers: Processes that a launcher starts for each learner, to share its minibatches.
         xla: Whether the update is compiled, by XLA or by `torch.compile`. None decides by the device and the network.
         wandb_project: Send the run to this project of Weights & Biases, as `PROJECT` or `ENTITY/PROJECT`.
         mlflow_experiment: Send the run to this experiment of MLflow, at `MLFLOW_TRACKING_URI`.

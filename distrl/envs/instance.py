@@ -33,7 +33,7 @@ class EnvInstance:
     @property
     def size(self) -> int:
         """How many envs it is."""
-        return int(getattr(self.env, "num_envs", None) or getattr(layers_of(self.env)[0], "num_envs", 1))
+        return int(next((layer.num_envs for layer in layers_of(self.env) if hasattr(layer, "num_envs")), 1))
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[None]:
@@ -81,4 +81,5 @@ def with_instances(fields: dict[str, Any], is_offline: bool) -> dict[str, Any]:
 
 
 def instances_in(experiment: Experiment) -> list[EnvInstance]:
-    return [env for env in (experiment.env, experiment.eval_env) if isinstance(env, EnvInstance)]
+    envs: list[Any] = [experiment.env, experiment.eval_env]
+    return [env for env in envs if isinstance(env, EnvInstance)]

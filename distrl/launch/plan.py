@@ -78,6 +78,8 @@ def plan(counts: Counts, address_of: AddressOf) -> list[PlannedRole]:
 
     `address_of` is called once for each role that listens, and may use its kind, name and index.
     """
+    if counts.repeatable and counts.learners > 1:
+        raise ConfigError("Runtime.repeatable is set, but several learners each go at their own pace. Use one.")
     shards = [_shard(index, counts.shards, address_of) for index in range(counts.shards)]
     server_flags = (f"--server={_addresses(shards)}",)
     roles = list(shards)

@@ -40,7 +40,8 @@ def read_setup(gin_files: Sequence[str], bindings: Sequence[str]) -> RunSettings
         else:
             stack.enter_context(_interrupting_hung_imports(bound_timeout(statements)))
         with own_gin_state(), folder_kept(), advising(_UNAVAILABLE):
-            return bind(checked(statements))
+            setup = bind(checked(statements))
+    return setup
 
 
 def run_setup(

@@ -116,7 +116,7 @@ class Reporter:
 
     def heartbeat(self, role: Literal["collect", "train", "eval"], name: str, **fields: Any) -> Heartbeat:
         """Returns the role's record as it stands. `fields` are those that only its sender knows."""
-        counters = {"env_steps": 0, "train_steps": 0, "policies": {}} | self.counters()
+        defaults: dict[str, Any] = {"env_steps": 0, "train_steps": 0, "policies": {}, "stalled": 0.0, "left": False}
         return Heartbeat(
             name=name,
             role=role,
@@ -127,7 +127,7 @@ class Reporter:
             outcome=self.outcome,
             device=self.device,
             updates=self.updates,
-            **{"stalled": 0.0, "left": False} | counters | fields,
+            **defaults | self.counters() | fields,
         )
 
     def wait(self, activity: Activity, table: str, ready: Callable[[], Any]) -> Any:

@@ -9,6 +9,7 @@ from distrl.clients.port import Port
 from distrl.config import limits
 from distrl.config.build import RunSettings, run_spec_for, run_spec_without_env
 from distrl.config.run_spec import RunSpec
+from distrl.core.errors import ConfigError
 from distrl.envs.batch import Envs
 from distrl.monitoring.heartbeat import HeartbeatSender
 from distrl.replay.tables import Tables
@@ -104,7 +105,8 @@ def train(
 
     def make_role() -> Role:
         if run_spec.runtime.repeatable:
-            repeatable.check_alone(len(trained) == len(run_spec.trained) and not peers)
+            if peers or len(trained) < len(run_spec.trained):
+                raise ConfigError("With Runtime.repeatable, one process trains all. Remove --policies and --workers.")
             own = repeatable.own_tables(run_spec, root)
             learner = Learner(run_spec, trained, [own], root, heartbeat)
             return repeatable.Leader(learner, own, shards[0], run_spec, followers, heartbeat)

@@ -63,18 +63,11 @@ class Followers(NamedTuple):
     has_callbacks: bool = False
 
 
-def check_alone(is_only_learner: bool) -> None:
-    """Refuses several learners, or several workers of one."""
-    if not is_only_learner:
-        raise ConfigError("Runtime.repeatable is set, but several learners each go at their own pace. Use one.")
-
-
 def own_tables(run_spec: RunSpec, root: Path) -> MemoryTables:
     """Returns a role's own tables. Its queues neither block nor drop, since the orders set the pace."""
     specs = registration_of(run_spec, root, {}).table_specs()
-    unlimited = {"capacity": sys.maxsize, "limits": RateLimits(), "serves_once": True, "sampler": "fifo"}
-    passed_on = {tables.episodes(name) for name in run_spec.trained}
-    specs = [spec._replace(**unlimited) if spec.name in passed_on else spec for spec in specs]
+    queues = {tables.episodes(name) for name in run_spec.trained}
+    specs = [one._replace(capacity=sys.maxsize, limits=RateLimits()) if one.name in queues else one for one in specs]
     return MemoryTables(specs, root, seed=run_spec.experiment.seed)
 
 

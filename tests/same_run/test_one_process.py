@@ -308,7 +308,9 @@ def test_a_sweep_runs_in_the_callers_thread(tmp_path):
     assert threads == {threading.current_thread()}
 
 
-@pytest.mark.parametrize("words", [["distrl-collect", "--server=localhost:1"], ["distrl", "k8s", "--image=ours"]])
+@pytest.mark.parametrize(
+    "words", [["distrl-collect", "--server=localhost:1"], ["distrl", "k8s", "--image=ours"], ["distrl", "slurm"]]
+)
 def test_commands_for_clusters_refuse_the_setting(words, tmp_path):
     flags = as_flags(*DRIFT, *CASES["ppo"], "Runtime.one_process = True")
     assert "Set it to False" in command(tmp_path, SCRIPTS / words[0], *words[1:], *flags, code=2).stderr

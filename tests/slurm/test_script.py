@@ -13,9 +13,9 @@ from distrl.cli.slurm import slurm_command
 from distrl.config.gin.resolve import own_gin_state
 from distrl.core.errors import ConfigError, Diverged, Interrupted, RunError
 from distrl.gateway import keys
-from distrl.launch.local.run import read_setup
 from distrl.launch.slurm.job import Job
 from distrl.launch.slurm.node import SharedFolder
+from distrl.launch.start import read_setup
 from distrl.system.stop import Ended, Stop
 from tests.cluster import CHECKOUT, TIMEOUT, as_flags
 

@@ -31,7 +31,7 @@ from distrl.launch.supervisor import TICK_SECONDS, Say, Supervisor, failure, hav
 from distrl.launch.trackers import Trackers
 from distrl.population.policies import MAIN
 from distrl.replay.reverb.client import Connection
-from distrl.roles.repeatable import NOT_REPEATED, check_alone
+from distrl.roles.repeatable import NOT_REPEATED
 from distrl.system.machine import usable_cores
 from distrl.system.stop import Stop
 from distrl.system.waits import WaitTimer
@@ -87,17 +87,12 @@ def run_processes(
         connection = stack.enter_context(contextlib.closing(Connection(str(roles[0].address))))
         watchdog = Watchdog(setup, connection, [role.name for role in roles if role.kind == "train"])
         display = stack.enter_context(open_display(setup.experiment, root, in_log=bool(sweep)))
-        supervisor = Supervisor(display.say, runtime.max_restarts, watchdog.is_forgiven, sweep)
-        supervisor.server_is_starting = supervisor.roles_are_starting = True
-        if runtime.metrics_sinks:
-            supervisor.saving_roles.add("eval")
-        if runtime.repeatable:
-            supervisor.why_no_restart = NOT_REPEATED
+        supervisor = supervisor_for(runtime, display.say, watchdog, sweep)
         stack.enter_context(calls.running(supervisor, display.say, connection if runtime.repeatable else None))
         stack.callback(trackers.finish, display.say)
         stack.enter_context(folders.recording_the_end(root, watchdog.slowest_counters))
-        setup_file = stack.enter_context(_file_with(packed.with_env))
-        engine_setup_file = stack.enter_context(_file_with(packed.without_env))
+        setup_file = stack.enter_context(file_with(packed.with_env))
+        engine_setup_file = stack.enter_context(file_with(packed.without_env))
         stack.callback(supervisor.on_signals())
         stack.callback(supervisor.shut_down)
 
@@ -135,18 +130,27 @@ def run_processes(
             display.announce(trained, connection.address)
             calls.connect(connection, trained)
             trackers.start()
-            _watch_training(supervisor, watchdog, display, trackers, root, call)
+            watch_training(supervisor, watchdog, display, trackers, root, call)
         except Interrupted:
-            _shut_down_saved(supervisor)
+            shut_down_saved(supervisor)
             raise
-        _shut_down_saved(supervisor)
+        shut_down_saved(supervisor)
+
+
+def supervisor_for(runtime: Runtime, say: Say, watchdog: Watchdog, outer: Stop | None) -> Supervisor:
+    """Returns the supervisor of a run whose roles have yet to start."""
+    supervisor = Supervisor(say, runtime.max_restarts, watchdog.is_forgiven, outer)
+    supervisor.server_is_starting = supervisor.roles_are_starting = True
+    if runtime.metrics_sinks:
+        supervisor.saving_roles.add("eval")
+    if runtime.repeatable:
+        supervisor.why_no_restart = NOT_REPEATED
+    return supervisor
 
 
 def _checked_counts(setup: RunSettings, num_collectors: int, num_learners: int, in_containers: bool) -> Counts:
     """Returns the run's counts, unless this machine cannot start such a run."""
     runtime = setup.runtime
-    if runtime.repeatable:
-        check_alone(num_learners == 1)
     check_processes(num_collectors * (1 + runtime.env_hosts))
     if not in_containers and engine.is_needed() and not engine.find():
         check_platform()
@@ -164,7 +168,7 @@ def _checked_counts(setup: RunSettings, num_collectors: int, num_learners: int, 
     )
 
 
-def _file_with(data: bytes) -> IO[bytes]:
+def file_with(data: bytes) -> IO[bytes]:
     """Returns a file without a name, which only the processes that are given its descriptor can read."""
     file = tempfile.TemporaryFile()  # noqa: SIM115
     file.write(data)
@@ -197,7 +201,7 @@ def _raise_first_failure(child: Child) -> None:
         raise failure(child, RunError)
 
 
-def _watch_training(
+def watch_training(
     supervisor: Supervisor, watchdog: Watchdog, display: Display, trackers: Trackers, root: Path, call: str
 ) -> None:
     """Supervises the roles and shows their progress, until every learner has finished."""
@@ -232,7 +236,7 @@ def _warn_of_full_disk(root: Path, say: Say) -> None:
             say(f"The disk of {root} is full, so nothing is being saved. Free some space.")
 
 
-def _shut_down_saved(supervisor: Supervisor) -> None:
+def shut_down_saved(supervisor: Supervisor) -> None:
     """Ends the roles, and raises if one diverged or could not save as it ended."""
     supervisor.shut_down()
     for kind, code, roles in (

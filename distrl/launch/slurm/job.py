@@ -74,6 +74,7 @@ class Job:
             workers=self.setup.runtime.learner_workers,
             env_hosts=self.setup.runtime.env_hosts,
             has_eval=self.setup.experiment.has_eval,
+            repeatable=self.setup.runtime.repeatable,
         )
 
     @functools.cached_property

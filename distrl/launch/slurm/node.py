@@ -20,11 +20,13 @@ from distrl.gateway import ports
 from distrl.launch import folders
 from distrl.launch.children import Child, role_command
 from distrl.launch.local.display import open_display, result_words
-from distrl.launch.local.run import _file_with, _shut_down_saved, _Trackers, _watch_training, read_setup
+from distrl.launch.local.run import file_with, shut_down_saved, supervisor_for, watch_training
 from distrl.launch.local.watchdog import Watchdog
 from distrl.launch.plan import LOOPBACK, Address, PlannedRole, plan
 from distrl.launch.slurm.job import Job
+from distrl.launch.start import read_setup
 from distrl.launch.supervisor import Supervisor, have_finished
+from distrl.launch.trackers import Trackers
 from distrl.monitoring.status import Status
 from distrl.replay.reverb.client import Connection
 from distrl.saving.checkpoints import Checkpoints, saved_policies
@@ -133,7 +135,7 @@ def _lead(job: Job, root: Path, shared: SharedFolder) -> None:
     """Runs the first node, which has the learners, until they have finished."""
     setup = job.setup
     call = run_settings.call_digest(setup)
-    trackers = _Trackers(setup.runtime, root)
+    trackers = Trackers(setup.runtime, root)
     with contextlib.ExitStack() as stack:
         stack.enter_context(folders.claiming(root, setup, call))
         roles = _Roles(job, root, shared, stack)
@@ -147,7 +149,7 @@ def _lead(job: Job, root: Path, shared: SharedFolder) -> None:
                 if watchdog.status:
                     display.announce(_trained(setup, watchdog.status), roles.server)
                 trackers.start()
-                _watch_training(supervisor, watchdog, display, trackers, root, call)
+                watch_training(supervisor, watchdog, display, trackers, root, call)
         except Interrupted:
             if not roles.have_trained:  # They may have finished as the signal came.
                 raise
@@ -176,10 +178,7 @@ class _Roles:
         self.server = str(everyone[0].address)
         connection = stack.enter_context(contextlib.closing(Connection(self.server)))
         self.watchdog = Watchdog(job.setup, connection, [role.name for role in everyone if role.kind == "train"])
-        self.supervisor = Supervisor(say, job.setup.runtime.max_restarts, self.watchdog.is_forgiven, shared)
-        self.supervisor.server_is_starting = self.supervisor.roles_are_starting = True
-        if job.setup.runtime.metrics_sinks:
-            self.supervisor.saving_roles.add("eval")
+        self.supervisor = supervisor_for(job.setup.runtime, say, self.watchdog, shared)
 
     @property
     def have_trained(self) -> bool:
@@ -193,7 +192,7 @@ class _Roles:
         """Starts the roles. As the block ends, it tells the other nodes, and has these roles save and exit."""
         setup = self._job.setup
         packed = run_settings.pack(setup)
-        with _file_with(packed.with_env) as with_env, _file_with(packed.without_env) as without_env:
+        with file_with(packed.with_env) as with_env, file_with(packed.without_env) as without_env:
             try:
                 with self._shared.announcing_the_end():
                     for role in self._own:
@@ -205,11 +204,11 @@ class _Roles:
                         self.supervisor.children.append(child)
                     yield
             except (Ended, Interrupted):
-                _shut_down_saved(self.supervisor)
+                shut_down_saved(self.supervisor)
                 raise
             finally:
                 self.supervisor.shut_down()
-            _shut_down_saved(self.supervisor)
+            shut_down_saved(self.supervisor)
 
     def monitor(self) -> None:
         """Kills a role that has gone silent. The watchdog would take a further shard for the first server."""
