@@ -15,6 +15,7 @@ from distrl.config.build import RunSettings
 from distrl.config.limits import check_processes
 from distrl.config.run_settings import call_digest
 from distrl.core.errors import ConfigError, Diverged, InAnotherProcess, Interrupted, NotSaved, RunError
+from distrl.core.experiment import Runtime
 from distrl.core.lazy import require_torch
 from distrl.core.settings import name_of
 from distrl.engine import python as engine
