@@ -84,7 +84,7 @@ def train() -> NoReturn:
         from distrl.monitoring.link import await_description, register
         from distrl.replay.reverb.client import connect_role
         from distrl.roles.processes import train
-        from distrl.roles.repeatable import Followers
+        from distrl.roles.repeatable import Participants
 
         listeners = ports.take(place.port, not place.is_loopback, "--workers") if place.count > 1 else []
         shards = connect_role(addresses, root)
@@ -96,9 +96,9 @@ def train() -> NoReturn:
         choose_learner_threads(run_spec)
         register(shards, run_spec, root, _gin_flags(values))
         environment.prepare(worker_name(run_spec.share(values.policies)[0], place.index))
-        followers = Followers(values.num_collectors, values.callbacks)
+        participants = Participants(values.num_collectors, values.callbacks)
         try:
-            train(run_spec, shards, root, stop, values.policies, device, peers, followers)
+            train(run_spec, shards, root, stop, values.policies, device, peers, participants)
         except WorkerLost as error:
             if not isinstance(stop.reason, WorkerLost):
                 stop.check()

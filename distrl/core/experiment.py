@@ -235,8 +235,8 @@ class Runtime(Settings):
         backend: What learners train with. `'auto'` is TensorFlow, unless an encoder or the algorithm needs torch.
         precision: `'mixed'` has learners compute convolutions and wide layers in bfloat16, where the hardware can.
         one_process: Collect, train and eval take turns in the calling process, with replay in its memory. A debugger
-            then works in the env and the loss, and a seed always gives the same bits.
-        repeatable: A seed always gives the same bits, in several processes too. What cannot repeat is refused.
+            then works in the env and the loss, and a seed gives the same bits.
+        repeatable: A seed gives the same bits, in several processes too. What cannot repeat is refused.
     """
 
     connect_timeout: Positive = 600.0

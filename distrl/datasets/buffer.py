@@ -29,8 +29,10 @@ class DatasetBuffer:
         spec: ReplaySpec,
         capacity: int,
         rng: np.random.Generator,
+        is_deterministic: bool = False,
     ) -> None:
         self.is_whole = False
+        self._most_bytes = int(_SHARE_OF_MEMORY * memory().to_plan_with(is_deterministic))
         self._read = lambda: dataset.items(rng.permutation(indices).tolist(), spaces, spec)
         self._capacity, self._written, self._items_due = capacity, 0, 0.0
         self._unread = self._one_pass()
@@ -75,7 +77,7 @@ class DatasetBuffer:
         if items is None:
             return 0
         if not self._written:
-            room = int(_SHARE_OF_MEMORY * memory().free) // sum(leaf[0].nbytes for leaf in nests.leaves(items))
+            room = self._most_bytes // sum(leaf[0].nbytes for leaf in nests.leaves(items))
             self._capacity = min(self._capacity, max(room, _ITEMS_AT_ONCE))
             self._items = nests.zeros_like_rows(items, self._capacity)
         count = len(items.step_type)

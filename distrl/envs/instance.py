@@ -57,27 +57,31 @@ def with_instances(fields: dict[str, Any], is_offline: bool) -> dict[str, Any]:
     An instance that collects has no eval, unless `eval_env` is given. If that is the same instance, eval shares it.
     """
     env, eval_env = fields["env"], fields.get("eval_env")
-    changes: dict[str, Any] = {}
+    made = dict(fields)
     if is_instance(env):
-        changes = {"env": EnvInstance(env), "num_eval_envs": int(is_offline or eval_env is not None)}
-        size = changes["num_envs"] = changes["env"].size
-        if fields.get("num_envs", size) != size:
-            raise ConfigError(f"num_envs is {fields['num_envs']}, but the env instance has {size}. Leave it out.")
-        if eval_env is env:
-            changes["eval_env"] = None
-        elif eval_env is not None and not is_instance(eval_env):
-            del changes["num_eval_envs"]
-        elif eval_env is None and not is_offline and fields.get("num_eval_envs"):
+        _refuse_settings(fields, "env_arguments")
+        instance = EnvInstance(env)
+        if fields.get("num_envs", instance.size) != instance.size:
+            raise ConfigError(f"num_envs is {fields['num_envs']}, but the env instance has {instance.size}. Remove it.")
+        made |= {"env": instance, "num_envs": instance.size}
+    if is_instance(eval_env):
+        _refuse_settings(fields, "eval_env_arguments")
+        made["eval_env"] = None if eval_env is env else EnvInstance(eval_env)
+
+    if is_instance(env) and eval_env is None and not is_offline:
+        if fields.get("num_eval_envs"):
             raise ConfigError("num_eval_envs is set, but env is an instance. Add eval_env=env, or another eval_env.")
-    if is_instance(eval_env) and eval_env is not env:
-        changes |= {"eval_env": EnvInstance(eval_env), "num_eval_envs": 1}
-    if fields.get("num_eval_envs") == 0:
-        changes["num_eval_envs"] = 0
-    unusable = ["env_arguments"] * is_instance(env) + ["eval_env_arguments"] * is_instance(eval_env)
-    unusable += ["vectorization"] * bool(changes and fields.get("vectorization", "plain") != "plain")
-    for name in filter(fields.get, unusable):
-        raise ConfigError(f"{name} is for envs that distrl makes, and this env is an instance. Leave it out.")
-    return fields | changes
+        made["num_eval_envs"] = 0
+    elif is_instance(env if eval_env is None else eval_env) and fields.get("num_eval_envs") != 0:
+        made["num_eval_envs"] = 1  # A vector env counts once.
+    return made
+
+
+def _refuse_settings(fields: dict[str, Any], arguments: str) -> None:
+    """Refuses the settings that say how to make an env."""
+    if fields.get(arguments) or fields.get("vectorization", "plain") != "plain":
+        name = arguments if fields.get(arguments) else "vectorization"
+        raise ConfigError(f"{name} is for envs that distrl makes, and this env is an instance. Remove it.")
 
 
 def instances_in(experiment: Experiment) -> list[EnvInstance]:

@@ -70,7 +70,8 @@ class Callbacks:
     """Calls a run's callbacks, and sends the learners what those ask for.
 
     Beside a run of several processes, one thread reads rows before a restart can take them away. Another makes the
-    calls, however long they take.
+    calls, however long they take. In a repeatable run that one gets the rows from the learner, which waits for it. In
+    one process, the calls come between the roles' turns.
     """
 
     def __init__(self, callbacks: Sequence[Callback], experiment: Experiment, root: Path) -> None:
@@ -165,7 +166,8 @@ class Callbacks:
                 closing.set()
                 caller.join(_QUIET_WAIT_SECONDS)
                 if caller.is_alive():
-                    say(f"Waiting for the callbacks, which are {self._rows.qsize():,} rows behind. Ctrl-C skips those.")
+                    behind = "" if ordered_by else f", which are {self._rows.qsize():,} rows behind"
+                    say(f"Waiting for the callbacks{behind}. Ctrl-C skips those.")
                     caller.join()
 
     @contextlib.contextmanager

@@ -71,7 +71,7 @@ def run_setup(
         raise ConfigError(f"num_learners is {num_learners}, but Runtime.one_process has one learner. Leave it out.")
     if preloaded:
         preloaded.close()
-    from distrl.launch.one_process import run_in_one_process
+    from distrl.launch.one_process.run import run_in_one_process
 
     run_in_one_process(setup, root, num_collectors, callbacks, sweep)
 

@@ -234,7 +234,7 @@ class Metrics:
         One that is running drops what follows a second session start. Its faster loader needs the files rewritten.
         """
         for path in events.parent.glob("events.out.tfevents.*"):
-            with path.open("rb") as old, replacing(path) as new, contextlib.suppress(ValueError):  # At its end.
+            with replacing(path) as new, path.open("rb") as old, contextlib.suppress(ValueError):  # At its end.
                 while True:
                     record = read_record(old)
                     if Event.FromString(record).step <= env_steps:

@@ -45,7 +45,11 @@ class _Row(NamedTuple):
 
 
 class _Table:
-    """The items of one table, oldest first and so in the order of their keys, and its counters."""
+    """The items of one table, oldest first and so in the order of their keys, and its counters.
+
+    Removing an item and sampling by priority take time in proportion to the size. An item is a whole window, so a
+    million steps are some 30,000, and either takes less than a millisecond.
+    """
 
     def __init__(self, spec: TableSpec, seed: int) -> None:
         self.spec = spec
@@ -54,6 +58,7 @@ class _Table:
         self.waiting: collections.deque[tuple[MemoryWriter, bytes, float]] = collections.deque()  # For the limiter.
         self._keys = array.array("Q")
         self._priorities = array.array("d")
+        self._weights = array.array("d")  # The priorities, raised to the table's exponent.
         self._requests: list[bytes] = []
         self._rng = np.random.default_rng([seed, zlib.crc32(spec.name.encode())])
 
@@ -77,13 +82,14 @@ class _Table:
     def insert(self, row: _Row) -> None:
         self._keys.append(row.key)
         self._priorities.append(row.priority)
+        self._weights.append(row.priority**self.spec.priority_exponent)
         self._requests.append(row.request)
         self.inserts += 1
         if len(self) > self.spec.capacity:
             self.remove(0)
 
     def remove(self, index: int) -> None:
-        del self._keys[index], self._priorities[index], self._requests[index]
+        del self._keys[index], self._priorities[index], self._weights[index], self._requests[index]
 
     def index_of(self, key: int) -> int | None:
         index = bisect.bisect_left(self._keys, key)
@@ -91,6 +97,7 @@ class _Table:
 
     def set_priority(self, index: int, priority: float) -> None:
         self._priorities[index] = priority
+        self._weights[index] = priority**self.spec.priority_exponent
 
     def sample(self, most: int) -> list[tuple[_Row, float]]:
         """Returns as many samples as the limiter allows, each with its chance relative to uniform sampling."""
@@ -111,9 +118,10 @@ class _Table:
         if self.spec.sampler in ("fifo", "lifo"):
             return [(0 if self.spec.sampler == "fifo" else len(self) - 1, 1.0)] * count
         if self.spec.sampler == "prioritized":
-            weights = np.array(self._priorities) ** self.spec.priority_exponent
-            if total := weights.sum():
-                chosen = self._rng.choice(len(self), count, p=weights / total)
+            weights = np.array(self._weights)
+            sums = weights.cumsum()
+            if total := sums[-1]:
+                chosen = np.searchsorted(sums, self._rng.random(count) * total, side="right")
                 return list(zip(chosen.tolist(), (weights[chosen] * len(self) / total).tolist(), strict=True))
         return [(index, 1.0) for index in self._rng.integers(len(self), size=count).tolist()]
 

@@ -16,6 +16,7 @@ from distrl.replay.tables import Tables
 from distrl.roles import repeatable
 from distrl.roles.collect import clients
 from distrl.roles.envs import announce, open_collector_envs
+from distrl.roles.repeatable import Orders, Participants
 from distrl.roles.runner import Role, run_role
 from distrl.system import files
 from distrl.system.stop import Stop
@@ -64,7 +65,7 @@ def collect(
             return Collector(run_spec, source, shards, task, root, heartbeat, stop)
         own = repeatable.own_tables(run_spec, root)
         collector = Collector(run_spec, source, [own], task, root, heartbeat, stop)
-        return repeatable.Follower(collector, own, repeatable.Orders(shards[0], "collect", name), heartbeat)
+        return repeatable.OrderedRole(collector, own, Orders(shards[0], "collect", name), run_spec, heartbeat)
 
     run_role(make_role, heartbeat, stop)
 
@@ -78,7 +79,7 @@ def evaluate(run_spec: RunSpec, envs: dict[str, Envs], server: Tables, root: Pat
             return Evaluator(run_spec, envs, server, root, heartbeat, stop)
         own = repeatable.own_tables(run_spec, root)
         evaluator = Evaluator(run_spec, envs, own, root, heartbeat, stop)
-        return repeatable.Follower(evaluator, own, repeatable.Orders(server, "eval", "eval"), heartbeat)
+        return repeatable.OrderedRole(evaluator, own, Orders(server, "eval", "eval"), run_spec, heartbeat)
 
     with files.exclusive(root / "eval", "distrl-eval"):
         heartbeat = HeartbeatSender([server], "eval", "eval", run_spec, stop)
@@ -93,7 +94,7 @@ def train(
     policies: str | None,
     device: str,
     peers: Peers | None,
-    followers: repeatable.Followers,
+    participants: Participants,
 ) -> None:
     """Runs a learner, or one of its workers. `policies` is the value of `--policies`."""
     from distrl.roles.train import workers
@@ -109,7 +110,7 @@ def train(
                 raise ConfigError("With Runtime.repeatable, one process trains all. Remove --policies and --workers.")
             own = repeatable.own_tables(run_spec, root)
             learner = Learner(run_spec, trained, [own], root, heartbeat)
-            return repeatable.Leader(learner, own, shards[0], run_spec, followers, heartbeat)
+            return repeatable.OrderingLearner(learner, own, shards[0], run_spec, participants, heartbeat)
         if peers:
             workers.join(peers, run_spec, trained, heartbeat)
             if worker:

@@ -4,7 +4,7 @@ Each role works on tables in its own memory, as in a run of one process. What it
 at fixed points: the learner sends numbered orders through the server, and takes each answer in the order of names.
 
 - A collector's order has the new weights, and its answer a share of a batch. The learner sends order N + 2 when it has
-  trained on all answers to N, so collecting and training overlap, and the weights are one batch old.
+  trained on all answers to N, so collecting and training overlap. An answer has at least one round.
 - Eval's order has new candidates. The learner takes the answer just before it sends the next, so none is skipped.
 - The callbacks' order has the new rows of metrics, and the learner waits for the answer at once.
 """
@@ -56,8 +56,8 @@ _Message = build_messages(
 )["Message"]
 
 
-class Followers(NamedTuple):
-    """What a learner cannot tell from the config."""
+class Participants(NamedTuple):
+    """Whom a learner has to wait for, beyond what the config says."""
 
     collectors: int = 1
     has_callbacks: bool = False
@@ -108,22 +108,21 @@ class Orders:
         self.name = name
         self.answers = server.writer(tables.ANSWERS)
         self._sources = [Subscriber(server, tables.orders(kind, number), {}) for number in range(2)]
+        self._orders: list[Any] = [None, None]  # What each source held at the last look.
         self._number = 0  # Of the order that it waits for, or works on.
         self._learner = ""
         self._answered_at = time.monotonic()
 
     def poll(self) -> Any | None:
         """Returns the next order if it has come."""
-        data = self._sources[self._number % 2].download(_DOWNLOAD_SECONDS)
-        if data is None:
-            return None
-        order = _parse(data)
-        if order.number == 0 and self._learner not in ("", order.learner):
+        order = self._newest(self._number % 2)
+        if order and order.number == self._number and self._learner in ("", order.learner):
+            self._learner = order.learner
+            return order
+        # The other table may still hold an earlier learner's order, but a new learner writes to this one first.
+        if self._learner and (first := self._newest(0)) and first.learner != self._learner:
             raise RunError(f"The learner has restarted. {NOT_REPEATED}")
-        if order.number != self._number or self._learner not in ("", order.learner):  # It is from an earlier start.
-            return None
-        self._learner = order.learner
-        return order
+        return None
 
     def wait(self) -> None:
         """Sleeps until it is time for another `poll`."""
@@ -136,8 +135,13 @@ class Orders:
         self._number += 1
         self._answered_at = time.monotonic()
 
+    def _newest(self, index: int) -> Any | None:
+        if (data := self._sources[index].download(_DOWNLOAD_SECONDS)) is not None:
+            self._orders[index] = _parse(data)
+        return self._orders[index]
 
-class _Paced(abc.ABC):
+
+class _InOrder(abc.ABC):
     """A `Role` that steps another when it is that one's turn."""
 
     def __init__(self, role: Role, own: MemoryTables, reporter: Reporter) -> None:
@@ -170,14 +174,14 @@ class _Paced(abc.ABC):
         return rows
 
 
-class Follower(_Paced):
+class OrderedRole(_InOrder):
     """Has a collector or eval carry out the learner's orders."""
 
-    def __init__(self, role: Role, own: MemoryTables, orders: Orders, reporter: Reporter) -> None:
+    def __init__(self, role: Role, own: MemoryTables, orders: Orders, run_spec: RunSpec, reporter: Reporter) -> None:
         super().__init__(role, own, reporter)
         self._orders = orders
-        written = ("episodes/", "reports/", "held_out/")
-        self._changes = _Changes(own, [name for name in own.info().tables if name.startswith(written)])
+        written = {of(name) for name in run_spec.policies for of in (tables.episodes, tables.reports, tables.held_out)}
+        self._changes = _Changes(own, sorted(written & own.info().tables.keys()))
 
     def wait(self) -> None:
         self._orders.wait()
@@ -206,12 +210,13 @@ class Follower(_Paced):
         counts = dict.fromkeys(quotas, 0)
         while self._role.step():
             before, counts = counts, {table: self._changes.count(table) for table in quotas}
-            if quotas and (counts == before or any(2 * counts[one] - before[one] > quotas[one] for one in quotas)):
+            after_next_round = {table: 2 * counts[table] - before[table] for table in quotas}
+            if quotas and (counts == before or any(after_next_round[table] > quotas[table] for table in quotas)):
                 return
             yield True
 
 
-class Leader(_Paced):
+class OrderingLearner(_InOrder):
     """Steps a learner, sends the orders, and puts the answers into the learner's tables."""
 
     def __init__(
@@ -220,16 +225,16 @@ class Leader(_Paced):
         own: MemoryTables,
         server: Tables,
         run_spec: RunSpec,
-        followers: Followers,
+        participants: Participants,
         reporter: Reporter,
     ) -> None:
         super().__init__(learner, own, reporter)
         experiment = run_spec.experiment
         self._learner = learner
         self._names = {
-            "collect": [f"collect-{task}" for task in range(0 if experiment.is_offline else followers.collectors)],
+            "collect": [f"collect-{task}" for task in range(0 if experiment.is_offline else participants.collectors)],
             "eval": ["eval"] * experiment.has_eval,
-            "callbacks": ["callbacks"] * followers.has_callbacks,
+            "callbacks": ["callbacks"] * participants.has_callbacks,
         }
         self._sent = dict.fromkeys(self._names, 0)  # Counts of orders, by kind.
         self._taken = dict.fromkeys(self._names, 0)

@@ -29,6 +29,10 @@ class Memory(NamedTuple):
     total: int
     source: str  # What sets the limit.
 
+    def to_plan_with(self, is_deterministic: bool) -> int:
+        """Returns the bytes that a size may be chosen by. What is free varies, which a deterministic run must not."""
+        return self.total // 2 if is_deterministic else self.free
+
     def __str__(self) -> str:
         return f"{in_units(self.free)} is at hand ({self.source})"
 

@@ -160,7 +160,7 @@ def scripted(tmp_path, monkeypatch):
         ]
 
     monkeypatch.setattr(runner, "run_setup", run_setup)
-    monkeypatch.setattr(runner, "Preloaded", mock.Mock())
+    monkeypatch.setattr(runner.Runner, "_fork_server", mock.Mock())
     monkeypatch.setattr(results, "_plot", mock.Mock())
     return run
 

@@ -96,7 +96,16 @@ def test_the_callers_process_is_left_as_it_was(tmp_path):
     def state():
         logger = logging.getLogger("distrl")
         handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
-        return dict(os.environ), list(logger.handlers), logger.propagate, logger.level, threading.excepthook, handlers
+        generators = random.getstate(), np.random.get_state()[1].tolist()  # noqa: NPY002
+        return (
+            generators,
+            dict(os.environ),
+            list(logger.handlers),
+            logger.propagate,
+            logger.level,
+            threading.excepthook,
+            handlers,
+        )
 
     before = state()
     train(tmp_path, RANDOM)
@@ -156,6 +165,16 @@ class Interrupting(Drift):
 
 def test_ctrl_c_saves_and_returns(tmp_path):
     bindings = f"Experiment.env = '{__name__}:Interrupting'", "Experiment.max_env_steps = None"
+    assert train(tmp_path, RANDOM, *bindings, "Experiment.num_eval_envs = 0")["status"] == "interrupted"
+
+
+def interrupted_at_once():
+    signal.raise_signal(signal.SIGINT)
+    return Drift()
+
+
+def test_ctrl_c_before_the_first_step_is_an_interruption_too(tmp_path):
+    bindings = f"Experiment.env = '{__name__}:interrupted_at_once'", "Experiment.num_envs = 1"
     assert train(tmp_path, RANDOM, *bindings, "Experiment.num_eval_envs = 0")["status"] == "interrupted"
 
 

@@ -8,6 +8,10 @@ import distrl
 from distrl.config.build import make_run_spec
 from distrl.config.gin.resolve import own_gin_state, read_config
 from distrl.launch.plan import Address, Counts, plan
+from distrl.replay import tables
+from distrl.replay.memory import MemoryTables
+from distrl.replay.registration import TableSpec
+from distrl.roles import repeatable
 from tests.cluster import as_flags
 from tests.same_run.cases import DQN, DRIFT, IMPALA, PBT, PPO, bits_of, untimed
 
@@ -99,6 +103,27 @@ def test_roles_started_by_hand_notice_a_restart_and_a_collector_too_many(make_cl
 def test_what_cannot_repeat_is_refused_with_the_way_that_can(bindings, words):
     with own_gin_state(), pytest.raises(distrl.ConfigError, match=f"Runtime.repeatable is set, but .*{words}"):
         make_run_spec(read_config([], [*REPEATABLE, *bindings]))
+
+
+@pytest.mark.parametrize("answered", [1, 2, 3])
+def test_a_role_notices_a_new_learner_whichever_order_it_waits_for(answered, tmp_path):
+    names = [tables.orders("eval", 0), tables.orders("eval", 1), tables.ANSWERS]
+    server = MemoryTables([TableSpec(name, "fifo", 1) for name in names], tmp_path)
+
+    def send(learner, number):
+        order = repeatable._Message(learner=learner, number=number)
+        server.writer(tables.orders("eval", number)).write_bytes(order.SerializeToString())
+
+    send("earlier", 1)
+    orders = repeatable.Orders(server, "eval", "eval")
+    for number in range(answered):
+        assert orders.poll() is None
+        send("first", number)
+        assert orders.poll().learner == "first"
+        orders.answer([])
+    send("second", 0)
+    with pytest.raises(distrl.RunError, match="learner has restarted"):
+        orders.poll()
 
 
 def test_several_learners_are_refused(tmp_path):

@@ -84,7 +84,7 @@ def audit(event, arguments):
 
 is_importing = True
 sys.addaudithook(audit)
-import distrl.cli.main, distrl.launch.api, distrl.launch.one_process, distrl.sweeps.runner
+import distrl.cli.main, distrl.launch.api, distrl.launch.one_process.run, distrl.sweeps.runner
 is_importing = False
 """
 

@@ -55,7 +55,7 @@ def holding(
         prefills = {name: Prefill(registration, name, stop) for name in registration.off_policy}
     with_room = {name: prefill.policy_with_room() for name, prefill in prefills.items()}
     registration = dataclasses.replace(registration, trained=registration.trained | with_room)
-    guard = MemoryGuard(registration.off_policy)
+    guard = MemoryGuard(registration.off_policy, may_trim=not registration.runtime.repeatable)
     companions = [*map(tables.oldest, guard.policies), *map(tables.unsaved, saved_in_pieces(registration))]
     scratch = root / "replay" / ".scratch"
     shutil.rmtree(scratch, ignore_errors=True)
@@ -264,7 +264,8 @@ class MemoryGuard:
     How well items compress shows only as a table fills. Make the guard before that, so that it sees what is free.
     """
 
-    def __init__(self, policies: dict[str, PolicyTables]) -> None:
+    def __init__(self, policies: dict[str, PolicyTables], may_trim: bool = True) -> None:
+        self._may_trim = may_trim
         needed = sum(policy.most_items * (policy.layout.item_bytes + ITEM_OVERHEAD) for policy in policies.values())
         at_hand = memory()
         # The policies to watch. Roles on the same machine have yet to take their part of what is free.
@@ -322,6 +323,11 @@ class MemoryGuard:
                 raise ConfigError(
                     f"Memory is short with {table.size * steps:,} steps in replay, and {at_hand}. Training cannot "
                     f"start before {policy.warmup_setting}. Lower that, or give the server more memory."
+                )
+            if not self._may_trim:
+                raise ConfigError(
+                    f"Memory is short with {table.size * steps:,} steps in replay, and {at_hand}. Dropping some would "
+                    f"not repeat, as Runtime.repeatable asks. Lower {policy.capacity_setting}."
                 )
             limit = int(_SHRINK * self._limits[name]) if name in self._limits else table.size
             self._limits[name] = max(table.min_size + 1, limit)

@@ -58,7 +58,8 @@ class BatchSource:
         self._warned_of_lag = _LARGE_LAG / 2
         self._largest_batch = 0
         if spec.replay.limiter.is_elastic:
-            self._largest_batch = memory().free // (_COPIES_OF_A_BATCH * spec.layout.item_bytes)
+            at_hand = memory().to_plan_with(state.run_spec.runtime.is_deterministic)
+            self._largest_batch = at_hand // (_COPIES_OF_A_BATCH * spec.layout.item_bytes)
 
     def fit_to_collectors(self, status: Status) -> bool:
         """Fits a blocking queue's rounds and batches to the run's collectors. Returns whether `fit` has changed."""
@@ -203,7 +204,11 @@ class DatasetReader:
         num_held_out = math.ceil(dataset.size / _HELD_OUT_EVERY) if holds_out else 0
         spaces = spec.policy.spaces
         rng = np.random.default_rng((self._seed, state.clock.train_steps))
-        self._buffer = DatasetBuffer(dataset, order[num_held_out:], spaces, spec.replay, spec.replay.capacity, rng)
+        self._is_deterministic = state.run_spec.runtime.is_deterministic
+        trained_on = order[num_held_out:]
+        self._buffer = DatasetBuffer(
+            dataset, trained_on, spaces, spec.replay, spec.replay.capacity, rng, self._is_deterministic
+        )
         if holds_out:
             rng = np.random.default_rng(0)
             buffer = DatasetBuffer(dataset, order[:num_held_out], spaces, spec.replay, spec.replay.batch, rng)
@@ -240,8 +245,8 @@ class DatasetReader:
         return Batch(items, np.full(count, _NO_SHARD), [0] * count, np.ones(count))
 
     def _fill(self) -> None:
-        is_at_once = self._state.run_spec.runtime.is_deterministic  # Or collectors would get a head start that varies.
-        self._is_filled = self._buffer.fill(math.inf if is_at_once else _READING_SECONDS)
+        # In pieces, it would give the collectors a head start that varies.
+        self._is_filled = self._buffer.fill(math.inf if self._is_deterministic else _READING_SECONDS)
         self._arrived.set()
         if self._is_filled:
             steps = self._buffer.size * self._state.spec.replay.steps_per_item
