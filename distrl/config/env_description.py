@@ -65,7 +65,7 @@ class EnvDescription(Settings):
         used = [b for b in defaults_used() if b.key not in config.bindings and b.owner not in ours]
         defaults = [(b.scope, b.owner, b.parameter, repr(b.value)) for b in used]
         return cls(
-            name=as_text(experiment.env),
+            name=as_text(getattr(experiment.env, "registered_id", None) or experiment.env),
             spaces=dict(envs.spaces),
             settings=env_settings(config),
             defaults=tuple(defaults),

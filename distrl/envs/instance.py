@@ -10,6 +10,7 @@ from distrl.core.settings import name_of
 from distrl.envs.wrappers.layers import inner_envs, layers_of
 
 _PATCHED = ("reset", "step", "close", "_distrl_rewards", "_distrl_tensors")  # What distrl sets on an env's layers.
+_NEED_EVAL = ("num_eval_envs", "eval_callback", "eval_env_arguments", "held_out_steps")
 
 
 def is_instance(env: Any) -> bool:
@@ -22,7 +23,8 @@ class EnvInstance:
 
     def __init__(self, env: Any) -> None:
         self.env = env
-        self.name = self.__name__ = getattr(getattr(env, "spec", None), "id", None) or name_of(layers_of(env)[0])
+        self.registered_id = getattr(getattr(env, "spec", None), "id", None)
+        self.name = self.__name__ = self.registered_id or name_of(layers_of(env)[0])
 
     def __call__(self) -> Any:
         return self.env
@@ -69,8 +71,10 @@ def with_instances(fields: dict[str, Any], is_offline: bool) -> dict[str, Any]:
         made["eval_env"] = None if eval_env is env else EnvInstance(eval_env)
 
     if is_instance(env) and eval_env is None and not is_offline:
-        if fields.get("num_eval_envs"):
-            raise ConfigError("num_eval_envs is set, but env is an instance. Add eval_env=env, or another eval_env.")
+        needs_eval = [name for name in _NEED_EVAL if fields.get(name)]
+        if needs_eval or "eval" in fields.get("record", ()):
+            name = needs_eval[0] if needs_eval else "record"
+            raise ConfigError(f"{name} needs eval, and env is an instance. Add eval_env=env, or another eval_env.")
         made["num_eval_envs"] = 0
     elif is_instance(env if eval_env is None else eval_env) and fields.get("num_eval_envs") != 0:
         made["num_eval_envs"] = 1  # A vector env counts once.

@@ -49,7 +49,7 @@ from distrl.envs.wrappers.rewards import (
     record_own_vector_rewards,
     refuse_hidden_rewards,
 )
-from distrl.envs.wrappers.seeding import isolate_random_state, seed_globals
+from distrl.envs.wrappers.seeding import isolate_random_state, seed_globals, seed_unseeded
 from distrl.system import env_progress
 from distrl.system.machine import EnvGrowth, require_memory_for_envs
 
@@ -77,12 +77,14 @@ def make_envs(
     require_memory_for_envs(size, size * _LEAST_ENV_BYTES)
     if experiment.vectorization == "native" and not for_eval:
         return _make_native(experiment, size, first_index)
+    runtime = runtime or Runtime()
     if experiment.vectorization != "subprocess":
-        return make_plain(experiment, size, for_eval, first_index, tries_first)
+        return make_plain(experiment, size, for_eval, first_index, tries_first, runtime.is_deterministic)
     from distrl.envs.workers import SubprocessEnvs  # Late, since not every system can fork.
 
     def make_share(share: range) -> SyncEnvs:
-        envs = make_plain(experiment, len(share), for_eval, first_index + share.start, tries_first)
+        first = first_index + share.start
+        envs = make_plain(experiment, len(share), for_eval, first, tries_first, runtime.is_deterministic)
         if not isinstance(envs, SyncEnvs) or isinstance(envs, NativeEnvs):
             envs.close()
             raise ConfigError(
@@ -92,17 +94,21 @@ def make_envs(
 
     with env_progress.during(_STARTING):
         names = list(experiment.info_reductions)
-        runtime = runtime or Runtime()
         return SubprocessEnvs(make_share, size, runtime, names, for_eval or runtime.is_deterministic, first_index)
 
 
 def make_plain(
-    experiment: Experiment, size: int, for_eval: bool = False, first_index: int = 0, tries_first: bool = False
+    experiment: Experiment,
+    size: int,
+    for_eval: bool = False,
+    first_index: int = 0,
+    tries_first: bool = False,
+    seeds_all: bool = False,
 ) -> Envs:
     """Returns a batch of envs in this process.
 
     With `tries_first`, the first env takes a trial step before the others are made. A factory that returns a whole
-    batch is called once, and its size stands.
+    batch is called once, and its size stands. `seeds_all` is for envs that ignore the seed of a reset.
     """
     envs: list[Any] = []
     growth = EnvGrowth(size)
@@ -116,14 +122,15 @@ def make_plain(
                     to_spaces(envs[0].observation_space, envs[0].action_space, False, experiment.max_items)
                 )
             cleanup.callback(_close_quietly, envs[-1])
+            for index, one in enumerate(_with_inner(envs[-1]) if seeds_all else ()):
+                seed_unseeded(layers_of(one), slot.seed + (index << 30))
             if is_vector(envs[0]):
                 break
             if tries_first and not number:
                 with env_progress.during(_TRIAL):
                     check_first_step(envs[0], batch_of(envs[:1], experiment))
             growth.check(len(envs))
-        origins = {id(_origin(env)) for env in envs}
-        if len(origins) < len(envs):
+        if len({id(_origin(env)) for env in envs}) < len(envs):
             raise ConfigError(
                 "Experiment.env returned the same env twice, but each call must make a new one. "
                 "Write lambda: MyEnv(...), and not lambda: env."
@@ -140,9 +147,14 @@ def make_plain(
         if for_eval or is_instance:  # Eval may share the collector's instance.
             batch.declared_limit = max(map(declared_limit, envs))
         batch.is_made_once |= is_instance
-        batch.origins = origins
+        batch.origins = {id(_origin(one)) for env in envs for one in _with_inner(env)}
         cleanup.pop_all()
     return batch
+
+
+def _with_inner(env: Any) -> list[Any]:
+    """Returns an env, and if it is a vector env in this process, the envs inside it."""
+    return [env, *inner_envs(layers_of(env)[0])]
 
 
 def _origin(env: Any) -> Any:

@@ -1,5 +1,6 @@
 """Takes one reset and one step before a run starts, so that an env of the wrong form is refused at once."""
 
+import bdb
 import contextlib
 import copy
 import functools
@@ -47,7 +48,7 @@ def check_first_step(env: Any, batch: SyncEnvs) -> None:
             if isinstance(error, EnvError) and not isinstance(error, NotFinite):
                 raise ConfigError(str(error)) from None
             # An env may refuse an action that its policy would never take. A broken one fails again in the run.
-            if "stepping" not in results and not isinstance(error, NotFinite):
+            if isinstance(error, bdb.BdbQuit) or ("stepping" not in results and not isinstance(error, NotFinite)):
                 raise
     info = getattr(env, "infos", None) if batch.takes_turns else outermost.get("reset", (None, None))[1]
     _check_mask(env, batch.spaces.values(), info)

@@ -45,7 +45,10 @@ def open_eval_envs(settings: RunSettings, stop: Stop) -> Iterator[tuple[RunSpec,
             (batches[name],) = stack.enter_context(opened)
         (first_name, first), *others = batches.items()
         if first.is_made_once and settings.runtime.video_period:
-            raise ConfigError("A batched simulator cannot be filmed. Set Runtime.video_period to None.")
+            raise ConfigError(
+                "A video needs a further env, so an instance or a batched simulator cannot be filmed. "
+                "Set Runtime.video_period to None."
+            )
         for name, other in others:
             if found := differences(_flat_spaces(other), _flat_spaces(first)):
                 words = in_words(found, f"in {first_name!r}")

@@ -1,5 +1,6 @@
 """`distrl.sweep`, and what runs a sweep's trials, several at a time."""
 
+import bdb
 import concurrent.futures
 import contextlib
 import dataclasses
@@ -19,7 +20,7 @@ from distrl.config.history import flat_settings
 from distrl.config.run_settings import call_digest
 from distrl.core import scripts
 from distrl.core.algorithm import Algorithm
-from distrl.core.errors import ConfigError, Diverged, Interrupted, RunError, did_you_mean
+from distrl.core.errors import ConfigError, Diverged, Interrupted, RunError, as_run_error, did_you_mean, trace_of
 from distrl.core.experiment import Runtime
 from distrl.core.settings import Count, Settings, is_number
 from distrl.launch import folders
@@ -235,7 +236,7 @@ class Runner:
         except RunError as error:
             shared.stop.request(error)
         except Exception as error:  # The storage has gone. The other jobs must not go on for hours before that shows.
-            if self._in_one_process:  # Or the user's code has failed, and they want its traceback.
+            if isinstance(error, bdb.BdbQuit):
                 raise
             shared.stop.request(RunError(f"The sweep cannot go on: {type(error).__name__}: {error}"))
 
@@ -291,6 +292,11 @@ class Runner:
             if summary.exists() and json.loads(summary.read_text())["status"] == "untrained":
                 raise _Untrained(str(error)) from None
             raise
+        except Exception as error:
+            if isinstance(error, RunError | bdb.BdbQuit) or not self._in_one_process:
+                raise
+            say(trace_of(error))  # The user's code has failed in this process, which must not stop the other trials.
+            raise as_run_error(error) from error
         rows = read_returns(root, setup.experiment.has_eval)
         self._fields |= dict.fromkeys(name for row in rows for name, value in row.items() if is_number(value))
         if rows and not (self._may_gain_metric or sweep.metric in self._fields or self._has_scores()):

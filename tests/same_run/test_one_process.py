@@ -22,6 +22,7 @@ from distrl.monitoring.link import registration_of
 from distrl.monitoring.metrics import read_rows
 from distrl.replay.memory import MemoryTables
 from distrl.saving.checkpoints import Checkpoints
+from distrl.testing.bench import Bench
 from tests.cluster import CHECKOUT, SCRIPTS, as_flags
 from tests.library.helpers import PRELUDE, command
 from tests.same_run.cases import CASES, DQN, DRIFT, Drift, bits_of, check_repeats, train, untimed
@@ -90,6 +91,28 @@ def test_eval_leaves_the_collectors_random_numbers_alone(tmp_path):
         return [row.get("collect/return_mean") for row in read_rows(tmp_path / name / "train/metrics.jsonl")]
 
     assert collected("often") == collected("once", "Experiment.eval_period = 10_000")
+
+
+class Careless(Drift):
+    """Its reset drops the seed."""
+
+    def __init__(self):
+        super().__init__()
+        self._own = random.Random()
+
+    def reset(self, *, seed=None, options=None):
+        self._left = self.np_random.integers(5, 15)
+        return self._observe(), {}
+
+    def _observe(self):
+        self._numbers = self.observation_space.sample() * np.float32(self._own.random())
+        return self._numbers
+
+
+def test_an_env_that_ignores_its_seed_repeats_too(tmp_path):
+    for name in "ab":
+        train(tmp_path / name, RANDOM, f"Experiment.env = '{__name__}:Careless'")
+    assert bits_of(tmp_path / "a") == bits_of(tmp_path / "b")
 
 
 def test_the_callers_process_is_left_as_it_was(tmp_path):
@@ -228,6 +251,12 @@ def test_eval_can_have_an_instance_of_its_own(tmp_path):
     assert sum(one["ended"] for one in evals.episodes) >= 10
 
 
+def test_a_run_on_an_instance_resumes_under_its_id(tmp_path):
+    for env, steps in ((gymnasium.make("CartPole-v1"), 100), ("CartPole-v1", 2000)):
+        summary = distrl.train(env, distrl.Random(), steps=steps, runtime=HERE, root_dir=tmp_path)
+    assert summary["env_steps"] >= 2000
+
+
 ONLY = Drift()
 
 
@@ -239,6 +268,7 @@ ONLY = Drift()
         (ONLY, {"num_collectors": 2}, "would step the same env"),
         (ONLY, {"num_eval_envs": 1}, "Add eval_env=env"),
         (ONLY, {"vectorization": "subprocess"}, "vectorization is for envs that distrl makes"),
+        (gymnasium.vector.SyncVectorEnv([lambda: ONLY]), {"eval_env": ONLY}, "would step the same env"),
         (lambda: ONLY, {"num_envs": 1}, "pass distrl.train the instance itself"),
         (Drift, {"num_learners": 2}, "has one learner"),
         (Drift, {"eval_env": "CartPole-v1"}, "eval_env has other spaces"),
@@ -272,6 +302,31 @@ def test_eager_updates_give_a_loss_real_values(tmp_path):
         tf.config.run_functions_eagerly(False)
     assert len(seen) == summary["train_steps"] > 1
     assert np.isfinite(seen).all()
+
+
+@pytest.mark.slow
+def test_a_keras_layer_gets_real_values_too_and_trains_as_it_does_when_traced():
+    seen = []
+
+    def layer():
+        keras = tf.keras.layers
+        watch = keras.Lambda(lambda x: seen.append(tf.executing_eagerly()) or x)
+        dense = keras.Dense(4, activation="tanh", kernel_regularizer="l2")
+        return tf.keras.Sequential([watch, dense, keras.BatchNormalization(), keras.Dense(4)])
+
+    ppo = distrl.PPO(**SMALL, encoders={"observation": distrl.networks.KerasEncoder(layer)})
+    traced, eager = Bench(ppo, Drift), Bench(ppo, Drift)
+    items = traced.collect()
+    traced.learner.update(items, traced.clock, traced.hyper)
+    seen.clear()
+    tf.config.run_functions_eagerly(True)
+    try:
+        eager.learner.update(items, traced.clock, traced.hyper)
+    finally:
+        tf.config.run_functions_eagerly(False)
+    assert seen[-1]  # Keras itself may first trace a Sequential, to find its shapes.
+    for name, array in traced.learner.state().items():
+        np.testing.assert_allclose(eager.learner.state()[name], array, atol=1e-5, err_msg=name)
 
 
 STOPPING = """
@@ -311,6 +366,15 @@ def test_a_config_that_a_script_has_written_brings_its_changes_of_modules(tmp_pa
     assert bits_of(tmp_path / "second")["eval"][-1]["return_mean"] > 100
 
 
+class Dividing(Drift):
+    def __init__(self, size):
+        super().__init__()
+        self._size = size
+
+    def step(self, action):
+        return super().step(action if self._size else 1 / 0)
+
+
 @pytest.mark.slow
 def test_a_sweep_runs_in_the_callers_thread(tmp_path):
     threads = set()
@@ -325,6 +389,9 @@ def test_a_sweep_runs_in_the_callers_thread(tmp_path):
     rows = distrl.sweep(make, distrl.PPO(**SMALL), vary={"PPO.gamma": [0.0, 0.9]}, **arguments)
     assert [row["status"] for row in rows] == ["finished"] * 2
     assert threads == {threading.current_thread()}
+    arguments |= {"root_dir": tmp_path / "failing", "vary": {"Experiment.env_arguments": [{"size": 0}, {"size": 1}]}}
+    rows = distrl.sweep(Dividing, distrl.Random(), **arguments)
+    assert [row["status"] for row in rows] == ["finished", "failed"]
 
 
 @pytest.mark.parametrize(

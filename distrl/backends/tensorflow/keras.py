@@ -20,7 +20,7 @@ from distrl.core.types import NON_TRAINABLE, Array, Weights
 class KerasFunction:
     """The layer that `make` returns, as a function of named weights and float32 inputs `[B, *shape]`.
 
-    Only the layer's graph is used. Its variables are never read: the policy's weights stand in for them.
+    Only the layer's graph is used, except in eager mode. The policy's weights stand in for its variables.
     """
 
     def __init__(self, name: str, shape: tuple[int, ...], make: Callable[[], Any]) -> None:
@@ -40,6 +40,8 @@ class KerasFunction:
 
     def __call__(self, weights: Weights, inputs: Array) -> Array:
         """Returns the outputs `[B, size]`. The layer is in training mode only with `TrainingWeights`."""
+        if tf.executing_eagerly() and tf.config.functions_run_eagerly():
+            return self._call_eagerly(weights, inputs)
         if tf.executing_eagerly():  # Then TensorFlow would go straight to the layer's own variables.
             return tf.function(lambda: self(weights, inputs), autograph=False).get_concrete_function()()
         pairs = [(variable, weights[name]) for name, variable in self._variables.items()]
@@ -50,6 +52,33 @@ class KerasFunction:
             else:
                 outputs = self._layer(inputs, training=False)
         return tf.reshape(tf.cast(outputs, tf.float32), (-1, self.size))
+
+    def _call_eagerly(self, weights: Weights, inputs: Array) -> Array:
+        """Calls the layer on real values, for a debugger. That takes the weights into its own variables."""
+        values = [weights[name] for name in self._variables]
+        variables = list(self._variables.values())
+        for variable, value in zip(variables, values, strict=True):
+            variable.assign(value)
+        with tf.GradientTape(persistent=True) as tape:
+            tape.watch(inputs)
+            if isinstance(weights, TrainingWeights):
+                outputs = self._train(weights, inputs)
+                pairs = zip(variables, values, strict=True)
+                self._note_changes(weights, {x.ref(): x.value() for x, old in pairs if not np.array_equal(x, old)})
+            else:
+                outputs = self._layer(inputs, training=False)
+
+        def from_weights(result: Array) -> Array:
+            """Returns `result`, with the gradient by each variable as that by the weight that it stands for."""
+
+            def backward(slope: Array) -> list[Array]:
+                return list(tape.gradient(result, [inputs, *variables], slope, unconnected_gradients="zero"))
+
+            return tf.custom_gradient(lambda *_: (tf.stop_gradient(result), backward))(inputs, *values)
+
+        if isinstance(weights, TrainingWeights) and self._name in weights.penalties:
+            weights.penalties[self._name] = from_weights(weights.penalties[self._name])
+        return tf.reshape(tf.cast(from_weights(outputs), tf.float32), (-1, self.size))
 
     def _train(self, weights: Weights, inputs: Array) -> Array:
         """Calls the layer in training mode."""

@@ -98,6 +98,15 @@ def _seed_generators(layers: Sequence[Any], seed: int) -> None:
             part.seed(int(seeds.integers(2**31)))
 
 
+def seed_unseeded(layers: Sequence[Any], seed: int) -> None:
+    """Seeds, once, what an env may draw from though its reset does not seed it: its generators and its spaces."""
+    _seed_generators(layers, seed)
+    for name in ("observation_space", "action_space", "single_observation_space", "single_action_space"):
+        if isinstance(space := getattr(layers[0], name, None), gymnasium.Space):
+            seed += 1
+            space.seed(seed)
+
+
 def _parts(holder: Any) -> list[Any]:
     """Returns the values that a container or an object holds."""
     parts = holder if isinstance(holder, list | tuple | dict) else getattr(holder, "__dict__", ())

@@ -149,8 +149,9 @@ def _refuse_reuse(batches: Sequence[Envs]) -> None:
     origins = [origin for batch in batches for origin in batch.origins]
     if len(set(origins)) < len(origins):
         raise ConfigError(
-            "Several collectors, lineups or evals would step the same env. Pass a function that makes a new one in "
-            "each call. For an env that exists only once, pass distrl.train the instance itself, with one collector."
+            "Collectors, a population's members or eval would step the same env. Pass a function that makes a new one "
+            "in each call. An env that exists only once takes one collector and no population: pass distrl.train the "
+            "instance itself, and for eval the very same object as eval_env."
         )
 
 
