@@ -15,9 +15,9 @@ from benchmarks.runs import read_rows, run
 CARTPOLE = "--env=CartPole-v1"
 NO_EVALS = ("Experiment.eval_period=1_000_000_000", "Experiment.eval_episodes=1")
 WORKLOADS = {
-    "bench_ppo, 2 collectors": ("bench_ppo", "--steps=1e6", "--num_collectors=2", "Experiment.num_envs=32"),
-    "ppo, with its evals": ("ppo", "--steps=4e5", CARTPOLE),
-    "impala, 2 collectors": ("impala", "--steps=6e5", CARTPOLE, "--num_collectors=2", *NO_EVALS),
+    "bench_ppo, 2 collectors": ("bench_ppo", "--steps=8e5", "--num_collectors=2", "Experiment.num_envs=32"),
+    "ppo, with its evals": ("ppo", "--steps=3e5", CARTPOLE),
+    "impala, 2 collectors": ("impala", "--steps=2e5", CARTPOLE, "--num_collectors=2", *NO_EVALS),
 }
 MODES = {"usual": (), "repeatable": ("Runtime.repeatable=True",), "one process": ("--one_process",)}
 FIRST_UPDATE = """

@@ -35,6 +35,7 @@ from distrl.replay.registration import RateLimits
 from distrl.replay.tables import Tables
 from distrl.replay.variables import Subscriber
 from distrl.roles.runner import Role
+from distrl.system.waits import WaitTimer
 
 if TYPE_CHECKING:
     from distrl.roles.train.learner import Learner
@@ -45,7 +46,8 @@ NOT_REPEATED = (
 )
 _SHORTEST_POLL_SECONDS = 0.001
 _LONGEST_POLL_SECONDS = 0.1
-_POLL_SHARE = 0.1  # Of the time that a role has waited so far, which it may add by looking only now and then.
+_POLL_SHARE = 0.15  # Of the time since a role's last order came. Looking each millisecond took a quarter of the speed.
+_RESTART_CHECK_SECONDS = 1.0
 _DOWNLOAD_SECONDS = 60.0
 
 _Message = build_messages(
@@ -111,29 +113,31 @@ class Orders:
         self._orders: list[Any] = [None, None]  # What each source held at the last look.
         self._number = 0  # Of the order that it waits for, or works on.
         self._learner = ""
-        self._answered_at = time.monotonic()
+        self._ordered_at = time.monotonic()
+        self._restart_check = WaitTimer(_RESTART_CHECK_SECONDS, _RESTART_CHECK_SECONDS)
 
     def poll(self) -> Any | None:
         """Returns the next order if it has come."""
         order = self._newest(self._number % 2)
         if order and order.number == self._number and self._learner in ("", order.learner):
             self._learner = order.learner
+            self._ordered_at = time.monotonic()
             return order
         # The other table may still hold an earlier learner's order, but a new learner writes to this one first.
-        if self._learner and (first := self._newest(0)) and first.learner != self._learner:
+        first = self._newest(0) if self._learner and self._restart_check.is_due() else None
+        if first and first.learner != self._learner:
             raise RunError(f"The learner has restarted. {NOT_REPEATED}")
         return None
 
     def wait(self) -> None:
         """Sleeps until it is time for another `poll`."""
-        pause = _POLL_SHARE * (time.monotonic() - self._answered_at)
+        pause = _POLL_SHARE * (time.monotonic() - self._ordered_at)
         time.sleep(min(max(pause, _SHORTEST_POLL_SECONDS), _LONGEST_POLL_SECONDS))
 
     def answer(self, parts: Sequence[dict[str, Any]], **details: Any) -> None:
         fields = {"learner": self._learner, "number": self._number, "sender": self.name, "details": json.dumps(details)}
         self.answers.write_bytes(_Message(parts=parts, **fields).SerializeToString())
         self._number += 1
-        self._answered_at = time.monotonic()
 
     def _newest(self, index: int) -> Any | None:
         if (data := self._sources[index].download(_DOWNLOAD_SECONDS)) is not None:

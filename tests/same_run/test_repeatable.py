@@ -106,7 +106,8 @@ def test_what_cannot_repeat_is_refused_with_the_way_that_can(bindings, words):
 
 
 @pytest.mark.parametrize("answered", [1, 2, 3])
-def test_a_role_notices_a_new_learner_whichever_order_it_waits_for(answered, tmp_path):
+def test_a_role_notices_a_new_learner_whichever_order_it_waits_for(answered, tmp_path, monkeypatch):
+    monkeypatch.setattr(repeatable, "_RESTART_CHECK_SECONDS", 0)
     names = [tables.orders("eval", 0), tables.orders("eval", 1), tables.ANSWERS]
     server = MemoryTables([TableSpec(name, "fifo", 1) for name in names], tmp_path)
 

@@ -135,7 +135,7 @@ class TrainLog:
             "speed/env_steps_per_second": speed,
             "speed/updates_per_second": (clock.train_steps - self._measured.train_steps) / elapsed,
             "time/training": seconds.get(Activity.TRAINING, 0.0),
-            "time/waiting": seconds.get(Activity.FOR_DATA, 0.0),
+            "time/waiting": seconds.get(Activity.FOR_DATA, 0.0) + seconds.get(Activity.FOR_TURN, 0.0),
         }
         if name == next(iter(self._state.run_spec.trained)):  # The first policy's rows carry what belongs to the run.
             values |= self._reporter.take_resources()
