@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import copy
 import dataclasses
 import hashlib
 import os
@@ -218,6 +219,9 @@ def _state(value: Any) -> list[Any]:
         # Their state moves with every draw. NumPy keeps the seed, and one of 128 bits came from the system.
         seed = getattr(getattr(getattr(value, "bit_generator", None), "seed_seq", None), "entropy", None)
         return [seed] if isinstance(seed, int) and seed < 2**64 else []
+    if issubclass(kind, gymnasium.Space) and "_np_random" in vars(value):
+        value = copy.copy(value)
+        value._np_random = None  # A sample makes it, as in a run in this process, and the space stays the same.
     if issubclass(kind, Settings):
         return changed_fields(value)
     try:
