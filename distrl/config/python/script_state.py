@@ -41,7 +41,8 @@ _DELETED = object()
 _NOTHING = object()  # No part of a value counts.
 # Libraries set these environment variables for themselves, as they are imported or used.
 _LIBRARY_VARIABLES = re.compile(
-    r"(DISTRL|TF2?|TPU|XLA|JAX|TORCH[A-Z]*|CUDA|KMP|OMP|MKL|OPENBLAS|GRPC|WANDB|MLFLOW|SDL|PYGAME|QT|PYDEVD|PYTEST|LD)_"
+    r"(DISTRL|TF2?|TPU|XLA|JAX|TORCH[A-Z]*|CUDA|CUBLAS|KMP|OMP|MKL|OPENBLAS|GRPC)_"
+    r"|(WANDB|MLFLOW|SDL|PYGAME|QT|PYDEVD|PYTEST|LD)_"
     r"|(_.*|PATH|TERM|(GIT_)?PAGER|CLICOLOR.*|FORCE_COLOR|MPLBACKEND|LINES|COLUMNS|ENABLE_RUNTIME_UPTIME_TELEMETRY)$"
 )
 
