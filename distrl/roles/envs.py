@@ -134,9 +134,9 @@ def _advising_fewer_envs(settings: RunSettings) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if isinstance(error, RunError) and error.exit_code != RunError.exit_code:
-            raise
         reason = as_run_error(error)
+        if reason.exit_code != RunError.exit_code:
+            raise
         in_collector = settings.experiment.num_envs * settings.policies.num_lineups
         raise RunError(
             f"The env could not be made: {str(reason).rstrip().rstrip('.')}. This run makes {in_collector} in each "

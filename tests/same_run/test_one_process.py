@@ -1,5 +1,6 @@
 """`Runtime.one_process` on TensorFlow. `tests/with_torch/test_one_process.py` has every algorithm on torch."""
 
+import functools
 import json
 import logging
 import os
@@ -46,12 +47,14 @@ def test_every_other_algorithm_repeats_too(case, tmp_path):
 @pytest.mark.slow
 def test_a_run_goes_to_a_cluster_and_back_with_its_replay(tmp_path):
     root = tmp_path / "run"
-    train(root, *DQN)
+    run = functools.partial(command, tmp_path, SCRIPTS / "distrl", "run", "--root_dir=run", *as_flags(*DRIFT, *DQN))
+    run("--one_process")
     alone = {path.relative_to(root).parts[:2] for path in root.rglob("*")}
-    command(tmp_path, SCRIPTS / "distrl", "run", "--root_dir=run", *as_flags(*DRIFT, *DQN), "--steps=2400")
+    run("--steps=2400")
     together = {path.relative_to(root).parts[:2] for path in root.rglob("*")}
     assert {parts[0] for parts in together - alone} <= {"logs", "configs"}
-    summary = train(root, *DQN, "Experiment.max_env_steps = 3600")
+    run("--steps=3600", "--one_process")
+    summary = json.loads((root / "summary.json").read_text())
     restored = [
         int((root / "logs" / log).read_text().rpartition("restoring ")[2].split()[0])
         for log in ("replay.log", "run.log")
