@@ -29,6 +29,11 @@ class _CountParser(flags.IntegerParser):
         raise ValueError("write a whole number, such as 100000, 100_000 or 1e5.")
 
 
+class _CountOrAutoParser(_CountParser):
+    def parse(self, argument: Any) -> Any:
+        return argument if argument == "auto" else super().parse(argument)
+
+
 def define_count(
     values: flags.FlagValues, name: str, default: int | None, words: str, least: int = 0, most: int | None = None
 ) -> None:
@@ -58,7 +63,8 @@ def required_root_flag(values: flags.FlagValues) -> None:
 
 
 def process_flags(values: flags.FlagValues) -> None:
-    define_count(values, "num_collectors", 1, "Collector processes.", least=1)
+    words = "Collector processes. For one run, `auto` adds them for as long as they help and fit."
+    flags.DEFINE(_CountOrAutoParser(1), "num_collectors", 1, words, values, flags.ArgumentSerializer())
     define_count(values, "num_learners", 1, "Learner processes, which divide the policies.", least=1)
 
 

@@ -9,7 +9,7 @@ import secrets
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from distrl.config.build import RunSettings
 from distrl.config.gin.registry import ALGORITHMS
@@ -39,7 +39,7 @@ def train(
     root_dir: str | os.PathLike[str] | None = None,
     steps: int | None = None,
     seed: int = 0,
-    num_collectors: int = 1,
+    num_collectors: int | Literal["auto"] = 1,
     num_learners: int = 1,
     runtime: Runtime | None = None,
     policies: Policies | None = None,
@@ -57,7 +57,7 @@ def train(
             a suffix if a different call has used that.
         steps: Env steps to train for, counted across resumes. Default: as many as the algorithm's preset.
         seed: Seeds the weights and every env.
-        num_collectors: Collector processes.
+        num_collectors: Collector processes. `'auto'` adds them for as long as they help and fit.
         num_learners: Learner processes, which divide the trained policies among them.
         runtime: How the processes run.
         policies: For several agents, self-play or a population.
@@ -83,7 +83,7 @@ def run(
     gin_bindings: Sequence[str] | str = (),
     root_dir: str | os.PathLike[str] | None = None,
     *,
-    num_collectors: int = 1,
+    num_collectors: int | Literal["auto"] = 1,
     num_learners: int = 1,
     callbacks: Sequence[Callback] = (),
 ) -> dict[str, Any]:
@@ -96,7 +96,7 @@ def run(
         gin_bindings: Bindings such as `"PPO.gamma = 0.9"`, which override the files.
         root_dir: The folder for results. An earlier run there is resumed. Default: `runs/<name of the last gin file>`,
             with a suffix if a different call has used that.
-        num_collectors: Collector processes.
+        num_collectors: Collector processes. `'auto'` adds them for as long as they help and fit.
         num_learners: Learner processes, which divide the trained policies among them. At most one for each.
         callbacks: As for `train`.
 

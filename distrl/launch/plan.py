@@ -7,7 +7,7 @@ Every launcher renders it. To add one, give `plan` the counts and a way to name 
 import dataclasses
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from distrl.backends.workers import worker_name
 from distrl.core.errors import ConfigError
@@ -15,6 +15,8 @@ from distrl.core.errors import ConfigError
 LOOPBACK = "127.0.0.1"
 REPLAY_PORT = 8008
 WORKER_PORT = 8200
+
+NumCollectors = int | Literal["auto"]  # With the latter, a local run begins with one, and adds more.
 
 
 class Counts(NamedTuple):
@@ -93,6 +95,11 @@ def plan(counts: Counts, address_of: AddressOf) -> list[PlannedRole]:
     if counts.has_eval:
         roles.append(PlannedRole("eval", "eval", server_flags=server_flags))
     return roles
+
+
+def another_collector(collector: PlannedRole, task: int) -> PlannedRole:
+    """Returns a collector like one that takes no clients, with another number."""
+    return dataclasses.replace(collector, name=f"collect-{task}", index=task, task=task)
 
 
 def check_num_learners(count: int, trained: Collection[str]) -> None:

@@ -20,6 +20,7 @@ from distrl.config.python import changes
 from distrl.config.run_settings import bind, checked
 from distrl.core.errors import ConfigError, Hung, InAnotherProcess
 from distrl.launch.callbacks import Callback
+from distrl.launch.plan import NumCollectors
 from distrl.system.env_isolation import folder_kept
 from distrl.system.env_progress import EnvWatch
 from distrl.system.stop import Stop
@@ -47,7 +48,7 @@ def read_setup(gin_files: Sequence[str], bindings: Sequence[str]) -> RunSettings
 def run_setup(
     setup: RunSettings,
     root: Path,
-    num_collectors: int,
+    num_collectors: NumCollectors,
     num_learners: int,
     callbacks: Sequence[Callback] = (),
     sweep: Stop | None = None,
@@ -57,8 +58,10 @@ def run_setup(
 
     A run of a `sweep` stops with that, and prints only to its log. `preloaded` is a fork server that has started early.
     """
+    if num_collectors == "auto":
+        _check_can_grow(setup)
     for name, count in {"num_collectors": num_collectors, "num_learners": num_learners}.items():
-        if not isinstance(count, int) or count < 1:
+        if (name, count) != ("num_collectors", "auto") and (not isinstance(count, int) or count < 1):
             raise ConfigError(f"{name} is {count!r}, but must be a whole number, 1 or more.")
     if not setup.runtime.one_process:
         if sys.platform == "win32":
@@ -73,7 +76,14 @@ def run_setup(
         preloaded.close()
     from distrl.launch.one_process.run import run_in_one_process
 
-    run_in_one_process(setup, root, num_collectors, callbacks, sweep)
+    run_in_one_process(setup, root, int(num_collectors), callbacks, sweep)
+
+
+def _check_can_grow(setup: RunSettings) -> None:
+    """Refuses `num_collectors='auto'` for a run whose collectors must be known from the start."""
+    for name in ("one_process", "repeatable", "env_hosts"):
+        if getattr(setup.runtime, name):
+            raise ConfigError(f"num_collectors is 'auto', but Runtime.{name} needs a fixed number. Give one.")
 
 
 @contextlib.contextmanager

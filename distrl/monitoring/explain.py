@@ -173,7 +173,7 @@ def policy_lags(status: Status) -> dict[str, float | None]:
     return lags
 
 
-def _time_share(roles: list[RoleStatus], activity: str) -> float:
+def time_share(roles: list[RoleStatus], activity: str) -> float:
     """Returns the mean share of their time that the roles have lately spent on an activity."""
     return sum(role["time_shares"].get(activity, 0.0) for role in roles) / max(len(roles), 1)
 
@@ -195,8 +195,8 @@ def bottleneck(status: Status) -> str:
     for name, table in status["tables"].items():
         if not table["queue"] and table["size"] < table["min_size"]:
             return f"Warming up {name}: {about_data(status, name)}."
-    training = _time_share(learners, Activity.TRAINING)
-    collecting = _time_share(collectors, Activity.COLLECTING)
+    training = time_share(learners, Activity.TRAINING)
+    collecting = time_share(collectors, Activity.COLLECTING)
     shares = f"(the learner is busy {training:.0%} of the time, collectors {collecting:.0%})"
     if max(training, collecting) < 0.5:
         return f"Transfer is the bottleneck {shares}: raise sequence_length or num_envs, or free some cores."

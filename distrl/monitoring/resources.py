@@ -39,26 +39,27 @@ class Meter:
 
     def _run(self, closed: threading.Event) -> None:
         then = time.monotonic()
-        spent, _ = self._read()
+        spent, _ = usage_of(self._process)
         while not closed.wait(self._period):
             now = time.monotonic()
-            seconds, memory = self._read()
+            seconds, memory = usage_of(self._process)
             usage = {"cpu_cores": max(0.0, seconds - spent) / (now - then), "memory_mib": memory / _MIB}
             self.latest = usage | (gpu_usage() if self._uses_gpu else {})
             then = now
             spent = seconds
 
-    def _read(self) -> tuple[float, int]:
-        """Returns the CPU seconds so far, and the bytes of memory now."""
-        seconds = 0.0
-        memory = 0
-        for process in (self._process, *self._process.children(recursive=True)):
-            with contextlib.suppress(psutil.Error):
-                times = process.cpu_times()
-                seconds += times.user + times.system + times.children_user + times.children_system
-                # A forked worker shares most of its pages with the role, which has counted them.
-                memory += process.memory_info().rss if process is self._process else process.memory_full_info().uss
-        return seconds, memory
+
+def usage_of(parent: psutil.Process) -> tuple[float, int]:
+    """Returns the CPU seconds so far and the bytes of memory now, of a process and all below it."""
+    seconds = 0.0
+    memory = 0
+    for process in (parent, *parent.children(recursive=True)):
+        with contextlib.suppress(psutil.Error):
+            times = process.cpu_times()
+            seconds += times.user + times.system + times.children_user + times.children_system
+            # A forked worker shares most of its pages with the role, which has counted them.
+            memory += process.memory_info().rss if process is parent else process.memory_full_info().uss
+    return seconds, memory
 
 
 def gpu_usage() -> Usage:

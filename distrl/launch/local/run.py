@@ -26,8 +26,18 @@ from distrl.launch.callbacks import Callback, Callbacks
 from distrl.launch.children import Child, Preloaded, role_command
 from distrl.launch.compose.split import Project
 from distrl.launch.local.display import Display, open_display
+from distrl.launch.local.growth import Growth
 from distrl.launch.local.watchdog import Priorities, Watchdog
-from distrl.launch.plan import LOOPBACK, Address, Counts, PlannedRole, check_num_learners, plan
+from distrl.launch.plan import (
+    LOOPBACK,
+    Address,
+    Counts,
+    NumCollectors,
+    PlannedRole,
+    another_collector,
+    check_num_learners,
+    plan,
+)
 from distrl.launch.supervisor import TICK_SECONDS, Say, Supervisor, failure, have_finished
 from distrl.launch.trackers import Trackers
 from distrl.population.policies import MAIN
@@ -46,7 +56,7 @@ _CRASH_CODES = {128 + x for x in (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS,
 def run_processes(
     setup: RunSettings,
     root: Path,
-    num_collectors: int,
+    num_collectors: NumCollectors,
     num_learners: int,
     containers: Project | None = None,
     callbacks: Sequence[Callback] = (),
@@ -58,7 +68,10 @@ def run_processes(
     With `containers`, the roles that need the engine run there. The rest is as for `start.run_setup`.
     """
     runtime = setup.runtime
-    counts = _checked_counts(setup, num_collectors, num_learners, in_containers=bool(containers))
+    grows = num_collectors == "auto" and not setup.experiment.is_offline
+    counts = _checked_counts(
+        setup, 1 if num_collectors == "auto" else num_collectors, num_learners, in_containers=bool(containers)
+    )
     counts = counts._replace(has_callbacks=bool(callbacks))
     calls = Callbacks(callbacks, setup.experiment, root)
     trackers = Trackers(runtime, root)
@@ -97,7 +110,7 @@ def run_processes(
         stack.callback(supervisor.on_signals())
         stack.callback(supervisor.shut_down)
 
-        def start(role: PlannedRole, python: Path | None = None) -> None:
+        def child_for(role: PlannedRole, python: Path | None = None) -> Child:
             """Starts a role in `python`, or by default in this one."""
             arguments = role.arguments(root)
             command: list[str] | engine.Command = role_command(role.kind, *arguments)
@@ -107,7 +120,16 @@ def run_processes(
             log = root / "logs" / f"{role.name}.log"
             file = setup_file if role.has_env else engine_setup_file
             forks = None if on_torch and role.kind == "train" else preloaded
-            supervisor.children.append(Child(role.name, role.kind, command, log, file, forks, listeners.get(role.name)))
+            return Child(role.name, role.kind, command, log, file, forks, listeners.get(role.name))
+
+        def start(role: PlannedRole, python: Path | None = None) -> None:
+            supervisor.children.append(child_for(role, python))
+
+        growth = None
+        if grows:
+            first = next(role for role in roles if role.kind == "collect")
+            growth = Growth(supervisor, lambda task: child_for(another_collector(first, task)), root)
+            stack.callback(growth.close)
 
         try:
             # The roles with the env go first, so that a wrong env is reported before anything slow.
@@ -131,7 +153,7 @@ def run_processes(
             display.announce(trained, connection.address)
             calls.connect(connection, trained)
             trackers.start()
-            watch_training(supervisor, watchdog, display, trackers, root, call)
+            watch_training(supervisor, watchdog, display, trackers, root, call, growth)
         except Interrupted:
             shut_down_saved(supervisor)
             raise
@@ -203,7 +225,13 @@ def _raise_first_failure(child: Child) -> None:
 
 
 def watch_training(
-    supervisor: Supervisor, watchdog: Watchdog, display: Display, trackers: Trackers, root: Path, call: str
+    supervisor: Supervisor,
+    watchdog: Watchdog,
+    display: Display,
+    trackers: Trackers,
+    root: Path,
+    call: str,
+    growth: Growth | None = None,
 ) -> None:
     """Supervises the roles and shows their progress, until every learner has finished."""
     children = supervisor.children
@@ -219,6 +247,8 @@ def watch_training(
         supervisor.server_is_starting = watchdog.is_starting(server)
         supervisor.roles_are_starting = watchdog.are_starting(children)
         trackers.pass_on_warnings(display.say)
+        if growth:
+            growth.check(watchdog.status)
         if watchdog.all_have_begun:
             record_start()
         if disk_timer.is_due():
