@@ -81,6 +81,7 @@ class Growth:
         self._has_failed = False
         self._began: _Counters | None = None
         self._earlier: Load | None = None
+        self._cores_each = 0.0  # The most since the count changed. After a pause, a collector looks cheaper than it is.
         self._said_count = 0  # The latest count that it has said that it keeps.
 
     def check(self, status: Status | None) -> None:
@@ -115,7 +116,8 @@ class Growth:
                 child.close()
 
     def _decide(self, load: Load) -> None:
-        added, reason = more_collectors(load, self._earlier)
+        self._cores_each = max(self._cores_each, load.cores_each)
+        added, reason = more_collectors(load._replace(cores_each=self._cores_each), self._earlier)
         count = load.collectors
         if (env := EnvDescription.stored(self._root)) and env.is_external:
             added, reason = 0, "clients choose their collector"
@@ -124,6 +126,7 @@ class Growth:
             self._joining = [self._start(self._next_task + number) for number in range(added)]
             self._next_task += added
             self._earlier = load
+            self._cores_each = 0.0
         elif count != self._said_count:
             self._said_count = count
             self._supervisor.say(f"Keeping {count} collector{'s' * (count > 1)} for now, since {reason}.")
