@@ -62,7 +62,7 @@ def test_a_collector_gets_its_weights_from_its_own_shard_and_reports_there(run_s
 
     def has_pulled_and_reported_again():
         first, home = map(counts, shards)
-        if home[1]:  # Until it has reported once, it may have looked elsewhere for its first weights.
+        if home[0]:  # Until its own shard has weights, it may look elsewhere for them.
             history.append((first, home))
         return history and all(now > then + 1 for now, then in zip(home, history[0][1], strict=True))
 
