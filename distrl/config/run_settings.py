@@ -36,6 +36,7 @@ from distrl.config.python.describe import describe
 from distrl.config.python.digests import FREE_FIELDS, Digester, changed_fields, digest, free_arguments
 from distrl.config.python.script_state import ScriptState, capture, registrations
 from distrl.core import scripts
+from distrl.core.algorithm import Algorithm
 from distrl.core.errors import ConfigError, NeedsTensorFlow
 from distrl.core.experiment import Experiment, Runtime
 from distrl.core.settings import SettingError
@@ -63,8 +64,12 @@ def backend_of(runtime: Runtime, experiment: Experiment, policies: Policies) -> 
     """Returns `Runtime.backend`, or what `'auto'` means for these algorithms."""
     if runtime.backend != "auto":
         return runtime.backend
-    algorithms = [experiment.algorithm, *(policies.algorithms or {}).values()]
-    return "torch" if any(algorithm and algorithm.needs_torch for algorithm in algorithms) else "tensorflow"
+    return "torch" if any(algorithm.needs_torch for algorithm in algorithms_of(experiment, policies)) else "tensorflow"
+
+
+def algorithms_of(experiment: Experiment, policies: Policies) -> list[Algorithm]:
+    """Returns every algorithm that the settings name."""
+    return [algorithm for algorithm in (experiment.algorithm, *(policies.algorithms or {}).values()) if algorithm]
 
 
 def env_errors_located(settings: RunSettings, setting: str = "env") -> contextlib.AbstractContextManager[None]:

@@ -15,13 +15,13 @@ if TYPE_CHECKING:
 def check_env(config: "GinConfig", num_learners: int, until: str) -> "RunSpec | None":
     """Makes the env to check the config against it. Where that cannot be done here, it warns and returns None."""
     from distrl.config.build import make_run_spec
-    from distrl.config.run_settings import bind
+    from distrl.config.run_settings import algorithms_of, bind
 
     settings = bind(config)
     if not settings.experiment.has_envs:  # The dataset is where the learner runs.
         return None
-    algorithms = [settings.experiment.algorithm, *(settings.policies.algorithms or {}).values()]
-    if not has_torch() and any(algorithm and algorithm.needs_torch for algorithm in algorithms):
+    algorithms = algorithms_of(settings.experiment, settings.policies)
+    if not has_torch() and any(algorithm.needs_torch for algorithm in algorithms):
         warn(f"the env and the networks are not checked until {until}, since there is no torch here.")
         return None
     try:

@@ -250,13 +250,19 @@ class Link:
         found = differences(settings, theirs, defaults={}) or setting_differences(self._run_spec.arguments(), arguments)
         _refuse_differences(address, found, f"{_SAME_FLAGS} {_FIRST_ROLE}")
         found = differences(ours, theirs)
-        if found and self._run_spec.has_eval_env:
-            words = in_words(found, "in the collectors' env")
-            raise ConfigError(f"Experiment.eval_env has other spaces: {words}. Give both the same.")
+        if self._run_spec.has_eval_env:
+            refuse_other_eval_spaces(found)
         _refuse_differences(address, found, _SAME_ENV)
         found = differences(self._layouts, layouts, defaults={})
         found = [one._replace(key=f"the item layout of {one.key}") for one in found]
         _refuse_differences(address, found, f"Give every role the same network code. {_FIRST_ROLE}")
+
+
+def refuse_other_eval_spaces(found: list[Difference]) -> None:
+    """Raises `ConfigError` if any differences were `found` between eval's spaces and the collectors'."""
+    if found:
+        words = in_words(found, "in the collectors' env")
+        raise ConfigError(f"Experiment.eval_env has other spaces: {words}. Give both the same.")
 
 
 def _refuse_differences(address: str, found: list[Difference], way_out: str) -> None:

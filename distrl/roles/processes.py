@@ -99,6 +99,7 @@ def train(
     """Runs a learner, or one of its workers. `policies` is the value of `--policies`."""
     from distrl.roles.train import workers
     from distrl.roles.train.learner import Learner, served_policies
+    from distrl.roles.train.run_folder import locking_policies
 
     name, trained = run_spec.share(policies)
     worker = peers.place.index if peers else 0
@@ -117,9 +118,7 @@ def train(
                 return workers.Follower(peers, run_spec, trained, shards, heartbeat, stop)
         return Learner(run_spec, trained, shards, root, heartbeat, peers)
 
-    with contextlib.ExitStack() as locks:
-        for policy in () if worker else trained:
-            locks.enter_context(files.exclusive(root / "train", "learner", f".lock-{policy}"))
+    with locking_policies(root, () if worker else trained):
         limits.check_learner(run_spec, trained)
         heartbeat = HeartbeatSender(shards, "train", worker_name(name, worker), run_spec, stop)
         heartbeat.device = device

@@ -14,8 +14,9 @@ import torch
 from distrl.backends.devices import Gpus, announce_mixed_precision, has_bfloat16, pack_share, unpack_total
 from distrl.backends.protocol import Devices, ExportedModel, FusedSteps, Step, Terms, TrainingOps, Variable
 from distrl.backends.torch import exports
+from distrl.backends.torch.noise import drawing_from
 from distrl.backends.torch.ops import TorchOps, as_array
-from distrl.backends.torch.steps import TorchSteps, drawing_from
+from distrl.backends.torch.steps import TorchSteps
 from distrl.backends.torch.variables import TorchVariable, writable
 from distrl.backends.workers import Peers, WorkerPlace
 from distrl.core import nests

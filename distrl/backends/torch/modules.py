@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from distrl.backends.protocol import Ops, TrainingWeights
+from distrl.backends.torch.noise import drawing_from
 from distrl.core import nests
 from distrl.core.errors import ConfigError
 from distrl.core.lazy import torch
@@ -106,7 +107,7 @@ class TorchModule:
         before = dict(self._module.named_buffers())
         if not before:
             return []
-        with torch.no_grad(), _seeded(0), self._explaining_errors(self._examples):
+        with torch.no_grad(), drawing_from(0, torch.device("cpu")), self._explaining_errors(self._examples):
             # With other parameters too, since a buffer may have settled for these, as those of spectral norm have.
             nudged = {key: _noisy(x) for key, x in self._module.named_parameters()}
             inputs = nests.map_leaves(lambda x: _noisy(torch.cat([x, x])), self._examples)
@@ -115,7 +116,7 @@ class TorchModule:
 
     def _build(self, seed: int) -> Any:
         """Returns a new module in float32 on the CPU, which has been called once, so that lazy layers have shapes."""
-        with _seeded(seed):
+        with drawing_from(seed, torch.device("cpu")):
             try:
                 module = self._make()
             except Exception as error:
@@ -189,14 +190,6 @@ def _noisy(x: Array) -> Array:
 
 def _widened(x: Array) -> Array:
     return x.float() if x.is_floating_point() else x
-
-
-@contextlib.contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    """Seeds torch's generator for the CPU inside the block."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        yield
 
 
 @contextlib.contextmanager

@@ -1,18 +1,18 @@
 """Takes a learner's steps on torch: one operation at a time at first, and compiled once that would pay."""
 
-import contextlib
 import logging
 import math
 import os
 import warnings
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
 from distrl.backends.protocol import Step, Terms
+from distrl.backends.torch.noise import drawing_from
 from distrl.backends.torch.ops import as_array, as_tensor, rows_of
 from distrl.backends.torch.variables import TorchVariable, noting_uses
 from distrl.core import nests
@@ -125,15 +125,3 @@ def _hold(variables: list[TorchVariable], tensors: Any) -> None:
 def _hash_of(nest: Nest) -> int:
     """Returns a checksum of the first entries of each array."""
     return zlib.crc32(b"".join(np.asarray(leaf).flat[:_HASHED_ENTRIES].tobytes() for leaf in nests.leaves(nest)))
-
-
-@contextlib.contextmanager
-def drawing_from(seed: int, device: Any) -> Iterator[None]:
-    """Seeds torch's noise inside the block."""
-    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-    before = generator.get_state()
-    generator.manual_seed(seed)
-    try:
-        yield
-    finally:
-        generator.set_state(before)

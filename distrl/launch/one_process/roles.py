@@ -12,14 +12,13 @@ from distrl.config import limits
 from distrl.config.build import RunSettings, run_spec_for, run_spec_without_env
 from distrl.config.env_description import EnvDescription
 from distrl.config.run_spec import RunSpec
-from distrl.core.compare import differences, in_words
+from distrl.core.compare import differences
 from distrl.core.errors import ConfigError
 from distrl.envs.batch import Envs
 from distrl.envs.instance import EnvInstance
 from distrl.envs.wrappers.seeding import OwnGenerators
 from distrl.monitoring import prometheus, resources
-from distrl.monitoring.link import registration_of
-from distrl.monitoring.prometheus import of_server
+from distrl.monitoring.link import refuse_other_eval_spaces, registration_of
 from distrl.monitoring.reporter import Activity, Reporter, Status
 from distrl.monitoring.status import StatusTracker
 from distrl.replay.memory import MemoryTables
@@ -32,6 +31,7 @@ from distrl.roles.evaluate.evaluator import Evaluator
 from distrl.roles.replay import experience
 from distrl.roles.runner import Role
 from distrl.roles.train.learner import Learner
+from distrl.roles.train.run_folder import locking_policies
 from distrl.system import files
 from distrl.system.stop import Stop
 
@@ -65,13 +65,14 @@ class Roles:
         meter = stack.enter_context(resources.Meter(runtime.resource_seconds, uses_gpu=True).running())
         of_learner = _Reporter("train", self.status, meter)
         self.tables = stack.enter_context(_open_tables(run_spec, root, stop, of_learner))
-        stack.enter_context(prometheus.serving(runtime, "train", "train", lambda: of_server(self._tracker.latest)))
+        stack.enter_context(
+            prometheus.serving(runtime, "train", "train", lambda: prometheus.of_server(self._tracker.latest))
+        )
 
         if runtime.inference_device == "gpu":
             current_backend().act_on_gpu()
         of_learner.device = current_backend().take_devices(runtime, WorkerPlace())
-        for name in trained:
-            stack.enter_context(files.exclusive(root / "train", "learner", f".lock-{name}"))
+        stack.enter_context(locking_policies(root, trained))
         self.learner = Learner(run_spec, trained, [self.tables], root, of_learner)
         self._add("train", self.learner, of_learner)
 
@@ -138,9 +139,7 @@ def _open_envs(
 
     eval_spec, eval_envs = open_eval()
     _refuse_reuse([*batches, *eval_envs.values()])
-    if found := differences(eval_spec.flat_spaces(), run_spec.flat_spaces()):
-        words = in_words(found, "in the collectors' env")
-        raise ConfigError(f"Experiment.eval_env has other spaces: {words}. Give both the same.")
+    refuse_other_eval_spaces(differences(eval_spec.flat_spaces(), run_spec.flat_spaces()))
     return _RunEnvs(run_spec, collected, eval_envs)
 
 

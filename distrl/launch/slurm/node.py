@@ -260,8 +260,8 @@ class _Roles:
 
 def _trained(setup: RunSettings, status: Status) -> dict[str, str]:
     """Returns what `Display.announce` takes: the policies that train, each with the names of the run's algorithms."""
-    algorithms = [setup.experiment.algorithm, *(setup.policies.algorithms or {}).values()]
-    names = " and ".join(dict.fromkeys(name_of(algorithm) for algorithm in algorithms if algorithm))
+    algorithms = run_settings.algorithms_of(setup.experiment, setup.policies)
+    names = " and ".join(dict.fromkeys(name_of(algorithm) for algorithm in algorithms))
     return {table["policy"]: names for table in status["tables"].values()}
 
 

@@ -1,10 +1,11 @@
 """What a learner checks and writes in a run's folder, besides checkpoints: the config, exports and results."""
 
+import contextlib
 import logging
 import math
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -145,3 +146,12 @@ class Exports:
     def write_all(self, must: bool = False) -> None:
         for state in self._states:
             self.write(state, must)
+
+
+@contextlib.contextmanager
+def locking_policies(root: Path, policies: Iterable[str]) -> Iterator[None]:
+    """Keeps any other learner from training these policies in the run's folder."""
+    with contextlib.ExitStack() as locks:
+        for policy in policies:
+            locks.enter_context(files.exclusive(root / "train", "learner", f".lock-{policy}"))
+        yield
