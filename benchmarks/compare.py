@@ -23,6 +23,18 @@ WARMUP_SECONDS = 5
 RARELY = 10**9
 TWO_COLLECTORS = ("--num_collectors=2", "Experiment.num_envs=32")  # The preset's 64 envs, shared out.
 MIXED = ("Runtime.precision='mixed'",)
+NATIVE = ("Experiment.vectorization='native'",)
+ROBOTS = (
+    "--env=benchmarks.free_envs:robots",
+    "Experiment.num_envs=4096",
+    "Experiment.num_eval_envs=0",
+    "PPO.hidden_sizes=[256, 128, 64]",
+    "PPO.activation='relu'",
+    "PPO.batch_size=131072",
+    "PPO.sequence_length=32",
+    "PPO.epochs=5",
+)
+CARTPOLES = (*NATIVE, "Experiment.num_envs=1024", "PPO.batch_size=65536", "PPO.epochs=1", "PPO.minibatches=8")
 POOL = ("Experiment.env_arguments={}", "Experiment.wrappers=[]")
 
 
@@ -46,9 +58,9 @@ WORKLOADS = {
         "SAC, Pendulum, 64x64", "bench_sac", flags=("SAC.hidden_sizes=[64, 64]",), steps_per_update=1
     ),
     "pong": Workload("PPO, Pong from pixels", "bench_pong", seconds=12),
-    "native": Workload(
-        "PPO, NumPy vector CartPole", "bench_ppo", flags=("Experiment.vectorization='native'",), plain=TWO_COLLECTORS
-    ),
+    "robots": Workload("PPO, 4,096 robots that cost nothing", "bench_ppo", 10, ROBOTS),
+    "cartpoles": Workload("PPO, 1,024 NumPy CartPoles", "bench_ppo", flags=CARTPOLES),
+    "native": Workload("PPO, NumPy vector CartPole", "bench_ppo", flags=NATIVE, plain=TWO_COLLECTORS),
     "pong_pool": Workload("PPO, EnvPool's Pong", "bench_pong", 12, ("--env=benchmarks.pools:pong", *POOL), plain=()),
     "hopper_pool": Workload("PPO, EnvPool's Hopper", "ppo_hopper", 7, ("--env=benchmarks.pools:hopper",), plain=()),
     "lunarlander": Workload("PPO, LunarLander to 200", "ppo_lunarlander"),

@@ -15,6 +15,8 @@ NAMES = {
     "sample-factory": "Sample Factory",
     "tf-agents": "TF-Agents",
     "rltools": "RLtools",
+    "rsl-rl": "RSL-RL",
+    "pufferlib": "PufferLib",
 }
 OURS, THEIRS, INK = "#1f6fd0", "#b8bec6", "#22262b"
 

@@ -32,9 +32,15 @@ PIP = (
     "signal-slot-mp==1.0.5",
     "tensorboardx==2.6.5",
     "threadpoolctl==3.8.0",
+    "rsl-rl-lib==6.1.0",
+    "tensordict==0.16.2",
+    # What PufferLib's trainer imports.
+    "nvidia-ml-py==13.620.70",
+    "pyro-ppl==1.9.2",
+    "rich-argparse==1.8.0",
 )
-# It asks for gymnasium 0.29, whose envs and Atari wrappers differ from everyone else's, but it trains on 1.3.
-PIP_WITHOUT_DEPENDENCIES = ("sample-factory==2.1.1",)
+# They ask for gymnasium 0.29, whose envs and Atari wrappers differ from everyone else's, but they train on 1.3.
+PIP_WITHOUT_DEPENDENCIES = ("sample-factory==2.1.1", "pufferlib-core==3.0.23")
 # The last JAX with XLA's older CPU runtime, which is quicker on small networks. A run opts in through PYTHONPATH.
 OLDER_JAX = ("jax==0.6.2", "jaxlib==0.6.2", "flax==0.10.7", "optax==0.2.5", "chex==0.1.90", "toolz==1.2.0")
 OLDER_JAX_PATH = PREFIX / "older-jax"

@@ -14,6 +14,7 @@ from pathlib import Path
 from benchmarks.peers.install import OLDER_JAX_PATH, RL_TOOLS, ROOT, peers_python, venv_python
 from benchmarks.peers.workloads import Job
 from distrl.system.libraries import XLA_FLAGS
+from distrl.system.machine import cpu_has_bfloat16
 
 MODULES = {
     "sbx": "baselines",
@@ -21,6 +22,8 @@ MODULES = {
     "sample-factory": "factory",
     "tf-agents": "stock",
     "rltools": "rl_tools",
+    "rsl-rl": "rsl",
+    "pufferlib": "puffer",
 }
 
 # Handing each small call to another thread costs more than it hides: 21k against 33k steps/s on `ppo`.
@@ -69,6 +72,8 @@ SETTINGS: dict[str, dict[str, dict]] = {
         "sb3": _LARGE_TORCH | {"channels_last": True, "subprocesses": True},
         "sample-factory": _SERIAL,
     },
+    "robots": {"rsl-rl": {"threads": 2, "mixed": cpu_has_bfloat16()}},
+    "cartpoles": {"pufferlib": {"threads": 2, "precision": "float32"}},
     "lunarlander": {"sbx": _OLDER_JAX, "sb3": _SMALL_TORCH},
     "pendulum": {"sbx": _JAX | {"train_freq": 32}, "sb3": _SMALL_TORCH | {"train_freq": 32}, "rltools": _SMALL_MKL},
     "sleepy": {"sb3": {}},

@@ -53,6 +53,8 @@ THROUGHPUT = {
     "sac": OffPolicy("Pendulum-v1", 16, (256, 256), batch_size=256, updates_per_step=1, learning_rate=3e-4),
     "sac_small": OffPolicy("Pendulum-v1", 16, (64, 64), batch_size=256, updates_per_step=1, learning_rate=3e-4),
     "pong": OnPolicy(PONG, 8, (), 1024, 4, 4, learning_rate=2.5e-4, clip_range=0.1, entropy_weight=0.01),
+    "robots": OnPolicy("robots", 4096, (256, 128, 64), 131_072, 5, 4, 5e-4, clip_range=0.2, entropy_weight=0.0),
+    "cartpoles": OnPolicy("CartPole-v1", 1024, (64, 64), 65_536, 1, 8, 5e-4, clip_range=0.2, entropy_weight=0.0),
 }
 GOALS = {
     "lunarlander": Goal("LunarLander-v3", 200, 25_000),

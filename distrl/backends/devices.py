@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distrl.backends.protocol import MIXED_WIDTH, TrainingOps
+from distrl.backends.protocol import TrainingOps
 from distrl.backends.workers import WorkerPlace
 from distrl.core import nests
 from distrl.core.errors import ConfigError
@@ -70,8 +70,10 @@ class Gpus(NamedTuple):
         return f"It needs {self.package}, an NVIDIA driver, and a GPU that CUDA_VISIBLE_DEVICES leaves it."
 
 
-def has_bfloat16(capability: tuple[int, int] | None) -> bool:
-    """Returns whether a GPU of that compute capability, or else the CPU, has fast bfloat16. Warns if not."""
+def is_mixed(precision: str, capability: tuple[int, int] | None) -> bool:
+    """Returns whether to use bfloat16 on a GPU of that compute capability, or else on the CPU."""
+    if precision == "float32" or (precision == "auto" and capability):  # It has never run on a GPU.
+        return False
     if capability:
         lack = "this GPU is older than Ampere" if capability < _FIRST_WITH_BFLOAT16 else ""
     elif not cpu_has_bfloat16():
@@ -82,16 +84,13 @@ def has_bfloat16(capability: tuple[int, int] | None) -> bool:
             for name, values in _WITHOUT_BFLOAT16.items()
             if re.fullmatch(values, os.environ.get(name, "").upper())
         )
-    if lack:
+    if lack and precision == "mixed":
         log.warning(f"training in float32: Runtime.precision is 'mixed', but {lack}, which rules out fast bfloat16.")
     return not lack
 
 
 def announce_mixed_precision() -> None:
-    log.info(
-        f"training in mixed precision: bfloat16 for any convolution, and any dense layer with {MIXED_WIDTH} or more "
-        "inputs and outputs."
-    )
+    log.info("training in mixed precision: bfloat16 for any convolution and any wide hidden layer.")
 
 
 def pack_share(

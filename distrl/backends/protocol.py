@@ -17,7 +17,6 @@ from distrl.core.nests import Nest
 from distrl.core.types import Array, Weights
 from distrl.system.stop import Stop
 
-MIXED_WIDTH = 128  # From this many inputs and outputs on, a dense layer's product repays converting to bfloat16.
 
 Terms = dict[str, Array]  # Named tensors, such as the parts of a loss.
 # One weight on a device. It has `shape` and `value()`, and does arithmetic as its value. `assign(x)` and
@@ -99,7 +98,7 @@ class Ops(Protocol):
         """Returns `x` as the NumPy type `dtype`."""
 
     def narrow(self, x: Array) -> Array:
-        """Returns `x` as the floats that convolutions compute in: bfloat16 in mixed precision, and else float32."""
+        """Returns `x` as the floats that large products compute in: bfloat16 in mixed precision, or float32."""
 
     def reshape(self, x: Array, shape: Sequence[int], /) -> Array:
         """Returns `x` in another `shape`, of which one size may be -1."""
@@ -120,7 +119,7 @@ class Ops(Protocol):
         """Surrounds `x` with zeros. `widths` has a pair `(before, after)` for each axis."""
 
     def dense(self, x: Array, kernel: Array, bias: Array) -> Array:
-        """Returns `x [B, I] @ kernel [I, O] + bias [O]`."""
+        """Returns `x [B, I] @ kernel [I, O] + bias [O]`, in the type of `x`."""
 
     def block_dense(self, x: Array, kernel: Array, bias: Array) -> Array:
         """Applies the block-diagonal `kernel [G, I, O]` and `bias [G * O]` to `x [B, G * I]`."""

@@ -20,6 +20,7 @@ from distrl.core.errors import ConfigError, as_run_error
 from distrl.gateway import ports
 from distrl.roles.runner import RoleProcess
 from distrl.system.files import root_dir
+from distrl.system.process import keep_freed_memory
 from distrl.system.stop import Ended
 
 if TYPE_CHECKING:
@@ -196,6 +197,8 @@ def _main(name: str, purpose: str, definitions: list[flags.Define], start: Start
     """Reads the flags of `distrl-<name>`, calls `start`, and exits."""
     process = RoleProcess(has_env=name not in ("replay", "train"), can_restart=name == "train")
     environment.prepare(name)
+    if name in ("collect", "train"):
+        keep_freed_memory()
     usage = f"Usage: distrl-{name} [flags]\n\n{purpose} Give every role of a run the same gin flags."
     try:
         values, _ = flags.parse(usage, sys.argv[1:], *definitions, flags.config_flags, flags.root_flag, flags.key_flag)

@@ -12,6 +12,8 @@ from distrl.core.types import Array, Weights
 
 Activation = Literal["relu", "tanh"]  # The name of a hidden layer's activation.
 
+# A layer repays converting to bfloat16 if it has this many inputs and outputs, and twice as many of one.
+_WIDE = 64
 _NORM_EPSILON = 1e-4
 _TRUNCATED_STD = 0.8796  # Of a standard normal distribution that is cut at two deviations.
 
@@ -51,6 +53,7 @@ class Dense:
         self._bias_name = f"{name}/bias"
         self._inputs = inputs
         self._gain = gain
+        self._is_wide = min(inputs, outputs) >= _WIDE and max(inputs, outputs) >= 2 * _WIDE
 
     def initial_weights(self, rng: np.random.Generator) -> Weights:
         """Returns the first kernel `[inputs, outputs]` and bias `[outputs]`, drawn from `rng`."""
@@ -60,6 +63,11 @@ class Dense:
 
     def __call__(self, ops: Ops, weights: Weights, x: Array) -> Array:
         """Returns `x [B, inputs] @ kernel + bias`, which is `[B, outputs]`."""
+        return ops.cast(self._apply(ops, weights, x, may_narrow=True), np.float32)
+
+    def _apply(self, ops: Ops, weights: Weights, x: Array, may_narrow: bool) -> Array:
+        """Returns the outputs in the type that they are computed in, which for a wide layer may be bfloat16."""
+        x = ops.narrow(x) if may_narrow and self._is_wide else ops.cast(x, np.float32)
         return ops.dense(x, weights[self.kernel_name], weights[self._bias_name])
 
 
@@ -94,9 +102,10 @@ class MLP(Network):
         activation = getattr(ops, self._activation)
         hidden = []
         for layer in self._hidden:
-            x = activation(layer(ops, weights, x))
+            x = activation(layer._apply(ops, weights, x, may_narrow=True))
             hidden.append(x)
-        return [*hidden, self._output(ops, weights, x)]
+        # bfloat16 has three digits, too few for a value or a log-probability.
+        return [*hidden, self._output._apply(ops, weights, x, may_narrow=False)]
 
 
 class NormalDense(Dense):

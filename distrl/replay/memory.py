@@ -292,7 +292,7 @@ class MemoryWriter(Writer):
         return self.waiting
 
     def write(self, columns: Sequence[np.ndarray], priority: float = 1.0) -> None:
-        requests = encode_items(self.table, self._next_chunk, columns)
+        requests = list(map(b"".join, encode_items(self.table, self._next_chunk, columns)))
         self._next_chunk += len(requests)
         self.write_encoded(requests, priority)
 

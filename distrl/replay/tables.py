@@ -79,7 +79,7 @@ class Writer(Protocol):
         """How many items have been written, and are not yet in the table."""
 
     def write(self, columns: Sequence[np.ndarray], priority: float = 1.0) -> None:
-        """Writes one item for each leading index of `columns`."""
+        """Writes one item for each leading index of `columns`, which must not change afterwards."""
 
     def write_bytes(self, data: bytes) -> None:
         """Writes one item that holds `data`."""

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO
 
 _PR_SET_PDEATHSIG = 1
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From malloc.h.
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3  # From malloc.h.
 
 exit_at_once = os._exit  # The real one, which a role keeps from its envs.
 
@@ -107,5 +107,7 @@ def say(line: str) -> None:
 def keep_freed_memory() -> None:
     """Has glibc reuse large blocks. Otherwise each goes back to the system, and every page of the next one faults."""
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # The most that it takes.
-        mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+        for size in (32 << 20, 256 << 20):  # Before version 2.35, it takes only the first.
+            mallopt(_M_MMAP_THRESHOLD, size)
+        mallopt(_M_TRIM_THRESHOLD, 512 << 20)
+        mallopt(_M_TOP_PAD, 64 << 20)  # The size of a thread's heap, which then stays when it is empty.

@@ -84,7 +84,7 @@ def test_a_learner_stops_if_most_of_its_items_are_malformed(connection, writer, 
 
 
 def test_an_item_that_is_sent_again_is_read_once(connection, closing):
-    first, second = encode_items("items", 1, [LAYOUT.pack(numbered(2))])
+    first, second = map(b"".join, encode_items("items", 1, [LAYOUT.pack(numbered(2))]))
     reader = closing(read_queue(connection, 1))
     for requests, expected in [([first], 0), ([first, second], 1)]:
         list(connection.insert_stream("items", iter(requests)))

@@ -67,10 +67,7 @@ class TensorFlowBackend:
         portable = self.devices.has_gpu
         if xla_on_cpu:
             if self.devices.mixed:
-                log.warning(
-                    "training in float32: this network runs under XLA, which gains nothing from bfloat16 on a CPU. "
-                    "Runtime.xla = False allows mixed precision, but makes small networks slower."
-                )
+                log.info("training in float32: this network runs under XLA, which gains nothing from bfloat16 on a CPU.")
             return CpuXlaOps(portable)
         if self.devices.mixed:
             announce_mixed_precision()

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from distrl.backends.devices import Gpus, has_bfloat16, pack_share, unpack_total
+from distrl.backends.devices import Gpus, is_mixed, pack_share, unpack_total
 from distrl.backends.protocol import Devices, TrainingOps
 from distrl.backends.workers import STARTED_EARLY, WorkerPlace
 from distrl.core import nests
@@ -50,7 +50,7 @@ def choose_devices(runtime: Runtime, place: WorkerPlace) -> tuple[Devices, str]:
             raise ConfigError(f"Cannot choose this learner's GPUs. {STARTED_EARLY}") from None
     details = tf.config.experimental.get_device_details(gpus[0]) if gpus else {}
     capability = details.get("compute_capability", (0, 0))
-    mixed = runtime.precision == "mixed" and has_bfloat16(capability if gpus else None)
+    mixed = is_mixed(runtime.precision, capability if gpus else None)
     names = [f"/device:GPU:{index}" for index in range(len(gpus))] or [CPU]
     devices = Devices(names, place.index, place.count, runtime.xla, mixed, has_gpu=bool(gpus))
     if not gpus:

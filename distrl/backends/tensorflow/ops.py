@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from distrl.backends.protocol import MIXED_WIDTH
 from distrl.core import nests
 from distrl.core.lazy import tf
 from distrl.core.nests import Nest
@@ -92,7 +91,7 @@ class TensorFlowOps:
         return parts[0] if len(parts) == 1 else tf.concat(parts, -1)
 
     def dense(self, x: Array, kernel: Array, bias: Array) -> Array:
-        return tf.nn.bias_add(tf.matmul(x, kernel), bias)
+        return _add_bias(tf.matmul(x, tf.cast(kernel, x.dtype)), bias)
 
     def block_dense(self, x: Array, kernel: Array, bias: Array) -> Array:
         count, inputs, outputs = kernel.shape
@@ -101,7 +100,7 @@ class TensorFlowOps:
         return tf.reshape(products, (-1, count * outputs)) + bias
 
     def conv2d(self, x: Array, kernel: Array, bias: Array, stride: int | tuple[int, int]) -> Array:
-        return tf.nn.bias_add(tf.nn.conv2d(x, kernel, stride, "VALID"), bias)
+        return _add_bias(tf.nn.conv2d(x, kernel, stride, "VALID"), bias)
 
     def max_pool(self, x: Array) -> Array:
         return tf.nn.max_pool2d(x, 2, 2, "VALID")
@@ -168,50 +167,50 @@ class TensorFlowOps:
 
     def slope_of_lower(self, kernels: list[list[Array]], outputs: list[list[Array]], activation: str) -> Array:
         def backward(kernels: list[Array], outputs: list[Array], rows: Array) -> Array:
-            slope = self._dense_backward(tf.ones((tf.size(rows), 1)), kernels[-1])
+            slope = tf.matmul(tf.ones((tf.size(rows), 1)), kernels[-1], transpose_b=True)
             for kernel, output in zip(kernels[-2::-1], outputs[-2::-1], strict=True):
                 output = tf.gather(output, rows)
+                slope = tf.cast(slope, output.dtype)
                 if activation == "relu":
                     slope = tf.raw_ops.ReluGrad(gradients=slope, features=output)
                 else:
                     slope = tf.raw_ops.TanhGrad(dy=slope, y=output)
-                slope = self._dense_backward(slope, kernel)
-            return slope
+                slope = tf.matmul(slope, tf.cast(kernel, slope.dtype), transpose_b=True)
+            return tf.cast(slope, tf.float32)
 
         first, second = (tf.reshape(layers[-1], [-1]) for layers in outputs)
         rows = tf.dynamic_partition(tf.range(first.shape[0]), tf.cast(second < first, tf.int32), 2)
         return tf.dynamic_stitch(rows, list(map(backward, kernels, outputs, rows)))
-
-    def _dense_backward(self, gradient: Array, kernel: Array) -> Array:
-        return tf.matmul(gradient, kernel, transpose_b=True)
 
     def _blocks_product(self, blocks: Array, kernel: Array) -> Array:
         return blocks @ kernel
 
 
 class MixedOps(TensorFlowOps):
-    """Computes large products in bfloat16. Each result has the type of its input.
-
-    bfloat16 has the range of float32, so losses need no scaling. It has three digits, too few for a value or a
-    log-probability, so narrow layers, as most outputs are, stay in float32. They would gain nothing anyway.
-    """
+    """Lets networks compute in bfloat16, which has the range of float32, so that losses need no scaling."""
 
     def narrow(self, x: Array) -> Array:
         return tf.cast(x, tf.bfloat16)
 
-    def dense(self, x: Array, kernel: Array, bias: Array) -> Array:
-        if min(kernel.shape) < MIXED_WIDTH:
-            return super().dense(x, kernel, bias)
-        product = tf.matmul(self.narrow(x), self.narrow(kernel))
-        return tf.nn.bias_add(tf.cast(product, x.dtype), bias)
-
     def conv2d(self, x: Array, kernel: Array, bias: Array, stride: int | tuple[int, int]) -> Array:
-        return tf.cast(super().conv2d(self.narrow(x), self.narrow(kernel), self.narrow(bias), stride), x.dtype)
+        return tf.cast(super().conv2d(self.narrow(x), self.narrow(kernel), bias, stride), x.dtype)
 
-    def _dense_backward(self, gradient: Array, kernel: Array) -> Array:
-        if min(kernel.shape) < MIXED_WIDTH:
-            return super()._dense_backward(gradient, kernel)
-        return tf.cast(super()._dense_backward(self.narrow(gradient), self.narrow(kernel)), gradient.dtype)
+
+def _add_bias(x: Array, bias: Array) -> Array:
+    """Returns `x + bias` in the type of `x`."""
+    if x.dtype != tf.bfloat16:
+        return tf.nn.bias_add(x, bias)
+
+    # TensorFlow sums a bias's gradient in bfloat16, in which 32,768 ones make 512. A product sums in float32.
+    @tf.custom_gradient
+    def added(x: Array, bias: Array) -> tuple[Array, Any]:
+        def backward(upstream: Array) -> tuple[Array, Array]:
+            rows = tf.reshape(upstream, (-1, bias.shape[0]))
+            return upstream, tf.reshape(tf.ones((1, tf.shape(rows)[0]), x.dtype) @ rows, [-1])
+
+        return tf.nn.bias_add(x, bias), backward
+
+    return added(x, tf.cast(bias, x.dtype))
 
 
 class CpuXlaOps(TensorFlowOps):

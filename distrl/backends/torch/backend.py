@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from distrl.backends.devices import Gpus, announce_mixed_precision, has_bfloat16, pack_share, unpack_total
+from distrl.backends.devices import Gpus, announce_mixed_precision, is_mixed, pack_share, unpack_total
 from distrl.backends.protocol import Devices, ExportedModel, FusedSteps, Step, Terms, TrainingOps, Variable
 from distrl.backends.torch import exports
 from distrl.backends.torch.noise import drawing_from
@@ -62,7 +62,7 @@ class TorchBackend:
         on_host = _found_gpus()
         gpus = on_host.of_worker(runtime.learner_gpus, place)
         capability = torch.cuda.get_device_capability(gpus[0]) if gpus else None
-        mixed = runtime.precision == "mixed" and has_bfloat16(capability)
+        mixed = is_mixed(runtime.precision, capability)
         names = [f"cuda:{gpus[0]}" if gpus else "cpu"]
         self.use_devices(Devices(names, place.index, place.count, mixed=mixed, has_gpu=bool(gpus)))
         self.compiles = runtime.xla

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from distrl.backends.protocol import MIXED_WIDTH
 from distrl.core import nests
 from distrl.core.nests import Nest
 from distrl.core.types import Array
@@ -170,8 +169,8 @@ class TorchOps:
         return functional.pad(x, [int(width) for pair in reversed(widths) for width in pair])
 
     def dense(self, x: Array, kernel: Array, bias: Array) -> Array:
-        if self.mixed and min(kernel.shape) >= MIXED_WIDTH:
-            return torch.mm(x.bfloat16(), kernel.bfloat16()) + bias
+        if x.dtype == torch.bfloat16:
+            return torch.addmm(bias.bfloat16(), x, kernel.bfloat16())
         if not self.portable and len(x) * kernel.numel() >= _MANY_PRODUCTS and _has_slow_products():
             return _OneDnnDense.apply(x, kernel, bias)
         return torch.addmm(bias, x, kernel)

@@ -7,6 +7,7 @@ protocol through grpcio and does none of that.
 
 import contextlib
 import functools
+import itertools
 import json
 import logging
 import math
@@ -25,7 +26,7 @@ import numpy as np
 
 from distrl.core.errors import RunError, as_run_error
 from distrl.gateway.client import DIAL_SECONDS, Dialer, NotReady, SameRun
-from distrl.replay.reverb.wire import MESSAGES, SERVICE, decode_bytes, encode_items
+from distrl.replay.reverb.wire import MESSAGES, SERVICE, Parts, decode_bytes, encode_items
 from distrl.replay.tables import (
     KEY_BITS,
     NoConnection,
@@ -240,8 +241,8 @@ class _StreamWriter(Writer):
         self._connection = connection
         self._other_tables = other_tables
         self._next_key = secrets.randbits(KEY_BITS - 1) + 1
-        self._unconfirmed: dict[int, bytes] = {}
-        self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()  # Of the current stream. None ends it.
+        self._unconfirmed: dict[int, Parts] = {}
+        self._outbox: queue.SimpleQueue[list[Parts] | None] = queue.SimpleQueue()  # Of one stream. None ends it.
         self._changed = threading.Condition()
         self._closed = threading.Event()
         self._error: RunError | None = None
@@ -258,7 +259,7 @@ class _StreamWriter(Writer):
             items = encode_items(self.table, self._next_key, columns, priority, self._other_tables)
             self._unconfirmed.update(enumerate(items, self._next_key))
             self._next_key += len(items)
-            self._send(items)
+            self._outbox.put(items)
 
     def flush(self, timeout: float, leave: int = 0) -> bool:
         with self._changed:
@@ -272,12 +273,6 @@ class _StreamWriter(Writer):
             self._closed.set()
             self._outbox.put(None)
 
-    def _send(self, items: list[bytes]) -> None:
-        """Queues encoded items, joined into requests of a few megabytes."""
-        per_request = max(1, _REQUEST_BYTES // max(map(len, items), default=1))
-        for start in range(0, len(items), per_request):
-            self._outbox.put(b"".join(items[start : start + per_request]))
-
     def _keep_stream_open(self) -> None:
         """Opens a stream, and another after each break. Each starts with the items that are not yet confirmed."""
         while self._error is None:
@@ -287,7 +282,7 @@ class _StreamWriter(Writer):
                 self._outbox.put(None)
                 self._outbox = queue.SimpleQueue()
                 self.streams += 1
-                self._send(list(self._unconfirmed.values()))
+                self._outbox.put(list(self._unconfirmed.values()))
             try:
                 self._read_confirmations()
             except Unreachable:
@@ -298,11 +293,20 @@ class _StreamWriter(Writer):
                     self._changed.notify_all()
 
     def _read_confirmations(self) -> None:
-        for reply in self._connection.insert_stream(self.table, iter(self._outbox.get, None)):
+        for reply in self._connection.insert_stream(self.table, _requests(iter(self._outbox.get, None))):
             with self._changed:
                 for key in reply.keys:
                     self._unconfirmed.pop(key, None)
                 self._changed.notify_all()
+
+
+def _requests(writes: Iterator[list[Parts]]) -> Iterator[bytes]:
+    """Joins the items of each write into requests, each only when the one before it has been sent."""
+    for items in writes:
+        largest = max((sum(map(len, parts)) for parts in items), default=1)
+        per_request = max(1, _REQUEST_BYTES // largest)
+        for start in range(0, len(items), per_request):
+            yield b"".join(itertools.chain.from_iterable(items[start : start + per_request]))
 
 
 def connect_role(addresses: Sequence[str], root: Path) -> list[Connection]:

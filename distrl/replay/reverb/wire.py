@@ -4,6 +4,8 @@ Reverb's generated classes import TensorFlow and leave out the service's own mes
 `reverb/cc/schema.proto` and `reverb/cc/reverb_service.proto` in Reverb 0.14.
 """
 
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -48,45 +50,97 @@ _MESSAGES = {
 
 MESSAGES = build_messages(_MESSAGES)
 
+Parts = tuple[Any, ...]  # Buffers that, joined, are one serialised `InsertRequest`. Joined requests merge.
+
+_PROBED_EVERY = 16  # One item in so many is compressed first, to see whether that pays.
+_LEAST_SAVING = 1 / 8
+_LITERAL_TAG = b"\xfc"  # In Snappy: bytes follow as they are, after their count less one, in 4 bytes.
+_CHUNKS, _DATA, _TENSORS, _CONTENT = 1, 5, 1, 4  # The fields that lead from a request to a column's bytes.
+
 
 def encode_items(
     table: str, first_key: int, columns: Sequence[np.ndarray], priority: float = 1.0, other_tables: Sequence[str] = ()
-) -> list[bytes]:
-    """Turns `columns`, each `[items, ...]`, into one serialised `InsertRequest` per item, with consecutive keys.
+) -> list[Parts]:
+    """Turns `columns`, each `[items, ...]`, into one request per item, with consecutive keys. It may not copy them.
 
-    Serialised requests merge when they are joined. An item is one step of one chunk, which is the cheapest layout for
-    the server, and Reverb's own clients read it as they read any other. `other_tables` share the chunk.
+    An item is one step of one chunk, which is the cheapest layout for the server, and Reverb's own clients read it as
+    they read any other. `other_tables` share the chunk.
     """
     request = MESSAGES["InsertRequest"]()
-    chunk = request.chunks.add(num_tensors=len(columns))
     item = request.items.add(table=table, priority=priority)
-    tensors = []
-    slices = []
-    for index, column in enumerate(columns):
-        if column.dtype.name not in DTYPES:
-            raise TypeError(f"Replay holds numbers and booleans, but a field has dtype {column.dtype}.")
-        shape = {"dims": [{"size": size} for size in (1, *column.shape[1:])]}
-        tensors.append(chunk.data.tensors.add(dtype=DTYPES[column.dtype.name], shape=shape))
-        slices.append(item.trajectory.columns.add(squeeze=True).slices.add(length=1, index=index))
-
+    slices = [item.trajectory.columns.add(squeeze=True).slices.add(length=1, index=i) for i in range(len(columns))]
+    chunk = MESSAGES["Chunk"](num_tensors=len(columns))
+    contents = zip(*map(_encode_column, columns), strict=True)
     encoded = []
-    for row in range(len(columns[0])):
-        item.key = chunk.key = chunk.range.episode = key = first_key + row
-        for column, tensor, chunk_slice in zip(columns, tensors, slices, strict=True):
-            tensor.content = bytes(cramjam.snappy.compress_raw(column[row].tobytes()))
+    for key, tensors in enumerate(contents, first_key):
+        item.key = chunk.key = chunk.range.episode = key
+        for chunk_slice in slices:
             chunk_slice.chunk = key
-        del request.items[1:]
+        if other_tables:
+            del request.items[1:]
         for index, other in enumerate(other_tables, 1):
             request.items.add(key=key_in_table(key, index), table=other, priority=priority, trajectory=item.trajectory)
-        encoded.append(request.SerializeToString())
+        data = sum(tensors, ())
+        size = sum(map(len, data))
+        head = chunk.SerializeToString() + _field_start(_DATA, size)
+        encoded.append((request.SerializeToString(), _field_start(_CHUNKS, len(head) + size), head, *data))
     return encoded
+
+
+def _encode_column(column: np.ndarray) -> list[Parts]:
+    """Returns each item's entry in a chunk's `tensors`. Protobuf's own encoder would copy the content three times."""
+    if column.dtype.name not in DTYPES:
+        raise TypeError(f"Replay holds numbers and booleans, but a field has dtype {column.dtype}.")
+    shape = {"dims": [{"size": size} for size in (1, *column.shape[1:])]}
+    description = MESSAGES["Tensor"](dtype=DTYPES[column.dtype.name], shape=shape).SerializeToString()
+    row_bytes = math.prod(column.shape[1:]) * column.itemsize
+    rows = np.ascontiguousarray(column).reshape(-1).view(np.uint8).reshape(len(column), row_bytes)
+
+    def head(content_bytes: int) -> bytes:
+        start = description + _field_start(_CONTENT, content_bytes)
+        return _field_start(_TENSORS, len(start) + content_bytes) + start
+
+    probes = rows[::_PROBED_EVERY]
+    if row_bytes and sum(len(_compress(row)) for row in probes) > (1 - _LEAST_SAVING) * probes.size:
+        literal = _literal_start(row_bytes)
+        start = head(len(literal) + row_bytes) + literal
+        return [(start, row) for row in rows]
+    return [(head(len(content)), content) for content in map(_compress, rows)]
+
+
+def _compress(row: np.ndarray) -> bytes:
+    return bytes(cramjam.snappy.compress_raw(row))
+
+
+@functools.lru_cache(64)
+def _literal_start(size: int) -> bytes:
+    """Returns what makes valid Snappy of `size` bytes that follow it. Reverb's clients decompress every column."""
+    return _varint(size) + _LITERAL_TAG + (size - 1).to_bytes(4, "little")
+
+
+@functools.lru_cache(1024)
+def _field_start(number: int, size: int) -> bytes:
+    """Returns what comes before the `size` bytes of a message's field."""
+    return _varint(number << 3 | 2) + _varint(size)
+
+
+def _varint(value: int) -> bytes:
+    return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + _varint(value >> 7)
 
 
 def decode_bytes(entry: Any) -> Any:
     """Returns the columns of an `Entry` or an `InsertRequest` as one buffer, which is empty unless it is one chunk."""
     try:
         (chunk,) = entry.chunks
-        columns = [cramjam.snappy.decompress_raw(tensor.content) for tensor in chunk.data.tensors]
+        columns = [_decompress(tensor.content) for tensor in chunk.data.tensors]
     except (ValueError, cramjam.DecompressionError):
         return b""
     return columns[0] if len(columns) == 1 else b"".join(map(bytes, columns))
+
+
+def _decompress(content: bytes) -> Any:
+    """Returns the bytes in a Snappy block, without a copy if they were not compressed."""
+    size = cramjam.snappy.decompress_raw_len(content)
+    if 0 < size < len(content) and content[:-size] == _literal_start(size):
+        return memoryview(content)[-size:]
+    return cramjam.snappy.decompress_raw(content)
