@@ -1,7 +1,9 @@
 """Exports a policy as a SavedModel or as ONNX. Both take raw observations, and return actions as the env takes them."""
 
 import contextlib
+import importlib.metadata
 import io
+import json
 import logging
 import re
 import shutil
@@ -15,16 +17,18 @@ from distrl.backends.exports import GreedyFunction, converting, require_onnx
 from distrl.backends.protocol import ExportedModel
 from distrl.backends.tensorflow.ops import TensorFlowOps
 from distrl.core import nests
-from distrl.core.algorithm import Clock, Policy, acting_spaces, acting_weights, to_env
+from distrl.core.algorithm import Clock, Policy, acting_spaces, acting_weights, framework_of, to_env
 from distrl.core.lazy import import_tf_agents, tf
 from distrl.core.nests import Nest
 from distrl.core.specs import Spec
 from distrl.core.types import SAMPLED_ACTION, PolicyStep, Weights
 from distrl.system import files
+from distrl.system.cache import Entry, cached
 
 OPSET = 17
 
 _GRAPH_FILES = ("saved_model.pb", "policy_specs.pbtxt")
+_KEYS = "keys.json"
 _TOP_LEVEL_NAMES = {*_GRAPH_FILES, "fingerprint.pb", "assets", "variables"}
 _STEP_VARIABLE = "distrl_train_step"  # By this name, distrl's graphs can be told from those of other programs.
 
@@ -99,7 +103,8 @@ class SavedModelWriter:
     """Writes SavedModels of one policy. `with_info` adds what an observer needs to write the policy's steps to its run.
 
     It traces the policy once, and each export is then that graph and a file of weights, which takes milliseconds.
-    Saving through TensorFlow again would trace again, which takes most of a second and leaks memory.
+    Saving through TensorFlow again would trace again, which takes most of a second and leaks memory. The graph is
+    kept on disk too, which saves a later run 1.4 s, most of it the import of TF-Agents.
     """
 
     def __init__(self, policy: Policy, greedy: bool, with_info: bool = False) -> None:
@@ -115,7 +120,7 @@ class SavedModelWriter:
         partial, old = (folder.with_name(f".{folder.name}.distrl-{word}") for word in ("partial", "old"))
         try:
             if not self._graph:
-                self._trace(acting_weights(weights))
+                self._load_graph(acting_weights(weights))
             shutil.rmtree(partial, ignore_errors=True)
             self._fill(partial, weights, clock)
             if folder.exists():
@@ -130,8 +135,39 @@ class SavedModelWriter:
                 old.rename(folder)
         shutil.rmtree(old, ignore_errors=True)
 
-    def _trace(self, weights: Weights) -> None:
-        """Saves the policy through TF-Agents, and keeps all of the result but the weights."""
+    def _load_graph(self, weights: Weights) -> None:
+        """Gets all of the SavedModel but the weights: from the cache, unless the policy has variables of its own."""
+        from tensorflow.core.framework.tensor_pb2 import TensorProto
+
+        if framework_of(self._policy):
+            entry = self._trace(weights)
+        else:
+            entry = cached("exports", self._cache_key(weights), lambda: self._trace(weights))
+        self._keys = json.loads(entry.pop(_KEYS))
+        self._graph = {name: entry.pop(name) for name in _GRAPH_FILES}
+        self._tensors = {key: tf.make_ndarray(TensorProto.FromString(content)) for key, content in entry.items()}
+
+    def _cache_key(self, weights: Weights) -> bytes:
+        """Returns all that `_trace` depends on. The policy's own code counts by the graph that it makes."""
+        policy = self._policy
+        spaces = policy.spaces if self._with_info else acting_spaces(policy)
+
+        def act(tensors: Weights, observation: Nest, state: Nest) -> tuple[Nest, PolicyStep]:
+            ops = TensorFlowOps()
+            step = policy.act(ops, tensors, observation, state, self._greedy)
+            return to_env(ops, spaces.action, step.action), step
+
+        observation = nests.map_leaves(lambda spec: tf.TensorSpec((None, *spec.shape), spec.dtype), spaces.observation)
+        state = nests.map_leaves(lambda x: tf.TensorSpec((None, *x.shape[1:]), x.dtype), policy.initial_state(1))
+        tensors = {name: tf.TensorSpec(np.shape(x), x.dtype) for name, x in weights.items()}
+        traced = tf.function(act, autograph=False).get_concrete_function(tensors, observation, state)
+        versions = tf.version.VERSION, importlib.metadata.version("tf-agents")
+        about = (versions, self._with_info, spaces.to_json(), tensors, state, traced.structured_outputs)
+        graph = traced.graph.as_graph_def().SerializeToString(deterministic=True)
+        return b"".join((repr(about).encode(), graph, Path(__file__).read_bytes()))
+
+    def _trace(self, weights: Weights) -> Entry:
+        """Saves the policy through TF-Agents. Returns the graph's files, the weights' keys, and every other tensor."""
         # TF-Agents warns about the distributions that a policy like this does not have.
         with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stderr(io.StringIO()):
             exported = _tf_policy(self._policy, weights, self._greedy, self._with_info)
@@ -142,13 +178,12 @@ class SavedModelWriter:
                 metadata={"env_step": tf.Variable(0, dtype=tf.int64)},
             ).save(scratch)
             places = {variable.ref(): place for place, variable in enumerate(exported.variables())}
-            self._keys = {
-                name: _checkpoint_key(f"model_variables/{places[x.ref()]}") for name, x in exported.weights.items()
-            }
+            keys = {name: _checkpoint_key(f"model_variables/{places[x.ref()]}") for name, x in exported.weights.items()}
             saved = tf.train.load_checkpoint(f"{scratch}/variables/variables")
-            others = saved.get_variable_to_shape_map().keys() - self._keys.values()
-            self._tensors = {key: saved.get_tensor(key) for key in others}
-            self._graph = {name: Path(scratch, name).read_bytes() for name in _GRAPH_FILES}
+            others = saved.get_variable_to_shape_map().keys() - keys.values()
+            entry = {key: tf.io.serialize_tensor(saved.get_tensor(key)).numpy() for key in others}
+            entry |= {name: Path(scratch, name).read_bytes() for name in _GRAPH_FILES}
+            return entry | {_KEYS: json.dumps(keys).encode()}
 
     def _fill(self, folder: Path, weights: Weights, clock: Clock) -> None:
         """Writes the graph and the variables to a new folder, and syncs them."""

@@ -6,6 +6,7 @@ Reverb's generated classes import TensorFlow and leave out the service's own mes
 
 import functools
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -55,6 +56,7 @@ Parts = tuple[Any, ...]  # Buffers that, joined, are one serialised `InsertReque
 _PROBED_EVERY = 16  # One item in so many is compressed first, to see whether that pays.
 _LEAST_SAVING = 1 / 8
 _LITERAL_TAG = b"\xfc"  # In Snappy: bytes follow as they are, after their count less one, in 4 bytes.
+_LITERAL_START = re.compile(rb"[\x80-\xff]*[\x00-\x7f]\xfc....", re.DOTALL)  # A varint, that tag and the count.
 _CHUNKS, _DATA, _TENSORS, _CONTENT = 1, 5, 1, 4  # The fields that lead from a request to a column's bytes.
 
 
@@ -140,7 +142,8 @@ def decode_bytes(entry: Any) -> Any:
 
 def _decompress(content: bytes) -> Any:
     """Returns the bytes in a Snappy block, without a copy if they were not compressed."""
-    size = cramjam.snappy.decompress_raw_len(content)
-    if 0 < size < len(content) and content[:-size] == _literal_start(size):
-        return memoryview(content)[-size:]
+    if match := _LITERAL_START.match(content):
+        rest = memoryview(content)[match.end() :]
+        if rest and match[0] == _literal_start(len(rest)):
+            return rest
     return cramjam.snappy.decompress_raw(content)
