@@ -1,4 +1,4 @@
-"""What a thousand collectors cost the servers.
+"""How soon a thousand collectors that start together have joined, and what they then cost the servers.
 
 Each has the collector's own heartbeat, subscriber and writers, on connections of its own, and only its env is left out.
 The learner is a publisher and readers. Many share a process, since a thousand would not fit.
@@ -7,8 +7,10 @@ The learner is a publisher and readers. Many share a process, since a thousand w
 import argparse
 import contextlib
 import multiprocessing
+import os
 import random
 import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -38,7 +40,6 @@ from distrl.roles.collect.policy_client import PolicyClient
 from distrl.system.stop import Stop
 
 IN_A_PROCESS, ITEMS_IN_A_ROUND = 50, 16
-_JOIN_SECONDS = 0.15  # Between two collectors, which share this machine's cores with the servers.
 
 
 def bindings(width: int) -> list[str]:
@@ -71,13 +72,15 @@ def collect(run_spec, addresses: list[str], task: int, period: float, rounds) ->
                     rounds.value += 1
 
 
-def host(width: int, addresses: list[str], tasks: range, period: float, rounds) -> None:
+def host(width: int, addresses: list[str], tasks: range, period: float, rounds, start) -> None:
     # Each of gRPC's waiting threads wakes ten times a second. The server never hears of that, but it fills two cores.
     grpc._common.MAXIMUM_WAIT_TIMEOUT = 30
+    sys.setswitchinterval(0.5)  # So do hundreds of threads that wait for one interpreter lock, every 5 ms.
+    os.nice(5)  # These stand for other machines.
     run_spec = spec_of(width)
+    start.wait()
     for task in tasks:
         threading.Thread(target=collect, args=(run_spec, addresses, task, period, rounds)).start()
-        time.sleep(_JOIN_SECONDS)
 
 
 def learn(width: int, addresses: list[str]) -> None:
@@ -115,16 +118,18 @@ def measure(collectors: int, shards: int, width: int, period: float, seconds: fl
             servers.append(stack.enter_context(psutil.Popen(command, stderr=subprocess.DEVNULL)))
             stack.callback(servers[-1].kill)
         parts = [range(collectors)[first : first + IN_A_PROCESS] for first in range(0, collectors, IN_A_PROCESS)]
-        for target, *own in [(learn,), *((host, tasks, period, rounds) for tasks in parts)]:
+        start = context.Barrier(len(parts) + 1)
+        for target, *own in [(learn,), *((host, tasks, period, rounds, start) for tasks in parts)]:
             process = context.Process(target=target, args=(width, addresses, *own))
             process.start()
             stack.callback(process.kill)
-            time.sleep(5 if target is learn else IN_A_PROCESS * _JOIN_SECONDS)
-        connections, deadline = [Connection(address) for address in addresses], time.monotonic() + 300
+        start.wait()
+        connections, started = [Connection(address) for address in addresses], time.monotonic()
         while (count := alive(connections[0])) < collectors:
-            if time.monotonic() > deadline:
+            if time.monotonic() > started + 300:
                 raise RuntimeError(f"Only {count} collectors have joined.")
             time.sleep(2)
+        print(f"All have joined {time.monotonic() - started:.0f} s after they started together.", flush=True)
         time.sleep(2 * period)
 
         def counters() -> np.ndarray:

@@ -29,6 +29,8 @@ from distrl.system.waits import AwakeClock, WaitTimer
 _BEAT_SECONDS = 0.5
 _STATUS_SECONDS = 0.9  # Between the statuses that `take_status` returns.
 _MISSED_SECONDS = 5.0  # A server that is away for less is not mentioned.
+_PAUSE_PER_CALL = 10  # Times as long as the call took.
+_LONGEST_PAUSE_SECONDS = 4.0  # A role that is silent for 5 s counts as lost.
 _FIRST_RECOUNT_SECONDS = 15.0
 _LONGEST_RECOUNT_SECONDS = 600.0
 _FIRST_UPDATE_SECONDS = 3600.0  # The first update also traces and compiles.
@@ -141,9 +143,12 @@ class HeartbeatSender(Reporter):
         """Waits until the server knows this role, and sets `starts`."""
 
         def own_records() -> list[dict[str, Any]]:
-            time.sleep(POLL_SECONDS * (self._rate.patience - 1))
+            started = time.monotonic()
             status = self.status() if self.server_id is not None else None
-            return [role for role in status["roles"] if role["instance"] == self._instance] if status else []
+            records = [role for role in status["roles"] if role["instance"] == self._instance] if status else []
+            if not records:
+                time.sleep(max(POLL_SECONDS * (self._rate.patience - 1), self._pause_after(started)))
+            return records
 
         self.starts = int(self.wait(Activity.FOR_SERVER, "", own_records)[0]["starts"])
         self.doing(Activity.STARTING)
@@ -170,14 +175,26 @@ class HeartbeatSender(Reporter):
     def _run(self, shard: _Shard) -> None:
         clock = AwakeClock()
         while not self._closed:
+            started = time.monotonic()
             try:
                 self._beat(shard, clock.tick())
             except RunError as error:
                 self._stop.request(error)
             # Each wake asks a server that is late to confirm whether it is alive. Fewer wakes let it catch up.
             pause = max(_BEAT_SECONDS, min(self._rate.home_period, shard.link.period))
-            self._wake.wait(2 * POLL_SECONDS if shard.link.server_id is None else pause)
+            if shard.link.server_id is None:
+                pause = 2 * POLL_SECONDS
+            self._wake.wait(max(pause, self._pause_after(started)))
             self._wake.clear()
+
+    def _pause_after(self, started: float) -> float:
+        """Returns how long a collector leaves a server alone, after calls that began at `started`.
+
+        Slow answers mean a busy server. Without this, a thousand that start together keep it too busy to answer any.
+        """
+        if self._home is None:
+            return 0.0
+        return min(_PAUSE_PER_CALL * (time.monotonic() - started), _LONGEST_PAUSE_SECONDS)
 
     def _beat(self, shard: _Shard, elapsed: float) -> None:
         """Sends one heartbeat, and reads the status if that is due."""

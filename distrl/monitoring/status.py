@@ -44,7 +44,7 @@ def read_document(connection: Tables, table: str, is_valid: Callable[[Any], bool
 
     The server rewrites its documents every few seconds, so a malformed one does not last.
     """
-    if (data := connection.newest(table)) is None:
+    if (data := connection.newest(table, is_expected=True)) is None:
         return None
     document = messages.decode_document(data)
     with contextlib.suppress(TypeError, KeyError, AttributeError):

@@ -121,9 +121,13 @@ class Tables(Protocol):
         item once must be read with None, which waits for ever, or with a `count` of 1.
         """
 
-    def newest(self, table: str, timeout: float = 2.0) -> Any | None:
-        """Returns the content of a table that keeps one item, or None while it is empty."""
-        samples = [sample for part in self.sample(table, 1, wait=0.01, timeout=timeout) for sample in part]
+    def newest(self, table: str, timeout: float = 2.0, is_expected: bool = False) -> Any | None:
+        """Returns the content of a table that keeps one item, or None while it is empty.
+
+        To a short wait, a busy server answers as if it were empty. So if the item `is_expected`, the wait is long.
+        """
+        wait = timeout / 2 if is_expected else 0.01
+        samples = [sample for part in self.sample(table, 1, wait, timeout) for sample in part]
         return samples[0].data if samples else None
 
     def entries(self, table: str, count: int, timeout: float) -> Iterator[Any]:

@@ -185,7 +185,7 @@ class Subscriber:
                     continue
                 if (info.id, table.inserts) == self._seen:
                     return None
-                data = source.newest(self.table, timeout)
+                data = source.newest(self.table, timeout, is_expected=True)
                 if data is not None:
                     self._seen = (info.id, table.inserts)
                 return data
