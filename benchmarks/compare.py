@@ -22,7 +22,7 @@ SOLVE_LIMIT_SECONDS = 120
 WARMUP_SECONDS = 5
 RARELY = 10**9
 TWO_COLLECTORS = ("--num_collectors=2", "Experiment.num_envs=32")  # The preset's 64 envs, shared out.
-MIXED = ("Runtime.precision='mixed'",)
+FLOAT32 = ("Runtime.precision='float32'",)
 NATIVE = ("Experiment.vectorization='native'",)
 ROBOTS = (
     "--env=benchmarks.free_envs:robots",
@@ -67,8 +67,8 @@ WORKLOADS = {
     "pendulum": Workload("SAC, Pendulum to -200", "sac_pendulum"),
 }
 if cpu_has_bfloat16():
-    WORKLOADS["sac_mixed"] = Workload("SAC, 256x256, mixed precision", "bench_sac", flags=MIXED, steps_per_update=1)
-    WORKLOADS["pong_mixed"] = Workload("PPO, Pong, mixed precision", "bench_pong", 12, MIXED)
+    WORKLOADS["sac_float32"] = Workload("SAC, 256x256, in float32", "bench_sac", flags=FLOAT32, steps_per_update=1)
+    WORKLOADS["pong_float32"] = Workload("PPO, Pong, in float32", "bench_pong", 12, FLOAT32)
 
 
 def distrl_rate(workload: Workload, seed: int, seconds: float, distrl: str = runs.DISTRL) -> tuple[float, Run]:
@@ -109,7 +109,7 @@ def run_once(contender: str, name: str, seed: int, seconds: float) -> dict:
     if contender == PLAIN:
         workload = dataclasses.replace(workload, flags=workload.plain)
     elif contender != DISTRL:
-        return run_peer(contender, name.removesuffix("_mixed"), seed, seconds, SETTINGS[name][contender])
+        return run_peer(contender, name.removesuffix("_float32"), seed, seconds, SETTINGS[name][contender])
     limit = workload.limit
     value, result = distrl_time_to_solve(name, seed, seconds) if name in GOALS else distrl_rate(workload, seed, seconds)
     packages = ("distrl", "tensorflow", "dm-reverb", "gymnasium", "numpy")

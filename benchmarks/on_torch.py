@@ -15,7 +15,7 @@ from benchmarks.runs import DISTRL
 
 NAMES = ("ppo", "dqn", "sac", "pong")
 ON_TORCH = "Runtime.backend='torch'"
-# A default run is the first for 10,000 updates, and the second from then on.
+# A default run is the first for 10,000 updates, and then the second, unless it has bfloat16 on a CPU.
 OURS = {"eager": (ON_TORCH, "Runtime.xla=False"), "compiled": (ON_TORCH, "Runtime.xla=True"), "tensorflow": ()}
 
 

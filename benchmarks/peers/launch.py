@@ -38,6 +38,12 @@ _SHARED_FLAGS = XLA_FLAGS.partition(",xla_llvm_ir_gemm_tile_size")[0]
 _XLA_AS_IN_DISTRL = {
     "environment": _JAX["environment"] | {"XLA_FLAGS": f"{_OLDER_JAX['environment']['XLA_FLAGS']} {_SHARED_FLAGS}"}
 }
+# How distrl's roles set glibc's allocator. It makes RSL-RL a quarter quicker, and PufferLib two fifths.
+_KEEPS_MEMORY = {
+    "MALLOC_MMAP_THRESHOLD_": str(256 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(512 << 20),
+    "MALLOC_TOP_PAD_": str(64 << 20),
+}
 _SMALL_TORCH, _LARGE_TORCH = ({"fused_adam": True, "threads": threads} for threads in (1, 2))
 _SMALL_MKL, _LARGE_MKL = ({"environment": {"MKL_NUM_THREADS": threads}} for threads in "12")
 # Two asynchronous workers made 15.6k steps/s on `ppo`, against 16.7k. They also hold the learner to one thread.
@@ -72,15 +78,17 @@ SETTINGS: dict[str, dict[str, dict]] = {
         "sb3": _LARGE_TORCH | {"channels_last": True, "subprocesses": True},
         "sample-factory": _SERIAL,
     },
+    # Both are slower with torch.compile. distrl's layers of 64 stay in float32, so `cartpoles` has that on both sides.
     "robots": {"rsl-rl": {"threads": 2, "mixed": cpu_has_bfloat16()}},
-    "cartpoles": {"pufferlib": {"threads": 2, "precision": "float32"}},
+    "cartpoles": {"pufferlib": {"threads": 2}},
     "lunarlander": {"sbx": _OLDER_JAX, "sb3": _SMALL_TORCH},
     "pendulum": {"sbx": _JAX | {"train_freq": 32}, "sb3": _SMALL_TORCH | {"train_freq": 32}, "rltools": _SMALL_MKL},
     "sleepy": {"sb3": {}},
 }
-# No other peer has mixed precision on a CPU.
+# Where distrl has mixed precision by default, so has Stable-Baselines3. The other peers here have none on a CPU.
 for _name in ("sac", "pong"):
-    SETTINGS[f"{_name}_mixed"] = SETTINGS[_name] | {"sb3": SETTINGS[_name]["sb3"] | {"autocast": True}}
+    SETTINGS[f"{_name}_float32"] = SETTINGS[_name]
+    SETTINGS[_name] = SETTINGS[_name] | {"sb3": SETTINGS[_name]["sb3"] | {"autocast": cpu_has_bfloat16()}}
 _GRACE_SECONDS = 180
 
 
@@ -95,7 +103,7 @@ def run_peer(peer: str, workload: str, seed: int, seconds: float, settings: dict
     if peer == "rltools" and seconds:
         run_peer(peer, workload, seed, 0, settings)  # It compiles, which is not held against it.
     python = _python(peer)
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""} | settings.get("environment", {})
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""} | _KEEPS_MEMORY | settings.get("environment", {})
     if settings.get("older_jax"):
         environment["PYTHONPATH"] = str(OLDER_JAX_PATH)
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as output:

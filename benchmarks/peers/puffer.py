@@ -82,11 +82,8 @@ def configuration(work: OnPolicy, job: Job) -> dict:
         "vtrace_c_clip": 1.0,
         "prio_alpha": 0.0,
         "prio_beta0": 1.0,
-        "precision": job.settings["precision"],
-        "compile": job.settings.get("compile", False),
-        "compile_mode": "default",
-        "compile_fullgraph": True,
-        **dict.fromkeys(("torch_deterministic", "cpu_offload", "use_rnn", "anneal_lr"), False),
+        "precision": "float32",
+        **dict.fromkeys(("compile", "torch_deterministic", "cpu_offload", "use_rnn", "anneal_lr"), False),
     }
 
 

@@ -35,7 +35,6 @@ def configuration(work: OnPolicy, settings: dict) -> dict:
     return {
         "num_steps_per_env": work.batch_size // work.num_envs,
         "obs_groups": {"actor": ["policy"], "critic": ["policy"]},
-        "torch_compile_mode": settings.get("compile"),
         "actor": network | {"distribution_cfg": {"class_name": "GaussianDistribution"}},
         "critic": dict(network),
         "algorithm": {

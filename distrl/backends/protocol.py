@@ -17,7 +17,6 @@ from distrl.core.nests import Nest
 from distrl.core.types import Array, Weights
 from distrl.system.stop import Stop
 
-
 Terms = dict[str, Array]  # Named tensors, such as the parts of a loss.
 # One weight on a device. It has `shape` and `value()`, and does arithmetic as its value. `assign(x)` and
 # `assign_sub(x)` return the new value, unless they are given `read_value=False`.

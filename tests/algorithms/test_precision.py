@@ -13,6 +13,9 @@ from distrl.algorithms.sac import SAC
 from distrl.backends import current_backend, devices
 from distrl.backends.protocol import Devices
 from distrl.backends.tensorflow.devices import CPU
+from distrl.backends.tensorflow.ops import MixedOps
+from distrl.core.lazy import tf
+from distrl.networks import MLP
 from distrl.system import machine
 from distrl.testing.bench import Bench
 
@@ -76,6 +79,25 @@ def test_gradients_are_near_those_of_float32_and_weights_stay_float32(case):
     assert {array.dtype for array in found.values()} == {np.dtype(np.float32)}
 
 
+def test_the_gradient_of_a_bias_counts_every_row():
+    ops = MixedOps()
+    weights = {"kernel": tf.ones((1, 1, 1, 4)), "bias": tf.zeros(4)}
+    layers = [
+        lambda: ops.conv2d(tf.ones((8, 64, 64, 1)), *weights.values(), 1),
+        lambda: ops.dense(ops.narrow(tf.ones((32_768, 1))), weights["kernel"][0, 0], weights["bias"]),
+    ]
+    for layer in layers:
+        _, gradients = current_backend().gradients(lambda layer=layer: {"loss": layer()}, weights)
+        assert [x.numpy().ravel().tolist() for x in gradients.values()] == [[32_768] * 4] * 2
+
+
+def test_only_wide_hidden_layers_are_in_bfloat16():
+    network = MLP("net", 4, [64, 64, 128, 64, 256], 256, "relu")
+    weights = {name: tf.constant(x) for name, x in network.initial_weights(np.random.default_rng(0)).items()}
+    outputs = network.layer_outputs(MixedOps(), weights, tf.ones((2, 4)))
+    assert [x.dtype == tf.bfloat16 for x in outputs] == [False, False, True, True, True, False]
+
+
 @pytest.mark.parametrize("case", ["wide", "choices", "pixels"])
 def test_ppos_log_probabilities_agree_between_collector_and_learner(case):
     plain = bench_in(False, *CASES[case])
@@ -92,12 +114,9 @@ def test_ppos_log_probabilities_agree_between_collector_and_learner(case):
     assert 10 * exact < rounded < CASES[case][0].clip_range / 10
 
 
-@pytest.mark.parametrize(
-    ("xla", "level", "words"),
-    [(False, logging.INFO, "in mixed precision"), (True, logging.WARNING, "in float32: this network runs")],
-)
-def test_a_learner_says_which_precision_it_has(xla, level, words, caplog):
-    with caplog.at_level(level, "distrl"):
+@pytest.mark.parametrize(("xla", "words"), [(False, "in mixed precision"), (True, "in float32: this network runs")])
+def test_a_learner_says_which_precision_it_has(xla, words, caplog):
+    with caplog.at_level(logging.INFO, "distrl"):
         bench_in(True, *CASES["wide"], xla)
     assert words in caplog.text
 
@@ -120,5 +139,8 @@ def test_a_learner_says_which_precision_it_has(xla, level, words, caplog):
 def test_hardware_without_it_trains_in_float32_and_says_so(capability, features, variables, lack, monkeypatch, caplog):
     monkeypatch.setattr(machine, "cpu_has", lambda *names: bool(set(names) & set(features)))
     with mock.patch.dict(os.environ, variables, clear=True):
-        assert devices.has_bfloat16(capability) == (not lack)
+        assert not devices.is_mixed("float32", capability)
+        assert devices.is_mixed("auto", capability) == (not lack and not capability)
+        assert not caplog.text
+        assert devices.is_mixed("mixed", capability) == (not lack)
     assert lack in caplog.text if lack else not caplog.text

@@ -1,5 +1,6 @@
 """What a sender concludes from its role's progress. No server is needed for that."""
 
+import time
 import types
 
 import pytest
@@ -8,6 +9,7 @@ from distrl.core.errors import Hung
 from distrl.core.experiment import Runtime
 from distrl.monitoring import heartbeat
 from distrl.monitoring.reporter import Activity
+from distrl.monitoring.status import SILENT_SECONDS
 from distrl.system.stop import Stop
 
 
@@ -30,6 +32,13 @@ def test_an_update_may_take_ten_times_as_long_as_the_longest_before_it(sender):
     sender._check_progress(998)
     with pytest.raises(Hung, match="in one update for 1000 s"):
         sender._check_progress(2)
+
+
+def test_a_collector_leaves_a_slow_server_alone_and_is_never_taken_for_silent(sender):
+    assert sender._pause_after(time.monotonic() - 2) == 0
+    sender._home = 0
+    assert 2 <= sender._pause_after(time.monotonic() - 0.2) < SILENT_SECONDS
+    assert sender._pause_after(time.monotonic() - 60) < SILENT_SECONDS
 
 
 def test_a_wait_is_never_a_hang(sender):

@@ -109,6 +109,32 @@ def test_a_saved_model_acts_as_load_policy_does(cases, name, tmp_path):
     check_saved_model(cases[name], tmp_path / "new" / "model")
 
 
+def test_a_cached_graph_serves_only_the_same_policy_and_only_while_it_is_whole(cases, tmp_path, monkeypatch):
+    traces, trace = [], SavedModelWriter._trace
+    monkeypatch.setattr(SavedModelWriter, "_trace", lambda *given: traces.append(1) or trace(*given))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    folder = tmp_path / "distrl" / "exports"
+
+    def is_traced(case):
+        traces.clear()
+        assert run_export(case.root, tmp_path / "model", "--format=saved_model") == 0
+        check_saved_model(case, tmp_path / "model")
+        return bool(traces)
+
+    assert [is_traced(cases["dqn"]) for _ in range(2)] == [True, False]
+    (entry,) = folder.iterdir()
+    same_shapes = case_in(tmp_path / "other", *CASES["dqn"], "DQN.activation = 'tanh'")
+    assert is_traced(same_shapes)
+    (other,) = set(folder.iterdir()) - {entry}
+    whole = entry.read_bytes()
+    for damaged in (other.read_bytes(), whole[:-100], whole[:5000] + bytes(100) + whole[5100:]):
+        entry.write_bytes(damaged)
+        assert is_traced(cases["dqn"])
+    assert not is_traced(cases["dqn"])
+    folder.chmod(0o777)
+    assert is_traced(cases["dqn"])
+
+
 def test_onnx_files_act_as_load_policy_does_without_tensorflow(cases, tmp_path, capsys):
     pytest.importorskip("tf2onnx")
     pytest.importorskip("onnxruntime")

@@ -163,6 +163,19 @@ def test_without_a_compiler_training_goes_on_as_it_was(monkeypatch, tmp_path, ca
     assert_same_state(eager, tried)
 
 
+@pytest.mark.parametrize("mixed", [False, True])
+def test_by_default_bfloat16_is_not_compiled_on_a_cpu(mixed, devices, monkeypatch):
+    graphs = []
+    monkeypatch.setattr(steps, "_STEPS_THAT_PAY", 1)
+    monkeypatch.setattr(torch._inductor, "compile", lambda graph, *_: graphs.append(graph) or graph)
+    algorithm, *spaces = CASES["ppo"]
+    bench = bench_for(algorithm.with_values({"hidden_sizes": [128, 128]}), *spaces)
+    devices(Devices(["cpu"], mixed=mixed))
+    bench.learner = bench.algorithm.learner(bench.policy, 0)
+    bench.train(1)
+    assert len(graphs) == (not mixed)
+
+
 def test_by_default_only_distrls_own_code_is_compiled_and_only_in_a_long_run(monkeypatch):
     class Varied(PPOLearner):
         pass

@@ -67,7 +67,9 @@ class TensorFlowBackend:
         portable = self.devices.has_gpu
         if xla_on_cpu:
             if self.devices.mixed:
-                log.info("training in float32: this network runs under XLA, which gains nothing from bfloat16 on a CPU.")
+                log.info(
+                    "training in float32: this network runs under XLA, which gains nothing from bfloat16 on a CPU."
+                )
             return CpuXlaOps(portable)
         if self.devices.mixed:
             announce_mixed_precision()

@@ -1,7 +1,6 @@
 """Takes a learner's steps on torch: one operation at a time at first, and compiled once that would pay."""
 
 import logging
-import math
 import os
 import warnings
 import zlib
@@ -37,12 +36,12 @@ class TorchSteps:
         self._step = step
         self._device = device
         self._until_compiling: int | None = None  # In steps.
-        self._most_operations = math.inf
+        self._only_if_it_pays = False
 
     def compile_later(self, only_if_it_pays: bool) -> None:
         """Has the step compiled after its first call, or `only_if_it_pays` if it is short and has been taken often."""
         self._until_compiling = _STEPS_THAT_PAY if only_if_it_pays else 1
-        self._most_operations = _MOST_OPERATIONS if only_if_it_pays else math.inf
+        self._only_if_it_pays = only_if_it_pays
 
     def __call__(self, rows: Nest, draws: Nest, count: int, hyper: dict[str, float]) -> dict[str, np.ndarray]:
         arrays = (rows, nests.take(draws, slice(count)), np.array(list(hyper.values()), np.float32))
@@ -70,16 +69,16 @@ class TorchSteps:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # Torch's own, about its internals.
-                self._step = _compiled(self._step, variables, inputs, self._most_operations)
+                self._step = _compiled(self._step, variables, inputs, self._only_if_it_pays)
         except Exception as error:  # There is no compiler, or the step branches on a tensor.
             cause = " ".join(str(error).split())[:200]
             log.warning(f"training goes on more slowly, since torch.compile failed: {type(error).__name__}: {cause}")
 
 
-def _compiled(step: Step, variables: list[TorchVariable], inputs: Nest, most_operations: float) -> Step:
+def _compiled(step: Step, variables: list[TorchVariable], inputs: Nest, only_if_it_pays: bool) -> Step:
     """Returns `step` as one compiled graph of its loss, gradients and optimizer, which changes `variables`.
 
-    If it has more than `most_operations`, it returns `step` as it is.
+    With `only_if_it_pays`, it returns a step that would not gain as it is.
     """
     # These imports take seconds. The first is the compiler behind `torch.compile`, without its checks on each call.
     from torch._inductor import compile as compile_graph
@@ -103,7 +102,7 @@ def _compiled(step: Step, variables: list[TorchVariable], inputs: Nest, most_ope
     # Copies, since a compiled graph may assume that its inputs are aligned and apart.
     examples = [x.clone() for x in (*(variable.tensor for variable in variables), *nests.leaves(inputs))]
     traced = make_fx(without_effects)(*examples)
-    if len(traced.graph.nodes) > most_operations:
+    if only_if_it_pays and not _gains_from_compiling(traced.graph.nodes):
         return step
     log.info("compiling the update with torch.compile. The first time, that can take a minute.")
     graph: Callable[..., list[Array]] = compile_graph(traced, examples, {"compile_threads": 1})
@@ -115,6 +114,12 @@ def _compiled(step: Step, variables: list[TorchVariable], inputs: Nest, most_ope
         return dict(zip(names, results[len(variables) :], strict=True))
 
     return compiled
+
+
+def _gains_from_compiling(nodes: Any) -> bool:
+    """Returns whether a graph is short, and has no bfloat16 on a CPU, which took up to 3 times as long compiled."""
+    values = [value for node in nodes if isinstance(value := node.meta.get("val"), torch.Tensor)]
+    return len(nodes) <= _MOST_OPERATIONS and not any(x.dtype == torch.bfloat16 and x.is_cpu for x in values)
 
 
 def _hold(variables: list[TorchVariable], tensors: Any) -> None:
