@@ -138,23 +138,15 @@ class PackedCutter(Cutter):
         return envs, self._seen[0] if envs is _ALL else self._seen[envs]
 
     def _cut_completed(self, envs: Envs) -> None:
-        full: Envs
-        if envs is _ALL:
-            if self._seen[0] <= self._length:
-                return
-            full, items = _ALL, self._rows  # All are handed over, which saves a copy.
-            self._rows = nests.map_leaves(np.empty_like, items)
-            self._columns = nests.leaves(self._rows)
-        else:
-            full = self._envs[envs][self._seen[envs] > self._length]
-            if not len(full):
-                return
-            items = nests.take(self._rows, full)
-        self._completed.append(items)
-        overlap = self._length + 1 - self._stride
-        for column, leaf in zip(self._columns, nests.leaves(items), strict=True):
-            column[full, :overlap] = leaf[:, -overlap:]
-        self._seen[full] = overlap
+        if envs is _ALL and self._seen[0] <= self._length:
+            return
+        full = self._envs[envs][self._seen[envs] > self._length]
+        if len(full):
+            self._completed.append(nests.take(self._rows, full))
+            overlap = self._length + 1 - self._stride
+            for column in self._columns:
+                column[full, :overlap] = column[full, -overlap:]
+            self._seen[full] = overlap
 
     def _cut_rest(self, envs: np.ndarray) -> None:
         rows = np.minimum(np.arange(self._length + 1), self._seen[envs, None] - 1)  # Padding repeats the last row.
