@@ -138,7 +138,7 @@ class SACPolicy(NeuralPolicy):
         Each row goes back through its lower critic alone, which saves one of an update's sixteen large products.
         """
         inputs = ops.stop_gradient(ops.concat([features, action]))
-        outputs = [critic.layer_outputs(ops, weights, inputs) for critic in self._critics]
+        outputs = [critic.layer_outputs(ops, weights, inputs, as_float32=False) for critic in self._critics]
         kernels = [[weights[layer.kernel_name] for layer in critic.parts] for critic in self._critics]
         slope = ops.slope_of_lower(kernels, outputs, self._activation)[:, -self._action_size :]
         lower = ops.minimum(*(ops.reshape(layers[-1], [-1]) for layers in outputs))

@@ -70,9 +70,10 @@ class Gpus(NamedTuple):
         return f"It needs {self.package}, an NVIDIA driver, and a GPU that CUDA_VISIBLE_DEVICES leaves it."
 
 
-def is_mixed(precision: str, capability: tuple[int, int] | None) -> bool:
+def is_mixed(precision: str, capability: tuple[int, int] | None, workers: int = 1) -> bool:
     """Returns whether to use bfloat16 on a GPU of that compute capability, or else on the CPU."""
-    if precision == "float32" or (precision == "auto" and capability):  # It has never run on a GPU.
+    # 'auto' leaves it off on a GPU, where it is untested, and for several workers, whose CPUs may differ.
+    if precision == "float32" or (precision == "auto" and (capability or workers > 1)):
         return False
     if capability:
         lack = "this GPU is older than Ampere" if capability < _FIRST_WITH_BFLOAT16 else ""
@@ -90,7 +91,7 @@ def is_mixed(precision: str, capability: tuple[int, int] | None) -> bool:
 
 
 def announce_mixed_precision() -> None:
-    log.info("training in mixed precision: bfloat16 for any convolution and any wide hidden layer.")
+    log.info("training in mixed precision: bfloat16 for any convolution or wide hidden layer of distrl's own.")
 
 
 def pack_share(

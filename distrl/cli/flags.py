@@ -31,7 +31,10 @@ class _CountParser(flags.IntegerParser):
 
 class _CountOrAutoParser(_CountParser):
     def parse(self, argument: Any) -> Any:
-        return argument if argument == "auto" else super().parse(argument)
+        try:
+            return argument if argument == "auto" else super().parse(argument)
+        except ValueError:
+            raise ValueError("write a whole number, 1 or more, or auto.") from None
 
 
 def define_count(

@@ -234,7 +234,7 @@ class Runtime(Settings):
         mlflow_experiment: Send the run to this experiment of MLflow, at `MLFLOW_TRACKING_URI`.
         backend: What learners train with. `'auto'` is TensorFlow, unless an encoder or the algorithm needs torch.
         precision: `'mixed'` has learners compute convolutions and wide layers in bfloat16, where the hardware can.
-            `'auto'` does so on a CPU, and keeps float32 on a GPU.
+            `'auto'` does so only for one worker on a CPU, and leaves torch modules in float32.
         one_process: Collect, train and eval take turns in the calling process, with replay in its memory. A debugger
             then works in the env and the loss, and a seed gives the same bits.
         repeatable: A seed gives the same bits, in several processes too. What cannot repeat is refused.

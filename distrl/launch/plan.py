@@ -98,7 +98,7 @@ def plan(counts: Counts, address_of: AddressOf) -> list[PlannedRole]:
 
 
 def another_collector(collector: PlannedRole, task: int) -> PlannedRole:
-    """Returns a collector like one that takes no clients, with another number."""
+    """Returns a copy of `collector` with another number. That one must have no port for clients."""
     return dataclasses.replace(collector, name=f"collect-{task}", index=task, task=task)
 
 

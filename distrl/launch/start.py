@@ -60,9 +60,10 @@ def run_setup(
     """
     if num_collectors == "auto":
         _check_can_grow(setup)
-    for name, count in {"num_collectors": num_collectors, "num_learners": num_learners}.items():
-        if (name, count) != ("num_collectors", "auto") and (not isinstance(count, int) or count < 1):
-            raise ConfigError(f"{name} is {count!r}, but must be a whole number, 1 or more.")
+    elif not isinstance(num_collectors, int) or num_collectors < 1:
+        raise ConfigError(f"num_collectors is {num_collectors!r}, but must be a whole number, 1 or more, or 'auto'.")
+    if not isinstance(num_learners, int) or num_learners < 1:
+        raise ConfigError(f"num_learners is {num_learners!r}, but must be a whole number, 1 or more.")
     if not setup.runtime.one_process:
         if sys.platform == "win32":
             raise ConfigError("On Windows, distrl runs only with Runtime.one_process and the torch backend. Set both.")

@@ -178,6 +178,12 @@ def time_share(roles: list[RoleStatus], activity: str) -> float:
     return sum(role["time_shares"].get(activity, 0.0) for role in roles) / max(len(roles), 1)
 
 
+def warming_up(status: Status) -> str | None:
+    """Returns a replay table that has too few items to be sampled, if there is one."""
+    tables = status["tables"].items()
+    return next((name for name, table in tables if not table["queue"] and table["size"] < table["min_size"]), None)
+
+
 def bottleneck(status: Status) -> str:
     """Returns one sentence on what holds the run back, and what to do about it."""
     if status["outcome"]:
@@ -192,9 +198,8 @@ def bottleneck(status: Status) -> str:
         return f"The learner is {learners[0]['activity']}, from Experiment.dataset. Its steps count updates."
     if all(role["activity"] == Activity.FOR_CLIENTS for role in collectors):
         return "No client is connected, so start a simulator."
-    for name, table in status["tables"].items():
-        if not table["queue"] and table["size"] < table["min_size"]:
-            return f"Warming up {name}: {about_data(status, name)}."
+    if name := warming_up(status):
+        return f"Warming up {name}: {about_data(status, name)}."
     training = time_share(learners, Activity.TRAINING)
     collecting = time_share(collectors, Activity.COLLECTING)
     shares = f"(the learner is busy {training:.0%} of the time, collectors {collecting:.0%})"

@@ -29,8 +29,8 @@ from distrl.system.waits import AwakeClock, WaitTimer
 _BEAT_SECONDS = 0.5
 _STATUS_SECONDS = 0.9  # Between the statuses that `take_status` returns.
 _MISSED_SECONDS = 5.0  # A server that is away for less is not mentioned.
-_PAUSE_PER_CALL = 10  # Times as long as the call took.
-_LONGEST_PAUSE_SECONDS = 4.0  # A role that is silent for 5 s counts as lost.
+_BACKOFF_FACTOR = 10  # A pause is this many times as long as the calls before it took.
+_LONGEST_PAUSE_SECONDS = 4.0
 _FIRST_RECOUNT_SECONDS = 15.0
 _LONGEST_RECOUNT_SECONDS = 600.0
 _FIRST_UPDATE_SECONDS = 3600.0  # The first update also traces and compiles.
@@ -97,6 +97,7 @@ class HeartbeatSender(Reporter):
         self._stall = _Stall()
         self._wait_timer = WaitTimer(clock=lambda: self._stall.seconds / (1 if home is None else self._rate.patience))
         self._wake = threading.Event()
+        self._has_joined = False
         self._closed = False
         # When the statuses were read that `take_status` and `take_resources` last used. None until their first calls.
         self._status_taken: float | None = None
@@ -151,6 +152,7 @@ class HeartbeatSender(Reporter):
             return records
 
         self.starts = int(self.wait(Activity.FOR_SERVER, "", own_records)[0]["starts"])
+        self._has_joined = True
         self.doing(Activity.STARTING)
 
     @contextlib.contextmanager
@@ -188,13 +190,14 @@ class HeartbeatSender(Reporter):
             self._wake.clear()
 
     def _pause_after(self, started: float) -> float:
-        """Returns how long a collector leaves a server alone, after calls that began at `started`.
+        """Returns how long a collector backs off, after calls that began at `started`.
 
         Slow answers mean a busy server. Without this, a thousand that start together keep it too busy to answer any.
         """
-        if self._home is None:
+        is_in_small_run = self._has_joined and not self._rate.home_period  # There, a pause would pass for silence.
+        if self._home is None or is_in_small_run:
             return 0.0
-        return min(_PAUSE_PER_CALL * (time.monotonic() - started), _LONGEST_PAUSE_SECONDS)
+        return min(_BACKOFF_FACTOR * (time.monotonic() - started), _LONGEST_PAUSE_SECONDS)
 
     def _beat(self, shard: _Shard, elapsed: float) -> None:
         """Sends one heartbeat, and reads the status if that is due."""

@@ -17,7 +17,7 @@ from distrl.core.errors import ConfigError
 from distrl.core.settings import Count, SettingError, Settings
 from distrl.core.specs import Spec
 from distrl.core.types import Array, Weights
-from distrl.networks.layers import Dense, Network, initial_kernel
+from distrl.networks.layers import HiddenDense, Network, initial_kernel
 
 _NATURE_LAYERS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # Those of Mnih et al. (2015).
 _NATURE_LEAST_SIDE = 36
@@ -229,12 +229,12 @@ class _CNN(Module):
         self._convolutions = Convolutions(name, spec, config.layers)
         self._map_size = math.prod(self._convolutions.shape)
         self.size = config.features or (512 if self._convolutions.is_large else 128)
-        self._dense = Dense(f"{name}/dense", self._map_size, self.size, math.sqrt(2))
+        self._dense = HiddenDense(f"{name}/dense", self._map_size, self.size, math.sqrt(2))
         self.parts = [self._convolutions, self._dense]
 
     def __call__(self, ops: Ops, weights: Weights, leaf: Array) -> Array:
         x = ops.reshape(self._convolutions(ops, weights, leaf), (-1, self._map_size))
-        return ops.relu(self._dense(ops, weights, x))
+        return ops.cast(ops.relu(self._dense(ops, weights, x)), np.float32)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,8 +12,7 @@ from distrl.core.types import Array, Weights
 
 Activation = Literal["relu", "tanh"]  # The name of a hidden layer's activation.
 
-# A layer repays converting to bfloat16 if it has this many inputs and outputs, and twice as many of one.
-_WIDE = 64
+_WIDE_SIDES = (64, 128)  # A kernel whose shorter and longer sides are at least these repays converting to bfloat16.
 _NORM_EPSILON = 1e-4
 _TRUNCATED_STD = 0.8796  # Of a standard normal distribution that is cut at two deviations.
 
@@ -53,7 +52,6 @@ class Dense:
         self._bias_name = f"{name}/bias"
         self._inputs = inputs
         self._gain = gain
-        self._is_wide = min(inputs, outputs) >= _WIDE and max(inputs, outputs) >= 2 * _WIDE
 
     def initial_weights(self, rng: np.random.Generator) -> Weights:
         """Returns the first kernel `[inputs, outputs]` and bias `[outputs]`, drawn from `rng`."""
@@ -63,12 +61,21 @@ class Dense:
 
     def __call__(self, ops: Ops, weights: Weights, x: Array) -> Array:
         """Returns `x [B, inputs] @ kernel + bias`, which is `[B, outputs]`."""
-        return ops.cast(self._apply(ops, weights, x, may_narrow=True), np.float32)
-
-    def _apply(self, ops: Ops, weights: Weights, x: Array, may_narrow: bool) -> Array:
-        """Returns the outputs in the type that they are computed in, which for a wide layer may be bfloat16."""
-        x = ops.narrow(x) if may_narrow and self._is_wide else ops.cast(x, np.float32)
         return ops.dense(x, weights[self.kernel_name], weights[self._bias_name])
+
+
+class HiddenDense(Dense):
+    """A `Dense` that, if it is wide, computes and returns bfloat16 in mixed precision.
+
+    That has three digits, which is enough for features, and too few for a value or a log-probability.
+    """
+
+    def __init__(self, name: str, inputs: int, outputs: int, gain: float | None = None) -> None:
+        super().__init__(name, inputs, outputs, gain)
+        self._is_wide = min(inputs, outputs) >= _WIDE_SIDES[0] and max(inputs, outputs) >= _WIDE_SIDES[1]
+
+    def __call__(self, ops: Ops, weights: Weights, x: Array) -> Array:
+        return super().__call__(ops, weights, ops.narrow(x) if self._is_wide else ops.cast(x, np.float32))
 
 
 class MLP(Network):
@@ -88,24 +95,25 @@ class MLP(Network):
     ) -> None:
         sizes = (inputs, *hidden)
         gain = None if output_gain is None else math.sqrt(2)
-        self._hidden = [Dense(f"{name}/{i}", *pair, gain) for i, pair in enumerate(itertools.pairwise(sizes))]
+        self._hidden = [HiddenDense(f"{name}/{i}", *pair, gain) for i, pair in enumerate(itertools.pairwise(sizes))]
         self._output = Dense(f"{name}/output", sizes[-1], outputs, output_gain)
         self._activation = activation
         self.parts = [*self._hidden, self._output]
 
     def __call__(self, ops: Ops, weights: Weights, x: Array) -> Array:
         """Returns the outputs `[B, outputs]` for `x [B, inputs]`."""
-        return self.layer_outputs(ops, weights, x)[-1]
+        return self.layer_outputs(ops, weights, x, as_float32=False)[-1]
 
-    def layer_outputs(self, ops: Ops, weights: Weights, x: Array) -> list[Array]:
-        """Returns the activations `[B, size]` of each hidden layer for `x [B, inputs]`, and then the outputs."""
+    def layer_outputs(self, ops: Ops, weights: Weights, x: Array, as_float32: bool = True) -> list[Array]:
+        """Returns the activations `[B, size]` of each hidden layer for `x [B, inputs]`, and then the outputs. Without
+        `as_float32`, those of a wide layer may be bfloat16.
+        """
         activation = getattr(ops, self._activation)
         hidden = []
         for layer in self._hidden:
-            x = activation(layer._apply(ops, weights, x, may_narrow=True))
-            hidden.append(x)
-        # bfloat16 has three digits, too few for a value or a log-probability.
-        return [*hidden, self._output._apply(ops, weights, x, may_narrow=False)]
+            x = activation(layer(ops, weights, x))
+            hidden.append(ops.cast(x, np.float32) if as_float32 else x)
+        return [*hidden, self._output(ops, weights, ops.cast(x, np.float32))]
 
 
 class NormalDense(Dense):

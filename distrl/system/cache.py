@@ -23,7 +23,7 @@ def cached(kind: str, key: bytes, make: Callable[[], Entry]) -> Entry:
         if archive.comment == _digest(name, entry):
             return entry
     entry = make()
-    with contextlib.suppress(OSError, RuntimeError):  # The second is for a user who has no home.
+    with contextlib.suppress(Exception):  # There may be no home, no room, or no user ids.
         _store(_private_folder(kind), name, entry)
     return entry
 

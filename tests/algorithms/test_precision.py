@@ -94,7 +94,8 @@ def test_the_gradient_of_a_bias_counts_every_row():
 def test_only_wide_hidden_layers_are_in_bfloat16():
     network = MLP("net", 4, [64, 64, 128, 64, 256], 256, "relu")
     weights = {name: tf.constant(x) for name, x in network.initial_weights(np.random.default_rng(0)).items()}
-    outputs = network.layer_outputs(MixedOps(), weights, tf.ones((2, 4)))
+    assert {x.dtype for x in network.layer_outputs(MixedOps(), weights, tf.ones((2, 4)))} == {tf.float32}
+    outputs = network.layer_outputs(MixedOps(), weights, tf.ones((2, 4)), as_float32=False)
     assert [x.dtype == tf.bfloat16 for x in outputs] == [False, False, True, True, True, False]
 
 
@@ -141,6 +142,7 @@ def test_hardware_without_it_trains_in_float32_and_says_so(capability, features,
     with mock.patch.dict(os.environ, variables, clear=True):
         assert not devices.is_mixed("float32", capability)
         assert devices.is_mixed("auto", capability) == (not lack and not capability)
+        assert not devices.is_mixed("auto", capability, workers=2)
         assert not caplog.text
         assert devices.is_mixed("mixed", capability) == (not lack)
     assert lack in caplog.text if lack else not caplog.text

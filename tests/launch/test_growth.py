@@ -7,7 +7,8 @@ import time
 import pytest
 
 import distrl
-from distrl.launch.local.growth import Load, more_collectors
+from distrl.launch.local.growth import Load, _is_steady, have_helped, more_collectors
+from distrl.monitoring.reporter import Activity
 from tests.cluster import CHECKOUT, as_flags
 from tests.population.helpers import SMALL_PPO
 from tests.toy_envs import Sign
@@ -16,23 +17,36 @@ SLEEPING = Load(4, 400, collecting=0.95, training=0.1, cores_each=0.05, free_cor
 
 
 @pytest.mark.parametrize(
-    ("changes", "earlier_rate", "added", "reason"),
+    ("changes", "added", "reason"),
     [
-        ({}, 200, 12, "cores"),
-        ({"cores_each": 1.0, "free_cores": 0.7}, 200, 1, "cores"),
-        ({"cores_each": 1.0, "free_cores": 0.3}, 200, 0, "cores"),
-        ({"free_bytes": 5e8}, 200, 2, "memory"),
-        ({"collectors": 60, "steps_per_second": 6000}, 200, 4, "the most"),
-        ({}, 350, 0, "added little"),
-        ({"training": 0.9}, 200, 0, "not the bottleneck"),  # IMPALA's collectors never wait.
-        ({"collecting": 0.3}, 200, 0, "not the bottleneck"),
+        ({}, 12, "cores"),
+        ({"cores_each": 1.0, "free_cores": 0.7}, 1, "cores"),
+        ({"cores_each": 1.0, "free_cores": 0.3}, 0, "cores"),
+        ({"free_bytes": 5e8}, 2, "memory"),
+        ({"collectors": 60, "steps_per_second": 6000}, 4, "the most"),
+        ({"training": 0.9}, 0, "not the bottleneck"),  # IMPALA's collectors never wait.
+        ({"collecting": 0.3}, 0, "not the bottleneck"),
     ],
 )
-def test_collectors_are_added_only_while_they_help_and_fit(changes, earlier_rate, added, reason):
-    earlier = SLEEPING._replace(collectors=2, steps_per_second=earlier_rate)
-    count, words = more_collectors(SLEEPING._replace(**changes), earlier)
+def test_collectors_are_added_only_while_they_help_and_fit(changes, added, reason):
+    count, words = more_collectors(SLEEPING._replace(**changes))
     assert count == added
     assert reason in words
+
+
+def test_new_collectors_must_add_a_quarter_of_their_share():
+    assert have_helped(SLEEPING, SLEEPING._replace(collectors=2, steps_per_second=310))
+    assert not have_helped(SLEEPING, SLEEPING._replace(collectors=2, steps_per_second=330))
+
+
+@pytest.mark.parametrize("size", [9, 10])
+def test_nothing_is_measured_while_replay_warms_up(size):
+    activities = {"collect": Activity.COLLECTING, "train": Activity.TRAINING}
+    roles = [
+        {"role": role, "state": "alive", "activity": activity, "updates": 2} for role, activity in activities.items()
+    ]
+    status = {"roles": roles, "tables": {"episodes/main": {"queue": False, "size": size, "min_size": 10}}}
+    assert _is_steady(status, 1) == (size == 10)
 
 
 @pytest.mark.parametrize("setting", ["one_process", "repeatable", "env_hosts"])

@@ -20,7 +20,10 @@ def test_collectors_together_weigh_one_process_for_each_core_also_after_a_restar
         return [os.getpriority(os.PRIO_PROCESS, child.process.pid) - os.nice(0) for child in children]
 
     try:
-        priorities = Priorities(children, cores)
+        known = children[:3]
+        priorities = Priorities(known, cores)
+        priorities.apply()
+        known += children[3:]  # As with --num_collectors=auto.
         assert lowered_by() == [0, 0, *[nice] * 4]
         children[-1].close()
         children[-1].start()

@@ -34,11 +34,13 @@ def test_an_update_may_take_ten_times_as_long_as_the_longest_before_it(sender):
         sender._check_progress(2)
 
 
-def test_a_collector_leaves_a_slow_server_alone_and_is_never_taken_for_silent(sender):
+def test_a_collector_backs_off_from_a_slow_server_until_it_knows_that_the_run_is_small(sender):
     assert sender._pause_after(time.monotonic() - 2) == 0
     sender._home = 0
     assert 2 <= sender._pause_after(time.monotonic() - 0.2) < SILENT_SECONDS
     assert sender._pause_after(time.monotonic() - 60) < SILENT_SECONDS
+    sender._has_joined = True
+    assert sender._pause_after(time.monotonic() - 2) == 0
 
 
 def test_a_wait_is_never_a_hang(sender):

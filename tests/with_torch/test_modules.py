@@ -234,12 +234,20 @@ def test_a_pattern_gives_each_field_a_module_of_its_own():
     assert sorted(tensors_of(trunk)) == [f"trunk/observation/{x}/{y}" for x in "ab" for y in ("bias", "weight")]
 
 
-def test_a_module_trains_in_mixed_precision():
+@pytest.mark.parametrize("is_asked_for", [False, True])
+def test_a_module_is_in_bfloat16_only_if_that_is_asked_for(is_asked_for, monkeypatch):
     backend = backend_named("torch")
+    monkeypatch.setattr(backend, "casts_modules", is_asked_for)
     backend.use_devices(Devices(["cpu"], mixed=True))
     try:
         bench = bench_for(ppo(**with_module(Everything)), VECTOR, CHOICE)
         bench.train(2)
+        x = torch.linspace(100, 101, 50)[:, None]
+        module = distrl.networks.TorchModule("one", lambda: nn.Linear(1, 1), x.numpy())
+        weights = {
+            name: torch.tensor(array) for name, array in module.initial_weights(np.random.default_rng(0)).items()
+        }
+        assert (len(module(bench.learner.ops, weights, x).unique()) < 50) == is_asked_for
     finally:
         backend.use_devices(Devices(["cpu"]))
     assert all(x.dtype == np.float32 and np.isfinite(x).all() for x in nests.leaves(bench.weights()))

@@ -50,7 +50,7 @@ def choose_devices(runtime: Runtime, place: WorkerPlace) -> tuple[Devices, str]:
             raise ConfigError(f"Cannot choose this learner's GPUs. {STARTED_EARLY}") from None
     details = tf.config.experimental.get_device_details(gpus[0]) if gpus else {}
     capability = details.get("compute_capability", (0, 0))
-    mixed = is_mixed(runtime.precision, capability if gpus else None)
+    mixed = is_mixed(runtime.precision, capability if gpus else None, place.count)
     names = [f"/device:GPU:{index}" for index in range(len(gpus))] or [CPU]
     devices = Devices(names, place.index, place.count, runtime.xla, mixed, has_gpu=bool(gpus))
     if not gpus:

@@ -41,6 +41,7 @@ class TorchBackend:
         apply_role_threads()
         self.use_devices(Devices(["cpu"]))
         self.compiles: bool | None = None  # As `Runtime.xla`. A method's `xla` only says that a network is small.
+        self.casts_modules = False  # Whether the user has asked for mixed precision by name.
 
     def use_devices(self, devices: Devices) -> None:
         self.devices = devices
@@ -62,10 +63,11 @@ class TorchBackend:
         on_host = _found_gpus()
         gpus = on_host.of_worker(runtime.learner_gpus, place)
         capability = torch.cuda.get_device_capability(gpus[0]) if gpus else None
-        mixed = is_mixed(runtime.precision, capability)
+        mixed = is_mixed(runtime.precision, capability, place.count)
         names = [f"cuda:{gpus[0]}" if gpus else "cpu"]
         self.use_devices(Devices(names, place.index, place.count, mixed=mixed, has_gpu=bool(gpus)))
         self.compiles = runtime.xla
+        self.casts_modules = runtime.precision == "mixed"
         if not gpus:
             on_host.explain_cpu(runtime)
             return "CPU"
@@ -93,6 +95,7 @@ class TorchBackend:
         if self.devices.mixed:
             announce_mixed_precision()
         ops: Any = TorchOps(self.devices.names[0], self.devices.mixed, portable=self.devices.has_gpu)
+        ops.casts_modules = self.devices.mixed and self.casts_modules
         return ops
 
     def seed(self, seed: int) -> None:

@@ -63,7 +63,7 @@ class TorchModule:
 
     def __call__(self, ops: Ops, weights: Weights, *inputs: Nest) -> Any:
         """Returns what the module returns for the tensors `inputs`, with `weights` in place of its own."""
-        device, mixed = getattr(ops, "device", None), getattr(ops, "mixed", False)
+        device, mixed = getattr(ops, "device", None), getattr(ops, "casts_modules", False)
         if device is None:
             raise ConfigError(f"{self._subject} runs only on torch. Set Runtime.backend to 'torch'.")
         if device != self._device:

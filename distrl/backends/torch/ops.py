@@ -106,6 +106,7 @@ class TorchOps:
     def __init__(self, device: str = "cpu", mixed: bool = False, portable: bool = True) -> None:
         self.device = torch.device(device)
         self.mixed = mixed
+        self.casts_modules = False  # Whether a user's module runs under autocast, which not every module survives.
         self.portable = portable
 
     def constant(self, array: np.ndarray) -> Array:

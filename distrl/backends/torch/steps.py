@@ -78,7 +78,7 @@ class TorchSteps:
 def _compiled(step: Step, variables: list[TorchVariable], inputs: Nest, only_if_it_pays: bool) -> Step:
     """Returns `step` as one compiled graph of its loss, gradients and optimizer, which changes `variables`.
 
-    With `only_if_it_pays`, it returns a step that would not gain as it is.
+    With `only_if_it_pays`, it returns `step` itself if compiling would not make that faster.
     """
     # These imports take seconds. The first is the compiler behind `torch.compile`, without its checks on each call.
     from torch._inductor import compile as compile_graph

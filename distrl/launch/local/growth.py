@@ -37,15 +37,17 @@ class Load(NamedTuple):
     free_bytes: float
 
 
-def more_collectors(load: Load, earlier: Load | None) -> tuple[int, str]:
-    """Returns how many collectors to add, and why not more. `earlier` is the load before the latest were added."""
+def have_helped(load: Load, earlier: Load) -> bool:
+    """Returns whether the latest collectors have added enough steps. `earlier` is the load before they came."""
+    expected = earlier.steps_per_second * (load.collectors / earlier.collectors - 1)
+    return load.steps_per_second - earlier.steps_per_second >= _LEAST_GAIN * expected
+
+
+def more_collectors(load: Load) -> tuple[int, str]:
+    """Returns how many collectors to add, and why not more."""
     count = load.collectors
     if load.training > min(load.collecting, _BUSY_LEARNER) or load.collecting < 0.5:
         return 0, "collecting is not the bottleneck"
-    if earlier:
-        expected = earlier.steps_per_second * (count / earlier.collectors - 1)
-        if load.steps_per_second - earlier.steps_per_second < _LEAST_GAIN * expected:
-            return 0, "the latest ones have added little"
     room = {
         f"{MOST_COLLECTORS} is the most": MOST_COLLECTORS - count,
         "the cores are busy": round(load.free_cores / max(load.cores_each, 0.01)),
@@ -78,18 +80,18 @@ class Growth:
         self._start = start
         self._joining: list[Child] = []
         self._next_task = 1
-        self._has_failed = False
+        self._has_ended = False  # Whether it will add no more.
         self._began: _Counters | None = None
-        self._earlier: Load | None = None
+        self._earlier: Load | None = None  # Before the latest collectors came, until they have been judged.
         self._cores_each = 0.0  # The most since the count changed. After a pause, a collector looks cheaper than it is.
-        self._said_count = 0  # The latest count that it has said that it keeps.
+        self._said_count = 0  # The count in the latest message about keeping one.
 
     def check(self, status: Status | None) -> None:
         """Admits the collectors that have joined, and adds more if a measurement is complete and says so."""
         alive = explain.alive(status, "collect") if status else []
         self._admit([child for child in self._joining if any(map(child.has_sent, alive))])
         collectors = [child for child in self._supervisor.children if child.role == "collect"]
-        if not status or self._has_failed or self._joining or not _is_steady(status, len(collectors)):
+        if not status or self._has_ended or self._joining or not _is_steady(status, len(collectors)):
             self._began = None
             return
         if self._began and time.monotonic() < self._began.time + _WINDOW_SECONDS:
@@ -110,18 +112,21 @@ class Growth:
                 self._joining.remove(child)
             elif child.exit_code is not None:
                 self._joining.remove(child)
-                if child.exit_code and not self._has_failed:
-                    self._supervisor.say(f"Adding no more collectors, since {child.name} failed. See {child.log}.")
-                self._has_failed = True
+                if child.exit_code and not self._has_ended:
+                    self._end(f"Adding no more collectors, since {child.name} failed. See {child.log}.")
+                self._has_ended = True
                 child.close()
 
     def _decide(self, load: Load) -> None:
         self._cores_each = max(self._cores_each, load.cores_each)
-        added, reason = more_collectors(load._replace(cores_each=self._cores_each), self._earlier)
+        added, reason = more_collectors(load._replace(cores_each=self._cores_each))
         count = load.collectors
-        if (env := EnvDescription.stored(self._root)) and env.is_external:
-            added, reason = 0, "clients choose their collector"
-        if added:
+        earlier, self._earlier = self._earlier, None
+        if earlier and not have_helped(load, earlier):
+            self._end(f"Keeping {count} collectors, since the latest ones have added little.")
+        elif added and (env := EnvDescription.stored(self._root)) and env.is_external:
+            self._end("Keeping 1 collector, since clients choose their collector.")
+        elif added:
             self._supervisor.say(f"Collecting is the bottleneck: going from {count} to {count + added} collectors.")
             self._joining = [self._start(self._next_task + number) for number in range(added)]
             self._next_task += added
@@ -131,6 +136,10 @@ class Growth:
             self._said_count = count
             self._supervisor.say(f"Keeping {count} collector{'s' * (count > 1)} for now, since {reason}.")
 
+    def _end(self, message: str) -> None:
+        self._has_ended = True
+        self._supervisor.say(message)
+
     def _read(self, status: Status, collectors: Sequence[Child]) -> _Counters:
         steps = sum(role["env_steps"] for role in explain.alive(status, "collect"))
         everyone = self._supervisor.children
@@ -138,7 +147,9 @@ class Growth:
 
 
 def _is_steady(status: Status, collectors: int) -> bool:
-    """Returns whether every role is at work, so that the run's speed says something."""
+    """Returns whether every role is at work and replay has warmed up, so that the run's speed says something."""
+    if explain.warming_up(status):
+        return False
     at_work = (Activity.COLLECTING, Activity.FOR_ROOM)
     working = [role for role in explain.alive(status, "collect") if role["activity"] in at_work]
     learners = explain.alive(status, "train")

@@ -157,26 +157,26 @@ class Priorities:
     """
 
     def __init__(self, children: Sequence[Child], cores: int) -> None:
-        self._children = [child for child in children if child.role in ("collect", "env")]
-        per_core = max(1.0, len(self._children) / cores)
-        self._nice = min(_MOST_NICE, round(math.log(per_core, _NICE_FACTOR)))
-        self._lowered: set[int] = set()
+        self._children = children  # More may be added to it.
+        self._cores = cores
+        self._lowered: dict[int, int] = {}  # The niceness of each process.
 
     def apply(self) -> None:
         """Lowers those that are new. Call it often: children restart, and Linux allows only ten changes a second."""
-        if not self._nice:
-            return
-        for child in self._children:
+        children = [child for child in self._children if child.role in ("collect", "env")]
+        per_core = max(1.0, len(children) / self._cores)
+        nice = min(_MOST_NICE, round(math.log(per_core, _NICE_FACTOR)))
+        for child in children:
             pid = child.process.pid
-            if pid in self._lowered or child.exit_code is not None:
+            if self._lowered.get(pid, 0) == nice or child.exit_code is not None:
                 continue
             with contextlib.suppress(OSError):
-                os.setpriority(os.PRIO_PROCESS, pid, os.nice(0) + self._nice)
+                os.setpriority(os.PRIO_PROCESS, pid, os.nice(0) + nice)
             try:
                 # Outside a container, Linux first divides the cores among sessions, and each child is one.
-                Path(f"/proc/{pid}/autogroup").write_text(str(self._nice))
+                Path(f"/proc/{pid}/autogroup").write_text(str(nice))
             except BlockingIOError:
                 return
             except OSError:
                 pass  # This system has no such groups.
-            self._lowered.add(pid)
+            self._lowered[pid] = nice

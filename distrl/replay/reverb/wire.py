@@ -54,7 +54,7 @@ MESSAGES = build_messages(_MESSAGES)
 Parts = tuple[Any, ...]  # Buffers that, joined, are one serialised `InsertRequest`. Joined requests merge.
 
 _PROBED_EVERY = 16  # One item in so many is compressed first, to see whether that pays.
-_LEAST_SAVING = 1 / 8
+_LEAST_SAVING = 1 / 8  # Floats save less, and pass 1.25 times as fast uncompressed.
 _LITERAL_TAG = b"\xfc"  # In Snappy: bytes follow as they are, after their count less one, in 4 bytes.
 _LITERAL_START = re.compile(rb"[\x80-\xff]*[\x00-\x7f]\xfc....", re.DOTALL)  # A varint, that tag and the count.
 _CHUNKS, _DATA, _TENSORS, _CONTENT = 1, 5, 1, 4  # The fields that lead from a request to a column's bytes.
@@ -63,10 +63,10 @@ _CHUNKS, _DATA, _TENSORS, _CONTENT = 1, 5, 1, 4  # The fields that lead from a r
 def encode_items(
     table: str, first_key: int, columns: Sequence[np.ndarray], priority: float = 1.0, other_tables: Sequence[str] = ()
 ) -> list[Parts]:
-    """Turns `columns`, each `[items, ...]`, into one request per item, with consecutive keys. It may not copy them.
+    """Turns `columns`, each `[items, ...]`, into one request per item, with consecutive keys.
 
     An item is one step of one chunk, which is the cheapest layout for the server, and Reverb's own clients read it as
-    they read any other. `other_tables` share the chunk.
+    they read any other. `other_tables` share the chunk. The result may share memory with `columns`.
     """
     request = MESSAGES["InsertRequest"]()
     item = request.items.add(table=table, priority=priority)
@@ -102,12 +102,13 @@ def _encode_column(column: np.ndarray) -> list[Parts]:
         start = description + _field_start(_CONTENT, content_bytes)
         return _field_start(_TENSORS, len(start) + content_bytes) + start
 
-    probes = rows[::_PROBED_EVERY]
-    if row_bytes and sum(len(_compress(row)) for row in probes) > (1 - _LEAST_SAVING) * probes.size:
+    probes = {index: _compress(rows[index]) for index in range(0, len(rows), _PROBED_EVERY)}
+    if row_bytes and sum(map(len, probes.values())) > (1 - _LEAST_SAVING) * len(probes) * row_bytes:
         literal = _literal_start(row_bytes)
         start = head(len(literal) + row_bytes) + literal
         return [(start, row) for row in rows]
-    return [(head(len(content)), content) for content in map(_compress, rows)]
+    contents = (probes.get(index) or _compress(row) for index, row in enumerate(rows))
+    return [(head(len(content)), content) for content in contents]
 
 
 def _compress(row: np.ndarray) -> bytes:
