@@ -40,7 +40,7 @@ class StubTables(Tables):
         infos = {name: TableInfo(n, 10**6, 1, 1.0, n, 0, signatures.get(name, b"")) for name, n in counts.items()}
         return ServerInfo(0, infos)
 
-    def newest(self, table, timeout=2.0):
+    def newest(self, table, timeout=2.0, is_expected=False):
         return self.items[table][-1]
 
     def writer(self, table, other_tables=()):
