@@ -1,6 +1,7 @@
 """Makes a run's envs, tables and roles, all in this process."""
 
 import contextlib
+import dataclasses
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -71,7 +72,10 @@ class Roles:
 
         if runtime.inference_device == "gpu":
             current_backend().act_on_gpu()
-        of_learner.device = current_backend().take_devices(runtime, WorkerPlace())
+        backend = current_backend()
+        of_learner.device = backend.take_devices(runtime, WorkerPlace())
+        # The caller may go on to check an algorithm, which needs float32.
+        stack.callback(backend.use_devices, dataclasses.replace(backend.devices, mixed=False))
         stack.enter_context(locking_policies(root, trained))
         self.learner = Learner(run_spec, trained, [self.tables], root, of_learner)
         self._add("train", self.learner, of_learner)
