@@ -317,7 +317,7 @@ def copy_of_checkout() -> Iterator[Path]:
         Path(folder).chmod(0o755)
         checkout = Path(folder) / "distrl"
         of_builds = ("build", "*.egg-info", "distrl-[0-9]*")  # Another check may be writing these.
-        ignored = shutil.ignore_patterns(".git", ".*env", ".uv", ".peers", "runs", "*cache*", *of_builds)
+        ignored = shutil.ignore_patterns(".git", ".*env", ".uv", ".peers", "runs", "[._]*cache*", *of_builds)
         shutil.copytree(ROOT, checkout, ignore=ignored)
         os.chown(checkout, USER, -1)
         yield checkout

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 
 class SlowToStart(distrl.DQN):
     def learner(self, policy, seed):
-        time.sleep(6)  # Longer than a wait goes unexplained.
+        time.sleep(9)  # Longer than a wait goes unexplained, even if the collector joins late.
         return super().learner(policy, seed)
 
 
