@@ -192,7 +192,7 @@ class HeartbeatSender(Reporter):
     def _pause_after(self, started: float) -> float:
         """Returns how long a collector backs off, after calls that began at `started`.
 
-        Slow answers mean a busy server. Without this, a thousand that start together keep it too busy to answer any.
+        Slow answers mean a busy server, as when a thousand collectors start together, and retries would keep it busy.
         """
         is_in_small_run = self._has_joined and not self._rate.home_period  # There, a pause would pass for silence.
         if self._home is None or is_in_small_run:
