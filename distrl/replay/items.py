@@ -85,7 +85,7 @@ class Layout:
 
     def unpack(self, buffers: Sequence[Any]) -> tuple[Trajectory, int]:
         """Returns the items in `buffers`, and how many held impossible values. Those are blanked and masked."""
-        records = np.concatenate([np.frombuffer(buffer, np.uint8) for buffer in buffers]).view(self._record)
+        records = np.frombuffer(bytearray().join(buffers), self._record)
         leaves = [records[name] for name in self._names]
         step_type = leaves[0]
         is_bad = ((step_type < FIRST) | (step_type > LAST)).any(1)

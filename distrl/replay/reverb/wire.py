@@ -78,8 +78,7 @@ def encode_items(
         item.key = chunk.key = chunk.range.episode = key
         for chunk_slice in slices:
             chunk_slice.chunk = key
-        if other_tables:
-            del request.items[1:]
+        del request.items[1:]
         for index, other in enumerate(other_tables, 1):
             request.items.add(key=key_in_table(key, index), table=other, priority=priority, trajectory=item.trajectory)
         data = sum(tensors, ())
