@@ -65,6 +65,7 @@ setup(
         "protobuf>=4.22",
         'protobuf>=5.27; python_version >= "3.14"',  # Earlier releases install there, then fail on import.
         "psutil>=6",
+        "pyarrow>=15",
         "pyyaml>=6",
         "rich>=13",
         *if_light("uv>=0.8"),
@@ -116,6 +117,7 @@ setup(
             *NOTEBOOK,
             "jupyter-client",
             "mypy",
+            "pandas",
             "pytest",
             "pytest-timeout",
             "pytest-xdist",

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from distrl import learning, networks, testing
+    from distrl.acting.comparison import evaluate
     from distrl.acting.trained import load_policy
     from distrl.algorithms.baseline import Random
     from distrl.algorithms.bc import BC
@@ -60,6 +61,7 @@ __all__ = [
     "SequenceObserver",
     "StockAgent",
     "TeamState",
+    "evaluate",
     "learning",
     "load_policy",
     "load_recording",
@@ -71,6 +73,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "distrl.acting.comparison": ["evaluate"],
     "distrl.acting.trained": ["load_policy"],
     "distrl.algorithms.baseline": ["Random"],
     "distrl.algorithms.bc": ["BC"],

@@ -11,8 +11,11 @@ from distrl.acting.episodes import Episode, EpisodeTracker
 from distrl.core import nests
 from distrl.core.errors import ConfigError
 from distrl.core.nests import Nest
-from distrl.core.types import FIRST, PLAYER, Lanes, PolicyStep, TimeStep, Trajectory
+from distrl.core.specs import Spec
+from distrl.core.types import COSTS, FIRST, OVERRIDDEN, PLAYER, Lanes, PolicyStep, TimeStep, Trajectory
 from distrl.envs.batch import AGENT, WAITING, Envs, Tick
+from distrl.envs.overrides import checked_actions
+from distrl.envs.spaces import EnvError
 from distrl.networks.actor import Actor
 from distrl.replay.windows import NOTE
 from distrl.system import env_progress
@@ -27,12 +30,6 @@ class Seat:
     actor: Actor
     agents: Sequence[str] = (AGENT,)
     observers: Sequence[Any] = ()
-
-
-def draw_seeds(count: int, *path: int) -> list[int]:
-    """Returns seeds that depend on `path` alone, and are unrelated to those of any other path."""
-    # Some envs take only 31 bits. The length keeps trailing zeros in the path from being ignored.
-    return [int(seed) >> 1 for seed in np.random.SeedSequence([len(path), *path]).generate_state(count)]
 
 
 class Driver:
@@ -140,6 +137,7 @@ class _SeatRunner:
         if len(envs.spaces) > 1:
             numbers = [list(envs.spaces).index(agent) for agent in seat.agents]
             self._agent_info[PLAYER] = np.repeat(np.array(numbers, np.int32), envs.size)
+        self._costs = seat.actor.policy.spaces.costs
         self._initial_state = seat.actor.policy.initial_state(self._num_lanes)
         self._state = nests.map_leaves(np.array, self._initial_state)
         self._acted: tuple[np.ndarray, TimeStep, PolicyStep] | None = None  # The lanes, what they saw and did.
@@ -168,7 +166,7 @@ class _SeatRunner:
         if self._halves is None:
             self._halves = nests.zeros_like_rows(half, self._num_lanes)
             self._half_columns = nests.leaves(self._halves)
-        self._complete_rows(lanes, time_step, tick.notes)
+        self._complete_rows(lanes, time_step, tick)
         for column, leaf in zip(self._half_columns, nests.leaves(half), strict=True):
             column[lanes] = leaf
 
@@ -194,6 +192,8 @@ class _SeatRunner:
         """Returns an action for each of the seat's rows. An agent that waits for its turn gets zeros."""
         time_step = self._time_step(tick)
         lanes = self._lanes(envs)
+        if tick.executed:
+            self._override(lanes, tick, self._halves and self._halves[2:])
         if not self._envs.takes_turns:
             return self._call_policy(lanes, time_step)
         spec = self._seat.actor.policy.spaces.action
@@ -213,7 +213,36 @@ class _SeatRunner:
         self._acted = (lanes, time_step, step)
         return self._seat.actor.to_env(step.action)
 
-    def _complete_rows(self, lanes: np.ndarray, after: TimeStep, notes: Any) -> None:
+    def _override(self, lanes: np.ndarray, tick: Tick, stored: tuple[Nest, Nest] | None) -> None:
+        """Puts the actions that led to `tick` in place of the policy's: in its memory, and in `stored`.
+
+        That is every lane's latest action and policy info. `lanes` are those of the tick's rows.
+        """
+        agents, actor = self._seat.agents, self._seat.actor
+        own = {key: action for key, action in tick.executed.items() if key[0] in agents}
+        if not own:
+            return
+        lanes = lanes[[agents.index(agent) * len(tick.ended) + row for agent, row in own]]
+        spec = actor.policy.spaces.action
+        action = nests.map_leaves(Spec.as_sampled, spec, checked_actions(spec, list(own.values())))
+        if len(self._state):
+            self._state = nests.map_leaves(np.array, self._state)
+            nests.put(self._state, lanes, actor.after_action(nests.take(self._state, lanes), action))
+        if stored:
+            nests.put(stored[0], lanes, action)
+            stored[1]["version"][lanes] = OVERRIDDEN
+
+    def _outcomes(self, tick: Tick) -> dict[str, Nest]:
+        """Returns the parts of `policy_info` that follow an action, and so come with the `tick` after it."""
+        outcomes = {NOTE: tick.notes} if len(tick.notes) else {}
+        if self._costs:
+            amounts = np.column_stack([tick.info[name] for name in self._costs]).astype(np.float32)
+            if np.isinf(amounts).any():
+                raise EnvError(f"The env's info has an infinite cost: {', '.join(self._costs)} must be finite.")
+            outcomes[COSTS] = {"amount": np.nan_to_num(amounts), "known": np.ones(len(amounts), bool)}
+        return outcomes
+
+    def _complete_rows(self, lanes: np.ndarray, after: TimeStep, tick: Tick) -> None:
         """Gives the observers the rows of those lanes that have a first half."""
         has_half = self._has_half[lanes]
         if np.count_nonzero(has_half) < len(lanes):
@@ -223,8 +252,7 @@ class _SeatRunner:
         if not len(lanes):
             return
         row = Trajectory._make((*nests.take(self._halves, lanes), after.step_type, after.reward, after.discount))
-        if len(notes):
-            row.policy_info[NOTE] = notes[has_half]
+        row.policy_info.update(nests.take(self._outcomes(tick), has_half))
         for observer in self._seat.observers:
             observer.add_lanes(row, Lanes(lanes, self._num_lanes))
 
@@ -245,8 +273,11 @@ class _LockstepSeatRunner(_SeatRunner):
         after = self._latest = self._time_step(following)
         if self._agent_info:
             step.info.update(self._agent_info)
-        if len(following.notes):
-            step.info[NOTE] = following.notes
+        step.info.update(self._outcomes(following))
+        if following.executed:
+            step.info["version"] = step.info["version"].copy()  # The actor uses that array again.
+            step = step._replace(action=nests.map_leaves(np.array, step.action))
+            self._override(np.arange(self._num_lanes), following, (step.action, step.info))
         row = Trajectory(
             before.step_type, before.observation, step.action, step.info, after.step_type, after.reward, after.discount
         )

@@ -10,6 +10,7 @@ from distrl.core.types import LAST, SUCCESS_KEYS
 from distrl.envs.batch import StepResult, Tick
 
 Columns = dict[str, list[float]]  # By metric, the values to take the mean of.
+OVERRIDDEN_SHARE = "overridden_share"
 _ALL = slice(None)
 _ONE = np.ones(1, np.int64)  # NumPy adds this faster than it does a Python number.
 
@@ -25,6 +26,7 @@ class Episode:
     began: int = dataclasses.field(default=0, compare=False)  # How many ticks its driver had done by then.
     shaped_returns: dict[str, float] | None = None  # In the rewards that training saw, if wrappers shape them.
     is_cut: bool = False  # Eval's limit ended it, and not the env.
+    overridden: int | None = None  # How many of its steps were. None until any episode's has been.
     # For each key of `info` that is known so far, whether an episode without it counts as 0.
     info_is_zero: dict[str, bool] = dataclasses.field(default_factory=dict, compare=False)
 
@@ -49,6 +51,7 @@ class EpisodeTracker:
         self._returns = {agent: np.zeros(size) for agent in agents}
         self._shaped: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(size))
         self._lengths = {agent: np.zeros(size, np.int64) for agent in agents if len(agents) > 1}
+        self._overridden: np.ndarray | None = None  # Made at the first override.
         self._reductions = reductions
         self._info = {name: np.zeros((2, size)) for name in reductions}  # The value so far, and how many went into it.
         self._is_zero = {name: True for name, how in reductions.items() if how == "sum"}
@@ -75,6 +78,10 @@ class EpisodeTracker:
                 env_steps = int(np.count_nonzero(rows))
                 self._rows[envs] = rows + 1
             self._add_up(tick, _ALL if self._is_lockstep else envs, is_over)
+            if tick.executed:
+                if self._overridden is None:
+                    self._overridden = np.zeros_like(self._rows)
+                self._overridden[envs[[row for _, row in tick.executed]]] += 1
             for row in is_over.nonzero()[0].tolist():
                 env = int(envs[row])
                 if episode := self._close(env):
@@ -121,6 +128,9 @@ class EpisodeTracker:
             episode.shaped_returns = {agent: float(total[env]) for agent, total in self._shaped.items()}
         if self._lengths:
             episode.lengths = {agent: int(length[env]) for agent, length in self._lengths.items()}
+        if self._overridden is not None:
+            episode.overridden = int(self._overridden[env])
+            self._overridden[env] = 0
         if self._info:
             episode.info = self._reduced_info(env, episode.length)
             episode.info_is_zero = dict(self._is_zero)
@@ -162,6 +172,8 @@ def columns(episodes: Sequence[Episode], agents: Sequence[str]) -> Columns:
     found["shaped_return_mean"] = policy_returns(shaped, agents)
     found["length_mean"] = [episode.length for episode in episodes if episode.lengths is None]
     found |= _info_columns(episodes)
+    if any(episode.overridden is not None for episode in episodes):
+        found[OVERRIDDEN_SHARE] = [(episode.overridden or 0) / max(1, episode.length) for episode in episodes]
     if cut_lengths := [float(episode.length) for episode in episodes if episode.is_cut]:
         found["cut_at"] = cut_lengths[:1]
         found["cut_share"] = [float(episode.is_cut) for episode in episodes]

@@ -7,21 +7,20 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from distrl.acting.driver import Driver, Seat, Until, draw_seeds
+from distrl.acting.driver import Driver, Seat, Until
 from distrl.acting.episodes import Episode, merged_info_is_zero
 from distrl.config.run_spec import RunSpec
 from distrl.core.algorithm import Policy
 from distrl.core.experiment import Experiment
 from distrl.core.types import SUCCESS_KEYS
 from distrl.envs.batch import Envs
+from distrl.envs.eval_episodes import episode_seeds
 from distrl.envs.slots import eval_streams
 from distrl.networks.actor import Actor
 from distrl.population.policies import Lineup, agents_by_policy
 from distrl.replay.messages import Publication
 from distrl.saving.checkpoints import Checkpoint
 
-_SEED_BRANCH = 2
-_FRESH_SEED_BRANCH = 4
 _LEAST_LIMIT = 500  # Steps of an episode.
 # An episode that was cut is played again without the limit, to see whether it ends. That is called following it.
 _FOLLOWED_STEPS = 30_000  # It is followed for this many steps,
@@ -31,11 +30,8 @@ _PAUSE_FACTOR = 10  # After an episode that did not end, none is followed for th
 
 
 def eval_seeds(experiment: Experiment, fresh: bool = False) -> list[int]:
-    """Returns a seed for each stream of episodes. Every eval has the same, so results differ by their weights alone.
-
-    Nothing is chosen by the `fresh` seeds, so luck on them cannot have picked the weights.
-    """
-    return draw_seeds(eval_streams(experiment), experiment.seed, _FRESH_SEED_BRANCH if fresh else _SEED_BRANCH)
+    """Returns a seed for each stream of episodes. Every eval has the same, so results differ by their weights alone."""
+    return episode_seeds(experiment, eval_streams(experiment), fresh)
 
 
 class _Round(NamedTuple):
@@ -64,6 +60,7 @@ class EvalPlayer:
         self._followed_steps = min(_FOLLOWED_STEPS, (experiment.max_env_steps or math.inf) / experiment.num_envs)
         # Whether an episode without a key of `info` counts as 0. One eval may never see a key that the last one did.
         self._info_is_zero = {key: True for key in experiment.info_metrics if key in SUCCESS_KEYS}
+        self._has_overrides = False
         self._driver: Driver | None = None
         self._clock = self._seconds_by_steps if by_steps else time.monotonic
         self._follow_at = self._clock() + _PAUSE_FACTOR * _FOLLOWING_SECONDS
@@ -86,7 +83,10 @@ class EvalPlayer:
 
     def play(self, seats: Sequence[Seat], until: Until = None, fresh: bool = False) -> list[Episode]:
         """Plays `eval_episodes` episodes, and returns them stream by stream."""
-        episodes = self._play_streams(eval_seeds(self._experiment, fresh), seats, until)
+        episodes = self._play_streams(fresh, seats, until)
+        self._has_overrides |= any(episode.overridden for episode in episodes)
+        for episode in episodes if self._has_overrides else ():
+            episode.overridden = episode.overridden or 0
         self._info_is_zero = merged_info_is_zero(episodes, self._info_is_zero)
         return [dataclasses.replace(episode, info_is_zero=self._info_is_zero) for episode in episodes]
 
@@ -94,8 +94,9 @@ class EvalPlayer:
         """A clock by which following an episode as far as it always is takes just the time that is allowed."""
         return _FOLLOWING_SECONDS * self.env_steps / self._followed_steps
 
-    def _play_streams(self, seeds: list[int], seats: Sequence[Seat], until: Until) -> list[Episode]:
+    def _play_streams(self, fresh: bool, seats: Sequence[Seat], until: Until) -> list[Episode]:
         """Plays as many streams at a time as there are envs. After a cut, a stream goes on from a new seed."""
+        seeds = eval_seeds(self._experiment, fresh)
         size = self._envs.size
         left = [len(range(stream, self._experiment.eval_episodes, len(seeds))) for stream in range(len(seeds))]
         played: list[list[Episode]] = [[] for _ in seeds]
@@ -111,7 +112,8 @@ class EvalPlayer:
                 played[stream].append(episode)
                 left[stream] -= 1
                 if episode.is_cut:
-                    (seeds[stream],) = draw_seeds(1, seeds[stream])
+                    number = stream + len(played[stream]) * len(seeds)  # Of the stream's next episode.
+                    seeds[stream] = episode_seeds(self._experiment, number + 1, fresh)[number]
         return list(itertools.chain(*played))
 
     def _play_round(self, round_: _Round) -> list[tuple[int, Episode]]:

@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import queue
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from distrl.core.errors import ConfigError, NotSaved
 from distrl.core.specs import Spaces
 from distrl.core.types import Trajectory
 from distrl.replay.recordings import RecordingFile, RecordingObserver
+from distrl.system.stop import start_thread
 from distrl.system.waits import WaitTimer
 
 _MOST_WAITING_BYTES = 256 << 20
@@ -21,8 +23,9 @@ log = logging.getLogger(__name__)
 class Recorder(RecordingObserver):
     """An observer that writes to the run's `recordings` folder, and outlasts a full disk."""
 
-    def __init__(self, root: Path, policy_spec: PolicySpec, role: str) -> None:
-        self._recording = _RetryingFile(root / "recordings" / policy_spec.name, role, policy_spec.policy.spaces)
+    def __init__(self, root: Path, policy_spec: PolicySpec, role: str, in_background: bool = False) -> None:
+        kind = _BackgroundFile if in_background else _RetryingFile
+        self._recording = kind(root / "recordings" / policy_spec.name, role, policy_spec.policy.spaces)
         super().__init__(self._recording)
 
     def close(self, time_step: Any = None) -> None:
@@ -62,3 +65,24 @@ class _RetryingFile(RecordingFile):
             f"Could not record the last {len(self.waiting):,} windows to {self.path}: {error.strerror}. "
             "The earlier ones are intact. Free some space, and run again to resume."
         )
+
+
+class _BackgroundFile(_RetryingFile):
+    """Writes on a thread of its own, so that a slow disk holds up no action."""
+
+    def __init__(self, folder: Path, name: str, spaces: Spaces) -> None:
+        super().__init__(folder, name, spaces)
+        self._windows: queue.SimpleQueue[Trajectory | None] = queue.SimpleQueue()
+        self._thread = start_thread("recording", self._write_all)
+
+    def write(self, windows: Trajectory) -> None:
+        self._windows.put(windows)
+
+    def close(self) -> None:
+        self._windows.put(None)
+        self._thread.join()
+        super().close()
+
+    def _write_all(self) -> None:
+        while (windows := self._windows.get()) is not None:
+            super().write(windows)

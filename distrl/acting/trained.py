@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import gymnasium
 import numpy as np
 
 from distrl.acting.exports import FILE_FORMATS, write_file
@@ -24,10 +25,11 @@ from distrl.core.compare import differences, in_words
 from distrl.core.errors import ConfigError, did_you_mean
 from distrl.core.lazy import is_whole_install
 from distrl.core.nests import Nest
-from distrl.core.specs import Spaces
+from distrl.core.specs import Spaces, Spec
 from distrl.core.tensors import device_of, to_numpy, to_tensors
 from distrl.core.types import Weights
-from distrl.envs.spaces import EnvError, conform_batch, stack, unstack
+from distrl.envs.overrides import checked_actions
+from distrl.envs.spaces import EnvError, conform_batch, stack, to_gymnasium, unstack
 from distrl.envs.tensors import with_arrays
 from distrl.envs.wrappers.apply import wrap
 from distrl.networks.actor import Actor
@@ -136,6 +138,16 @@ class TrainedPolicy:
         source = (self._recipe, self._recipe.held()) if self._recipe else (self._networks, self._wrappers)
         return _copy_of, (pickling.dump(source)[0], self._weights), {"_state": self._state}
 
+    @property
+    def observation_space(self) -> gymnasium.Space:
+        """The space of the observations that `act` takes."""
+        return to_gymnasium(self._acting_spaces.observation)
+
+    @property
+    def action_space(self) -> gymnasium.Space:
+        """The space of the actions that `act` returns."""
+        return to_gymnasium(self._acting_spaces.action)
+
     def reset(self, rows: Any = None) -> None:
         """Forgets the episode so far. Call it whenever the env is reset. `rows` is a mask or indices of a batch."""
         if rows is None or self._state is None:
@@ -162,6 +174,25 @@ class TrainedPolicy:
         batch = _checked(stack, self._policy.spaces, [observation])
         return float(self._actor(greedy=True).value(batch, self._state_for(1))[0])
 
+    def value_batch(self, observations: Any) -> Any:
+        """Returns the `value` of each of the observations, which are as for `act_batch`."""
+        batch = _checked(conform_batch, self._policy.spaces, observations)
+        return _like(observations, self._actor(greedy=True).value(batch, self._state_for(_batch_size(batch))))
+
+    def probabilities(self, observation: Any) -> Any:
+        """Returns the chance of each choice, as `act` draws them unless it is greedy. It leaves the memory as it is.
+
+        The result is nested as the action is. Each array has a last axis of choices, and a continuous part is None.
+        """
+        spec = self._acting_spaces.action
+        if not any(leaf.categorical for leaf in nests.leaves(spec)):
+            raise ConfigError(
+                "This policy's actions are continuous, so they have no probabilities. Draw some with act."
+            )
+        batch = _checked(stack, self._acting_spaces, [observation])
+        chances = iter(self._actor(greedy=True).probabilities(batch, self._state_for(1)))
+        return nests.map_leaves(lambda x: next(chances).reshape(*x.shape, -1) if x.categorical else None, spec)
+
     def wrap(self, env: Any) -> Any:
         """Puts the run's `Experiment.wrappers` around a bare env. One of tensors becomes one of NumPy arrays."""
         with self._wrappers() as wrappers:
@@ -183,14 +214,17 @@ class TrainedPolicy:
         return self._actors[greedy]
 
     def _act(self, batch: Nest, greedy: bool) -> Nest:
-        sizes = {len(leaf) for leaf in nests.leaves(batch)}
-        if len(sizes) > 1:
-            raise ValueError(f"Every field needs the same batch size, but these have {sorted(sizes)}.")
-        (size,) = sizes
+        size = _batch_size(batch)
         actor = self._actor(bool(greedy))
         step = actor.act(batch, self._state_for(size), size)
         self._state = step.state
         return actor.to_env(step.action)
+
+    def _remember(self, executed: Any) -> None:
+        """Takes the action that was carried out in place of the one that `act` last returned."""
+        spec = self._acting_spaces.action
+        action = nests.map_leaves(Spec.as_sampled, spec, checked_actions(spec, [executed]))
+        self._state = self._actor(greedy=True).after_action(self._state, action)
 
     def _state_for(self, size: int) -> Nest:
         if self._state is None:
@@ -209,6 +243,13 @@ def _copy_of(pickled: bytes, weights: Weights) -> TrainedPolicy:
     hold(more)
     with source.networks() as networks:
         return TrainedPolicy(networks, weights, source.wrappers, source)
+
+
+def _batch_size(batch: Nest) -> int:
+    sizes = {len(leaf) for leaf in nests.leaves(batch)}
+    if len(sizes) > 1:
+        raise ValueError(f"Every field needs the same batch size, but these have {sorted(sizes)}.")
+    return sizes.pop()
 
 
 def _like(observation: Any, action: Nest) -> Any:

@@ -6,7 +6,7 @@ import numpy as np
 
 from distrl import Algorithm
 from distrl.learning import Clock, PolicyStep, ReplaySpec, Trajectory, Update
-from distrl.networks import ActionHead, Array, Nest, Ops, Spaces, Spec, Weights, nests
+from distrl.networks import ActionHead, Array, Distribution, Nest, Ops, Spaces, Spec, Weights, nests
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,15 +45,20 @@ class RandomPolicy:
         def uniform_if_bounded(spec: Spec, leaf: Array) -> Array:
             return leaf if spec.categorical else ops.where(spec.bounded, 2 * ops.uniform_like(leaf) - 1, leaf)
 
-        zeros = ops.reshape(self.value(ops, weights, observation, state), (-1, 1))
-        outputs = zeros + ops.constant(np.zeros(self._head.size, np.float32))
-        action = self._head(ops, weights, outputs, observation).sample(greedy=False)
+        action = self._distribution(ops, weights, observation).sample(greedy=False)
         return PolicyStep(nests.map_leaves(uniform_if_bounded, self.spaces.action, action), state, {})
 
     def value(self, ops: Ops, weights: Weights, observation: Nest, state: Nest) -> Array:
         spec = nests.leaves(self.spaces.observation)[0]
         leaf = nests.leaves(observation)[0]
         return 0 * ops.cast(ops.reshape(leaf, (-1, spec.size))[:, 0], np.float32)
+
+    def probabilities(self, ops: Ops, weights: Weights, observation: Nest, state: Nest) -> list[Array]:
+        return self._distribution(ops, weights, observation).probabilities()
+
+    def _distribution(self, ops: Ops, weights: Weights, observation: Nest) -> Distribution:
+        zeros = ops.reshape(self.value(ops, weights, observation, ()), (-1, 1))
+        return self._head(ops, weights, zeros + ops.constant(np.zeros(self._head.size, np.float32)), observation)
 
 
 class IdleLearner:

@@ -27,6 +27,8 @@ _STD_RANGE = (0.1, 1.0)  # Without a floor, the actions that are easiest to copy
 class BC(Offline):
     """Copies the actions in a dataset, of any kind. It ignores rewards, so the data should be an expert's."""
 
+    needs_rewards = False
+
     def policy(self, spaces: Spaces) -> "BCPolicy":
         return BCPolicy(self, spaces)
 
@@ -50,6 +52,9 @@ class BCPolicy(NeuralPolicy):
     def value(self, ops: Ops, weights: Weights, observation: Nest, state: Nest) -> Array:
         """Returns 0, since it has no critic."""
         return 0 * self.look(ops, weights, observation, state)[0][:, 0]
+
+    def probabilities(self, ops: Ops, weights: Weights, observation: Nest, state: Nest) -> list[Array]:
+        return self.distribution(ops, weights, self.normalizer(ops, weights, observation)).probabilities()
 
     def distribution(self, ops: Ops, weights: Weights, observation: Nest) -> Distribution:
         """Returns the distribution of actions for a normalised `observation [N, ...]`."""

@@ -117,6 +117,13 @@ class DQNPolicy(NeuralPolicy):
         values = self.q_values(ops, weights, self.look(ops, weights, observation, state)[0])
         return RewardUnit.to_env(weights, ops.pick(values, self.best_action(ops, values, observation)))
 
+    def probabilities(self, ops: Ops, weights: Weights, observation: Nest, state: Nest) -> list[Array]:
+        values = self.q_values(ops, weights, self.look(ops, weights, observation, state)[0])
+        actions = int(self.spaces.action.choices[0])
+        best = ops.one_hot(self.best_action(ops, values, observation), actions)
+        uniform = ops.softmax(self._legality.restrict(ops, 0 * values, observation))
+        return [ops.reshape(best + weights["epsilon"] * (uniform - best), (-1, 1, actions))]
+
     def q_values(self, ops: Ops, weights: Weights, features: Array) -> Array:
         """Returns each action's value `[N, actions]`, in the learner's unit of rewards."""
         outputs = self._network(ops, weights, features)

@@ -15,6 +15,7 @@ import numpy as np
 from distrl.learning import (
     Adam,
     Clock,
+    Costs,
     Count,
     Fraction,
     Neural,
@@ -39,6 +40,7 @@ from distrl.learning import (
     averages,
     flatten_time,
     gather,
+    overridden_steps,
     scheduled,
     steps_of,
     suits_xla,
@@ -99,6 +101,8 @@ class PPO(Neural):
         bounded_mean: Keep the means of continuous actions within their bounds, with tanh, as `BC` does.
         actor_delay: Env steps in which only the critic learns, so that it does not spoil an actor from `start_from`.
     """
+
+    keeps_constraints = True
 
     gamma: Fraction = 0.99
     gae_lambda: Fraction = 0.95
@@ -167,8 +171,11 @@ class PPOPolicy(NeuralPolicy):
         inputs = self.trunk.size
         hidden = config.hidden_sizes
         self._actor = MLP("actor", inputs, hidden, self._head.size, config.activation, output_gain=0.01)
-        self._critic = MLP("critic", inputs + self._critic_trunk.size, hidden, 1, config.activation, output_gain=1.0)
+        seen = inputs + self._critic_trunk.size
+        self._critic = MLP("critic", seen, hidden, 1, config.activation, output_gain=1.0)
+        self._cost_critic = MLP("critic/costs", seen, hidden, len(spaces.costs), config.activation, output_gain=1.0)
         self.layers = [self._actor, self._head, self._critic, self._critic_trunk]
+        self.layers += [self._cost_critic] if spaces.costs else []
         self._hidden_scale = max(_LEAST_HIDDEN_SCALE, inputs / max(inputs, self._critic_trunk.size, 1))
 
     def network_weights(self, rng: np.random.Generator) -> Weights:
@@ -204,9 +211,16 @@ class PPOPolicy(NeuralPolicy):
 
     def unit_value(self, ops: Ops, weights: Weights, features: Array, observation: Nest) -> Array:
         """Returns the values `[N]`, in units of the returns' running statistics."""
-        if self.hidden:
-            features = ops.concat([features, self._hidden_scale * self._critic_trunk(ops, weights, observation)[0]])
-        return ops.reshape(self._critic(ops, weights, features), (-1,))
+        return ops.reshape(self._critic(ops, weights, self._for_critics(ops, weights, features, observation)), (-1,))
+
+    def unit_cost_values(self, ops: Ops, weights: Weights, features: Array, observation: Nest) -> Array:
+        """Returns the expected sum `[N, K]` of each constrained cost, in units of its running statistics."""
+        return self._cost_critic(ops, weights, self._for_critics(ops, weights, features, observation))
+
+    def _for_critics(self, ops: Ops, weights: Weights, features: Array, observation: Nest) -> Array:
+        if not self.hidden:
+            return features
+        return ops.concat([features, self._hidden_scale * self._critic_trunk(ops, weights, observation)[0]])
 
 
 def importance_weight(log_prob: np.ndarray, acted_log_prob: np.ndarray) -> np.ndarray:
@@ -217,6 +231,12 @@ def importance_weight(log_prob: np.ndarray, acted_log_prob: np.ndarray) -> np.nd
 def clipped_gain(ops: TrainingOps, ratio: Array, advantage: Array, clip_range: Array) -> Array:
     """Returns `ratio * advantage [N]`, except that nothing is gained by moving a ratio further than `clip_range`."""
     return ops.minimum(ratio * advantage, ops.clip(ratio, 1 - clip_range, 1 + clip_range) * advantage)
+
+
+def _standardized(values: np.ndarray, valid: np.ndarray) -> np.ndarray:
+    if valid.sum() == 1:
+        return values
+    return np.asarray((values - values[valid].mean()) / (values[valid].std() + np.float32(1e-8)))
 
 
 class PPOLearner(NeuralLearner):
@@ -232,6 +252,8 @@ class PPOLearner(NeuralLearner):
         self._network = Trainable("ppo", weights, config.optimizer or Adam(epsilon=1e-5))
         self._returns = RunningMoments("critic_returns")
         self.reward_unit = RewardUnit(self._rescale)
+        self._costs = Costs(policy.spaces.costs)
+        self._cost_returns = RunningMoments("cost_returns", (len(policy.spaces.costs),))
         self._assemble_for(config.replay(1).batch)
 
     def weights(self, clock: Clock, hyper: dict[str, float]) -> Weights:
@@ -240,7 +262,7 @@ class PPOLearner(NeuralLearner):
     def update(
         self, items: Trajectory, clock: Clock, hyper: dict[str, float], chances: np.ndarray | None = None
     ) -> Update:
-        usable, metrics = usable_steps(items, clock, self.config.max_policy_lag)
+        usable, metrics = usable_steps(items, clock, self.config.max_policy_lag, with_overridden=True)
         if len(usable) != self._batch_items:
             self._assemble_for(len(usable))
         normalized = self.normalized(items, usable, self._statistics_pace(hyper))
@@ -248,22 +270,28 @@ class PPOLearner(NeuralLearner):
             return Update(np.zeros(0), metrics)
         items = self.reward_unit.scaled(normalized, usable, hyper["gamma"])
 
-        inputs, values, log_prob = self._evaluate(items)
-        acted_log_prob = np.where(usable, steps_of(items, items.policy_info["log_prob"]), log_prob)
+        # The critic learns from overridden steps too, since others bootstrap from them. The actor does not.
+        chosen = usable & ~overridden_steps(items)
+        inputs, values, log_prob, cost_values = self._evaluate(items)
+        acted_log_prob = np.where(chosen, steps_of(items, items.policy_info["log_prob"]), log_prob)
         advantage, target, weight = self.estimates(items, usable, values, log_prob, acted_log_prob, hyper)
         if self.config.normalize_returns:
             self._returns.update(target[usable])
         return_mean, return_std = self._returns.weights().values()
-        advantage = self.scaled_advantage(advantage, usable, return_std)
-        if clock.env_steps < self.config.actor_delay:
-            advantage = np.zeros_like(advantage)
-            hyper = hyper | {"entropy_weight": 0.0}
+        columns = {"log_prob": log_prob, "target": (target - return_mean) / return_std}
+        if chosen.any():
+            advantage = self.scaled_advantage(advantage, chosen, return_std)
+        if self._costs.names:
+            advantage, columns["cost_targets"] = self._with_costs(items, usable, cost_values, advantage, hyper)
+        columns["trains_actor"] = (chosen & (clock.env_steps >= self.config.actor_delay)).astype(np.float32)
+        columns["advantage"] = columns["trains_actor"] * weight * advantage
 
-        columns = {"log_prob": log_prob, "advantage": weight * advantage, "target": (target - return_mean) / return_std}
         draws, count = self._minibatch_indices(usable, self.rng(clock))
         terms = self.run_steps(self._rows(items, inputs, columns), hyper, draws, count)
         metrics["policy/value"] = float(steps_of(items, values)[usable].mean())
         metrics["policy/log_prob_drift"] = float(np.abs(log_prob - acted_log_prob)[usable].mean())
+        if (overridden := usable & ~chosen).any():
+            metrics["policy/overridden_share"] = float(overridden.sum() / usable.sum())
         metrics = self.reward_unit.reported(metrics | averages(terms))
         return Update(terms["loss/total"], metrics, None, agent_losses(terms))
 
@@ -287,9 +315,7 @@ class PPOLearner(NeuralLearner):
 
     def scaled_advantage(self, advantage: np.ndarray, usable: np.ndarray, return_std: np.ndarray) -> np.ndarray:
         """Returns `advantage [B, L]` as the loss takes it: standardised over the `usable` steps."""
-        if usable.sum() == 1:
-            return advantage
-        return np.asarray((advantage - advantage[usable].mean()) / (advantage[usable].std() + np.float32(1e-8)))
+        return _standardized(advantage, usable)
 
     def step(self, rows: Nest, draw: Nest, hyper: Terms) -> Terms:
         loss = functools.partial(self.loss, hyper=hyper)
@@ -301,7 +327,8 @@ class PPOLearner(NeuralLearner):
         """Returns the `loss` and the metrics, each `[N]` for a minibatch's `N` steps.
 
         `batch` has the normalised `observation`, the `action`, its `log_prob` at the start of the update, its
-        `advantage`, and the critic's `target`. Each is `[N, ...]`, or with a memory `[B, L, ...]`.
+        `advantage`, the critic's `target`, and `trains_actor`, which is 0 for an overridden step. Each is `[N, ...]`,
+        or with a memory `[B, L, ...]`.
         """
         ops = self.ops
         distribution, values, steps = self.outputs(weights, batch)
@@ -310,8 +337,11 @@ class PPOLearner(NeuralLearner):
         gain = clipped_gain(ops, ratio, steps["advantage"], hyper["clip_range"])
         entropy = distribution.entropy() + ops.zeros_like(gain)
         value_loss = 0.5 * ops.square(values - steps["target"])
+        if self._costs.names:
+            value_loss += 0.5 * ops.sum(ops.square(steps["cost_values"] - steps["cost_targets"]))
+        bonus = hyper["entropy_weight"] * steps["trains_actor"] * entropy
         return {
-            "loss": self.config.value_weight * value_loss - gain - hyper["entropy_weight"] * entropy,
+            "loss": self.config.value_weight * value_loss - gain - bonus,
             "loss/policy": -gain,
             "loss/value": value_loss,
             "policy/entropy": entropy,
@@ -325,21 +355,47 @@ class PPOLearner(NeuralLearner):
         if self.policy.is_recurrent:
             batch = flatten_time({name: value for name, value in batch.items() if name != "state"})
         distribution = self.policy.distribution(self.ops, weights, features, batch["observation"])
-        return distribution, self.policy.unit_value(self.ops, weights, features, batch["observation"]), batch
+        inputs = (self.ops, weights, features, batch["observation"])
+        if self._costs.names:
+            batch = batch | {"cost_values": self.policy.unit_cost_values(*inputs)}
+        return distribution, self.policy.unit_value(*inputs), batch
+
+    def _with_costs(
+        self, items: Trajectory, usable: np.ndarray, values: np.ndarray, advantage: np.ndarray, hyper: dict[str, float]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Returns `advantage [B, L]` less those of the costs, and the cost critic's targets `[B, L, K]`.
+
+        `values [B, L+1, K]` are that critic's outputs.
+        """
+        mean, std = self._cost_returns.weights().values()
+        values = values * std + mean
+        discounts = steps_of(items, items.discount)
+        each = [
+            advantages(costs, discounts, values[..., index], usable, hyper["gamma"], hyper["gae_lambda"])
+            for index, costs in enumerate(Costs.of_steps(self._costs.scaled(items)))
+        ]
+        targets = np.stack(each, -1) + steps_of(items, values)
+        self._cost_returns.update(targets[usable])
+        mean, std = self._cost_returns.weights().values()
+        multipliers = self._costs.multipliers(hyper)
+        for multiplier, cost_advantage in zip(multipliers, each, strict=True):
+            advantage = advantage - multiplier * _standardized(cost_advantage, usable)
+        return advantage / (1 + sum(multipliers)), (targets - mean) / std
 
     def _assemble_for(self, batch_items: int) -> None:
         """Prepares for batches of that many items. Each size needs graphs of its own."""
 
-        def values_and_log_probs(batch: Nest) -> tuple[Array, Array]:
+        def values_and_log_probs(batch: Nest) -> tuple[Array, Array, Nest]:
             distribution, values, steps = self.outputs(self._network.weights.tensors(), batch)
-            return values, distribution.log_prob(steps["action"])
+            return values, distribution.log_prob(steps["action"]), steps.get("cost_values", ())
 
         rows = batch_items * (1 if self.policy.is_recurrent else self.config.replay(1).length)
         self._batch_items = batch_items
         self._minibatch_size = math.ceil(rows / self.config.minibatches)
         xla = suits_xla(self.policy, self._network.weights.size // 2, self._minibatch_size)
         self._values_and_log_probs = Compiled(values_and_log_probs, xla)
-        self.assemble(self._network, self._returns, self.reward_unit, xla=xla)
+        of_costs: Nest = (self._costs, self._cost_returns) if self._costs.names else ()
+        self.assemble(self._network, self._returns, self.reward_unit, *of_costs, xla=xla)
 
     def _statistics_pace(self, hyper: dict[str, float]) -> float:
         """Returns how much a new observation counts in the statistics: less as the learning rate falls.
@@ -350,17 +406,18 @@ class PPOLearner(NeuralLearner):
         highest = max(level for _, level in rate) if isinstance(rate, tuple) else rate
         return min(1.0, hyper["learning_rate"] / highest) ** 2 if highest else 1.0
 
-    def _evaluate(self, items: Trajectory) -> tuple[dict[str, Nest], np.ndarray, np.ndarray]:
-        """Returns the network's inputs, and its current values `[B, L+1]` and log-probabilities `[B, L]`."""
+    def _evaluate(self, items: Trajectory) -> tuple[dict[str, Nest], np.ndarray, np.ndarray, Nest]:
+        """Returns the network's inputs, its values `[B, L+1]` and log-probabilities `[B, L]`, and any cost values."""
         if self.policy.is_recurrent:
             inputs = as_sequences(items)
-            unit_values, log_prob = self._values_and_log_probs(inputs)
+            unit_values, log_prob, cost_values = self._values_and_log_probs(inputs)
         else:
             inputs = {"observation": items.observation, "action": items.action}
-            unit_values, log_prob = self._values_and_log_probs(nests.merge_axes(inputs))
+            unit_values, log_prob, cost_values = self._values_and_log_probs(nests.merge_axes(inputs))
         mean, std = self._returns.weights().values()
         shape = items.step_type.shape
-        return inputs, unit_values.reshape(shape) * std + mean, steps_of(items, log_prob.reshape(shape))
+        cost_values = nests.map_leaves(lambda leaf: leaf.reshape(*shape, -1), cost_values)
+        return inputs, unit_values.reshape(shape) * std + mean, steps_of(items, log_prob.reshape(shape)), cost_values
 
     def _rows(self, items: Trajectory, inputs: dict[str, Nest], columns: dict[str, np.ndarray]) -> dict[str, Nest]:
         """Returns the rows that minibatches are drawn from: steps, or for a recurrent policy whole items."""

@@ -10,6 +10,7 @@ import numpy as np
 from distrl import ConfigError
 from distrl.learning import (
     Clock,
+    Costs,
     Count,
     Fraction,
     NeuralPolicy,
@@ -20,12 +21,27 @@ from distrl.learning import (
     RewardUnit,
     Terms,
     Trainable,
+    Trajectory,
+    Update,
     Variables,
     Whole,
     suits_xla,
     with_prefix,
 )
-from distrl.networks import MLP, Array, Nest, Ops, Spaces, Spec, TrainingOps, Trunk, Weights, nests, normal_log_prob
+from distrl.networks import (
+    MLP,
+    Array,
+    Nest,
+    Ops,
+    RunningMoments,
+    Spaces,
+    Spec,
+    TrainingOps,
+    Trunk,
+    Weights,
+    nests,
+    normal_log_prob,
+)
 
 _LOG_STD_RANGE = (-20.0, 2.0)
 _BORROWED_LOG_STD = -1.0  # Of an actor that starts from BC's or IQL's.
@@ -47,6 +63,7 @@ class SAC(QLearning):
     """
 
     more_hyperparameters = ("tau",)
+    keeps_constraints = True
 
     fused_updates: Count = 16
     tau: Fraction = 0.005
@@ -83,7 +100,9 @@ class SACPolicy(NeuralPolicy):
         self._actor = MLP("actor", self.trunk.size, hidden, 2 * size, config.activation)
         self._critics = [MLP(f"critic/{twin}", inputs, hidden, 1, config.activation) for twin in "ab"]
         self._activation = config.activation
+        self._cost_critic = MLP("critic/costs", inputs, hidden, len(spaces.costs), config.activation)
         self.layers = [self._actor, *self._critics, self._critic_trunk]
+        self.layers += [self._cost_critic] if spaces.costs else []
 
     def initial_weights(self, rng: np.random.Generator) -> Weights:
         return super().initial_weights(rng) | RewardUnit.initial_weights() | {"warming_up": np.ones((), np.float32)}
@@ -131,6 +150,10 @@ class SACPolicy(NeuralPolicy):
         """Returns both critics' values `[N]` of `action [N, ...]`, in the learner's unit of rewards."""
         inputs = ops.concat([features, ops.reshape(action, (-1, self._action_size))])
         return [ops.reshape(critic(ops, weights, inputs), (-1,)) for critic in self._critics]
+
+    def cost_values(self, ops: Ops, weights: Weights, features: Array, action: Array) -> Array:
+        """Returns the expected sum `[N, K]` of each constrained cost after `action [N, ...]`, in the cost's unit."""
+        return self._cost_critic(ops, weights, ops.concat([features, ops.reshape(action, (-1, self._action_size))]))
 
     def lower_q(self, ops: TrainingOps, weights: Weights, features: Array, action: Array) -> Array:
         """Returns the lower of `q_values`, with a gradient by `action [N, size]` only. XLA cannot compile it.
@@ -180,7 +203,16 @@ class SACLearner(ReplayLearner):
         self._xla = xla = suits_xla(policy, self._critics.weights.size, self.data.size)
         # Overlapping steps gains nothing under XLA, which runs on one thread, nor if one step keeps all threads busy.
         unroll = 1 if xla or policy.is_heavy or policy.is_recurrent else min(_UNROLL, config.fused_updates)
-        self.assemble(self._actor, self._critics, self._targets, self.data, self.reward_unit, xla=xla, unroll=unroll)
+        self._costs = Costs(policy.spaces.costs)
+        self._rewards = RunningMoments("costs/rewards")  # Their spread is what a cost of unit size is weighed against.
+        parts: Nest = [self._actor, self._critics, self._targets, self.data, self.reward_unit]
+        parts += [self._costs, self._rewards] if self._costs.names else []
+        self.assemble(*parts, xla=xla, unroll=unroll)
+
+    def update(
+        self, items: Trajectory, clock: Clock, hyper: dict[str, float], chances: np.ndarray | None = None
+    ) -> Update:
+        return super().update(self._costs.scaled(items) if self._costs.names else items, clock, hyper, chances)
 
     def weights(self, clock: Clock, hyper: dict[str, float]) -> Weights:
         is_random = not clock.train_steps and not self.config.actor_delay
@@ -195,6 +227,9 @@ class SACLearner(ReplayLearner):
         steps_shape = draws["mask" if self.policy.is_recurrent else "row"].shape
         noise, next_noise = rng.standard_normal((2, *steps_shape, self.policy.spaces.action.size), np.float32)
         actor_rate = hyper["learning_rate"] if clock.env_steps >= self.config.actor_delay else 0.0
+        if self._costs.names:
+            self._rewards.update((rows if self.policy.is_recurrent else draws)["reward"].ravel())
+            hyper = hyper | {"reward_spread": math.sqrt(self._rewards.variance) or 1.0}
         noises = {"noise": noise, "next_noise": next_noise}
         return self.run_steps(rows, hyper | {"actor_rate": actor_rate}, (draws, noises), count)
 
@@ -229,7 +264,13 @@ class SACLearner(ReplayLearner):
         features = data.at_steps(functools.partial(policy.critic_features, ops, weights), batch)
         first_q, second_q = policy.q_values(ops, weights, features, steps["action"])
         squared = 0.5 * (ops.square(first_q - target) + ops.square(second_q - target))
-        return {"loss": steps["weight"] * squared, "policy/value": first_q, **data.errors(ops.sqrt(squared))}
+        terms = {"policy/value": first_q, **data.errors(ops.sqrt(squared))}
+        if self._costs.names:
+            next_costs = policy.cost_values(ops, fixed.targets, next_features, next_action)
+            cost_targets = steps["costs"] + steps["discount"][:, None] * next_costs
+            errors = policy.cost_values(ops, weights, features, steps["action"]) - cost_targets
+            squared += 0.5 * steps["has_costs"] * ops.sum(ops.square(errors))
+        return {"loss": steps["weight"] * squared, **terms}
 
     def actor_loss(self, weights: Weights, batch: Nest, hyper: Terms, fixed: Fixed) -> Terms:
         """Returns the `loss` of the actor's `weights` and the temperature, and their metrics, each `[N]`."""
@@ -241,6 +282,11 @@ class SACLearner(ReplayLearner):
             q_value = ops.minimum(*policy.q_values(ops, fixed.critics, critic_features, action))
         else:
             q_value = policy.lower_q(ops, fixed.critics, critic_features, action)
+        if self._costs.names:
+            costs = policy.cost_values(ops, fixed.critics, critic_features, action)
+            multipliers = self._costs.multipliers(hyper)
+            penalty = ops.add_n([multiplier * costs[:, index] for index, multiplier in enumerate(multipliers)])
+            q_value = q_value - hyper["reward_spread"] * penalty
         soft_loss = fixed.temperature * log_prob - q_value
 
         target_entropy = self.config.target_entropy
@@ -254,3 +300,4 @@ class SACLearner(ReplayLearner):
         for critics in (self._critics.weights, self._targets):
             for twin in "ab":
                 critics.rescale(f"critic/{twin}/output", factor, shift)
+        self._rewards.rescale(factor, 0.0)

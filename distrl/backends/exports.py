@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import json
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -36,6 +37,8 @@ class GreedyFunction:
         self.inputs = dict((*nests.named_leaves(observation, "observation"), *nests.named_leaves(state, "state")))
         named = (*nests.named_leaves(self._action_spec, "action"), *nests.named_leaves(state, "next_state"))
         self.outputs = [name for name, _ in named]
+        spaces = {"observation": specs, "action": policy.spaces.action}
+        self._described = {f"{name}_space": _described(spec, name) for name, spec in spaces.items()}
 
     def __call__(self, ops: Ops, weights: Weights, *inputs: Array) -> list[Array]:
         """Returns the outputs, for tensors in the order of `inputs`."""
@@ -48,11 +51,29 @@ class GreedyFunction:
         for end in (*model.graph.input, *model.graph.output):
             for axis in end.type.tensor_type.shape.dim[:1]:
                 axis.dim_param = "batch"
+        for key, described in self._described.items():
+            model.metadata_props.add(key=key, value=json.dumps(described))
         content = model.SerializeToString()
         session = importlib.import_module("onnxruntime").InferenceSession(content, providers=["CPUExecutionProvider"])
         session.run(self.outputs, nests.take(self.inputs, slice(1)))
         results: list[np.ndarray] = session.run(self.outputs, self.inputs)
         return ExportedModel(content, self.inputs, dict(zip(self.outputs, results, strict=True)))
+
+
+def _described(spec: Nest, name: str) -> dict[str, Any]:
+    """Returns each field's space as plain data, by the name of its input or output."""
+
+    def bound(values: np.ndarray) -> Any:
+        """Returns one number if all entries have the same. None is no bound, since JSON has no infinity."""
+        plain = values.astype(object)
+        plain[np.abs(values) >= 1e30] = None
+        return plain.flat[0] if (values == values.flat[0]).all() else plain.tolist()
+
+    return {
+        path: {"dtype": leaf.dtype.name, "shape": leaf.shape, "discrete": leaf.categorical}
+        | {"low": bound(leaf.low), "high": bound(leaf.high)}
+        for path, leaf in nests.named_leaves(spec, name)
+    }
 
 
 def require_onnx(converter: str) -> None:

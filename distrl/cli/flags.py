@@ -52,7 +52,7 @@ def config_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_multi_string("gin_bindings", [], "A binding, such as PPO.gamma=0.9. Repeatable.", values)
     flags.DEFINE_alias("gin_param", "gin_bindings", values)
     flags.DEFINE_string("env", None, "A gymnasium id or module:Id. Sets Experiment.env.", values)
-    flags.DEFINE_string("dataset", None, "A recording or a Minari dataset. Sets Experiment.dataset.", values)
+    flags.DEFINE_string("dataset", None, "A table, a recording or a Minari dataset. Sets Experiment.dataset.", values)
     define_count(values, "steps", None, "Env steps to train for. Sets Experiment.max_env_steps.", least=1)
     define_count(values, "seed", None, "Sets Experiment.seed.")
 

@@ -55,6 +55,13 @@ class _Policies:
     def value(self, number: int, observation: Nest, state: Nest) -> np.ndarray:
         return self._actors[number, True].value(observation, state)
 
+    def probabilities(self, number: int, observation: Nest, state: Nest) -> list[np.ndarray]:
+        return self._actors[number, True].probabilities(observation, state)
+
+    def after_action(self, number: int, state: Nest, action: Nest) -> Nest:
+        actor = self._actors.get((number, False)) or self._actors[number, True]
+        return actor.after_action(state, action)
+
 
 def main() -> None:
     """Answers the parent's calls until it closes the pipe."""

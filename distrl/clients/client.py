@@ -3,9 +3,11 @@
 import logging
 import queue
 import re
+import struct
 import threading
 import time
 import weakref
+from collections.abc import Mapping
 from typing import Any
 
 import grpc
@@ -14,6 +16,8 @@ from distrl.clients import protocol
 from distrl.clients.protocol import START, STEP, TERMINATED, TRUNCATED, Reply, Request
 from distrl.core import nests
 from distrl.core.errors import ConfigError, RunError
+from distrl.envs.infos import numbers_in
+from distrl.envs.overrides import OVERRIDE, checked_actions
 from distrl.envs.spaces import REWARD, EnvError, conform, stack, unstack
 from distrl.gateway.client import Dialer, SameRun
 from distrl.system.waits import WaitTimer
@@ -27,6 +31,8 @@ _ABSENT = (
     "nothing answers there. Check that the run has started, that this is its Runtime.client_port, and that it has "
     "Runtime.client_listen = 'all' if it is on another host"
 )
+
+Info = Mapping[str, Any] | None
 
 log = logging.getLogger(__name__)
 
@@ -67,23 +73,33 @@ class Client:
         """Begins an episode, and returns the first action. An unfinished episode is stored as truncated."""
         return self._ask(START, observation, 0.0)
 
-    def step(self, observation: Any, reward: float) -> Any:
-        """Takes what followed the last action, and returns the next."""
-        return self._ask(STEP, observation, reward)
+    def step(self, observation: Any, reward: float, *, executed: Any = None, info: Info = None) -> Any:
+        """Takes what followed the last action, and returns the next.
 
-    def end(self, observation: Any, reward: float, terminated: bool = True) -> None:
-        """Takes what followed the last action. With `terminated=False`, the episode was only cut short."""
-        self._ask(TERMINATED if terminated else TRUNCATED, observation, reward)
+        `executed` is the action that was carried out, if that was another. `info` is as an env's: its numbers are for
+        `Experiment.info_metrics` and `Experiment.constraints`.
+        """
+        return self._ask(STEP, observation, reward, executed, info)
+
+    def end(
+        self, observation: Any, reward: float, terminated: bool = True, *, executed: Any = None, info: Info = None
+    ) -> None:
+        """Takes what followed the last action, as `step` does. With `terminated=False`, the episode was cut short."""
+        self._ask(TERMINATED if terminated else TRUNCATED, observation, reward, executed, info)
 
     def close(self) -> None:
         """Leaves the run. An unfinished episode is stored as truncated."""
         self._is_playing = False
         self._session.close()
 
-    def _ask(self, kind: int, observation: Any, reward: Any) -> Any:
+    def _ask(self, kind: int, observation: Any, reward: Any, executed: Any = None, info: Info = None) -> Any:
         """Sends one step, again if the stream breaks, and returns its action."""
         if kind != START and not self._is_playing:
             raise ValueError("No episode is under way. Call start(observation) first.")
+        if not isinstance(info, Mapping | None):
+            raise ValueError(f"info is {info!r:.200}, but must be a dict.")
+        numbers = [{"name": name, "data": struct.pack("<d", x)} for name, x in numbers_in(info or {}).items()]
+        executed = (info or {}).get(OVERRIDE) if executed is None else executed
         session = self._session
         session.begin_waiting()
         actions = None
@@ -92,10 +108,11 @@ class Client:
             try:
                 arrays = nests.leaves(stack(session.observation.spec, [observation], "observation"))
                 rewards = conform(REWARD, [reward], 1, "reward").tolist()
+                overrides = {} if executed is None else session.overrides({0: executed}, "executed action")
             except EnvError as error:
                 raise ValueError(error.about("The")) from None
-            request = Request(kinds=[kind], rewards=rewards, observation=session.observation.encode(arrays))
-            actions = session.ask(request)
+            fields = session.observation.encode(arrays)
+            actions = session.ask(Request(kinds=[kind], rewards=rewards, observation=fields, info=numbers, **overrides))
         self._is_playing = kind in (START, STEP)
         return unstack(actions)[0]
 
@@ -159,6 +176,11 @@ class Session:
         if reply and reply.error:
             raise ValueError(reply.error)
         return self.action.decode(reply.action) if reply else None
+
+    def overrides(self, executed: dict[int, Any], path: str) -> dict[str, Any]:
+        """Returns the fields of a request that give the `executed` actions, by env. `path` is their name in errors."""
+        actions = checked_actions(self.action.spec, list(executed.values()), path)
+        return {"overridden": list(executed), "executed": self.action.encode(nests.leaves(actions))}
 
     def close(self) -> None:
         """Ends the stream, if there is one."""

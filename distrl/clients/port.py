@@ -13,9 +13,21 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from distrl.clients import protocol
-from distrl.clients.protocol import START, STEP, TERMINATED, TRUNCATED, Reply, Request, as_array, fields_of, welcome
+from distrl.clients.protocol import (
+    START,
+    STEP,
+    TERMINATED,
+    TRUNCATED,
+    Fields,
+    Reply,
+    Request,
+    as_array,
+    fields_of,
+    welcome,
+)
 from distrl.clients.streams import Server, Stream
 from distrl.config.env_description import EnvDescription
+from distrl.core import nests
 from distrl.core.compare import differences, in_words
 from distrl.core.errors import ConfigError, did_you_mean
 from distrl.core.experiment import Runtime
@@ -23,7 +35,8 @@ from distrl.core.specs import flat_spaces
 from distrl.core.types import FIRST, LAST, MID
 from distrl.envs.batch import AGENT
 from distrl.envs.external import ClientEnvs, ClientRows
-from distrl.envs.spaces import EnvError, conform
+from distrl.envs.overrides import checked_actions
+from distrl.envs.spaces import EnvError, conform, unstack
 from distrl.gateway import keys
 from distrl.gateway.server import Gateway
 from distrl.system.stop import start_thread
@@ -195,6 +208,22 @@ def _admit(batch: ClientEnvs, count: int) -> list[int]:
     return envs
 
 
+def _checked_fields(fields: Any, expected: Fields, count: int) -> list[np.ndarray]:
+    """Returns the leaves of the observations or the actions of `count` envs."""
+    given = {field.name: field.data for field in fields}
+    if unknown := given.keys() - expected.specs.keys():
+        name = unknown.pop()
+        raise EnvError(f"The {expected.name} has no field {name!r:.200}.{did_you_mean(name[:200], expected.specs)}")
+    arrays = []
+    for name, spec in expected.specs.items():
+        size = count * spec.size * spec.dtype.itemsize
+        if len(given.get(name, b"")) != size:
+            found = f"has {len(given[name])} bytes" if name in given else "is missing"
+            raise EnvError(f"{name} {found}, but needs {size} bytes: {spec.dtype} of shape {(count, *spec.shape)}.")
+        arrays.append(conform(spec, as_array(spec, given[name]), count, name))
+    return arrays
+
+
 class ClientConnection:
     """Turns one client's requests into rows of a batch. They are checked here, so a bad one harms nobody else.
 
@@ -234,7 +263,8 @@ class ClientConnection:
     def _submit(self, request: Any) -> None:
         """Checks a whole request, and only then gives its rows to the batch."""
         envs, kinds, rewards = self._checked_steps(request)
-        observation = self._checked_observation(request, len(envs))
+        observation = _checked_fields(request.observation, self._observation, len(envs))
+        executed = self._checked_overrides(request, envs)
         info = self._checked_info(request, len(envs))
         own_rewards = list(request.own_rewards)
         slots = [self._slots[env] for env in envs]
@@ -253,14 +283,15 @@ class ClientConnection:
             if step_type == FIRST or latest is None:
                 kinds[row] = START
                 rewards[row] = 0.0
+                executed.pop(row, None)
                 if own_rewards:
                     own_rewards[row] = 0.0
         if abandoned:
             self._batch.lose(abandoned)
         step_types = [_STEP_TYPES[kind] for kind in kinds]
         discounts = [float(kind != TERMINATED) for kind in kinds]
-        rows = ClientRows(slots, step_types, rewards, discounts, observation, info, own_rewards, resumed, self._answer)
-        self._batch.submit(rows)
+        steps = (slots, step_types, rewards, discounts, observation)
+        self._batch.submit(ClientRows(*steps, info, own_rewards, resumed, executed, self._answer))
         if ended_at_once:
             self._batch.lose(ended_at_once)
 
@@ -285,21 +316,16 @@ class ClientConnection:
                 raise EnvError(f"The episode of env {env} has ended. Start another.")
         return envs, kinds, rewards
 
-    def _checked_observation(self, request: Any, count: int) -> list[np.ndarray]:
-        """Returns the leaves of the observations of `count` envs."""
-        given = {field.name: field.data for field in request.observation}
-        specs = self._observation.specs
-        if unknown := given.keys() - specs.keys():
-            name = unknown.pop()
-            raise EnvError(f"The observation has no field {name!r:.200}.{did_you_mean(name[:200], specs)}")
-        arrays = []
-        for name, spec in specs.items():
-            size = count * spec.size * spec.dtype.itemsize
-            if len(given.get(name, b"")) != size:
-                found = f"has {len(given[name])} bytes" if name in given else "is missing"
-                raise EnvError(f"{name} {found}, but needs {size} bytes: {spec.dtype} of shape {(count, *spec.shape)}.")
-            arrays.append(conform(spec, as_array(spec, given[name]), count, name))
-        return arrays
+    def _checked_overrides(self, request: Any, envs: list[int]) -> dict[int, Any]:
+        """Returns the executed actions, by the index of their env in `envs`."""
+        if not (request.overridden or request.executed):
+            return {}
+        if not request.overridden or not set(request.overridden) <= set(envs):
+            raise EnvError(f"overridden must name the envs that executed is for, among {envs!s:.200}.")
+        leaves = _checked_fields(request.executed, self._action, len(request.overridden))
+        actions = unstack(nests.unflatten(self._action.spec, leaves))
+        checked_actions(self._action.spec, actions, "executed action")
+        return dict(zip(map(envs.index, request.overridden), actions, strict=True))
 
     def _checked_info(self, request: Any, count: int) -> dict[str, np.ndarray]:
         """Returns the values that `Experiment.info_metrics` names, with NaN for those that are not given."""

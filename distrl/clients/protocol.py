@@ -24,6 +24,7 @@ MESSAGES = build_messages(
         "Request": [
             *("Hello hello 1", "uint32[] envs 2", "int32[] kinds 3", "float[] rewards 4"),
             *("Field[] observation 5", "Field[] info 6", "double[] own_rewards 7"),
+            *("uint32[] overridden 8", "Field[] executed 9"),
         ],
         "Space": ["string name 1", "string dtype 2", "int64[] shape 3"],
         "Welcome": ["Space[] observation 1", "Space[] action 2", "string spaces 3"],
@@ -38,6 +39,7 @@ class Fields:
 
     def __init__(self, spec: Nest, name: str) -> None:
         self.spec = spec
+        self.name = name
         self.specs = dict(nests.named_leaves(spec, name))  # By the name of their field.
 
     def described(self) -> list[dict[str, Any]]:

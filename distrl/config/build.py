@@ -42,6 +42,9 @@ def build_run_spec(settings: RunSettings, env: EnvDescription) -> RunSpec:
     run_spec = RunSpec(experiment, runtime, policy_settings, policies, lineups, config, env)
     with errors_located(config):
         _check_data(run_spec)
+        if experiment.constraints and (len(env.spaces) > 1 or policy_settings.population or policy_settings.algorithms):
+            problem = "needs one agent and one policy. Remove it, or any population and Policies.algorithms."
+            raise SettingError(experiment, "constraints", problem)
         if runtime.repeatable:
             _check_repeatable(run_spec)
     return run_spec
@@ -57,7 +60,8 @@ def _policy_spec(
     assert algorithm is not None
     statements = None if settings.is_from_python else config.statements()
     with errors_at(config.origin("Experiment.env"), f"policy {name!r}" if len(env.spaces) > 1 else None):
-        policy = build_policy(algorithm, env.spaces[agents[0]], entry.base, statements)
+        spaces = dataclasses.replace(env.spaces[agents[0]], costs=tuple(sorted(experiment.constraints or ())))
+        policy = build_policy(algorithm, spaces, entry.base, statements)
     with errors_located(config):
         _check_backend(settings, algorithm, policy)
     replay = algorithm.replay(experiment.num_envs * max(1, runtime.env_hosts) * len(agents))
@@ -148,9 +152,6 @@ def _check_data(run_spec: RunSpec) -> None:
         name = name_of(experiment.algorithm)
         fix = f"Set {name}.demonstrations" if hasattr(experiment.algorithm, "demonstrations") else "Use BC or IQL"
         raise SettingError(experiment, "dataset", f"is set, but {name} would not read it. {fix}, or remove it.")
-    if readers and not experiment.dataset:
-        problem = "needs Experiment.dataset, which is not set. Name a recording or a Minari dataset there."
-        raise SettingError(readers[0].algorithm, "demonstrations", problem)
     if any(spec.replay.is_offline != experiment.is_offline for spec in specs):
         problem = "mixes offline algorithms with others. Train them in runs of their own, and use Policies.start_from."
         raise SettingError(run_spec.policy_settings, "algorithms", problem)

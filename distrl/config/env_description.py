@@ -19,7 +19,8 @@ from distrl.core.specs import Spaces
 from distrl.datasets.opening import open_dataset
 from distrl.datasets.units import Starts, measure_starts
 from distrl.envs.batch import AGENT, Envs
-from distrl.envs.external import ClientEnvs
+from distrl.envs.external import ClientEnvs, External
+from distrl.envs.spaces import to_spaces
 from distrl.population.policies import MAIN
 from distrl.system import files
 
@@ -76,7 +77,10 @@ class EnvDescription(Settings):
     @classmethod
     def of_dataset(cls, experiment: Experiment, config: GinConfig) -> "EnvDescription":
         """Describes the dataset of a run that makes no env. It has no name, so that a resume can add one."""
-        spaces = open_dataset(str(experiment.dataset), MAIN).spaces
+        if isinstance(env := experiment.env, External):
+            spaces: Spaces | None = to_spaces(env.observation_space, env.action_space, False, experiment.max_items)
+        else:
+            spaces = open_dataset(str(experiment.dataset), MAIN, **experiment.dataset_options).spaces
         if not spaces:
             raise ConfigError(f"Experiment.dataset: {experiment.dataset} does not say what its spaces are. Pass --env.")
         return cls("", {AGENT: spaces}, env_settings(config))

@@ -40,6 +40,7 @@ from distrl.core.algorithm import Algorithm
 from distrl.core.errors import ConfigError, NeedsTensorFlow
 from distrl.core.experiment import Experiment, Runtime
 from distrl.core.settings import SettingError
+from distrl.envs.external import External
 from distrl.population.policies import Policies
 from distrl.system import env_progress
 
@@ -192,6 +193,8 @@ def pack(settings: RunSettings) -> PackedSettings:
         with_env = pickling.for_this_python(settings, settings[:3])
         experiment = settings.experiment
         stand_ins = {field: value for field, value in WITHOUT_ENV.items() if getattr(experiment, field) is not None}
+        if isinstance(experiment.env, External) and not experiment.has_envs:  # No other role can give its spaces.
+            del stand_ins["env"]
         bare = settings._replace(experiment=dataclasses.replace(experiment, **stand_ins))
         without_env, modules = for_learner(bare, bare[:3])
     else:

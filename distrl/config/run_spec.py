@@ -18,8 +18,9 @@ from distrl.core import nests
 from distrl.core.algorithm import Algorithm, Policy, ReplaySpec, acting_weights
 from distrl.core.errors import ConfigError, did_you_mean
 from distrl.core.experiment import Experiment, Runtime
+from distrl.core.settings import as_text
 from distrl.core.specs import flat_spaces
-from distrl.core.types import PLAYER, Trajectory, Weights
+from distrl.core.types import COSTS, PLAYER, Trajectory, Weights
 from distrl.networks.actor import Actor
 from distrl.population.policies import Entry, Lineup, Policies
 from distrl.replay.items import Layout
@@ -71,6 +72,8 @@ class PolicySpec:
             info = nests.map_leaves(lambda leaf: leaf.astype(np.float32) if leaf.dtype == np.float64 else leaf, info)
         if self.replay.hindsight:
             info |= no_goals(observation, self.replay.hindsight, 1)
+        if costs := self.policy.spaces.costs:
+            info[COSTS] = {"amount": np.zeros((1, len(costs)), np.float32), "known": np.zeros(1, bool)}
         row = Trajectory(whole, observation, step.action, info, whole, number, number)
         return Layout(blank_item(row, self.replay.length), self.policy.spaces.stacked, self.by_field)
 
@@ -157,6 +160,7 @@ class RunSpec:
         fields["Policies.population"] = self.policy_settings.to_json()["Policies.population"]
         fields["Runtime.table_format"] = self.runtime.table_format
         fields["Runtime.repeatable"] = self.runtime.repeatable
+        fields["Experiment.constraints"] = as_text(self.experiment.constraints)
         fields["Policies.assignment"] = json.dumps(self.lineups[0])
         fields["Policies.frozen"] = str([name for name, spec in self.policies.items() if spec.entry.kind == "frozen"])
         bases = {spec.entry.base: spec for spec in self.policies.values()}

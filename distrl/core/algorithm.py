@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import math
-from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -60,7 +60,7 @@ class Mixture:
         priority_exponent: The power that priorities are raised to.
         recent: Items that are sampled from the newest `recent_capacity`.
         recent_capacity: How many items count as recent.
-        demonstrations: Items from `Experiment.dataset`. They come last in the batch.
+        demonstrations: Items from `Experiment.dataset`, and of overridden steps. They come last in the batch.
     """
 
     prioritized: int = 0
@@ -188,6 +188,9 @@ class Policy(Protocol):
 
     `ops` is a `distrl.networks.Ops`, and arrays have one batch axis.
     Weights whose names start with `critic` stay with the learner, so `act` must not use them.
+
+    Two methods are optional. `probabilities(ops, weights, observation, state)` returns what
+    `Distribution.probabilities` does. `after_action(ops, state, action)` is for a state that holds the last action.
     """
 
     spaces: Spaces
@@ -244,6 +247,8 @@ class ShowsRollouts(Protocol):
 @dataclasses.dataclass(frozen=True)
 class Algorithm(Settings, abc.ABC):
     """The settings of an algorithm, which make its parts. Subclass it as a frozen dataclass."""
+
+    keeps_constraints: ClassVar[bool] = False  # Whether it trains under `Experiment.constraints`.
 
     @property
     def needs_torch(self) -> bool:

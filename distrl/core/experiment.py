@@ -46,14 +46,15 @@ class Experiment(Settings):
         max_loss: A loss above this counts as diverging. NaN and infinity always do.
         max_loss_patience: How many updates running may exceed `max_loss` before the run stops as diverged.
         record: The roles that write their steps to `recordings/` as TFRecord files: `['collect']`, `['eval']` or both.
-        prefill: A recording or a Minari dataset that replay starts with if it has no snapshot. Off-policy only.
+        prefill: Data of any kind that `dataset` takes, which replay starts with if it has no snapshot. Off-policy only.
         held_out_steps: Keep this many of eval's newest steps, and report the loss on them after each eval. 0 is off.
         info_metrics: Keys of the env's `info` to log for each episode: a list, for their last values, or a dict that
             says `'last'`, `'sum'`, `'mean'` or `'max'` for each.
         eval_callback: An @reference to `function(policy, row)`, called after each eval with what `load_policy` would
             return and the row of metrics. The numbers in a dict that it returns join the row.
-        dataset: What `BC` and `IQL` learn from, or the `demonstrations` of another algorithm: a recording, or the
-            folder or id of a Minari dataset. With `BC` and `IQL`, `env` is optional, and env steps count updates.
+        dataset: What `BC` and `IQL` learn from, or the `demonstrations` of another algorithm: a recording, a
+            Minari dataset, or a CSV, Parquet or NPZ file or a folder of them. `distrl.train` also takes a DataFrame or
+            a dict of arrays. With `BC` and `IQL`, `env` is optional, and env steps count updates.
         max_items: The most items that a `Sequence` in the observation can have, and nodes or edges that a `Graph` can.
             A dict has one for each, such as `{'observation/graph/nodes': 20, 'observation/graph/edges': 90}`.
         eval_env: What eval plays in place of `env`, with the same wrappers. A dict names several, each with its curve,
@@ -64,6 +65,12 @@ class Experiment(Settings):
         env_parameters: What a curriculum changes in the env, by name: plain data, or a list of (env_steps, value)
             points. Each reset gets them as `options`, and as attributes if the env has such. A callback can set them.
             A name that the env does not use is refused.
+        dataset_columns: For tables: the column, or the list of columns, of `observation`, `action`, `reward`,
+            `terminated`, `truncated`, `episode` and `next_observation`. By default, a field is the column of its name,
+            or those of its name and a number.
+        check_units: Refuse a `dataset` or a `prefill` that seems to be in other units than the env.
+        constraints: Limits on costs in the env's `info`, for PPO and SAC. With `{'cost': 25}`, the mean over episodes
+            of the sum of `info['cost']` must stay at or below 25.
     """
 
     env: str | Callable | None = None
@@ -95,6 +102,15 @@ class Experiment(Settings):
     eval_env_arguments: dict[str, Any] | None = None
     best_eval_env: str | None = None
     env_parameters: dict[str, Any] | None = None
+    dataset_columns: dict[str, str | tuple[str, ...]] | None = None
+    check_units: bool = True
+    constraints: dict[str, float] | None = None
+
+    @property
+    def dataset_options(self) -> dict[str, Any]:
+        """How `dataset` and `prefill` are read, as arguments of `open_dataset`."""
+        needs_rewards = getattr(self.algorithm, "needs_rewards", True)
+        return {"columns": self.dataset_columns, "needs_rewards": needs_rewards, "check_units": self.check_units}
 
     @property
     def info_reductions(self) -> dict[str, str]:
@@ -102,7 +118,13 @@ class Experiment(Settings):
         metrics = self.info_metrics
         has_goals = self.algorithm and self.algorithm.replay(1).hindsight
         named = dict(metrics) if isinstance(metrics, dict) else dict.fromkeys(metrics, "last")
-        return {**dict.fromkeys(SUCCESS_KEYS if has_goals else (), "last"), **named}
+        costs = dict.fromkeys(self.constraints or (), "sum")
+        return {**dict.fromkeys(SUCCESS_KEYS if has_goals else (), "last"), **named, **costs}
+
+    @property
+    def limit_metrics(self) -> dict[str, float]:
+        """The limit of each cost, by its name in rows of metrics."""
+        return {f"limit/{name}": limit for name, limit in (self.constraints or {}).items()}
 
     @property
     def has_eval(self) -> bool:
@@ -181,8 +203,17 @@ class Experiment(Settings):
         replay = self.algorithm.replay(self.num_envs)
         name = name_of(self.algorithm)
         if replay.is_offline and not self.dataset:
-            problem = f"is not set, and {name} learns from nothing else. Pass a recording or a Minari dataset"
+            problem = f"is not set, and {name} learns from nothing else. Pass a table, a recording or a Minari dataset"
             raise SettingError(self, "dataset", f"{problem}, such as --dataset=runs/expert/recordings.")
+        if self.dataset_columns and not (self.dataset or self.prefill):
+            raise SettingError(self, "dataset_columns", "is set, but there is no dataset or prefill. Name one.")
+        for cost in self.constraints or ():
+            if not self.algorithm.keeps_constraints:
+                problem = f"is set, but {name} cannot keep limits. Use PPO or SAC, or only log the cost: "
+                raise SettingError(self, "constraints", f"{problem}Experiment.info_metrics = {{{cost!r}: 'sum'}}.")
+            if isinstance(self.info_metrics, dict) and self.info_metrics.get(cost, "sum") != "sum":
+                problem = f"limits the sum of {cost!r}, so Experiment.info_metrics must say 'sum' for it, or nothing."
+                raise SettingError(self, "constraints", problem)
         if self.prefill and replay.limiter.kind != "ratio":
             problem = (
                 f"is set, but {name} is {'on-policy' if replay.is_queue else 'offline'} and keeps no replay to fill."
@@ -238,6 +269,9 @@ class Runtime(Settings):
         one_process: Collect, train and eval take turns in the calling process, with replay in its memory. A debugger
             then works in the env and the loss, and a seed gives the same bits.
         repeatable: A seed gives the same bits, in several processes too. What cannot repeat is refused.
+        realtime: Once a collector has its first weights, acting never waits for the learner or the server. Its steps
+            wait in a buffer, and the oldest are dropped when that is full.
+        realtime_buffer: Env steps that the buffer holds. On-policy, it holds two batches at most.
     """
 
     connect_timeout: Positive = 600.0
@@ -275,6 +309,8 @@ class Runtime(Settings):
     backend: Literal["auto", "tensorflow", "torch"] = "auto"
     one_process: bool = False
     repeatable: bool = False
+    realtime: bool = False
+    realtime_buffer: Count = 30_000
 
     @property
     def is_deterministic(self) -> bool:
@@ -282,6 +318,10 @@ class Runtime(Settings):
         return self.one_process or self.repeatable
 
     def check(self) -> None:
+        for field in ("one_process", "repeatable"):
+            if self.realtime and getattr(self, field):
+                problem = f"is set, but with Runtime.{field} the roles wait for each other. Remove one of the two."
+                raise SettingError(self, "realtime", problem, field)
         for field in ("env_hosts", "learner_workers"):
             if self.one_process and (count := getattr(self, field)) != getattr(Runtime, field):
                 problem = f"is {count}, which needs more processes than Runtime.one_process has. Remove one of the two."

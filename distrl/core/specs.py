@@ -11,6 +11,8 @@ from distrl.core import nests
 from distrl.core.nests import Nest
 from distrl.core.resolution import ResolutionCheck
 
+_MARKS = ("critic_only", "costs")  # The fields of `Spaces` that its JSON has only if they are set.
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Spec:
@@ -66,6 +68,13 @@ class Spec:
         """Clips a sampled action to run from -1 to 1, where there are bounds."""
         return np.where(self.bounded, np.clip(action, -1, 1), action)
 
+    def as_sampled(self, action: np.ndarray) -> np.ndarray:
+        """Returns an action of the env's as a policy samples it: a choice counts from 0, and a number spans -1 to 1."""
+        if self.categorical:
+            return np.asarray(action.astype(np.int64) - self.low, np.int32)
+        factor, offset = self.unit_scale
+        return self.clip_unit((action - offset) / np.where(factor, factor, 1)).astype(np.float32)
+
     def zeros(self, *batch: int) -> np.ndarray:
         return np.zeros((*batch, *self.shape), self.stored_dtype)
 
@@ -82,16 +91,16 @@ class Spaces:
     action: Nest
     stacked: bool = False  # Each leaf of the observation is a stack of frames, which replay need not store again.
     critic_only: tuple[str, ...] = ()  # The paths of the fields that the env has for a critic alone.
+    costs: tuple[str, ...] = ()  # The keys of `info` that the run has limits on. They are no part of comparisons.
 
     def to_json(self) -> dict[str, Any]:
-        marks = {"critic_only": list(self.critic_only)} if self.critic_only else {}
+        marks = {name: list(value) for name in _MARKS if (value := getattr(self, name))}
         return {"observation": _to_json(self.observation), "action": _to_json(self.action), **marks}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Spaces":
-        return cls(
-            _from_json(data["observation"]), _from_json(data["action"]), critic_only=tuple(data.get("critic_only", ()))
-        )
+        marks: dict[str, Any] = {name: tuple(data.get(name, ())) for name in _MARKS}
+        return cls(_from_json(data["observation"]), _from_json(data["action"]), **marks)
 
     def zero_observation(self, *batch: int) -> Nest:
         return nests.map_leaves(lambda spec: spec.zeros(*batch), self.observation)
@@ -99,7 +108,7 @@ class Spaces:
 
 def flat_spaces(spaces: Spaces, prefix: str = "") -> dict[str, Any]:
     """Returns the spaces as plain values by path, for comparing."""
-    return {prefix + path: value for path, value in nests.named_leaves(spaces.to_json())}
+    return {prefix + path: value for path, value in nests.named_leaves(spaces.to_json() | {"costs": ()})}
 
 
 def _bound_to_json(bound: np.ndarray) -> str:

@@ -15,6 +15,10 @@ STATE = "state"  # In `policy_info`: a recurrent policy's state before the row.
 PLAYER = "agent"  # In `policy_info`, if the env has several agents: which of them the row is about, counting from 0.
 SAMPLED_ACTION = "sampled_action"  # In an outside program's `policy_info`: the action before scaling and clipping.
 UNKNOWN = -1  # The `version` and `generation` of rows from an outside program.
+OVERRIDDEN = -2  # The `version` of a row whose action a person or a safety layer chose, and no weights did.
+COSTS = (
+    "costs"  # In `policy_info`, under constraints: each cost's `amount` for the step, and whether those are `known`.
+)
 MASK_KEY = "action_mask"  # In a Dict observation: which choices are legal.
 ACHIEVED_GOAL, DESIRED_GOAL = "achieved_goal", "desired_goal"  # In a Dict observation, as gymnasium-robotics has them.
 HINDSIGHT = "hindsight"  # In `policy_info`: each step's other `goal`s, their `reward` and `discount`, and if `known`.
@@ -73,3 +77,8 @@ def steps_of(items: Trajectory, values: np.ndarray | None = None) -> np.ndarray:
     With no `values`, it returns the `[B, L]` mask of the rows that are env steps.
     """
     return (items.step_type != LAST if values is None else values)[:, :-1]
+
+
+def overridden_steps(items: Trajectory) -> np.ndarray:
+    """Returns the `[B, L]` mask of the steps of `items` whose action replaced the one that the policy chose."""
+    return steps_of(items) & steps_of(items, items.policy_info["version"] == OVERRIDDEN)

@@ -1,1 +1,1 @@
-"""Logged steps, from recordings and from Minari, as a learner's items."""
+"""Logged steps, from recordings, tables and Minari, as a learner's items."""

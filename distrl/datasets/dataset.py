@@ -24,6 +24,7 @@ class Dataset(abc.ABC):
 
     size: int  # Pieces.
     spaces: Spaces | None
+    declares_spaces = True  # Whether its author gave `spaces`. Otherwise they were inferred from its values.
 
     @abc.abstractmethod
     def check(self, spaces: Spaces) -> None:
@@ -40,11 +41,14 @@ class Dataset(abc.ABC):
         It leaves out pieces that are known to be in the env's units.
         """
 
-    def check_values(self, spaces: Spaces, source: object, has_env: bool, starts: Starts | None = None) -> None:
+    def check_values(
+        self, spaces: Spaces, source: object, has_env: bool, starts: Starts | None = None, check_units: bool = True
+    ) -> None:
         """Raises `ConfigError` if a sample of the steps is in other units than the env's, or too fine for float32."""
+        declared = (self.declares_spaces and self.spaces) or spaces
         order, sample, room = np.random.default_rng(0).permutation(self.size)[:_SAMPLE_PIECES], [], _SAMPLE_NUMBERS
-        if starts:
-            check_starts(starts, spaces, self.spaces or spaces, self.pieces(order.tolist(), spaces), source)
+        if starts and check_units:
+            check_starts(starts, spaces, declared, self.pieces(order.tolist(), spaces), source)
         for piece in self.logged(order.tolist(), spaces):
             sample.append(nests.map_leaves(_thinned, piece))
             room -= sum(leaf.size for leaf in nests.leaves(piece))
@@ -58,9 +62,11 @@ class Dataset(abc.ABC):
         for (path, spec), rows in zip(specs, nests.leaves({"observation": observation, "action": action}), strict=True):
             if not spec.categorical and not np.can_cast(rows.dtype, np.float32):
                 check_resolution(rows.reshape(len(rows), -1), path, spec.span.ravel())
-        check_actions(spaces, self.spaces or spaces, action, source)
+        if not check_units:
+            return
+        check_actions(spaces, declared, action, source)
         if has_env:  # Observations are never clipped, so their bounds only matter as a sign of the env's units.
-            check_observations(spaces, self.spaces or spaces, observation, source)
+            check_observations(spaces, declared, observation, source)
 
     def items(self, indices: Sequence[int], spaces: Spaces, spec: ReplaySpec) -> Iterator[Trajectory]:
         """Yields the pieces as batches of a table's items."""

@@ -1,18 +1,22 @@
-"""Opens the dataset that a setting names. Recordings are read here, and Minari's datasets in `minari_dataset`."""
+"""Opens the dataset that a setting names. Recordings are read here, and the other kinds in modules of their own."""
 
+import contextlib
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from distrl.core import nests
 from distrl.core.errors import ConfigError
+from distrl.core.experiment import Experiment
 from distrl.core.nests import Nest
 from distrl.core.specs import Spaces, Spec, flat_spaces
 from distrl.core.types import LAST, Trajectory
 from distrl.datasets.dataset import Dataset, check_same, other_spaces, shapes_of
 from distrl.datasets.minari_dataset import METADATA, MinariDataset, import_minari
+from distrl.datasets.tabular import SUFFIXES
 from distrl.datasets.units import Starts
 from distrl.envs.spaces import EnvError, conform_batch
 from distrl.replay.items import as_sampled
@@ -28,20 +32,57 @@ def open_dataset(
     setting: str = "Experiment.dataset",
     has_env: bool = True,
     starts: Starts | None = None,
+    columns: dict[str, Any] | None = None,
+    needs_rewards: bool = True,
+    check_units: bool = True,
 ) -> Dataset:
-    """Opens a dataset, and checks it against the env. Of a run's recordings, it takes the policy's own, if any."""
-    try:
-        dataset = _found(name, policy)
+    """Opens a dataset, and checks it against the env. Of a run's recordings, it takes the policy's own, if any.
+
+    The last three arguments are `Experiment.dataset_options`.
+    """
+    with about_setting(setting):
+        if paths := _tables_at(local_path(name, "It")):
+            from distrl.datasets.tabular.dataset import TableDataset  # Late, since pyarrow is slow to import.
+
+            dataset: Dataset = TableDataset.of_files(paths, columns, needs_rewards)
+        else:
+            dataset = _found(name, policy)
         if spaces:
             dataset.check(spaces)
-            dataset.check_values(spaces, name, has_env, starts)
-    except ConfigError as error:
-        raise ConfigError(f"{setting}: {error}") from None
+            dataset.check_values(spaces, name, has_env, starts, check_units)
     return dataset
 
 
+def check_tables(experiment: Experiment) -> None:
+    """Reads all of a run's tables, so that a launcher can name a fault in one before it starts any role."""
+    for field in ("dataset", "prefill"):
+        setting = f"Experiment.{field}"
+        if (name := getattr(experiment, field)) and _tables_at(local_path(name, setting)):
+            open_dataset(name, "", setting=setting, **experiment.dataset_options)
+
+
+@contextlib.contextmanager
+def about_setting(setting: str) -> Iterator[None]:
+    """Puts the name of a setting before the message of a `ConfigError` that the block raises."""
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(f"{setting}: {error}") from None
+
+
+def _tables_at(path: Path) -> list[Path]:
+    """Returns the table at `path`, or those at any depth below it, unless that is a dataset of another kind."""
+    if not path.is_dir():
+        return [path] if path.suffix.lower() in SUFFIXES else []
+    # Names that start so are those of hidden files, and of the locks and notes that other programs leave.
+    found = [one for one in path.rglob("*") if not any(part[0] in "._~" for part in one.relative_to(path).parts)]
+    if any(one.name in (METADATA, "config.gin") or ".tfrecord" in one.suffixes for one in found):
+        return []
+    return sorted(one for one in found if one.suffix.lower() in SUFFIXES and one.is_file())
+
+
 def _found(name: str, policy: str) -> Dataset:
-    """Returns the dataset at a path, or with a Minari id."""
+    """Returns the recordings or the Minari dataset at a path, or with a Minari id."""
     path = local_path(name, "It")
     if not path.exists() and re.fullmatch(r"\w[\w/-]*-v\d+", name):
         path = import_minari("storage").get_dataset_path(name)
@@ -50,6 +91,8 @@ def _found(name: str, policy: str) -> Dataset:
     for folder in (path, path / "data", *[path.parent] * path.is_file()):
         if (folder / METADATA).is_file() and path.suffix != ".tfrecord":
             return MinariDataset(folder)
+    if path.is_file() and ".tfrecord" not in path.suffixes and not Path(f"{path}.spec").exists():
+        raise ConfigError(f"{path} is of a kind that distrl does not read. Save it as one of {', '.join(SUFFIXES)}.")
     return RecordedDataset(next((own for own in (path / policy, path / "recordings" / policy) if own.is_dir()), path))
 
 

@@ -21,6 +21,7 @@ from distrl.core.types import FIRST, LAST, Trajectory
 from distrl.envs.batch import Envs
 from distrl.envs.trial import legal_actions
 
+_WAY_OUT = "set Experiment.check_units = False."
 LEAST_ROWS = 20  # Fewer values than this prove nothing.
 _NOISE = 2.75  # The median distance of the actions outside, if all are. Up to twice that, if most are inside.
 _LEAST_EDGE = 1.75  # Actions that reach only this far may be those of a controller that relies on the env's clipping.
@@ -43,7 +44,7 @@ def check_actions(spaces: Spaces, declared: Spaces, action: Nest, source: object
 
     A field that is `declared` without bounds is taken as it is.
     """
-    fix = "If they are what the env was given, say so: declare an unbounded action space in a Minari dataset."
+    fix = f"If they are what the env was given, {_WAY_OUT}"
     for path, spec, theirs, values in _amounts(spaces.action, declared.action, action, "action"):
         if not theirs.bounded.any():
             continue
@@ -64,7 +65,7 @@ def check_actions(spaces: Spaces, declared: Spaces, action: Nest, source: object
 
 def check_observations(spaces: Spaces, declared: Spaces, observation: Nest, source: object) -> None:
     """Refuses observations `[N, ...]` that do not fit the env's bounds. The dataset has the spaces `declared`."""
-    fix = "If they are right, correct the declared spaces."
+    fix = f"If they are right, correct the declared spaces, or {_WAY_OUT}"
     for path, spec, theirs, values in _amounts(spaces.observation, declared.observation, observation, "observation"):
         distances = _distances(spec, values)
         for entry in np.flatnonzero((distances > _STRAY).mean(0) > _STRAY_SHARE):
@@ -177,7 +178,7 @@ def check_starts(env: Starts, spaces: Spaces, declared: Spaces, pieces: Iterable
                 f"{source} seems to be in other units than the env: {name} runs from {their_low:.4g} to "
                 f"{their_high:.4g} in the first steps of its episodes, and from {low:.4g} to {high:.4g} in the "
                 "env's. Convert the data to the env's units, and undo any normalisation. If it only starts elsewhere, "
-                "say so: in a Minari dataset, declare finite bounds, other than the env's, that hold both ranges."
+                f"{_WAY_OUT}"
             )
 
 

@@ -114,6 +114,13 @@ class EnginePolicy:
         self._load(ops, weights, True)
         return self._call("value", observation, state)
 
+    def probabilities(self, ops: Any, weights: Weights, observation: Nest, state: Nest) -> Nest:
+        self._load(ops, weights, True)
+        return self._call("probabilities", observation, state)
+
+    def after_action(self, ops: Any, state: Nest, action: Nest) -> Nest:
+        return self._call("after_action", state, action)
+
     @functools.cached_property
     def _number(self) -> int:
         """The policy's index in the child, which builds it on first use."""

@@ -15,6 +15,7 @@ from distrl.core.nests import Nest
 from distrl.core.specs import Spaces
 from distrl.core.types import FIRST, LAST, MID, TimeStep
 from distrl.envs.infos import no_infos, plain_infos
+from distrl.envs.overrides import Executed, plain_overrides
 from distrl.envs.spaces import FLAG, REWARD, EnvError, MaxItems, conform, stack, to_spaces, unstack
 from distrl.envs.wrappers.builtin import stacks_frames
 from distrl.envs.wrappers.layers import copy_observations, share_an_array
@@ -39,6 +40,7 @@ class Tick(NamedTuple):
     # By agent, if wrappers shape the rewards: those from beneath the wrappers.
     own_rewards: dict[str, np.ndarray] = {}  # noqa: RUF012
     notes: Any = ()  # For hindsight: objects with what `compute_reward` may read of each step.
+    executed: Executed = {}  # The actions that led to these rows in place of the policy's. # noqa: RUF012
 
 
 class StepResult(NamedTuple):
@@ -185,6 +187,8 @@ class PlainEnvs(SyncEnvs):
             tick.agents[AGENT].discount[timed_out] = 1
         if self._info_names:
             tick = tick._replace(info=plain_infos(self._info_names, infos))
+        if executed := plain_overrides(AGENT, infos):
+            tick = tick._replace(executed=executed)
         self._ended = tick.ended
         return tick
 

@@ -15,6 +15,7 @@ from distrl.core.nests import Nest
 from distrl.core.specs import Spaces
 from distrl.core.types import LAST, TimeStep
 from distrl.envs.batch import AGENT, POLL_SECONDS, Envs, StepResult, Tick
+from distrl.envs.overrides import Executed
 from distrl.envs.spaces import to_spaces
 
 
@@ -52,6 +53,7 @@ class ClientRows(NamedTuple):
     info: dict[str, np.ndarray]
     own_rewards: list[float]  # Empty unless the rewards are shaped.
     resumed: list[int]  # As in `StepResult`.
+    executed: dict[int, Nest]  # The actions that replaced the policy's, by the index of their env in `envs`.
     answer: Callable[[list[np.ndarray]], None]  # It gets the leaves of the actions.
 
 
@@ -143,6 +145,13 @@ class ClientEnvs(Envs):
         if any(rows.own_rewards for rows in requests):
             own_rewards = np.concatenate([rows.own_rewards or rows.rewards for rows in requests])
             tick = tick._replace(own_rewards={AGENT: own_rewards})
+        if any(rows.executed for rows in requests):
+            executed: Executed = {}
+            first = 0
+            for rows in requests:
+                executed |= {(AGENT, first + row): action for row, action in rows.executed.items()}
+                first += len(rows.envs)
+            tick = tick._replace(executed=executed)
         return StepResult(envs, tick, lost, [env for rows in requests for env in rows.resumed])
 
     def _next_event(self, seconds: float) -> ClientRows | _Lost | None:

@@ -1,5 +1,6 @@
 """Reads named numbers out of what envs return as `info`. NaN stands for a name that is absent."""
 
+import contextlib
 import math
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
@@ -47,6 +48,19 @@ def vector_infos(names: Sequence[str], info: Any, stepped: np.ndarray) -> dict[s
         else:
             column[given] = [_number(values[env], name) for env in given.nonzero()[0]]
     return columns
+
+
+def numbers_in(info: Mapping[str, Any], prefix: str = "") -> dict[str, float]:
+    """Returns every single number in one env's `info`, by its path, but for NaN."""
+    found: dict[str, float] = {}
+    for key, value in info.items():
+        if isinstance(value, Mapping):
+            found |= numbers_in(value, f"{prefix}{key}/")
+            continue
+        with contextlib.suppress(EnvError, ValueError, TypeError):
+            if not math.isnan(number := _number(value, key)):
+                found[f"{prefix}{key}"] = number
+    return found
 
 
 def _find(info: Any, name: str) -> Any:

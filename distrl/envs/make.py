@@ -20,10 +20,12 @@ from distrl.core.experiment import Experiment, Runtime
 from distrl.core.scripts import import_module
 from distrl.core.specs import flat_spaces
 from distrl.envs.batch import AGENT, Envs, PlainEnvs, SyncEnvs
+from distrl.envs.eval_episodes import number_episodes
 from distrl.envs.external import ClientEnvs, External
 from distrl.envs.instance import EnvInstance
 from distrl.envs.multi_agent.batch import MultiAgentEnvs
 from distrl.envs.multi_agent.teams import TupleAgents, has_paired_tuples, pays_each_agent
+from distrl.envs.overrides import convert_overrides
 from distrl.envs.parameters import follow_parameters
 from distrl.envs.slots import Slot
 from distrl.envs.spaces import to_spaces
@@ -223,6 +225,7 @@ def _prepare(layers: list[Any], experiment: Experiment, slot: Slot, from_factory
     stacks = [*map(layers_of, inner_envs(layers[0])), layers]
     for stack in stacks:
         refuse_running_statistics(stack)
+        convert_overrides(stack)
         if slot.role == "eval":
             refuse_hidden_rewards(stack[0])
             ignore_lost_lives(stack)
@@ -235,6 +238,7 @@ def _prepare(layers: list[Any], experiment: Experiment, slot: Slot, from_factory
             record_own_rewards(stack, from_factory if stack is layers else len(stack))
         if slot.role == "eval":
             isolate_random_state(stack)
+        number_episodes(stack, experiment)
 
 
 def resolve_env(name: str) -> Any:

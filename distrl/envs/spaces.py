@@ -98,6 +98,21 @@ def to_spec(space: spaces.Space, path: str, max_items: MaxItems = None) -> Nest:
     return Spec(not isinstance(space, spaces.Box), dtype, low.astype(dtype), high.astype(dtype))
 
 
+def to_gymnasium(spec: Nest) -> spaces.Space:
+    """Returns the gymnasium space for a nest of specs. A set or a graph is the Dict of its padded arrays."""
+    if isinstance(spec, dict):
+        return spaces.Dict({key: to_gymnasium(part) for key, part in spec.items()})
+    if isinstance(spec, tuple):
+        return spaces.Tuple(map(to_gymnasium, spec))
+    if not spec.categorical:
+        return spaces.Box(spec.low.astype(spec.dtype), spec.high.astype(spec.dtype), dtype=spec.dtype)
+    if not spec.shape:
+        return spaces.Discrete(int(spec.choices[0]), start=int(spec.low))
+    if spec.dtype == bool or (spec.dtype == np.int8 and not spec.low.any() and (spec.high == 1).all()):
+        return spaces.MultiBinary(spec.shape[0] if len(spec.shape) == 1 else list(spec.shape))
+    return spaces.MultiDiscrete(spec.choices.reshape(spec.shape), spec.dtype, start=spec.low)
+
+
 def stack(spec: Nest, values: Sequence[Any], path: str) -> Nest:
     """Stacks one value from each env into a nest of `[envs, ...]` arrays."""
     if isinstance(spec, Spec):

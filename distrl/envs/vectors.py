@@ -16,6 +16,7 @@ from distrl.envs.autoreset import SAMPLES, AutoresetDetector
 from distrl.envs.batch import AGENT, TIMED_OUT, Envs, StepResult, SyncEnvs, Tick, first_tick, next_tick
 from distrl.envs.infos import plain_infos, vector_infos
 from distrl.envs.multi_agent.teams import has_paired_tuples, pays_each_agent
+from distrl.envs.overrides import vector_overrides
 from distrl.envs.spaces import conform, stack, to_spaces
 from distrl.envs.tensors import CRITIC_GROUP, Simulator, has_tensors
 from distrl.envs.trial import legal_actions
@@ -162,6 +163,8 @@ class _VectorAdapter:
                     _truncate(tick, np.asarray(flags, bool).ravel())
         if self.info_names:
             tick = tick._replace(info=_metrics(self.info_names, info, ~was_reset))
+        if executed := vector_overrides(AGENT, info, ~was_reset):
+            tick = tick._replace(executed=executed)
         if self._recorder:
             tick = tick._replace(own_rewards={AGENT: np.where(was_reset, 0.0, self._recorder.take())})
         if self._detector:
@@ -315,6 +318,8 @@ class VectorEnvs(_AsyncVector):
             self._observation = nests.map_leaves(np.copy, self._observation)
             if vector.mode is AutoresetMode.SAME_STEP:
                 self._put_finals(tick, before, self._result[-1])
+                at_ends = vector_overrides(AGENT, _entry(self._result[-1], "final_info"), tick.ended)
+                tick = tick._replace(executed=tick.executed | at_ends)
             else:
                 self._reset_ended(tick.ended)
             self._firsts = self._first_rows(self._all[tick.ended])

@@ -30,6 +30,7 @@ from distrl.core.specs import Spaces
 from distrl.core.types import TimeStep
 from distrl.envs.batch import POLL_SECONDS, Envs, StepResult, SyncEnvs, Tick
 from distrl.envs.goals import NotedEnvs
+from distrl.envs.overrides import Executed
 from distrl.envs.spaces import EnvError
 from distrl.envs.wrappers.rewards import OwnRewardEnvs
 from distrl.system import env_progress
@@ -40,7 +41,7 @@ from distrl.system.waits import STEADY_SECONDS, AwakeClock, Backoff, WaitTimer
 
 # Any other command is a reset, as a JSON list of seeds.
 _STEP, _CLOSE, _TAKE_NOTES = b"", b"close", b"notes"
-_DONE = b""  # Any other answer is a pickled `_Ready` or `_Failure`, or the notes of a tick.
+_DONE = b""  # Any other answer is a pickled `_Ready`, `_Failure` or `_Objects`.
 _ALIGNMENT = 64  # Bytes, of each array in the shared memory.
 _MOST_WORKERS = 32  # By default, unless there are more cores.
 _ALWAYS_WARNED_REBUILDS = 8  # After that, only the 16th, 32nd and so on are warnings.
@@ -67,6 +68,13 @@ class _Failure(NamedTuple):
         raise self.error from (InAnotherProcess(self.trace) if self.trace else None)
 
 
+class _Objects(NamedTuple):
+    """The parts of a tick that are no arrays of numbers, and so go through the pipe."""
+
+    notes: Any
+    executed: Executed
+
+
 @dataclasses.dataclass(eq=False)
 class _Worker:
     """What the role's process knows of one worker."""
@@ -83,6 +91,7 @@ class _Worker:
     backoff: Backoff = dataclasses.field(default_factory=Backoff)  # A finished episode resets it.
     started_at: float = 0.0  # Or when it is due to start.
     beats: int = -1  # Its count of progress, as last seen.
+    executed: Executed = dataclasses.field(default_factory=dict)  # Of its latest rows.
 
     def send(self, command: bytes) -> None:
         try:
@@ -183,7 +192,11 @@ class SubprocessEnvs(Envs):
         envs = np.concatenate([worker.envs for worker in workers])
         self._ready = []
         self._received = (workers, envs)
-        return StepResult(envs, nests.take(self._rows.tick._replace(notes=self._notes), envs), lost)
+        tick = nests.take(self._rows.tick._replace(notes=self._notes), envs)
+        for worker in workers:
+            for (agent, row), action in worker.executed.items():
+                tick.executed[agent, int(np.searchsorted(envs, worker.envs[row]))] = action
+        return StepResult(envs, tick, lost)
 
     def send(self, actions: dict[str, Nest]) -> None:
         workers, envs = self._received
@@ -232,8 +245,11 @@ class SubprocessEnvs(Envs):
             how = f"of {signal.Signals(-code).name}" if -code in set(signal.Signals) else f"with exit code {code}"
             return _Failure(EnvError(f"An env's worker process died {how}."))
         answer = None if data == _DONE else pickle.loads(data)  # noqa: S301 - from a process of our own.
-        if isinstance(answer, np.ndarray):
-            self._notes[worker.envs] = answer
+        worker.executed = {}
+        if isinstance(answer, _Objects):
+            worker.executed = answer.executed
+            if len(answer.notes):
+                self._notes[worker.envs] = answer.notes
             return None
         if isinstance(answer, _Failure):
             self._fork_server.end(worker.number)
@@ -372,8 +388,8 @@ def _follow_commands(envs: SyncEnvs, rows: _SharedRows, share: slice, command: b
         command = pipe.recv_bytes()
     while command != _CLOSE:
         tick = envs.step(nests.map_leaves(np.array, actions)) if command == _STEP else envs.reset(json.loads(command))
-        *shared, notes = tick  # Notes are objects, so they go through the pipe.
+        *shared, notes, executed = tick
         for column, leaf in zip(columns, nests.leaves(shared), strict=True):
             column[...] = leaf
-        pipe.send_bytes(pickle.dumps(notes) if len(notes) else _DONE)
+        pipe.send_bytes(pickle.dumps(_Objects(notes, executed)) if len(notes) or executed else _DONE)
         command = pipe.recv_bytes()

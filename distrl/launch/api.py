@@ -7,7 +7,7 @@ import os
 import re
 import secrets
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -20,6 +20,7 @@ from distrl.core.algorithm import Algorithm
 from distrl.core.errors import ConfigError, Diverged, Interrupted, did_you_mean
 from distrl.core.experiment import Experiment, Runtime
 from distrl.core.settings import name_of
+from distrl.datasets.opening import about_setting
 from distrl.envs.external import External
 from distrl.envs.instance import instances_in, is_instance, with_instances
 from distrl.envs.make import resolve_env
@@ -131,10 +132,32 @@ def setup_of(
         env = resolve_env(env)
     if steps is not None:
         experiment = {"max_env_steps": steps} | experiment
+    experiment = _with_saved_tables(experiment, algorithm, root_dir)
     given = with_instances({"env": env, **experiment}, algorithm.replay(1).is_offline)
     fields = _preset_fields(algorithm) | ({"num_eval_envs": 0} if isinstance(env, External) else {}) | given
     made = Experiment(algorithm=algorithm, seed=seed, **fields)
     return from_python(made, runtime or Runtime(), policies or Policies(), root_dir)
+
+
+def _with_saved_tables(experiment: dict[str, Any], algorithm: Algorithm, root_dir: Any) -> dict[str, Any]:
+    """Returns the fields with a file in place of each DataFrame or dict of arrays, so that the roles can read it."""
+    fields = [field for field in ("dataset", "prefill") if _is_table(experiment.get(field))]
+    if not fields:
+        return experiment
+    from distrl.datasets.tabular.dataset import save_table  # Late, since pyarrow is slow to import.
+
+    folder = files.local_path(root_dir or "runs", "root_dir") / "datasets"
+    checked = Experiment("any", algorithm=algorithm, dataset="any", dataset_columns=experiment.get("dataset_columns"))
+    options = checked.dataset_options
+    saved = {}
+    for field in fields:
+        with about_setting(f"Experiment.{field}"):
+            saved[field] = str(save_table(experiment[field], folder, options["columns"], options["needs_rewards"]))
+    return experiment | saved
+
+
+def _is_table(value: Any) -> bool:
+    return isinstance(value, Mapping) or hasattr(value, "columns")
 
 
 def folder_of(setup: RunSettings, root_dir: str | os.PathLike[str] | None, varied: object = None) -> Path:

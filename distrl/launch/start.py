@@ -19,6 +19,7 @@ from distrl.config.limits import bound_number, bound_timeout
 from distrl.config.python import changes
 from distrl.config.run_settings import bind, checked
 from distrl.core.errors import ConfigError, Hung, InAnotherProcess
+from distrl.datasets.opening import check_tables
 from distrl.launch.callbacks import Callback
 from distrl.launch.plan import NumCollectors
 from distrl.system.env_isolation import folder_kept
@@ -69,6 +70,7 @@ def run_setup(
             raise ConfigError("On Windows, distrl runs only with Runtime.one_process and the torch backend. Set both.")
         from distrl.launch.local.run import run_processes
 
+        check_tables(setup.experiment)
         run_processes(setup, root, num_collectors, num_learners, None, callbacks, sweep, preloaded)
         return
     if num_learners > 1:

@@ -6,7 +6,8 @@ In shapes, `B` counts items, and `L` an item's steps. An item has `L+1` rows.
 from distrl.backends.protocol import Terms
 from distrl.core.algorithm import Clock, Limiter, Mixture, Overflow, ReplaySpec, Update
 from distrl.core.settings import Count, Fraction, Positive, Schedule, SettingError, Whole, scheduled
-from distrl.core.types import PolicyStep, Trajectory, steps_of
+from distrl.core.types import PolicyStep, Trajectory, overridden_steps, steps_of
+from distrl.learning.costs import Costs
 from distrl.learning.minibatches import Sequences, Transitions, Windows, as_sequences
 from distrl.learning.neural import NeuralLearner, NeuralPolicy, ReplayLearner, suits_xla
 from distrl.learning.optimizers import Adam, AdamW, LaProp, Optimizer
@@ -30,6 +31,7 @@ __all__ = [
     "Adam",
     "AdamW",
     "Clock",
+    "Costs",
     "Count",
     "Fraction",
     "LaProp",
@@ -68,6 +70,7 @@ __all__ = [
     "flatten_time",
     "gather",
     "n_step",
+    "overridden_steps",
     "scan",
     "scheduled",
     "steps_of",

@@ -10,8 +10,9 @@ from distrl.backends import current_backend
 from distrl.core import nests
 from distrl.core.algorithm import Clock, Update
 from distrl.core.nests import Nest
-from distrl.core.types import DESIRED_GOAL, FIRST, HINDSIGHT, LAST, STATE, Array, Trajectory, Weights, steps_of
+from distrl.core.types import COSTS, DESIRED_GOAL, FIRST, HINDSIGHT, LAST, STATE, Array, Trajectory, Weights, steps_of
 from distrl.learning import returns
+from distrl.learning.costs import Costs
 from distrl.learning.settings import Offline, OffPolicy
 from distrl.learning.training import agent_losses, agents_of, averages, flatten_time, gather
 
@@ -110,6 +111,7 @@ class Transitions(Quota):
             "discount": target.discount.take(chosen),
             "weight": self._importance(chances, hyper, len(items.step_type))[item],
             **{name: agents[item] for name, agents in agents_of(items).items()},
+            **nests.take(nests.merge_axes(self._cost_targets(items, hyper)), chosen),
         }
         return nests.merge_axes((items.observation, items.action)), draws, count
 
@@ -148,8 +150,12 @@ class Transitions(Quota):
         return draw | {"observation": observation, "action": action, "next_observation": next_observation}
 
     def steps(self, batch: Nest) -> dict[str, Array]:
-        """Returns the `action`, `reward`, `discount` and `weight` of each of the `N` steps of the minibatch `batch`."""
-        return {name: batch[name] for name in ("action", "reward", "discount", "weight")}
+        """Returns the `action`, `reward`, `discount` and `weight` of each of the `N` steps of the minibatch `batch`.
+
+        Under constraints, it also has their `costs [N, K]`, which are summed as the reward is, and `has_costs`.
+        """
+        names = ("action", "reward", "discount", "weight", "costs", "has_costs")
+        return {name: batch[name] for name in names if name in batch}
 
     def at_steps(self, features: Callable[[Nest], Array], batch: Nest) -> Array:
         """Returns what `features(batch)`, such as `NeuralPolicy.features`, gives for each step, as `[N, size]`."""
@@ -163,6 +169,13 @@ class Transitions(Quota):
         rewards = steps_of(items, items.reward)
         discounts = steps_of(items, items.discount)
         return returns.n_step(rewards, discounts, steps_of(items), hyper["gamma"], self._config.n_step)
+
+    def _cost_targets(self, items: Trajectory, hyper: dict[str, float]) -> dict[str, np.ndarray]:
+        if COSTS not in items.policy_info:
+            return {}
+        ends = (steps_of(items, items.discount), steps_of(items), hyper["gamma"], self._config.n_step)
+        costs = np.stack([returns.n_step(one, *ends).reward for one in Costs.of_steps(items)], -1)
+        return {"costs": costs, "has_costs": steps_of(items, items.policy_info[COSTS]["known"]).astype(np.float32)}
 
     def _importance(self, chances: np.ndarray | None, hyper: dict[str, float], size: int) -> np.ndarray:
         """Returns importance weights (Schaul et al., 2016), with a mean of 1 so that they leave the step size alone."""
@@ -230,6 +243,7 @@ class Sequences(Transitions):
             "discount": target.discount,
             "weight": self._importance(chances, hyper, len(items.step_type)),
             **agents_of(items),
+            **self._cost_targets(items, hyper),
         }
         return rows, self._draws(trained, self.most_updates, rng), count
 

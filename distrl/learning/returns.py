@@ -9,26 +9,29 @@ from typing import NamedTuple
 import numpy as np
 
 from distrl.core.algorithm import Clock
-from distrl.core.types import UNKNOWN, Trajectory, steps_of
+from distrl.core.types import UNKNOWN, Trajectory, overridden_steps, steps_of
 
 SLOW_METRIC = "policy/slow_env_share"  # Of the steps: those that went stale while their env filled its window.
 
 
 def usable_steps(
-    items: Trajectory, clock: Clock, max_lag: int, whole_items: bool = False
+    items: Trajectory, clock: Clock, max_lag: int, whole_items: bool = False, with_overridden: bool = False
 ) -> tuple[np.ndarray, dict[str, float]]:
     """Returns the `[B, L]` mask of the steps of `items` that are recent enough to train on, and metrics on their lag.
     Those are of `clock`'s generation, and at most `max_lag` versions old. With `whole_items`, one stale step masks its
-    whole item.
+    whole item. Overridden steps are masked too, unless they are asked for `with_overridden`.
     """
     valid = steps_of(items)
     generation, version = (steps_of(items, items.policy_info[name]) for name in ("generation", "version"))
     current = valid & ((generation == clock.generation) | (generation == UNKNOWN))
-    lag = np.where(version == UNKNOWN, 0, clock.version - version)
+    lag = np.where(version < 0, 0, clock.version - version)
     usable = current & (lag <= max_lag)
     if whole_items:
         usable &= (usable == valid).all(1, keepdims=True)
     metrics = {"policy/masked_share": float((valid & ~usable).sum() / max(valid.sum(), 1))}
+    if not with_overridden:
+        overridden = overridden_steps(items)
+        usable &= ~(overridden.any(1, keepdims=True) if whole_items else overridden)
     if (stale := current & (lag > max_lag)).any():
         # In lockstep, a window takes two rounds at most, and so has steps of two versions at most.
         filled_slowly = np.count_nonzero(np.diff(version), axis=1) > 1

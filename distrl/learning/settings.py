@@ -98,7 +98,7 @@ class OffPolicy(Neural):
         importance_exponent: How far importance weights undo that bias: 0 is not at all, 1 is fully.
         recent: The share of each batch that is sampled from the newest steps. The rest is uniform.
         recent_steps: How many env steps count as the newest.
-        demonstrations: The share of each batch that comes from `Experiment.dataset`, for the whole run.
+        demonstrations: The share of each batch that comes from `Experiment.dataset` and from overridden steps.
     """
 
     more_hyperparameters: ClassVar[tuple[str, ...]] = ()  # A subclass's fields that may change during a run.

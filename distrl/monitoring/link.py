@@ -104,6 +104,7 @@ def registration_of(run_spec: RunSpec, root: Path, flags: Flags) -> Registration
         max_env_steps=experiment.max_env_steps,
         save_period=experiment.save_period,
         prefill=experiment.prefill,
+        dataset_options=experiment.dataset_options,
         starts=run_spec.env.starts,
         source=_experience_source(run_spec, root),
     )

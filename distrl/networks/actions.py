@@ -106,6 +106,9 @@ class _Categorical:
         ops = self._ops
         return -ops.sum(ops.sum(ops.exp(self._log_probs) * self._log_probs))
 
+    def probabilities(self) -> Array:
+        return self._ops.exp(self._log_probs)
+
 
 class _Normal:
     """Independent normal distributions."""
@@ -154,6 +157,10 @@ class Distribution:
         """Returns the entropy `[B]`. It is a single number if it is the same in every state."""
         first, *rest = (part.entropy() for part in self._parts)
         return sum(rest, first)
+
+    def probabilities(self) -> list[Array]:
+        """Returns the chances `[B, entries, choices]` of each categorical leaf of the action."""
+        return [part.probabilities() for part in self._parts if isinstance(part, _Categorical)]
 
 
 class ActionHead:

@@ -10,6 +10,7 @@ from distrl.backends import backend_named, current_backend
 from distrl.backends.numpy_ops import NumpyOps
 from distrl.backends.protocol import Ops
 from distrl.core.algorithm import Policy, framework_of, to_env
+from distrl.core.errors import ConfigError
 from distrl.core.nests import Nest
 from distrl.core.types import FROZEN, Array, PolicyStep, Weights
 
@@ -56,11 +57,13 @@ class Actor:
         ops = self._backend.ops if self._backend else self._ops
         self._act: Callable[[Nest, Nest], PolicyStep] = functools.partial(self._act_on, ops)
         self._value: Callable[[Nest, Nest], Array] = functools.partial(self._value_on, ops)
+        self._probabilities: Callable[[Nest, Nest], Nest] = functools.partial(self._probabilities_on, ops)
         if self._backend:
             if seed is not None:
                 self._backend.seed(seed)
             self._act = self._backend.compile(self._act, any_batch=any_batch)
             self._value = self._backend.compile(self._value, any_batch=any_batch)
+            self._probabilities = self._backend.compile(self._probabilities, any_batch=any_batch)
 
     def load(self, weights: Weights, version: int = 0, generation: int = 0) -> None:
         """Acts with these weights from now on."""
@@ -88,6 +91,15 @@ class Actor:
         """Returns the expected return `[B]` of each observation."""
         return np.asarray(self._value(observation, state))
 
+    def probabilities(self, observation: Nest, state: Nest) -> list[np.ndarray]:
+        """Returns the chances `[B, entries, choices]` of each categorical leaf of the action."""
+        return list(self._probabilities(observation, state))
+
+    def after_action(self, state: Nest, action: Nest) -> Nest:
+        """Returns the `state` that `act` returned, as it would be had the policy chosen the sampled `action`."""
+        method = getattr(self.policy, "after_action", None)
+        return method(self._ops, state, action) if method else state
+
     def to_env(self, action: Nest) -> Nest:
         """Returns a sampled action as the env takes it."""
         return to_env(self._ops, self.policy.spaces.action, action)
@@ -97,6 +109,11 @@ class Actor:
 
     def _value_on(self, ops: Ops, observation: Nest, state: Nest) -> Array:
         return self.policy.value(ops, self._current_weights(), observation, state)
+
+    def _probabilities_on(self, ops: Ops, observation: Nest, state: Nest) -> Nest:
+        if not hasattr(self.policy, "probabilities"):
+            raise ConfigError(f"{type(self.policy).__name__} has no method probabilities(), so it cannot give any.")
+        return tuple(self.policy.probabilities(ops, self._current_weights(), observation, state))
 
     def _current_weights(self) -> Weights:
         if self._backend:

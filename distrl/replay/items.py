@@ -231,8 +231,7 @@ def as_sampled(action_spec: Nest, items: Trajectory) -> Nest:
 
     def convert(spec: Spec, leaf: np.ndarray) -> np.ndarray:
         if not spec.categorical:
-            factor, offset = spec.unit_scale
-            return spec.clip_unit((leaf - offset) / np.where(factor, factor, 1)).astype(np.float32)
+            return spec.as_sampled(leaf)
         choice = leaf.astype(np.int64) - spec.low
         is_legal = (choice >= 0) & (choice < spec.choices.reshape(spec.shape))
         if not steps_of(items, is_legal)[steps_of(items)].all():

@@ -61,6 +61,8 @@ class CollectReport(Settings):
     own_episodes: Whole = 0  # Those that this generation has played from start to end.
     own_returns: float = 0.0  # The sum of their returns.
     greedy_returns: tuple[float, ...] = ()  # Of the episodes that greedy clients have played.
+    greedy_info: dict[str, tuple[float, ...]] | None = None  # Their metrics from `info`, by name.
+    peaks: dict[str, NonNegative] | None = None  # Metrics of which a row has the highest value.
 
 
 @dataclasses.dataclass(frozen=True)

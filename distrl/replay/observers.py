@@ -190,16 +190,16 @@ class TableWriter:
         self._held.append(items)
         self.held += len(items.step_type)
 
-    def discard(self) -> None:
-        """Drops the items that are held."""
-        self._held = []
+    def take(self) -> list[Trajectory]:
+        """Returns the items that are held, and holds them no more."""
+        held, self._held = self._held, []
         self.held = 0
+        return held
 
     def send(self, priority: float = 1.0) -> None:
         """Writes the items that are held. Raises `ConfigError` if they do not fit the table."""
         if self._held:
-            self._unsent.append((nests.concatenate(self._held), priority))
-            self.discard()
+            self._unsent.append((nests.concatenate(self.take()), priority))
             self._write_unsent()
 
     def flush(self, timeout: float, leave: int = 0) -> bool:

@@ -101,6 +101,7 @@ class Registration(Settings):
         max_env_steps: As in `Experiment`.
         save_period: As in `Experiment`.
         prefill: As in `Experiment`.
+        dataset_options: As in `Experiment`.
         starts: How the env's episodes start, which the prefill is checked against.
         source: What makes the experience.
     """
@@ -119,6 +120,7 @@ class Registration(Settings):
     max_env_steps: Count | None
     save_period: Count
     prefill: str | None
+    dataset_options: dict[str, Any]
     starts: dict[str, tuple[Any, ...]]
     source: ExperienceSource
 

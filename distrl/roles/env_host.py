@@ -13,6 +13,7 @@ from distrl.core import nests
 from distrl.core.errors import ConfigError, RunError
 from distrl.core.types import LAST
 from distrl.envs.batch import AGENT, Envs, Tick
+from distrl.envs.overrides import OVERRIDE
 from distrl.system.stop import Stop
 
 log = logging.getLogger(__name__)
@@ -57,7 +58,9 @@ def _request(session: Session, envs: np.ndarray, tick: Tick) -> Any:
     """Returns the message that asks for the actions of `envs`, whose rows `tick` has."""
     step = tick.agents[AGENT]
     is_truncated = (step.step_type == LAST) & (step.discount > 0)
+    executed = {int(envs[row]): action for (_, row), action in tick.executed.items()}
     return Request(
+        **session.overrides(executed, f"info[{OVERRIDE!r}]") if executed else {},
         envs=envs.tolist(),
         # A kind has the number of its step type, but for a truncation, which has the next.
         kinds=(step.step_type + is_truncated).tolist(),

@@ -28,6 +28,7 @@ from distrl.saving.checkpoints import Checkpoint, Checkpoints
 from distrl.system.files import local_path
 
 _MEANINGFUL_ARGUMENT = re.compile(r"\.\w*(activation|normali[sz]e_obs|preprocessing)\w*$")
+_OF_COSTS = re.compile(r"^constraints/|^moments/costs?[/_]|/critic/costs/")  # The names of such arrays in the state.
 _MEANINGFUL_IF_SET = ("critic_only", "bounded_mean")
 _STORED_OFFLINE_ALGORITHMS = ("BC", "IQL")  # Values of `Checkpoint.algorithm` whose actor others can take.
 
@@ -91,6 +92,10 @@ def checkpoint_to_start_from(run_spec: RunSpec, origin: str, name: str, blank: C
             raise ConfigError("\n".join([f"{request}, whose actor needs these settings here:", *needed]))
         stored = _with_actor(blank, spec.policy, stored)
     stored = _frozen_as_in(blank, migrations.upgraded(stored, blank))
+    if stored.spaces.get("costs") != blank.spaces.get("costs"):  # What it knew of other costs does not apply.
+        state = {name: array for name, array in stored.state.items() if not _OF_COSTS.search(name)}
+        state |= {name: array for name, array in blank.state.items() if _OF_COSTS.search(name)}
+        stored = dataclasses.replace(stored, state=state, spaces=stored.spaces | {"costs": blank.spaces.get("costs")})
     if found := _incompatibilities(run_spec, blank, dataclasses.replace(stored, env=blank.env), path):
         raise ConfigError(
             f"{request}, which does not fit: {in_words(found, 'there')}. "
@@ -145,11 +150,12 @@ def _incompatibilities(run_spec: RunSpec, blank: Checkpoint, stored: Checkpoint,
 
 
 def _setup_of(checkpoint: Checkpoint) -> dict[str, Any]:
-    return {"Experiment.algorithm": checkpoint.algorithm, "Experiment.env": checkpoint.env} | _spaces_of(checkpoint)
+    setup = {"Experiment.algorithm": checkpoint.algorithm, "Experiment.env": checkpoint.env}
+    return setup | {"the costs of Experiment.constraints": checkpoint.spaces.get("costs")} | _spaces_of(checkpoint)
 
 
 def _spaces_of(checkpoint: Checkpoint) -> dict[str, Any]:
-    spaces = Spaces.from_json(checkpoint.spaces)
+    spaces = Spaces.from_json(checkpoint.spaces | {"costs": ()})
     return flat_spaces(Spaces(unsized(spaces.observation), spaces.action))
 
 

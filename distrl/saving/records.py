@@ -23,6 +23,7 @@ STARTS_FILE = "starts.jsonl"
 SUMMARY_FORMAT = 1
 # Fields of the final eval that only some runs have.
 OPTIONAL_FIELDS = ("shaped_return_mean", "cut_share", "cut_at", "fresh_cut_share", "fresh_cut_at", "before_last_stage")
+_LIMIT_FIELDS = ("limits", "costs", "keeps_limits", "any_kept_limits")  # Of a run with constraints.
 _WORST_FIRST = ("diverged", "failed", "untrained", "interrupted", "finished")
 
 
@@ -103,5 +104,5 @@ def _combined(results: dict[str, dict[str, Any]]) -> dict[str, Any]:
     # The fresh return is that of the same policy, since the best of several would be chosen on its own seeds again.
     best = next((result for result in results.values() if result["return_mean"] == summary["return_mean"]), {})
     summary["fresh_return_mean"] = best.get("fresh_return_mean")
-    summary |= {key: value for key, value in best.items() if key in OPTIONAL_FIELDS}
+    summary |= {key: value for key, value in best.items() if key in OPTIONAL_FIELDS + _LIMIT_FIELDS}
     return summary | {"policies": {name: {key: result.get(key) for key in summary} for name, result in results.items()}}

@@ -17,6 +17,7 @@ from rich.table import Table
 from rich.text import Text
 
 from distrl.core.errors import missing_module
+from distrl.core.statistics import interval
 from distrl.sweeps.space import Values
 from distrl.sweeps.study import Outcome, Study, number_of, outcome_of, scores_of
 from distrl.system import files
@@ -24,8 +25,6 @@ from distrl.system import files
 Row = dict[str, Any]
 
 RANKED = (Outcome.FINISHED, Outcome.PARTIAL)  # A trial with one of these can be the best.
-# The 97.5% quantiles of Student's t, from 1 degree of freedom.
-_STUDENT = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)
 _MOST_SHOWN = 30
 
 
@@ -35,16 +34,6 @@ def require_plots() -> Any:
         return importlib.import_module("matplotlib.figure").Figure
     except ImportError as error:
         raise missing_module("A sweep", error) from None
-
-
-def interval(scores: list[float]) -> tuple[float | None, float | None]:
-    """Returns Student's 95% interval of the scores' mean, which needs two or more."""
-    freedom = len(scores) - 1
-    if freedom < 1:
-        return None, None
-    factor = _STUDENT[freedom - 1] if freedom <= len(_STUDENT) else 1.96 + 2.6 / freedom
-    half = factor * statistics.stdev(scores) / math.sqrt(len(scores))
-    return statistics.mean(scores) - half, statistics.mean(scores) + half
 
 
 def shown(value: Any) -> str:
@@ -89,7 +78,7 @@ def as_csv(rows: list[Row]) -> str:
 def _row(study: Study, trial: Any, metric: str) -> Row:
     """Returns a trial's row of `results.csv`."""
     scores = scores_of(trial)
-    low, high = interval(scores)
+    low, high = map(float, interval(scores)) if len(scores) > 1 else (None, None)
     runs = list(study.folder(trial).glob("seed-*")) if study.is_here(trial) else []
     runs.sort(key=lambda path: (len(path.name), path))
     by_seed = zip(trial.user_attrs.get("scores", []), runs, strict=False)

@@ -127,6 +127,10 @@ class _Untrained(RunError):
     """A run has ended without an update, and would do so again."""
 
 
+class _OverLimits(RunError):
+    """A run has ended with a policy that breaks its constraints, so its return does not count."""
+
+
 class _Pruning(Callback):
     """Reports each eval to Optuna, and finishes the run if Optuna says to prune it."""
 
@@ -249,7 +253,8 @@ class Runner:
             outcome = self._run_seeds(trial, shared, seeds_at_once)
         except RunError as error:
             shared.stop.check()
-            outcome = {Diverged: Outcome.DIVERGED, _Untrained: Outcome.UNTRAINED}.get(type(error), Outcome.FAILED)
+            outcomes = {Diverged: Outcome.DIVERGED, _Untrained: Outcome.UNTRAINED, _OverLimits: Outcome.OVER_LIMITS}
+            outcome = outcomes.get(type(error), Outcome.FAILED)
             trial.set_user_attr("error", str(error).partition("\n")[0])
         scores = scores_of(trial)
         self._study.tell(trial, outcome, statistics.mean(scores) if outcome is Outcome.FINISHED else None)
@@ -302,7 +307,10 @@ class Runner:
         if rows and not (self._may_gain_metric or sweep.metric in self._fields or self._has_scores()):
             shared.stop.request(self._no_such_metric())
             shared.stop.check()
-        return _score(json.loads(summary.read_text()), rows, sweep.metric)
+        result = json.loads(summary.read_text())
+        if result.get("keeps_limits") is False and not any(one.has_pruned for one in callbacks):
+            raise _OverLimits(f"seed {setup.experiment.seed} ends with the costs {result['costs']}.")
+        return _score(result, rows, sweep.metric)
 
     def _has_scores(self) -> bool:
         return any(map(scores_of, self._study.trials()))

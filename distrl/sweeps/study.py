@@ -28,6 +28,7 @@ class Outcome(str, enum.Enum):
     PARTIAL = "partial"  # Only some of its seeds gave the metric.
     PRUNED = "pruned"
     UNFINISHED = "unfinished"
+    OVER_LIMITS = "over its limits"  # The final policy of a seed breaks `Experiment.constraints`.
     NO_METRIC = "no metric"
     UNTRAINED = "untrained"
     DIVERGED = "diverged"

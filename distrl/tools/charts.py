@@ -1,6 +1,7 @@
 """Draws learning curves. It needs the `plot` extra, and no display."""
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 
+from distrl.core.statistics import interval
 from distrl.tools.curves import Curve, Group, Run, best_of
 
 Series = dict[str, list[Curve]]  # By label, a curve for each seed.
@@ -35,7 +37,7 @@ _LEGEND_CHARACTERS = 120
 
 
 def draw(groups: Mapping[str, Sequence[Group]]) -> Figure:
-    """Returns a figure with a row for each env's returns, one for its teams', and two or more for a population."""
+    """Returns a figure with rows for each env: its returns, each cost, its teams' returns, and any population."""
     rows: list[Callable[[Any], None]] = []
     for env, env_groups in groups.items():
         first = env_groups[0].runs[0]
@@ -44,6 +46,8 @@ def draw(groups: Mapping[str, Sequence[Group]]) -> Figure:
         if not (is_alone and first.lineages):
             measure = " or ".join(dict.fromkeys(group.runs[0].measure for group in env_groups))
             rows.append(functools.partial(_draw_returns, title, measure, _series(env_groups, _policy_curves)))
+        for cost in dict.fromkeys(name for group in env_groups for name in group.runs[0].costs):
+            rows.append(functools.partial(_draw_cost, title, cost, env_groups))
         if teams := _series(env_groups, lambda run: {"team": run.team} if run.team else {}):
             rows.append(functools.partial(_draw_returns, f"{title}: all agents together", "Team's eval return", teams))
         for run in (group.runs[0] for group in env_groups if group.runs[0].lineages):
@@ -99,12 +103,23 @@ def _draw_returns(
     _label_steps(by_steps, quantity)
     by_time.set_xlabel(f"Training time ({unit})")
     if any(len(curves) > 1 for curves in series.values()):
-        by_time.set_title("mean and range over seeds", loc="right", fontsize=9, color="#777777")
+        by_time.set_title("mean and its 95% interval over seeds", loc="right", fontsize=9, color="#777777")
     keys = {label: Line2D([], [], **_line_style(index)) for index, label in enumerate(series)} | dict(notes or {})
     widths = sorted((len(label) + 8 for label in keys), reverse=True)
     columns = max(1, int((np.cumsum(widths) <= _LEGEND_CHARACTERS).sum()))
     subfigure.legend(keys.values(), [*map(_escape, keys)], loc="outside lower center", ncols=columns)
     subfigure.suptitle(_escape(title), x=0.01, ha="left", fontweight="bold")
+
+
+def _draw_cost(title: str, cost: str, groups: Sequence[Group], subfigure: Any) -> None:
+    """Draws a constrained cost, and each limit that it had."""
+    series = _series(groups, lambda run: {"main": run.costs[cost][0]} if cost in run.costs else {})
+    limits = sorted({group.runs[0].costs[cost][1] for group in groups if cost in group.runs[0].costs})
+    style: dict[str, Any] = {"color": "#444444", "linestyle": "--", "linewidth": 1.2}
+    key = {f"limit: {', '.join(f'{limit:g}' for limit in limits)}": Line2D([], [], **style)}
+    _draw_returns(f"{title}: {cost}", _escape(f"An episode's {cost}"), series, subfigure, key)
+    for axes, limit in itertools.product(subfigure.axes, limits):
+        axes.axhline(limit, **style)
 
 
 def _time_unit(longest: float) -> tuple[str, int]:
@@ -115,7 +130,7 @@ def _time_unit(longest: float) -> tuple[str, int]:
 
 
 def _draw_band(axes: Any, lines: Sequence[tuple[np.ndarray, np.ndarray]], style: dict[str, Any]) -> None:
-    """Draws the mean and the range of several lines.
+    """Draws the mean of several lines, and its 95% interval.
 
     The mean stops with the shortest run, since it would jump there. Longer runs go on as thin lines.
     """
@@ -124,7 +139,7 @@ def _draw_band(axes: Any, lines: Sequence[tuple[np.ndarray, np.ndarray]], style:
     values = np.array([np.interp(grid, x, y) for x, y in lines])
     axes.plot(grid, values.mean(0), marker="o" if len(grid) == 1 else "", **style)
     if len(lines) > 1:
-        axes.fill_between(grid, values.min(0), values.max(0), color=style["color"], alpha=0.16, linewidth=0)
+        axes.fill_between(grid, *interval(values), color=style["color"], alpha=0.16, linewidth=0)
         for x, y in lines:
             tail = np.append(end, x[x > end])
             axes.plot(tail, np.interp(tail, x, y), **style | {"linewidth": 0.8, "alpha": 0.6})

@@ -39,6 +39,7 @@ class Run:
     returns: dict[str, Curve]  # By policy, and by eval env or opponent if there are several.
     team: Curve | None
     lineages: dict[str, Rows]  # By member, if it is a population.
+    costs: dict[str, tuple[Curve, float]]  # Each constrained cost, and its latest limit.
 
     @property
     def measure(self) -> str:
@@ -112,6 +113,7 @@ def read_run(root: Path) -> Run:
     returns: dict[str, Curve] = {}
     teams = {}
     lineages = {}
+    costs = {}
     for name, policy_rows in _by_policy(rows).items():
         lineage = read_rows(root / "train" / "lineage" / f"{name}.jsonl") if has_population else []
         if lineage:
@@ -120,11 +122,15 @@ def read_run(root: Path) -> Run:
             continue
         clock = _training_time(train_rows.get(name) or policy_rows, lineage)
         returns |= _return_curves(name, policy_rows, clock)
+        for key, limit in policy_rows[-1].items():
+            if key.startswith("limit/"):
+                cost = key.removeprefix("limit/")
+                costs[cost] = (_curve(policy_rows, f"info/{cost}", clock), limit)
         if has_team_return(policy_rows):
             teams[name] = _curve(policy_rows, "team_return_mean", clock)
     # Policies that play together log the same sum, but each member has a team of its own.
     sums = [curve for name, curve in teams.items() if name in lineages] or [*teams.values()][:1]
-    return Run(root, settings, returns, best_of(sums) if sums else None, lineages)
+    return Run(root, settings, returns, best_of(sums) if sums else None, lineages, costs)
 
 
 def _read_settings(root: Path) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Writes recordings out as a Minari dataset."""
 
 import collections
+import dataclasses
 import importlib.metadata
 import re
 import tempfile
@@ -20,6 +21,7 @@ from distrl.core.specs import Spaces, Spec
 from distrl.core.types import LAST, Trajectory
 from distrl.datasets.minari_dataset import import_minari
 from distrl.datasets.opening import RecordedDataset, window_of
+from distrl.envs.spaces import to_gymnasium
 from distrl.replay.recordings import Recording
 
 
@@ -106,16 +108,5 @@ def _dtype(spec: Spec) -> np.dtype:
 
 
 def _space(spec: Nest) -> gymnasium.Space:
-    """Returns the gymnasium space for a nest of specs."""
-    if isinstance(spec, dict):
-        return gymnasium.spaces.Dict({key: _space(part) for key, part in spec.items()})
-    if isinstance(spec, tuple):
-        return gymnasium.spaces.Tuple(map(_space, spec))
-    dtype: Any = _dtype(spec)
-    if not spec.categorical:
-        return gymnasium.spaces.Box(spec.low.astype(dtype), spec.high.astype(dtype), dtype=dtype)
-    if not spec.shape:
-        return gymnasium.spaces.Discrete(int(spec.choices[0]), start=int(spec.low))
-    if spec.dtype == bool or (spec.dtype == np.int8 and not spec.low.any() and (spec.high == 1).all()):
-        return gymnasium.spaces.MultiBinary(list(spec.shape))
-    return gymnasium.spaces.MultiDiscrete(spec.choices.reshape(spec.shape), dtype, start=spec.low)
+    """Returns the gymnasium space that a nest of specs is stored as."""
+    return to_gymnasium(nests.map_leaves(lambda leaf: dataclasses.replace(leaf, dtype=_dtype(leaf)), spec))

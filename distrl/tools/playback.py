@@ -42,7 +42,7 @@ _PLAY_SETTINGS = [
     *(f"Experiment.{name}" for name in ("env", "env_arguments", "wrappers", "algorithm", "seed", "num_envs")),
     *(f"Experiment.{name}" for name in ("eval_episodes", "eval_max_episode_steps", "info_metrics", "check_spaces")),
     *(f"Policies.{name}" for name in ("assignment", "algorithms", "frozen", "population")),
-    *(f"Experiment.{name}" for name in ("num_eval_envs", "max_items", "dataset", "env_parameters")),
+    *(f"Experiment.{name}" for name in ("num_eval_envs", "max_items", "dataset", "env_parameters", "constraints")),
 ]
 _EVAL_ENV_SETTINGS = [f"Experiment.{name}" for name in ("eval_env", "eval_env_arguments", "best_eval_env")]
 

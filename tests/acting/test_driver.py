@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 
-from distrl.acting.driver import Driver, Seat, draw_seeds
+from distrl.acting.driver import Driver, Seat
 from distrl.acting.episodes import Episode
 from distrl.core import nests
 from distrl.core.errors import ConfigError
+from distrl.core.seeds import draw_seeds
 from distrl.core.types import FIRST, LAST, MID, PolicyStep, steps_of
 from distrl.envs.batch import AGENT, PlainEnvs
 from distrl.envs.spaces import to_spaces

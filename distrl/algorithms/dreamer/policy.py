@@ -149,6 +149,14 @@ class DreamerPolicy(NeuralPolicy):
         features = self._filter(ops, weights, observation, state, greedy=True)
         return RewardUnit.to_env(weights, self.mean(ops, weights, self.critic, features))
 
+    def probabilities(self, ops: Ops, weights: Weights, observation: Nest, state: Nest) -> list[Array]:
+        features = self._filter(ops, weights, observation, state, greedy=True)
+        return self.actor(ops, weights, features, observation).probabilities()
+
+    def after_action(self, ops: Ops, state: Nest, action: Nest) -> Nest:
+        """Returns `state` with another last `action`."""
+        return ops.concat([state[:, : self.rssm.size], self.rssm.encode_action(ops, action)])
+
     def actor(self, ops: Ops, weights: Weights, features: Array, observation: Nest) -> Distribution:
         """Returns the distribution of actions in the model's state `features`, under the mask of `observation`."""
         return self.head(ops, weights, self._actor(ops, weights, features), observation)

@@ -18,6 +18,7 @@ from distrl.core.types import MASK_KEY, TimeStep
 from distrl.envs.batch import SyncEnvs, Tick
 from distrl.envs.infos import no_infos, team_infos
 from distrl.envs.multi_agent.agents import UNSEEN, ActiveAgents, Outcome, TurnOrder, about_agent
+from distrl.envs.overrides import OVERRIDE, Executed, plain_overrides
 from distrl.envs.spaces import REWARD, EnvError, MaxItems, conform, stack, to_spaces, unstack
 from distrl.envs.wrappers.layers import copy_observations, is_turn_based, share_an_array
 from distrl.envs.wrappers.seeding import seed_globals
@@ -58,7 +59,8 @@ class MultiAgentEnvs(SyncEnvs):
             for env, tracker in enumerate(self._trackers)
         ]
         outcomes, infos = zip(*results, strict=True)
-        return self._tick(outcomes, team_infos(self._info_names, infos, self._trackers[0].possible))
+        tick = self._tick(outcomes, team_infos(self._info_names, infos, self._trackers[0].possible))
+        return tick._replace(executed=self._overrides(infos))
 
     def close(self) -> None:
         for tracker in self._trackers:
@@ -69,6 +71,16 @@ class MultiAgentEnvs(SyncEnvs):
         fewer = copy.copy(self)
         fewer.size, fewer._trackers = min(count, self.size), self._trackers[:count]
         return fewer
+
+    def _overrides(self, infos: Sequence[Any]) -> Executed:
+        executed: Executed = {}
+        for agent, name in self._names.items():
+            executed |= plain_overrides(name, [info.get(agent) if isinstance(info, dict) else None for info in infos])
+        if executed and self.takes_turns:
+            raise ConfigError(
+                f"A turn-based env's info outlasts its move, so it cannot give {OVERRIDE!r}. Remove that."
+            )
+        return executed
 
     def _reset(self, seeds: Sequence[int]) -> list[dict[Any, Outcome]]:
         seed_globals(seeds[0])

@@ -183,6 +183,12 @@ def result_words(root: Path, summary: dict[str, Any]) -> str:
     if summary["status"] == "finished" and summary.get("cut_share"):
         words += f" Eval cut {summary['cut_share']:.0%} of its episodes at {summary['cut_at']:,.0f} steps;"
         words += " Experiment.eval_max_episode_steps sets that."
+    for name, cost in summary.get("costs", {}).items():
+        words += f" Its {name} is {cost:,.4g}, with a limit of {summary['limits'][name]:,.4g}."
+    if summary.get("any_kept_limits") is False:
+        words += " No policy has kept the limits, so there is no best checkpoint. Train for longer, or raise them."
+    elif summary.get("keeps_limits") is False:
+        words += " The final policy breaks the limits. The best checkpoint keeps them, so use that."
     if summary.get("before_last_stage"):
         words += " That is on an earlier stage of the curriculum than its last. Train for more steps to reach that."
     return words

@@ -76,16 +76,16 @@ def open_port(port: Port, run_spec: RunSpec, training: ClientEnvs, policy: Polic
 
 
 def _serve_greedy_clients(run_spec: RunSpec, envs: ClientEnvs, policy: PolicyClient) -> None:
-    """Acts with the weights that `policy` has pulled, and gives it the returns to report."""
+    """Acts with the weights that `policy` has pulled, and gives it the episodes to report."""
     while not (policy.publication and envs.taken):
         time.sleep(_POLL_SECONDS)
     on_gpu = run_spec.runtime.inference_device == "gpu"
     actor = Actor(policy.spec.policy, greedy=True, any_batch=True, on_backend=on_gpu)
-    driver = Driver(envs, [Seat(actor)], ())
+    driver = Driver(envs, [Seat(actor)], (), run_spec.experiment.info_reductions)
     loaded: Publication | None = None
     while True:
         publication = policy.publication
         if publication is not loaded:
             actor.load(publication.weights)
         loaded = publication
-        policy.greedy_returns.extend(episode.returns[AGENT] for _, episode in driver.step())
+        policy.greedy_episodes.extend(episode for _, episode in driver.step())

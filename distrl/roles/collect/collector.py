@@ -1,16 +1,18 @@
 """The collect role: it pulls weights, steps the envs, and writes items."""
 
 import contextlib
+import functools
 import logging
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
-from distrl.acting.driver import Driver, Seat, draw_seeds
+from distrl.acting.driver import Driver, Seat
 from distrl.acting.episodes import Episode
 from distrl.acting.recorder import Recorder
 from distrl.config.run_spec import RunSpec
+from distrl.core.seeds import draw_seeds
 from distrl.envs.batch import Envs, SyncEnvs
 from distrl.envs.external import ClientEnvs
 from distrl.envs.goals import Goals, NotedEnvs
@@ -21,6 +23,7 @@ from distrl.monitoring.reporter import Activity, Reporter
 from distrl.networks.actor import Actor
 from distrl.population.policies import agents_by_policy
 from distrl.replay.tables import Tables
+from distrl.roles.collect import realtime
 from distrl.roles.collect.policy_client import PolicyClient
 from distrl.system.stop import Ended, Stop
 
@@ -122,7 +125,7 @@ class Collector:
         deadline = time.monotonic() + _LAST_FLUSH_SECONDS
         for group in self.groups:
             for policy in group.wanted_policies:
-                policy.has_room(max(0.0, deadline - time.monotonic()))
+                policy.finish(max(0.0, deadline - time.monotonic()))
 
 
 class EnvGroup:
@@ -140,8 +143,14 @@ class EnvGroup:
     ) -> None:
         has_goals = any(spec.replay.hindsight for spec in run_spec.trained.values())
         envs, goals = _with_goals(run_spec, envs) if has_goals else (envs, None)
+        self._is_realtime = run_spec.runtime.realtime
+        make_client: Callable[..., PolicyClient] = PolicyClient
+        if self._is_realtime:
+            make_client = functools.partial(
+                realtime.RealtimePolicyClient, buffer_steps=run_spec.runtime.realtime_buffer
+            )
         self.policies = [
-            PolicyClient(run_spec.policies[name], agents, shards, task, goals)
+            make_client(run_spec.policies[name], agents, shards, task, goals)
             for name, agents in agents_by_policy(run_spec.lineups[number]).items()
         ]
         self._run_spec = run_spec
@@ -150,7 +159,9 @@ class EnvGroup:
         self._number = number
         self._reporter = reporter
         recorded = self.policies if "collect" in run_spec.experiment.record else []
-        self._recorders = {policy: Recorder(root, policy.spec, f"collect-{task}") for policy in recorded}
+        self._recorders = {
+            policy: Recorder(root, policy.spec, f"collect-{task}", self._is_realtime) for policy in recorded
+        }
         self._can_idle = envs.first(1) is not None  # Whether it can leave some envs out, if a learner wants fewer.
         self._driver: Driver | None = None  # It is made once every policy has weights.
         self._seats: list[Seat] = []
@@ -187,6 +198,8 @@ class EnvGroup:
             if missing := [policy.subscriber for policy in self.policies if not policy.pull()]:
                 return _Wait(Activity.FOR_WEIGHTS, missing[0].table, missing[0].wait, _WEIGHTS_WAIT_SECONDS)
             self._start()
+        if self._is_realtime:
+            return None
         if self._is_deterministic:  # Its tables are in memory, so this costs little.
             self._pull()
         wanted = self.wanted_policies
@@ -268,7 +281,9 @@ class EnvGroup:
         self._needs_reset = bool(self._driver)
 
     def close(self) -> None:
-        """Closes the recordings. The envs belong to whoever made them."""
+        """Closes the policies' clients and the recordings. The envs belong to whoever made them."""
+        for policy in self.policies:
+            policy.close()
         for recorder in self._recorders.values():
             recorder.close()
 
@@ -292,6 +307,8 @@ class EnvGroup:
             self._seats.append(Seat(actor, policy.agents, observers))
         self._set_env_parameters()
         self._make_driver(seeds)
+        if self._is_realtime:
+            realtime.prepare_process()
         self._sent_at = time.monotonic()
 
     def _wanted_envs(self) -> int:
@@ -308,6 +325,8 @@ class EnvGroup:
         envs = self._envs
         if self._size < envs.size:
             envs = envs.first(self._size) or envs
+        if self._is_realtime:
+            envs = cast(Envs, realtime.TimedEnvs(envs, (self.wanted_policies or self.policies)[0].latencies))
         driver = Driver(envs, self._seats, seeds[: envs.size], self._run_spec.experiment.info_reductions)
         driver.env_steps = self.env_steps
         self._driver = driver

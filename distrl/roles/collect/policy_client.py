@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Sequence
+from typing import Any
 
 from distrl.acting.episodes import Episode, columns, policy_returns
 from distrl.config.run_spec import PolicySpec
@@ -21,7 +22,8 @@ class PolicyClient:
         publication: The newest weights, once there are any.
         lag: How many versions came out during the latest round.
         is_dropping: Whether its table is stuck, so that the other policies in its envs go on without it.
-        greedy_returns: Those of greedy clients, for the next report. Another thread adds to it.
+        greedy_episodes: Those of greedy clients, for the next report. Another thread adds to it.
+        latencies: Those of the actions since the last report, in milliseconds, if they are measured.
         generation_began: The tick of the driver at which the weights' generation was first loaded.
     """
 
@@ -34,7 +36,8 @@ class PolicyClient:
         self.publication: Publication | None = None
         self.lag = 0
         self.is_dropping = False
-        self.greedy_returns: collections.deque[float] = collections.deque()
+        self.greedy_episodes: collections.deque[Episode] = collections.deque()
+        self.latencies: collections.deque[float] = collections.deque()
         self.generation_began = 0
         self._task = task
         self._first_shard = shards[0]
@@ -72,29 +75,39 @@ class PolicyClient:
 
     def load(self, actor: Actor, tick: int) -> None:
         """Gives the actor the newest weights. `tick` is the driver's count of ticks."""
-        assert self.publication
-        clock = self.publication.clock
+        publication = self.publication
+        assert publication
+        clock = publication.clock
         if self._loaded and self._loaded.clock.generation == clock.generation:
             self.lag = clock.version - self._loaded.clock.version
         else:
             self.generation_began = tick
-        if self.publication is not self._loaded:
-            weights = self.publication.weights
+        if publication is not self._loaded:
+            weights = publication.weights
             if self.spec.entry.trains:
                 weights = self.spec.algorithm.for_collector(weights, self._task)
             actor.load(weights, clock.version, clock.generation)
-            self._loaded = self.publication
+            self._loaded = publication
 
     def send(self, env_steps: int, episodes: list[Episode], amounts: dict[str, float]) -> None:
         """Sends a round's report and items. `amounts` are added to the metrics of those names."""
         if self.is_dropping:
             self._dropped_steps += env_steps
         else:
-            self._report_writer().write_bytes(messages.encode(self._report(env_steps, episodes, amounts)))
+            dropped = {"collect/dropped_steps": self._dropped_steps} if self._dropped_steps else {}
+            self._dropped_steps = 0
+            self._write_report(env_steps, episodes, amounts | dropped, {})
         if self.publication and self.is_wanted and not self.is_dropping:
             self.writer.send(self.publication.priority)
         else:
-            self.writer.discard()
+            self.writer.take()
+
+    def finish(self, timeout: float) -> None:
+        """Waits up to `timeout` seconds for the last items to reach the table."""
+        self.has_room(timeout)
+
+    def close(self) -> None:
+        """Ends its own threads, if it has any."""
 
     def _report_writer(self) -> Writer:
         shard = self._home_shard if self._home_shard.answers else self._first_shard
@@ -102,17 +115,21 @@ class PolicyClient:
             self._report_writers[shard] = shard.writer(tables.reports(self.name))
         return self._report_writers[shard]
 
-    def _report(self, env_steps: int, episodes: list[Episode], amounts: dict[str, float]) -> CollectReport:
-        totals = amounts | {"collect/overflows": self.observer.overflows - self._reported_overflows}
-        if self._dropped_steps:
-            totals["collect/dropped_steps"] = self._dropped_steps
-        self._reported_overflows = self.observer.overflows
-        self._dropped_steps = 0
+    def _write_report(
+        self, env_steps: int, episodes: list[Episode], amounts: dict[str, float], peaks: dict[str, float]
+    ) -> None:
+        overflows = self.observer.overflows
+        totals = amounts | {"collect/overflows": overflows - self._reported_overflows}
+        self._reported_overflows = overflows
         values = {f"collect/{name}": column for name, column in columns(episodes, self.agents).items()}
+        if latencies := _drained(self.latencies):
+            values["collect/latency_mean_ms"] = latencies
+            peaks = peaks | {"collect/latency_max_ms": max(latencies)}
+        greedy = columns(_drained(self.greedy_episodes), self.agents) if self.greedy_episodes else {}
         # A member of a population is scored only on episodes that its current generation has played from the start.
         scored = [one for one in episodes if one.began >= self.generation_began and self.spec.entry.kind == "member"]
         returns = policy_returns(scored, self.agents)
-        return CollectReport(
+        report = CollectReport(
             env_steps,
             len(episodes),
             {name: sum(column) for name, column in values.items()},
@@ -121,5 +138,13 @@ class PolicyClient:
             self._loaded.clock.generation if self._loaded else 0,
             len(returns),
             sum(returns),
-            tuple(self.greedy_returns.popleft() for _ in range(len(self.greedy_returns))),
+            tuple(greedy.get("return_mean", ())),
+            {name: tuple(column) for name, column in greedy.items() if name.startswith("info/")} or None,
+            peaks or None,
         )
+        self._report_writer().write_bytes(messages.encode(report))
+
+
+def _drained(values: collections.deque[Any]) -> list[Any]:
+    """Takes the values that another thread has added so far."""
+    return [values.popleft() for _ in range(len(values))]

@@ -220,12 +220,16 @@ class Evaluator:
     def _log(self, name: str, clock: Clock, final: bool, result: dict[str, float]) -> None:
         """Writes a policy's row of metrics, and a line about it in the log."""
         row = result | {"version": clock.version, "generation": clock.generation, "final": final}
-        row |= as_metrics(self._newest[name].env_parameters)
+        row |= as_metrics(self._newest[name].env_parameters) | self._run_spec.experiment.limit_metrics
         self._metrics.write(name, clock, self._run_callback(name, clock, row) | row)
         line = f"{name} at {clock.env_steps:,} steps{' (final)' if final else ''}: "
         line += f"return {result['return_mean']:,.2f} ± {result['return_std']:,.2f}."
         if "cut_at" in result:
             line += f" {result['cut_share']:.0%} of episodes were cut at {result['cut_at']:,.0f} steps."
+        for cost, limit in (self._run_spec.experiment.constraints or {}).items():
+            line += f" {cost}: {result.get(f'info/{cost}', 0.0):,.4g}, with a limit of {limit:,.4g}."
+            if final and self._run_spec.has_eval_env and not result.get(f"info_share/{cost}"):
+                raise ConfigError(f"Eval's env never reported info[{cost!r}]. Have it give 0 where a step is free.")
         log.info(line)
         self._unseen_info = {key for key in self._unseen_info if not result.get(f"info_share/{key}")}
         while final and self._unseen_info:

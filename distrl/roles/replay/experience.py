@@ -77,7 +77,6 @@ class Prefill:
     """
 
     def __init__(self, registration: Registration, policy: str, stop: Stop) -> None:
-
         from distrl.datasets.opening import open_dataset  # It imports gymnasium, which a server needs for nothing else.
 
         self._path = str(registration.prefill)
@@ -85,7 +84,8 @@ class Prefill:
         self._policy = registration.trained[policy]
         self._spaces = registration.spaces[self._policy.base]
         self._stop = stop
-        self._dataset = open_dataset(self._path, policy, self._spaces, "Experiment.prefill", starts=registration.starts)
+        options = registration.dataset_options | {"starts": registration.starts}
+        self._dataset = open_dataset(self._path, policy, self._spaces, "Experiment.prefill", **options)
         self.count = sum(len(items.step_type) for items in self.items())
 
     def policy_with_room(self) -> PolicyTables:

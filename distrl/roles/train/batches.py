@@ -1,33 +1,24 @@
 """Where a trainer's batches come from: replay, a dataset, or both. It also keeps on-policy batches fresh."""
 
 import logging
-import math
 import threading
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from distrl.backends import current_backend
-from distrl.core import nests
 from distrl.core.settings import name_of
-from distrl.core.types import Trajectory
-from distrl.datasets.buffer import DatasetBuffer
-from distrl.datasets.dataset import Dataset
 from distrl.learning.neural import NeuralLearner
 from distrl.learning.returns import SLOW_METRIC
 from distrl.monitoring import explain
 from distrl.monitoring.status import Status
 from distrl.replay import tables
-from distrl.replay.readers import Batch, BatchReader, PriorityWriter
+from distrl.replay.readers import BatchReader, PriorityWriter
 from distrl.replay.tables import Tables
-from distrl.roles.train.policy_state import PolicyState, seed_of
+from distrl.roles.train.logged import DatasetReader, DemonstrationReader
+from distrl.roles.train.policy_state import PolicyState
 from distrl.roles.train.workers import SharedLearner, SharedReader
 from distrl.system.machine import memory
 
-_READING_SECONDS = 0.2  # That reading a dataset may hold up the learner's other duties.
-_HELD_OUT_EVERY = 20  # One in so many pieces of a dataset is held out, if there is no env to score on.
-_NO_SHARD = -1
 _LARGE_LAG = 3.0
 _COPIES_OF_A_BATCH = 32  # So much memory must be free for a batch to double.
 _AVERAGED_BATCHES = 30  # Over which the share of stale steps is averaged.
@@ -75,7 +66,7 @@ class BatchSource:
         who = "1 collector" if len(collectors) == 1 else f"{len(collectors):,} collectors"
         steps = f"batches of {self.fit.batch * spec.replay.length:,} steps"
         if self.fit != before:
-            assert not isinstance(self.reader, DatasetReader)
+            assert isinstance(self.reader, BatchReader | SharedReader)
             self.reader.resize(self.fit.batch)
             envs = f"{self.fit.most_envs or 'all'} of each one's envs"
             log.warning(f"with {who}, {spec.name} uses {envs} and {steps}, to keep its lag near one version.")
@@ -92,12 +83,15 @@ class BatchSource:
 
 def _make_reader(
     state: PolicyState, shards: Sequence[Tables], arrived: threading.Event
-) -> "BatchReader | SharedReader | DatasetReader":
+) -> "BatchReader | SharedReader | DatasetReader | DemonstrationReader":
     spec = state.spec
     learner = state.learner
     source = (shards, tables.pools(spec.name, spec.replay), spec.replay, spec.layout, arrived)
-    if state.dataset:
-        return DatasetReader(state, state.dataset, arrived, None if spec.replay.is_offline else BatchReader(*source))
+    dataset = DatasetReader(state, state.dataset, arrived) if state.dataset else None
+    if dataset and spec.replay.is_offline:
+        return dataset
+    if spec.replay.from_dataset:
+        return DemonstrationReader(state, BatchReader(*source), dataset)
     if isinstance(learner, SharedLearner):
         return SharedReader(learner, BatchReader(*source, learner.peers.place.share_of), arrived)
     # Copying the next batch to the GPU overlaps with an update. A queue is not sampled ahead, so it gains nothing.
@@ -152,7 +146,7 @@ def _collectors_of(policy: str, status: Status) -> list[CollectorSize]:
 
 
 class StalenessGuard:
-    """Warns once if steps keep arriving too old. A few stale batches are normal after a restart or a clone."""
+    """Warns once if steps keep arriving too old, or all overridden. A few stale batches are normal after a restart."""
 
     def __init__(self, policy: str) -> None:
         self.expects_stale = False  # Until the first batch that is not.
@@ -160,6 +154,7 @@ class StalenessGuard:
         self._stale_share = 0.0  # A running mean.
         self._has_warned = False
         self._has_warned_of_slow_envs = False
+        self._has_warned_of_overrides = False
 
     def check(self, metrics: dict[str, float]) -> None:
         """Takes the metrics of one update."""
@@ -168,6 +163,12 @@ class StalenessGuard:
             log.warning(
                 f"some envs of {self._policy} are so slow that a window's first steps are older than max_policy_lag "
                 "when it is full, and are not trained on. Lower sequence_length, or raise max_policy_lag or batch_size."
+            )
+        if metrics.get("policy/overridden_share") == 1 and not self._has_warned_of_overrides:
+            self._has_warned_of_overrides = True
+            log.warning(
+                f"every step in a batch of {self._policy} was overridden, so its actor has learned nothing from it. "
+                "Report an executed action only where it replaced the policy's. SAC and DQN learn from such steps."
             )
         share = metrics.get("policy/masked_share", 0.0)
         self.expects_stale &= share > _MOST_STALE
@@ -180,78 +181,3 @@ class StalenessGuard:
                 f"{self._stale_share:.0%} of the steps of {self._policy} are older than max_policy_lag, and not "
                 "trained on. Raise the batch size, or use fewer envs or collectors."
             )
-
-
-class DatasetReader:
-    """Samples batches from `Experiment.dataset`. With a `replay` reader, they follow that one's items in each batch."""
-
-    def __init__(
-        self, state: PolicyState, dataset: Dataset, arrived: threading.Event, replay: BatchReader | None
-    ) -> None:
-        spec = state.spec
-        self.table = tables.episodes(spec.name)
-        self.held_out: Trajectory | None = None  # One batch.
-        self._state = state
-        self._arrived = arrived
-        self._replay = replay
-        self._seed = seed_of(state.run_spec, spec)
-        self._is_filled = False
-        # The `policy_info` of one item of zeros, in the form that replay gives it.
-        self._blank_info = spec.layout.unpack([bytes(spec.layout.item_bytes)])[0].policy_info
-        # The order is the same for every seed and after a resume, so that no held-out piece is ever trained on.
-        order = np.random.default_rng(0).permutation(dataset.size)
-        holds_out = not state.run_spec.experiment.has_envs and dataset.size > 1
-        num_held_out = math.ceil(dataset.size / _HELD_OUT_EVERY) if holds_out else 0
-        spaces = spec.policy.spaces
-        rng = np.random.default_rng((self._seed, state.clock.train_steps))
-        self._is_deterministic = state.run_spec.runtime.is_deterministic
-        trained_on = order[num_held_out:]
-        self._buffer = DatasetBuffer(
-            dataset, trained_on, spaces, spec.replay, spec.replay.capacity, rng, self._is_deterministic
-        )
-        if holds_out:
-            rng = np.random.default_rng(0)
-            buffer = DatasetBuffer(dataset, order[:num_held_out], spaces, spec.replay, spec.replay.batch, rng)
-            buffer.fill(math.inf)
-            self.held_out = self._with_info(buffer.take(np.arange(spec.replay.batch) % buffer.size))
-
-    @property
-    def held(self) -> int:
-        return self._replay.held if self._replay else 0
-
-    def poll(self) -> Batch | None:
-        """Returns the next batch, or None while the dataset is being read or replay has none."""
-        if not self._is_filled:
-            self._fill()
-        if not self._is_filled:
-            return None
-        if not self._replay:
-            return self._sample()
-        replayed = self._replay.poll()
-        if not replayed:
-            return None
-        own = self._sample()
-        items, shards, chances = nests.concatenate([(one.items, one.shards, one.chances) for one in (replayed, own)])
-        return Batch(items, shards, [*replayed.keys, *own.keys], chances)
-
-    def close(self) -> None:
-        if self._replay:
-            self._replay.close()
-
-    def _sample(self) -> Batch:
-        count = self._state.spec.replay.from_dataset
-        rng = np.random.default_rng((self._seed, self._state.clock.train_steps, 1))
-        items = self._with_info(self._buffer.sample(count, rng))
-        return Batch(items, np.full(count, _NO_SHARD), [0] * count, np.ones(count))
-
-    def _fill(self) -> None:
-        # In pieces, it would give the collectors a head start that varies.
-        self._is_filled = self._buffer.fill(math.inf if self._is_deterministic else _READING_SECONDS)
-        self._arrived.set()
-        if self._is_filled:
-            steps = self._buffer.size * self._state.spec.replay.steps_per_item
-            how = "all of Experiment.dataset" if self._buffer.is_whole else "and the rest of Experiment.dataset streams"
-            log.info(f"holding about {steps:,} steps, {how}.")
-
-    def _with_info(self, items: Trajectory) -> Trajectory:
-        return items._replace(policy_info=nests.take(self._blank_info, np.zeros(len(items.step_type), int)))

@@ -15,7 +15,7 @@ import numpy as np
 from distrl.core import nests
 from distrl.core.algorithm import AlgorithmLearner, Clock, ShowsGradients, ShowsRollouts, Update
 from distrl.core.curriculum import as_metrics
-from distrl.core.types import Trajectory, Weights, steps_of
+from distrl.core.types import OVERRIDDEN, Trajectory, Weights, steps_of
 from distrl.monitoring.clip import as_gif
 from distrl.monitoring.metrics import Averages, Metrics
 from distrl.monitoring.reporter import Activity, Reporter
@@ -49,6 +49,7 @@ class TrainLog:
         self._metrics = metrics
         self._reporter = reporter
         self._averages = Averages()
+        self._peaks: dict[str, float] = {}  # Since the last row.
         self._hyperparameters: dict[str, float] = {}  # Of the latest update.
         self._latest_items: Trajectory | None = None  # Kept if the next row is to have their percentiles.
         self._written_at = time.monotonic()
@@ -70,6 +71,8 @@ class TrainLog:
             self._averages.add({name: value}, (report.counts or {}).get(name, report.episodes))
         for name, value in (report.totals | {"collect/episodes": report.episodes}).items():
             self.totals[name] += value
+        for name, value in (report.peaks or {}).items():
+            self._peaks[name] = max(value, self._peaks.get(name, 0.0))
 
     def add_update(self, update: Update, items: Trajectory, hyper: dict[str, float]) -> None:
         self._hyperparameters = hyper
@@ -96,7 +99,9 @@ class TrainLog:
     def take_values(self) -> dict[str, float]:
         """Returns what has been added since the last row, and starts the averages anew."""
         state = self._state
-        values = self._averages.take() | self.totals | {"generation": state.clock.generation}
+        values = self._averages.take() | self.totals | self._peaks | {"generation": state.clock.generation}
+        self._peaks = {}
+        values |= state.run_spec.experiment.limit_metrics
         if self._latest_items:
             values |= observation_percentiles(self._latest_items)
             self._latest_items = None
@@ -222,6 +227,7 @@ def dry_update(learner: AlgorithmLearner, items: Trajectory, clock: Clock, hyper
     """Returns the losses and metrics of an update, and leaves the learner as it was."""
     # The items get the present version, since an on-policy learner would mask what older weights did.
     stamps = {name: np.full_like(items.policy_info[name], getattr(clock, name)) for name in ("version", "generation")}
+    stamps["version"][items.policy_info["version"] == OVERRIDDEN] = OVERRIDDEN
     items = items._replace(policy_info=items.policy_info | stamps)
     before = copy.deepcopy(learner.state())
     try:

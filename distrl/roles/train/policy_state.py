@@ -7,17 +7,18 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from distrl.acting.driver import draw_seeds
 from distrl.config.history import naming_changes
 from distrl.config.run_spec import PolicySpec, RunSpec
 from distrl.config.weight_limits import refusing_large_networks
 from distrl.core.algorithm import AlgorithmLearner, Clock
 from distrl.core.curriculum import Encoded, parameters_at
 from distrl.core.errors import Diverged
+from distrl.core.seeds import draw_seeds
 from distrl.core.types import Weights, are_finite
 from distrl.datasets.dataset import Dataset
 from distrl.datasets.opening import open_dataset
 from distrl.population.policies import best_match
+from distrl.roles.train.constraints import Multipliers
 from distrl.roles.train.scores import Scores
 from distrl.saving import compatibility
 from distrl.saving.checkpoints import Checkpoint, Checkpoints
@@ -95,8 +96,11 @@ class PolicyState:
         self._frozen_weights: Weights | None = None  # Kept as they came, since a learner's follow its schedules.
         self._origin = _origin_of(run_spec, spec)
         self._meaning = compatibility.meaning_of(run_spec, spec)
-        self.dataset = self._open_dataset() if spec.entry.trains and spec.replay.from_dataset else None
+        reads_dataset = spec.entry.trains and spec.replay.from_dataset and run_spec.experiment.dataset
+        self.dataset = self._open_dataset() if reads_dataset else None
         self.learner = make_learner(run_spec, spec)
+        limits = run_spec.experiment.constraints
+        self.multipliers = Multipliers(limits) if limits else None
         with naming_changes(root, run_spec.config):
             self.has_resumed = self._restore()
         self.resumed_at = dataclasses.replace(self.clock)
@@ -128,7 +132,8 @@ class PolicyState:
         self.stopwatch.start()
 
     def hyperparameters(self) -> dict[str, float]:
-        return self.algorithm.hyperparameters(self.clock.env_steps, self.run_spec.experiment.max_env_steps)
+        hyper = self.algorithm.hyperparameters(self.clock.env_steps, self.run_spec.experiment.max_env_steps)
+        return hyper | self.multipliers.hyperparameters() if self.multipliers else hyper
 
     def env_parameters(self) -> Encoded:
         """Returns the values that a curriculum has now."""
@@ -150,6 +155,8 @@ class PolicyState:
     def load(self, checkpoint: Checkpoint) -> None:
         """Takes a checkpoint's weights and optimizer state, but not its clock."""
         self.learner.load(checkpoint.state)
+        if self.multipliers:
+            self.multipliers.load(checkpoint.state)
         if not self.spec.entry.trains:
             self._frozen_weights = checkpoint.weights
 
@@ -159,7 +166,7 @@ class PolicyState:
         return Checkpoint(
             clock=dataclasses.replace(self.clock),
             seconds=self.stopwatch.seconds,
-            state=self.learner.state(),
+            state=self.learner.state() | (self.multipliers.state() if self.multipliers else {}),
             weights=self.weights() if weights is None else weights,
             spaces=self.spec.policy.spaces.to_json(),
             algorithm=type(self.algorithm).__name__,
@@ -203,6 +210,7 @@ class PolicyState:
             self.spec.policy.spaces,
             has_env=experiment.has_envs,
             starts=self.run_spec.env.starts,
+            **experiment.dataset_options,
         )
 
     def _restore(self) -> bool:

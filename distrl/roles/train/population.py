@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from distrl.acting.driver import draw_seeds
 from distrl.core.errors import Diverged
+from distrl.core.seeds import draw_seeds
 from distrl.core.types import Weights
 from distrl.population.pbt import PBT, Hyperparameters, Scorecard
 from distrl.population.policies import SelfPlay

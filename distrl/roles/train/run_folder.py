@@ -14,6 +14,7 @@ from distrl.config import history
 from distrl.config.run_spec import RunSpec
 from distrl.core.compare import in_words
 from distrl.core.errors import ConfigError, NotSaved, RunError
+from distrl.roles.train.constraints import keeps_limits
 from distrl.roles.train.policy_state import PolicyState
 from distrl.roles.train.trainer import Trainer
 from distrl.saving import records
@@ -92,6 +93,11 @@ def _result_of(trainer: Trainer, status: str) -> dict[str, Any]:
     result |= {name: value for name, value in final.items() if name in records.OPTIONAL_FIELDS}
     if report and report.env_parameters not in (None, state.last_env_parameters()):
         result["before_last_stage"] = True
+    if limits := state.run_spec.experiment.constraints:
+        result |= {"limits": limits, "any_kept_limits": state.scores.has_best}
+    if limits and final:
+        result["costs"] = {name: final.get(f"info/{name}", 0.0) for name in limits}
+        result["keeps_limits"] = keeps_limits(limits, final)
     return result
 
 

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from distrl.acting.episodes import summarize
+from distrl.acting.episodes import Columns, summarize
 from distrl.config.gin.statements import Binding
 from distrl.config.history import FlatSettings, flat_settings, setting_differences, stored_bindings
 from distrl.config.run_spec import RunSpec
@@ -16,6 +16,7 @@ from distrl.core.algorithm import Clock
 from distrl.core.curriculum import Encoded
 from distrl.monitoring.metrics import Metrics, read_rows
 from distrl.replay.messages import CollectReport, EvalReport
+from distrl.roles.train.constraints import keeps_limits
 from distrl.saving import checkpoints, migrations
 from distrl.saving.checkpoints import Checkpoint, Checkpoints
 
@@ -59,6 +60,11 @@ class Scores:
         self._best: Checkpoint | None = None  # Without its arrays.
         self._unsaved_best: Checkpoint | None = None
 
+    @property
+    def has_best(self) -> bool:
+        """Whether any weights have counted for this task. Under constraints, only those that keep them do."""
+        return self._best is not None
+
     def has_other_task(self, stored: Checkpoint, root: Path) -> bool:
         """Returns whether the scores of a checkpoint in `root` were earned under other task settings."""
         if stored.task is not None:
@@ -94,6 +100,7 @@ class Scores:
         meets_target = False
         if checkpoint:
             self._check_return_repeats(checkpoint, report.result)
+        if checkpoint and keeps_limits(self._run_spec.experiment.constraints, report.result):
             if self._is_best(report, self.in_eval, last_stage):
                 self._save_best(checkpoint)
             is_trained = bool(checkpoint.clock.train_steps or not checkpoint.state)
@@ -176,7 +183,9 @@ def _task_settings(run_spec: RunSpec, bindings: Iterable[Binding]) -> FlatSettin
     if not has_own_env or envs.get("Experiment.env") == envs.get("Experiment.eval_env"):
         fields += ["env", "env_arguments"]
     if run_spec.experiment.is_offline and not run_spec.experiment.has_eval:
-        fields += ["dataset"]
+        fields += ["dataset", "dataset_columns"] if run_spec.experiment.dataset_columns else ["dataset"]
+    if run_spec.experiment.constraints:
+        fields += ["constraints"]
     return flat_settings(bindings, [*(f"Experiment.{field}" for field in fields), *_PLAYER_KEYS], with_helpers=True)
 
 
@@ -228,39 +237,43 @@ class CollectedReturns:
         self.is_greedy = bool(rows and rows[-1].get("from_clients"))
         self._policy = policy
         self._episodes = run_spec.experiment.eval_episodes
-        self._mean = mean
+        self._limits = run_spec.experiment.limit_metrics
+        self._names = ["return_mean", *(f"info/{cost}" for cost in run_spec.experiment.constraints or ())]
+        self._result = None if mean is None or self._limits else {"return_mean": mean}
         # An episode begins some time before it is reported, so it counts for a curriculum's stage at the last result.
         self._stage = stage
-        self._sums: collections.deque[tuple[float, int, Encoded]] = collections.deque()  # Returns, episodes, stage.
-        self._greedy_returns: list[float] = []
+        # Of each report: the sum of each of `_names`, the episodes, and the stage.
+        self._sums: collections.deque[tuple[list[float], int, Encoded]] = collections.deque()
+        self._greedy: Columns = collections.defaultdict(list)
         self._metrics = Metrics(root / "eval", tag_prefix="eval/")
         if self.is_greedy:
             self._metrics.rewind(policy, clock.env_steps, clock.generation)
 
     def add(self, report: CollectReport) -> None:
-        self._greedy_returns += report.greedy_returns
+        if report.greedy_returns:
+            for name, values in {"return_mean": report.greedy_returns, **(report.greedy_info or {})}.items():
+                self._greedy[name] += values
         episodes = (report.counts or {}).get(_COLLECTED_RETURN, report.episodes)
         if _COLLECTED_RETURN not in report.episode_sums or not episodes or self.is_greedy:
             return
-        self._sums.append((report.episode_sums[_COLLECTED_RETURN], episodes, self._stage))
+        sums = [report.episode_sums.get(f"collect/{name}", 0.0) for name in self._names]
+        self._sums.append((sums, episodes, self._stage))
         total = sum(count for _, count, _ in self._sums)
         while total - self._sums[0][1] >= self._episodes:
             total -= self._sums.popleft()[1]
-        self._mean = sum(returns for returns, _, _ in self._sums) / total
+        self._result = {name: sum(one[0][i] for one in self._sums) / total for i, name in enumerate(self._names)}
 
     def report(self, clock: Clock, final: bool, env_parameters: Encoded) -> EvalReport | None:
         """Returns what eval would report now, if any episode has ended."""
         stage = self._sums[0][2] if self._sums else self._stage
         self._stage = env_parameters
-        if self._greedy_returns:
-            result = summarize({"return_mean": self._greedy_returns})
+        if self._greedy:
+            result = summarize(self._greedy)
             about = {"version": clock.version, "generation": clock.generation, "final": final, "from_clients": True}
-            self._metrics.write(self._policy, clock, result | about)
-            self._mean = result["return_mean"]
-            self._greedy_returns = []
+            self._metrics.write(self._policy, clock, result | about | self._limits)
+            self._result = {name: result.get(name, 0.0) for name in self._names}
+            self._greedy.clear()
             self.is_greedy = True
         elif self.is_greedy and not final:
             return None
-        if self._mean is None:
-            return None
-        return EvalReport(clock.generation, clock.version, {"return_mean": self._mean}, stage)
+        return EvalReport(clock.generation, clock.version, self._result, stage) if self._result else None

@@ -1,6 +1,7 @@
 """Trains one policy: updates it from batches, publishes its weights, and decides when it is done."""
 
 import dataclasses
+import math
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -91,6 +92,11 @@ class Trainer:
             clock.env_steps += int(steps_of(batch.items).sum())
         elif replay.is_offline:
             clock.env_steps += num_updates
+        if state.multipliers and clock.env_steps >= getattr(state.algorithm, "actor_delay", 0):
+            progress = clock.env_steps / (state.run_spec.experiment.max_env_steps or math.inf)
+            state.multipliers.add_updates(num_updates, progress)
+            if progress >= 0.5:
+                state.multipliers.check_reported()
 
         # Absurd rewards would stay in replay. A queue forgets them, and PPO takes returns of any size.
         reward_unit = 0.0 if replay.is_queue else update.metrics.get(UNIT_METRIC, 0.0)
@@ -149,6 +155,8 @@ class Trainer:
         if state.spec.replay.limiter.drops:
             self.log.totals["collect/env_steps"] += report.env_steps
         self.log.add_collected(report)
+        if state.multipliers:
+            state.multipliers.add_episodes(report)
         if self.collected:
             self.collected.add(report)
 
@@ -159,6 +167,8 @@ class Trainer:
         if report.result is None:
             return
         self._diagnostics.ask_for_held_out_items()
+        if checkpoint and state.multipliers and (not self.collected or self.collected.is_greedy):
+            state.multipliers.add_eval(report.result, checkpoint.state)
         meets_target = state.scores.add_eval(report, checkpoint, state.last_env_parameters())
         if self.final_eval and state.run_spec.experiment.has_eval:
             state.scores.final = (state.clock.train_steps, report.result["return_mean"])
@@ -196,6 +206,8 @@ class Trainer:
 
     def conclude(self) -> None:
         """Publishes and saves the weights as final, which also tells collectors to stop writing for this policy."""
+        if self.state.multipliers and self.state.clock.train_steps:
+            self.state.multipliers.check_reported()
         self.has_concluded = True
         self.state.stopwatch.stop()
         self.publish_candidate()

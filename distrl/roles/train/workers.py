@@ -41,8 +41,8 @@ _LEAVING_SECONDS = 2.0  # That a stopped follower waits for its chance to say so
 
 def join(peers: Peers, run_spec: RunSpec, trained: list[str], reporter: Reporter) -> None:
     """Waits for the other workers. Raises `ConfigError` if they differ, or if this run cannot be shared."""
-    if run_spec.experiment.dataset:
-        raise ConfigError("Workers cannot share Experiment.dataset. Use one worker.")
+    if any(spec.replay.from_dataset for spec in run_spec.trained.values()):
+        raise ConfigError("Workers cannot share Experiment.dataset or demonstrations. Use one worker.")
     for algorithm in (run_spec.policies[name].algorithm for name in trained):
         if not isinstance(algorithm, Neural):
             raise ConfigError(
