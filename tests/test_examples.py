@@ -1,9 +1,11 @@
+import contextlib
 import importlib
 import json
 import re
 import shutil
 import subprocess
 import sys
+import urllib.request
 from pathlib import Path
 
 import gymnasium
@@ -16,6 +18,8 @@ from distrl.config.gin.resolve import own_gin_state, read_config
 from distrl.testing.bench import Bench
 from tests.cluster import SCRIPTS, as_flags
 from tests.library.helpers import command
+from tests.ports import free_port
+from tests.replay.helpers import eventually
 
 EXAMPLES = Path(__file__).parents[1] / "docs" / "examples"
 
@@ -50,6 +54,34 @@ def test_a2c_conforms_and_uses_public_names_only(monkeypatch):
     distrl.testing.check_algorithm(importlib.import_module("a2c").A2C(learning_rate=0.01, hidden_sizes=[8]))
     used = re.findall(r"\b(distrl|learning|networks)\.(\w+)", (EXAMPLES / "a2c.py").read_text())
     assert [name for home, name in used if name not in getattr(distrl, home, distrl).__all__] == []
+
+
+@pytest.mark.slow
+def test_the_plants_tutorial_ends_with_a_served_policy_that_beats_its_rule_within_the_limit(tmp_path):
+    pytest.importorskip("tf2onnx")
+    page = (EXAMPLES.parent / "plant-tutorial.md").read_text()
+    (tmp_path / "tutorial.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)))
+    shutil.copy(EXAMPLES / "tank.py", tmp_path)
+    output = command(tmp_path, sys.executable, "tutorial.py", timeout=330).stdout
+    rule, policy = ([*map(float, x)] for x in re.findall(r"return (\S+) to (\S+), cold (\S+)", output))
+    assert policy[0] > rule[1] + 3
+    assert max(policy[2], rule[2]) < 11
+
+    port = free_port()
+    with subprocess.Popen([sys.executable, EXAMPLES / "serve.py", "tank.onnx", str(port)], cwd=tmp_path) as server:
+        answers = []
+
+        def ask():
+            question = re.search(r"--data '(.*)'", page)[1].encode()
+            with contextlib.suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}", question) as reply:
+                answers.append(json.load(reply))
+            return answers
+
+        try:
+            eventually(ask)
+        finally:
+            server.kill()
+    assert answers[0]["action"][0] > 0.7
 
 
 def test_the_readmes_script_learns(tmp_path):

@@ -199,6 +199,10 @@ class PPOPolicy(NeuralPolicy):
         unit_value = self.unit_value(ops, weights, features, observation)
         return RewardUnit.to_env(weights, unit_value * weights["critic_returns/std"] + weights["critic_returns/mean"])
 
+    def probabilities(self, ops: Ops, weights: Weights, observation: Nest, state: Nest) -> list[Array]:
+        features, _ = self.look(ops, weights, observation, state)
+        return self.distribution(ops, weights, features, observation).probabilities()
+
     def actor_from(self, offline: Weights) -> Weights:
         """Returns the weights that make its greedy actions those of the `BC` or `IQL` policy with weights `offline`."""
         weights = {name.replace("actor/trunk/", "trunk/", 1): array for name, array in offline.items()}

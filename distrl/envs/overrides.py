@@ -54,9 +54,9 @@ def checked_actions(spec: Nest, actions: Sequence[Any], path: str = f"info[{OVER
 
     def within_bounds(leaf: Spec, values: np.ndarray) -> np.ndarray:
         margin = _ROUNDING * np.where(leaf.bounded, leaf.span, 0)
-        if ((values < leaf.low - margin) | (values > leaf.high + margin)).any():
+        for row, *_ in np.argwhere((values < leaf.low - margin) | (values > leaf.high + margin)):
             raise EnvError(
-                f"The env's {path} is {values.squeeze()}, outside the action space, which runs from {leaf.low} to "
+                f"The env's {path} is {values[row]}, outside the action space, which runs from {leaf.low} to "
                 f"{leaf.high}. Give it in the units of that space, as it was carried out."
             )
         return values.astype(leaf.dtype)

@@ -34,8 +34,8 @@ class Tank(gymnasium.Env):
 
 
 def thermostat(observation):
-    """The rule to beat. It ignores the price."""
-    return np.float32([np.clip((60 - observation[0]) / 9, 0, 1)])
+    """The rule to beat. Its set point is as low as the limit allows, and it ignores the price."""
+    return np.float32([np.clip((57.7 - observation[0]) / 9, 0, 1)])
 
 
 class Supervised(gymnasium.Wrapper):

@@ -14,6 +14,7 @@ import distrl
 from distrl.cli.main import sweep_command
 from distrl.core.algorithm import Clock
 from distrl.core.errors import Diverged
+from distrl.core.statistics import interval
 from distrl.launch.api import setup_of
 from distrl.launch.start import read_setup
 from distrl.monitoring.metrics import Metrics
@@ -75,7 +76,7 @@ def test_a_config_from_python_takes_another_env(tmp_path):
 
 
 def test_the_interval_is_students():
-    assert results.interval([1.0, 2.0, 3.0]) == pytest.approx((2 - 2.484, 2 + 2.484), abs=1e-3)
+    assert interval([1.0, 2.0, 3.0]) == pytest.approx((2 - 2.484, 2 + 2.484), abs=1e-3)
 
 
 def test_text_stays_text_in_a_spreadsheet():

@@ -91,7 +91,7 @@ class _Csv(Table):
         options = (
             pyarrow.csv.ReadOptions(column_names=keys, use_threads=False, block_size=_CHUNK_BYTES),
             pyarrow.csv.ParseOptions(
-                self._delimiter, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=note
+                delimiter=self._delimiter, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=note
             ),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(keys, pa.string()), check_utf8=False),
         )
