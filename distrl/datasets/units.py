@@ -21,7 +21,7 @@ from distrl.core.types import FIRST, LAST, Trajectory
 from distrl.envs.batch import Envs
 from distrl.envs.trial import legal_actions
 
-_WAY_OUT = "set Experiment.check_units = False."
+_OPT_OUT = " Or set Experiment.check_units = False."
 LEAST_ROWS = 20  # Fewer values than this prove nothing.
 _NOISE = 2.75  # The median distance of the actions outside, if all are. Up to twice that, if most are inside.
 _LEAST_EDGE = 1.75  # Actions that reach only this far may be those of a controller that relies on the env's clipping.
@@ -44,7 +44,7 @@ def check_actions(spaces: Spaces, declared: Spaces, action: Nest, source: object
 
     A field that is `declared` without bounds is taken as it is.
     """
-    fix = f"If they are what the env was given, {_WAY_OUT}"
+    fix = "If they are what the env was given, say so: declare an unbounded action space in a Minari dataset."
     for path, spec, theirs, values in _amounts(spaces.action, declared.action, action, "action"):
         if not theirs.bounded.any():
             continue
@@ -65,7 +65,7 @@ def check_actions(spaces: Spaces, declared: Spaces, action: Nest, source: object
 
 def check_observations(spaces: Spaces, declared: Spaces, observation: Nest, source: object) -> None:
     """Refuses observations `[N, ...]` that do not fit the env's bounds. The dataset has the spaces `declared`."""
-    fix = f"If they are right, correct the declared spaces, or {_WAY_OUT}"
+    fix = "If they are right, correct the declared spaces."
     for path, spec, theirs, values in _amounts(spaces.observation, declared.observation, observation, "observation"):
         distances = _distances(spec, values)
         for entry in np.flatnonzero((distances > _STRAY).mean(0) > _STRAY_SHARE):
@@ -111,7 +111,7 @@ def _other_units(
     return ConfigError(
         f"{source} seems to be in other units than the env: entry {entry} of its {path} runs from "
         f"{values[:, entry].min():.4g} to {values[:, entry].max():.4g}, {relation} the env's bounds, "
-        f"{_bounds(spec, entry)}. Convert the data to the env's units. {fix}"
+        f"{_bounds(spec, entry)}. Convert the data to the env's units. {fix}{_OPT_OUT}"
     )
 
 
@@ -178,7 +178,8 @@ def check_starts(env: Starts, spaces: Spaces, declared: Spaces, pieces: Iterable
                 f"{source} seems to be in other units than the env: {name} runs from {their_low:.4g} to "
                 f"{their_high:.4g} in the first steps of its episodes, and from {low:.4g} to {high:.4g} in the "
                 "env's. Convert the data to the env's units, and undo any normalisation. If it only starts elsewhere, "
-                f"{_WAY_OUT}"
+                "say so: in a Minari dataset, declare finite bounds, other than the env's, that hold both ranges."
+                + _OPT_OUT
             )
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from distrl.core.algorithm import Clock
-from distrl.core.types import UNKNOWN, Trajectory, overridden_steps, steps_of
+from distrl.core.types import OVERRIDDEN, UNKNOWN, Trajectory, overridden_steps, steps_of
 
 SLOW_METRIC = "policy/slow_env_share"  # Of the steps: those that went stale while their env filled its window.
 
@@ -24,7 +24,7 @@ def usable_steps(
     valid = steps_of(items)
     generation, version = (steps_of(items, items.policy_info[name]) for name in ("generation", "version"))
     current = valid & ((generation == clock.generation) | (generation == UNKNOWN))
-    lag = np.where(version < 0, 0, clock.version - version)
+    lag = np.where((version == UNKNOWN) | (version == OVERRIDDEN), 0, clock.version - version)
     usable = current & (lag <= max_lag)
     if whole_items:
         usable &= (usable == valid).all(1, keepdims=True)

@@ -80,15 +80,15 @@ def test_an_override_in_other_units_is_refused():
 
 
 def test_a_clients_executed_action_is_stored_and_a_bad_one_harms_nothing():
-    with serving(its_spaces=to_spaces(spaces.Box(0, 9, (3,)), spaces.Discrete(4))) as stored:
-        with distrl.Client(stored.address) as client:
-            client.start([0, 0, 0])
-            with pytest.raises(ValueError, match="executed action"):
-                client.step([0, 0, 1], 0, executed=7)
-            client.step([0, 0, 1], 0, executed=3)
-            client.step([0, 0, 2], 0)
-            client.end([0, 0, 3], 0, info={"intervene_action": 2})
-            client.start([0, 1, 0])
+    its_spaces = to_spaces(spaces.Box(0, 9, (3,)), spaces.Discrete(4))
+    with serving(its_spaces=its_spaces) as stored, distrl.Client(stored.address) as client:
+        client.start([0, 0, 0])
+        with pytest.raises(ValueError, match="executed action"):
+            client.step([0, 0, 1], 0, executed=7)
+        client.step([0, 0, 1], 0, executed=3)
+        client.step([0, 0, 2], 0)
+        client.end([0, 0, 3], 0, info={"intervene_action": 2})
+        client.start([0, 1, 0])
     stored.driver.end_episodes()
     items = nests.concatenate(stored.cut)
     assert steps_of(items, items.action)[overridden_steps(items)].tolist() == [3, 2]
