@@ -65,12 +65,12 @@ setup(
         "protobuf>=4.22",
         'protobuf>=5.27; python_version >= "3.14"',  # Earlier releases install there, then fail on import.
         "psutil>=6",
-        "pyarrow>=15",
         "pyyaml>=6",
         "rich>=13",
         *if_light("uv>=0.8"),
         *if_whole(
             "dm-reverb>=0.14,<0.15",
+            "pyarrow>=15",
             # TensorBoard 2.15 imports pkg_resources, which newer releases drop.
             "setuptools>=64,<81",
             # Reverb 0.14 installs beside later releases, then fails on import.
@@ -105,6 +105,8 @@ setup(
         # Its Fetch envs cannot be built on MuJoCo 4.
         "robotics": ["gymnasium-robotics>=1.4.2", "mujoco>=3.3,<3.4"],
         "sweep": ["matplotlib>=3.7", "optuna>=5.1", *SQL],
+        # It would nearly double the size of a light install.
+        "tables": ["pyarrow>=15"],
         # On Python 3.10 and 3.11 it needs DISTRL_LIGHT, since tf-agents pins a typing-extensions that torch refuses.
         "torch": ["torch>=2.6"],
         "video": ["imageio>=2.28", "imageio-ffmpeg>=0.4.9", "pillow>=8.3.2", *PYGAME],

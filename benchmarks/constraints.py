@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from benchmarks import constrained_envs
 from benchmarks.runs import run
 
-TASKS = ("Effort", "Scaled", "Stock", "Choice", "Two", "Cruise")
-STEPS = {"ppo": 300_000, "sac": 15_000}
+TASKS = ("Effort", "Scaled", "Stock", "Choice", "Two", "Risk", "Cruise")
+STEPS = {"ppo": 300_000, "sac": 20_000}
 
 
 def outcome(preset: str, task: str, seed: int, flags: list[str]) -> bool:
@@ -35,12 +35,7 @@ def main() -> int:
     arguments, flags = parser.parse_known_args()
     cases = [(preset, task) for preset in arguments.presets for task in arguments.tasks]
     with ThreadPoolExecutor(arguments.jobs) as pool:
-        runs = [
-            pool.submit(outcome, *case, seed, flags)
-            for case in cases
-            for seed in arguments.seeds
-            if case != ("sac", "Choice")
-        ]
+        runs = [pool.submit(outcome, *case, seed, flags) for case in cases for seed in arguments.seeds]
         return int(not all([one.result() for one in runs]))  # noqa: C419
 
 

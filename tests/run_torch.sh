@@ -12,7 +12,7 @@ if [[ $(cat "$prefix/.installed" 2>/dev/null) != "$fingerprint" ]]; then
   command -v micromamba >/dev/null || { echo "This needs micromamba, for conda-forge's CPU build of torch." >&2; exit 1; }
   rm -rf "$prefix"
   micromamba create --quiet --yes --prefix "$prefix" --channel conda-forge python=3.13 pip pytorch-cpu 'numpy>=2'
-  "$prefix/bin/python" -m pip install --quiet --editable '.[torch,onnx,multiagent]' pytest pytest-timeout pytest-xdist
+  "$prefix/bin/python" -m pip install --quiet --editable '.[torch,onnx,multiagent,tables]' pytest pytest-timeout pytest-xdist
   echo "$fingerprint" >"$prefix/.installed"
 fi
 

@@ -12,6 +12,7 @@ import numpy as np
 from distrl.acting.episodes import OVERRIDDEN_SHARE
 from distrl.acting.trained import TrainedPolicy
 from distrl.algorithms.baseline import Random
+from distrl.core import nests
 from distrl.core.errors import ConfigError
 from distrl.core.experiment import Experiment
 from distrl.core.statistics import interval
@@ -20,9 +21,9 @@ from distrl.envs.eval_episodes import episode_seeds
 from distrl.envs.infos import numbers_in
 from distrl.envs.instance import EnvInstance, is_instance
 from distrl.envs.make import make_wrapped
-from distrl.envs.overrides import OVERRIDE
+from distrl.envs.overrides import OVERRIDE, checked_actions
 from distrl.envs.slots import Slot
-from distrl.envs.spaces import REWARD, conform
+from distrl.envs.spaces import REWARD, conform, to_spec
 from distrl.envs.wrappers.layers import declared_limit, is_vector
 from distrl.envs.wrappers.rewards import recorder_of
 from distrl.envs.wrappers.seeding import OwnGenerators, seed_globals
@@ -48,7 +49,7 @@ def evaluate(policy: Any, env: Any, episodes: int = 10, seed: int = 0) -> dict[s
         env: A gymnasium id, or a class or function that makes an env. A loaded policy plays those inside its run's
             wrappers. Or an env itself, which is played as it is.
         episodes: How many to play.
-        seed: Chooses the episodes. The same seed gives any policy the same ones.
+        seed: Chooses the episodes. The same seed gives any policy the same ones, and none has picked a checkpoint.
     """
     act = getattr(policy, "act", policy)
     if not callable(act):
@@ -59,7 +60,7 @@ def evaluate(policy: Any, env: Any, episodes: int = 10, seed: int = 0) -> dict[s
     source = EnvInstance(env) if is_instance(env) else env
     experiment = Experiment(source, algorithm=Random(), seed=seed, eval_episodes=episodes)
     with OwnGenerators().in_use(), _opened(experiment, policy) as made:
-        rows = [_play(policy, act, made, one) for one in episode_seeds(experiment, episodes)]
+        rows = [_play(policy, act, made, one) for one in episode_seeds(experiment, episodes, fresh=True)]
     returns = [row["return"] for row in rows]
     result: dict[str, Any] = {
         "return_mean": float(np.mean(returns)),
@@ -85,10 +86,16 @@ def _opened(experiment: Experiment, policy: Any) -> Iterator[gymnasium.Env]:
         stack.callback(getattr(env, "close", lambda: None))
         if not isinstance(env, gymnasium.Env) or is_vector(env):
             raise ConfigError("distrl.evaluate plays one gymnasium env with one agent. For others, use `distrl play`.")
+        if isinstance(policy, TrainedPolicy) and _form_of(policy.action_space) != _form_of(env.action_space):
+            raise ConfigError(f"The policy's actions are {policy.action_space}, but this env takes {env.action_space}.")
         yield env
 
 
-def _play(policy: Any, act: Callable[[Any], Any], env: gymnasium.Env, seed: int) -> dict[str, Any]:
+def _form_of(space: gymnasium.Space) -> Any:
+    return nests.map_leaves(lambda spec: (spec.categorical, spec.size), to_spec(space, "action"))
+
+
+def _play(policy: Any, act: Callable[..., Any], env: gymnasium.Env, seed: int) -> dict[str, Any]:
     """Plays one episode, and returns its row."""
     seed_globals(seed)
     observation, _ = env.reset(seed=seed)
@@ -96,17 +103,17 @@ def _play(policy: Any, act: Callable[[Any], Any], env: gymnasium.Env, seed: int)
     if recorder := recorder_of(env):
         recorder.totals = {}
     limit = max(_LONGEST_EPISODE, declared_limit(env))
-    total, overridden = 0.0, 0
+    total, overridden, executed = 0.0, 0, None
     values: dict[str, list[float]] = {}
     for length in range(1, limit + 1):
-        observation, reward, terminated, truncated, info = env.step(act(observation))
+        more = {"executed": executed} if isinstance(policy, TrainedPolicy) else {}
+        observation, reward, terminated, truncated, info = env.step(act(observation, **more))
         conform(REWARD, [reward], 1, "reward")
         total += np.asarray(reward, float).item()
         info = dict(info or {})
         if (executed := info.pop(OVERRIDE, None)) is not None:
             overridden += 1
-            if isinstance(policy, TrainedPolicy):
-                policy._remember(executed)
+            checked_actions(to_spec(env.action_space, "action"), [executed])
         for name, value in numbers_in(info).items():
             values.setdefault(name, []).append(value)
         if terminated or truncated:

@@ -216,7 +216,7 @@ class _SeatRunner:
     def _override(self, lanes: np.ndarray, tick: Tick, stored: tuple[Nest, Nest] | None) -> None:
         """Puts the actions that led to `tick` in place of the policy's: in its memory, and in `stored`.
 
-        That is every lane's latest action and policy info. `lanes` are those of the tick's rows.
+        `stored` has the latest action and policy info of every lane. `lanes` are the lanes of the tick's rows.
         """
         agents, actor = self._seat.agents, self._seat.actor
         own = {key: action for key, action in tick.executed.items() if key[0] in agents}
@@ -238,7 +238,9 @@ class _SeatRunner:
         if self._costs:
             amounts = np.column_stack([tick.info[name] for name in self._costs]).astype(np.float32)
             if np.isinf(amounts).any():
-                raise EnvError(f"The env's info has an infinite cost: {', '.join(self._costs)} must be finite.")
+                raise EnvError(
+                    f"The env's info has a cost that is NaN or infinite. Correct {' or '.join(self._costs)}."
+                )
             outcomes[COSTS] = {"amount": np.nan_to_num(amounts), "known": np.ones(len(amounts), bool)}
         return outcomes
 

@@ -26,7 +26,7 @@ class Episode:
     began: int = dataclasses.field(default=0, compare=False)  # How many ticks its driver had done by then.
     shaped_returns: dict[str, float] | None = None  # In the rewards that training saw, if wrappers shape them.
     is_cut: bool = False  # Eval's limit ended it, and not the env.
-    overridden: int | None = None  # How many of its steps were. None until any episode's has been.
+    overridden: int | None = None  # How many of its steps were overridden. None if the env has reported no override.
     # For each key of `info` that is known so far, whether an episode without it counts as 0.
     info_is_zero: dict[str, bool] = dataclasses.field(default_factory=dict, compare=False)
 

@@ -160,8 +160,13 @@ class TrainedPolicy:
             self._state = nests.map_leaves(np.array, self._state)
             nests.put(self._state, chosen, nests.take(initial, chosen))
 
-    def act(self, observation: Any, greedy: bool = True) -> Any:
-        """Returns the action to pass to `env.step`. Unless `greedy`, it is drawn as a collector would draw it."""
+    def act(self, observation: Any, greedy: bool = True, executed: Any = None) -> Any:
+        """Returns the action to pass to `env.step`. Unless `greedy`, it is drawn as a collector would draw it.
+
+        `executed` is the action that was carried out in place of the last one, for a memory that holds that.
+        """
+        if executed is not None and self._state is not None:
+            self._remember(executed)
         (action,) = unstack(self._act(_checked(stack, self._acting_spaces, [observation]), greedy))
         return _like(observation, action)
 
@@ -223,7 +228,10 @@ class TrainedPolicy:
     def _remember(self, executed: Any) -> None:
         """Takes the action that was carried out in place of the one that `act` last returned."""
         spec = self._acting_spaces.action
-        action = nests.map_leaves(Spec.as_sampled, spec, checked_actions(spec, [executed]))
+        try:
+            action = nests.map_leaves(Spec.as_sampled, spec, checked_actions(spec, [executed], "executed action"))
+        except EnvError as error:
+            raise ValueError(error.about("The")) from None
         self._state = self._actor(greedy=True).after_action(self._state, action)
 
     def _state_for(self, size: int) -> Nest:

@@ -261,10 +261,14 @@ def _describe_returns(name: str, result: dict[str, Any]) -> str:
         return f"{who}: took part in no episode."
     shaped = f" Shaped for training: {result['shaped_return_mean']:,.2f}." if "shaped_return_mean" in result else ""
     cut = f" {result['cut_share']:.0%} were cut at {result['cut_at']:,.0f} steps." if "cut_at" in result else ""
+    limits = {key.removeprefix("limit/"): limit for key, limit in result.items() if key.startswith("limit/")}
+    costs = "".join(
+        f" Its {key} is {result[f'info/{key}']:,.4g}, with a limit of {x:,.4g}." for key, x in limits.items()
+    )
     return (
         f"{who}: return {result['return_mean']:,.2f} ± {result['return_std']:,.2f} "
         f"({result['return_min']:,.2f} to {result['return_max']:,.2f}), length {result['length_mean']:,.1f}, "
-        f"over {count:,} episode{'s' * (count > 1)}.{shaped}{cut}"
+        f"over {count:,} episode{'s' * (count > 1)}.{shaped}{cut}{costs}"
     )
 
 

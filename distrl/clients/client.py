@@ -1,6 +1,7 @@
 """`distrl.Client`, and the stream to a collector that it and `distrl-env` use."""
 
 import logging
+import math
 import queue
 import re
 import struct
@@ -98,7 +99,9 @@ class Client:
             raise ValueError("No episode is under way. Call start(observation) first.")
         if not isinstance(info, Mapping | None):
             raise ValueError(f"info is {info!r:.200}, but must be a dict.")
-        numbers = [{"name": name, "data": struct.pack("<d", x)} for name, x in numbers_in(info or {}).items()]
+        # Text goes as infinity, which the collector refuses if it is a cost.
+        values = numbers_in(info or {}) | {str(key): math.inf for key, x in (info or {}).items() if isinstance(x, str)}
+        numbers = [{"name": name, "data": struct.pack("<d", x)} for name, x in values.items()]
         executed = (info or {}).get(OVERRIDE) if executed is None else executed
         session = self._session
         session.begin_waiting()

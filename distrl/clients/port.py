@@ -328,7 +328,7 @@ class ClientConnection:
         return dict(zip(map(envs.index, request.overridden), actions, strict=True))
 
     def _checked_info(self, request: Any, count: int) -> dict[str, np.ndarray]:
-        """Returns the values that `Experiment.info_metrics` names, with NaN for those that are not given."""
+        """Returns the values that metrics and constraints need, with NaN for those that are not given."""
         info = {name: np.full(count, np.nan) for name in self._batch.info_names}
         for field in request.info if info else ():
             if len(field.data) != 8 * count:
@@ -337,6 +337,8 @@ class ClientConnection:
                 )
             if field.name in info:
                 info[field.name] = np.frombuffer(field.data)
+            if field.name in self._batch.spaces[AGENT].costs and np.isinf(info[field.name]).any():
+                raise EnvError(f"info[{field.name!r}] has a limit, so it must be a finite number.")
         return info
 
     def _answer(self, actions: list[np.ndarray]) -> None:

@@ -249,6 +249,7 @@ class Algorithm(Settings, abc.ABC):
     """The settings of an algorithm, which make its parts. Subclass it as a frozen dataclass."""
 
     keeps_constraints: ClassVar[bool] = False  # Whether it trains under `Experiment.constraints`.
+    needs_rewards: ClassVar[bool] = True  # If not, a table may lack rewards and episodes.
 
     @property
     def needs_torch(self) -> bool:

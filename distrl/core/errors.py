@@ -23,6 +23,7 @@ _EXTRAS = {
     "lbforaging": "multiagent",
     "mpe2": "multiagent",
     "pettingzoo": "multiagent",
+    "pyarrow": "tables",
     "onnx": "onnx",
     "onnxruntime": "onnx",
     "onnxscript": "onnx",

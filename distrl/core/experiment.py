@@ -109,7 +109,7 @@ class Experiment(Settings):
     @property
     def dataset_options(self) -> dict[str, Any]:
         """How `dataset` and `prefill` are read, as arguments of `open_dataset`."""
-        needs_rewards = getattr(self.algorithm, "needs_rewards", True)
+        needs_rewards = not self.algorithm or self.algorithm.needs_rewards
         return {"columns": self.dataset_columns, "needs_rewards": needs_rewards, "check_units": self.check_units}
 
     @property

@@ -11,7 +11,7 @@ from distrl.core import nests
 from distrl.core.nests import Nest
 from distrl.core.resolution import ResolutionCheck
 
-_MARKS = ("critic_only", "costs")  # The fields of `Spaces` that its JSON has only if they are set.
+_OPTIONAL = ("critic_only", "costs")  # The fields of `Spaces` that its JSON has only if they are set.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -94,12 +94,12 @@ class Spaces:
     costs: tuple[str, ...] = ()  # The keys of `info` that the run has limits on. They are no part of comparisons.
 
     def to_json(self) -> dict[str, Any]:
-        marks = {name: list(value) for name in _MARKS if (value := getattr(self, name))}
+        marks = {name: list(value) for name in _OPTIONAL if (value := getattr(self, name))}
         return {"observation": _to_json(self.observation), "action": _to_json(self.action), **marks}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Spaces":
-        marks: dict[str, Any] = {name: tuple(data.get(name, ())) for name in _MARKS}
+        marks: dict[str, Any] = {name: tuple(data.get(name, ())) for name in _OPTIONAL}
         return cls(_from_json(data["observation"]), _from_json(data["action"]), **marks)
 
     def zero_observation(self, *batch: int) -> Nest:

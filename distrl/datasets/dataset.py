@@ -11,7 +11,7 @@ from distrl.core.compare import differences, in_words
 from distrl.core.errors import ConfigError
 from distrl.core.nests import Nest
 from distrl.core.resolution import check_resolution
-from distrl.core.specs import Spaces
+from distrl.core.specs import Spaces, flat_spaces
 from distrl.core.types import Trajectory
 from distrl.datasets.units import LEAST_ROWS, Starts, check_actions, check_observations, check_starts
 from distrl.replay.windows import Packer
@@ -25,6 +25,7 @@ class Dataset(abc.ABC):
     size: int  # Pieces.
     spaces: Spaces | None
     declares_spaces = True  # Whether its author gave `spaces`. Otherwise they were inferred from its values.
+    description = ""  # What was read, where a user may have meant something else.
 
     @abc.abstractmethod
     def check(self, spaces: Spaces) -> None:
@@ -62,7 +63,8 @@ class Dataset(abc.ABC):
         for (path, spec), rows in zip(specs, nests.leaves({"observation": observation, "action": action}), strict=True):
             if not spec.categorical and not np.can_cast(rows.dtype, np.float32):
                 check_resolution(rows.reshape(len(rows), -1), path, spec.span.ravel())
-        if not check_units:
+        are_its_own = not self.declares_spaces and self.spaces and flat_spaces(self.spaces) == flat_spaces(spaces)
+        if are_its_own or not check_units:
             return
         check_actions(spaces, declared, action, source)
         if has_env:  # Observations are never clipped, so their bounds only matter as a sign of the env's units.

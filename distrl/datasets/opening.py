@@ -16,7 +16,7 @@ from distrl.core.specs import Spaces, Spec, flat_spaces
 from distrl.core.types import LAST, Trajectory
 from distrl.datasets.dataset import Dataset, check_same, other_spaces, shapes_of
 from distrl.datasets.minari_dataset import METADATA, MinariDataset, import_minari
-from distrl.datasets.tabular import SUFFIXES
+from distrl.datasets.tabular import SUFFIXES, import_dataset
 from distrl.datasets.units import Starts
 from distrl.envs.spaces import EnvError, conform_batch
 from distrl.replay.items import as_sampled
@@ -42,9 +42,7 @@ def open_dataset(
     """
     with about_setting(setting):
         if paths := _tables_at(local_path(name, "It")):
-            from distrl.datasets.tabular.dataset import TableDataset  # Late, since pyarrow is slow to import.
-
-            dataset: Dataset = TableDataset.of_files(paths, columns, needs_rewards)
+            dataset: Dataset = import_dataset().TableDataset.of_files(paths, columns, needs_rewards)
         else:
             dataset = _found(name, policy)
         if spaces:
@@ -74,9 +72,10 @@ def _tables_at(path: Path) -> list[Path]:
     """Returns the table at `path`, or those at any depth below it, unless that is a dataset of another kind."""
     if not path.is_dir():
         return [path] if path.suffix.lower() in SUFFIXES else []
-    # Names that start so are those of hidden files, and of the locks and notes that other programs leave.
-    found = [one for one in path.rglob("*") if not any(part[0] in "._~" for part in one.relative_to(path).parts)]
-    if any(one.name in (METADATA, "config.gin") or ".tfrecord" in one.suffixes for one in found):
+    # Hidden files, and the locks of spreadsheet programs, are no tables.
+    found = [one for one in path.rglob("*") if not any(part[0] in ".~" for part in one.relative_to(path).parts)]
+    is_minari = any(one.name == METADATA and b'"total_episodes"' in one.read_bytes() for one in found)
+    if is_minari or any(one.name == "config.gin" or ".tfrecord" in one.suffixes for one in found):
         return []
     return sorted(one for one in found if one.suffix.lower() in SUFFIXES and one.is_file())
 

@@ -25,7 +25,7 @@ from distrl.system.waits import WaitTimer
 
 PYTHON = (3, 11)
 _PINS = Path(__file__).with_name("pins.txt")
-_SIZE = "a download of about 0.7 GB, and 2.1 GB on disk"
+_SIZE = "a download of about 0.8 GB, and 2.3 GB on disk"
 _POLL_SECONDS = 0.1
 _PROGRESS_SECONDS = 15.0
 VARIABLE = "DISTRL_ENGINE"

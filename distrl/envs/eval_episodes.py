@@ -35,8 +35,9 @@ def number_episodes(layers: Sequence[Any], experiment: Experiment) -> None:
 
 
 class _NumberingReset:
-    """Takes the place of `reset`. Eval seeds the first episode of each stream, and the streams take turns in number.
+    """Takes the place of `reset`, and finds the episode's number from its seed.
 
+    Of `S` streams, stream `s` plays the episodes `s`, `s + S` and so on, and only its first reset has a seed.
     Outside eval, the attribute has the value that the env gave it.
     """
 

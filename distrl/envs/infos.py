@@ -1,4 +1,7 @@
-"""Reads named numbers out of what envs return as `info`. NaN stands for a name that is absent."""
+"""Reads named numbers out of what envs return as `info`. NaN stands for a name that is absent.
+
+A NaN that the env itself gives becomes infinity. Metrics leave that out too, and a cost with a limit refuses it.
+"""
 
 import contextlib
 import math
@@ -44,22 +47,21 @@ def vector_infos(names: Sequence[str], info: Any, stepped: np.ndarray) -> dict[s
         if not has_one_each:
             column[given] = _number(values, name) if given.any() else math.nan
         elif isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind in "biuf":
-            column[given] = values[given]
+            column[given] = np.where(np.isnan(values), np.inf, values)[given]
         else:
             column[given] = [_number(values[env], name) for env in given.nonzero()[0]]
     return columns
 
 
 def numbers_in(info: Mapping[str, Any], prefix: str = "") -> dict[str, float]:
-    """Returns every single number in one env's `info`, by its path, but for NaN."""
+    """Returns every single number in one env's `info`, by its path."""
     found: dict[str, float] = {}
     for key, value in info.items():
         if isinstance(value, Mapping):
             found |= numbers_in(value, f"{prefix}{key}/")
             continue
         with contextlib.suppress(EnvError, ValueError, TypeError):
-            if not math.isnan(number := _number(value, key)):
-                found[f"{prefix}{key}"] = number
+            found[f"{prefix}{key}"] = _number(value, key)
     return found
 
 
@@ -86,10 +88,10 @@ def _number(value: Any, name: str) -> float:
     while _is_list(number) and len(number) == 1:
         number = number[0]
     if isinstance(number, numbers.Real) or (not _is_list(number) and np.asarray(number).dtype.kind in "biuf"):
-        return float(number)
+        return math.inf if math.isnan(number) else float(number)
     raise EnvError(
-        f"The env's info[{name!r}] is {value!r:.200}, but should be one number. Take it out of "
-        "Experiment.info_metrics, or name a number inside it, as in 'outer/inner'."
+        f"The env's info[{name!r}] is {value!r:.200}, but should be one number. Make it one, or in "
+        "Experiment.info_metrics or constraints, name a number inside it, as in 'outer/inner'."
     )
 
 
@@ -104,5 +106,5 @@ def _team_mean(info: Any, name: str, agents: Sequence[Any]) -> float:
 
 
 def _mean(values: Iterable[Any], name: str) -> float:
-    known = [number for value in values if not math.isnan(number := _number(value, name))]
+    known = [number for value in values if math.isfinite(number := _number(value, name))]
     return sum(known) / len(known) if known else math.nan

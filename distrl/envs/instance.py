@@ -9,7 +9,8 @@ from distrl.core.experiment import Experiment
 from distrl.core.settings import name_of
 from distrl.envs.wrappers.layers import inner_envs, layers_of
 
-_PATCHED = ("reset", "step", "close", "_distrl_rewards", "_distrl_tensors")  # What distrl sets on an env's layers.
+# What distrl sets on an env's layers.
+_PATCHED = ("reset", "step", "close", "_distrl_rewards", "_distrl_tensors", "distrl_episode")
 _NEED_EVAL = ("num_eval_envs", "eval_callback", "eval_env_arguments", "held_out_steps")
 
 

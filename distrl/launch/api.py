@@ -21,6 +21,7 @@ from distrl.core.errors import ConfigError, Diverged, Interrupted, did_you_mean
 from distrl.core.experiment import Experiment, Runtime
 from distrl.core.settings import name_of
 from distrl.datasets.opening import about_setting
+from distrl.datasets.tabular import import_dataset
 from distrl.envs.external import External
 from distrl.envs.instance import instances_in, is_instance, with_instances
 from distrl.envs.make import resolve_env
@@ -144,8 +145,7 @@ def _with_saved_tables(experiment: dict[str, Any], algorithm: Algorithm, root_di
     fields = [field for field in ("dataset", "prefill") if _is_table(experiment.get(field))]
     if not fields:
         return experiment
-    from distrl.datasets.tabular.dataset import save_table  # Late, since pyarrow is slow to import.
-
+    save_table = import_dataset().save_table
     folder = files.local_path(root_dir or "runs", "root_dir") / "datasets"
     checked = Experiment("any", algorithm=algorithm, dataset="any", dataset_columns=experiment.get("dataset_columns"))
     options = checked.dataset_options

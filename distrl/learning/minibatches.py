@@ -255,7 +255,9 @@ class Sequences(Transitions):
 
     def steps(self, batch: Nest) -> dict[str, Array]:
         weight = batch["weight"][:, None] + current_backend().ops.zeros_like(batch["reward"])
-        return flatten_time(super().steps(batch) | {"action": batch["action"][:, :-1], "weight": weight})
+        return flatten_time(
+            super().steps(batch) | {"action": nests.take(batch["action"], np.s_[:, :-1]), "weight": weight}
+        )
 
     def at_steps(self, features: Callable[[Nest], Array], batch: Nest) -> Array:
         rows = current_backend().ops.reshape(features(batch), (*batch["first"].shape, -1))

@@ -16,7 +16,7 @@ from distrl.core.errors import ConfigError
 from distrl.core.nests import Nest
 from distrl.core.protos import DTYPES, Structure, encode_spec
 from distrl.core.specs import Spaces, Spec
-from distrl.core.types import FIRST, HINDSIGHT, LAST, SAMPLED_ACTION, STATE, UNKNOWN, Trajectory, steps_of
+from distrl.core.types import COSTS, FIRST, HINDSIGHT, LAST, SAMPLED_ACTION, STATE, UNKNOWN, Trajectory, steps_of
 
 _MARK = "distrl:"  # Starts the name of the first column of a run's table.
 _DTYPE_NAMES = {number: name for name, number in DTYPES.items()}
@@ -182,10 +182,9 @@ class RunSignature:
         if is_outside:
             stamps = dict.fromkeys(("version", "generation"), np.full(items.step_type.shape, UNKNOWN))
             items = items._replace(action=info.get(SAMPLED_ACTION, items.action), policy_info={**info, **stamps})
-        if HINDSIGHT in blank.policy_info and HINDSIGHT not in info:  # Only collectors relabel.
-            count = len(items.step_type)
-            no_goals = nests.map_leaves(lambda leaf: leaf[None].repeat(count, 0), blank.policy_info[HINDSIGHT])
-            items = items._replace(policy_info={**items.policy_info, HINDSIGHT: no_goals})
+        for name in {HINDSIGHT, COSTS}.intersection(blank.policy_info) - info.keys():  # Only collectors have these.
+            unknown = nests.take(nests.take(blank.policy_info[name], None), np.zeros(len(items.step_type), int))
+            items = items._replace(policy_info={**items.policy_info, name: unknown})
         fields = {name: Field(leaf.dtype, leaf.shape) for name, leaf in nests.named_leaves(blank)}
         items = nests.unflatten(blank, _checked_columns(fields, dict(nests.named_leaves(items))))
         if is_outside and SAMPLED_ACTION not in info:

@@ -23,7 +23,7 @@ STARTS_FILE = "starts.jsonl"
 SUMMARY_FORMAT = 1
 # Fields of the final eval that only some runs have.
 OPTIONAL_FIELDS = ("shaped_return_mean", "cut_share", "cut_at", "fresh_cut_share", "fresh_cut_at", "before_last_stage")
-_LIMIT_FIELDS = ("limits", "costs", "keeps_limits", "any_kept_limits")  # Of a run with constraints.
+_LIMIT_FIELDS = ("limits", "costs", "keeps_limits", "any_kept_limits", "best")  # Of a run with constraints.
 _WORST_FIRST = ("diverged", "failed", "untrained", "interrupted", "finished")
 
 

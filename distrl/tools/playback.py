@@ -82,7 +82,12 @@ class Playback:
         for name, agents in agents_by_policy(self.lineup).items():
             found = columns(episodes, agents)
             about = {"env_steps": self.checkpoints[name].clock.env_steps, "frozen": name not in self.run_spec.trained}
-            results[name] = about | summarize(found) | {"returns": found.get("return_mean", [])}
+            results[name] = (
+                about
+                | summarize(found)
+                | self.run_spec.experiment.limit_metrics
+                | {"returns": found.get("return_mean", [])}
+            )
         return results
 
     def against(self, opponent: str, video_path: Path | None = None) -> dict[str, dict[str, float]]:

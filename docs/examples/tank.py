@@ -35,7 +35,7 @@ class Tank(gymnasium.Env):
 
 def thermostat(observation):
     """The rule to beat. Its set point is as low as the limit allows, and it ignores the price."""
-    return np.float32([np.clip((57.7 - observation[0]) / 9, 0, 1)])
+    return np.float32([np.clip((57.8 - observation[0]) / 9, 0, 1)])
 
 
 class Supervised(gymnasium.Wrapper):

@@ -83,6 +83,12 @@ def test_a_wrong_env_is_told_before_any_engine_is_built(tmp_path):
     assert not cache.exists()
 
 
+def test_a_table_names_the_extra_that_reads_it(tmp_path):
+    (tmp_path / "log.csv").write_text("observation,action\n")
+    result = run(tmp_path, DISTRL, "run", "--gin_file=bc", "--dataset=log.csv", code=2)
+    assert "pip install '.[tables]'" in result.stderr
+
+
 def test_with_no_network_the_install_says_what_to_do(tmp_path):
     offline = {"XDG_CACHE_HOME": str(tmp_path), "UV_OFFLINE": "1", "UV_CACHE_DIR": str(tmp_path / "uv")}
     result = run(tmp_path, DISTRL, "engine", "install", code=2, **offline)

@@ -1,5 +1,6 @@
 """Limits on costs: the control of the multipliers, the learners, and what counts as the best policy."""
 
+import dataclasses
 import json
 
 import numpy as np
@@ -12,6 +13,7 @@ from distrl.launch.local.display import result_words
 from distrl.replay.messages import CollectReport
 from distrl.roles.train.constraints import Multipliers
 from distrl.tools import curves
+from tests.outside.test_port import COUNTER, serving
 from tests.problems.helpers import SMALL
 
 ONE_PROCESS = distrl.Runtime(one_process=True, export_seconds=None)
@@ -58,9 +60,8 @@ def test_ppo_keeps_a_limit_near_the_optimum_and_resumes_and_shows_it(tmp_path):
     summary = distrl.train(Choice, QUICK, steps=100_000, **fields)
     assert summary["return_mean"] > 0.9 * Choice.best
     assert summary["costs"]["cost"] < 1.05 * summary["limits"]["cost"]
-    best = distrl.evaluate(distrl.load_policy(tmp_path, checkpoint="best"), Choice)
-    assert (summary["any_kept_limits"], best["info/cost/sum"] <= 20) == (True, True)
     curve, limit = curves.read_run(tmp_path).costs["cost"]
+    assert curve.values[curve.steps == summary["best"]["env_steps"]] <= 20
     assert (curve.values[-1], limit) == (summary["costs"]["cost"], 20)
     row = json.loads((tmp_path / "train/metrics.jsonl").read_text().splitlines()[-3])
     assert {"collect/info/cost", "limit/cost", "hyperparameters/multiplier/cost"} <= row.keys()
@@ -79,6 +80,28 @@ def test_a_cost_that_is_never_reported_is_an_error_on_a_resume_too(tmp_path):
     for _ in range(2):
         with pytest.raises(ConfigError, match=r"has not reported info\['costs'\]"):
             distrl.train(Effort, QUICK, constraints={"costs": 1}, root_dir=tmp_path, runtime=ONE_PROCESS)
+
+
+def test_a_cost_that_is_nan_or_that_evals_env_lacks_is_an_error(tmp_path):
+    class Faulty(Effort):
+        def __init__(self, costs):
+            self.trade = lambda price, action: (0, costs)
+
+    fields = {"constraints": {"cost": 1}, "runtime": ONE_PROCESS, "steps": 2000}
+    with pytest.raises(distrl.RunError, match="cost that is NaN"):
+        distrl.train(lambda: Faulty({"cost": np.nan}), QUICK, root_dir=tmp_path / "nan", **fields)
+    with pytest.raises(ConfigError, match="Eval's env has not reported"):
+        distrl.train(Effort, QUICK, eval_env=lambda: Faulty({}), root_dir=tmp_path / "eval", **fields)
+
+
+def test_a_client_is_told_of_a_cost_that_is_no_number():
+    with serving(its_spaces=dataclasses.replace(COUNTER, costs=("cost",))) as stored:
+        stored.batch.info_names = ("cost",)
+        with distrl.Client(stored.address) as client:
+            client.start([0, 0, 0])
+            for cost in ("3", np.nan):
+                with pytest.raises(ValueError, match="must be a finite number"):
+                    client.step([0, 0, 1], 0, info={"cost": cost})
 
 
 def test_other_algorithms_refuse_limits():

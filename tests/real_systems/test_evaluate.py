@@ -58,6 +58,7 @@ def test_the_return_is_the_envs_own_and_the_callers_generator_is_left_alone():
     ("arguments", "words"),
     [
         (("runs/ppo", Effort), "must be a function"),
+        ((policy_of(distrl.PPO(), Effort.observation_space, spaces.Discrete(3)), Effort), "actions are Discrete"),
         ((abs, Effort, 0), "episodes is 0"),
         ((abs, lambda: gymnasium.make_vec("CartPole-v1")), "one gymnasium env"),
     ],
@@ -78,7 +79,9 @@ def test_each_scenario_is_played_once_in_an_eval(size, vectorization):
 
 
 def test_the_number_of_an_episode_is_set_by_evaluate_and_not_in_training():
-    assert [row["return"] for row in distrl.evaluate(abs, Scenarios, episodes=50)["episodes"]] == list(range(50))
+    instance = Scenarios()
+    assert [row["return"] for row in distrl.evaluate(abs, instance, episodes=50)["episodes"]] == list(range(50))
+    assert instance.distrl_episode == -1
     envs = make_envs(Experiment(Scenarios, algorithm=distrl.Random()), 1)
     envs.reset([0])
     assert envs.step({AGENT: np.zeros(1, int)}).agents[AGENT].reward == -1

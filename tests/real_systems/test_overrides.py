@@ -12,6 +12,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import distrl
 from distrl.acting.driver import Driver, Seat
+from distrl.acting.trained import TrainedPolicy
 from distrl.core import nests
 from distrl.core.errors import ConfigError
 from distrl.core.experiment import Experiment
@@ -23,10 +24,10 @@ from distrl.learning import usable_steps, with_prefix
 from distrl.networks.actor import Actor
 from distrl.replay.observers import ItemList, SequenceObserver
 from distrl.replay.readers import Batch
-from distrl.roles.train.logged import OverriddenSteps
+from distrl.roles.train.demonstrations import OverriddenSteps
 from distrl.testing.bench import Bench, assert_same_state
 from tests.outside.test_port import serving
-from tests.problems.helpers import SMALL
+from tests.problems.helpers import SMALL, lively
 from tests.real_systems.envs import Guided
 
 ONE_PROCESS = distrl.Runtime(one_process=True, export_seconds=None)
@@ -85,9 +86,9 @@ def test_a_clients_executed_action_is_stored_and_a_bad_one_harms_nothing():
         client.start([0, 0, 0])
         with pytest.raises(ValueError, match="executed action"):
             client.step([0, 0, 1], 0, executed=7)
-        client.step([0, 0, 1], 0, executed=3)
+        client.step([0, 0, 1], 0, info={"intervene_action": np.array([3])})
         client.step([0, 0, 2], 0)
-        client.end([0, 0, 3], 0, info={"intervene_action": 2})
+        client.end([0, 0, 3], 0, executed=2)
         client.start([0, 1, 0])
     stored.driver.end_episodes()
     items = nests.concatenate(stored.cut)
@@ -114,6 +115,13 @@ def test_dreamers_memory_holds_the_executed_action():
     Driver(envs, [Seat(actor, observers=[rows.append])], [0, 1]).run(12)
     assert [row.policy_info["version"][0] == OVERRIDDEN for row in rows[:2]] == [False, True]
     np.testing.assert_allclose(4 * rows[2].policy_info["state"][:, -1], rows[1].observation[:, 0], atol=1e-5)
+
+    served = [TrainedPolicy(policy, lively(policy)) for _ in range(3)]
+    proposed = [one.act([1, 0]) for one in served][0]  # noqa: RUF015
+    for one, executed in zip(served, (None, proposed, -proposed), strict=True):
+        one.act([1, 0], executed=executed)
+    usual, same, other = (np.asarray(one._state) for one in served)
+    assert np.abs(usual - same).max() < 1e-5 < 1e-3 < np.abs(usual - other).max()
 
 
 def test_only_overridden_steps_become_demonstrations_and_each_does_so_once():

@@ -69,7 +69,7 @@ def log(tmp_path):
         CLEAN.upper().replace("_", " "),
         CLEAN.replace(",", " , "),
         CLEAN.replace("\n", "\n\n,,,,,\n  \n"),
-        "Boiler 3; action log\n\nExported today\n" + SEMICOLONS,
+        '"Boiler 3; action log' + "\n\nExported today\n" + SEMICOLONS,
         CLEAN.replace(",0\n", ",FALSE\n").replace(",1\n", ",True\n").rstrip(),
         re.sub(r"[^,\n]+", lambda cell: f'"{cell[0].replace(".", ",")}"', CLEAN),
         CLEAN.replace("\n", ",\n").replace("-", "\N{MINUS SIGN}"),
@@ -97,6 +97,7 @@ def test_no_episode_of_a_folder_goes_on_into_the_next_file(log, tmp_path):
     header, *rows = CLEAN.replace("8,", "7,").splitlines(keepends=True)
     log("".join([header, *rows[2:]]), "a.csv")
     log("".join([header, *rows[:2]]), "b.CSV")
+    log("{}", "metadata.json")
     log("a lock", "~$a.csv")
     np.testing.assert_array_equal(steps_in(read(tmp_path)), STEPS)
 
@@ -164,6 +165,8 @@ def test_the_steps_do_not_depend_on_where_chunks_and_pieces_end(tmp_path, monkey
         (CLEAN.replace("terminated", "Reward"), "clash"),
         (SEMICOLONS.replace(";4;", ";1.004;"), "one decimal mark"),
         ("episode;obs_0;obs_1;action;reward\n1;1;1;1;1.004\n1;1;1;1;1\n", "may separate decimals or thousands"),
+        (CLEAN + "Total,12.5,8,-0.25,15.5,1\n", "ends with a row of totals"),
+        ("episode,obs_0,obs_1,action,reward\n1,1,1,1,0\n1,1,1,1,9\n", "most of its reward in the last rows"),
         (CLEAN.splitlines()[0], "holds no step"),
         ("", "is empty"),
     ],
@@ -182,7 +185,7 @@ def test_other_files_that_cannot_be_read_are_refused(log, tmp_path):
         log(CLEAN, encoding="utf-16"): "UTF-8",
         log(CLEAN, "log.parquet"): "cannot be read as PARQUET",
         log(CLEAN, "log.xlsx"): "Save it as one of .csv",
-        tmp_path / "absent.csv": "No such file",
+        tmp_path / "absent.csv": "There is no file",
     }
     for path, words in cases.items():
         with pytest.raises(ConfigError, match=words):

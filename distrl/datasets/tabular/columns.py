@@ -7,13 +7,13 @@ from distrl.core.errors import ConfigError, did_you_mean
 
 OBSERVATION, NEXT, ACTION, REWARD = "observation", "next_observation", "action", "reward"
 TERMINATED, TRUNCATED, EPISODE = "terminated", "truncated", "episode"
-# The names of each field's columns. The later ones are D4RL's, Minari's and LeRobot's.
+# The names of each field's columns. The later ones are D4RL's, Minari's, RLDS's and LeRobot's.
 _NAMES = {
     OBSERVATION: ("observation", "observations", "obs"),
     NEXT: ("next_observation", "next_observations", "next_obs"),
     ACTION: ("action", "actions"),
     REWARD: ("reward", "rewards", "next/reward"),
-    TERMINATED: ("terminated", "terminal", "terminals", "terminations"),
+    TERMINATED: ("terminated", "terminal", "terminals", "terminations", "is_terminal"),
     TRUNCATED: ("truncated", "timeout", "timeouts", "truncations"),
     EPISODE: ("episode", "episodes", "episode_id", "episode_index"),
 }
@@ -53,22 +53,22 @@ def find_columns(table: str, names: Sequence[str], given: Given, needs_rewards: 
             found |= _next_of(found, names)
         else:
             found |= {path: _in_order(table, path, numbered) for path, numbered in _by_default(field, names).items()}
-    is_said = set(map(field_of, found))
+    settled = set(map(field_of, found))  # The fields that were found, or left out on purpose.
     found = {path: columns for path, columns in found.items() if columns}
 
     for field in (OBSERVATION, ACTION, *[REWARD] * needs_rewards):
         if field not in map(field_of, found):
             fix = f"Rename it, or map it: {_SETTING} = {{{field!r}: ['COLUMN', ...]}}."
-            raise ConfigError(f"{table} has no column {field!r}, but only {_in_words(names)}. {fix}")
+            raise ConfigError(f"{table} has no column {field!r}, but only {listing(names)}. {fix}")
     ambiguous = [name for name in names if plain(name) in _EITHER_END]
-    if needs_rewards and ambiguous and TERMINATED not in is_said and ambiguous[:1] != found.get(TRUNCATED):
+    if needs_rewards and ambiguous and TERMINATED not in settled and ambiguous[:1] != found.get(TRUNCATED):
         raise ConfigError(
             f"{table} has the column {ambiguous[0]!r}, which may mean that the task has ended, or only that time ran "
             f"out. Say which: {_SETTING} = {{'terminated': {ambiguous[0]!r}}}, or the same with 'truncated'."
         )
-    if needs_rewards and is_said.isdisjoint((EPISODE, TERMINATED, TRUNCATED, NEXT)):
+    if needs_rewards and settled.isdisjoint((EPISODE, TERMINATED, TRUNCATED, NEXT)):
         raise ConfigError(
-            f"{table} has no column 'episode', 'terminated' or 'truncated', but only {_in_words(names)}. Map one in "
+            f"{table} has no column 'episode', 'terminated' or 'truncated', but only {listing(names)}. Map one in "
             f"{_SETTING}. If each file is one unbroken episode, say so there with {{'episode': []}}."
         )
     for name in (name for columns in found.values() for name in columns if names.count(name) > 1):
@@ -80,7 +80,7 @@ def _listed(value: str | Sequence[str]) -> list[str]:
     return [value] if isinstance(value, str) else list(value)
 
 
-def _in_words(names: Sequence[str]) -> str:
+def listing(names: Sequence[str]) -> str:
     return ", ".join(map(repr, names[:30])) + ", ..." * (len(names) > 30)
 
 
@@ -88,9 +88,9 @@ def _named(table: str, name: str, names: Sequence[str]) -> str:
     """Returns the column that a setting means by `name`."""
     alike = [name] if name in names else [other for other in names if plain(other) == plain(name)]
     if len(alike) > 1:
-        raise ConfigError(f"{table} has the columns {_in_words(alike)}, and {name!r} could be either. Rename one.")
+        raise ConfigError(f"{table} has the columns {listing(alike)}, and {name!r} could be either. Rename one.")
     if not alike:
-        hint = did_you_mean(name, names) or f" It has {_in_words(names)}."
+        hint = did_you_mean(name, names) or f" It has {listing(names)}."
         raise ConfigError(f"{table} has no column {name!r}, which {_SETTING} names.{hint}")
     return alike[0]
 
@@ -124,8 +124,8 @@ def _in_order(table: str, path: str, numbered: list[tuple[int, str]]) -> list[st
     first = min(numbers[0], 1)
     fix = f"Name the columns that you mean: {_SETTING} = {{{path!r}: ['COLUMN', ...]}}."
     if len(set(numbers)) < len(numbers) or (first < 0 and len(numbers) > 1):
-        raise ConfigError(f"{table} has the columns {_in_words(columns)}, which clash. {fix}")
+        raise ConfigError(f"{table} has the columns {listing(columns)}, which clash. {fix}")
     for expected, number in enumerate(numbers, first):
         if number != expected:
-            raise ConfigError(f"{table} has no column '{path}_{expected}', but {_in_words(columns)}. Add it. {fix}")
+            raise ConfigError(f"{table} has no column '{path}_{expected}', but {listing(columns)}. Add it. {fix}")
     return list(columns)

@@ -18,7 +18,17 @@ from distrl.core.nests import Nest
 from distrl.core.specs import Spaces, Spec
 from distrl.core.types import LAST, Trajectory
 from distrl.datasets.dataset import Dataset
-from distrl.datasets.tabular.columns import ACTION, OBSERVATION, REWARD, Given, field_of, find_columns, plain
+from distrl.datasets.tabular.columns import (
+    ACTION,
+    OBSERVATION,
+    REWARD,
+    TERMINATED,
+    Given,
+    field_of,
+    find_columns,
+    listing,
+    plain,
+)
 from distrl.datasets.tabular.readers import InMemory, Table, opened
 from distrl.datasets.tabular.steps import DISCOUNT, STEP_TYPE, Extremes, Rows, StepReader
 from distrl.replay.items import as_sampled
@@ -26,7 +36,7 @@ from distrl.replay.recordings import LENGTH
 from distrl.replay.windows import with_boundary
 from distrl.system import files
 
-_MOST_CHOICES = 64  # Whole actions that span more values are amounts.
+_MOST_CHOICES = 64  # If integer actions span more values than this, they are taken to be continuous.
 _ENOUGH_PIECES, _LONGEST_PIECE = 100, 16 * LENGTH
 
 
@@ -46,6 +56,8 @@ class TableDataset(Dataset):
         self._record = np.dtype([])
         self._first_table = ""
         self._rows = 0
+        self._tables = 0
+        self._unused: dict[str, None] = {}  # The names of columns, in order.
 
     @classmethod
     def of_files(cls, paths: Iterable[Path], given: Given | None, needs_rewards: bool) -> "TableDataset":
@@ -61,9 +73,14 @@ class TableDataset(Dataset):
         """Reads a table, and returns the columns that it has used."""
         columns = find_columns(table.name, table.names, self._given, self._needs_rewards)
         self._first_table = self._first_table or table.name
-        for rows in StepReader(table, columns, self._extremes, keeps_last_rows=not self._needs_rewards).rows():
+        reader = StepReader(table, columns, self._extremes, keeps_last_rows=not self._needs_rewards)
+        for rows in reader.rows():
             self._store(rows, table.name)
-        return list(dict.fromkeys(name for names in columns.values() for name in names))
+        if TERMINATED not in columns and TERMINATED not in self._given:
+            reader.refuse_lost_rewards()
+        self._tables += 1
+        self._unused |= {name: None for name in table.names if name and name not in reader.wanted}
+        return reader.wanted
 
     def finish(self) -> None:
         """Sets `size` and `spaces`, once all tables have been added."""
@@ -72,6 +89,8 @@ class TableDataset(Dataset):
                 f"{self._first_table} holds no step. A step needs the observation that followed it: in the next row "
                 "of its episode or in a column 'next_observation', unless it has terminated."
             )
+        unused = f", and leaves out the columns {listing(list(self._unused))}" if self._unused else ""
+        self.description = f"the dataset has {self._tables:,} table{'s' * (self._tables > 1)}{unused}."
         self._length = min(_LONGEST_PIECE, LENGTH * math.ceil(self._rows / LENGTH / _ENOUGH_PIECES))
         self.size = math.ceil((self._rows - 1) / self._length)
         specs = {path: self._inferred(path) for path in self._extremes}

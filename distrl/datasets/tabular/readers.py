@@ -4,6 +4,7 @@ import abc
 import contextlib
 import csv
 import functools
+import itertools
 import math
 import zipfile
 import zlib
@@ -24,6 +25,7 @@ from distrl.datasets.tabular.columns import Given, is_header
 _CHUNK_BYTES = 4 << 20
 _DELIMITERS = ",;\t|"
 _LINES_TO_SEARCH = 100  # For the header.
+_LINES_OF_A_HEADER = 20  # A quoted name may hold a line break.
 _UNREADABLE = (OSError, ValueError, EOFError, csv.Error, zipfile.BadZipFile, zlib.error, pa.ArrowException)
 
 Chunk = tuple[np.ndarray, dict[str, Cells]]  # The numbers of some rows, and their cells by column.
@@ -49,6 +51,8 @@ class Table(abc.ABC):
 def opened(path: Path, given: Given) -> Iterator[Table]:
     """Yields the table in a file. A failure to read it, in the block too, becomes a `ConfigError`."""
     suffix = path.suffix.lower()
+    if not path.exists():
+        raise ConfigError(f"There is no file {path}. Correct the path, which counts from {Path.cwd()}.")
     try:
         yield _Npz(path) if suffix == ".npz" else _Parquet(path) if suffix == ".parquet" else _Csv(path, given)
     except ConfigError:
@@ -68,12 +72,11 @@ class _Csv(Table):
         if not text or "\0" in "".join(text):
             raise ConfigError(f"{path} is empty, or is not text in UTF-8. Save it as CSV in that encoding.")
         candidates = []
-        for delimiter in _DELIMITERS:
-            reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True)
-            for row, cells in enumerate(reader, 1):
-                names = [cell.strip() for cell in cells]
-                rank = (is_header(names, given), sum(map(bool, names)), -row)
-                candidates.append((rank, names, delimiter, row, reader.line_num))
+        for start, delimiter in itertools.product(range(len(text)), _DELIMITERS):
+            reader = csv.reader(text[start : start + _LINES_OF_A_HEADER], delimiter=delimiter, skipinitialspace=True)
+            names = [cell.strip() for cell in next(reader)]
+            rank = (is_header(names, given), sum(map(bool, names)), -start)
+            candidates.append((rank, names, delimiter, start + 1, start + reader.line_num))
         _, self.names, self._delimiter, self._header_row, self._header_lines = max(candidates)
         self.usual_mark = "," if self._delimiter == ";" else "."
 
@@ -154,9 +157,7 @@ class _Parquet(Table):
             lengths = np.asarray(pc.list_value_length(column).fill_null(0)).reshape(len(rows), -1)
             usual = int(np.median(lengths))
             for index in np.flatnonzero((lengths != usual).any(1)):
-                raise ConfigError(
-                    f"{self.place(rows[index], name)} has not {usual} numbers, as the others. Correct it."
-                )
+                raise ConfigError(f"{self.place(rows[index], name)} must have {usual} numbers, like the other rows.")
             shape.append(usual)
             column = column.flatten()
         if len(shape) > 1 or pa.types.is_integer(column.type) or pa.types.is_floating(column.type):

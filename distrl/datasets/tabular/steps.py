@@ -71,20 +71,22 @@ class StepReader:
     """
 
     def __init__(self, table: Table, columns: Columns, extremes: dict[str, Extremes], keeps_last_rows: bool) -> None:
+        self.wanted = list(dict.fromkeys(name for names in columns.values() for name in names))
         self._table = table
         self._columns = columns
         self._extremes = extremes
         self._keeps_last_rows = keeps_last_rows
         self._numbers = NumberReader(table.usual_mark)
+        self._rewards = np.zeros((2, 2))  # The count and the total size of those that are dropped, and of those kept.
+        self._totals: Rows = {}  # Of each field of the observation and the action.
         self._starts_episode = True  # Of the next row.
         self._latest_id: np.ndarray | None = None
         self._id_starts: list[np.ndarray] = []  # `[N, 2]`: the hash of each run of equal ids, and its first row.
 
     def rows(self) -> Iterator[Rows]:
         """Yields the `step_type`, `reward` and `discount`, and each field of the observation and the action."""
-        wanted = list(dict.fromkeys(name for names in self._columns.values() for name in names))
         waiting: list[Rows] = []  # One row, whose successor has yet to come.
-        for numbers, cells in self._table.chunks(wanted):
+        for numbers, cells in self._table.chunks(self.wanted):
             if len(numbers):
                 rows = nests.concatenate([*waiting, self._fields(numbers, cells)])
                 waiting = [nests.take(rows, slice(-1, None))]
@@ -92,7 +94,23 @@ class StepReader:
         self._numbers.finish()
         self._refuse_interleaving()
         for last in waiting:
+            self._refuse_totals(last)
             yield self._with_boundaries(last, np.ones(1, bool))
+
+    def refuse_lost_rewards(self) -> None:
+        """Raises `ConfigError` if most of the reward is in the last rows of episodes, which were taken as truncated."""
+        (dropped, dropped_size), (kept, kept_size) = self._rewards
+        if dropped_size > kept_size and dropped_size * kept > 3 * kept_size * dropped:
+            raise ConfigError(
+                f"{self._table.name} has most of its reward in the last rows of its episodes, which go unused unless "
+                "they have terminated. Add a column 'terminated', or map it in Experiment.dataset_columns."
+            )
+
+    def _refuse_totals(self, last: Rows) -> None:
+        """Raises `ConfigError` if the `last` row is the sum of the others, as a spreadsheet's often is."""
+        is_sum = all(np.allclose(total, 2.0 * last[path][0], 1e-3, 0) for path, total in self._totals.items())
+        if is_sum and self._rewards[:, 0].sum() > 2 and any(total.any() for total in self._totals.values()):
+            raise ConfigError(f"{self._table.name} ends with a row of totals. Remove it.")
 
     def _fields(self, numbers: np.ndarray, cells: dict[str, Cells]) -> Rows:
         """Returns each field's values, and in place of the episode's id, whether it is another than before."""
@@ -108,6 +126,7 @@ class StepReader:
             if field_of(path) in (OBSERVATION, NEXT, ACTION):
                 rows[path] = parts[0] if len(parts) == 1 and parts[0].ndim > 1 else np.hstack(flat)
                 self._measure(path, rows[path].reshape(count, -1), numbers)
+                self._totals[path] = self._totals.get(path, 0) + rows[path].sum(0, dtype=float)
                 continue
             for part, place in zip(flat, places, strict=True):
                 if part.shape[1] != 1:
@@ -186,6 +205,7 @@ class StepReader:
         starts = np.append(self._starts_episode, ends)
         self._starts_episode = bool(starts[-1])
         is_step = ~ends | rows[TERMINATED] | bool(successors) | self._keeps_last_rows
+        self._rewards += [[np.count_nonzero(x), np.abs(rows[REWARD][x]).sum()] for x in (~is_step, is_step)]
         has_boundary = ends & (is_step | ~starts[:-1])  # An episode without a step leaves no row.
         index = np.repeat(np.arange(len(ends)), is_step.astype(int) + has_boundary)
         is_boundary = has_boundary[index] & (index != np.append(index[1:], -1))

@@ -188,7 +188,8 @@ def result_words(root: Path, summary: dict[str, Any]) -> str:
     if summary.get("any_kept_limits") is False:
         words += " No policy has kept the limits, so there is no best checkpoint. Train for longer, or raise them."
     elif summary.get("keeps_limits") is False:
-        words += " The final policy breaks the limits. The best checkpoint keeps them, so use that."
+        steps, mean = summary["best"]["env_steps"], screen.number(summary["best"]["return_mean"])
+        words += f" It breaks the limits. The best checkpoint kept them, at {steps:,} steps, with a return of {mean}."
     if summary.get("before_last_stage"):
         words += " That is on an earlier stage of the curriculum than its last. Train for more steps to reach that."
     return words

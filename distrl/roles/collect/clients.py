@@ -1,6 +1,7 @@
 """What a collector needs when its envs are elsewhere: in outside simulators, or in the run's own `distrl-env`."""
 
 import contextlib
+import dataclasses
 import logging
 import time
 from collections.abc import Iterator
@@ -20,6 +21,7 @@ from distrl.networks.actor import Actor
 from distrl.replay.messages import Publication
 from distrl.replay.reverb.client import name_of_run
 from distrl.roles.collect.policy_client import PolicyClient
+from distrl.roles.collect.realtime import timed
 from distrl.system.notices import Topic
 from distrl.system.stop import Ended, Stop, start_thread
 from distrl.system.waits import WaitTimer
@@ -64,7 +66,8 @@ def await_description(port: Port, timeout: float, stop: Stop) -> EnvDescription:
 def batch_for(run_spec: RunSpec, port: Port) -> ClientEnvs:
     """Returns an empty batch, with a slot for each env that the port's clients may bring."""
     info_names = list(run_spec.experiment.info_reductions)
-    return ClientEnvs(run_spec.env.spaces[AGENT], port.most_envs, info_names, port.address)
+    spaces = dataclasses.replace(run_spec.env.spaces[AGENT], costs=tuple(run_spec.experiment.constraints or ()))
+    return ClientEnvs(spaces, port.most_envs, info_names, port.address)
 
 
 def open_port(port: Port, run_spec: RunSpec, training: ClientEnvs, policy: PolicyClient, reporter: Reporter) -> None:
@@ -81,7 +84,12 @@ def _serve_greedy_clients(run_spec: RunSpec, envs: ClientEnvs, policy: PolicyCli
         time.sleep(_POLL_SECONDS)
     on_gpu = run_spec.runtime.inference_device == "gpu"
     actor = Actor(policy.spec.policy, greedy=True, any_batch=True, on_backend=on_gpu)
-    driver = Driver(envs, [Seat(actor)], (), run_spec.experiment.info_reductions)
+    driver = Driver(
+        timed(envs, policy.latencies) if run_spec.runtime.realtime else envs,
+        [Seat(actor)],
+        (),
+        run_spec.experiment.info_reductions,
+    )
     loaded: Publication | None = None
     while True:
         publication = policy.publication

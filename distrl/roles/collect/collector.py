@@ -6,7 +6,7 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from distrl.acting.driver import Driver, Seat
 from distrl.acting.episodes import Episode
@@ -326,7 +326,7 @@ class EnvGroup:
         if self._size < envs.size:
             envs = envs.first(self._size) or envs
         if self._is_realtime:
-            envs = cast(Envs, realtime.TimedEnvs(envs, (self.wanted_policies or self.policies)[0].latencies))
+            envs = realtime.timed(envs, (self.wanted_policies or self.policies)[0].latencies)
         driver = Driver(envs, self._seats, seeds[: envs.size], self._run_spec.experiment.info_reductions)
         driver.env_steps = self.env_steps
         self._driver = driver

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Sequence
 from typing import Any
 
-from distrl.acting.episodes import Episode, columns, policy_returns
+from distrl.acting.episodes import Columns, Episode, columns, policy_returns
 from distrl.config.run_spec import PolicySpec
 from distrl.networks.actor import Actor
 from distrl.replay import messages, tables
@@ -139,10 +139,15 @@ class PolicyClient:
             len(returns),
             sum(returns),
             tuple(greedy.get("return_mean", ())),
-            {name: tuple(column) for name, column in greedy.items() if name.startswith("info/")} or None,
+            {name: tuple(column) for name, column in greedy.items() if _was_given(name, greedy)} or None,
             peaks or None,
         )
         self._report_writer().write_bytes(messages.encode(report))
+
+
+def _was_given(name: str, found: Columns) -> bool:
+    """Returns whether a metric is of a key of `info` that some episode had."""
+    return name.startswith("info/") and any(found[name.replace("info/", "info_share/", 1)])
 
 
 def _drained(values: collections.deque[Any]) -> list[Any]:

@@ -3,11 +3,12 @@
 import collections
 import gc
 import logging
+import math
 import sys
 import threading
 import time
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from distrl.acting.episodes import Episode
 from distrl.config.run_spec import PolicySpec
@@ -36,13 +37,16 @@ def prepare_process() -> None:
     gc.freeze()  # A full collection would go through every module's objects.
 
 
-class TimedEnvs:
-    """Stands in for a batch of envs, and adds the latency of each answer to `latencies`, in milliseconds.
+def timed(envs: Envs, latencies: collections.deque[float]) -> Envs:
+    """Returns a stand-in for a batch of envs, which adds the latency of each answer to `latencies`, in milliseconds.
 
     That is all the time since the previous answer that was not spent on the envs or on waiting for them. No env or
     client can have waited for longer.
     """
+    return cast(Envs, _TimedEnvs(envs, latencies))
 
+
+class _TimedEnvs:
     def __init__(self, envs: Envs, latencies: collections.deque[float]) -> None:
         self._envs = envs
         self._latencies = latencies
@@ -106,7 +110,7 @@ class RealtimePolicyClient(PolicyClient):
         self._amounts: collections.Counter[str] = collections.Counter()
         self._warning = WaitTimer(first=0.0, every=60.0)
         self._wake = threading.Event()
-        self._is_closed = False
+        self._ends_at = math.inf  # When the thread gives up on what is left.
         self._thread = start_thread(f"exchange {spec.name}", self._run)
 
     def pull(self) -> Publication | None:
@@ -129,25 +133,30 @@ class RealtimePolicyClient(PolicyClient):
         self._wake.set()
 
     def finish(self, timeout: float) -> None:
-        deadline = time.monotonic() + timeout
-        while (self._buffer or self._sender.pending) and time.monotonic() < deadline:
-            time.sleep(_POLL_SECONDS / 10)
+        self._ends_at = time.monotonic() + timeout
+        self._wake.set()
+        self._thread.join(timeout + 2 * _POLL_SECONDS)
         if self._buffered_steps:
             log.warning(f"the last {self._buffered_steps:,} steps of {self.name} did not reach replay before the stop.")
 
     def close(self) -> None:
-        self._is_closed = True
+        self._ends_at = 0.0
 
     def _run(self) -> None:
-        while not self._is_closed:
+        while time.monotonic() < self._ends_at:
+            is_finishing = self._ends_at < math.inf
             self._wake.clear()
             super().pull()
             deadline = time.monotonic() + _POLL_SECONDS
-            while self._buffer and time.monotonic() < deadline and self._sender.flush(_POLL_SECONDS):
+            while self._sender.flush(_POLL_SECONDS) and self._buffer and time.monotonic() < deadline:
                 self._send_oldest()
             self._send_report()
-            if not self._buffer:
+            if self._buffer or self._sender.pending:
+                continue
+            if not is_finishing:
                 self._wake.wait(_POLL_SECONDS)
+            elif self._report_writer().flush(_POLL_SECONDS) and not (self._amounts or self._sent_steps):
+                return
 
     def _send_oldest(self) -> None:
         with self._lock:
@@ -165,7 +174,7 @@ class RealtimePolicyClient(PolicyClient):
         if self._dropped_steps and self._warning.is_due():
             log.warning(
                 f"dropping the oldest steps of {self.name}, since {self._most_steps:,} are waiting for the learner or "
-                "the server. collect/dropped_steps counts them. Raise Runtime.realtime_buffer, or train less per step."
+                "the server. collect/dropped_steps counts them. Give the learner more cores, or less work per step."
             )
         if writer.pending or not (self._amounts or self._sent_steps):
             return

@@ -226,10 +226,11 @@ class Evaluator:
         line += f"return {result['return_mean']:,.2f} ± {result['return_std']:,.2f}."
         if "cut_at" in result:
             line += f" {result['cut_share']:.0%} of episodes were cut at {result['cut_at']:,.0f} steps."
-        for cost, limit in (self._run_spec.experiment.constraints or {}).items():
+        experiment = self._run_spec.experiment
+        for cost, limit in (experiment.constraints or {}).items():
             line += f" {cost}: {result.get(f'info/{cost}', 0.0):,.4g}, with a limit of {limit:,.4g}."
-            if final and self._run_spec.has_eval_env and not result.get(f"info_share/{cost}"):
-                raise ConfigError(f"Eval's env never reported info[{cost!r}]. Have it give 0 where a step is free.")
+            if (experiment.eval_env or experiment.eval_env_arguments) and not result.get(f"info_share/{cost}"):
+                raise ConfigError(f"Eval's env has not reported info[{cost!r}]. Have it give 0 where a step is free.")
         log.info(line)
         self._unseen_info = {key for key in self._unseen_info if not result.get(f"info_share/{key}")}
         while final and self._unseen_info:

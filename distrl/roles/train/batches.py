@@ -14,7 +14,7 @@ from distrl.monitoring.status import Status
 from distrl.replay import tables
 from distrl.replay.readers import BatchReader, PriorityWriter
 from distrl.replay.tables import Tables
-from distrl.roles.train.logged import DatasetReader, DemonstrationReader
+from distrl.roles.train.demonstrations import DatasetReader, DemonstrationReader
 from distrl.roles.train.policy_state import PolicyState
 from distrl.roles.train.workers import SharedLearner, SharedReader
 from distrl.system.machine import memory

@@ -17,11 +17,13 @@ from distrl.core.seeds import draw_seeds
 from distrl.core.types import Weights, are_finite
 from distrl.datasets.dataset import Dataset
 from distrl.datasets.opening import open_dataset
+from distrl.envs.spaces import to_gymnasium
 from distrl.population.policies import best_match
 from distrl.roles.train.constraints import Multipliers
 from distrl.roles.train.scores import Scores
 from distrl.saving import compatibility
 from distrl.saving.checkpoints import Checkpoint, Checkpoints
+from distrl.system.notices import Topic
 
 _SEED_BRANCH = 0
 
@@ -204,7 +206,7 @@ class PolicyState:
 
     def _open_dataset(self) -> Dataset:
         experiment = self.run_spec.experiment
-        return open_dataset(
+        dataset = open_dataset(
             str(experiment.dataset),
             self.spec.entry.base,
             self.spec.policy.spaces,
@@ -212,6 +214,10 @@ class PolicyState:
             starts=self.run_spec.env.starts,
             **experiment.dataset_options,
         )
+        if dataset.description:
+            actions = "" if experiment.env else f" Its actions are {to_gymnasium(self.spec.policy.spaces.action)}."
+            log.info(dataset.description + actions, extra={"topic": Topic.ABOUT_ENV})
+        return dataset
 
     def _restore(self) -> bool:
         """Loads the checkpoint to begin from, if there is one. Returns whether that is the policy's own."""

@@ -94,7 +94,9 @@ def _result_of(trainer: Trainer, status: str) -> dict[str, Any]:
     if report and report.env_parameters not in (None, state.last_env_parameters()):
         result["before_last_stage"] = True
     if limits := state.run_spec.experiment.constraints:
-        result |= {"limits": limits, "any_kept_limits": state.scores.has_best}
+        best = state.scores.best
+        result |= {"limits": limits, "any_kept_limits": bool(best)}
+        result |= {"best": {"env_steps": best.clock.env_steps, "return_mean": best.eval_return}} if best else {}
     if limits and final:
         result["costs"] = {name: final.get(f"info/{name}", 0.0) for name in limits}
         result["keeps_limits"] = keeps_limits(limits, final)

@@ -14,6 +14,7 @@ from distrl.config.history import FlatSettings, flat_settings, setting_differenc
 from distrl.config.run_spec import RunSpec
 from distrl.core.algorithm import Clock
 from distrl.core.curriculum import Encoded
+from distrl.core.errors import ConfigError
 from distrl.monitoring.metrics import Metrics, read_rows
 from distrl.replay.messages import CollectReport, EvalReport
 from distrl.roles.train.constraints import keeps_limits
@@ -61,9 +62,9 @@ class Scores:
         self._unsaved_best: Checkpoint | None = None
 
     @property
-    def has_best(self) -> bool:
-        """Whether any weights have counted for this task. Under constraints, only those that keep them do."""
-        return self._best is not None
+    def best(self) -> Checkpoint | None:
+        """The best checkpoint for this task, without its arrays. Under constraints, it is one that has kept them."""
+        return self._best
 
     def has_other_task(self, stored: Checkpoint, root: Path) -> bool:
         """Returns whether the scores of a checkpoint in `root` were earned under other task settings."""
@@ -100,13 +101,16 @@ class Scores:
         meets_target = False
         if checkpoint:
             self._check_return_repeats(checkpoint, report.result)
-        if checkpoint and keeps_limits(self._run_spec.experiment.constraints, report.result):
+        limits = self._run_spec.experiment.constraints
+        is_cut = bool(
+            checkpoint and checkpoint.cut_at and report.episode_limit
+        )  # That spares it the rest of its costs.
+        if checkpoint and keeps_limits(limits, report.result) and not (limits and is_cut):
             if self._is_best(report, self.in_eval, last_stage):
                 self._save_best(checkpoint)
             is_trained = bool(checkpoint.clock.train_steps or not checkpoint.state)
             is_last_stage = report.env_parameters in (None, last_stage)
-            # An episode that is cut short is spared the rest of its costs.
-            is_too_high = self.in_eval < 0 and checkpoint.cut_at and report.episode_limit
+            is_too_high = self.in_eval < 0 and is_cut
             meets_target = self._reaches_target(self.in_eval) and is_trained and is_last_stage and not is_too_high
         if self.awaits_confirmation:
             self.awaits_confirmation = False
@@ -271,7 +275,11 @@ class CollectedReturns:
             result = summarize(self._greedy)
             about = {"version": clock.version, "generation": clock.generation, "final": final, "from_clients": True}
             self._metrics.write(self._policy, clock, result | about | self._limits)
-            self._result = {name: result.get(name, 0.0) for name in self._names}
+            for name in (name.removeprefix("info/") for name in self._names if name not in result):
+                raise ConfigError(
+                    f"No greedy client has reported info[{name!r}]. Pass it, with 0 where a step is free."
+                )
+            self._result = {name: result[name] for name in self._names}
             self._greedy.clear()
             self.is_greedy = True
         elif self.is_greedy and not final:
