@@ -1,6 +1,7 @@
 """Deep Q-learning (Mnih et al., 2015).
 
-It has double targets (van Hasselt et al., 2016), a dueling head (Wang et al., 2016) and n-step returns.
+It has double targets (van Hasselt et al., 2016), a dueling head (Wang et al., 2016) and n-step returns. An action of
+several entries is worth the mean of a value for each (Seyde et al., 2023).
 """
 
 import dataclasses
@@ -29,13 +30,14 @@ from distrl.learning import (
     suits_xla,
 )
 from distrl.networks import LSTM, MLP, Array, Legality, Nest, Ops, RecurrentCore, Spaces, Spec, Weights
+from distrl.networks.ensemble import Ensemble
 
 _OUTLIERS = 0.01  # The loss's gradient is bounded, so a few large rewards need not set the unit.
 
 
 @dataclasses.dataclass(frozen=True)
 class DQN(QLearning):
-    """Off-policy, for one Discrete action.
+    """Off-policy, for a Discrete or a MultiDiscrete action.
 
     Attributes:
         epsilon: The share of random actions. It follows the run's env steps, whichever collectors took them.
@@ -46,6 +48,9 @@ class DQN(QLearning):
         collector_epsilons: If set, collector `task` uses entry `task` modulo their number, in place of `epsilon`, as in
             Ape-X (Horgan et al., 2018).
         lstm_size: Short for an `LSTM` of this size as the `recurrent_core`.
+        ensemble: The number of Q networks. If there are several, each has a fixed random prior. Collectors act by the
+            highest of their values, which leads to what is least known, and eval by the mean.
+        prior_scale: The size of those priors, in the env's rewards. Larger ones explore for longer.
     """
 
     more_hyperparameters = ("epsilon",)
@@ -62,6 +67,8 @@ class DQN(QLearning):
     hidden_sizes: tuple[Count, ...] = (128, 128)
     collector_epsilons: tuple[Fraction, ...] = ()
     lstm_size: Count | None = None
+    ensemble: Count = 1
+    prior_scale: Positive = 5.0
 
     def check(self) -> None:
         if self.lstm_size and self.recurrent_core:
@@ -79,8 +86,8 @@ class DQN(QLearning):
         return weights | {"epsilon": np.array(epsilon, np.float32)}
 
     def policy(self, spaces: Spaces) -> "DQNPolicy":
-        if not (isinstance(spaces.action, Spec) and spaces.action.categorical and spaces.action.size == 1):
-            raise ConfigError("DQN needs one Discrete action, and this env's is something else. Use PPO (ppo.gin).")
+        if not (isinstance(spaces.action, Spec) and spaces.action.categorical):
+            raise ConfigError("DQN needs a Discrete or a MultiDiscrete action, and this env's is not. Use SAC or PPO.")
         return DQNPolicy(self, spaces)
 
     def learner(self, policy: "DQNPolicy", seed: int) -> "DQNLearner":
@@ -88,16 +95,24 @@ class DQN(QLearning):
 
 
 class DQNPolicy(NeuralPolicy):
-    """A Q network, which explores by the `epsilon` among its weights."""
+    """One or more Q networks. It also explores by the `epsilon` among its weights.
+
+    In shapes, `K` counts the networks, `E` the entries of an action, and `W` the choices of all entries.
+    """
 
     def __init__(self, config: DQN, spaces: Spaces) -> None:
         super().__init__(config, spaces, "q/trunk", config.core)
-        actions = int(spaces.action.choices[0])
+        self._entries, self._depth = spaces.action.size, int(spaces.action.choices.max())
+        actions = self._entries * self._depth
         self._legality = Legality(spaces)
-        self._network = MLP("q", self.trunk.size, config.hidden_sizes, actions + config.dueling, config.activation)
+        self.members = config.ensemble
+        shape = ("q", self.trunk.size, config.hidden_sizes, actions + config.dueling, config.activation)
+        self._network: MLP | Ensemble
+        self._network = MLP(*shape) if self.members == 1 else Ensemble(*shape, self.members, config.prior_scale)
         self.layers = [self._network]
         # Q = value + advantage - mean(advantage), as one matrix product.
-        dueling = np.vstack([np.eye(actions) - 1 / actions, np.ones(actions)]).astype(np.float32)
+        centering = np.kron(np.eye(self._entries), np.eye(self._depth) - 1 / self._depth)
+        dueling = np.vstack([centering, np.ones(actions)]).astype(np.float32)
         self._dueling = dueling if config.dueling else None
 
     def initial_weights(self, rng: np.random.Generator) -> Weights:
@@ -106,32 +121,52 @@ class DQNPolicy(NeuralPolicy):
 
     def act(self, ops: Ops, weights: Weights, observation: Nest, state: Nest, greedy: bool) -> PolicyStep:
         features, next_state = self.look(ops, weights, observation, state)
-        scores = self.q_values(ops, weights, features)
+        scores = self._scores(ops, weights, features, greedy)
         if not greedy:
-            explore = ops.uniform_like(scores[:, :1]) < weights["epsilon"]
-            scores = ops.where(explore, ops.uniform_like(scores), scores)
+            by_entry = ops.reshape(scores, (-1, self._depth))
+            explore = ops.uniform_like(by_entry[:, :1]) < weights["epsilon"]
+            scores = ops.reshape(ops.where(explore, ops.uniform_like(by_entry), by_entry), (-1, scores.shape[-1]))
         action = ops.reshape(self.best_action(ops, scores, observation), (-1, *self.spaces.action.shape))
         return self.policy_step(action, state, next_state)
 
     def value(self, ops: Ops, weights: Weights, observation: Nest, state: Nest) -> Array:
-        values = self.q_values(ops, weights, self.look(ops, weights, observation, state)[0])
-        return RewardUnit.to_env(weights, ops.pick(values, self.best_action(ops, values, observation)))
+        values = self._scores(ops, weights, self.look(ops, weights, observation, state)[0], greedy=True)
+        best = self.value_of(ops, values, self.best_action(ops, values, observation))
+        return RewardUnit.to_env(weights, best)
 
     def probabilities(self, ops: Ops, weights: Weights, observation: Nest, state: Nest) -> list[Array]:
-        values = self.q_values(ops, weights, self.look(ops, weights, observation, state)[0])
-        actions = int(self.spaces.action.choices[0])
-        best = ops.one_hot(self.best_action(ops, values, observation), actions)
-        uniform = ops.softmax(self._legality.restrict(ops, 0 * values, observation))
-        return [ops.reshape(best + weights["epsilon"] * (uniform - best), (-1, 1, actions))]
+        values = self._scores(ops, weights, self.look(ops, weights, observation, state)[0], greedy=False)
+        best = ops.one_hot(self.best_action(ops, values, observation), self._depth)
+        uniform = ops.softmax(ops.reshape(self._legality.restrict(ops, 0 * values, observation), (-1, self._depth)))
+        return [ops.reshape(best + weights["epsilon"] * (uniform - best), (-1, self._entries, self._depth))]
 
     def q_values(self, ops: Ops, weights: Weights, features: Array) -> Array:
-        """Returns each action's value `[N, actions]`, in the learner's unit of rewards."""
+        """Returns each network's value `[N, K * W]` of each choice of each entry, in the learner's unit of rewards."""
         outputs = self._network(ops, weights, features)
-        return outputs if self._dueling is None else outputs @ ops.constant(self._dueling)
+        if self._dueling is None:
+            return outputs
+        values = ops.reshape(outputs, (-1, len(self._dueling))) @ ops.constant(self._dueling)
+        return ops.reshape(values, (-1, self.members * self._entries * self._depth))
 
     def best_action(self, ops: Ops, scores: Array, observation: Nest) -> Array:
-        """Returns the legal action `[N]` with the highest of `scores [N, actions]`."""
-        return ops.argmax(self._legality.restrict(ops, scores, observation))
+        """Returns the legal choices `[N * K * E]` with the highest of `scores [N, K * W]`. `K` may be 1."""
+        members = scores.shape[-1] // (self._entries * self._depth)
+        legal = [self._legality.restrict(ops, one, observation) for one in _parts(ops, scores, members)]
+        return ops.argmax(ops.reshape(ops.concat(legal), (-1, self._depth)))
+
+    def value_of(self, ops: Ops, values: Array, action: Array) -> Array:
+        """Returns the value `[N * K]` of each network's own `action`, given the `q_values`."""
+        picked = ops.pick(ops.reshape(values, (-1, self._depth)), ops.reshape(action, (-1,)))
+        return picked if self._entries == 1 else ops.sum(ops.reshape(picked, (-1, self._entries))) / self._entries
+
+    def _scores(self, ops: Ops, weights: Weights, features: Array, greedy: bool) -> Array:
+        """Returns the mean `[N, W]` of the networks' values if it is `greedy`, and else the highest."""
+        each = _parts(ops, self.q_values(ops, weights, features), self.members)
+        return sum(each[1:], each[0]) / self.members if greedy else functools.reduce(ops.maximum, each)
+
+
+def _parts(ops: Ops, values: Array, count: int) -> list[Array]:
+    return [values] if count == 1 else ops.split(values, count)
 
 
 class DQNLearner(ReplayLearner):
@@ -146,7 +181,8 @@ class DQNLearner(ReplayLearner):
     def __init__(self, config: DQN, policy: DQNPolicy, seed: int) -> None:
         super().__init__(config, policy, seed)
         self.data = config.cutter()
-        self.reward_unit = RewardUnit(self._rescale, _OUTLIERS)
+        # Small costs that were scaled up would outweigh the priors, before the reward that they lead to is found.
+        self.reward_unit = RewardUnit(self._rescale, _OUTLIERS, scales_up=config.ensemble == 1)
         weights = policy.network_weights(np.random.default_rng(seed))
         self._online = Trainable("q", weights, config.optimizer)
         self._target = Variables("target", weights)
@@ -181,38 +217,44 @@ class DQNLearner(ReplayLearner):
         ops = self.ops
         values = self._sequence_values if self.policy.is_recurrent else self._transition_values
         value, next_value = values(weights, targets, batch)
-        error = ops.abs(value - ops.stop_gradient(batch["reward"] + batch["discount"] * next_value))
+        target = batch["reward"][..., None] + batch["discount"][..., None] * next_value
+        error = ops.abs(value - ops.stop_gradient(target))
         quadratic = ops.minimum(error, hyper["huber_threshold"])
         weight = batch["weight"][:, None] if self.policy.is_recurrent else batch["weight"]
-        huber = weight * (0.5 * quadratic * quadratic / hyper["huber_threshold"] + error - quadratic)
-        terms = {"loss": huber, "policy/value": value, **self.data.errors(error)}
+        huber = weight * ops.mean(0.5 * quadratic * quadratic / hyper["huber_threshold"] + error - quadratic, -1)
+        terms = {"loss": huber, "policy/value": ops.mean(value, -1), **self.data.errors(ops.mean(error, -1))}
         return {name: ops.reshape(term, [-1]) for name, term in terms.items()}
 
     def _transition_values(self, weights: Weights, targets: Weights, batch: Nest) -> tuple[Array, Array]:
-        """Returns the value `[N]` of each action taken, and of the row to bootstrap from."""
+        """Returns each network's value `[N, K]` of each action taken, and of the row to bootstrap from."""
         following = {"observation": batch["next_observation"]}
         # With a copy of the weights, the network runs as in inference.
         online = self._q_values(dict(weights), following) if self.config.double else None
         next_value = self._best_value(online, self._q_values(targets, following), batch["next_observation"])
-        return self.ops.pick(self._q_values(weights, batch), self.ops.reshape(batch["action"], [-1])), next_value
+        return self._taken_value(self._q_values(weights, batch), batch["action"]), next_value
 
     def _sequence_values(self, weights: Weights, targets: Weights, batch: Nest) -> tuple[Array, Array]:
-        """Returns the same as `_transition_values`, as `[B, L]`, for a minibatch of windows."""
+        """Returns the same as `_transition_values`, as `[B, L, K]`, for a minibatch of windows."""
         ops = self.ops
-        shape = batch["first"].shape
+        shape = (*batch["first"].shape, self.policy.members)
         online = self._q_values(weights, batch)
         observation = flatten_time(batch["observation"])
         best = self._best_value(online if self.config.double else None, self._q_values(targets, batch), observation)
-        taken = ops.reshape(ops.pick(online, ops.reshape(batch["action"], [-1])), shape)
+        taken = ops.reshape(self._taken_value(online, batch["action"]), shape)
         return taken[:, :-1], ops.gather(ops.reshape(best, shape), batch["next_row"], batch_dims=1)
 
     def _q_values(self, weights: Weights, batch: Nest) -> Array:
         return self.policy.q_values(self.ops, weights, self.policy.features(self.ops, weights, batch))
 
+    def _taken_value(self, values: Array, action: Array) -> Array:
+        ops, policy = self.ops, self.policy
+        repeated = ops.concat([ops.reshape(action, (-1, policy.spaces.action.size))] * policy.members)
+        return ops.reshape(policy.value_of(ops, values, repeated), (-1, policy.members))
+
     def _best_value(self, online: Array | None, target: Array, observation: Nest) -> Array:
         """Returns the `target` value of the action that is best by the `online` values, or else by its own."""
         best = self.policy.best_action(self.ops, target if online is None else online, observation)
-        return self.ops.pick(target, best)
+        return self.ops.reshape(self.policy.value_of(self.ops, target, best), (-1, self.policy.members))
 
     def _rescale(self, factor: float, shift: float) -> None:
         for network in (self._online.weights, self._target):

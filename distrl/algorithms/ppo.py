@@ -100,6 +100,7 @@ class PPO(Neural):
         critic_only: Fields that the critic gets and the actor does not, such as `['observation/goal']`.
         bounded_mean: Keep the means of continuous actions within their bounds, with tanh, as `BC` does.
         actor_delay: Env steps in which only the critic learns, so that it does not spoil an actor from `start_from`.
+        novelty: The weight of a bonus for reaching new observations, in the env's rewards. Returns never include it.
     """
 
     keeps_constraints = True
@@ -129,6 +130,7 @@ class PPO(Neural):
     critic_only: tuple[str, ...] = ()
     bounded_mean: bool = False
     actor_delay: Whole = 0
+    novelty: Positive | Literal[0] = 0
 
     def check(self) -> None:
         if self.batch_episodes is None and (self.batch_size or 0) % self.sequence_length:
@@ -331,8 +333,8 @@ class PPOLearner(NeuralLearner):
         """Returns the `loss` and the metrics, each `[N]` for a minibatch's `N` steps.
 
         `batch` has the normalised `observation`, the `action`, its `log_prob` at the start of the update, its
-        `advantage`, the critic's `target`, and `trains_actor`, which is 0 for an overridden step. Each is `[N, ...]`,
-        or with a memory `[B, L, ...]`.
+        `advantage`, the critic's `target`, and `trains_actor`, which is 0 for an overridden step and during
+        `actor_delay`. Each is `[N, ...]`, or with a memory `[B, L, ...]`.
         """
         ops = self.ops
         distribution, values, steps = self.outputs(weights, batch)

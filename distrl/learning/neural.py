@@ -20,6 +20,7 @@ from distrl.core.settings import name_of
 from distrl.core.specs import Spaces
 from distrl.core.types import MASK_KEY, STATE, Array, PolicyStep, Trajectory, Weights, steps_of
 from distrl.learning.minibatches import Transitions
+from distrl.learning.novelty import Novelty
 from distrl.learning.rewards import RewardUnit
 from distrl.learning.settings import Neural
 from distrl.learning.training import Composite, Stateful, Trainable, Variables, with_prefix
@@ -148,6 +149,10 @@ class NeuralLearner(Composite, abc.ABC):
         limit = config.normalization_steps if config.normalize_observations == "warmup" else None
         self._statistics = ObservationStatistics(policy.normalizer, limit)
         self._found_gradients: Weights | None = None  # Only while `gradients` runs.
+        self._novelty_weight = getattr(config, "novelty", 0.0)
+        # A user's own encoder may be pretrained, and then both networks would start alike.
+        encoders = None if policy.needs_tensorflow or policy.needs_torch else config.encoders
+        self._novelty = Novelty(policy.spaces.observation, encoders, seed) if self._novelty_weight else None
 
     @abc.abstractmethod
     def update(
@@ -175,7 +180,7 @@ class NeuralLearner(Composite, abc.ABC):
         update takes milliseconds. `unroll` steps at a time may overlap.
         """
         backend = current_backend()
-        self.parts = [*parts, self._statistics]
+        self.parts = [*parts, self._statistics, *filter(None, [self._novelty])]
         self._trainables = [part for part in parts if isinstance(part, Trainable)]
         stores = [*parts, *(inner for trainable in self._trainables for inner in trainable.parts)]
         variables = [x for store in stores if isinstance(store, Variables) for x in store.by_name.values()]
@@ -217,6 +222,8 @@ class NeuralLearner(Composite, abc.ABC):
             return None
         reward = items.reward.copy()
         steps_of(items, reward)[:] = self.training_rewards(items, valid)
+        if self._novelty:
+            steps_of(items, reward)[:] += self._novelty_weight * self._novelty.bonus(items, valid)
         observation = self._normalizer.without_wild_values(items.observation)
         with np.errstate(over="ignore"):  # A wild value may overflow before it is clipped.
             observation = self._normalizer(NumpyOps(0), self._statistics.weights(), observation)
@@ -272,8 +279,7 @@ class ReplayLearner(NeuralLearner):
         prepared = self.normalized(self.data.relabelled(items, rng), valid)
         if not prepared:
             return Update(np.zeros(0), {})
-        if self.reward_unit:
-            prepared = self.reward_unit.scaled(prepared, valid, hyper["gamma"])
+        prepared = self.scaled(prepared, valid, hyper)
         self.data.keep_pace(clock)
         rows, draws, count = self.data.cut(prepared, hyper, chances, rng)
         if not count:
@@ -281,6 +287,10 @@ class ReplayLearner(NeuralLearner):
         terms = self.train(rows, draws, count, clock, hyper, rng)
         update = self.data.outcome(items, draws, terms, self.loss_name)
         return update._replace(metrics=self.reward_unit.reported(update.metrics)) if self.reward_unit else update
+
+    def scaled(self, items: Trajectory, valid: np.ndarray, hyper: dict[str, float]) -> Trajectory:
+        """Returns the normalised `items` with their rewards in the `reward_unit`, having measured the `valid` steps."""
+        return self.reward_unit.scaled(items, valid, hyper["gamma"]) if self.reward_unit else items
 
     def train(
         self, rows: Nest, draws: Nest, count: int, clock: Clock, hyper: dict[str, float], rng: np.random.Generator

@@ -101,7 +101,7 @@ class RewardUnit:
     """Counts a learner's rewards in a unit of their size, so that networks predict `(value - offset) / unit`. When the
     unit grows, `on_growth(factor, shift)` must turn each prediction `x` into `x * factor + shift`. `outliers` is the
     share of the largest rewards to overlook. `goal` is the size that unusual rewards are brought to. Rewards of up to
-    `copes_with` units get no offset and no larger unit.
+    `copes_with` units get no offset and no larger unit. Without `scales_up`, small rewards keep a unit of 1.
 
     For rewards of ordinary size, the unit and the offset are exactly 1 and 0. They are measured on the first batch that
     has a reward, and again only if rewards drift far from them, as in PopArt (van Hasselt et al., 2016). Wild rewards
@@ -114,11 +114,13 @@ class RewardUnit:
         outliers: float = 0.0,
         goal: float = 1.0,
         copes_with: float = 0.0,
+        scales_up: bool = True,
     ) -> None:
         self._on_growth = on_growth
         self._outliers = outliers
         self._goal = goal
         self._copes_with = copes_with
+        self._least = _ORDINARY[0] if scales_up else 0.0
         self._unit = 1.0
         self._offset = 0.0
         self._patience = 0  # How many small batches running make it measure again. 0 until it has measured.
@@ -213,7 +215,7 @@ class RewardUnit:
         if not 0 < size < _LARGEST:
             return
         offset = 0.0
-        if not _ORDINARY[0] <= size <= max(_HARMLESS_OFFSET, self._copes_with) and shares.any():
+        if not self._least <= size <= max(_HARMLESS_OFFSET, self._copes_with) and shares.any():
             best = float(rewards.sum() / shares.sum())
             rest = rewards - best * shares
             if not np.ptp(rewards) and not np.ptp(shares):
@@ -222,7 +224,7 @@ class RewardUnit:
             elif 0 < rest.std() * _OFFSET_GAIN < abs(rewards.mean()):
                 offset = best
                 size = self._size(rest)
-        self._unit = 1.0 if _ORDINARY[0] <= size <= max(_ORDINARY[1], self._copes_with) else size / self._goal
+        self._unit = 1.0 if self._least <= size <= max(_ORDINARY[1], self._copes_with) else size / self._goal
         self._offset = offset
         self._patience = patience
         self._small_batches = 0

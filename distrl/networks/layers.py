@@ -81,7 +81,8 @@ class HiddenDense(Dense):
 class MLP(Network):
     """Dense layers from `inputs` to `outputs` numbers: the sizes `hidden` with `activation`, and then a linear one.
     Their weights are under `<name>/0`, `<name>/1` and so on, and `<name>/output`. An `output_gain` makes every kernel
-    orthogonal, and is the gain of the last.
+    orthogonal, and is the gain of the last. If it is `normalized`, each hidden layer has an RMS norm before its
+    activation.
     """
 
     def __init__(
@@ -92,7 +93,9 @@ class MLP(Network):
         outputs: int,
         activation: Activation,
         output_gain: float | None = None,
+        normalized: bool = False,
     ) -> None:
+        self._is_normalized = normalized
         sizes = (inputs, *hidden)
         gain = None if output_gain is None else math.sqrt(2)
         self._hidden = [HiddenDense(f"{name}/{i}", *pair, gain) for i, pair in enumerate(itertools.pairwise(sizes))]
@@ -111,7 +114,8 @@ class MLP(Network):
         activation = getattr(ops, self._activation)
         hidden = []
         for layer in self._hidden:
-            x = activation(layer(ops, weights, x))
+            x = layer(ops, weights, x)
+            x = activation(ops.rms_norm(ops.cast(x, np.float32), _NORM_EPSILON) if self._is_normalized else x)
             hidden.append(ops.cast(x, np.float32) if as_float32 else x)
         return [*hidden, self._output(ops, weights, ops.cast(x, np.float32))]
 

@@ -29,7 +29,7 @@ from distrl.system.files import local_path
 
 _MEANINGFUL_ARGUMENT = re.compile(r"\.\w*(activation|normali[sz]e_obs|preprocessing)\w*$")
 _OF_COSTS = re.compile(r"^constraints/|^moments/costs?[/_]|/critic/costs/")  # The names of such arrays in the state.
-_MEANINGFUL_IF_SET = ("critic_only", "bounded_mean")
+_MEANINGFUL_IF_SET = ("critic_only", "bounded_mean", "normalize_critics")
 _STORED_OFFLINE_ALGORITHMS = ("BC", "IQL")  # Values of `Checkpoint.algorithm` whose actor others can take.
 
 

@@ -19,11 +19,12 @@ from distrl.core.types import FIRST, MID, TimeStep
 from distrl.envs.make import make_plain
 from distrl.envs.spaces import stack, to_spaces, unstack
 from distrl.saving.checkpoints import Checkpoint, Checkpoints
-from distrl.testing.bench import Bench
+from distrl.testing.bench import Bench, Constant
 from tests.algorithms.bench import DISCRETE
 
 SMALL_PPO = ["PPO.batch_size = 64", "PPO.sequence_length = 8", "PPO.epochs = 4", "PPO.minibatches = 1"]
 SMALL_DQN = ["DQN.batch_size = 16", "DQN.sequence_length = 8", "DQN.fused_updates = 4", "DQN.burn_in = 2"]
+SMALL_SAC = [binding.replace("DQN", "SAC") for binding in SMALL_DQN] + ["SAC.initial_temperature = 0.05"]
 
 
 class Bandit(gymnasium.Env):
@@ -139,6 +140,45 @@ def test_recurrent_ppo_learns_every_kind_of_action_and_all_of_its_forms_agree(tm
     assert {reward for *_, reward in play_in_agreement(bench, tmp_path, Console())} == {8}
 
 
+@pytest.mark.parametrize("critics", [[], ["SAC.bins = 51", "SAC.normalize_critics = True"]], ids=["plain", "bins"])
+def test_sac_learns_every_kind_of_action_and_all_of_its_forms_agree(critics, tmp_path):
+    bindings = ["SAC.hidden_sizes = [32]", "SAC.learning_rate = 0.01", "SAC.gamma = 0.0", "SAC.fused_updates = 16"]
+    bindings += ["SAC.normalize_observations = 'running'"]
+    bench = train("sac.gin", ["Experiment.env = 'Console-v0'", *SMALL_SAC, *bindings, *critics], 40, tmp_path)
+    assert {reward for *_, reward in play_in_agreement(bench, tmp_path, Console())} == {8}
+    assert distrl.load_policy(tmp_path).value(Console().reset(seed=0)[0]) == pytest.approx(8, abs=1)
+
+
+class Pairs(Constant):
+    """Pays for one pair of choices, and else a little for each high one."""
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, 2.0 if list(action) == [1, 0] else 0.1 * sum(action), *rest
+
+
+@pytest.mark.parametrize("kind", [distrl.DQN, distrl.SAC])
+def test_the_best_pair_of_choices_is_learned_with_its_value(kind):
+    small = {"hidden_sizes": [16], "batch_size": 16, "sequence_length": 8, "fused_updates": 8, "learning_rate": 0.01}
+    own = {"epsilon": 0.1} if kind is DQN else {"initial_temperature": 0.1}
+    bench = Bench(kind(gamma=0, **small, **own), lambda: Pairs(spaces.MultiDiscrete([2, 3])))
+    bench.train(40)
+    assert bench.greedy().act(np.ones((1, 1), np.float32), (), 1).action.tolist() == [[1, 0]]
+    assert bench.value(np.ones(1, np.float32)) == pytest.approx(2, abs=0.2)
+
+
+def test_sac_reaches_an_amount_that_has_no_bounds():
+    class Far(Constant):
+        def step(self, action):
+            observation, _, *rest = super().step(action)
+            return observation, -abs(action[0] - 3), *rest
+
+    algorithm = distrl.SAC(gamma=0, hidden_sizes=[32], batch_size=16, sequence_length=8, learning_rate=0.01)
+    bench = Bench(algorithm, lambda: Far(spaces.Box(-np.inf, np.inf, (1,))))
+    bench.train(40)
+    assert bench.greedy().act(np.ones((1, 1), np.float32), (), 1).action == pytest.approx(3, abs=0.4)
+
+
 @pytest.mark.parametrize(
     ("name", "bindings"),
     [
@@ -152,6 +192,8 @@ def test_recurrent_ppo_learns_every_kind_of_action_and_all_of_its_forms_agree(tm
             ],
         ),
         ("DQN", [*SMALL_DQN, "DQN.lstm_size = 4", "DQN.normalize_observations = 'running'"]),
+        ("DQN", [*SMALL_DQN, "DQN.lstm_size = 4", "DQN.normalize_observations = 'running'", "DQN.ensemble = 3"]),
+        ("SAC", [*SMALL_SAC, "SAC.recurrent_core = @GRU()", "GRU.size = 4", "SAC.normalize_observations = 'running'"]),
     ],
 )
 def test_the_best_legal_action_is_learned_and_no_other_form_of_the_policy_differs(name, bindings, tmp_path):

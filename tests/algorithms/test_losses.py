@@ -62,10 +62,8 @@ def test_sac_steers_its_temperature_towards_the_target_entropy():
 @pytest.mark.parametrize(
     ("algorithm", "actions", "words"),
     [
-        (DQN(), CONTINUOUS, "one Discrete action.*ppo.gin"),
-        (DQN(), gymnasium.spaces.MultiDiscrete([2, 3]), "one Discrete action.*ppo.gin"),
-        (SAC(), DISCRETE, "one Box action.*ppo.gin"),
-        (SAC(), gymnasium.spaces.Box(-np.inf, np.inf, (1,)), "finite action bounds"),
+        (DQN(), CONTINUOUS, "a MultiDiscrete action.*SAC or PPO"),
+        (DQN(), gymnasium.spaces.Tuple([DISCRETE, CONTINUOUS]), "a MultiDiscrete action.*SAC or PPO"),
     ],
 )
 def test_an_algorithm_refuses_actions_that_it_cannot_take(algorithm, actions, words):

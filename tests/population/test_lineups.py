@@ -3,6 +3,7 @@ import pytest
 from distrl.core.errors import ConfigError
 from tests.population.helpers import spec_of
 
+CONTINUOUS = "Experiment.env_arguments = {'continuous': True}"
 PBT = ("Policies.population = @PBT()", "PBT.ranges = {'learning_rate': (1e-4, 1e-2)}")
 
 
@@ -45,7 +46,7 @@ def test_agents_are_assigned_to_policies(env, bindings, lineups):
         ("team_envs:team", ["Policies.frozen = ['main']"], "nothing to train"),
         ("team_envs:team", ["Policies.frozen = ['left']"], "no policy: there is main"),
         ("team_envs:team", ["Policies.start_from = {'x': 'fresh'}"], "start_from names 'x'"),
-        ("team_envs:mixed", ["Policies.algorithms = {'late': @SAC()}"], "policy 'late': SAC needs one Box"),
+        ("team_envs:duel", [CONTINUOUS, "Policies.algorithms = {'main': @DQN()}"], "policy 'main': DQN needs a"),
         ("team_envs:mixed", PBT, "evolves one policy"),
         ("toy_envs:Sign-v0", ["Policies.population = @SelfPlay()"], "needs two sides"),
         ("toy_envs:Sign-v0", ["PBT.size = 3"], "has no effect"),

@@ -1,0 +1,51 @@
+"""Several networks that start far apart, and so disagree wherever they have had little data (Osband et al., 2018)."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from distrl.backends.protocol import Ops
+from distrl.core.types import FROZEN, Array, Weights
+from distrl.networks.layers import Activation, BlockDense, NormalDense, weights_of
+
+
+class Ensemble:
+    """`members` networks, each like an `MLP` of the other arguments, and each with a prior added to its outputs.
+
+    A prior is a network of the same shape whose random weights never change. It is multiplied by `prior_scale`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        inputs: int,
+        hidden: Sequence[int],
+        outputs: int,
+        activation: Activation,
+        members: int,
+        prior_scale: float,
+    ) -> None:
+        names = [f"{name}/{layer}" for layer in (*range(len(hidden)), "output")]
+        sizes = [members * size for size in (*hidden, outputs)]
+        later = zip(names[1:], itertools.pairwise(sizes), strict=True)
+        self._layers = [NormalDense(names[0], inputs, sizes[0]), *(BlockDense(x, members, *pair) for x, pair in later)]
+        self._priors = {f"{x}/{kind}": f"{x}/prior_{kind}{FROZEN}" for x in names for kind in ("kernel", "bias")}
+        self._activation = activation
+        self._prior_scale = prior_scale
+
+    def initial_weights(self, rng: np.random.Generator) -> Weights:
+        trained, priors = weights_of(self._layers, rng), weights_of(self._layers, rng)
+        priors[self._layers[-1].kernel_name] *= self._prior_scale
+        return trained | {self._priors[name]: array for name, array in priors.items()}
+
+    def __call__(self, ops: Ops, weights: Weights, x: Array) -> Array:
+        """Returns the members' outputs `[B, members * outputs]` for `x [B, inputs]`."""
+        priors = {name: weights[stored] for name, stored in self._priors.items()}
+        return self._outputs(ops, weights, x) + self._outputs(ops, priors, x)
+
+    def _outputs(self, ops: Ops, weights: Weights, x: Array) -> Array:
+        x = ops.cast(x, np.float32)
+        for layer in self._layers[:-1]:
+            x = getattr(ops, self._activation)(layer(ops, weights, x))
+        return self._layers[-1](ops, weights, x)
