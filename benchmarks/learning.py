@@ -23,6 +23,8 @@ MIXED = ("Runtime.precision='mixed'", "Runtime.xla=False")
 FLOAT32 = ("Runtime.precision='float32'",)
 CATCH = "--env=benchmarks.dreamer_envs:Catch"
 DREAMER_RATIO = "Dreamer.updates_per_step=0.125"  # Half of the default, so that the runs take half as long.
+ONE_CORE = ("--one_process", "Runtime.learner_threads=1", "Runtime.xla=True")
+LARGE_DOORKEY = ("--env=MiniGrid-DoorKey-8x8-v0", "--steps=600000")
 NO_LUCK = ("Experiment.wrappers=[@FilterObservation]", "FilterObservation.filter_keys=['cue']", "SAC.critic_only=[]")
 
 
@@ -48,11 +50,13 @@ class Goal:
 
 GOALS = {
     "ppo_cartpole": Goal(475, "ppo_cartpole"),
+    "ppo_cartpole_two": Goal(475, "ppo_cartpole", "--num_collectors=2"),
     "dqn_cartpole": Goal(475, "dqn_cartpole"),
     "sac_pendulum": Goal(-175, "sac_pendulum"),
     "ppo_lstm_cartpole": Goal(lambda base: max(450, 2 * base), "ppo_lstm_cartpole", baseline=("PPO.lstm_size=None",)),
     "r2d2_cartpole": Goal(400, "r2d2_cartpole"),
     "ppo_minigrid": Goal(0.9, "ppo_minigrid"),
+    "ppo_novelty": Goal(0.8, "ppo_minigrid", *LARGE_DOORKEY, "PPO.novelty=0.003", control=("PPO.novelty=0",)),
     "ppo_lunarlander": Goal(200, "ppo_lunarlander"),
     "ppo_hopper": Goal(2000, "ppo_hopper"),
     "td3_pendulum": Goal(-200, "td3_pendulum"),
@@ -87,9 +91,14 @@ GOALS = {
     "mixed_pendulum": Goal(-200, "sac", "--env=Pendulum-v1", "--steps=10000", *MIXED, control=FLOAT32),
     "mixed_hopper": Goal(2000, "ppo_hopper", "PPO.hidden_sizes=[128, 128]", *MIXED, control=FLOAT32),
     "mixed_catch": Goal(0.9, "ppo", CATCH, "--steps=40000", *MIXED, control=FLOAT32),
+    "efficient_halfcheetah": Goal(7500, "sac_efficient", "--env=HalfCheetah-v5", *ONE_CORE),
+    "efficient_hopper": Goal(2300, "sac_efficient", "--env=Hopper-v5", *ONE_CORE),
+    "efficient_walker": Goal(2500, "sac_efficient", "--env=Walker2d-v5", *ONE_CORE),
+    "efficient_ant": Goal(747, "sac_efficient", "--env=Ant-v5", *ONE_CORE),
     # The untuned presets, on envs that they were not chosen for.
     "ppo_acrobot": Goal(-100, "ppo", "--env=Acrobot-v1", "--steps=200000"),
     "ppo_pendulum": Goal(-250, "ppo", "--env=Pendulum-v1", "--steps=500000"),
+    "impala_acrobot": Goal(-100, "impala", "--env=Acrobot-v1", "--steps=300000"),
     "dqn_acrobot": Goal(-100, "dqn", "--env=Acrobot-v1", "--steps=100000"),
     "dqn_frozenlake": Goal(0.6, "dqn", "--env=FrozenLake-v1", "--steps=100000"),
     "sac_untuned_pendulum": Goal(-200, "sac", "--env=Pendulum-v1", "--steps=10000"),

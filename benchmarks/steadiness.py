@@ -1,4 +1,4 @@
-"""Whether `ppo.gin` ends near its best eval, with one collector and with many."""
+"""Whether a preset ends near its best eval, with one collector and with many."""
 
 import argparse
 import statistics
@@ -13,6 +13,7 @@ MOST_LOSS = 0.1
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("bindings", nargs="*")
+    parser.add_argument("--preset", default="ppo")
     parser.add_argument("--envs", nargs="+", default=list(STEPS), choices=STEPS)
     parser.add_argument("--collectors", nargs="+", type=int, default=[1, 12])
     parser.add_argument("--seeds", type=int, default=5)
@@ -21,7 +22,7 @@ def main() -> int:
         for count in arguments.collectors:
             for seed in range(arguments.seeds):
                 flags = [f"--env={env}", f"--steps={STEPS[env]}", f"--num_collectors={count}", f"--seed={seed}"]
-                result = run("ppo", *flags, *arguments.bindings)
+                result = run(arguments.preset, *flags, *arguments.bindings)
                 returns = [row["return_mean"] for row in result.eval_rows]
                 lag = statistics.median(row["policy/lag"] for row in result.train_rows if "policy/lag" in row)
                 loss = (max(returns) - returns[-1]) / abs(max(returns))

@@ -68,7 +68,7 @@ class DQN(QLearning):
     collector_epsilons: tuple[Fraction, ...] = ()
     lstm_size: Count | None = None
     ensemble: Count = 1
-    prior_scale: Positive = 5.0
+    prior_scale: Positive = 2.0
 
     def check(self) -> None:
         if self.lstm_size and self.recurrent_core:
@@ -181,8 +181,7 @@ class DQNLearner(ReplayLearner):
     def __init__(self, config: DQN, policy: DQNPolicy, seed: int) -> None:
         super().__init__(config, policy, seed)
         self.data = config.cutter()
-        # Small costs that were scaled up would outweigh the priors, before the reward that they lead to is found.
-        self.reward_unit = RewardUnit(self._rescale, _OUTLIERS, scales_up=config.ensemble == 1)
+        self.reward_unit = RewardUnit(self._rescale, _OUTLIERS, expects=config.prior_scale * (config.ensemble > 1))
         weights = policy.network_weights(np.random.default_rng(seed))
         self._online = Trainable("q", weights, config.optimizer)
         self._target = Variables("target", weights)

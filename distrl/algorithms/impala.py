@@ -11,10 +11,12 @@ import numpy as np
 
 from distrl.algorithms.ppo import PPO, PPOLearner, PPOPolicy
 from distrl.learning import (
+    Adam,
     Clock,
     Count,
     Fraction,
     Neural,
+    Optimizer,
     Positive,
     ReplaySpec,
     Schedule,
@@ -28,6 +30,8 @@ from distrl.learning import (
 from distrl.networks import Activation, RecurrentCore, Spaces
 
 _ANY_LAG = 2**31
+# Once all goes well, gradients are small and mostly noise. The usual epsilon would scale that up to full steps.
+_DAMPED = Adam(epsilon=3e-4)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,15 +54,16 @@ class IMPALA(Neural):
         recurrent_core: A memory after the encoders, such as `@LSTM()`.
         initial_std: The first standard deviation of continuous actions, whose bounds lie at -1 and 1.
         critic_only: Fields that the critic gets and the actor does not, such as `['observation/goal']`.
+        optimizer: By default, Adam with an `epsilon` of 3e-4.
     """
 
     gamma: Fraction = 0.99
-    trace_lambda: Fraction = 0.95
+    trace_lambda: Fraction = 1.0
     learning_rate: Schedule = 1e-3
-    entropy_weight: Schedule = 0.01
+    entropy_weight: Schedule = 0.001
     anneal: tuple[Literal["learning_rate", "entropy_weight"], ...] = ("learning_rate",)
     batch_size: Count = 256
-    sequence_length: Count = 16
+    sequence_length: Count = 32
     queue_batches: Count = 4
     max_importance: Positive = 1.0
     max_trace: Positive = 1.0
@@ -69,6 +74,7 @@ class IMPALA(Neural):
     normalize_observations: Literal["off", "running", "warmup"] | bool = "running"
     initial_std: Positive = 0.6
     critic_only: tuple[str, ...] = ()
+    optimizer: Optimizer | None = _DAMPED
 
     def check(self) -> None:
         if self.batch_size % self.sequence_length:

@@ -7,13 +7,14 @@ import numpy as np
 
 from distrl.backends.protocol import Ops
 from distrl.core.types import FROZEN, Array, Weights
-from distrl.networks.layers import Activation, BlockDense, NormalDense, weights_of
+from distrl.networks.layers import NORM_EPSILON, Activation, BlockDense, NormalDense, weights_of
 
 
 class Ensemble:
-    """`members` networks, each like an `MLP` of the other arguments, and each with a prior added to its outputs.
+    """`members` networks, each like a `normalized` `MLP` of the other arguments, with a prior added to its outputs.
 
-    A prior is a network of the same shape whose random weights never change. It is multiplied by `prior_scale`.
+    A prior is a network of the same shape whose random weights never change. Thanks to the norms, its outputs
+    are about as large as `prior_scale`, whatever the size of the inputs.
     """
 
     def __init__(
@@ -32,6 +33,7 @@ class Ensemble:
         self._layers = [NormalDense(names[0], inputs, sizes[0]), *(BlockDense(x, members, *pair) for x, pair in later)]
         self._priors = {f"{x}/{kind}": f"{x}/prior_{kind}{FROZEN}" for x in names for kind in ("kernel", "bias")}
         self._activation = activation
+        self._members = members
         self._prior_scale = prior_scale
 
     def initial_weights(self, rng: np.random.Generator) -> Weights:
@@ -47,5 +49,6 @@ class Ensemble:
     def _outputs(self, ops: Ops, weights: Weights, x: Array) -> Array:
         x = ops.cast(x, np.float32)
         for layer in self._layers[:-1]:
-            x = getattr(ops, self._activation)(layer(ops, weights, x))
+            outputs = ops.reshape(layer(ops, weights, x), (-1, layer.size // self._members))
+            x = ops.reshape(getattr(ops, self._activation)(ops.rms_norm(outputs, NORM_EPSILON)), (-1, layer.size))
         return self._layers[-1](ops, weights, x)

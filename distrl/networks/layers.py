@@ -13,7 +13,7 @@ from distrl.core.types import Array, Weights
 Activation = Literal["relu", "tanh"]  # The name of a hidden layer's activation.
 
 _WIDE_SIDES = (64, 128)  # A kernel whose shorter and longer sides are at least these repays converting to bfloat16.
-_NORM_EPSILON = 1e-4
+NORM_EPSILON = 1e-4
 _TRUNCATED_STD = 0.8796  # Of a standard normal distribution that is cut at two deviations.
 
 
@@ -115,7 +115,7 @@ class MLP(Network):
         hidden = []
         for layer in self._hidden:
             x = layer(ops, weights, x)
-            x = activation(ops.rms_norm(ops.cast(x, np.float32), _NORM_EPSILON) if self._is_normalized else x)
+            x = activation(ops.rms_norm(ops.cast(x, np.float32), NORM_EPSILON) if self._is_normalized else x)
             hidden.append(ops.cast(x, np.float32) if as_float32 else x)
         return [*hidden, self._output(ops, weights, ops.cast(x, np.float32))]
 
@@ -171,7 +171,7 @@ class NormActivation:
         return {self._scale_name: np.ones(self._size, np.float32)}
 
     def __call__(self, ops: Ops, weights: Weights, x: Array) -> Array:
-        return getattr(ops, self._activation)(ops.rms_norm(x, _NORM_EPSILON) * weights[self._scale_name])
+        return getattr(ops, self._activation)(ops.rms_norm(x, NORM_EPSILON) * weights[self._scale_name])
 
 
 class NormedMLP(Network):

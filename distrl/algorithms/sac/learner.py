@@ -180,7 +180,8 @@ class SACLearner(ReplayLearner):
         # Adam treats each weight apart, so the temperatures can share the actor's step.
         loss, entropies = soft_loss, []
         if drawn.log_prob is not None:
-            wanted = -policy.actions.amounts if self.config.target_entropy is None else self.config.target_entropy
+            given = self.config.target_entropy
+            wanted = self.config.amount_entropy * policy.actions.amounts if given is None else given
             loss = loss - weights[_TEMPERATURE] * ops.stop_gradient(drawn.log_prob + wanted)
             entropies.append(-drawn.log_prob)
         if drawn.entropy is not None and drawn.most_entropy is not None:

@@ -12,8 +12,9 @@ class SACSettings(QLearning):
     Attributes:
         tau: How far the target critics move towards the trained ones in each update.
         initial_temperature: The first weight of the entropy bonus, in the unit that the critics count values in.
-        target_entropy: The entropy of continuous actions that a temperature steers for. None is minus their number.
-        choice_entropy: The same for discrete actions, as a share of the most that their legal choices allow.
+        target_entropy: The entropy of continuous actions that a temperature steers for.
+        amount_entropy: If that is None, it is this much for each of their numbers.
+        choice_entropy: The entropy of discrete actions, as a share of the most that their legal choices allow.
         critic_only: Fields that the critics get and the actor does not, such as `['observation/goal']`.
         actor_delay: Env steps in which only the critics learn, so that they do not spoil an actor from `start_from`.
             The warm-up then follows that actor, in place of random actions.
@@ -33,6 +34,7 @@ class SACSettings(QLearning):
     hidden_sizes: tuple[Count, ...] = (256, 256)
     critic_only: tuple[str, ...] = ()
     actor_delay: Whole = 0
+    amount_entropy: float = -1.0
     choice_entropy: Fraction = 0.3
     critic_sizes: tuple[Count, ...] | None = None
     normalize_critics: bool = False
