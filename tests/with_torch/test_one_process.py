@@ -7,12 +7,13 @@ import pytest
 import torch
 
 import distrl
+from benchmarks.constrained_envs import Effort
 from distrl.monitoring.metrics import read_rows
 from distrl.networks import TorchEncoder
 from tests.library.helpers import PRELUDE, command
 from tests.same_run.cases import CASES, PPO, Drift, bits_of, check_repeats, train
 from tests.with_torch import simulators
-from tests.with_torch.cases import ppo
+from tests.with_torch.cases import off_policy, ppo
 
 ON_TORCH = ("Runtime.backend = 'torch'", "Runtime.learner_threads = 1")
 HERE = distrl.Runtime(one_process=True, backend="torch", learner_threads=1)
@@ -21,6 +22,12 @@ HERE = distrl.Runtime(one_process=True, backend="torch", learner_threads=1)
 @pytest.mark.parametrize("case", CASES)
 def test_a_seed_gives_the_same_bits_whatever_the_clock_does(case, tmp_path):
     check_repeats(tmp_path, case, *ON_TORCH)
+
+
+@pytest.mark.parametrize("algorithm", [ppo(), off_policy(distrl.SAC, warmup_steps=50)], ids=["PPO", "SAC"])
+def test_a_limit_that_is_broken_gains_weight(algorithm, tmp_path):
+    distrl.train(Effort, algorithm, steps=1000, num_envs=1, constraints={"cost": 0.1}, root_dir=tmp_path, runtime=HERE)
+    assert read_rows(tmp_path / "train" / "metrics.jsonl")[-1]["hyperparameters/multiplier/cost"] > 2
 
 
 def test_another_seed_gives_other_bits(tmp_path):
