@@ -40,7 +40,7 @@ class DQN(QLearning):
     """Off-policy, for a Discrete or a MultiDiscrete action.
 
     Attributes:
-        epsilon: The share of random actions. It follows the run's env steps, whichever collectors took them.
+        epsilon: The chance that an action, or each of its entries, is random. It follows the whole run's env steps.
         double: Choose the next action with the trained network, and value it with the target network.
         dueling: Predict a state's value and each action's advantage separately.
         target_update_period: Env steps between copies to the target network.
@@ -50,7 +50,7 @@ class DQN(QLearning):
         lstm_size: Short for an `LSTM` of this size as the `recurrent_core`.
         ensemble: The number of Q networks. If there are several, each has a fixed random prior. Collectors act by the
             highest of their values, which leads to what is least known, and eval by the mean.
-        prior_scale: The size of those priors, in the env's rewards. Larger ones explore for longer.
+        prior_scale: The size of those priors, in the learner's unit of rewards. Larger ones explore for longer.
     """
 
     more_hyperparameters = ("epsilon",)
@@ -181,7 +181,7 @@ class DQNLearner(ReplayLearner):
     def __init__(self, config: DQN, policy: DQNPolicy, seed: int) -> None:
         super().__init__(config, policy, seed)
         self.data = config.cutter()
-        self.reward_unit = RewardUnit(self._rescale, _OUTLIERS, expects=config.prior_scale * (config.ensemble > 1))
+        self.reward_unit = RewardUnit(self._rescale, _OUTLIERS, awaited=float(config.ensemble > 1))
         weights = policy.network_weights(np.random.default_rng(seed))
         self._online = Trainable("q", weights, config.optimizer)
         self._target = Variables("target", weights)

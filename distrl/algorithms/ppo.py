@@ -47,6 +47,7 @@ from distrl.learning import (
     usable_steps,
     with_prefix,
 )
+from distrl.learning.novelty import Novelty
 from distrl.networks import (
     LSTM,
     MLP,
@@ -100,7 +101,7 @@ class PPO(Neural):
         critic_only: Fields that the critic gets and the actor does not, such as `['observation/goal']`.
         bounded_mean: Keep the means of continuous actions within their bounds, with tanh, as `BC` does.
         actor_delay: Env steps in which only the critic learns, so that it does not spoil an actor from `start_from`.
-        novelty: The weight of a bonus for reaching new observations, in the env's rewards. Returns never include it.
+        novelty: The weight of a bonus for reaching new observations, in the env's rewards. Reported returns omit it.
     """
 
     keeps_constraints = True
@@ -260,6 +261,7 @@ class PPOLearner(NeuralLearner):
         self.reward_unit = RewardUnit(self._rescale)
         self._costs = Costs(policy.spaces.costs)
         self._cost_returns = RunningMoments("cost_returns", (len(policy.spaces.costs),))
+        self._novelty = Novelty(policy.spaces.observation, config.encoders, seed) if config.novelty else None
         self._assemble_for(config.replay(1).batch)
 
     def weights(self, clock: Clock, hyper: dict[str, float]) -> Weights:
@@ -274,6 +276,10 @@ class PPOLearner(NeuralLearner):
         normalized = self.normalized(items, usable, self._statistics_pace(hyper))
         if not normalized:
             return Update(np.zeros(0), metrics)
+        if self._novelty:
+            bonus = self.config.novelty * self._novelty.bonus(items, usable)
+            steps_of(items, normalized.reward)[:] += bonus
+            metrics["policy/novelty"] = float(np.abs(bonus[usable]).mean())
         items = self.reward_unit.scaled(normalized, usable, hyper["gamma"])
 
         # The critic learns from overridden steps too, since others bootstrap from them. The actor does not.
@@ -401,7 +407,8 @@ class PPOLearner(NeuralLearner):
         xla = suits_xla(self.policy, self._network.weights.size // 2, self._minibatch_size)
         self._values_and_log_probs = Compiled(values_and_log_probs, xla)
         of_costs: Nest = (self._costs, self._cost_returns) if self._costs.names else ()
-        self.assemble(self._network, self._returns, self.reward_unit, *of_costs, xla=xla)
+        of_novelty = [self._novelty] if self._novelty else []
+        self.assemble(self._network, self._returns, self.reward_unit, *of_costs, *of_novelty, xla=xla)
 
     def _statistics_pace(self, hyper: dict[str, float]) -> float:
         """Returns how much a new observation counts in the statistics: less as the learning rate falls.

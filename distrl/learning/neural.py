@@ -20,7 +20,6 @@ from distrl.core.settings import name_of
 from distrl.core.specs import Spaces
 from distrl.core.types import MASK_KEY, STATE, Array, PolicyStep, Trajectory, Weights, steps_of
 from distrl.learning.minibatches import Transitions
-from distrl.learning.novelty import Novelty
 from distrl.learning.rewards import RewardUnit
 from distrl.learning.settings import Neural
 from distrl.learning.training import Composite, Stateful, Trainable, Variables, with_prefix
@@ -149,10 +148,6 @@ class NeuralLearner(Composite, abc.ABC):
         limit = config.normalization_steps if config.normalize_observations == "warmup" else None
         self._statistics = ObservationStatistics(policy.normalizer, limit)
         self._found_gradients: Weights | None = None  # Only while `gradients` runs.
-        self._novelty_weight = getattr(config, "novelty", 0.0)
-        # A user's own encoder may be pretrained, and then both networks would start alike.
-        encoders = None if policy.needs_tensorflow or policy.needs_torch else config.encoders
-        self._novelty = Novelty(policy.spaces.observation, encoders, seed) if self._novelty_weight else None
 
     @abc.abstractmethod
     def update(
@@ -180,7 +175,7 @@ class NeuralLearner(Composite, abc.ABC):
         update takes milliseconds. `unroll` steps at a time may overlap.
         """
         backend = current_backend()
-        self.parts = [*parts, self._statistics, *filter(None, [self._novelty])]
+        self.parts = [*parts, self._statistics]
         self._trainables = [part for part in parts if isinstance(part, Trainable)]
         stores = [*parts, *(inner for trainable in self._trainables for inner in trainable.parts)]
         variables = [x for store in stores if isinstance(store, Variables) for x in store.by_name.values()]
@@ -222,8 +217,6 @@ class NeuralLearner(Composite, abc.ABC):
             return None
         reward = items.reward.copy()
         steps_of(items, reward)[:] = self.training_rewards(items, valid)
-        if self._novelty:
-            steps_of(items, reward)[:] += self._novelty_weight * self._novelty.bonus(items, valid)
         observation = self._normalizer.without_wild_values(items.observation)
         with np.errstate(over="ignore"):  # A wild value may overflow before it is clipped.
             observation = self._normalizer(NumpyOps(0), self._statistics.weights(), observation)

@@ -11,7 +11,7 @@ from distrl.core import nests
 from distrl.core.nests import Nest
 from distrl.core.types import Trajectory, Weights
 from distrl.learning.training import Composite, Trainable, Variables, gather
-from distrl.networks.encoders import Encoder
+from distrl.networks.encoders import Encoder, KerasEncoder
 from distrl.networks.layers import MLP, weights_of
 from distrl.networks.normalizer import Normalizer, ObservationStatistics, RunningMoments
 from distrl.networks.trunk import Trunk
@@ -26,6 +26,10 @@ class Novelty(Composite):
 
     def __init__(self, spec: Nest, encoders: dict[str, Encoder] | None, seed: int) -> None:
         """`spec` is the observation's, and both networks read that through `encoders` of their own."""
+        # A user's own encoder may be pretrained, and then both networks would start alike. Its field gets the default.
+        encoders = {
+            path: x for path, x in (encoders or {}).items() if not (x.needs_torch or isinstance(x, KerasEncoder))
+        }
         self._normalizer = Normalizer(spec, True, None, encoders)
         self._trunk = Trunk("novelty/trunk", spec, encoders)
         self._network = MLP("novelty", self._trunk.size, _HIDDEN_SIZES, _OUTPUTS, "relu", output_gain=1.0)

@@ -50,9 +50,9 @@ class WildRewards:
         """The largest size that is no longer wild."""
         return float(self._largest[-1, 0])
 
-    def clipped(self, items: Trajectory, valid: np.ndarray, unit: float = 1.0, expected: float = 0.0) -> Trajectory:
+    def clipped(self, items: Trajectory, valid: np.ndarray, unit: float = 1.0, awaited: float = 0.0) -> Trajectory:
         """Takes in the `valid [B, L]` steps of `items`, and returns `items` with any wild reward clipped. Without one,
-        it returns `items` itself. `unit` is the rewards' usual size. One of the size `expected` is never wild.
+        it returns `items` itself. `unit` is the rewards' usual size. One of the size `awaited` is never wild.
         """
         sizes = np.abs(steps_of(items, items.reward)[valid])
         peak = float(sizes.max(initial=0))
@@ -61,7 +61,7 @@ class WildRewards:
         self._remember(items, np.argwhere(valid), sizes)
         known = self._largest[self._largest[:, 0] > 0, 0]
         limit = _WILD * known[-1] if len(known) > 1 else _LIMIT_WHEN_ALONE * unit
-        limit = max(limit, _WILD * float(np.quantile(sizes, _COMMON)), _WILD * expected)
+        limit = max(limit, _WILD * float(np.quantile(sizes, _COMMON)), _WILD * awaited)
         if peak <= limit:
             return items
         if not self._has_clipped:
@@ -101,7 +101,7 @@ class RewardUnit:
     """Counts a learner's rewards in a unit of their size, so that networks predict `(value - offset) / unit`. When the
     unit grows, `on_growth(factor, shift)` must turn each prediction `x` into `x * factor + shift`. `outliers` is the
     share of the largest rewards to overlook. `goal` is the size that unusual rewards are brought to. Rewards of up to
-    `copes_with` units get no offset and no larger unit. With `expects`, the size of a reward that has yet to be
+    `copes_with` units get no offset and no larger unit. With `awaited`, the size of a reward that has yet to be
     found, smaller rewards are not scaled up, and one of about that size is not clipped.
 
     For rewards of ordinary size, the unit and the offset are exactly 1 and 0. They are measured on the first batch that
@@ -115,13 +115,13 @@ class RewardUnit:
         outliers: float = 0.0,
         goal: float = 1.0,
         copes_with: float = 0.0,
-        expects: float = 0.0,
+        awaited: float = 0.0,
     ) -> None:
         self._on_growth = on_growth
         self._outliers = outliers
         self._goal = goal
         self._copes_with = copes_with
-        self._expects = expects
+        self._awaited = awaited
         self._unit = 1.0
         self._offset = 0.0
         self._patience = 0  # How many small batches running make it measure again. 0 until it has measured.
@@ -146,7 +146,7 @@ class RewardUnit:
     def scaled(self, items: Trajectory, valid: np.ndarray, gamma: float) -> Trajectory:
         """Measures the `valid [B, L]` steps, and returns `items` with rewards in the unit, for the discount `gamma`."""
         given = items
-        items = self._wild.clipped(given, valid, self._unit, self._expects)
+        items = self._wild.clipped(given, valid, self._unit, self._awaited)
         rewards = steps_of(items, items.reward)[valid].astype(np.float64)
         discounts = steps_of(items, items.discount)[valid].astype(np.float64)
         # Values that are all lower by the offset stay consistent if each reward gives up this share of it.
@@ -198,7 +198,7 @@ class RewardUnit:
         peak = self._peak(rewards - self._offset * shares) / expected
         if not peak:
             return
-        peak = max(peak, self._expects / expected)
+        peak = max(peak, self._awaited / expected)
         least, most = _ORDINARY_DRIFT if self._unit == 1 else _DRIFT
         self._small_batches = self._small_batches + 1 if peak < least else 0
         if peak > max(most, self._copes_with):
@@ -213,7 +213,7 @@ class RewardUnit:
 
     def _measure(self, rewards: np.ndarray, shares: np.ndarray, patience: int) -> None:
         """Sets the unit and the offset. Each of `rewards [N]` would give up its one of `shares [N]` of the offset."""
-        size = max(self._size(rewards), self._expects)
+        size = max(self._size(rewards), self._awaited)
         if not 0 < size < _LARGEST:
             return
         offset = 0.0
@@ -225,7 +225,7 @@ class RewardUnit:
                 patience = 0  # All rewards are alike so far, so the next batch is measured too.
             elif 0 < rest.std() * _OFFSET_GAIN < abs(rewards.mean()):
                 offset = best
-                size = max(self._size(rest), self._expects)
+                size = max(self._size(rest), self._awaited)
         self._unit = 1.0 if _ORDINARY[0] <= size <= max(_ORDINARY[1], self._copes_with) else size / self._goal
         self._offset = offset
         self._patience = patience

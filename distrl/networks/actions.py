@@ -107,7 +107,7 @@ class _Categorical:
         return -ops.sum(ops.sum(ops.exp(self._log_probs) * self._log_probs))
 
     def probabilities(self) -> Array:
-        return self._ops.exp(self._log_probs)
+        return self._ops.softmax(self._log_probs)  # Unlike `exp`, it sums to 1 where a mask allows nothing.
 
 
 class _Normal:

@@ -32,19 +32,22 @@ class Ensemble:
         later = zip(names[1:], itertools.pairwise(sizes), strict=True)
         self._layers = [NormalDense(names[0], inputs, sizes[0]), *(BlockDense(x, members, *pair) for x, pair in later)]
         self._priors = {f"{x}/{kind}": f"{x}/prior_{kind}{FROZEN}" for x in names for kind in ("kernel", "bias")}
+        self._first_bias = f"{names[0]}/bias"
         self._activation = activation
         self._members = members
         self._prior_scale = prior_scale
 
     def initial_weights(self, rng: np.random.Generator) -> Weights:
         trained, priors = weights_of(self._layers, rng), weights_of(self._layers, rng)
-        priors[self._layers[-1].kernel_name] *= self._prior_scale
+        # Without a bias, the norm would make a prior the same for all inputs of one direction.
+        kernel = priors[self._layers[0].kernel_name]
+        priors[self._first_bias] = rng.normal(0, len(kernel) ** -0.5, kernel.shape[1]).astype(np.float32)
         return trained | {self._priors[name]: array for name, array in priors.items()}
 
     def __call__(self, ops: Ops, weights: Weights, x: Array) -> Array:
         """Returns the members' outputs `[B, members * outputs]` for `x [B, inputs]`."""
         priors = {name: weights[stored] for name, stored in self._priors.items()}
-        return self._outputs(ops, weights, x) + self._outputs(ops, priors, x)
+        return self._outputs(ops, weights, x) + self._prior_scale * self._outputs(ops, priors, x)
 
     def _outputs(self, ops: Ops, weights: Weights, x: Array) -> Array:
         x = ops.cast(x, np.float32)

@@ -61,7 +61,7 @@ def checkpoint_to_resume(run_spec: RunSpec, store: Checkpoints, blank: Checkpoin
     stored = store.latest(damaged.append)
     if not stored:
         return None
-    stored = migrations.upgraded(stored, blank)
+    stored = _with_novelty_of(blank, migrations.upgraded(stored, blank))
     # Two envs can have the same spaces, and a run on one must not pass for a run on the other.
     same_env = dataclasses.replace(stored, env=stored.env or blank.env)
     if found := _incompatibilities(run_spec, blank, same_env, store.folder):
@@ -91,7 +91,7 @@ def checkpoint_to_start_from(run_spec: RunSpec, origin: str, name: str, blank: C
         if needed := _bindings_for_actor(spec, blank, stored):
             raise ConfigError("\n".join([f"{request}, whose actor needs these settings here:", *needed]))
         stored = _with_actor(blank, spec.policy, stored)
-    stored = _frozen_as_in(blank, migrations.upgraded(stored, blank))
+    stored = _frozen_as_in(blank, _with_novelty_of(blank, migrations.upgraded(stored, blank)))
     if stored.spaces.get("costs") != blank.spaces.get("costs"):  # What it knew of other costs does not apply.
         state = {name: array for name, array in stored.state.items() if not _OF_COSTS.search(name)}
         state |= {name: array for name, array in blank.state.items() if _OF_COSTS.search(name)}
@@ -102,6 +102,13 @@ def checkpoint_to_start_from(run_spec: RunSpec, origin: str, name: str, blank: C
             "Give the policy that run's algorithm and networks, through Policies.algorithms."
         )
     return stored
+
+
+def _with_novelty_of(blank: Checkpoint, stored: Checkpoint) -> Checkpoint:
+    """Returns `stored` with the state of a novelty bonus if `blank` has one, and else without that."""
+    state = {name: x for name, x in stored.state.items() if name in blank.state or not name.startswith("novelty/")}
+    fresh = {name: x for name, x in blank.state.items() if name.startswith("novelty/")}
+    return dataclasses.replace(stored, state=fresh | state)
 
 
 def _frozen_as_in(blank: Checkpoint, stored: Checkpoint) -> Checkpoint:

@@ -7,6 +7,7 @@ import pytest
 from gymnasium import spaces
 
 import distrl
+from distrl.acting.trained import TrainedPolicy
 from distrl.algorithms.dqn import DQN
 from distrl.backends.tensorflow.exports import save_model
 from distrl.backends.tensorflow.ops import TensorFlowOps
@@ -24,7 +25,7 @@ from tests.algorithms.bench import DISCRETE
 
 SMALL_PPO = ["PPO.batch_size = 64", "PPO.sequence_length = 8", "PPO.epochs = 4", "PPO.minibatches = 1"]
 SMALL_DQN = ["DQN.batch_size = 16", "DQN.sequence_length = 8", "DQN.fused_updates = 4", "DQN.burn_in = 2"]
-SMALL_SAC = [binding.replace("DQN", "SAC") for binding in SMALL_DQN] + ["SAC.initial_temperature = 0.05"]
+SMALL_SAC = [binding.replace("DQN", "SAC") for binding in SMALL_DQN] + ["SAC.initial_temperature = 0.1"]
 
 
 class Bandit(gymnasium.Env):
@@ -257,3 +258,10 @@ def test_a_preset_collects_stores_and_updates(preset, modules):
     if "atari" in preset:
         assert stored.observation.dtype == np.uint8
         assert layout.item_bytes < (8 + 4 + 1) * 84 * 84
+
+
+@pytest.mark.parametrize("kind", [distrl.PPO, distrl.SAC, DQN])
+def test_probabilities_sum_to_one_where_a_mask_allows_nothing(kind):
+    policy = kind().policy(to_spaces(spaces.Dict(action_mask=spaces.MultiBinary(2)), DISCRETE))
+    trained = TrainedPolicy(policy, policy.initial_weights(np.random.default_rng(0)))
+    assert trained.probabilities({"action_mask": [0, 0]}).sum() == pytest.approx(1)

@@ -7,9 +7,12 @@ import numpy as np
 import pytest
 
 import distrl
+from distrl.backends.numpy_ops import NumpyOps
 from distrl.core.types import steps_of
+from distrl.learning import RewardUnit
 from distrl.learning.novelty import Novelty
-from distrl.testing.bench import Bench
+from distrl.saving.checkpoints import Checkpoints
+from distrl.testing.bench import Bench, Constant
 
 SMALL = {"hidden_sizes": [32], "sequence_length": 8}
 
@@ -64,3 +67,31 @@ def test_it_opens_a_lock_that_chance_would_not_and_reported_returns_are_the_envs
     rows = map(json.loads, (tmp_path / "train" / "metrics.jsonl").read_text().splitlines())
     returns = [row["collect/return_mean"] for row in rows if "collect/return_mean" in row]
     assert 0.00099 <= min(returns) <= max(returns) <= 1
+
+
+def test_the_bonus_can_be_turned_on_and_off_at_a_resume(tmp_path):
+    runtime = distrl.Runtime(one_process=True, export_seconds=None)
+    for steps, novelty in ((256, 0), (512, 0.1), (768, 0)):
+        algorithm = distrl.PPO(novelty=novelty, batch_size=256, epochs=1, **SMALL)
+        distrl.train(Lock, algorithm, steps=steps, root_dir=tmp_path, runtime=runtime)
+        stored = Checkpoints(tmp_path, "main").latest()
+        assert (stored.clock.env_steps >= steps, "novelty/moments/errors/mean" in stored.state) == (True, novelty > 0)
+
+
+def test_priors_tell_near_from_far_and_never_change():
+    bench = Bench(distrl.DQN(ensemble=4, **SMALL), lambda: Constant(Lock.action_space))
+    before = bench.weights()
+    near, far = bench.policy.q_values(NumpyOps(0), before, np.float32([[0.2], [2]]))
+    assert np.abs(near - far).mean() > 0.3
+    bench.train(1)
+    changed = {name for name, array in bench.weights().items() if (array != before[name]).any()}
+    assert "q/0/kernel" in changed
+    assert not any("prior" in name for name in changed)
+
+
+def test_an_ensemble_does_not_scale_small_costs_up_nor_clip_the_first_goal():
+    items = Bench(distrl.DQN(**SMALL), Lock).collect()
+    valid, unit = steps_of(items), RewardUnit(None, awaited=1.0)
+    unit.scaled(items, valid, 0.99)
+    items.reward[(*np.argwhere(items.reward)[0],)] = 1
+    np.testing.assert_array_equal(unit.scaled(items, valid, 0.99).reward, items.reward)

@@ -62,6 +62,7 @@ def test_sac_steers_its_temperature_towards_the_target_entropy():
 @pytest.mark.parametrize(
     ("algorithm", "actions", "words"),
     [
+        (SAC(target_entropy=1), DISCRETE, "SAC.discrete_entropy"),
         (DQN(), CONTINUOUS, "a MultiDiscrete action.*SAC or PPO"),
         (DQN(), gymnasium.spaces.Tuple([DISCRETE, CONTINUOUS]), "a MultiDiscrete action.*SAC or PPO"),
     ],

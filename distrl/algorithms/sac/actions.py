@@ -1,4 +1,4 @@
-"""SAC's view of any action: one vector of amounts, and some categorical entries.
+"""SAC's view of any action: one vector of continuous values, called amounts, and some categorical entries.
 
 The critics take the amounts and all entries but one as inputs, and give a value for each choice of that one, which is
 called the focus. Each row of a minibatch has a random focus. So the actor's gradient is exact over its choices, entries
@@ -42,6 +42,7 @@ class Actions:
 
         has_mask = self.width and isinstance(spaces.observation, dict)
         self._masks: list[Spec] = nests.leaves(spaces.observation.get(MASK_KEY, ())) if has_mask else []
+        # The head is for the categorical leaves alone, and gets their masks as one array, which `mask` joins.
         flags = np.zeros(sum(mask.size for mask in self._masks))
         joined = {MASK_KEY: Spec(True, flags.dtype, flags, flags + 1)} if self._masks else ()
         self._head = ActionHead("actor", Spaces(joined, self._categorical))

@@ -8,6 +8,7 @@ from distrl.networks import Array, Nest, Ops, TrainingOps, Weights
 
 BOUND = 5.0  # The bins span this far on each side of 0.
 SCALE = "critic_rewards/scale"  # The weight that says how large a value of 1 is, in the unit of rewards.
+LEAST_DISCOUNTING = 1e-3  # Stands in for a smaller `1 - gamma` in the size of returns.
 _SPREAD = 0.75  # Of a target, in bins.
 
 
@@ -67,7 +68,7 @@ class ReturnScale:
         weights = valid * gamma ** (np.cumsum(valid, 1) - 1.0).clip(0)
         sums = np.abs((weights * np.where(valid, steps_of(items, items.reward), 0)).sum(1))
         steps = max(valid.sum(1).max(), 1)
-        repeats = 1 / max(1 - gamma**steps, 1e-3 * steps)
+        repeats = 1 / max(1 - gamma**steps, LEAST_DISCOUNTING * steps)
         self._largest = max(self._largest, float(sums.max()) * repeats)
 
     def state(self) -> Weights:

@@ -1,17 +1,15 @@
-"""SAC and its learner. Continuous and discrete parts of an action each have a temperature (Delalleau et al., 2019)."""
+"""SAC's learner. Continuous and discrete parts of an action each have a temperature (Delalleau et al., 2019)."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from distrl.algorithms.sac.actions import Choices
-from distrl.algorithms.sac.critics import SCALE, ReturnScale
+from distrl.algorithms.sac.critics import LEAST_DISCOUNTING, SCALE, ReturnScale
 from distrl.algorithms.sac.policy import SACPolicy
-from distrl.algorithms.sac.settings import SACSettings
 from distrl.learning import (
     Clock,
     Costs,
@@ -25,22 +23,14 @@ from distrl.learning import (
     suits_xla,
     with_prefix,
 )
-from distrl.networks import Array, Nest, RunningMoments, Spaces, Weights
+from distrl.networks import Array, Nest, RunningMoments, Weights
+
+if TYPE_CHECKING:
+    from distrl.algorithms.sac.settings import SAC
 
 _REWARD_SIZE = 5.0  # For rewards that need a unit. At 1, the first temperature would outweigh them for long.
 _UNROLL = 2  # A tenth faster than 1 with the default networks. Each further step is traced, which delays the start.
 _TEMPERATURE, _CHOICE_TEMPERATURE = "log_temperature", "log_temperature/choices"
-
-
-@dataclasses.dataclass(frozen=True)
-class SAC(SACSettings):
-    """Off-policy, for every kind of action."""
-
-    def policy(self, spaces: Spaces) -> SACPolicy:
-        return SACPolicy(self, spaces)
-
-    def learner(self, policy: SACPolicy, seed: int) -> "SACLearner":
-        return SACLearner(self, policy, seed)
 
 
 class Fixed(NamedTuple):
@@ -65,18 +55,20 @@ class _Drawn(NamedTuple):
 class SACLearner(ReplayLearner):
     """Trains a `SACPolicy`. A variation overrides `training_rewards`, `critic_loss` or `actor_loss`."""
 
-    config: SAC
+    config: "SAC"
     policy: SACPolicy
     loss_name = "loss/critic"
     _is_pure = True
 
-    def __init__(self, config: SAC, policy: SACPolicy, seed: int) -> None:
+    def __init__(self, config: "SAC", policy: SACPolicy, seed: int) -> None:
         super().__init__(config, policy, seed)
         self.data = config.cutter()
         self.reward_unit = RewardUnit(self._rescale, goal=_REWARD_SIZE)
         weights = policy.network_weights(np.random.default_rng(seed))
         names = [_TEMPERATURE] * bool(policy.actions.amounts) + [_CHOICE_TEMPERATURE] * bool(policy.actions.width)
-        self._temperatures = dict.fromkeys(names, np.array(math.log(config.initial_temperature)))
+        # Rewards shrink by about this factor to fit the bins.
+        temperature = config.initial_temperature * (max(1 - config.gamma, LEAST_DISCOUNTING) if config.bins else 1)
+        self._temperatures = dict.fromkeys(names, np.array(math.log(temperature)))
         self._actor = Trainable("actor", with_prefix(weights, "actor/") | self._temperatures, config.optimizer)
         self._critics = Trainable("critic", with_prefix(weights, "critic/"), config.optimizer)
         self._targets = Variables("target", with_prefix(weights, "critic/"))
@@ -181,11 +173,11 @@ class SACLearner(ReplayLearner):
         loss, entropies = soft_loss, []
         if drawn.log_prob is not None:
             given = self.config.target_entropy
-            wanted = self.config.amount_entropy * policy.actions.amounts if given is None else given
+            wanted = self.config.entropy_per_dimension * policy.actions.amounts if given is None else given
             loss = loss - weights[_TEMPERATURE] * ops.stop_gradient(drawn.log_prob + wanted)
             entropies.append(-drawn.log_prob)
         if drawn.entropy is not None and drawn.most_entropy is not None:
-            surplus = drawn.entropy - self.config.choice_entropy * drawn.most_entropy
+            surplus = drawn.entropy - self.config.discrete_entropy * drawn.most_entropy
             loss = loss + weights[_CHOICE_TEMPERATURE] * ops.stop_gradient(surplus)
             entropies.append(drawn.entropy)
         return {"loss": loss, "loss/actor": soft_loss, "policy/entropy": ops.add_n(entropies)}

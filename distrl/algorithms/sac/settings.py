@@ -1,27 +1,33 @@
-"""SAC's settings, which its networks are built from."""
+"""SAC's settings."""
 
 import dataclasses
 
+from distrl.algorithms.sac.learner import SACLearner
+from distrl.algorithms.sac.policy import SACPolicy
 from distrl.learning import Count, Fraction, Positive, QLearning, SettingError, Whole
+from distrl.networks import Spaces
+
+_LEAST_BINS = 11  # With fewer, the ends of the range would bias every value.
 
 
 @dataclasses.dataclass(frozen=True)
-class SACSettings(QLearning):
-    """The fields of `SAC`, and their checks.
+class SAC(QLearning):
+    """Off-policy, for every kind of action.
 
     Attributes:
         tau: How far the target critics move towards the trained ones in each update.
-        initial_temperature: The first weight of the entropy bonus, in the unit that the critics count values in.
-        target_entropy: The entropy of continuous actions that a temperature steers for.
-        amount_entropy: If that is None, it is this much for each of their numbers.
-        choice_entropy: The entropy of discrete actions, as a share of the most that their legal choices allow.
+        initial_temperature: The first weight of the entropy bonus.
+        target_entropy: The entropy of continuous actions that a temperature steers for. None leaves it to
+            `entropy_per_dimension`.
+        entropy_per_dimension: The target entropy for each dimension of a continuous action.
+        discrete_entropy: The target entropy of discrete actions, as a share of the most that their legal choices allow.
         critic_only: Fields that the critics get and the actor does not, such as `['observation/goal']`.
         actor_delay: Env steps in which only the critics learn, so that they do not spoil an actor from `start_from`.
             The warm-up then follows that actor, in place of random actions.
         critic_sizes: The critics' hidden layers. None takes `hidden_sizes`.
         normalize_critics: Normalise the outputs of each hidden layer of the critics.
         bins: The critics predict a distribution over so many values from -5 to 5, and rewards are scaled to fit those.
-            None predicts one number.
+            At least 11. None predicts one number.
     """
 
     more_hyperparameters = ("tau",)
@@ -34,13 +40,22 @@ class SACSettings(QLearning):
     hidden_sizes: tuple[Count, ...] = (256, 256)
     critic_only: tuple[str, ...] = ()
     actor_delay: Whole = 0
-    amount_entropy: float = -1.0
-    choice_entropy: Fraction = 0.3
+    entropy_per_dimension: float = -1.0
+    discrete_entropy: Fraction = 0.3
     critic_sizes: tuple[Count, ...] | None = None
     normalize_critics: bool = False
     bins: Count | None = None
 
     def check(self) -> None:
-        if self.bins == 1:
-            raise SettingError(self, "bins", "is 1, but must be 2 or more, such as 101, or None.")
+        if self.bins and self.bins < _LEAST_BINS:
+            raise SettingError(self, "bins", f"is {self.bins}, but must be {_LEAST_BINS} or more, such as 101.")
         super().check()
+
+    def policy(self, spaces: Spaces) -> SACPolicy:
+        policy = SACPolicy(self, spaces)
+        if self.target_entropy is not None and not policy.actions.amounts:
+            raise SettingError(self, "target_entropy", "is for continuous actions. Set SAC.discrete_entropy instead.")
+        return policy
+
+    def learner(self, policy: SACPolicy, seed: int) -> SACLearner:
+        return SACLearner(self, policy, seed)
