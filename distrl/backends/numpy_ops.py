@@ -120,7 +120,8 @@ class NumpyOps:
         return (shifted - np.log(np.exp(shifted).sum(0))).T
 
     def softmax(self, x: Array) -> Array:
-        return np.exp(self.log_softmax(x))
+        powers = np.exp(x - x.max(-1, keepdims=True))
+        return powers / powers.sum(-1, keepdims=True)
 
     def sum(self, x: Array) -> Array:
         return x[..., 0] if x.shape[-1] == 1 else np.add.reduce(x, -1)
