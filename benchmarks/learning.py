@@ -89,7 +89,7 @@ GOALS = {
         1, "ppo", f"{OWN}Lock", "--steps=150000", *CURRICULUM, control=("Experiment.env_parameters=None",)
     ),
     "mixed_pendulum": Goal(-200, "sac", "--env=Pendulum-v1", "--steps=10000", *MIXED, control=FLOAT32),
-    "mixed_hopper": Goal(2000, "ppo_hopper", "PPO.hidden_sizes=[128, 128]", *MIXED, control=FLOAT32),
+    "mixed_hopper": Goal(2000, "ppo_hopper", "PPO.hidden_sizes=[128, 128]", "PPO.gamma=0.995", *MIXED, control=FLOAT32),
     "mixed_catch": Goal(0.9, "ppo", CATCH, "--steps=40000", *MIXED, control=FLOAT32),
     "efficient_halfcheetah": Goal(7500, "sac_efficient", "--env=HalfCheetah-v5", *ONE_CORE),
     "efficient_hopper": Goal(2300, "sac_efficient", "--env=Hopper-v5", *ONE_CORE),

@@ -23,11 +23,12 @@ class Task(NamedTuple):
     flags: tuple[str, ...]
 
 
+MUJOCO = ("--gin_file=ppo_hopper", "--gin_bindings=PPO.gamma=0.995")
 TASKS = {
     "pong": Task("Pong, PPO", 21, ("--gin_file=ppo_pong", "--gin_bindings=Experiment.stop_at_return=19")),
     "breakout": Task("MinAtar Breakout, DQN", 9, ("--gin_file=dqn_minatar",)),
-    "halfcheetah": Task("HalfCheetah-v5, PPO", 1443, ("--gin_file=ppo_hopper", "--env=HalfCheetah-v5")),
-    "walker2d": Task("Walker2d-v5, PPO", 2288, ("--gin_file=ppo_hopper", "--env=Walker2d-v5")),
+    "halfcheetah": Task("HalfCheetah-v5, PPO", 1443, (*MUJOCO, "--env=HalfCheetah-v5")),
+    "walker2d": Task("Walker2d-v5, PPO", 2288, (*MUJOCO, "--env=Walker2d-v5")),
 }
 _BINS = 40
 

@@ -77,7 +77,7 @@ class PPO(Neural):
     """On-policy, for every kind of action.
 
     Attributes:
-        gamma: The discount per step.
+        gamma: The discount per step, or a schedule of it.
         gae_lambda: How far advantages look ahead: 0 is one step, 1 is to the end of the item.
         learning_rate: The optimizer's step size.
         clip_range: How far an update may move the probability of an action, as a share of it.
@@ -106,7 +106,7 @@ class PPO(Neural):
 
     keeps_constraints = True
 
-    gamma: Fraction = 0.99
+    gamma: Fraction | tuple[tuple[Whole, Fraction], ...] = 0.99
     gae_lambda: Fraction = 0.95
     learning_rate: Schedule = 5e-4
     clip_range: Schedule = 0.2
