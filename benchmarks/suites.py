@@ -19,12 +19,38 @@ from bsuite.experiments.summary_analysis import BSUITE_INFO
 import distrl
 from benchmarks.bsuite_envs import Bsuite, Log
 
-# The best of bsuite's DQN, bootstrapped DQN and recurrent actor-critic, on whole sweeps and with MNIST.
-PUBLISHED = {"basic": 0.86, "noise": 0.5, "scale": 0.57, "credit_assignment": 0.57, "exploration": 0.71, "memory": 0.5}
+CATEGORIES = ("basic", "noise", "scale", "credit_assignment", "exploration", "memory")
+# The scores of bsuite's baselines on whole sweeps, read to 0.01 from its reports/standalone/images/bar_plot.png.
+PUBLISHED = pd.DataFrame(
+    {
+        "bandit": (0.94, 0.98, 0.88),
+        "catch": (0.86, 0.98, 0.91),
+        "mountain_car": (0.93, 0.96, 0.94),
+        "cartpole": (0.67, 0.69, 0.79),
+        "bandit_noise": (0.73, 0.74, 0.60),
+        "catch_noise": (0.37, 0.66, 0.46),
+        "mountain_car_noise": (0.41, 0.93, 0.82),
+        "cartpole_noise": (0.38, 0.68, 0.71),
+        "bandit_scale": (0.67, 0.84, 0.59),
+        "catch_scale": (0.20, 0.70, 0.59),
+        "mountain_car_scale": (0.94, 0.41, 0.89),
+        "cartpole_scale": (0.24, 0.53, 0.45),
+        "deep_sea": (0, 1, 0),
+        "deep_sea_stochastic": (0.05, 0.86, 0),
+        "cartpole_swingup": (0, 0.28, 0),
+        "umbrella_length": (0.35, 0.39, 0.48),
+        "umbrella_distract": (0.17, 0.26, 0.48),
+        "discounting_chain": (0.38, 0.21, 0.25),
+        "memory_len": (0.65, 0.04, 0.04),
+        "memory_size": (0.35, 0, 0),
+    },
+    index=("recurrent actor-critic", "bootstrapped DQN", "DQN"),
+)
 POPGYM = ("RepeatFirstEasy", "RepeatPreviousEasy", "PositionOnlyCartPoleEasy")
 POPGYM_STEPS, POPGYM_SEEDS = 500_000, 3
 
-PRESETS = {"exploration": "explore.gin", "memory": "ppo.gin"}  # By an experiment's type. All others get dqn.gin.
+PRESETS = {"exploration": "explore.gin", "memory": "ppo.gin"}  # By an experiment's type.
+OTHERWISE = "dqn_efficient.gin"
 MEMORY = ("PPO.lstm_size=64",)
 SHARED = ("Runtime.one_process=True", "Runtime.learner_threads=1", "Runtime.export_seconds=None")
 SHARED += ("Experiment.save_period=1e9",)
@@ -73,7 +99,7 @@ def train_on_bsuite(name: str) -> dict:
     kind = BSUITE_INFO[name.partition("/")[0]].type
     env = ("Experiment.env='benchmarks.bsuite_envs:Bsuite'", f"Experiment.env_arguments={ {'name': name} }")
     steps = sweep.EPISODES[name] * longest_episode(name) * 21 // 20  # Some copies are in mid-episode at the end.
-    greedy = final_return(PRESETS.get(kind, "dqn.gin"), steps, *env, *MEMORY * (kind == "memory"))
+    greedy = final_return(PRESETS.get(kind, OTHERWISE), steps, *env, *MEMORY * (kind == "memory"))
     return {"greedy": greedy, "rows": Bsuite.log.rows}
 
 
@@ -99,7 +125,7 @@ def with_interval(values: list[float]) -> str:
 
 
 def main() -> int:
-    known = [name for name in BSUITE_INFO if "mnist" not in name] + list(POPGYM)
+    known = [*PUBLISHED, *POPGYM]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, nargs="?", default=Path("runs/suites"))
     parser.add_argument("--experiments", nargs="+", default=known, choices=known, metavar="NAME")
@@ -121,14 +147,16 @@ def main() -> int:
                 pd.DataFrame(r for x in results.values() for r in x["rows"])
             )
             greedy = ", ".join(f"{name}: {result['greedy']:.3g}" for name, result in results.items())
-            print(f"{experiment}: score {scores[experiment]:.2f}. Final greedy returns: {greedy}", flush=True)
+            words = f"score {scores[experiment]:.2f}, against at best {PUBLISHED[experiment].max():.2f}"
+            print(f"{experiment}: {words}. Final greedy returns: {greedy}", flush=True)
     missed = False
-    for tag, published in PUBLISHED.items():
-        needed = [name for name in known if name in BSUITE_INFO and tag in BSUITE_INFO[name].tags]
+    for tag in CATEGORIES:
+        needed = [name for name in PUBLISHED if tag in BSUITE_INFO[name].tags]
         if all(name in scores for name in needed):
             own = [scores[name] for name in needed]
-            print(f"{tag}: {with_interval(own)}, against {published}")
-            missed |= np.mean(own) <= published
+            baselines = PUBLISHED[needed].mean(axis=1)
+            print(f"{tag}: {with_interval(own)}, against {baselines.max():.2f} of {baselines.idxmax()}")
+            missed |= np.mean(own) <= baselines.max()
     return int(missed)
 
 

@@ -108,7 +108,10 @@ class DQNPolicy(NeuralPolicy):
         self.members = config.ensemble
         shape = ("q", self.trunk.size, config.hidden_sizes, actions + config.dueling, config.activation)
         self._network: MLP | Ensemble
-        self._network = MLP(*shape) if self.members == 1 else Ensemble(*shape, self.members, config.prior_scale)
+        if self.members == 1:
+            self._network = MLP(*shape, normalized=config.normalize_critics)
+        else:
+            self._network = Ensemble(*shape, self.members, config.prior_scale)
         self.layers = [self._network]
         # Q = value + advantage - mean(advantage), as one matrix product.
         centering = np.kron(np.eye(self._entries), np.eye(self._depth) - 1 / self._depth)

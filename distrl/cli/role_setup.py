@@ -5,6 +5,7 @@ import logging
 import os
 import socket
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from distrl.backends import current_backend, use_backend
@@ -12,6 +13,7 @@ from distrl.backends.workers import Peers, WorkerPlace
 from distrl.cli import flags
 from distrl.config import limits, run_settings
 from distrl.config.build import RunSettings
+from distrl.config.earlier_defaults import with_earlier_defaults
 from distrl.config.gin.registry import NotInstalled, modules_named
 from distrl.config.gin.resolve import checked
 from distrl.config.gin.statements import Statement, read_statements
@@ -35,7 +37,7 @@ from distrl.system.stop import Stop
 log = logging.getLogger(__name__)
 
 
-def read_settings(values: Any, role: str, process: RoleProcess) -> RunSettings:
+def read_settings(values: Any, role: str, root: Path, process: RoleProcess) -> RunSettings:
     """Returns the settings that the supervisor has passed on, or else those of the gin flags.
 
     On a light install, a learner that needs TensorFlow starts again in the engine instead.
@@ -51,6 +53,7 @@ def read_settings(values: Any, role: str, process: RoleProcess) -> RunSettings:
     else:
         set_role_threads(1, inter_op=1)
         settings = _bind(descriptor, statements, role, process.stop)
+    settings = settings if descriptor else with_earlier_defaults(settings, root)
     runtime = settings.runtime
     if runtime.one_process:
         raise ConfigError(f"Runtime.one_process is set, and distrl-{role} is one of several. Set it to False.")

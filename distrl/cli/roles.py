@@ -79,7 +79,7 @@ def train() -> NoReturn:
         stop = process.stop
         from distrl.cli.role_setup import choose_learner_threads, read_settings, take_devices
 
-        settings = read_settings(values, "train", process)
+        settings = read_settings(values, "train", root, process)
         from distrl.backends.workers import WorkerLost
         from distrl.config.build import run_spec_without_env
         from distrl.monitoring.link import await_description, register
@@ -124,7 +124,7 @@ def collect() -> NoReturn:
         addresses = flags.servers(values)
         from distrl.cli.role_setup import read_settings
 
-        settings = read_settings(values, "collect", process)
+        settings = read_settings(values, "collect", root, process)
         from distrl.roles.processes import collect, open_source
 
         if settings.experiment.is_offline:
@@ -147,7 +147,7 @@ def env() -> NoReturn:
         absl_flags.DEFINE_bool("greedy", False, words, values)
         _task_flag(values, "process")
 
-    def start(values: Any, _root: Path, process: RoleProcess) -> None:
+    def start(values: Any, root: Path, process: RoleProcess) -> None:
         task = _task(values.task)
         environment.prepare(f"env-{task}")
         if not values.collector:
@@ -158,7 +158,7 @@ def env() -> NoReturn:
         address = addresses[task % len(addresses)].strip()
         from distrl.cli.role_setup import read_settings
 
-        settings = read_settings(values, "env", process)
+        settings = read_settings(values, "env", root, process)
         from distrl.config.env_description import EnvDescription
         from distrl.roles.env_host import host
         from distrl.roles.envs import open_collector_envs
@@ -179,7 +179,7 @@ def evaluate() -> NoReturn:
         addresses = flags.servers(values)
         from distrl.cli.role_setup import read_settings
 
-        settings = read_settings(values, "eval", process)
+        settings = read_settings(values, "eval", root, process)
         from distrl.roles.envs import open_eval_envs
         from distrl.roles.processes import evaluate
 

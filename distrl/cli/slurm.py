@@ -40,6 +40,7 @@ def slurm_command(usage: str, arguments: list[str]) -> int:
         raise ConfigError(f"--name is {name!r}, but must be one line that can name a folder, such as --name=ppo-2.")
     root = local_path(values.root_dir, "--root_dir") if values.root_dir else Path("runs") / name
     key_file = Path(values.key_file).expanduser() if values.key_file else None
+    from distrl.config.earlier_defaults import with_earlier_defaults
     from distrl.engine import python as engine
     from distrl.launch.checks import check_env, warn
     from distrl.launch.slurm.job import Job, script
@@ -47,7 +48,7 @@ def slurm_command(usage: str, arguments: list[str]) -> int:
 
     with stdout_to_stderr():
         gpus = [f"Runtime.learner_gpus = {values.num_gpus}"] if values.num_gpus else []
-        setup = read_setup(values.gin_file, [*flags.bindings(values), *gpus])
+        setup = with_earlier_defaults(read_setup(values.gin_file, [*flags.bindings(values), *gpus]), root)
         if setup.runtime.one_process:
             raise ConfigError(
                 "Runtime.one_process is set, and this job has a process for each role. Set it to False, or submit the "

@@ -125,9 +125,18 @@ def _is_within(scope: str, outer: str) -> bool:
 
 def stored_bindings(root: Path) -> list[Binding]:
     """Returns the bindings of a folder's `config.gin`, or none if that cannot be read. It imports nothing."""
+    return _bindings_of(root / "config.gin")
+
+
+def first_bindings(root: Path) -> list[Binding]:
+    """Returns the bindings that the run in a folder began with."""
+    return _bindings_of(root / "configs" / "001.gin") or stored_bindings(root)
+
+
+def _bindings_of(path: Path) -> list[Binding]:
     with contextlib.suppress(ConfigError):
-        if (root / "config.gin").is_file():
-            return bindings_in(read_statements([root / "config.gin"], []))
+        if path.is_file():
+            return bindings_in(read_statements([path], []))
     return []
 
 

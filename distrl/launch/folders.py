@@ -11,6 +11,7 @@ from pathlib import Path
 
 from distrl.config import history
 from distrl.config.build import RunSettings
+from distrl.config.earlier_defaults import with_earlier_defaults
 from distrl.config.run_settings import call_digest
 from distrl.core.errors import ConfigError, Diverged, Interrupted, RunError
 from distrl.saving.records import record_start, write_summary
@@ -21,12 +22,12 @@ _CALL_FILE = ".call"
 
 def default_folder(usual: Path, setup: RunSettings, varied: object = None) -> Path:
     """Returns `usual`, with a suffix if another call has taken that."""
-    call = call_digest(setup, varied)
-    own = usual.with_name(f"{usual.name}_{call[:8]}")
+    own = usual.with_name(f"{usual.name}_{call_digest(setup, varied)[:8]}")
     if own.exists():
         return own
+    setup = with_earlier_defaults(setup, usual)
     try:
-        is_ours = (usual / _CALL_FILE).read_text() == call
+        is_ours = (usual / _CALL_FILE).read_text() == call_digest(setup, varied)
     except OSError:  # It is new, or roles that were started by hand have made it.
         is_ours = not history.bearing_on_training(history.changed_since(usual, setup.config))
     return usual if is_ours else own

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from distrl.config.build import RunSettings
+from distrl.config.earlier_defaults import with_earlier_defaults
 from distrl.config.gin.python_objects import advising
 from distrl.config.gin.resolve import own_gin_state
 from distrl.config.gin.statements import read_statements
@@ -59,6 +60,7 @@ def run_setup(
 
     A run of a `sweep` stops with that, and prints only to its log. `preloaded` is a fork server that has started early.
     """
+    setup = with_earlier_defaults(setup, root)
     if num_collectors == "auto":
         _check_can_grow(setup)
     elif not isinstance(num_collectors, int) or num_collectors < 1:

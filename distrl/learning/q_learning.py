@@ -21,11 +21,14 @@ class QLearning(OffPolicy):
         burn_in: With a memory, the steps at a window's start that only bring its stored state up to date.
         hindsight: For an env with goals: how many steps are replayed with a goal that their episode reached later, for
             each one with its own goal. True is 4.
+        normalize_critics: Normalise the outputs of each hidden layer of the networks that value actions, as DQN's
+            `ensemble` always does.
     """
 
     recurrent_core: RecurrentCore | None = None
     burn_in: Whole = 8
     hindsight: bool | Whole = False
+    normalize_critics: bool = False
 
     def check(self) -> None:
         name = name_of(self)

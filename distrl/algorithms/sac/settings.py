@@ -25,7 +25,6 @@ class SAC(QLearning):
         actor_delay: Env steps in which only the critics learn, so that they do not spoil an actor from `start_from`.
             The warm-up then follows that actor, in place of random actions.
         critic_sizes: The critics' hidden layers. None takes `hidden_sizes`.
-        normalize_critics: Normalise the outputs of each hidden layer of the critics.
         bins: The critics predict a distribution over so many values from -5 to 5, and rewards are scaled to fit those.
             At least 11. None predicts one number.
     """
@@ -43,7 +42,6 @@ class SAC(QLearning):
     entropy_per_dimension: float = -1.0
     discrete_entropy: Fraction = 0.3
     critic_sizes: tuple[Count, ...] | None = None
-    normalize_critics: bool = False
     bins: Count | None = None
 
     def check(self) -> None:
