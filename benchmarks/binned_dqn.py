@@ -51,6 +51,9 @@ class BinnedLearner(DQNLearner):
         self.scale.add(items, hyper["gamma"])
         return items._replace(reward=items.reward / np.float32(self.scale.get()))
 
+    def _rescale(self, factor, shift):
+        self.scale.load(ReturnScale().state())
+
     def loss(self, weights, batch, hyper, targets):
         ops, policy = self.ops, self.policy
         next_value = self._transition_values(weights, targets, batch)[1][:, 0]

@@ -29,7 +29,7 @@ def variants(preset: str) -> dict[str, tuple[str, ...]]:
     return {
         "as it is": (preset,),
         "3-step returns": (preset, f"{owner}.n_step=3"),
-        "layer norm": (preset, f"{owner}.normalize_critics=True"),
+        "normalised layers": (preset, f"{owner}.normalize_critics=True"),
         "categorical loss": (preset, *(binned if preset == "dqn" else ["SAC.bins=101"])),
         "normalised observations": (preset, f"{owner}.normalize_observations='running'"),
         f"{preset}_efficient.gin": (f"{preset}_efficient",),

@@ -1,6 +1,7 @@
-"""Trains untuned presets on bsuite (Osband et al., 2020) and POPGym (Morad et al., 2023), and prints their scores.
+"""Trains presets on bsuite (Osband et al., 2020) and POPGym (Morad et al., 2023), and prints their scores.
 
 It needs `pip install bsuite popgym`. Results are kept in the folder, so a second call runs only what is missing.
+After a change, use a new folder. Its scores are of a `subset` without MNIST, and the published ones of whole sweeps.
 """
 
 import argparse
@@ -155,7 +156,7 @@ def main() -> int:
         if all(name in scores for name in needed):
             own = [scores[name] for name in needed]
             baselines = PUBLISHED[needed].mean(axis=1)
-            print(f"{tag}: {with_interval(own)}, against {baselines.max():.2f} of {baselines.idxmax()}")
+            print(f"{tag}: {with_interval(own)}, against {baselines.max():.2f} ({baselines.idxmax()}, whole sweeps)")
             missed |= np.mean(own) <= baselines.max()
     return int(missed)
 

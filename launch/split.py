@@ -16,6 +16,7 @@ sys.path[0] = str(CHECKOUT)  # The containers get this copy of distrl too, so bo
 try:
     from distrl.cli import flags
     from distrl.cli.main import run_and_exit
+    from distrl.config.earlier_defaults import with_earlier_defaults
     from distrl.config.gin.resolve import read_config
     from distrl.config.run_settings import bind
     from distrl.core.errors import Interrupted
@@ -41,6 +42,7 @@ def main(arguments: list[str]) -> int:
     root = root_dir(values.root_dir, values.gin_file)
     setup = bind(read_config(values.gin_file, flags.bindings(values)))
     root = root if values.root_dir else default_folder(root, setup)
+    setup = with_earlier_defaults(setup, root)
     code = 0
     try:
         run_processes(setup, root, values.num_collectors, values.num_learners, Project(CHECKOUT, root))

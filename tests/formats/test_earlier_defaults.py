@@ -37,6 +37,19 @@ def test_from_gin_and_from_python_only_what_the_user_sets_changes(impala_folder)
         assert settings_of(setup, impala_folder) == IMPALA | {"trace_lambda": 0.5}
 
 
+def test_from_python_no_setting_of_the_new_optimizer_is_left(impala_folder):
+    setup = with_earlier_defaults(setup_of("CartPole-v1", distrl.IMPALA(), None, 0, None, None, {}), impala_folder)
+    assert "Adam" not in setup.config.text()
+
+
+def test_a_value_that_only_another_preset_had_is_the_users_own():
+    for setup in (
+        setup_of("CartPole-v1", distrl.PPO(), None, 0, None, None, {}),
+        read_setup(["ppo.gin"], ["Experiment.env='CartPole-v1'"]),
+    ):
+        assert with_earlier_defaults(setup, SAMPLE) is setup
+
+
 def test_the_same_command_finds_its_default_folder(impala_folder):
     assert default_folder(impala_folder, read_setup(["impala.gin"], ["Experiment.env='CartPole-v1'"])) == impala_folder
 

@@ -91,7 +91,11 @@ CASES = {
     "ppo on sets": (ppo(), GROUPS, CHOICE),
     "impala": (distrl.IMPALA(hidden_sizes=[8], batch_size=32, critic_only=["observation/vector"]), masked(3), CHOICE),
     "dqn": (off_policy(distrl.DQN, prioritized=0.5, target_update_period=8), masked(3), CHOICE),
-    "dqn with a memory": (off_policy(distrl.DQN, recurrent_core=networks.GRU(4), normalize_critics=True), VECTOR, CHOICE),
+    "dqn with a memory": (
+        off_policy(distrl.DQN, recurrent_core=networks.GRU(4), normalize_critics=True),
+        VECTOR,
+        CHOICE,
+    ),
     "dqn with an ensemble": (off_policy(distrl.DQN, ensemble=3), masked(5), spaces.MultiDiscrete([2, 3])),
     "sac": (off_policy(distrl.SAC), VECTOR, AMOUNT),
     "sac with bins": (off_policy(distrl.SAC, bins=11, normalize_critics=True), masked(5), HYBRID),
