@@ -2,7 +2,7 @@
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: ppo-cartpole-config-0216c5fd98
+  name: ppo-cartpole-config-bfba0d3003
   labels:
     app.kubernetes.io/name: distrl
     app.kubernetes.io/instance: ppo-cartpole
@@ -27,7 +27,7 @@ data:
     PPO.sequence_length = 16
     PPO.minibatches = 4
     PPO.learning_rate = 0.001
-    PPO.gae_lambda = 0.9
+    PPO.gamma = 0.995
     PPO.entropy_weight = 0.01
 ---
 apiVersion: v1
@@ -241,7 +241,7 @@ spec:
       volumes:
       - name: config
         configMap:
-          name: ppo-cartpole-config-0216c5fd98
+          name: ppo-cartpole-config-bfba0d3003
       - name: tmp
         emptyDir: {}
       - name: data
@@ -368,7 +368,7 @@ spec:
       volumes:
       - name: config
         configMap:
-          name: ppo-cartpole-config-0216c5fd98
+          name: ppo-cartpole-config-bfba0d3003
       - name: tmp
         emptyDir: {}
       - name: data
@@ -473,7 +473,7 @@ spec:
       volumes:
       - name: config
         configMap:
-          name: ppo-cartpole-config-0216c5fd98
+          name: ppo-cartpole-config-bfba0d3003
       - name: tmp
         emptyDir: {}
       restartPolicy: Never
@@ -574,7 +574,7 @@ spec:
       volumes:
       - name: config
         configMap:
-          name: ppo-cartpole-config-0216c5fd98
+          name: ppo-cartpole-config-bfba0d3003
       - name: tmp
         emptyDir: {}
       - name: data

@@ -16,11 +16,21 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from distrl.config import run_settings
 from distrl.config.build import RunSettings
+from distrl.config.earlier_defaults import is_earlier_run, restoring_defaults
 from distrl.config.history import flat_settings
 from distrl.config.run_settings import call_digest
 from distrl.core import scripts
 from distrl.core.algorithm import Algorithm
-from distrl.core.errors import ConfigError, Diverged, Interrupted, RunError, as_run_error, did_you_mean, trace_of
+from distrl.core.errors import (
+    ConfigError,
+    Diverged,
+    Interrupted,
+    OtherSetup,
+    RunError,
+    as_run_error,
+    did_you_mean,
+    trace_of,
+)
 from distrl.core.experiment import Runtime
 from distrl.core.settings import Count, Settings, is_number
 from distrl.launch import folders
@@ -151,6 +161,28 @@ class _Pruning(Callback):
         return self.has_pruned
 
 
+def _open_study(sweep: Sweep, space: Space, make_setup: MakeSetup, root: Path) -> tuple[Study, MakeSetup]:
+    """Returns the study, and what makes its trials' settings. One from an earlier release keeps that one's defaults."""
+    varied = {key.rpartition(".")[2] for key in space}
+
+    def make_earlier(values: Values) -> RunSettings:
+        return restoring_defaults(make_setup(values), lambda one: one.parameter not in varied)
+
+    def opened(make: MakeSetup) -> Study:
+        first = make(next(corners(space)))
+        settings = flat_settings(first.config.bindings.values(), with_helpers=True)
+        about = {key: text for key, text in settings.items() if not key.startswith("Runtime.") and key not in space}
+        about |= {"seeds": str(sweep.seeds), "metric": sweep.metric}
+        return Study(root, sweep.storage, space, sweep.trials, about, first.experiment.seed)
+
+    try:
+        return opened(make_setup), make_earlier if any(map(is_earlier_run, root.glob("trial-*/seed-*"))) else make_setup
+    except OtherSetup:
+        with contextlib.suppress(ConfigError):
+            return opened(make_earlier), make_earlier
+        raise
+
+
 class Runner:
     """Runs a sweep, once it has checked every trial's settings. `call` marks a default folder as this sweep's."""
 
@@ -166,7 +198,6 @@ class Runner:
             raise ConfigError(f"{root} holds a single run. Give the sweep another --root_dir.")
         check_trials(space, make_setup)
         self._sweep = sweep
-        self._make_setup = make_setup
         self._root = root
         self._first = make_setup(next(corners(space)))
         self._in_one_process = self._first.runtime.one_process
@@ -176,10 +207,7 @@ class Runner:
                 "same sweep in several processes."
             )
         self._gin_lock = threading.Lock()  # Gin's state is global.
-        settings = flat_settings(self._first.config.bindings.values(), with_helpers=True)
-        about = {key: text for key, text in settings.items() if not key.startswith("Runtime.") and key not in space}
-        about |= {"seeds": str(sweep.seeds), "metric": sweep.metric}
-        self._study = Study(root, sweep.storage, space, sweep.trials, about, self._first.experiment.seed)
+        self._study, self._make_setup = _open_study(sweep, space, make_setup, root)
         self._prunes = not self._study.is_grid if sweep.prune is None else sweep.prune
         self._fields: dict[str, None] = {}  # Those that eval's rows have had, in any run of this call.
         self._may_gain_metric = _may_gain(sweep.metric, self._first, space)

@@ -11,8 +11,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from distrl.core.compare import differences, in_words
-from distrl.core.errors import ConfigError, missing_module
+from distrl.config.history import setting_differences
+from distrl.core.compare import in_words
+from distrl.core.errors import ConfigError, OtherSetup, missing_module
 from distrl.sweeps.space import MOST_TRIALS, Between, Space, Values, grid_size, labels
 from distrl.system import files
 
@@ -178,9 +179,9 @@ class Study:
         theirs = self._study.user_attrs.get("distrl") or ours
         if self._metric and not any(map(scores_of, self.trials())):
             theirs = theirs | {"metric": self._metric}
-        if found := differences(ours, theirs):
+        if found := setting_differences(ours, theirs, is_strict=True):
             words = in_words(found, "there")
-            raise ConfigError(
+            raise OtherSetup(
                 f"The sweep {self._study.study_name!r} began with other settings: {words}. Nothing was "
                 "changed. Go back to those, or choose another --root_dir."
             )

@@ -88,7 +88,9 @@ def test_the_gradient_of_a_bias_counts_every_row():
     ]
     for layer in layers:
         _, gradients = current_backend().gradients(lambda layer=layer: {"loss": layer()}, weights)
-        assert [x.numpy().ravel().tolist() for x in gradients.values()] == [[32_768] * 4] * 2
+        assert gradients["bias"].numpy().tolist() == [32_768] * 4
+        if machine.cpu_has_bfloat16():  # On other CPUs, TensorFlow sums this in bfloat16, and distrl trains in float32.
+            assert gradients["kernel"].numpy().ravel().tolist() == [32_768] * 4
 
 
 def test_only_wide_hidden_layers_are_in_bfloat16():

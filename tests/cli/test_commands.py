@@ -16,6 +16,7 @@ from tests.cluster import CHECKOUT, SCRIPTS, TIMEOUT
 PRESETS = sorted(path.name for path in (CHECKOUT / "gin").glob("*.gin"))
 # The presets whose names don't say their algorithm, and those that need an extra.
 ALGORITHM_OF = {
+    "explore.gin": "dqn",
     "her.gin": "sac",
     "bench_pong.gin": "ppo",
     "pbt_cartpole.gin": "ppo",
@@ -39,7 +40,10 @@ GENERAL_PRESETS = {
     "ppo.gin": "CartPole-v1",
     "impala.gin": "CartPole-v1",
     "dqn.gin": "CartPole-v1",
+    "dqn_efficient.gin": "CartPole-v1",
+    "explore.gin": "CartPole-v1",
     "sac.gin": "Pendulum-v1",
+    "sac_efficient.gin": "Pendulum-v1",
     "selfplay.gin": "tests.turn_envs:Nim",
 }
 GENERAL_PRESETS |= dict.fromkeys(
@@ -153,7 +157,7 @@ def test_steps_must_be_a_positive_whole_number(value):
         ("distrl run --num_collectors=0", "--num_collectors=0"),
         ("distrl run --gin_file=ppo_cartpol.gin", "Did you mean 'ppo_cartpole.gin'?"),
         ("distrl run --gin_file=ppo.gin", "--env="),
-        ("distrl run --gin_file=dqn.gin --env=Pendulum-v1", "Use PPO"),
+        ("distrl run --gin_file=dqn.gin --env=Pendulum-v1", "Use SAC or PPO"),
         ("distrl-replay --listen=everyone", "loopback|all"),
         ("distrl-replay --port=70000", "--port=70000"),
         ("distrl-train --gin_file=ppo_cartpole.gin", "--server is missing"),

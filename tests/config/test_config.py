@@ -41,7 +41,7 @@ def write(tmp_path):
         ("Experiment.env = 'cartpole-v1'", "Did you mean 'CartPole-v1'?"),
         ("Experiment.env = 'CartPole-v9'", "Did you mean 'CartPole-v"),
         ("Experiment.env = 'no_such_module:Env-v0'", "PYTHONPATH"),
-        ("Experiment.env = 'Pendulum-v1'", "Use PPO"),
+        ("Experiment.env = 'Pendulum-v1'", "Use SAC or PPO"),
         ("Experiment.env = @make_nothing", "@gin.configurable"),
         ("Experiment.algorithm = @DNQ()", "Did you mean 'DQN'?"),
         ("Experiment.algorithm = 'a2c'", "in gin, an @reference"),

@@ -11,6 +11,7 @@ from distrl.config.history import stored_bindings
 from distrl.launch.api import setup_of
 from distrl.launch.folders import default_folder
 from distrl.launch.start import read_setup
+from distrl.sweeps import runner
 
 SAMPLE = Path(__file__).parent / "v1_runs" / "ppo"
 IMPALA = {"entropy_weight": 0.01, "optimizer": None, "sequence_length": 16, "trace_lambda": 0.95}
@@ -73,3 +74,16 @@ def test_an_old_run_keeps_a_presets_earlier_value_through_every_resume_until_it_
 
 def test_a_new_run_follows_its_preset(tmp_path):
     assert [gamma_after(tmp_path, 200, "PPO.gamma=0.99"), gamma_after(tmp_path, 500)] == [0.99, 0.995]
+
+
+def test_new_trials_of_an_old_sweep_have_the_defaults_of_its_first(impala_folder, tmp_path_factory):
+    pytest.importorskip("optuna")
+    root = tmp_path_factory.mktemp("sweep")
+    shutil.copytree(impala_folder, root / "trial-000" / "seed-0")
+
+    def make_setup(values):
+        return read_setup(["impala.gin"], ["Experiment.env='CartPole-v1'", *(f"{k}={v}" for k, v in values.items())])
+
+    _, make = runner._open_study(runner.Sweep(), {"IMPALA.trace_lambda": [1.0, 0.5]}, make_setup, root)
+    algorithm = make({"IMPALA.trace_lambda": 1.0}).experiment.algorithm
+    assert {name: getattr(algorithm, name) for name in IMPALA} == IMPALA | {"trace_lambda": 1.0}

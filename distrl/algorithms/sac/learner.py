@@ -1,20 +1,23 @@
 """SAC's learner. Continuous and discrete parts of an action each have a temperature (Delalleau et al., 2019)."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from distrl.algorithms.sac.actions import Choices
 from distrl.algorithms.sac.critics import LEAST_DISCOUNTING, SCALE, ReturnScale
 from distrl.algorithms.sac.policy import SACPolicy
+from distrl.algorithms.sac.settings import SACSettings
 from distrl.learning import (
     Clock,
     Costs,
     ReplayLearner,
     RewardUnit,
+    SettingError,
     Terms,
     Trainable,
     Trajectory,
@@ -23,14 +26,25 @@ from distrl.learning import (
     suits_xla,
     with_prefix,
 )
-from distrl.networks import Array, Nest, RunningMoments, Weights
-
-if TYPE_CHECKING:
-    from distrl.algorithms.sac.settings import SAC
+from distrl.networks import Array, Nest, RunningMoments, Spaces, Weights
 
 _REWARD_SIZE = 5.0  # For rewards that need a unit. At 1, the first temperature would outweigh them for long.
 _UNROLL = 2  # A tenth faster than 1 with the default networks. Each further step is traced, which delays the start.
 _TEMPERATURE, _CHOICE_TEMPERATURE = "log_temperature", "log_temperature/choices"
+
+
+@dataclasses.dataclass(frozen=True)
+class SAC(SACSettings):
+    """Off-policy, for every kind of action."""
+
+    def policy(self, spaces: Spaces) -> SACPolicy:
+        policy = SACPolicy(self, spaces)
+        if self.target_entropy is not None and not policy.actions.amounts:
+            raise SettingError(self, "target_entropy", "is for continuous actions. Set SAC.discrete_entropy instead.")
+        return policy
+
+    def learner(self, policy: SACPolicy, seed: int) -> "SACLearner":
+        return SACLearner(self, policy, seed)
 
 
 class Fixed(NamedTuple):
@@ -55,12 +69,12 @@ class _Drawn(NamedTuple):
 class SACLearner(ReplayLearner):
     """Trains a `SACPolicy`. A variation overrides `training_rewards`, `critic_loss` or `actor_loss`."""
 
-    config: "SAC"
+    config: SACSettings
     policy: SACPolicy
     loss_name = "loss/critic"
     _is_pure = True
 
-    def __init__(self, config: "SAC", policy: SACPolicy, seed: int) -> None:
+    def __init__(self, config: SACSettings, policy: SACPolicy, seed: int) -> None:
         super().__init__(config, policy, seed)
         self.data = config.cutter()
         self.reward_unit = RewardUnit(self._rescale, goal=_REWARD_SIZE)

@@ -1,16 +1,12 @@
 """SAC's networks. In shapes, `A` counts the continuous amounts of an action, and `K` the constrained costs."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from distrl.algorithms.sac.actions import Actions, Choices
 from distrl.algorithms.sac.critics import SCALE, Values
+from distrl.algorithms.sac.settings import SACSettings
 from distrl.learning import NeuralPolicy, PolicyStep, RewardUnit, with_prefix
 from distrl.networks import MLP, ActionHead, Array, Nest, Ops, Spaces, TrainingOps, Trunk, Weights, nests
-
-if TYPE_CHECKING:
-    from distrl.algorithms.sac.settings import SAC
 
 _BORROWED_LOG_STD = -1.0  # Of an actor that starts from BC's or IQL's.
 
@@ -18,7 +14,7 @@ _BORROWED_LOG_STD = -1.0  # Of an actor that starts from BC's or IQL's.
 class SACPolicy(NeuralPolicy):
     """An actor with a trunk of its own, and two critics that share another. Only the actor's state is stored."""
 
-    def __init__(self, config: "SAC", spaces: Spaces) -> None:
+    def __init__(self, config: SACSettings, spaces: Spaces) -> None:
         super().__init__(config, spaces, "actor/trunk", config.core, config.critic_only)
         self._critic_trunk = Trunk("critic/trunk", spaces.observation, config.encoders, config.core)
         self.needs_tensorflow |= self._critic_trunk.needs_tensorflow

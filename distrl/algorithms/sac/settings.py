@@ -2,17 +2,14 @@
 
 import dataclasses
 
-from distrl.algorithms.sac.learner import SACLearner
-from distrl.algorithms.sac.policy import SACPolicy
 from distrl.learning import Count, Fraction, Positive, QLearning, SettingError, Whole
-from distrl.networks import Spaces
 
 _LEAST_BINS = 11  # With fewer, the ends of the range would bias every value.
 
 
 @dataclasses.dataclass(frozen=True)
-class SAC(QLearning):
-    """Off-policy, for every kind of action.
+class SACSettings(QLearning):
+    """The fields of `SAC`, and their checks.
 
     Attributes:
         tau: How far the target critics move towards the trained ones in each update.
@@ -48,12 +45,3 @@ class SAC(QLearning):
         if self.bins and self.bins < _LEAST_BINS:
             raise SettingError(self, "bins", f"is {self.bins}, but must be {_LEAST_BINS} or more, such as 101.")
         super().check()
-
-    def policy(self, spaces: Spaces) -> SACPolicy:
-        policy = SACPolicy(self, spaces)
-        if self.target_entropy is not None and not policy.actions.amounts:
-            raise SettingError(self, "target_entropy", "is for continuous actions. Set SAC.discrete_entropy instead.")
-        return policy
-
-    def learner(self, policy: SACPolicy, seed: int) -> SACLearner:
-        return SACLearner(self, policy, seed)
