@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Sets up .venv with the dev extra if need be, then runs pytest from the checkout's root with the given arguments.
-# With none, it leaves out the tests marked `slow`, so as to stay under 6 minutes on two cores.
+# With none, it leaves out the tests marked `slow`, so as to stay under 8 minutes on two cores.
 # `fast` runs only the files in tests/fast.txt, in under a minute.
 set -euo pipefail
 

@@ -14,7 +14,8 @@ class Ensemble:
     """`members` networks, each like a `normalized` `MLP` of the other arguments, with a prior added to its outputs.
 
     A prior is a network of the same shape whose random weights never change. Thanks to the norms, its outputs
-    are about as large as `prior_scale`, whatever the size of the inputs.
+    are about as large as `prior_scale`, whatever the size of the inputs. Members start in pairs with opposite outputs:
+    if all were independent, then now and again all would undervalue an action, and it would never be tried.
     """
 
     def __init__(
@@ -33,6 +34,7 @@ class Ensemble:
         self._layers = [NormalDense(names[0], inputs, sizes[0]), *(BlockDense(x, members, *pair) for x, pair in later)]
         self._priors = {f"{x}/{kind}": f"{x}/prior_{kind}{FROZEN}" for x in names for kind in ("kernel", "bias")}
         self._first_bias = f"{names[0]}/bias"
+        self._output = names[-1]
         self._activation = activation
         self._members = members
         self._prior_scale = prior_scale
@@ -42,6 +44,11 @@ class Ensemble:
         # Without a bias, the norm would make a prior the same for all inputs of one direction.
         kernel = priors[self._layers[0].kernel_name]
         priors[self._first_bias] = rng.normal(0, len(kernel) ** -0.5, kernel.shape[1]).astype(np.float32)
+        for name, array in (*trained.items(), *priors.items()):
+            by_member = (
+                array if array.ndim == 3 else array.reshape(*array.shape[:-1], self._members, -1).swapaxes(0, -2)
+            )
+            by_member[1::2] = by_member[:-1:2] * (-1 if name.startswith(self._output) else 1)
         return trained | {self._priors[name]: array for name, array in priors.items()}
 
     def __call__(self, ops: Ops, weights: Weights, x: Array) -> Array:

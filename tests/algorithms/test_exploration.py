@@ -69,6 +69,7 @@ def test_it_opens_a_lock_that_chance_would_not_and_reported_returns_are_the_envs
     assert 0.00099 <= min(returns) <= max(returns) <= 1
 
 
+@pytest.mark.slow
 def test_the_bonus_can_be_turned_on_and_off_at_a_resume(tmp_path):
     runtime = distrl.Runtime(one_process=True, export_seconds=None)
     for steps, novelty in ((256, 0), (512, 0.1), (768, 0)):
@@ -87,6 +88,15 @@ def test_priors_tell_near_from_far_and_never_change():
     changed = {name for name, array in bench.weights().items() if (array != before[name]).any()}
     assert "q/0/kernel" in changed
     assert not any("prior" in name for name in changed)
+
+
+@pytest.mark.parametrize(("members", "hidden"), [(2, []), (3, [8]), (8, [8, 8])])
+def test_some_member_starts_optimistic_about_every_action(members, hidden):
+    bench = Bench(distrl.DQN(ensemble=members, hidden_sizes=hidden), lambda: Constant(Lock.action_space))
+    values = bench.policy.q_values(NumpyOps(0), bench.weights(), np.linspace(-3, 3, 500, dtype=np.float32)[:, None])
+    by_member = values.reshape(500, members, -1)
+    np.testing.assert_allclose(by_member[:, 1::2], -by_member[:, :-1:2], atol=1e-5)
+    assert (by_member.max(1) > 0).all()
 
 
 def test_an_ensemble_does_not_scale_small_costs_up_nor_clip_the_first_goal():

@@ -63,6 +63,7 @@ def gamma_after(root, steps, *bindings):
     return next(one.value for one in stored_bindings(root) if one.key == "PPO.gamma")
 
 
+@pytest.mark.slow
 def test_an_old_run_keeps_a_presets_earlier_value_through_every_resume_until_it_is_set(tmp_path):
     root = shutil.copytree(SAMPLE, tmp_path / "run")
     assert [gamma_after(root, 700), gamma_after(root, 1000), gamma_after(root, 1300, "PPO.gamma=0.9")] == [
@@ -72,6 +73,7 @@ def test_an_old_run_keeps_a_presets_earlier_value_through_every_resume_until_it_
     ]
 
 
+@pytest.mark.slow
 def test_a_new_run_follows_its_preset(tmp_path):
     assert [gamma_after(tmp_path, 200, "PPO.gamma=0.99"), gamma_after(tmp_path, 500)] == [0.99, 0.995]
 

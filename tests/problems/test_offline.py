@@ -12,7 +12,7 @@ from distrl import testing
 from distrl.acting.trained import TrainedPolicy, find_checkpoint
 from distrl.algorithms.iql import advantage_weights, expectile_loss
 from distrl.networks import TensorFlowOps
-from distrl.roles.train.batches import DatasetReader
+from distrl.roles.train.demonstrations import DatasetReader
 from distrl.roles.train.policy_state import PolicyState
 from distrl.testing.bench import Bench
 from tests.library.helpers import command
@@ -68,7 +68,6 @@ def test_iql_finds_the_best_action_in_random_data():
     [
         (["Experiment.algorithm = @BC()"], "Experiment.dataset is not set, and BC learns from nothing else"),
         (["Experiment.algorithm = @PPO()", "Experiment.dataset = 'x'"], "PPO would not read it"),
-        (["Experiment.algorithm = @SAC()", "SAC.demonstrations = 0.5"], "SAC.demonstrations needs Experiment.dataset"),
         (["Experiment.algorithm = @SAC()", "SAC.demonstrations = 1"], "leaves no part of a batch"),
         (["Experiment.algorithm = @IQL()", "Experiment.dataset = 'x'", "Experiment.prefill = 'x'"], "IQL is offline"),
     ],
@@ -97,7 +96,7 @@ def test_a_cloned_actor_starts_another_algorithm_and_waits_for_its_critic(name, 
     cloned = state_of(
         tmp_path / "bc", "Experiment.algorithm = @BC()", "BC.hidden_sizes = [16]", f"Experiment.dataset = {expert!r}"
     )
-    reader = DatasetReader(cloned, cloned.dataset, threading.Event(), None)
+    reader = DatasetReader(cloned, cloned.dataset, threading.Event())
     while not (batch := reader.poll()):
         pass
     cloned.learner.update(batch.items, cloned.clock, cloned.hyperparameters())

@@ -54,6 +54,7 @@ def test_a_limit_that_does_not_bind_has_no_weight():
     assert control.hyperparameters() == {"multiplier/cost": pytest.approx(0, abs=1e-9)}
 
 
+@pytest.mark.slow
 def test_ppo_keeps_a_limit_near_the_optimum_and_resumes_and_shows_it(tmp_path):
     fields = {"constraints": Choice.limits, "root_dir": tmp_path, "runtime": ONE_PROCESS, "eval_period": 10_000}
     distrl.train(Choice, QUICK, steps=2_000, **fields)
@@ -76,12 +77,14 @@ def test_a_policy_over_its_limit_is_not_the_best_and_meets_no_target(tmp_path):
         distrl.load_policy(tmp_path, checkpoint="best")
 
 
+@pytest.mark.slow
 def test_a_cost_that_is_never_reported_is_an_error_on_a_resume_too(tmp_path):
     for _ in range(2):
         with pytest.raises(ConfigError, match=r"has not reported info\['costs'\]"):
             distrl.train(Effort, QUICK, constraints={"costs": 1}, root_dir=tmp_path, runtime=ONE_PROCESS)
 
 
+@pytest.mark.slow
 def test_a_cost_that_is_nan_or_that_evals_env_lacks_is_an_error(tmp_path):
     class Faulty(Effort):
         def __init__(self, costs):
