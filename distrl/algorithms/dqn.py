@@ -73,6 +73,8 @@ class DQN(QLearning):
     def check(self) -> None:
         if self.lstm_size and self.recurrent_core:
             raise SettingError(self, "recurrent_core", "is set, and so is DQN.lstm_size. Set that to None.")
+        if max(dict(self.epsilon).values() if isinstance(self.epsilon, tuple) else [self.epsilon]) > 1:
+            raise SettingError(self, "epsilon", f"is {self.epsilon!r}, but is a chance, so it must be from 0 to 1.")
         super().check()
 
     @property

@@ -160,7 +160,7 @@ def naming_changes(root: Path, config: GinConfig) -> Iterator[None]:
     except OtherSetup as error:
         changed = [one for one in bearing_on_training(changed_since(root, config)) if one.key not in error.keys]
         if changed:
-            raise ConfigError(f"{error} The settings that differ: {in_words(changed, 'before')}.") from None
+            raise ConfigError(f"Settings have changed: {in_words(changed, 'before')}. {error}") from None
         raise
 
 

@@ -56,13 +56,15 @@ def test_sac_steers_its_temperature_towards_the_target_entropy():
         bench = Bench(algorithm, lambda: gymnasium.make("Pendulum-v1"))
         return bench.update(bench.collect()).metrics["policy/temperature"]
 
-    assert temperature_after_training(-5) < 1 < temperature_after_training(5)
+    assert temperature_after_training(-5) < 1 < temperature_after_training(0.69)
 
 
 @pytest.mark.parametrize(
     ("algorithm", "actions", "words"),
     [
         (SAC(target_entropy=1), DISCRETE, "SAC.discrete_entropy"),
+        (SAC(target_entropy=50), CONTINUOUS, "SAC.target_entropy asks for more entropy"),
+        (SAC(entropy_per_dimension=0.7), CONTINUOUS, "SAC.entropy_per_dimension asks for more entropy"),
         (DQN(), CONTINUOUS, "a MultiDiscrete action.*SAC or PPO"),
         (DQN(), gymnasium.spaces.Tuple([DISCRETE, CONTINUOUS]), "a MultiDiscrete action.*SAC or PPO"),
     ],
@@ -130,3 +132,9 @@ def test_sac_pays_for_entropy_in_its_targets_and_in_its_actor():
     assert terms["loss/critic"][0] == pytest.approx(0.5 * ((3 - target) ** 2 + (4 - target) ** 2), abs=1e-5)
     assert terms["policy/entropy"][0] == pytest.approx(0.551377, abs=1e-5)
     assert terms["loss/actor"][0] == pytest.approx(2 * -0.551377 - 3, abs=1e-5)
+
+
+@pytest.mark.parametrize("epsilon", [5, [(0, 100), (1000, 0.1)]])
+def test_an_epsilon_above_1_is_refused(epsilon):
+    with pytest.raises(ConfigError, match=r"DQN\.epsilon .* from 0 to 1"):
+        DQN(epsilon=epsilon)

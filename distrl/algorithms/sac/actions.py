@@ -35,6 +35,7 @@ class Actions:
         self._categorical = tuple(leaf for leaf in self._leaves if leaf.categorical)
         self._is_bounded = np.array([flag for leaf in continuous for flag in leaf.bounded.ravel()], bool)
         self.amounts = len(self._is_bounded)
+        self.most_entropy = self.amounts * math.log(2) if self._is_bounded.all() else math.inf  # Uniform on -1 to 1.
         self.width = sum(map(action_width, self._categorical))
         self.size = 2 * self.amounts + self.width
         depths = [int(leaf.choices.max()) for leaf in self._categorical for _ in range(leaf.size)]

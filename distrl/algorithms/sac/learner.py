@@ -41,6 +41,10 @@ class SAC(SACSettings):
         policy = SACPolicy(self, spaces)
         if self.target_entropy is not None and not policy.actions.amounts:
             raise SettingError(self, "target_entropy", "is for continuous actions. Set SAC.discrete_entropy instead.")
+        if policy.actions.amounts and self.entropy_for(policy.actions.amounts) >= policy.actions.most_entropy:
+            field = "entropy_per_dimension" if self.target_entropy is None else "target_entropy"
+            problem = "asks for more entropy than uniform actions have, which is 0.69 for each dimension. Lower it."
+            raise SettingError(self, field, problem)
         return policy
 
     def learner(self, policy: SACPolicy, seed: int) -> "SACLearner":
@@ -186,8 +190,7 @@ class SACLearner(ReplayLearner):
         # Adam treats each weight apart, so the temperatures can share the actor's step.
         loss, entropies = soft_loss, []
         if drawn.log_prob is not None:
-            given = self.config.target_entropy
-            wanted = self.config.entropy_per_dimension * policy.actions.amounts if given is None else given
+            wanted = self.config.entropy_for(policy.actions.amounts)
             loss = loss - weights[_TEMPERATURE] * ops.stop_gradient(drawn.log_prob + wanted)
             entropies.append(-drawn.log_prob)
         if drawn.entropy is not None and drawn.most_entropy is not None:

@@ -13,7 +13,7 @@ class SACSettings(QLearning):
 
     Attributes:
         tau: How far the target critics move towards the trained ones in each update.
-        initial_temperature: The first weight of the entropy bonus.
+        initial_temperature: The first weight of the entropy bonus. With `bins`, it is multiplied by `1 - gamma`.
         target_entropy: The entropy of continuous actions that a temperature steers for. None leaves it to
             `entropy_per_dimension`.
         entropy_per_dimension: The target entropy for each dimension of a continuous action.
@@ -45,3 +45,7 @@ class SACSettings(QLearning):
         if self.bins and self.bins < _LEAST_BINS:
             raise SettingError(self, "bins", f"is {self.bins}, but must be {_LEAST_BINS} or more, such as 101.")
         super().check()
+
+    def entropy_for(self, amounts: int) -> float:
+        """Returns the target entropy of a continuous action with so many dimensions."""
+        return self.entropy_per_dimension * amounts if self.target_entropy is None else self.target_entropy

@@ -156,7 +156,7 @@ def find_restore_point(snapshots: Snapshots, source: ExperienceSource, root: Pat
         return snapshots.restore_point(what_differs)
     except OtherSetup as error:
         if source.changes:
-            raise OtherSetup(f"{error} The settings that differ: {source.changes}.") from None
+            raise OtherSetup(f"Settings have changed: {source.changes}. {error}") from None
         raise
 
 

@@ -71,6 +71,8 @@ class Learner:
             PolicyState(run_spec, run_spec.policies[name], root) for name in served_policies(run_spec, trained)
         ]
         self._trained = self._states[: len(trained)]
+        for state in self._trained:
+            _refuse_run_within_warmup(state)
         if peers:
             for state in self._trained:
                 state.learner = workers.SharedLearner(peers, state.spec, state.learner)
@@ -349,6 +351,21 @@ def served_policies(run_spec: RunSpec, trained: list[str]) -> list[str]:
     return trained + [name for name in run_spec.frozen if run_spec.host_of(name) in trained]
 
 
+def _refuse_run_within_warmup(state: PolicyState) -> None:
+    """Raises before any env step is spent, if the run is sure to end before its first update."""
+    experiment, replay = state.run_spec.experiment, state.spec.replay
+    has_data = experiment.prefill or experiment.dataset
+    if replay.is_queue or has_data or not experiment.max_env_steps or not state.is_untrained:
+        return
+    # The end of an episode also fills a row, so a step can fill two.
+    most_rows = 2 * experiment.max_env_steps * len(state.spec.env_agents)
+    if most_rows < (replay.limiter.min_size - 1) * replay.steps_per_item:
+        raise ConfigError(
+            f"Policy {state.name!r} would make no update: the run has {experiment.max_env_steps:,} steps, and its "
+            f"warm-up about {replay.limiter.min_size * replay.steps_per_item:,}. Raise --steps, or lower warmup_steps."
+        )
+
+
 def _untrained_error(state: PolicyState) -> ConfigError:
     replay = state.spec.replay
     windows = state.run_spec.experiment.num_envs * len(state.spec.env_agents)  # These fill side by side.
@@ -356,6 +373,6 @@ def _untrained_error(state: PolicyState) -> ConfigError:
     spent = f"{state.clock.env_steps:,} steps and {state.stopwatch.seconds:,.0f} s"
     return ConfigError(
         f"Policy {state.name!r} made no update in {spent}, so it is untrained. Its first update needs about "
-        f"{items * replay.steps_per_item:,} usable steps. Run again with more steps or time, or in a new folder with a "
-        "lower warmup_steps or batch_size, or fewer envs."
+        f"{items * replay.steps_per_item:,} steps in replay, and each env holds back its latest ones. Run again "
+        "with more steps or time, a lower warmup_steps or batch_size, or fewer envs."
     )
