@@ -1,7 +1,7 @@
 """Trains presets on bsuite (Osband et al., 2020) and POPGym (Morad et al., 2023), and prints their scores.
 
 It needs `pip install bsuite popgym`. Results are kept in the folder, so a second call runs only what is missing.
-After a change, use a new folder. Its scores are of a `subset` without MNIST, and the published ones of whole sweeps.
+After a change, use a new folder. Its scores are of a `subset` without MNIST. bsuite seeds no task, so reruns differ.
 """
 
 import argparse
@@ -47,6 +47,7 @@ PUBLISHED = pd.DataFrame(
     },
     index=("recurrent actor-critic", "bootstrapped DQN", "DQN"),
 )
+PASS_OR_FAIL = ("deep_sea", "umbrella", "memory")  # These score the share of ids that pass, and later ids are harder.
 POPGYM = ("RepeatFirstEasy", "RepeatPreviousEasy", "PositionOnlyCartPoleEasy")
 POPGYM_STEPS, POPGYM_SEEDS = 500_000, 3
 
@@ -67,6 +68,15 @@ def subset(experiment: str) -> list[str]:
         return [f"{experiment}/{seed}" for seed in range(POPGYM_SEEDS)]
     names = [name for name in sweep.SWEEP if name.partition("/")[0] == experiment]
     return names[:1] if BSUITE_INFO[experiment].type == "basic" else [names[len(names) * x // 6] for x in (1, 3, 5)]
+
+
+def baselines(experiment: str) -> pd.Series:
+    """Returns the published scores. Where ids pass or fail, they are for the `subset`, if the easiest ones passed."""
+    if not experiment.startswith(PASS_OR_FAIL):
+        return PUBLISHED[experiment]
+    count = sum(name.partition("/")[0] == experiment for name in sweep.SWEEP)
+    ids = np.array([int(name.partition("/")[2]) for name in subset(experiment)])
+    return PUBLISHED[experiment].map(lambda score: np.mean(ids < round(score * count)))
 
 
 def longest_episode(name: str) -> int:
@@ -148,16 +158,16 @@ def main() -> int:
                 pd.DataFrame(r for x in results.values() for r in x["rows"])
             )
             greedy = ", ".join(f"{name}: {result['greedy']:.3g}" for name, result in results.items())
-            words = f"score {scores[experiment]:.2f}, against at best {PUBLISHED[experiment].max():.2f}"
+            words = f"score {scores[experiment]:.2f}, against at best {baselines(experiment).max():.2f}"
             print(f"{experiment}: {words}. Final greedy returns: {greedy}", flush=True)
     missed = False
     for tag in CATEGORIES:
         needed = [name for name in PUBLISHED if tag in BSUITE_INFO[name].tags]
         if all(name in scores for name in needed):
             own = [scores[name] for name in needed]
-            baselines = PUBLISHED[needed].mean(axis=1)
-            print(f"{tag}: {with_interval(own)}, against {baselines.max():.2f} ({baselines.idxmax()}, whole sweeps)")
-            missed |= np.mean(own) <= baselines.max()
+            theirs = sum(map(baselines, needed)) / len(needed)
+            print(f"{tag}: {with_interval(own)}, against {theirs.max():.2f} ({theirs.idxmax()})")
+            missed |= np.mean(own) <= theirs.max()
     return int(missed)
 
 
