@@ -62,11 +62,16 @@ LONGEST_EPISODES = {"cartpole": 1001, "mountain_car": 1000}  # In other tasks, a
 pd.Series.append = lambda first, second: pd.concat([first, second])
 
 
+def whole_sweep(experiment: str) -> list[str]:
+    """Returns all of an experiment's ids, in order."""
+    return [name for name in sweep.SWEEP if name.partition("/")[0] == experiment]
+
+
 def subset(experiment: str) -> list[str]:
     """Returns the middle id of each third of an experiment's sweep, or of a basic one the first, or POPGym's seeds."""
     if experiment in POPGYM:
         return [f"{experiment}/{seed}" for seed in range(POPGYM_SEEDS)]
-    names = [name for name in sweep.SWEEP if name.partition("/")[0] == experiment]
+    names = whole_sweep(experiment)
     return names[:1] if BSUITE_INFO[experiment].type == "basic" else [names[len(names) * x // 6] for x in (1, 3, 5)]
 
 
@@ -74,9 +79,9 @@ def baselines(experiment: str) -> pd.Series:
     """Returns the published scores. Where ids pass or fail, they are for the `subset`, if the easiest ones passed."""
     if not experiment.startswith(PASS_OR_FAIL):
         return PUBLISHED[experiment]
-    count = sum(name.partition("/")[0] == experiment for name in sweep.SWEEP)
-    ids = np.array([int(name.partition("/")[2]) for name in subset(experiment)])
-    return PUBLISHED[experiment].map(lambda score: np.mean(ids < round(score * count)))
+    names = whole_sweep(experiment)
+    ids = np.array([names.index(name) for name in subset(experiment)])
+    return PUBLISHED[experiment].map(lambda score: np.mean(ids < round(score * len(names))))
 
 
 def longest_episode(name: str) -> int:
