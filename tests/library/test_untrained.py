@@ -20,13 +20,7 @@ class SlowToStart(distrl.DQN):
 def test_it_warns_of_no_wait_and_does_not_pass_for_a_success(tmp_path, capfd):
     algorithm = SlowToStart(hidden_sizes=[4], warmup_steps=10**6)
     with pytest.raises(distrl.ConfigError, match=r"made no update in .* needs about 1,000,0\d\d steps in replay"):
-        distrl.train(Paid, algorithm, steps=10**6, max_seconds=2, root_dir=tmp_path)
+        distrl.train(Paid, algorithm, steps=200, root_dir=tmp_path)
     assert json.loads((tmp_path / "summary.json").read_text())["status"] == "untrained"
     assert "waiting for weights" in (tmp_path / "logs" / "collect-0.log").read_text()
     assert not [line for line in "".join(capfd.readouterr()).splitlines() if "waiting" in line or "connected" in line]
-
-
-def test_a_run_far_shorter_than_its_warm_up_is_refused_before_any_step(tmp_path):
-    with pytest.raises(distrl.ConfigError, match=r"would make no update: the run has 600 steps.* about 5,0\d\d"):
-        distrl.train(Paid, distrl.DQN(warmup_steps=5000), steps=600, root_dir=tmp_path)
-    assert not list(tmp_path.rglob("*.npz"))

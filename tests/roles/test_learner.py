@@ -31,7 +31,7 @@ def test_it_steps_through_its_stages_and_resumes_where_it_was_closed(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("binding", "error", "status"),
-    [("DQN.warmup_steps = 1500", ConfigError, "untrained"), ("Experiment.max_loss = 1e-12", Diverged, "diverged")],
+    [("DQN.warmup_steps = 5000", ConfigError, "untrained"), ("Experiment.max_loss = 1e-12", Diverged, "diverged")],
 )
 def test_a_run_without_a_sound_update_does_not_pass_for_finished(tmp_path, binding, error, status):
     with pytest.raises(error):

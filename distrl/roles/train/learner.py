@@ -71,8 +71,6 @@ class Learner:
             PolicyState(run_spec, run_spec.policies[name], root) for name in served_policies(run_spec, trained)
         ]
         self._trained = self._states[: len(trained)]
-        for state in self._trained:
-            _refuse_run_within_warmup(state)
         if peers:
             for state in self._trained:
                 state.learner = workers.SharedLearner(peers, state.spec, state.learner)
@@ -349,21 +347,6 @@ class Learner:
 def served_policies(run_spec: RunSpec, trained: list[str]) -> list[str]:
     """Returns the trained policies, and then the frozen ones that their learner serves."""
     return trained + [name for name in run_spec.frozen if run_spec.host_of(name) in trained]
-
-
-def _refuse_run_within_warmup(state: PolicyState) -> None:
-    """Raises before any env step is spent, if the run is sure to end before its first update."""
-    experiment, replay = state.run_spec.experiment, state.spec.replay
-    has_data = experiment.prefill or experiment.dataset
-    if replay.is_queue or has_data or not experiment.max_env_steps or not state.is_untrained:
-        return
-    # The end of an episode also fills a row, so a step can fill two.
-    most_rows = 2 * experiment.max_env_steps * len(state.spec.env_agents)
-    if most_rows < (replay.limiter.min_size - 1) * replay.steps_per_item:
-        raise ConfigError(
-            f"Policy {state.name!r} would make no update: the run has {experiment.max_env_steps:,} steps, and its "
-            f"warm-up about {replay.limiter.min_size * replay.steps_per_item:,}. Raise --steps, or lower warmup_steps."
-        )
 
 
 def _untrained_error(state: PolicyState) -> ConfigError:
